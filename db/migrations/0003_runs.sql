@@ -1,0 +1,276 @@
+-- Runs: their history, the queue, the leases and the logs.
+--
+-- A run that has not ended has exactly one row in `queue` or in `leases`.
+--
+-- The functions here never join a batch to a table. They look rows up one by one (LATERAL ... OFFSET 0) and write
+-- them by `= ANY(ids)`. These tables swing between empty and full, and a join planned while one was empty scans it.
+
+CREATE TABLE runs (
+    id            bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    uid           uuid NOT NULL,
+    -- Runs of one lane have the same project, priority and needs, so any worker that fits one fits all.
+    lane          uuid NOT NULL,
+    revision      bigint NOT NULL,
+    created_at    timestamptz NOT NULL,
+    due           timestamptz NOT NULL,
+    lost_after_ms bigint NOT NULL,
+    project       text COLLATE "C" NOT NULL,
+    name          text COLLATE "C" NOT NULL,
+    labels        jsonb NOT NULL,
+    spec          text NOT NULL,
+    scope         text NOT NULL,
+    phase         text NOT NULL DEFAULT 'Queued',
+    reason        text,
+    exit_code     integer,
+    finished_at   timestamptz,
+    -- How many attempts have started.
+    attempt       integer NOT NULL DEFAULT 0,
+    -- The current attempt. All are null before the first, and between two.
+    token         bigint,
+    machine       text,
+    cluster       text,
+    started_at    timestamptz,
+    -- The attempts before it, as JSON objects with commas between them.
+    earlier       text,
+    UNIQUE (name, project)
+) WITH (fillfactor = 70);
+-- The expression keeps the planner from using this index for any query but a list, and scanning a whole project.
+CREATE INDEX runs_by_age ON runs ((project || ''), id);
+CALL compress_cheaply('runs', 'spec');
+
+CREATE TABLE queue (
+    lane uuid NOT NULL,
+    due  timestamptz NOT NULL,
+    run  bigint NOT NULL,
+    PRIMARY KEY (lane, due, run)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+
+CREATE TABLE leases (
+    run           bigint PRIMARY KEY,
+    token         bigint NOT NULL,
+    session       bigint NOT NULL,
+    machine       uuid NOT NULL,
+    lost_after_ms bigint NOT NULL,
+    expires_at    timestamptz NOT NULL,
+    attempt       integer NOT NULL,
+    -- Until then the run is only offered, and can go back to the queue at no cost.
+    started       boolean NOT NULL DEFAULT false,
+    project       text NOT NULL,
+    machine_name  text NOT NULL,
+    cluster       text NOT NULL,
+    -- Why the worker is to stop it.
+    stop          text,
+    -- How it ended. Control decides what follows from that.
+    outcome       text,
+    exit_code     integer,
+    reason        text
+) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+CREATE INDEX leases_by_machine ON leases (machine);
+
+CREATE TABLE logs (
+    run      bigint NOT NULL,
+    attempt  integer NOT NULL,
+    "offset" bigint NOT NULL,
+    stream   integer NOT NULL,
+    data     bytea NOT NULL,
+    PRIMARY KEY (run, attempt, "offset")
+);
+CALL compress_cheaply('logs', 'data');
+
+-- In these two, a null value drops its field: `||` gives null, and concat skips that.
+CREATE FUNCTION attempt_json(r runs) RETURNS text LANGUAGE sql STABLE
+    RETURN CASE WHEN r.started_at IS NOT NULL THEN concat(
+        '{"number":', r.attempt, ',"machine":"', r.machine, '","phase":"', r.phase, '"',
+        ',"reason":' || to_json(r.reason), ',"exitCode":' || r.exit_code,
+        ',"startedAt":"', rfc3339(r.started_at), '"', ',"finishedAt":"' || rfc3339(r.finished_at) || '"', '}') END;
+
+CREATE FUNCTION resource_of(r runs) RETURNS resource LANGUAGE sql STABLE
+    RETURN ROW('Run', '', '', r.name, r.uid, r.labels, 1, r.revision, r.created_at, r.spec,
+        concat('{"phase":"', r.phase, '"', ',"reason":' || to_json(r.reason), ',"exitCode":' || r.exit_code,
+               ',"machine":"' || r.machine || '"', ',"finishedAt":"' || rfc3339(r.finished_at) || '"',
+               ',"attempts":[', concat_ws(',', r.earlier, attempt_json(r)), ']}'),
+        coalesce(r.cluster, ''), r.scope)::resource;
+
+-- The lanes that have a run due, each with its first. `spec` is left out for the lanes that the caller knows.
+CREATE FUNCTION survey_queue(p_known uuid[])
+RETURNS TABLE (lane uuid, due timestamptz, project text, spec text) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    WITH RECURSIVE heads AS (
+        (SELECT q.* FROM queue q ORDER BY q.lane, q.due LIMIT 1)
+        UNION ALL
+        SELECT n.* FROM heads h, LATERAL (SELECT * FROM queue q WHERE q.lane > h.lane ORDER BY q.lane, q.due LIMIT 1) n
+    )
+    SELECT h.lane, h.due, r.project, r.spec
+    FROM heads h LEFT JOIN LATERAL (
+        SELECT r.project, r.spec FROM runs r WHERE h.lane NOT IN (SELECT unnest(p_known)) AND r.id = h.run OFFSET 0
+    ) r ON true
+    WHERE h.due <= now();
+END $$;
+
+CREATE TYPE fence AS (session bigint, run bigint, attempt integer, token bigint);
+CREATE TYPE output AS (fence fence, "offset" bigint, stream integer, data bytea);
+CREATE TYPE ending AS (fence fence, outcome text, exit_code integer, reason text);
+
+-- The lease that a fence holds, if it does.
+CREATE FUNCTION lease_of(p_project text, f fence) RETURNS SETOF leases LANGUAGE sql STABLE AS $$
+    SELECT * FROM (SELECT * FROM leases WHERE run = f.run OFFSET 0) l
+    WHERE (l.token, l.attempt, l.session, l.project) = (f.token, f.attempt, f.session, p_project) AND l.outcome IS NULL
+$$;
+
+-- Records what workers of one project report. Each part is fenced, and can be repeated.
+-- A verdict is null if the attempt does not hold the lease, empty if it is accepted, and else the reason to stop.
+CREATE FUNCTION record_reports(
+    p_project text, p_starts fence[], p_renewals fence[], p_output output[], p_ends ending[],
+    OUT starts text[], OUT renewals text[], OUT ends text[]
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path = outrigger, pg_temp SET enable_seqscan = off
+  SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_revision bigint;
+    v_changes change[] := '{}';
+    v_held bigint[];
+    v_runs bigint[];
+    v_tokens bigint[];
+    v_machines text[];
+    v_clusters text[];
+    v_end ending;
+    v_others ending[];
+BEGIN
+    IF cardinality(p_starts) + cardinality(p_renewals) + cardinality(p_ends) > 0 THEN
+        v_revision := next_revision(p_project);
+    END IF;
+
+    IF cardinality(p_starts) > 0 THEN
+        SELECT array_agg(CASE WHEN l.run IS NOT NULL THEN coalesce(l.stop, '') END ORDER BY i), array_agg(l.run)
+        INTO starts, v_held
+        FROM (SELECT unnest(p_starts) f, generate_subscripts(p_starts, 1) i) s LEFT JOIN LATERAL lease_of(p_project, f) l ON true;
+
+        WITH begun AS (
+            UPDATE leases SET started = true, expires_at = now() + lost_after_ms * interval '1 ms'
+            WHERE run = ANY(v_held) AND NOT started RETURNING *
+        )
+        SELECT array_agg(run), array_agg(token), array_agg(machine_name), array_agg(cluster)
+        INTO v_runs, v_tokens, v_machines, v_clusters FROM begun;
+
+        WITH running AS (
+            UPDATE runs r SET phase = 'Running', reason = NULL, attempt = attempt + 1, started_at = clock_timestamp(),
+                revision = v_revision, token = v_tokens[array_position(v_runs, id)],
+                machine = v_machines[array_position(v_runs, id)], cluster = v_clusters[array_position(v_runs, id)]
+            WHERE id = ANY(v_runs) RETURNING ROW('MODIFIED', resource_of(r), NULL, '')::change AS change
+        )
+        SELECT ARRAY(SELECT change FROM running) INTO v_changes;
+    END IF;
+
+    IF cardinality(p_renewals) > 0 THEN
+        SELECT array_agg(CASE WHEN l.started THEN coalesce(l.stop, '') END ORDER BY i), array_agg(l.run)
+        INTO renewals, v_held
+        FROM (SELECT unnest(p_renewals) f, generate_subscripts(p_renewals, 1) i) s LEFT JOIN LATERAL lease_of(p_project, f) l ON true;
+
+        UPDATE leases SET expires_at = now() + lost_after_ms * interval '1 ms' WHERE run = ANY(v_held) AND started;
+    END IF;
+
+    IF cardinality(p_output) > 0 THEN
+        INSERT INTO logs
+        SELECT l.run, l.attempt, o."offset", o.stream, o.data
+        FROM unnest(p_output) o, LATERAL lease_of(p_project, o.fence) l WHERE l.started
+        ON CONFLICT DO NOTHING;
+    END IF;
+
+    IF cardinality(p_ends) > 0 THEN
+        SELECT array_agg(CASE WHEN l.started OR EXISTS (
+                   -- It was recorded before, and the reply was lost.
+                   SELECT FROM runs r WHERE r.id = ((e).fence).run AND r.token = ((e).fence).token AND r.phase = (e).outcome OFFSET 0
+               ) THEN '' END ORDER BY i),
+               array_agg(l.run) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
+               array_agg(e) FILTER (WHERE l.started AND (e).outcome IN ('Failed', 'Cancelled', 'TimedOut', 'Lost'))
+        INTO ends, v_runs, v_others
+        FROM (SELECT unnest(p_ends) e, generate_subscripts(p_ends, 1) i) s LEFT JOIN LATERAL lease_of(p_project, (e).fence) l ON true;
+
+        -- Success needs no decision, so it is final here.
+        DELETE FROM leases WHERE run = ANY(v_runs);
+        WITH done AS (
+            UPDATE runs r SET phase = 'Succeeded', exit_code = 0, finished_at = clock_timestamp(), revision = v_revision
+            WHERE id = ANY(v_runs) RETURNING ROW('MODIFIED', resource_of(r), NULL, NULL)::change AS change
+        )
+        SELECT v_changes || ARRAY(SELECT change FROM done) INTO v_changes;
+
+        FOREACH v_end IN ARRAY coalesce(v_others, '{}') LOOP
+            UPDATE leases SET outcome = v_end.outcome, exit_code = v_end.exit_code, reason = nullif(left(v_end.reason, 1024), '')
+            WHERE run = (v_end.fence).run AND outcome IS NULL;
+        END LOOP;
+    END IF;
+
+    PERFORM append_feed(p_project, v_changes);
+END $$;
+
+-- What control decided for a lease that ended or expired, and what it knew of that lease when it did.
+-- `phase` is how the attempt ended, or null if it never started. With `retry_after_ms`, the run is queued again.
+CREATE TYPE settlement AS (
+    run bigint, token bigint, started boolean, stopped boolean, outcome text,
+    phase text, exit_code integer, reason text, retry_after_ms bigint, retry_reason text
+);
+
+-- Passes over a lease that has changed since control read it. Gives how many it settled.
+CREATE FUNCTION settle_leases(p_project text, p_settlements settlement[]) RETURNS integer
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_revision bigint := next_revision(p_project);
+    v_changes change[] := '{}';
+    v_settled integer := 0;
+    v_cluster text;
+    s settlement;
+    r runs;
+BEGIN
+    FOREACH s IN ARRAY p_settlements LOOP
+        DELETE FROM leases l
+        WHERE l.run = s.run AND (l.token, l.project, l.started, l.stop IS NOT NULL) = (s.token, p_project, s.started, s.stopped)
+          AND l.outcome IS NOT DISTINCT FROM s.outcome AND (l.outcome IS NOT NULL OR l.expires_at < now());
+        CONTINUE WHEN NOT FOUND;
+        v_settled := v_settled + 1;
+
+        IF s.phase IS NULL THEN
+            INSERT INTO queue SELECT lane, due, id FROM runs WHERE id = s.run;
+            CONTINUE;
+        END IF;
+
+        UPDATE runs SET phase = s.phase, exit_code = s.exit_code, reason = s.reason, finished_at = clock_timestamp(),
+            revision = v_revision
+        WHERE id = s.run RETURNING * INTO r;
+        v_cluster := r.cluster;
+        IF s.retry_after_ms IS NOT NULL THEN
+            UPDATE runs u SET earlier = concat_ws(',', earlier, attempt_json(u)), phase = 'Queued', reason = s.retry_reason,
+                due = now() + s.retry_after_ms * interval '1 ms',
+                exit_code = NULL, finished_at = NULL, token = NULL, machine = NULL, cluster = NULL, started_at = NULL
+            WHERE id = s.run RETURNING * INTO r;
+            INSERT INTO queue VALUES (r.lane, r.due, r.id);
+        END IF;
+        v_changes := v_changes || ROW('MODIFIED', resource_of(r), NULL, v_cluster)::change;
+    END LOOP;
+    PERFORM append_feed(p_project, v_changes);
+    RETURN v_settled;
+END $$;
+
+-- Ends a run that has not started. For one that has, gives the session that must be told to stop it.
+CREATE FUNCTION cancel_run(p_project text, p_run bigint, p_actor text) RETURNS bigint
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_revision bigint := next_revision(p_project);
+    v_session bigint;
+    r runs;
+BEGIN
+    SELECT * INTO r FROM runs WHERE id = p_run;
+    IF r.phase = 'Running' THEN
+        UPDATE leases SET stop = 'cancelled on request' WHERE run = p_run RETURNING session INTO v_session;
+    ELSIF r.phase = 'Queued' THEN
+        -- Placement does not take the counter. The first statement waits for it, so the second sees its lease.
+        DELETE FROM queue WHERE (lane, due, run) = (r.lane, r.due, r.id);
+        DELETE FROM leases WHERE run = p_run;
+        UPDATE runs SET phase = 'Cancelled', reason = 'cancelled on request', finished_at = now(), revision = v_revision
+        WHERE id = p_run RETURNING * INTO r;
+        PERFORM append_feed(p_project, ARRAY[ROW('MODIFIED', resource_of(r), NULL, NULL)::change]);
+    ELSE
+        RETURN NULL;
+    END IF;
+    INSERT INTO audit (project, actor, action, targets) VALUES (p_project, p_actor, 'cancel', ARRAY['run/' || r.name]);
+    RETURN v_session;
+END $$;

@@ -1,0 +1,203 @@
+//! Tokens and join tokens.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
+
+use outrigger_identity::token::Digest;
+use outrigger_proto::v1;
+use tokio_postgres::Row;
+
+use crate::{Db, Hint, Result, batch::Batch};
+
+/// How long a revoked token stays in the list of revocations. No service trusts a cached token for longer.
+pub const REVOCATION_HORIZON: Duration = Duration::from_secs(24 * 3600);
+
+/// A token that is neither expired nor revoked.
+#[derive(Clone, Debug)]
+pub struct LiveToken {
+    pub token: v1::Token,
+    pub parent: Option<String>,
+    pub digest: Digest,
+    /// On the database's clock.
+    pub ttl: Option<Duration>,
+}
+
+pub struct NewToken<'a> {
+    pub id: &'a str,
+    pub project: &'a str,
+    pub name: &'a str,
+    pub role: &'a str,
+    pub cluster: &'a str,
+    pub digest: &'a Digest,
+    pub parent: Option<&'a str>,
+    pub ttl: Option<Duration>,
+}
+
+pub struct NewJoinToken<'a> {
+    pub id: &'a str,
+    pub project: &'a str,
+    pub cluster: &'a str,
+    pub digest: &'a Digest,
+    pub uses: i32,
+    pub ttl: Duration,
+}
+
+fn time(row: &Row, column: &str) -> Option<outrigger_proto::time::Timestamp> {
+    row.get::<_, Option<SystemTime>>(column).map(Into::into)
+}
+
+fn token(row: &Row) -> v1::Token {
+    v1::Token {
+        id: row.get("id"),
+        name: row.get("name"),
+        project: row.get("project"),
+        role: row.get("role"),
+        cluster: row.get("cluster"),
+        created_at: time(row, "created_at"),
+        expires_at: time(row, "expires_at"),
+        revoked_at: time(row, "revoked_at"),
+        pepper: row.get("pepper"),
+    }
+}
+
+fn join_token(row: &Row) -> v1::JoinToken {
+    v1::JoinToken {
+        id: row.get("id"),
+        cluster: row.get("cluster"),
+        uses_left: row.get::<_, i32>("uses_left") as u32,
+        created_at: time(row, "created_at"),
+        expires_at: time(row, "expires_at"),
+    }
+}
+
+fn digest(row: &Row) -> Digest {
+    Digest { pepper: row.get("pepper"), bytes: row.get("digest") }
+}
+
+/// Finds a token by its id. Tokens of all projects share one queue.
+pub struct TokenLookup(pub String);
+
+impl Batch for TokenLookup {
+    type Output = Option<LiveToken>;
+
+    async fn run(db: &Db, _: &str, calls: &[Self]) -> Result<Vec<Option<LiveToken>>> {
+        let sql = "
+            SELECT t.*, extract(epoch FROM t.expires_at - now())::float8 AS ttl FROM tokens t
+            WHERE t.id = ANY($1) AND t.revoked_at IS NULL AND (t.expires_at > now()) IS NOT FALSE
+              AND NOT EXISTS (SELECT FROM tokens p WHERE p.id = t.parent AND p.revoked_at IS NOT NULL OFFSET 0)";
+        let rows = db.query(sql, &[&calls.iter().map(|call| &call.0).collect::<Vec<_>>()]).await?;
+        let live = |row| LiveToken {
+            token: token(row),
+            parent: row.get("parent"),
+            digest: digest(row),
+            ttl: row.get::<_, Option<_>>("ttl").map(Duration::from_secs_f64),
+        };
+        let found: HashMap<&str, _> = rows.iter().map(|row| (row.get("id"), live(row))).collect();
+        Ok(calls.iter().map(|call| found.get(call.0.as_str()).cloned()).collect())
+    }
+}
+
+impl Db {
+    /// Gives nothing if the project does not exist, or the id does.
+    pub async fn create_token(&self, new: NewToken<'_>, actor: &str) -> Result<Option<v1::Token>> {
+        let NewToken { id, project, name, role, cluster, digest, parent, ttl } = new;
+        let sql = "
+            WITH made AS (
+                INSERT INTO tokens (id, project, name, role, cluster, pepper, digest, parent, expires_at)
+                SELECT $1, name, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 second' FROM projects WHERE name = $2 AND NOT deleted FOR SHARE
+                ON CONFLICT DO NOTHING RETURNING *
+            ), audited AS (
+                INSERT INTO audit (project, actor, action, targets, detail)
+                SELECT project, $10, CASE WHEN parent IS NULL THEN 'create' ELSE 'exchange' END, ARRAY['token/' || id], 'role ' || role FROM made
+            )
+            SELECT * FROM made";
+        let ttl = ttl.map(|ttl| ttl.as_secs_f64());
+        let row = self
+            .query_opt(
+                sql,
+                &[&id, &project, &name, &role, &cluster, &digest.pepper, &digest.bytes, &parent, &ttl, &actor],
+            )
+            .await?;
+        Ok(row.as_ref().map(token))
+    }
+
+    pub async fn move_token_to_pepper(&self, id: &str, digest: &Digest) -> Result<()> {
+        self.execute("UPDATE tokens SET pepper = $2, digest = $3 WHERE id = $1", &[&id, &digest.pepper, &digest.bytes])
+            .await
+    }
+
+    /// Lesser tokens are left out.
+    pub async fn tokens(&self, project: &str) -> Result<Vec<v1::Token>> {
+        let sql = "SELECT * FROM tokens WHERE project = $1 AND parent IS NULL ORDER BY revoked_at IS NOT NULL, created_at DESC LIMIT 10000";
+        Ok(self.query(sql, &[&project]).await?.iter().map(token).collect())
+    }
+
+    /// Says whether the project has such a token.
+    pub async fn revoke_token(&self, project: &str, id: &str, actor: &str) -> Result<bool> {
+        let sql = "
+            WITH revoked AS (UPDATE tokens SET revoked_at = coalesce(revoked_at, now()) WHERE (id, project) = ($1, $2) RETURNING *)
+            INSERT INTO audit (project, actor, action, targets) SELECT project, $3, 'revoke', ARRAY['token/' || id] FROM revoked RETURNING 1";
+        let found = self.query_opt(sql, &[&id, &project, &actor]).await?.is_some();
+        self.hints().send([Hint::Revoked]);
+        Ok(found)
+    }
+
+    /// The ids of tokens that were revoked lately, and the uids of all revoked machines.
+    pub async fn revocations(&self) -> Result<Vec<String>> {
+        let sql = "SELECT id FROM tokens WHERE revoked_at > now() - $1 * interval '1 second'
+                   UNION ALL SELECT uid::text FROM machines WHERE revoked_at IS NOT NULL ORDER BY 1";
+        Ok(self.query(sql, &[&REVOCATION_HORIZON.as_secs_f64()]).await?.iter().map(|row| row.get(0)).collect())
+    }
+
+    /// Deletes some lesser tokens and join tokens that have expired. Says whether it found any.
+    pub async fn prune_tokens(&self) -> Result<bool> {
+        // A machine whose join was recorded but not answered may try again for a day.
+        self.execute("DELETE FROM join_tokens WHERE expires_at < now() - interval '1 day'", &[]).await?;
+        let sql = "DELETE FROM tokens WHERE id = ANY(ARRAY(SELECT id FROM tokens WHERE parent IS NOT NULL AND expires_at < now() LIMIT 1000)) RETURNING 1";
+        Ok(!self.query(sql, &[]).await?.is_empty())
+    }
+
+    pub async fn create_join_token(&self, new: NewJoinToken<'_>, actor: &str) -> Result<v1::JoinToken> {
+        let NewJoinToken { id, project, cluster, digest, uses, ttl } = new;
+        let sql = "
+            WITH made AS (
+                INSERT INTO join_tokens (id, project, cluster, pepper, digest, uses_left, expires_at)
+                VALUES ($1, $2, $3, $4, $5, $6, now() + $7 * interval '1 second') RETURNING *
+            ), audited AS (
+                INSERT INTO audit (project, actor, action, targets, detail)
+                SELECT project, $8, 'create', ARRAY['join-token/' || id], 'cluster ' || cluster FROM made
+            )
+            SELECT * FROM made";
+        Ok(join_token(
+            &self
+                .query_one(
+                    sql,
+                    &[&id, &project, &cluster, &digest.pepper, &digest.bytes, &uses, &ttl.as_secs_f64(), &actor],
+                )
+                .await?,
+        ))
+    }
+
+    /// The project and the digest of a join token, spent or not.
+    pub async fn find_join_token(&self, id: &str) -> Result<Option<(String, Digest)>> {
+        let row = self.query_opt("SELECT * FROM join_tokens WHERE id = $1", &[&id]).await?;
+        Ok(row.map(|row| (row.get("project"), digest(&row))))
+    }
+
+    /// Those that can still be used, in one cluster if one is given.
+    pub async fn join_tokens(&self, project: &str, cluster: &str) -> Result<Vec<v1::JoinToken>> {
+        let sql = "SELECT * FROM join_tokens WHERE project = $1 AND $2 IN ('', cluster) AND uses_left > 0 AND expires_at > now()
+                   ORDER BY created_at DESC LIMIT 10000";
+        Ok(self.query(sql, &[&project, &cluster]).await?.iter().map(join_token).collect())
+    }
+
+    /// Says whether there was such a join token.
+    pub async fn revoke_join_token(&self, project: &str, cluster: &str, id: &str, actor: &str) -> Result<bool> {
+        let sql = "
+            WITH revoked AS (DELETE FROM join_tokens WHERE (id, project) = ($1, $2) AND $3 IN ('', cluster) RETURNING *)
+            INSERT INTO audit (project, actor, action, targets) SELECT project, $4, 'revoke', ARRAY['join-token/' || id] FROM revoked RETURNING 1";
+        Ok(self.query_opt(sql, &[&id, &project, &cluster, &actor]).await?.is_some())
+    }
+}

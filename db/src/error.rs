@@ -1,0 +1,76 @@
+//! What can go wrong with a query, and what a caller is told of it.
+
+use std::error::Error as _;
+
+use outrigger_proto::Reason;
+use outrigger_runtime::Lack;
+use tokio_postgres::error::SqlState;
+use tonic::Status;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The call may or may not have committed.
+    #[error("the database is unavailable: {0}")]
+    Unavailable(String),
+    #[error("too many writes are waiting for the database")]
+    Overloaded,
+    /// One of our functions found nothing to act on, and says what.
+    #[error("{0}")]
+    NotFound(String),
+    /// One of our functions refused, and says why.
+    #[error("{0}")]
+    Refused(String),
+    #[error("text may not hold a zero byte")]
+    ZeroByte,
+    #[error("a query failed: {0}")]
+    Query(String),
+}
+
+impl Error {
+    pub(crate) fn lack(&self) -> Lack {
+        Lack { detail: Some(self.to_string()), ..Lack::new(Reason::DatabaseUnavailable, "the database is unavailable") }
+    }
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let Some(server) = error.as_db_error() else {
+            let cause = error.source().map(|cause| format!(": {cause}")).unwrap_or_default();
+            let is_ours = error.to_string().contains("serializing");
+            return if is_ours {
+                Self::Query(format!("{error}{cause}"))
+            } else {
+                Self::Unavailable(format!("{error}{cause}"))
+            };
+        };
+        // Only the message is kept: an error's detail may quote the row.
+        let (code, message) = (server.code(), server.message().to_owned());
+        match code {
+            &SqlState::NO_DATA_FOUND => Self::NotFound(message),
+            &SqlState::OBJECT_IN_USE => Self::Refused(message),
+            &SqlState::CHARACTER_NOT_IN_REPERTOIRE | &SqlState::UNTRANSLATABLE_CHARACTER => Self::ZeroByte,
+            &SqlState::READ_ONLY_SQL_TRANSACTION | &SqlState::INVALID_CATALOG_NAME => Self::Unavailable(message),
+            // Connection, authorisation, resources, operator intervention, and I/O.
+            _ if ["08", "28", "53", "57", "58"].contains(&&code.code()[..2]) => Self::Unavailable(message),
+            _ => Self::Query(format!("{message} ({})", code.code())),
+        }
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Unavailable(_) => error.lack().status(),
+            Error::Overloaded => Reason::TooManyRequests.status(error.to_string()),
+            Error::NotFound(message) => Reason::NotFound.status(message),
+            Error::Refused(message) => Reason::Refused.status(message),
+            Error::ZeroByte => Reason::Invalid.status(error.to_string()),
+            Error::Query(_) => {
+                tracing::error!(%error, "a call failed");
+                Reason::Internal.status("the service failed; its log has the cause")
+            }
+        }
+    }
+}

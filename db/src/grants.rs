@@ -1,0 +1,124 @@
+//! The four roles, and all that each may do. `migrate` grants exactly this, and readiness checks for exactly this.
+
+use std::collections::BTreeSet;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Owner,
+    Control,
+    Ingress,
+    Watch,
+}
+
+/// A privilege on a table, or EXECUTE on a function with its argument types.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Grant {
+    pub privilege: &'static str,
+    pub class: &'static str,
+    pub object: &'static str,
+}
+
+const READ: &[&str] = &["SELECT"];
+const WRITE: &[&str] = &["SELECT", "INSERT", "UPDATE", "DELETE"];
+
+const CONTROL_TABLES: &[(&str, &[&str])] = &[
+    ("audit", &["SELECT", "INSERT"]),
+    ("feed", &["SELECT", "INSERT", "DELETE"]),
+    ("join_tokens", WRITE),
+    ("leases", WRITE),
+    ("logs", &["SELECT", "DELETE"]),
+    ("machines", &["SELECT", "INSERT", "UPDATE"]),
+    ("projects", &["SELECT", "INSERT", "UPDATE"]),
+    ("queue", WRITE),
+    ("replicas", &["SELECT", "DELETE"]),
+    ("resources", WRITE),
+    ("runs", WRITE),
+    ("secrets", WRITE),
+    ("tokens", WRITE),
+];
+
+const CONTROL_FUNCTIONS: &[&str] = &[
+    "append_feed(text,change[])",
+    "apply_resources(text,apply_item[],text[],boolean)",
+    "cancel_run(text,bigint,text)",
+    "delete_resource(text,text,text,text,text,uuid,text)",
+    "drop_silent_machines(text,uuid[],integer)",
+    "expel_machine(bigint,uuid)",
+    "join_machine(text,text,jsonb,text,bytea,bytea)",
+    "machine_status(machines)",
+    "next_revision(text)",
+    "offline(text)",
+    "open_project(text)",
+    "place_runs(claim[],bigint[],bigint[],bigint)",
+    "publish_machine(bigint,machines)",
+    "publish_providers(text,bigint)",
+    "random_tag()",
+    "record_nodes(text,uuid,node_state[])",
+    "replica_heartbeat(uuid,bigint[])",
+    "revoke_machine(text,uuid,text)",
+    "set_status(text,bigint,text,text,text)",
+    "settle_leases(text,settlement[])",
+    "survey_queue(uuid[])",
+    "target_of(resource)",
+    "use_clusters(text,bigint,text[])",
+    "worker_of(bigint)",
+    "write_feed(text,change[])",
+];
+
+/// Each of these is `SECURITY DEFINER`, with a fixed `search_path`. The ingress has no table but `migrations`.
+const INGRESS_FUNCTIONS: &[&str] = &[
+    "change_sessions(text,uuid,session_change[])",
+    "record_reports(text,fence[],fence[],output[],ending[])",
+    "replica_heartbeat(uuid,bigint[])",
+    "store_worker_credential(uuid,bytea,text,bytea)",
+    "worker_credential(uuid)",
+];
+
+const WATCH_TABLES: &[(&str, &[&str])] = &[("feed", READ), ("projects", READ), ("resources", READ), ("runs", READ)];
+
+/// What turns a row into a resource.
+const READER_FUNCTIONS: &[&str] =
+    &["attempt_json(runs)", "resource_of(resources)", "resource_of(runs)", "rfc3339(timestamp with time zone)"];
+
+impl Role {
+    pub const ALL: [Self; 4] = [Self::Owner, Self::Control, Self::Ingress, Self::Watch];
+    pub(crate) const SERVICES: [Self; 3] = [Self::Control, Self::Ingress, Self::Watch];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Owner => "outrigger_owner",
+            Self::Control => "outrigger_control",
+            Self::Ingress => "outrigger_ingress",
+            Self::Watch => "outrigger_watch",
+        }
+    }
+
+    pub(crate) fn writes(self) -> bool {
+        self != Self::Watch
+    }
+
+    pub(crate) fn grants(self) -> BTreeSet<Grant> {
+        let (tables, functions): (&[_], &[&[_]]) = match self {
+            Self::Owner => (&[], &[]),
+            Self::Control => (CONTROL_TABLES, &[CONTROL_FUNCTIONS, READER_FUNCTIONS]),
+            Self::Ingress => (&[], &[INGRESS_FUNCTIONS]),
+            Self::Watch => (WATCH_TABLES, &[READER_FUNCTIONS]),
+        };
+        let tables = tables.iter().chain(&[("migrations", READ)]);
+        let on_tables = tables.flat_map(|(object, privileges)| {
+            privileges.iter().map(|privilege| Grant { privilege, class: "TABLE", object })
+        });
+        let on_functions =
+            functions.concat().into_iter().map(|object| Grant { privilege: "EXECUTE", class: "FUNCTION", object });
+        on_tables
+            .chain(on_functions)
+            .chain([Grant { privilege: "USAGE", class: "SCHEMA", object: "outrigger" }])
+            .collect()
+    }
+}
+
+impl std::fmt::Display for Grant {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{} ON {} {}", self.privilege, self.class, self.object)
+    }
+}

@@ -1,0 +1,185 @@
+//! Word that something changed, between all processes that use the database.
+//!
+//! `NOTIFY` serialises commits, so hints are sent after the write, many to one statement. They can be lost,
+//! so whoever waits for one also polls.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use outrigger_model::Kind;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use crate::Db;
+
+pub(crate) const CHANNEL: &str = "outrigger";
+/// PostgreSQL's limit is 8,000.
+const PAYLOAD_BYTES: usize = 7000;
+const MAX_UNSENT: usize = 100_000;
+/// The first hint goes at once; those that follow it this closely go together.
+const DEBOUNCE: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Hint<'a> {
+    /// The feed of a project has a new change of this kind.
+    Feed(&'a str, Kind),
+    /// Some project has a new change of a Machine, a Provider or a Project.
+    Fleet,
+    /// Runs were queued.
+    Queue,
+    /// Some leases have ended, and wait for control's decision.
+    Leases,
+    /// A run has new output or a new phase.
+    Run(i64),
+    /// One of a worker session's attempts is to stop.
+    Stop(i64),
+    /// A worker session was ended from outside.
+    Sessions,
+    /// A token or a machine was revoked.
+    Revoked,
+}
+
+impl Hint<'_> {
+    fn key(self) -> String {
+        match self {
+            Self::Feed(project, kind) => format!("{project}/{kind}"),
+            Self::Run(run) => run.to_string(),
+            Self::Stop(session) => format!("s{session}"),
+            other => format!("{other:?}"),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Hints(Arc<Shared>);
+
+struct Shared {
+    /// Lets a process pass over the echo of its own hints.
+    sender: String,
+    waiting: Mutex<HashMap<String, watch::Sender<()>>>,
+    unsent: Mutex<HashSet<String>>,
+    has_unsent: Notify,
+}
+
+impl Default for Shared {
+    fn default() -> Self {
+        Self {
+            sender: outrigger_identity::random_hex::<6>(),
+            waiting: Mutex::default(),
+            unsent: Mutex::default(),
+            has_unsent: Notify::new(),
+        }
+    }
+}
+
+impl Hints {
+    /// Tells this process and all others.
+    pub(crate) fn send<'a>(&self, hints: impl IntoIterator<Item = Hint<'a>>) {
+        let keys: Vec<_> = hints.into_iter().map(Hint::key).collect();
+        self.wake(keys.iter().map(String::as_str));
+        self.enqueue(keys);
+    }
+
+    /// Tells only the other processes.
+    pub(crate) fn send_to_others(&self, hint: Hint<'_>) {
+        self.enqueue(vec![hint.key()]);
+    }
+
+    /// Tells of changes to these kinds.
+    pub(crate) fn changed(&self, project: &str, kinds: impl IntoIterator<Item = Kind>) {
+        self.send(kinds.into_iter().flat_map(|kind| {
+            let fleet = matches!(kind, Kind::Machine | Kind::Provider | Kind::Project).then_some(Hint::Fleet);
+            [Some(Hint::Feed(project, kind)), fleet].into_iter().flatten()
+        }));
+    }
+
+    fn enqueue(&self, keys: Vec<String>) {
+        let mut unsent = self.0.unsent.lock();
+        if !keys.is_empty() && unsent.len() < MAX_UNSENT {
+            unsent.extend(keys);
+            self.0.has_unsent.notify_one();
+        }
+    }
+
+    pub fn subscribe(&self, hint: Hint<'_>) -> Subscription {
+        let key = hint.key();
+        let receiver = self.0.waiting.lock().entry(key.clone()).or_default().subscribe();
+        Subscription { hints: self.clone(), key, receiver }
+    }
+
+    /// A subscription for as long as the process lives.
+    pub fn receiver(&self, hint: Hint<'_>) -> watch::Receiver<()> {
+        self.0.waiting.lock().entry(hint.key()).or_default().subscribe()
+    }
+
+    fn wake<'a>(&self, keys: impl Iterator<Item = &'a str>) {
+        let waiting = self.0.waiting.lock();
+        keys.filter_map(|key| waiting.get(key)).for_each(|waiter| waiter.send_replace(()));
+    }
+
+    /// For when hints may have been missed.
+    pub(crate) fn wake_all(&self) {
+        self.0.waiting.lock().values().for_each(|waiter| waiter.send_replace(()));
+    }
+
+    pub(crate) fn receive(&self, payload: &str) {
+        let mut words = payload.split(' ');
+        if words.next() != Some(&self.0.sender) {
+            self.wake(words);
+        }
+    }
+
+    pub(crate) async fn publish(db: Db) {
+        let shared = &db.hints().0;
+        loop {
+            shared.has_unsent.notified().await;
+            let mut payloads: Vec<String> = Vec::new();
+            let keys = std::mem::take(&mut *shared.unsent.lock());
+            for key in keys {
+                match payloads.last_mut() {
+                    Some(payload) if payload.len() < PAYLOAD_BYTES => payload.extend([" ", &key]),
+                    _ => payloads.push(format!("{} {key}", shared.sender)),
+                }
+            }
+            if let Err(error) = db
+                .execute("SELECT pg_notify($1, payload) FROM unnest($2::text[]) payload", &[&CHANNEL, &payloads])
+                .await
+            {
+                tracing::debug!(%error, "some hints were lost");
+            }
+            tokio::time::sleep(DEBOUNCE).await;
+        }
+    }
+}
+
+pub struct Subscription {
+    hints: Hints,
+    key: String,
+    receiver: watch::Receiver<()>,
+}
+
+impl Subscription {
+    /// Waits for a hint that came after the last wait.
+    pub async fn next(&mut self) {
+        let _ = self.receiver.changed().await;
+    }
+
+    /// The same, but no longer than `poll`.
+    pub async fn next_or(&mut self, poll: Duration) {
+        let _ = tokio::time::timeout(poll, self.next()).await;
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut waiting = self.hints.0.waiting.lock();
+        // Let go of the receiver under the lock, so that the last of two that are dropped at once sees itself as last.
+        self.receiver = watch::channel(()).1;
+        if waiting.get(&self.key).is_some_and(watch::Sender::is_closed) {
+            waiting.remove(&self.key);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Outrigger's PostgreSQL: the schema, the roles and their grants, the pool, and every query. This crate is not public.
+
+pub mod access;
+
+pub mod feed;
+pub mod logs;
+pub mod machines;
+pub mod queue;
+pub mod reports;
+pub mod resources;
+pub mod sessions;
+pub mod writes;
+
+mod batch;
+mod connect;
+mod error;
+mod evidence;
+mod grants;
+mod hints;
+mod migrate;
+mod pool;
+mod readiness;
+
+pub use batch::Batcher;
+pub use connect::{Config, Target};
+pub use error::{Error, Result};
+pub use grants::Role;
+pub use hints::{Hint, Hints, Subscription};
+pub use migrate::{SCHEMA_VERSION, migrate, prepare};
+pub use pool::Db;
+pub use readiness::Gate;

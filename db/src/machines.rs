@@ -1,0 +1,158 @@
+//! Control's side of machines: joining, revoking, and what their sessions show.
+
+use std::time::{Duration, SystemTime};
+
+use outrigger_model::{
+    Kind, Labels,
+    kinds::{Site, WorkerStatus},
+};
+use postgres_types::{Json, ToSql};
+use uuid::Uuid;
+
+use crate::{Db, Hint, Result};
+
+const MACHINES_PER_CALL: i32 = 256;
+
+pub struct Joiner<'a> {
+    pub name: &'a str,
+    pub labels: &'a Labels,
+    pub version: &'a str,
+    pub public_key: &'a [u8],
+    pub sealing_key: &'a [u8],
+}
+
+pub enum Joined {
+    Machine(Uuid),
+    TokenSpent,
+    NameTaken,
+}
+
+/// A machine that is not revoked.
+pub struct Member {
+    pub uid: Uuid,
+    pub project: String,
+    pub name: String,
+    pub cluster: String,
+    pub public_key: Vec<u8>,
+}
+
+/// The machine behind a worker session.
+#[derive(Clone, Debug, Default)]
+pub struct Worker {
+    pub machine: Uuid,
+    pub project: String,
+    pub site: Site,
+    pub status: WorkerStatus,
+    pub sealing_key: Vec<u8>,
+    /// Of its Machine.
+    pub revision: i64,
+}
+
+#[derive(Debug, ToSql)]
+#[postgres(name = "node_state")]
+pub struct NodeState {
+    pub machine: Uuid,
+    pub generation: i64,
+    pub version: String,
+    pub online: bool,
+    pub providers: Vec<String>,
+    pub reason: String,
+}
+
+impl Db {
+    /// Spends a use of a join token whose secret has been checked.
+    pub async fn join(&self, token: &str, project: &str, joiner: Joiner<'_>) -> Result<Joined> {
+        let Joiner { name, labels, version, public_key, sealing_key } = joiner;
+        let sql = "SELECT * FROM join_machine($1, $2, $3, $4, $5, $6)";
+        let row = self.query_one(sql, &[&token, &name, &Json(labels), &version, &public_key, &sealing_key]).await?;
+        self.hints().changed(project, [Kind::Machine, Kind::Cluster]);
+        Ok(match row.get(0) {
+            "joined" => Joined::Machine(row.get(1)),
+            "taken" => Joined::NameTaken,
+            _ => Joined::TokenSpent,
+        })
+    }
+
+    pub async fn member(&self, uid: Uuid) -> Result<Option<Member>> {
+        let sql = "SELECT project, name, cluster, public_key FROM machines WHERE uid = $1 AND revoked_at IS NULL";
+        let row = self.query_opt(sql, &[&uid]).await?;
+        Ok(row.map(|row| Member {
+            uid,
+            project: row.get(0),
+            name: row.get(1),
+            cluster: row.get(2),
+            public_key: row.get(3),
+        }))
+    }
+
+    pub async fn revoke_machine(&self, project: &str, uid: Uuid, actor: &str) -> Result<()> {
+        self.execute("SELECT revoke_machine($1, $2, $3)", &[&project, &uid, &actor]).await?;
+        self.expelled(project);
+        Ok(())
+    }
+
+    pub(crate) fn expelled(&self, project: &str) {
+        self.hints().send([Hint::Revoked, Hint::Sessions, Hint::Leases]);
+        self.hints().changed(project, [Kind::Machine, Kind::Provider]);
+    }
+
+    /// For each `(session, revision)` whose Machine no longer has that revision: the worker, or nothing if the session has ended.
+    pub async fn changed_workers(&self, known: &[(i64, i64)]) -> Result<Vec<(i64, Option<Worker>)>> {
+        let (sessions, revisions): (Vec<i64>, Vec<i64>) = known.iter().copied().unzip();
+        let sql = "SELECT s.session, w.* FROM unnest($1::bigint[], $2::bigint[]) s (session, revision)
+                   LEFT JOIN LATERAL worker_of(s.session) w ON true WHERE w.revision IS DISTINCT FROM s.revision";
+        let rows = self.query(sql, &[&sessions, &revisions]).await?;
+        let workers = rows.iter().map(|row| {
+            let worker = row.get::<_, Option<Uuid>>("uid").map(|machine| Worker {
+                machine,
+                project: row.get("project"),
+                site: Site {
+                    name: row.get("name"),
+                    cluster: row.get("cluster"),
+                    labels: row.get::<_, Json<_>>("labels").0,
+                },
+                status: row.try_get::<_, Json<_>>("worker").map(|status| status.0).unwrap_or_default(),
+                sealing_key: row.get("sealing_key"),
+                revision: row.get("revision"),
+            });
+            (row.get("session"), worker)
+        });
+        Ok(workers.collect())
+    }
+
+    /// Records what an edge says of nodes, and brings the project's Providers in line.
+    pub async fn record_nodes(&self, project: &str, replica: Uuid, nodes: &[NodeState]) -> Result<()> {
+        let changed = self.query_one("SELECT record_nodes($1, $2, $3)", &[&project, &replica, &nodes]).await?.get(0);
+        // Whoever calls this also does so on these hints, so a call that changed nothing must not send them.
+        if changed {
+            self.hints().changed(project, [Kind::Machine, Kind::Provider]);
+        }
+        Ok(())
+    }
+
+    /// Marks as offline some machines whose replica has been silent for `patience`. Says whether it found any.
+    pub async fn drop_silent_machines(&self, patience: Duration) -> Result<bool> {
+        let sql = "SELECT id FROM replicas WHERE seen_at < now() - $1 * interval '1 second'";
+        let silent: Vec<Uuid> =
+            self.query(sql, &[&patience.as_secs_f64()]).await?.iter().map(|row| row.get(0)).collect();
+        if silent.is_empty() {
+            return Ok(false);
+        }
+        let sql = "SELECT DISTINCT project FROM machines WHERE worker_replica = ANY($1) OR node_replica = ANY($1)";
+        let projects = self.query(sql, &[&silent]).await?;
+        for project in projects.iter().map(|row| row.get::<_, &str>(0)) {
+            self.execute("SELECT drop_silent_machines($1, $2, $3)", &[&project, &silent, &MACHINES_PER_CALL]).await?;
+            self.hints().changed(project, [Kind::Machine, Kind::Provider]);
+        }
+        if projects.is_empty() {
+            let sql = "DELETE FROM replicas WHERE id = ANY($1) AND seen_at < now() - $2 * interval '1 second'";
+            self.execute(sql, &[&silent, &patience.as_secs_f64()]).await?;
+        }
+        Ok(!projects.is_empty())
+    }
+
+    /// The database's clock, which all replicas share.
+    pub async fn now(&self) -> Result<SystemTime> {
+        Ok(self.query_one("SELECT now()", &[]).await?.get(0))
+    }
+}

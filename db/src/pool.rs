@@ -1,0 +1,104 @@
+//! The pool, and running a statement on it.
+
+use std::{sync::Arc, time::Duration};
+
+use deadpool_postgres::{Manager, Object, Pool, PoolError};
+use outrigger_runtime::{Lifecycle, Tasks};
+use parking_lot::Mutex;
+use tokio_postgres::{Row, types::ToSql};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Config, Error, Hints, Result, Role, Target};
+
+/// Far more than any of our statements needs.
+const STATEMENT_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+#[derive(Clone)]
+pub struct Db(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub role: Role,
+    pub target: Target,
+    pub probe_timeout: Duration,
+    pub tasks: Tasks,
+    pool: Pool,
+    hints: Hints,
+    /// Cancelled, and replaced, when the database goes: a silent server would hold its callers for minutes.
+    outage: Mutex<CancellationToken>,
+}
+
+impl Db {
+    /// Makes the pool, which connects only when it is used, and has the service close it.
+    pub fn open(lifecycle: &Lifecycle, role: Role, config: &Config) -> anyhow::Result<Self> {
+        anyhow::ensure!(config.pool_size >= 2, "database.pool_size must be 2 at least");
+        let target = config.target("database")?;
+        let pool = Pool::builder(Manager::new(target.postgres.clone(), target.tls.clone()))
+            .max_size(config.pool_size)
+            .build()?;
+        let db = Self(Arc::new(Shared {
+            role,
+            target,
+            probe_timeout: config.probe_timeout.get(),
+            tasks: lifecycle.tasks.clone(),
+            pool: pool.clone(),
+            hints: Hints::default(),
+            outage: Mutex::default(),
+        }));
+        lifecycle.tasks.spawn_loop("hints", Hints::publish(db.clone()));
+        lifecycle.on_stop(async move |_| pool.close());
+        Ok(db)
+    }
+
+    pub fn hints(&self) -> &Hints {
+        &self.0.hints
+    }
+
+    /// Fails what is in flight, and drops the connections that are not.
+    pub(crate) fn abandon_connections(&self) {
+        std::mem::take(&mut *self.0.outage.lock()).cancel();
+        self.0.pool.retain(|_, _| false);
+    }
+
+    /// Lends a connection to `work`. It is not used again if it may be broken.
+    pub(crate) async fn with<T>(&self, work: impl AsyncFnOnce(&mut Object) -> Result<T>) -> Result<T> {
+        let outage = self.0.outage.lock().clone();
+        let mut lent = None;
+        let attempt = async {
+            let connection = self.0.pool.get().await.map_err(|error| match error {
+                PoolError::Backend(error) => Error::from(error),
+                other => Error::Unavailable(other.to_string()),
+            })?;
+            work(lent.insert(connection)).await
+        };
+        let result = match outage.run_until_cancelled(tokio::time::timeout(STATEMENT_TIMEOUT, attempt)).await {
+            Some(Ok(result)) => result,
+            _ => Err(Error::Unavailable("it stopped answering".into())),
+        };
+        if let (Err(Error::Unavailable(_)), Some(connection)) = (&result, lent) {
+            drop(Object::take(connection));
+        }
+        result
+    }
+
+    pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+        self.with(async |connection| {
+            let statement = connection.prepare_cached(sql).await?;
+            Ok(connection.query(&statement, params).await?)
+        })
+        .await
+    }
+
+    pub(crate) async fn query_opt(&self, sql: &str, params: Params<'_>) -> Result<Option<Row>> {
+        Ok(self.query(sql, params).await?.pop())
+    }
+
+    pub(crate) async fn query_one(&self, sql: &str, params: Params<'_>) -> Result<Row> {
+        self.query_opt(sql, params).await?.ok_or_else(|| Error::Query("it gave no row".into()))
+    }
+
+    pub(crate) async fn execute(&self, sql: &str, params: Params<'_>) -> Result<()> {
+        self.query(sql, params).await.map(drop)
+    }
+}

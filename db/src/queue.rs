@@ -1,0 +1,194 @@
+//! Control's side of runs: placing them, cancelling them, and settling the leases that have ended.
+
+use std::time::{Duration, SystemTime};
+
+use outrigger_model::{Kind, kinds::Phase};
+use outrigger_proto::{time::millis, v1::Fence};
+use postgres_types::ToSql;
+use uuid::Uuid;
+
+use crate::{Db, Hint, Result, resources::Stored};
+
+/// A lane with a run that is due.
+pub struct LaneHead {
+    pub lane: Uuid,
+    pub due: SystemTime,
+    /// The project and the spec of that run, unless the lane was known.
+    pub first: Option<(String, String)>,
+}
+
+/// Asks for the first runs of a lane, one for each entry of `sessions`.
+#[derive(Debug, PartialEq, Eq, ToSql)]
+#[postgres(name = "claim")]
+pub struct Claim {
+    pub lane: Uuid,
+    pub sessions: Vec<i64>,
+}
+
+pub struct Offer {
+    pub session: i64,
+    pub lane: Uuid,
+    pub due: SystemTime,
+    pub fence: Fence,
+    pub run: String,
+    pub spec: String,
+}
+
+pub enum Placed {
+    Offers(Vec<Offer>),
+    /// Nothing was placed, since these sessions or their machines have changed.
+    Stale(Vec<i64>),
+}
+
+/// A lease that has ended or expired.
+#[derive(Clone, Debug, Default)]
+pub struct DueLease {
+    pub project: String,
+    pub run: i64,
+    pub token: i64,
+    pub attempt: u32,
+    pub machine: String,
+    pub started: bool,
+    /// Why it was told to stop.
+    pub stop: Option<String>,
+    /// How it ended. Absent if it expired.
+    pub outcome: Option<Phase>,
+    pub exit_code: Option<i32>,
+    pub reason: Option<String>,
+    pub spec: String,
+}
+
+/// What becomes of a run whose lease is due.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// It never started, and goes back to its place in the queue.
+    Requeue,
+    Finish {
+        phase: Phase,
+        reason: Option<String>,
+    },
+    Retry {
+        phase: Phase,
+        reason: Option<String>,
+        after: Duration,
+        waiting: String,
+    },
+}
+
+#[derive(Debug, ToSql)]
+#[postgres(name = "settlement")]
+struct Settlement<'a> {
+    run: i64,
+    token: i64,
+    started: bool,
+    stopped: bool,
+    outcome: Option<&'a str>,
+    phase: Option<&'a str>,
+    exit_code: Option<i32>,
+    reason: Option<&'a str>,
+    retry_after_ms: Option<i64>,
+    retry_reason: Option<&'a str>,
+}
+
+impl Db {
+    pub async fn survey_queue(&self, known: &[Uuid]) -> Result<Vec<LaneHead>> {
+        let rows = self.query("SELECT * FROM survey_queue($1)", &[&known]).await?;
+        let head = |row: &tokio_postgres::Row| LaneHead {
+            lane: row.get(0),
+            due: row.get(1),
+            first: row.get::<_, Option<_>>(2).zip(row.get(3)),
+        };
+        Ok(rows.iter().map(head).collect())
+    }
+
+    /// `chosen` has each session of the claims, with the revision of its Machine that it was chosen by.
+    pub async fn place(&self, claims: &[Claim], chosen: &[(i64, i64)], offer_lasts: Duration) -> Result<Placed> {
+        let (sessions, revisions): (Vec<i64>, Vec<i64>) = chosen.iter().copied().unzip();
+        let rows = self
+            .query(
+                "SELECT * FROM place_runs($1, $2, $3, $4)",
+                &[&claims, &sessions, &revisions, &(millis(offer_lasts) as i64)],
+            )
+            .await?;
+        if rows.first().is_some_and(|row| row.get::<_, Option<i64>>(3).is_none()) {
+            return Ok(Placed::Stale(rows.iter().map(|row| row.get(0)).collect()));
+        }
+        let offers = rows.iter().map(|row| Offer {
+            session: row.get(0),
+            lane: row.get(1),
+            due: row.get(2),
+            fence: Fence { run: row.get(3), attempt: row.get(4), token: row.get(5) },
+            run: row.get(6),
+            spec: row.get(7),
+        });
+        Ok(Placed::Offers(offers.collect()))
+    }
+
+    /// Leases that have ended, offers that were not taken and, if `expired`, started attempts that were not renewed.
+    pub async fn due_leases(&self, expired: bool, limit: usize) -> Result<Vec<DueLease>> {
+        let sql = "
+            SELECT l.project, l.run, l.token, l.attempt, l.machine_name, l.started, l.stop, l.outcome, l.exit_code, l.reason,
+                   (SELECT spec FROM runs WHERE id = l.run)
+            FROM leases l WHERE l.outcome IS NOT NULL OR (l.expires_at < now() AND ($1 OR NOT l.started)) LIMIT $2";
+        let rows = self.query(sql, &[&expired, &(limit as i64)]).await?;
+        let leases = rows.iter().map(|row| DueLease {
+            project: row.get(0),
+            run: row.get(1),
+            token: row.get(2),
+            attempt: row.get::<_, i32>(3) as u32,
+            machine: row.get(4),
+            started: row.get(5),
+            stop: row.get(6),
+            outcome: row.get::<_, Option<&str>>(7).and_then(|outcome| outcome.parse().ok()),
+            exit_code: row.get(8),
+            reason: row.get(9),
+            spec: row.get(10),
+        });
+        Ok(leases.collect())
+    }
+
+    /// Carries out decisions for leases of one project. One that has changed since it was read is left alone.
+    pub async fn settle(&self, project: &str, decisions: &[(DueLease, Next)]) -> Result<usize> {
+        let settlements = decisions.iter().map(|(lease, next)| {
+            let (phase, reason, retry) = match next {
+                Next::Requeue => (None, &None, None),
+                Next::Finish { phase, reason } => (Some(phase), reason, None),
+                Next::Retry { phase, reason, after, waiting } => (Some(phase), reason, Some((after, waiting))),
+            };
+            Settlement {
+                run: lease.run,
+                token: lease.token,
+                started: lease.started,
+                stopped: lease.stop.is_some(),
+                outcome: lease.outcome.map(Phase::as_str),
+                phase: phase.map(|phase| phase.as_str()),
+                exit_code: lease.exit_code,
+                reason: reason.as_deref(),
+                retry_after_ms: retry.map(|(after, _)| millis(*after) as i64),
+                retry_reason: retry.map(|(_, waiting)| waiting.as_str()),
+            }
+        });
+        let settled: i32 =
+            self.query_one("SELECT settle_leases($1, $2)", &[&project, &settlements.collect::<Vec<_>>()]).await?.get(0);
+        let queued = decisions.iter().any(|(_, next)| !matches!(next, Next::Finish { .. })).then_some(Hint::Queue);
+        self.hints().send(decisions.iter().map(|(lease, _)| Hint::Run(lease.run)).chain(queued));
+        self.hints().changed(project, [Kind::Run]);
+        Ok(settled as usize)
+    }
+
+    /// A run, with the id that its queue row, lease and logs have.
+    pub async fn find_run(&self, project: &str, name: &str) -> Result<Option<(i64, Stored)>> {
+        let row = self
+            .query_opt("SELECT id, resource_of(r) FROM runs r WHERE (name, project) = ($1, $2)", &[&name, &project])
+            .await?;
+        Ok(row.map(|row| (row.get(0), row.get(1))))
+    }
+
+    pub async fn cancel(&self, project: &str, run: i64, actor: &str) -> Result<()> {
+        let session: Option<i64> =
+            self.query_one("SELECT cancel_run($1, $2, $3)", &[&project, &run, &actor]).await?.get(0);
+        self.hints().send([Hint::Run(run)].into_iter().chain(session.map(Hint::Stop)));
+        self.hints().changed(project, [Kind::Run]);
+        Ok(())
+    }
+}

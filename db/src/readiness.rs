@@ -1,0 +1,106 @@
+//! The database as a service's condition for admitting requests.
+
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, future::BoxFuture, stream::poll_fn};
+use outrigger_runtime::{Evidence, Lack, Readiness};
+use tokio_postgres::{AsyncMessage, Client};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Db, Error, Result, evidence, hints::CHANNEL};
+
+const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+/// How soon a changed grant or schema is noticed.
+const EVIDENCE_INTERVAL: Duration = Duration::from_secs(5);
+const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Recover = Box<dyn FnMut(Evidence) -> BoxFuture<'static, Result<Evidence>> + Send>;
+
+/// Holds one connection outside the pool, on which it listens for hints and sees the database go.
+pub struct Gate {
+    db: Db,
+    recover: Recover,
+    listening: Option<(Client, AbortOnDropHandle<()>)>,
+}
+
+impl Gate {
+    pub fn new(db: &Db) -> Self {
+        Self { db: db.clone(), recover: Box::new(|evidence| Box::pin(async { Ok(evidence) })), listening: None }
+    }
+
+    /// Runs each time that the evidence has been gathered, before anything is admitted. It may add to the evidence.
+    pub fn recovering<F>(self, mut recover: impl FnMut(Evidence) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Result<Evidence>> + Send + 'static,
+    {
+        Self { recover: Box::new(move |evidence| Box::pin(recover(evidence))), ..self }
+    }
+}
+
+async fn listen(db: &Db) -> Result<(Client, AbortOnDropHandle<()>)> {
+    let target = &db.0.target;
+    let (client, mut connection) = target.postgres.connect(target.tls.clone()).await?;
+    let hints = db.hints().clone();
+    let listener = AbortOnDropHandle::new(tokio::spawn(async move {
+        let mut messages = poll_fn(|context| connection.poll_message(context));
+        while let Some(Ok(message)) = messages.next().await {
+            if let AsyncMessage::Notification(notification) = message {
+                hints.receive(notification.payload());
+            }
+        }
+    }));
+    // A standby cannot listen. Only watch may use one, and it then lives by its polls.
+    if client.query_typed_one("SELECT NOT pg_is_in_recovery()", &[]).await?.get(0) {
+        client.batch_execute(&format!("LISTEN {CHANNEL}")).await?;
+    }
+    Ok((client, listener))
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Lack>>) -> Result<T, Lack> {
+    let silent = |_| Error::Unavailable(format!("it did not answer within {limit:?}")).lack();
+    tokio::time::timeout(limit, work).await.map_err(silent)?
+}
+
+async fn keep_probing(db: &Db, client: &Client) -> Result<std::convert::Infallible, Lack> {
+    let mut checked = Instant::now();
+    loop {
+        tokio::time::sleep(PROBE_INTERVAL).await;
+        let probe =
+            async { client.query_typed_one(evidence::WRITABLE, &[]).await.map_err(|error| Error::from(error).lack()) };
+        let writable: bool = within(db.0.probe_timeout, probe).await?.get(0);
+        if db.0.role.writes() && !writable {
+            return Err(evidence::read_only());
+        }
+        if checked.elapsed() > EVIDENCE_INTERVAL {
+            within(2 * db.0.probe_timeout, evidence::gather(client, db.0.role)).await?;
+            checked = Instant::now();
+        }
+    }
+}
+
+impl Readiness for Gate {
+    async fn gather(&mut self) -> Result<Evidence, Lack> {
+        let db = &self.db;
+        let (listening, evidence) = within(EVIDENCE_TIMEOUT, async {
+            let listening = listen(db).await.map_err(|error| error.lack())?;
+            let evidence = evidence::gather(&listening.0, db.0.role).await?;
+            Ok((listening, evidence))
+        })
+        .await?;
+        self.listening = Some(listening);
+        let evidence = (self.recover)(evidence).await.map_err(|error| error.lack())?;
+        self.db.hints().wake_all();
+        Ok(evidence)
+    }
+
+    async fn lost(&mut self) -> Lack {
+        let closed = Error::Unavailable("its connection closed".into()).lack();
+        let Some((client, listener)) = self.listening.take() else { return closed };
+        let lack = tokio::select! {
+            Err(lack) = keep_probing(&self.db, &client) => lack,
+            _ = listener => closed,
+        };
+        self.db.abandon_connections();
+        lack
+    }
+}

@@ -1,0 +1,275 @@
+//! Reading resources.
+
+use std::time::SystemTime;
+
+use deadpool_postgres::GenericClient;
+use outrigger_model::{
+    Kind, Labels, Selector,
+    kinds::{MachineStatus, Site},
+    names,
+};
+use outrigger_proto::{Reason, v1};
+use postgres_types::{FromSql, Json, ToSql};
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+use uuid::Uuid;
+
+use crate::{Db, Result, feed::Cursor};
+
+/// A page ends before it passes this, to stay within a client's default limit of 4 MiB for a message.
+pub const PAGE_BYTES: usize = 3 * 1024 * 1024;
+
+/// A resource as it is stored.
+#[derive(Clone, Debug, FromSql)]
+#[postgres(name = "resource")]
+pub struct Stored {
+    pub kind: String,
+    pub cluster: String,
+    pub namespace: String,
+    pub name: String,
+    pub uid: Uuid,
+    pub labels: Json<Labels>,
+    pub generation: i64,
+    pub revision: i64,
+    pub created_at: SystemTime,
+    pub spec: String,
+    pub status: String,
+    /// The cluster that its events carry.
+    pub location: String,
+    /// The cluster that it is confined to.
+    pub scope: String,
+}
+
+impl Stored {
+    /// What placement asks about a Machine, and its status.
+    pub fn into_machine(self) -> (Site, MachineStatus) {
+        (
+            Site { name: self.name, cluster: self.location, labels: self.labels.0 },
+            serde_json::from_str(&self.status).unwrap_or_default(),
+        )
+    }
+    pub fn into_wire(self, project: &str) -> v1::Resource {
+        let Self {
+            kind,
+            cluster,
+            namespace,
+            name,
+            uid,
+            labels: Json(labels),
+            generation,
+            revision,
+            created_at,
+            spec,
+            status,
+            ..
+        } = self;
+        let (project, uid, created_at) = (project.to_owned(), uid.to_string(), Some(created_at.into()));
+        let metadata =
+            v1::Metadata { name, project, cluster, namespace, uid, labels, generation, revision, created_at };
+        v1::Resource { kind, metadata: Some(metadata), spec, status }
+    }
+}
+
+/// Chooses resources of one kind. Empty parts do not narrow.
+#[derive(Clone, Debug)]
+pub struct Filter {
+    pub project: String,
+    pub kind: Kind,
+    pub cluster: String,
+    pub namespace: String,
+    pub selector: Selector,
+    /// The cluster of the caller's token.
+    pub confined_to: String,
+}
+
+impl Filter {
+    pub fn all(project: &str, kind: Kind) -> Self {
+        Self {
+            project: project.to_owned(),
+            kind,
+            cluster: String::new(),
+            namespace: String::new(),
+            selector: Selector::default(),
+            confined_to: String::new(),
+        }
+    }
+
+    pub fn parse(project: &str, wire: v1::Filter) -> Result<Self, Status> {
+        let invalid = |message| Reason::Invalid.status(message);
+        let kind = wire.kind.parse().map_err(invalid)?;
+        if !wire.cluster.is_empty() {
+            names::check_name(&wire.cluster).map_err(|message| invalid(format!("cluster {message}")))?;
+        }
+        if !wire.namespace.is_empty() {
+            names::check_namespace(&wire.namespace).map_err(invalid)?;
+        }
+        let selector =
+            wire.label_selector.parse().map_err(|message: String| Reason::SelectorInvalid.status(message))?;
+        // A namespace cannot narrow a kind that has none.
+        let namespace = if Kind::is_namespaced(kind) { wire.namespace } else { String::new() };
+        Ok(Self { cluster: wire.cluster, namespace, selector, ..Self::all(project, kind) })
+    }
+}
+
+/// Where the next page starts.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct After {
+    run: Option<i64>,
+    key: [String; 3],
+}
+
+pub struct Page {
+    pub resources: Vec<Stored>,
+    pub next: Option<After>,
+}
+
+/// The text of a query for a page, and the values of its parameters.
+#[derive(Default)]
+struct Query<'a> {
+    conditions: Vec<String>,
+    values: Vec<&'a (dyn ToSql + Sync)>,
+}
+
+impl<'a> Query<'a> {
+    fn bind(&mut self, value: &'a (dyn ToSql + Sync)) -> String {
+        self.values.push(value);
+        format!("${}", self.values.len())
+    }
+
+    /// Adds a condition, with `?` for the value.
+    fn require(&mut self, condition: &str, value: &'a (dyn ToSql + Sync)) {
+        let parameter = self.bind(value);
+        self.conditions.push(condition.replace('?', &parameter));
+    }
+}
+
+async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit: usize) -> Result<Page> {
+    let (mut query, kind) = (Query::default(), filter.kind.as_str());
+    let (table, id, order, location) = if filter.kind == Kind::Run {
+        query.require("project || '' = ?", &filter.project);
+        if let Some(run) = &after.run {
+            query.require("id < ?", run);
+        }
+        ("runs", "id", "id DESC", "cluster")
+    } else {
+        query.require("project = ?", &filter.project);
+        query.require("kind = ?", &kind);
+        let key = after.key.each_ref().map(|part| query.bind(part));
+        query.conditions.push(format!("(cluster, namespace, name) > ({})", key.join(", ")));
+        (
+            "resources",
+            "NULL::bigint",
+            "cluster, namespace, name",
+            if filter.kind.is_namespaced() { "cluster" } else { "location" },
+        )
+    };
+    if !filter.cluster.is_empty() {
+        query.require(&format!("{location} = ?"), &filter.cluster);
+    }
+    if !filter.namespace.is_empty() {
+        query.require("namespace = ?", &filter.namespace);
+    }
+    if !filter.confined_to.is_empty() {
+        query.require(&format!("? IN ({location}, scope)"), &filter.confined_to);
+    }
+    for requirement in filter.selector.requirements() {
+        let label = format!("labels ->> {}::text", query.bind(&requirement.key));
+        let found = match &requirement.values {
+            Some(values) => format!("{label} = ANY({})", query.bind(values)),
+            None => format!("{label} IS NOT NULL"),
+        };
+        query.conditions.push(format!("({found}) IS {}TRUE", if requirement.negated { "NOT " } else { "" }));
+    }
+
+    // A row past the limits comes back without its resource, and only shows that there is another page.
+    // Not kept prepared: selectors give it no end of shapes, and the best plan depends on the values.
+    let sql = format!(
+        "SELECT id, CASE WHEN row_number() OVER w = 1 OR (row_number() OVER w <= {limit} AND sum(size) OVER w <= {PAGE_BYTES}) THEN resource END
+         FROM (SELECT {id} AS id, cluster, namespace, name, resource_of(r) AS resource, octet_length(spec) + octet_length(labels::text) + 1024 AS size
+               FROM {table} r WHERE {} ORDER BY {order} LIMIT {limit} + 1) found
+         WINDOW w AS (ORDER BY {order} ROWS UNBOUNDED PRECEDING) ORDER BY {order}",
+        query.conditions.join(" AND "),
+    );
+    let (mut resources, mut run) = (Vec::<Stored>::new(), None);
+    for row in client.query(&sql, &query.values).await? {
+        let Some(resource) = row.try_get(1)? else {
+            let key = resources
+                .last()
+                .map(|last| [&last.cluster, &last.namespace, &last.name].map(String::clone))
+                .unwrap_or_default();
+            return Ok(Page { resources, next: Some(After { run, key }) });
+        };
+        resources.push(resource);
+        run = row.get(0);
+    }
+    Ok(Page { resources, next: None })
+}
+
+impl Db {
+    pub async fn list(&self, filter: &Filter, after: &After, limit: usize) -> Result<Page> {
+        self.with(async |connection| page(&*connection, filter, after, limit).await).await
+    }
+
+    /// Every resource that matches. For kinds of which a project has few.
+    pub async fn list_all(&self, filter: &Filter) -> Result<Vec<Stored>> {
+        let mut all = Vec::new();
+        self.snapshot(filter, |page, _| all.extend(page)).await?;
+        Ok(all)
+    }
+
+    /// Gives `sink` every resource that matched at one revision, page by page, and then gives that revision.
+    pub async fn snapshot(&self, filter: &Filter, mut sink: impl FnMut(Vec<Stored>, Cursor) + Send) -> Result<Cursor> {
+        self.with(async |connection| {
+            let transaction = connection
+                .build_transaction()
+                .isolation_level(tokio_postgres::IsolationLevel::RepeatableRead)
+                .read_only(true);
+            let transaction = transaction.start().await?;
+            let head = crate::feed::head(&transaction, &filter.project).await?;
+            let mut next = Some(After::default());
+            while let Some(after) = next {
+                let found = page(&transaction, filter, &after, 1000).await?;
+                sink(found.resources, head);
+                next = found.next;
+            }
+            transaction.commit().await?;
+            Ok(head)
+        })
+        .await
+    }
+
+    /// The resources of this name, in up to 20 places. The filter's selector is not used.
+    pub async fn find(&self, filter: &Filter, name: &str) -> Result<Vec<Stored>> {
+        let Filter { project, cluster, namespace, confined_to, .. } = filter;
+        let kind = filter.kind.as_str();
+        let rows = if filter.kind == Kind::Run {
+            self.query("SELECT resource_of(r) FROM runs r WHERE (name, project) = ($1, $2)", &[&name, project]).await?
+        } else if filter.kind.is_namespaced() {
+            // The expression keeps the planner off the primary key, by which it would scan the whole kind.
+            let sql = "SELECT resource_of(r) FROM resources r WHERE (name, kind, project || '') = ($1, $2, $3) AND cluster <> ''
+                       AND $4 IN ('', cluster) AND $5 IN ('', namespace) AND $6 IN ('', cluster) ORDER BY cluster, namespace LIMIT 20";
+            self.query(sql, &[&name, &kind, project, cluster, namespace, confined_to]).await?
+        } else {
+            let sql = "SELECT resource_of(r) FROM resources r WHERE (project, kind, cluster, namespace, name) = ($1, $2, '', '', $3)";
+            self.query(sql, &[project, &kind, &name]).await?
+        };
+        let is_in = |stored: &Stored, cluster: &String| {
+            cluster.is_empty() || [&stored.location, &stored.scope].contains(&cluster)
+        };
+        let found = rows.iter().map(|row| row.get(0));
+        Ok(found
+            .filter(|stored: &Stored| {
+                is_in(stored, confined_to) && (is_in(stored, cluster) || stored.location.is_empty())
+            })
+            .collect())
+    }
+
+    pub async fn projects(&self) -> Result<Vec<String>> {
+        Ok(self
+            .query("SELECT name FROM projects WHERE NOT deleted ORDER BY name", &[])
+            .await?
+            .iter()
+            .map(|row| row.get(0))
+            .collect())
+    }
+}

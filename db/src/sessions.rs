@@ -1,0 +1,101 @@
+//! The ingress's side of machines: their credentials and their worker sessions.
+
+use outrigger_identity::token::Digest;
+use outrigger_model::Kind;
+use outrigger_proto::v1::Hello;
+use postgres_types::ToSql;
+use uuid::Uuid;
+
+use crate::{Db, Hint, Result, batch::Batch};
+
+/// A machine that is not revoked.
+pub struct Enrolment {
+    pub project: String,
+    pub name: String,
+    /// Absent until the worker has enrolled.
+    pub credential: Option<Digest>,
+}
+
+#[derive(Debug)]
+pub struct SessionChange {
+    pub replica: Uuid,
+    pub machine: Uuid,
+    pub step: Step,
+}
+
+#[derive(Debug)]
+pub enum Step {
+    Open(Hello),
+    Close(i64),
+}
+
+#[derive(Debug, Default, ToSql)]
+#[postgres(name = "session_change")]
+struct Row<'a> {
+    machine: Uuid,
+    closes: Option<i64>,
+    version: &'a str,
+    slots: i32,
+    commands: bool,
+    handlers: &'a [String],
+    held: Vec<i64>,
+}
+
+impl Batch for SessionChange {
+    /// The session that was opened, if one was.
+    type Output = Option<i64>;
+
+    fn take<'a>(waiting: impl Iterator<Item = &'a Self>) -> usize {
+        let mut first = None;
+        waiting.take(256).take_while(|change| *first.get_or_insert(change.replica) == change.replica).count()
+    }
+
+    async fn run(db: &Db, project: &str, calls: &[Self]) -> Result<Vec<Option<i64>>> {
+        let rows = calls.iter().map(|Self { machine, step, .. }| match step {
+            Step::Close(session) => Row { machine: *machine, closes: Some(*session), ..Row::default() },
+            Step::Open(hello) => Row {
+                machine: *machine,
+                closes: None,
+                version: &hello.version,
+                slots: hello.slots as i32,
+                commands: hello.commands,
+                handlers: &hello.handlers,
+                held: hello.held.iter().map(|fence| fence.token).collect(),
+            },
+        });
+        let rows = db
+            .query(
+                "SELECT * FROM change_sessions($1, $2, $3)",
+                &[&project, &calls[0].replica, &rows.collect::<Vec<_>>()],
+            )
+            .await?;
+        let replaced = rows.iter().any(|row| row.get::<_, Option<i64>>(0).and(row.get::<_, Option<i64>>(1)).is_some());
+        db.hints().send([Hint::Leases].into_iter().chain(replaced.then_some(Hint::Sessions)));
+        db.hints().changed(project, [Kind::Machine]);
+        Ok(rows.iter().map(|row| row.get(0)).collect())
+    }
+}
+
+impl Db {
+    pub async fn enrolment(&self, machine: Uuid) -> Result<Option<Enrolment>> {
+        Ok(self.query_opt("SELECT * FROM worker_credential($1)", &[&machine]).await?.map(|row| Enrolment {
+            project: row.get(0),
+            name: row.get(1),
+            credential: row.get::<_, Option<_>>(2).zip(row.get(3)).map(|(pepper, bytes)| Digest { pepper, bytes }),
+        }))
+    }
+
+    /// Stores `new` only if `old` is what the machine has.
+    pub async fn store_credential(&self, machine: Uuid, old: Option<&Digest>, new: &Digest) -> Result<()> {
+        self.execute(
+            "SELECT store_worker_credential($1, $2, $3, $4)",
+            &[&machine, &old.map(|old| &old.bytes), &new.pepper, &new.bytes],
+        )
+        .await
+    }
+
+    /// Shows that a replica lives, and gives those of these sessions that have ended.
+    pub async fn heartbeat(&self, replica: Uuid, sessions: &[i64]) -> Result<Vec<i64>> {
+        Ok(self.query_one("SELECT replica_heartbeat($1, $2)", &[&replica, &sessions]).await?.get(0))
+    }
+}

@@ -1,0 +1,187 @@
+//! Applying and deleting resources.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    time::SystemTime,
+};
+
+use outrigger_model::{Kind, Labels};
+use postgres_types::{Json, ToSql};
+use uuid::Uuid;
+
+use crate::{Db, Error, Hint, Result, batch::Batch, resources::Stored};
+
+const BATCH_ITEMS: usize = 1000;
+const BATCH_BYTES: usize = 4 * 1024 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Put,
+    /// One that exists is left as it is.
+    Create,
+    /// It must exist.
+    Update,
+}
+
+/// One checked resource to store.
+#[derive(Debug)]
+pub struct Item {
+    pub mode: Mode,
+    pub kind: Kind,
+    pub cluster: String,
+    pub namespace: String,
+    pub name: String,
+    pub labels: Labels,
+    pub spec: String,
+    /// 0, or the revision that it must have now.
+    pub revision: i64,
+    /// The cluster that it is confined to.
+    pub scope: String,
+    /// For a run: its lane, and its `lostAfter` in milliseconds.
+    pub queued: Option<(Uuid, i64)>,
+}
+
+impl Item {
+    pub fn key(&self) -> (Kind, &str, &str, &str) {
+        (self.kind, &self.cluster, &self.namespace, &self.name)
+    }
+}
+
+/// Items with different keys, which are stored together or not at all.
+#[derive(Debug)]
+pub struct Apply {
+    pub actor: String,
+    /// The cluster of the caller's token.
+    pub confined_to: String,
+    pub items: Vec<Item>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Created,
+    Updated,
+    Unchanged,
+    /// These four keep the whole call from being stored.
+    Conflict,
+    Missing,
+    Immutable,
+    Forbidden,
+}
+
+#[derive(Debug)]
+pub struct Applied {
+    /// For each item, with the revision that it has now.
+    pub outcomes: Vec<(Outcome, i64)>,
+    pub at: SystemTime,
+}
+
+#[derive(Debug, ToSql)]
+#[postgres(name = "apply_item")]
+struct Row<'a> {
+    call: i32,
+    mode: &'a str,
+    kind: &'a str,
+    cluster: &'a str,
+    namespace: &'a str,
+    name: &'a str,
+    uid: Uuid,
+    labels: Json<&'a Labels>,
+    spec: &'a str,
+    revision: i64,
+    scope: &'a str,
+    confined_to: &'a str,
+    lane: Option<Uuid>,
+    lost_after_ms: Option<i64>,
+}
+
+impl Batch for Apply {
+    type Output = Applied;
+
+    /// Two calls that write one key go in different statements, so that the second sees the first.
+    fn take<'a>(waiting: impl Iterator<Item = &'a Self>) -> usize {
+        let (mut keys, mut bytes) = (HashSet::new(), 0);
+        let fits = |call: &&'a Self| {
+            bytes += call.items.iter().map(|item| item.spec.len()).sum::<usize>();
+            call.items.iter().all(|item| keys.insert(item.key())) && keys.len() <= BATCH_ITEMS && bytes <= BATCH_BYTES
+        };
+        waiting.take_while(fits).count()
+    }
+
+    async fn run(db: &Db, project: &str, calls: &[Self]) -> Result<Vec<Applied>> {
+        let applied = apply(db, project, calls, false).await?;
+        let items = || calls.iter().flat_map(|call| &call.items);
+        let clusters = items().any(|item| !item.cluster.is_empty()).then_some(Kind::Cluster);
+        let kinds: BTreeSet<_> = items().map(|item| item.kind).chain(clusters).collect();
+        if kinds.contains(&Kind::Run) {
+            db.hints().send_to_others(Hint::Queue);
+        }
+        db.hints().changed(project, kinds);
+        Ok(applied)
+    }
+}
+
+async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result<Vec<Applied>> {
+    let items = (1..).zip(calls).flat_map(|(number, call)| call.items.iter().map(move |item| (number, call, item)));
+    let rows = items.map(|(number, call, item)| Row {
+        call: number,
+        mode: match item.mode {
+            Mode::Put => "put",
+            Mode::Create => "create",
+            Mode::Update => "update",
+        },
+        kind: item.kind.as_str(),
+        cluster: &item.cluster,
+        namespace: &item.namespace,
+        name: &item.name,
+        uid: Uuid::new_v4(),
+        labels: Json(&item.labels),
+        spec: &item.spec,
+        revision: item.revision,
+        scope: &item.scope,
+        confined_to: &call.confined_to,
+        lane: item.queued.map(|(lane, _)| lane),
+        lost_after_ms: item.queued.map(|(_, lost_after)| lost_after),
+    });
+    let (rows, actors): (Vec<_>, Vec<_>) = (rows.collect(), calls.iter().map(|call| &call.actor).collect());
+    let row =
+        db.query_one("SELECT * FROM apply_resources($1, $2, $3, $4)", &[&project, &rows, &actors, &dry_run]).await?;
+
+    let outcomes = row.get::<_, Option<Vec<&str>>>(0).unwrap_or_default().into_iter().map(|outcome| match outcome {
+        "created" => Ok(Outcome::Created),
+        "updated" => Ok(Outcome::Updated),
+        "unchanged" => Ok(Outcome::Unchanged),
+        "conflict" => Ok(Outcome::Conflict),
+        "missing" => Ok(Outcome::Missing),
+        "immutable" => Ok(Outcome::Immutable),
+        "forbidden" => Ok(Outcome::Forbidden),
+        other => Err(Error::Query(format!("unknown outcome {other}"))),
+    });
+    let mut outcomes =
+        outcomes.collect::<Result<Vec<_>>>()?.into_iter().zip(row.get::<_, Option<Vec<i64>>>(1).unwrap_or_default());
+    Ok(calls
+        .iter()
+        .map(|call| Applied { outcomes: outcomes.by_ref().take(call.items.len()).collect(), at: row.get(2) })
+        .collect())
+}
+
+impl Db {
+    /// What an [`Apply`] would do.
+    pub async fn dry_run(&self, project: &str, call: Apply) -> Result<Applied> {
+        Ok(apply(self, project, &[call], true).await?.remove(0))
+    }
+
+    /// Deletes a resource that was found, unless it has gone since. Gives it as it was last.
+    pub async fn delete(&self, project: &str, kind: Kind, found: &Stored, actor: &str) -> Result<Option<Stored>> {
+        let Stored { cluster, namespace, name, uid, .. } = found;
+        let sql = "SELECT delete_resource($1, $2, $3, $4, $5, $6, $7)";
+        let deleted =
+            self.query_one(sql, &[&project, &kind.as_str(), cluster, namespace, name, uid, &actor]).await?.get(0);
+        match kind {
+            Kind::Machine => self.expelled(project),
+            Kind::Project => self.hints().send([Hint::Revoked]),
+            _ => {}
+        }
+        self.hints().changed(project, [kind]);
+        Ok(deleted)
+    }
+}

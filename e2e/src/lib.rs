@@ -1,0 +1,36 @@
+//! What the black-box tests and the benchmarks share: real processes, started as a user starts them.
+
+mod origin;
+mod process;
+mod stack;
+
+use std::time::{Duration, Instant};
+
+pub use origin::{Origin, Reply, pattern, send, sha256_hex};
+pub use process::{Finished, Process, is_alive, outrigger, processes_with, signal};
+pub use stack::{SERVICES, Stack};
+
+/// How long anything may take before a test gives up. It is generous, since no test measures time with it.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits until `found` gives something.
+pub async fn eventually<T>(what: &str, mut found: impl AsyncFnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = found().await {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+}
+
+/// Waits until a condition holds.
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually(what, async || holds().await.then_some(())).await;
+}
+
+/// Fails, rather than hangs, if `work` never ends.
+pub async fn in_time<T>(what: &str, work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}

@@ -1,0 +1,14 @@
+//! Promises that cross services, held with real processes. One binary, so that it links once.
+#![allow(clippy::unwrap_used)]
+
+mod dev;
+mod gateway;
+mod machines;
+mod resources;
+mod runs;
+mod watch;
+
+/// One document of a manifest, with `metadata` and `spec` in YAML's flow style.
+fn manifest(kind: &str, metadata: &str, spec: &str) -> String {
+    format!("---\napiVersion: outrigger.dev/v1\nkind: {kind}\nmetadata: {{{metadata}}}\nspec: {{{spec}}}\n")
+}

@@ -1,0 +1,149 @@
+//! Running commands.
+
+use std::fs;
+
+use futures::TryStreamExt;
+use nix::sys::signal::Signal;
+use outrigger_client::{Filter, Kind, LogEvent, NewRun, kinds::RunSpec};
+use outrigger_e2e::{Stack, in_time, pattern, processes_with, sha256_hex, signal, until};
+use outrigger_worker::{Context, Failure, Worker};
+use serde_json::json;
+
+use crate::manifest;
+
+/// A script that waits until the test makes a file.
+fn gated(stack: &Stack, before: &str, after: &str) -> (String, String) {
+    let gate = stack.scratch("gate");
+    (format!("{before}; until [ -e {gate} ]; do sleep 0.05; done; {after}"), gate)
+}
+
+#[tokio::test]
+async fn a_command_gives_its_output_byte_for_byte_and_its_exit_code() {
+    let stack = Stack::start().await;
+    let contents = pattern(5_000_000);
+    let file = stack.write("data", &contents);
+    assert_eq!(stack.cli(&["run", "--", "sha256sum", &file]).await.ok(), format!("{}  {file}\n", sha256_hex(&contents)));
+    assert!(stack.cli(&["run", "--", "cat", &file]).await.stdout == contents);
+
+    let run = stack.detach(&[], "echo out; echo err >&2; exit 7").await;
+    assert_eq!(stack.reaches(Kind::Run, &run, "Failed").await.status["exitCode"], 7);
+    let logs = stack.cli(&["logs", &run]).await;
+    assert_eq!((logs.ok(), &*logs.stderr), ("out\n".to_owned(), "err\n"));
+    let direct = stack.cli(&["run", "--", "sh", "-c", "echo out; echo err >&2; exit 7"]).await;
+    direct.failed(7, "err\n");
+    assert_eq!(direct.stdout, b"out\n");
+}
+
+#[tokio::test]
+async fn output_shows_while_the_command_runs_and_across_restarts() {
+    let stack = Stack::start().await;
+    let (script, gate) = gated(&stack, "printf first", "printf ' second'");
+    let mut run = stack.spawn(&["run", "--", "sh", "-c", &script]);
+    run.printed("first").await;
+    for process in ["worker-ingress", "control", "postgres"] {
+        stack.restart(process, Signal::SIGINT).await;
+    }
+    fs::write(gate, "").unwrap();
+    assert_eq!(run.finish().await.ok(), "first second");
+}
+
+#[tokio::test]
+async fn a_run_that_cannot_start_or_is_killed_says_why() {
+    let stack = Stack::start().await;
+    stack.cli(&["run", "--", "no-such-program"]).await.failed(127, "Failed: command not found: no-such-program");
+    stack.cli(&["run", "--working-dir", "/no/such", "--", "true"]).await.failed(126, "the working directory /no/such does not exist");
+    stack.cli(&["run", "--", "sh", "-c", "kill -KILL $$"]).await.failed(137, "killed by signal SIGKILL");
+    stack.cli(&["run", "--timeout", "200ms", "--", "sleep", "600"]).await.failed(1, "ended TimedOut");
+    stack.cli(&["run", "job/none"]).await.failed(1, "there is no job named \"none\"");
+}
+
+#[tokio::test]
+async fn a_child_that_holds_the_pipe_does_not_hold_the_run() {
+    let stack = Stack::start().await;
+    let marker = stack.scratch("marker");
+    let script = format!("sh -c 'sleep 300; : {marker}' & echo started");
+    assert_eq!(stack.cli(&["run", "--", "sh", "-c", &script]).await.ok(), "started\n");
+    until("the child is gone", async || processes_with(&marker).is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_run_that_waits_says_why_and_holds_up_no_other() {
+    let stack = Stack::start().await;
+    let mut waiting = stack.spawn(&["run", "--cluster", "berlin", "--on", "gpu=true", "--", "echo", "placed"]);
+    waiting.printed("is still queued: no worker in cluster berlin has gpu=true (1 is online)").await;
+    assert!(stack.cli(&["get", "runs"]).await.ok().contains("no worker in cluster berlin has gpu=true"));
+    stack.cli(&["run", "--", "true"]).await.ok();
+    let _agent = stack.agent("gpu-box", &["--label", "gpu=true"]).await;
+    assert_eq!(waiting.finish().await.ok(), "placed\n");
+}
+
+#[tokio::test]
+async fn a_cancelled_run_ends_and_leaves_no_child_process() {
+    let stack = Stack::start().await;
+    let queued = stack.detach(&["--machine", "away"], "true").await;
+    stack.cli(&["delete", "run", &queued]).await.failed(1, "cancel it first");
+    assert_eq!(stack.cli(&["cancel", &queued]).await.ok(), format!("run/{queued} cancelled\n"));
+    stack.cli(&["wait", "run", &queued, "--for", "phase=Succeeded"]).await.failed(1, "ended Cancelled, not Succeeded");
+    stack.cli(&["delete", "run", &queued]).await.ok();
+
+    let marker = stack.scratch("marker");
+    let mut running = stack.spawn(&["run", "--", "sh", "-c", &format!("sh -c 'echo up; sleep 300; : {marker}' & wait")]);
+    running.printed("up").await;
+    running.stop(Signal::SIGINT).await.failed(1, "ended Cancelled");
+    until("the child is gone", async || processes_with(&marker).is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_job_gives_its_runs_its_spec_and_labels_and_a_key_gives_one_run() {
+    let stack = Stack::start().await;
+    let spec = r#"script: "echo $A $B $OUTRIGGER_ATTEMPT $PWD; test $OUTRIGGER_ATTEMPT = 2", env: {A: a, B: b}, workingDir: /tmp, retry: {attempts: 3, backoff: 0s}"#;
+    stack.apply(&manifest("Job", "name: twice, labels: {team: ops}", spec)).await.ok();
+    for _ in 0..2 {
+        assert_eq!(stack.cli(&["run", "job/twice", "--env", "B=flag", "--key", "once"]).await.ok(), "a flag 1 /tmp\na flag 2 /tmp\n");
+    }
+    let runs = stack.cli(&["get", "runs", "-l", "outrigger.dev/job=twice,team=ops", "-o", "json"]).await.json();
+    let [run] = &runs["items"].as_array().unwrap()[..] else { panic!("{runs}") };
+    let attempts: Vec<_> = run["status"]["attempts"].as_array().unwrap().iter().map(|attempt| (&attempt["phase"], &attempt["exitCode"])).collect();
+    assert_eq!(attempts, [(&json!("Failed"), &json!(1)), (&json!("Succeeded"), &json!(0))]);
+}
+
+#[tokio::test]
+async fn the_lease_of_a_silent_worker_expires_and_its_late_result_is_refused() {
+    let stack = Stack::start_with(&[], &[("CONTROL__RECOVERY__GRACE", "0s")]).await;
+    let (script, gate) = gated(&stack, "echo up", "true");
+    stack.apply(&manifest("Run", "name: cut-off", &format!("script: '{script}', lostAfter: 5s"))).await.ok();
+    stack.spawn(&["logs", "-f", "cut-off"]).printed("up").await;
+    signal(stack.pid("agent"), Signal::SIGSTOP);
+    fs::write(gate, "").unwrap();
+    let lost = stack.reaches(Kind::Run, "cut-off", "Lost").await;
+    assert_eq!(lost.status["reason"], "machine local was silent for longer than lostAfter");
+
+    signal(stack.pid("agent"), Signal::SIGCONT);
+    stack.cli(&["run", "--", "true"]).await.ok();
+    assert_eq!(stack.get(Kind::Run, "cut-off").await, lost);
+}
+
+#[tokio::test]
+async fn handlers_of_two_workers_finish_each_of_many_runs_once() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (calls, mut called) = tokio::sync::mpsc::unbounded_channel();
+    let mut workers = tokio::task::JoinSet::new();
+    for name in ["one", "two"] {
+        let calls = calls.clone();
+        let worker = Worker::join(stack.scratch(name), &stack.join_token("local").await, name).await.unwrap().slots(50);
+        let worker = worker.handler("count", move |context: Context| std::future::ready(calls.send(context.input()).map_err(Failure::from)));
+        workers.spawn(worker.handler("panic", async |_| panic!("on purpose")).run(std::future::pending()));
+    }
+
+    // One spec is larger than a reply of the ingress, and travels in parts.
+    let inputs: Vec<_> = (0..1500).map(|number| json!(number)).chain([json!("x".repeat(262_100))]).collect();
+    stack.client.submit_all(inputs.iter().map(|input| NewRun::new(&RunSpec::handler("count", input.clone()))).collect()).await.unwrap();
+    until("all have succeeded", async || stack.client.list(&Filter::new(Kind::Run)).await.unwrap().items.iter().all(|run| run.phase() == "Succeeded")).await;
+    let mut seen: Vec<_> = std::iter::from_fn(|| called.try_recv().ok()).collect();
+    seen.sort_by_key(|input| input.as_u64().unwrap_or(u64::MAX));
+    assert!(seen == inputs);
+
+    let run = stack.client.submit(NewRun::new(&RunSpec::handler("panic", json!(null)))).await.unwrap();
+    let events: Vec<_> = in_time("its end", stack.client.logs(&run.name, true).try_collect()).await.unwrap();
+    assert!(matches!(events.last(), Some(LogEvent::Ended(run)) if run.status["reason"] == "the handler panicked"), "{events:?}");
+}

@@ -1,0 +1,23 @@
+//! Outrigger's wire contract. [`v1`] is public and keeps working in every later release; [`internal`] is not.
+
+mod reason;
+pub mod time;
+
+pub use reason::{Reason, field_violations};
+
+/// The public API, `outrigger.v1`.
+#[allow(clippy::large_enum_variant)]
+pub mod v1 {
+    tonic::include_proto!("outrigger.v1");
+}
+
+/// What the services say to each other. It may change in any release.
+pub mod internal {
+    /// `outrigger.internal.v1`.
+    pub mod v1 {
+        tonic::include_proto!("outrigger.internal.v1");
+    }
+}
+
+/// An encoded `FileDescriptorSet` of both packages.
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");

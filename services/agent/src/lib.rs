@@ -1,0 +1,72 @@
+//! The agent: it joins a machine, runs its commands and carries its tunnels, over outbound connections only.
+//! This crate is not public.
+
+mod commands;
+mod node;
+mod options;
+
+use std::{
+    io::{IsTerminal, stderr},
+    sync::Arc,
+};
+
+use anyhow::Context;
+pub use options::{Options, parse_label};
+use outrigger_machine::Machine;
+use outrigger_worker::Worker;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+use crate::{commands::Runner, options::Role};
+
+pub fn main(options: Options) -> anyhow::Result<()> {
+    let filter: Targets = options.log.parse().context("--log")?;
+    tracing_subscriber::registry()
+        .with(fmt::layer().with_writer(stderr).with_target(false).with_ansi(stderr().is_terminal()))
+        .with(filter)
+        .init();
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let stop = CancellationToken::new();
+        let signalled = async {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            stop.cancel();
+            std::future::pending().await
+        };
+        tokio::select! {
+            result = run(options, &stop) => result,
+            result = signalled => result,
+        }
+    })
+}
+
+async fn run(options: Options, stop: &CancellationToken) -> anyhow::Result<()> {
+    let runner = Arc::new(Runner::new()?);
+    let Some(machine) =
+        stop.run_until_cancelled(Machine::open(&options.dir, options.control.clone(), || options.joining())).await
+    else {
+        return Ok(());
+    };
+    let machine = machine?;
+    tracing::info!(name = machine.name(), version = outrigger_machine::VERSION, "the agent is starting");
+
+    let work = async {
+        if options.roles.contains(&Role::Worker) {
+            let worker = Worker::on(machine.clone()).slots(options.slots());
+            worker.commands(move |context| runner.clone().run(context)).run(stop.cancelled()).await;
+        } else {
+            stop.run_until_cancelled(machine.keep_renewed()).await;
+        }
+    };
+    let carry = async {
+        if options.roles.contains(&Role::Node) {
+            stop.run_until_cancelled(node::run(machine.clone(), options.allow.clone())).await;
+        }
+    };
+    tokio::join!(work, carry);
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! The agent's command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use outrigger_identity::files;
+use outrigger_machine::{Error, Joining};
+use outrigger_model::names;
+use outrigger_worker::MAX_SLOTS;
+
+use crate::node::Allowed;
+
+#[derive(Args)]
+pub struct Options {
+    /// Where the agent keeps its keys. It is made if it is missing.
+    #[arg(long, value_name = "DIR")]
+    pub(crate) dir: PathBuf,
+    /// A join token. A joined agent ignores it. Others on this machine can see it here, so prefer --join-file.
+    #[arg(long, value_name = "TOKEN", env = "OUTRIGGER_JOIN", hide_env_values = true)]
+    join: Option<String>,
+    /// A file that holds a join token.
+    #[arg(long, value_name = "FILE")]
+    join_file: Option<PathBuf>,
+    /// The name to join with [default: the host's name]
+    #[arg(long, value_parser = parse_name)]
+    name: Option<String>,
+    /// A label to join with. After that, the Machine's labels are changed through the API.
+    #[arg(long = "label", value_name = "K=V", value_parser = parse_label)]
+    labels: Vec<(String, String)>,
+    /// How many runs to work on at once [default: the number of cores, and 4 at least]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
+    slots: Option<u32>,
+    /// A worker runs jobs, and a node carries tunnels.
+    #[arg(long, value_delimiter = ',', default_value = "worker,node", ignore_case = true)]
+    pub(crate) roles: Vec<Role>,
+    /// What the node may dial: an address, a network (10.0.0.0/8) or a name, and a port or * [default: loopback]
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    pub(crate) allow: Vec<Allowed>,
+    /// Where control is, if it has moved since the agent last reached it.
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(crate) control: Option<String>,
+    /// How much to log: error, warn, info or debug.
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub(crate) log: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Role {
+    Worker,
+    Node,
+}
+
+fn parse_name(text: &str) -> Result<String, String> {
+    names::check_name(text).map(|()| text.to_owned())
+}
+
+/// Reads `K=V`.
+pub fn parse_label(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    names::check_label_key(key).and_then(|()| names::check_label_value(value))?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+/// A host's name, as a machine's.
+fn name_from_host(host: &str) -> String {
+    let label = host.split('.').next().unwrap_or_default().to_ascii_lowercase();
+    label.split(|c: char| !c.is_ascii_alphanumeric()).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-")
+}
+
+impl Options {
+    pub(crate) fn slots(&self) -> u32 {
+        self.slots.unwrap_or_else(|| std::thread::available_parallelism().map_or(0, |cores| cores.get() as u32).max(4))
+    }
+
+    pub(crate) fn joining(&self) -> Result<Joining, Error> {
+        let token = match (&self.join_file, &self.join) {
+            (Some(file), _) => files::read(file)?,
+            (None, Some(token)) => token.clone(),
+            (None, None) => {
+                let dir = self.dir.display();
+                return Err(Error::Refused(format!(
+                    "{dir} has not joined yet; give --join or --join-file, with a token from `outrigger join-token create`"
+                )));
+            }
+        };
+        let name = self
+            .name
+            .clone()
+            .unwrap_or_else(|| name_from_host(&nix::unistd::gethostname().unwrap_or_default().to_string_lossy()));
+        Ok(Joining { token, name, labels: self.labels.iter().cloned().collect() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_hosts_name_becomes_a_valid_one() {
+        assert_eq!(super::name_from_host("GPU_Box--2.example.com"), "gpu-box-2");
+    }
+}

@@ -1,0 +1,155 @@
+//! `apply`.
+
+use std::{
+    fs,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+use clap::Args;
+use outrigger_client::Outcome;
+use outrigger_manifest::{Document, MAX_FILE_BYTES};
+use outrigger_model::Invalid;
+use serde_json::json;
+
+use crate::{
+    Exit, Scope,
+    output::{Output, note, plain},
+};
+
+/// Creates or updates resources from manifests. All are checked before any is stored.
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  outrigger apply -f examples/\n  outrigger get job hello -o yaml | outrigger apply -f - --dry-run"
+)]
+pub struct Apply {
+    /// A YAML or JSON file, a directory of them, or - for stdin.
+    #[arg(short = 'f', long = "filename", value_name = "FILE|DIR|-", required = true)]
+    sources: Vec<PathBuf>,
+    /// Checks everything and says what would happen, but stores nothing.
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+fn files(source: &Path) -> io::Result<Vec<PathBuf>> {
+    if !source.is_dir() {
+        return Ok(vec![source.to_owned()]);
+    }
+    let mut files = fs::read_dir(source)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    let is_hidden = |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    let is_manifest = |file: &Path| {
+        file.extension()
+            .is_some_and(|extension| ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known)))
+    };
+    files.retain(|file| is_manifest(file) && !is_hidden(file) && !file.is_dir());
+    files.sort();
+    Ok(files)
+}
+
+fn read(file: &Path) -> anyhow::Result<String> {
+    let source: Box<dyn Read> =
+        if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(fs::File::open(file)?) };
+    let text = io::read_to_string(source.take(MAX_FILE_BYTES as u64 + 1))?;
+    ensure!(text.len() <= MAX_FILE_BYTES, "it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
+    Ok(text)
+}
+
+fn refuse(errors: Vec<outrigger_manifest::Error>) -> anyhow::Error {
+    errors.iter().for_each(|error| note(format_args!("error: {}", plain(&error.to_string()))));
+    note("Nothing was stored.");
+    Exit(1).into()
+}
+
+/// A flag fills in what a manifest leaves out, and may not contradict it.
+fn narrow(document: &mut Document, scope: &Scope) -> Result<(), Invalid> {
+    let metadata = &mut document.resource.metadata;
+    let mut parts = vec![("project", &mut metadata.project, &scope.project)];
+    if document.kind.is_namespaced() {
+        parts.extend([
+            ("cluster", &mut metadata.cluster, &scope.cluster),
+            ("namespace", &mut metadata.namespace, &scope.namespace),
+        ]);
+    }
+    for (name, own, flag) in parts {
+        match flag {
+            Some(flag) if own.is_empty() => own.clone_from(flag),
+            Some(flag) if own != flag => {
+                return Err(Invalid::new(
+                    format!("metadata.{name}"),
+                    format!("it is {own:?}, but --{name} says {flag:?}"),
+                ));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Places a fault such as `resources[2].spec` in its document.
+fn locate(documents: &[Document], (field, message): &(String, String)) -> Option<outrigger_manifest::Error> {
+    let (index, field) = field.strip_prefix("resources[")?.split_once("].")?;
+    Some(documents.get(index.parse::<usize>().ok()?)?.error(&Invalid::new(field, message)))
+}
+
+impl Apply {
+    fn documents(&self, scope: &Scope) -> anyhow::Result<Vec<Document>> {
+        let (mut documents, mut errors) = (Vec::new(), Vec::new());
+        for source in &self.sources {
+            for file in files(source).with_context(|| source.display().to_string())? {
+                let name = if file == Path::new("-") { "stdin".into() } else { file.display().to_string() };
+                match outrigger_manifest::read(&name, &read(&file).context(name.clone())?) {
+                    Ok(found) => documents.extend(found),
+                    Err(found) => errors.extend(found),
+                }
+            }
+        }
+        errors.extend(
+            documents
+                .iter_mut()
+                .filter_map(|document| narrow(document, scope).err().map(|invalid| document.error(&invalid))),
+        );
+        if !errors.is_empty() {
+            return Err(refuse(errors));
+        }
+        if documents.is_empty() {
+            bail!(
+                "there is no resource in {}",
+                self.sources.iter().map(|source| source.display().to_string()).collect::<Vec<_>>().join(" or ")
+            );
+        }
+        Ok(documents)
+    }
+
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let (documents, client) = (self.documents(scope)?, scope.client()?);
+        let resources: Vec<_> = documents.iter().map(|document| document.resource.clone()).collect();
+        let applied = if self.dry_run { client.dry_run(&resources).await } else { client.apply(&resources).await };
+        let applied = applied.map_err(|error| {
+            match error.fields().iter().filter_map(|fault| locate(&documents, fault)).collect::<Vec<_>>() {
+                located if located.is_empty() => error.into(),
+                located => refuse(located),
+            }
+        })?;
+
+        let results = documents.iter().zip(applied).map(|(document, applied)| {
+            let outcome = match applied.outcome {
+                Outcome::Created => "created",
+                Outcome::Unchanged => "unchanged",
+                _ => "configured",
+            };
+            (document.kind, &document.resource.metadata.name, outcome, applied.revision)
+        });
+        let results: Vec<_> = results.collect();
+        let items = results.iter().map(|(kind, name, outcome, revision)| json!({"kind": kind.as_str(), "name": name, "outcome": outcome, "revision": revision}));
+        let suffix = if self.dry_run { " (dry run)" } else { "" };
+        self.output.print(&json!({"items": items.collect::<Vec<_>>()}), || {
+            results
+                .iter()
+                .map(|(kind, name, outcome, _)| format!("{}/{name} {outcome}{suffix}\n", kind.singular()))
+                .collect()
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! `get` and `delete`.
+
+use clap::Args;
+use serde_json::json;
+
+use super::Target;
+use crate::{
+    Scope, Usage,
+    output::{Output, columns, listing, print},
+};
+
+/// Lists the resources of a kind, in all clusters unless one is named; or prints one.
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  outrigger get machines\n  outrigger get runs -l outrigger.dev/job=backup\n  outrigger get provider llama -o yaml"
+)]
+pub struct Get {
+    #[command(flatten)]
+    target: Target,
+    /// Only those whose labels match, like team=web,tier!=db or 'tier in (a,b)'.
+    #[arg(short = 'l', long, value_parser = super::selector)]
+    selector: Option<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Get {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let (kind, name) = self.target.parse()?;
+        let table = |items: &[_]| {
+            listing(kind.plural(), columns::headings(kind), items.iter().map(|item| columns::row(kind, item)))
+        };
+        match (name, &self.selector) {
+            (Some(_), Some(_)) => Err(Usage("give a name or a selector, not both".into()).into()),
+            (Some(name), None) => {
+                let resource = scope.client()?.get(&scope.filter(kind).named(name)).await?;
+                self.output.print(&resource, || table(std::slice::from_ref(&resource)))
+            }
+            (None, selector) => {
+                let page =
+                    scope.client()?.list(&scope.filter(kind).selector(selector.clone().unwrap_or_default())).await?;
+                self.output.print(&json!({"items": page.items, "cursor": page.cursor}), || table(&page.items))
+            }
+        }
+    }
+}
+
+/// Deletes a resource. Deleting a machine revokes it, and a run must have ended first.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger delete object flag-a --cluster berlin")]
+pub struct Delete {
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Delete {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let (kind, name) = self.target.one()?;
+        scope.client()?.delete(&scope.filter(kind).named(name)).await?;
+        Ok(print(format!("{}/{name} deleted\n", kind.singular()))?)
+    }
+}

@@ -1,0 +1,86 @@
+//! `join-token`.
+
+use clap::Subcommand;
+use outrigger_client::NewJoinToken;
+use outrigger_model::Duration;
+use serde_json::{Value, json};
+
+use crate::{
+    Scope, Usage,
+    output::{Output, age, listing, note, print, timestamp},
+};
+
+/// Makes, lists and revokes the tokens that machines join with.
+#[derive(Subcommand)]
+#[command(after_help = "Example:\n  outrigger join-token create --cluster berlin > token.txt")]
+pub enum JoinToken {
+    /// Prints one string with all that a machine needs to join the cluster that --cluster names.
+    #[command(after_help = "Example:\n  outrigger join-token create --cluster berlin --ttl 24h --uses 40 > token.txt")]
+    Create {
+        /// How long it can be used.
+        #[arg(long, value_name = "D", default_value = "1h")]
+        ttl: Duration,
+        /// How many machines can join with it.
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+        uses: u32,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Lists the join tokens that can still be used.
+    #[command(after_help = "Example:\n  outrigger join-token list")]
+    List {
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Revokes a join token. Machines that have joined with it stay.
+    #[command(after_help = "Example:\n  outrigger join-token revoke 3f9c1a7be02d4c55")]
+    Revoke {
+        /// As `list` shows it.
+        id: String,
+    },
+}
+
+fn data(token: &outrigger_client::JoinToken) -> Value {
+    json!({"id": token.id, "cluster": token.cluster, "usesLeft": token.uses_left, "createdAt": timestamp(token.created_at), "expiresAt": timestamp(token.expires_at)})
+}
+
+impl JoinToken {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        match self {
+            Self::Create { ttl, uses, output } => {
+                let mut new = NewJoinToken::new(
+                    scope.cluster.as_ref().ok_or_else(|| Usage("name the machines' cluster with --cluster".into()))?,
+                );
+                (new.ttl, new.uses) = (Some(ttl.get()), uses);
+                let (token, secret) = scope.client()?.create_join_token(new).await?;
+                let mut data = data(&token);
+                data["token"] = json!(secret);
+                output.print(&data, || format!("{secret}\n"))?;
+                note(format_args!(
+                    "Join token {} lasts {ttl}. On the machine: outrigger agent --dir DIR --join-file FILE",
+                    token.id
+                ));
+                Ok(())
+            }
+            Self::List { output } => {
+                let mut tokens = scope.client()?.join_tokens().await?;
+                tokens.retain(|token| scope.cluster.as_ref().is_none_or(|cluster| *cluster == token.cluster));
+                let row = |token: &outrigger_client::JoinToken| {
+                    [
+                        token.id.clone(),
+                        token.cluster.clone(),
+                        token.uses_left.to_string(),
+                        timestamp(token.expires_at).map(age).unwrap_or_default(),
+                    ]
+                };
+                output.print(&json!({"items": tokens.iter().map(data).collect::<Vec<_>>()}), || {
+                    listing("join tokens", "ID CLUSTER USES EXPIRES-IN", tokens.iter().map(row))
+                })
+            }
+            Self::Revoke { id } => {
+                scope.client()?.revoke_join_token(&id).await?;
+                Ok(print(format!("join-token/{id} revoked\n"))?)
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! A deployment's directory: the keys and the config of each service, in a folder that only it needs.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow};
+use outrigger_client::Endpoints;
+use outrigger_db::Role;
+use outrigger_identity::{
+    Peer, PeerRole,
+    authority::{Authority, SERVICE_LIFETIME},
+    files::{self, create_private_dir, read, read_or_create, write_private},
+    random_hex,
+    token::{FirstOwner, Peppers, Token},
+};
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+/// `grpc` and `admin` are in the order of [`PeerRole::SERVICES`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ports {
+    pub grpc: [u16; 4],
+    pub admin: [u16; 4],
+    pub web: u16,
+    pub gateway: u16,
+}
+
+impl Ports {
+    pub const USUAL: Self =
+        Self { grpc: [7400, 7401, 7402, 7403], admin: [7490, 7491, 7492, 7493], web: 7480, gateway: 7481 };
+}
+
+/// Where a deployment is.
+pub struct Site {
+    /// How the world names it.
+    pub host: String,
+    pub listen: IpAddr,
+    pub ports: Ports,
+    /// Whether the web and the gateway speak TLS.
+    pub https: bool,
+    /// A superuser's, which the roles' URLs are made from.
+    pub database: Url,
+}
+
+impl Site {
+    pub fn endpoints(&self) -> Endpoints {
+        let [control, worker_ingress, node_edge, watch] = self.ports.grpc.map(|port| format!("{}:{port}", self.host));
+        let [web, gateway] = [self.ports.web, self.ports.gateway]
+            .map(|port| format!("http{}://{}:{port}", if self.https { "s" } else { "" }, self.host));
+        Endpoints { control, worker_ingress, node_edge, watch, web, gateway }
+    }
+}
+
+pub struct Deployment(pub PathBuf);
+
+fn database_role(service: PeerRole) -> Option<Role> {
+    match service {
+        PeerRole::Control => Some(Role::Control),
+        PeerRole::WorkerIngress => Some(Role::Ingress),
+        PeerRole::Watch => Some(Role::Watch),
+        PeerRole::NodeEdge | PeerRole::Machine => None,
+    }
+}
+
+impl Deployment {
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    pub fn of(&self, service: PeerRole, name: &str) -> PathBuf {
+        self.0.join(service.as_str()).join(name)
+    }
+
+    /// The CA of the services. No service is given its key.
+    pub fn authority(&self) -> anyhow::Result<Authority> {
+        Authority::load(&read(&self.path("ca.pem"))?, &read(&self.path("ca.key"))?)
+            .with_context(|| self.path("ca.key").display().to_string())
+    }
+
+    /// Makes the keys that are missing, and never replaces one.
+    pub fn create_keys(&self) -> anyhow::Result<()> {
+        PeerRole::SERVICES.iter().try_for_each(|service| create_private_dir(&self.path(service.as_str())))?;
+        let control = |name| self.of(PeerRole::Control, name);
+        for (name, certificate, key) in [
+            ("Outrigger services", self.path("ca.pem"), self.path("ca.key")),
+            ("Outrigger machines", control("machines-ca.pem"), control("machines-ca.key")),
+        ] {
+            if !certificate.exists() {
+                let ca = Authority::create(name)?;
+                write_private(&key, ca.key)?;
+                write_private(&certificate, ca.certificate)?;
+            }
+        }
+        let ring = |path: PathBuf| read_or_create(&path, || random_hex::<32>() + "\n");
+        ring(control("signing.key"))?;
+        ring(self.of(PeerRole::WorkerIngress, "worker.pepper"))?;
+        let peppers = ring(control("api.pepper"))?;
+        if !control("first-owner").exists() {
+            let token = Token::generate();
+            write_private(&self.path("owner.token"), format!("{}\n", token.expose()))?;
+            let owner =
+                FirstOwner { id: token.id().to_owned(), digest: Peppers::parse(&peppers)?.digest(token.expose()) };
+            write_private(&control("first-owner"), format!("{owner}\n"))?;
+        }
+        Ok(())
+    }
+
+    /// Gives each service both CA bundles, and a new certificate. That shares one file with its key, so that a
+    /// running service never reads one without the other.
+    pub fn issue_certificates(&self, host: &str) -> anyhow::Result<()> {
+        let authority = self.authority()?;
+        let (services_ca, machines_ca) =
+            (read(&self.path("ca.pem"))?, read(&self.of(PeerRole::Control, "machines-ca.pem"))?);
+        for role in PeerRole::SERVICES {
+            let mut hosts = [host, "localhost", "127.0.0.1", role.as_str()].map(str::to_owned).to_vec();
+            hosts.sort();
+            hosts.dedup();
+            let issued = authority.issue(Some(Peer { role, uid: uuid::Uuid::new_v4() }), &hosts, SERVICE_LIFETIME)?;
+            write_private(&self.of(role, "services-ca.pem"), &services_ca)?;
+            write_private(&self.of(role, "machines-ca.pem"), &machines_ca)?;
+            write_private(&self.of(role, "tls.pem"), issued.certificate + &issued.key)?;
+        }
+        Ok(())
+    }
+
+    pub fn write_configs(&self, site: &Site) -> anyhow::Result<()> {
+        let (ports, endpoints) = (site.ports, site.endpoints());
+        let listen = |port| SocketAddr::new(site.listen, port);
+        let http = |name: &str, port| {
+            let tls = if site.https { "certificate = \"tls.pem\"\nkey = \"tls.pem\"\n" } else { "" };
+            format!("[{name}]\nlisten = \"{}\"\n{tls}", listen(port))
+        };
+        let upstream = |name: &str, port: u16| format!("[{name}]\naddress = \"127.0.0.1:{port}\"\n");
+        let [control, ingress, edge, watch] = ports.grpc;
+        let Endpoints { worker_ingress, node_edge, web, gateway, .. } = &endpoints;
+        let addresses = format!(
+            "control = \"{}\"\nworker_ingress = \"{worker_ingress}\"\nnode_edge = \"{node_edge}\"\nwatch = \"{}\"\nweb = \"{web}\"\ngateway = \"{gateway}\"\n",
+            endpoints.control, endpoints.watch
+        );
+        let own_sections = [
+            vec![
+                http("web", ports.web),
+                "[keys]\napi_pepper_file = \"api.pepper\"\nsigning_key_file = \"signing.key\"\nmachines_ca_key_file = \"machines-ca.key\"\nfirst_owner_file = \"first-owner\"\n".into(),
+                format!("[advertise]\n{addresses}"),
+                format!("[peers]\nworker_ingress = \"127.0.0.1:{ingress}\"\nnode_edge = \"127.0.0.1:{edge}\"\nwatch = \"127.0.0.1:{watch}\"\n"),
+            ],
+            vec![upstream("control", control), "[keys]\nworker_pepper_file = \"worker.pepper\"\n".into()],
+            vec![http("gateway", ports.gateway), upstream("control", control), upstream("watch", watch)],
+            vec![upstream("control", control)],
+        ];
+
+        let mut migrate =
+            "[database]\nurl_file = \"database-owner.url\"\n\n[superuser]\nurl_file = \"database-superuser.url\"\n"
+                .to_owned();
+        for (index, (service, own)) in PeerRole::SERVICES.into_iter().zip(own_sections).enumerate() {
+            let mut sections = vec![
+                format!("[grpc]\nlisten = \"{}\"\n", listen(ports.grpc[index])),
+                format!("[admin]\nlisten = \"127.0.0.1:{}\"\n", ports.admin[index]),
+                "[tls]\ncertificate = \"tls.pem\"\nkey = \"tls.pem\"\nservices_ca = \"services-ca.pem\"\nmachines_ca = \"machines-ca.pem\"\n".into(),
+            ];
+            if let Some(role) = database_role(service) {
+                write_login(&self.of(service, "database.url"), &site.database, role)?;
+                sections.push("[database]\nurl_file = \"database.url\"\n".into());
+                migrate += &format!("\n[roles.{service}]\nurl_file = \"{service}/database.url\"\n");
+            }
+            sections.extend(own);
+            write_private(&self.of(service, "config.toml"), sections.join("\n"))?;
+        }
+        write_login(&self.path("database-owner.url"), &site.database, Role::Owner)?;
+        write_private(&self.path("database-superuser.url"), format!("{}\n", site.database))?;
+        write_private(&self.path("migrate.toml"), migrate)?;
+        Ok(write_private(
+            &self.path("cli.toml"),
+            format!("{addresses}ca_file = \"ca.pem\"\ntoken_file = \"owner.token\"\n"),
+        )?)
+    }
+}
+
+/// Writes the URL by which a role connects. It keeps the password that it had.
+fn write_login(file: &Path, database: &Url, role: Role) -> anyhow::Result<()> {
+    let known = files::read(file).ok().and_then(|url| Some(Url::parse(url.trim()).ok()?.password()?.to_owned()));
+    let mut url = database.clone();
+    let set =
+        url.set_username(role.name()).and_then(|()| url.set_password(Some(&known.unwrap_or_else(random_hex::<24>))));
+    set.map_err(|()| anyhow!("the database's URL needs a host, as in postgres://postgres@127.0.0.1:5432/outrigger"))?;
+    Ok(write_private(file, format!("{url}\n"))?)
+}
+
+/// Reads a superuser's URL, without ever quoting it.
+pub fn database_url(text: &str) -> anyhow::Result<Url> {
+    let url = Url::parse(text.trim())
+        .ok()
+        .filter(|url| url.scheme().starts_with("postgres") && url.has_host() && url.path().len() > 1);
+    url.context("--database-url must name a host and a database, as in postgres://postgres@127.0.0.1:5432/outrigger")
+}

@@ -1,0 +1,281 @@
+//! `dev`: a whole Outrigger on this machine, as separate processes.
+
+mod children;
+mod demo;
+mod exec;
+mod ports;
+mod postgres;
+
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    net::Ipv4Addr,
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, bail};
+use clap::Args;
+pub use exec::Exec;
+
+use outrigger_client::{
+    Client, Config, Kind, NewJoinToken, NewToken, Reason, Reference, Role, ServiceState,
+    kinds::{MachineStatus, SideState},
+};
+use outrigger_identity::{
+    PeerRole,
+    files::{self, write_private},
+};
+use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::{children::Children, ports::Reserved, postgres::Postgres};
+use crate::{
+    commands::migrate::migrate,
+    deployment::{self, Deployment, Site},
+    output::{note, print},
+};
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(50);
+const AGENT: &str = "local";
+
+/// Starts a private PostgreSQL, the four services and one agent, on loopback. The data is kept across restarts.
+#[derive(Args)]
+#[command(after_help = "Examples:\n  outrigger dev --demo\n  outrigger dev --dir /tmp/second --free-ports")]
+pub struct Dev {
+    /// Where it keeps its data, keys and logs [default: ~/.local/share/outrigger/dev]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Uses ports that are free, rather than 7400 and up.
+    #[arg(long)]
+    free_ports: bool,
+    /// Starts no agent.
+    #[arg(long)]
+    no_agent: bool,
+    /// Uses this database, as a superuser, rather than a private PostgreSQL. It makes four roles there.
+    #[arg(long, value_name = "URL", env = "OUTRIGGER_DATABASE_URL", hide_env_values = true)]
+    database_url: Option<String>,
+    /// Also shows a run, a tunnelled request and their events.
+    #[arg(long, conflicts_with = "no_agent")]
+    demo: bool,
+}
+
+/// Waits on a condition that nothing announces.
+async fn until<T>(mut found: impl AsyncFnMut() -> Option<T>) -> T {
+    loop {
+        if let Some(found) = found().await {
+            return found;
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+impl Dev {
+    pub async fn execute(self) -> anyhow::Result<()> {
+        let [mut interrupt, mut terminate, mut hangup] =
+            [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
+        let dir = std::path::absolute(self.dir.clone().unwrap_or_else(Config::dev_dir))?;
+        files::create_private_dir(&dir.join("logs"))?;
+        let lock = File::create(dir.join("dev.lock"))?;
+        if lock.try_lock().is_err() {
+            bail!(
+                "`outrigger dev` is running in {} already; use that one, or start a second with --dir DIR --free-ports",
+                dir.display()
+            );
+        }
+        let deployment = Deployment(dir);
+        let _ = fs::remove_file(deployment.path("dev.json"));
+        let ports = Reserved::take(&deployment.path("ports.json"), self.free_ports)?;
+
+        let children = Children::new(deployment.path("logs"));
+        let result = tokio::select! {
+            result = self.run(&deployment, &ports, &children) => result,
+            error = children.supervise() => Err(error),
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+            _ = hangup.recv() => Ok(()),
+        };
+        let _ = fs::remove_file(deployment.path("dev.json"));
+        children.stop().await;
+        if result.is_ok() {
+            note(format_args!("Stopped. The data stays in {}.", deployment.0.display()));
+        }
+        result
+    }
+
+    async fn run(&self, deployment: &Deployment, ports: &Reserved, children: &Children) -> anyhow::Result<()> {
+        let started = tokio::time::timeout(START_TIMEOUT, self.start(deployment, ports, children)).await;
+        let (client, mut state) = started.map_err(|_| {
+            anyhow!("it was not ready within {START_TIMEOUT:?}; see the logs in {}", deployment.path("logs").display())
+        })??;
+        let _origin = if self.demo { Some(demo::show(&client, deployment).await.context("the demo")?) } else { None };
+        let mut pids = children.keep_alive();
+        let mut first = true;
+        loop {
+            for (name, pid) in pids.borrow_and_update().iter() {
+                state["processes"][name]["pid"] = json!(pid);
+            }
+            write_private(&deployment.path("dev.json"), serde_json::to_string_pretty(&state)? + "\n")?;
+            if std::mem::take(&mut first) {
+                // The stack goes on whether or not anyone reads this.
+                let _ = print(self.next_steps(deployment, &client)?);
+            }
+            pids.changed().await?;
+        }
+    }
+
+    /// Gives an owner's client, and `dev.json` but for its pids.
+    async fn start(
+        &self,
+        deployment: &Deployment,
+        ports: &Reserved,
+        children: &Children,
+    ) -> anyhow::Result<(Client, Value)> {
+        let host = Ipv4Addr::LOCALHOST;
+        deployment.create_keys()?;
+        deployment.issue_certificates(&host.to_string())?;
+        let database = match &self.database_url {
+            Some(url) => deployment::database_url(url)?,
+            None => Postgres::find(deployment)?.start(ports.postgres, children).await?,
+        };
+        let site = Site { host: host.to_string(), listen: host.into(), ports: ports.services, https: false, database };
+        deployment.write_configs(&site)?;
+        migrate(Some(&deployment.path("migrate.toml"))).await.context("cannot migrate the database")?;
+
+        note("Starting the services.");
+        let mut processes = json!({});
+        for (index, service) in PeerRole::SERVICES.into_iter().enumerate() {
+            let config = deployment.of(service, "config.toml");
+            children.start_own(
+                service.as_str(),
+                vec!["serve".into(), service.as_str().into(), "--config".into(), config.into()],
+            )?;
+            let mut process = json!({"pid": 0, "grpc": format!("{host}:{}", site.ports.grpc[index]), "admin": format!("http://{host}:{}", site.ports.admin[index])});
+            if let Ok(url) = files::read(&deployment.of(service, "database.url")) {
+                process["database"] = json!(url.trim());
+            }
+            processes[service.as_str()] = process;
+        }
+        let client = Client::new(Config::read(deployment.path("cli.toml"))?)?;
+        let ready = until(async || match client.status().await {
+            Ok(services) => services
+                .iter()
+                .all(|service| service.state() == ServiceState::Ready && !service.evidence.is_empty())
+                .then_some(Ok(())),
+            Err(error) => Some(Err(error)),
+        });
+        ready.await.with_context(|| {
+            format!(
+                "the token in {} does not work; put an owner's token there",
+                deployment.path("owner.token").display()
+            )
+        })?;
+        if !self.no_agent {
+            start_agent(deployment, &client, children).await?;
+        }
+
+        let endpoints = site.endpoints();
+        let state = json!({
+            "config": deployment.path("cli.toml"),
+            "token": files::read(&deployment.path("owner.token"))?.trim(),
+            "gatewayToken": gateway_token(deployment, &client).await?,
+            "ca": deployment.path("ca.pem"),
+            "web": endpoints.web,
+            "gateway": endpoints.gateway,
+            "processes": processes,
+        });
+        Ok((client, state))
+    }
+
+    /// Commands that work when they are pasted into another terminal.
+    fn next_steps(&self, deployment: &Deployment, client: &Client) -> anyhow::Result<String> {
+        let quote =
+            |path: &std::path::Path| shlex::try_quote(&path.to_string_lossy()).map(|quoted| quoted.into_owned());
+        let own = std::env::current_exe()?;
+        let on_path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .find_map(|dir| dir.join("outrigger").canonicalize().ok());
+        let outrigger = if on_path.as_ref() == Some(&own) { "outrigger".into() } else { quote(&own)? };
+
+        let mut steps = Vec::new();
+        if deployment.0 != Config::dev_dir() || Config::find() != Some(deployment.path("cli.toml")) {
+            steps.push(format!("export OUTRIGGER_CONFIG={}", quote(&deployment.path("cli.toml"))?));
+        }
+        let commands: &[_] = if self.no_agent {
+            &["status", "join-token create --cluster local"]
+        } else {
+            &["run -- uname -a", "get machines", "get runs"]
+        };
+        steps.extend(commands.iter().map(|command| format!("{outrigger} {command}")));
+        if self.demo {
+            steps.push(format!(
+                "curl -H @{} {}/p/demo/",
+                quote(&deployment.path("gateway.header"))?,
+                client.config().endpoints.gateway
+            ));
+        }
+        Ok(format!(
+            "\nOutrigger is ready. In another terminal, try:\n\n  {}\n\nLogs are in {}. Ctrl-C stops it all.\n",
+            steps.join("\n  "),
+            deployment.path("logs").display()
+        ))
+    }
+}
+
+async fn start_agent(deployment: &Deployment, client: &Client, children: &Children) -> anyhow::Result<()> {
+    let (dir, token_file, machine) =
+        (deployment.path("agent"), deployment.path("agent.join"), Reference::new(Kind::Machine, AGENT));
+    let known = match client.get(&machine).await {
+        Err(error) if error.reason() == Some(Reason::NotFound) => None,
+        found => Some(found?),
+    };
+    let mut arguments: Vec<OsString> = vec![
+        "agent".into(),
+        "--dir".into(),
+        dir.clone().into(),
+        "--control".into(),
+        client.config().endpoints.control.clone().into(),
+    ];
+    // If the machine was revoked or deleted, or its directory was, it joins anew.
+    if !dir.join("machine.json").exists() || known.as_ref().is_none_or(|known| known.phase() == "Revoked") {
+        if known.is_some() {
+            client.delete(&machine).await?;
+        }
+        let _ = fs::remove_dir_all(&dir);
+        write_private(
+            &token_file,
+            client.create_join_token(NewJoinToken::new(outrigger_model::DEFAULT_CLUSTER)).await?.1,
+        )?;
+        arguments.extend(["--name".into(), AGENT.into(), "--join-file".into(), token_file.clone().into()]);
+    }
+
+    children.start_own("agent", arguments)?;
+    let is_online = |status: MachineStatus| {
+        // After a crash the database still shows the sessions of before.
+        let changed = known
+            .as_ref()
+            .and_then(|known| known.status_as::<MachineStatus>().ok())
+            .is_none_or(|before| before.worker.since != status.worker.since && before.node.since != status.node.since);
+        changed && status.worker.state == SideState::Online && status.node.state == SideState::Online
+    };
+
+    client.wait(&machine, |found| found.and_then(|found| found.status_as().ok()).is_some_and(is_online)).await?;
+    let _ = fs::remove_file(token_file);
+    Ok(())
+}
+
+/// A caller's token, which is kept for as long as it works.
+async fn gateway_token(deployment: &Deployment, client: &Client) -> anyhow::Result<String> {
+    const PREFIX: &str = "Authorization: Bearer ";
+    let file = deployment.path("gateway.header");
+    if let Some(token) = files::read(&file).unwrap_or_default().trim().strip_prefix(PREFIX)
+        && Client::new(client.config().clone().with_token(token))?.who_am_i().await.is_ok()
+    {
+        return Ok(token.to_owned());
+    }
+    let mut new = NewToken::new(Role::Caller);
+    new.name = "dev gateway".into();
+    let (_, token) = client.create_token(new).await?;
+    write_private(&file, format!("{PREFIX}{token}\n"))?;
+    Ok(token)
+}

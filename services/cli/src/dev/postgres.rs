@@ -1,0 +1,142 @@
+//! The private PostgreSQL of a dev stack.
+
+use std::{
+    ffi::OsString,
+    fs,
+    os::unix::fs::chown,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+use nix::{
+    sys::signal::Signal,
+    unistd::{User, geteuid},
+};
+use outrigger_db::Target;
+use outrigger_identity::{authority::SERVICE_LIFETIME, files, random_hex};
+use url::Url;
+
+use super::{children::Children, exec::OPENED, until};
+use crate::{deployment::Deployment, output::note};
+
+pub struct Postgres<'a> {
+    deployment: &'a Deployment,
+    programs: PathBuf,
+    dir: PathBuf,
+    /// Whom root runs it as, since it refuses to run as root.
+    user: Option<User>,
+}
+
+/// Debian keeps the server's programs off the `PATH`, in a directory for each version. Data can be opened only by
+/// the version that made it, so that one comes first; else the newest.
+fn programs(version: Option<&str>) -> Option<PathBuf> {
+    let entries = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let mut debian: Vec<_> = entries
+        .filter_map(|entry| Some((entry.file_name().to_str()?.parse::<u32>().ok()?, entry.path().join("bin"))))
+        .collect();
+    debian.sort();
+    let same = version.map(|version| Path::new("/usr/lib/postgresql").join(version.trim()).join("bin"));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut candidates =
+        same.into_iter().chain(std::env::split_paths(&path)).chain(debian.into_iter().rev().map(|(_, dir)| dir));
+    candidates.find(|dir| dir.join("initdb").is_file() && dir.join("postgres").is_file())
+}
+
+impl<'a> Postgres<'a> {
+    pub fn find(deployment: &'a Deployment) -> anyhow::Result<Self> {
+        let dir = deployment.path("postgres");
+        let programs = programs(files::read(&dir.join("data/PG_VERSION")).ok().as_deref());
+        let programs = programs.context("PostgreSQL's initdb was not found; install PostgreSQL 15 or later (`apt-get install postgresql`), or give --database-url")?;
+        let user = ["postgres", "nobody"]
+            .into_iter()
+            .find_map(|name| User::from_name(name).ok().flatten())
+            .filter(|_| geteuid().is_root());
+        ensure!(
+            user.is_some() || !geteuid().is_root(),
+            "PostgreSQL does not run as root, and there is no user postgres or nobody"
+        );
+        Ok(Self { deployment, programs, dir, user })
+    }
+
+    fn hand_over(&self, path: &Path) -> std::io::Result<()> {
+        self.user.as_ref().map_or(Ok(()), |user| chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw())))
+    }
+
+    /// Its directory, as its own processes name it.
+    fn seen(&self, name: &str) -> OsString {
+        if self.user.is_some() { Path::new(OPENED) } else { &self.dir }.join(name).into()
+    }
+
+    fn arguments(&self, program: &str, arguments: impl IntoIterator<Item = OsString>) -> Vec<OsString> {
+        let mut all: Vec<OsString> = Vec::new();
+        if let Some(user) = &self.user {
+            all.extend([
+                "--open".into(),
+                self.dir.clone().into(),
+                format!("--uid={}", user.uid).into(),
+                format!("--gid={}", user.gid).into(),
+            ]);
+        }
+        all.extend(["--".into(), self.programs.join(program).into()]);
+        all.extend(arguments);
+        all
+    }
+
+    /// Under another name until it is whole, so that an interrupted start leaves nothing half made.
+    async fn create(&self, children: &Children) -> anyhow::Result<()> {
+        note("Making a database.");
+        let _ = fs::remove_dir_all(self.dir.join("new"));
+        let fixed =
+            ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-instructions"]
+                .map(OsString::from);
+        let paths = ["--pgdata".into(), self.seen("new"), "--pwfile".into(), self.seen("password")];
+        let mut initdb = tokio::process::Command::from(
+            children.command("postgres", &self.arguments("initdb", fixed.into_iter().chain(paths)))?,
+        );
+        let status = initdb.status().await?;
+        if !status.success() {
+            return Err(children.failure("postgres", status));
+        }
+        Ok(fs::rename(self.dir.join("new"), self.dir.join("data"))?)
+    }
+
+    /// Gives a superuser's URL, once the server answers.
+    pub async fn start(self, port: u16, children: &Children) -> anyhow::Result<Url> {
+        files::create_private_dir(&self.dir)?;
+        let password = files::read_or_create(&self.dir.join("password"), random_hex::<24>)?;
+        let issued =
+            self.deployment.authority()?.issue(None, &["127.0.0.1".into(), "localhost".into()], SERVICE_LIFETIME)?;
+        files::write_private(&self.dir.join("tls.pem"), issued.certificate + &issued.key)?;
+        ["", "password", "tls.pem"].iter().try_for_each(|name| self.hand_over(&self.dir.join(name)))?;
+        if !self.dir.join("data").exists() {
+            self.create(children).await?;
+        }
+
+        let port_setting = format!("port={port}");
+        let settings = [
+            &*port_setting,
+            "listen_addresses=127.0.0.1",
+            "unix_socket_directories=",
+            "ssl=on",
+            "ssl_cert_file=../tls.pem",
+            "ssl_key_file=../tls.pem",
+            "max_connections=200",
+        ];
+        let arguments = ["-D".into(), self.seen("data")]
+            .into_iter()
+            .chain(settings.into_iter().flat_map(|setting| ["-c".into(), setting.into()]));
+        // SIGINT is its fast shutdown. SIGTERM would wait for every client.
+        children.start("postgres", self.arguments("postgres", arguments), Signal::SIGINT)?;
+
+        let ca = self.deployment.path("ca.pem");
+        let ca: String = url::form_urlencoded::byte_serialize(ca.as_os_str().as_encoded_bytes()).collect();
+        // libpq, unlike a form, does not read "+" as a space.
+        let url = format!(
+            "postgres://postgres:{password}@127.0.0.1:{port}/postgres?sslmode=verify-full&sslrootcert={}",
+            ca.replace('+', "%20")
+        );
+        let target = Target::parse(&url, None)?;
+        until(async || target.connect().await.ok().map(drop)).await;
+        Ok(url.parse()?)
+    }
+}

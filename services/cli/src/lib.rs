@@ -1,0 +1,182 @@
+//! The `outrigger` command. It links every service, so that one binary can start them all. This crate is not public.
+
+mod commands;
+mod deployment;
+mod dev;
+mod output;
+
+use std::{io, process::ExitCode};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use outrigger_client::{Client, Config, Filter, Kind};
+
+/// One control plane for machines that nobody can dial into.
+#[derive(Parser)]
+#[command(
+    name = "outrigger",
+    version,
+    after_help = "Example:\n  outrigger dev --demo         # in one terminal\n  outrigger run -- uname -a    # in another"
+)]
+struct Cli {
+    #[command(flatten)]
+    scope: Scope,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Scope")]
+struct Scope {
+    /// The project [default: the token's own]
+    #[arg(long, global = true)]
+    project: Option<String>,
+    /// The cluster [default: all, for reading; local, for writing]
+    #[arg(long, global = true)]
+    cluster: Option<String>,
+    /// The namespace, for kinds that have one [default: all, for reading; default, for writing]
+    #[arg(long, global = true)]
+    namespace: Option<String>,
+}
+
+impl Scope {
+    fn client(&self) -> anyhow::Result<Client> {
+        Ok(Client::from_env()?.in_project(self.project.clone().unwrap_or_default()))
+    }
+
+    fn filter(&self, kind: Kind) -> Filter {
+        Filter::new(kind)
+            .cluster(self.cluster.clone().unwrap_or_default())
+            .namespace(self.namespace.clone().unwrap_or_default())
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Dev(dev::Dev),
+    Run(commands::run::Run),
+    Logs(commands::run::Logs),
+    Cancel(commands::run::Cancel),
+    Apply(commands::apply::Apply),
+    Get(commands::get::Get),
+    Describe(commands::describe::Describe),
+    Delete(commands::get::Delete),
+    Wait(commands::watch::Wait),
+    Watch(commands::watch::Watch),
+    #[command(subcommand)]
+    JoinToken(commands::join_token::JoinToken),
+    /// Joins this machine, runs its jobs and carries its tunnels. It only ever dials out.
+    #[command(
+        after_help = "Example:\n  outrigger agent --dir /var/lib/outrigger --join-file token.txt --label gpu=true"
+    )]
+    Agent(outrigger_agent::Options),
+    Status(commands::status::Status),
+    Migrate(commands::migrate::Migrate),
+    /// Runs one of the four services.
+    #[command(after_help = "Example:\n  outrigger serve control --config control/config.toml")]
+    Serve {
+        service: Service,
+        #[command(flatten)]
+        arguments: outrigger_runtime::Arguments,
+    },
+    #[command(hide = true)]
+    DevExec(dev::Exec),
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Service {
+    Control,
+    WorkerIngress,
+    NodeEdge,
+    Watch,
+}
+
+/// A wrong call, which exits 2.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// A failure that has been reported already, with the code to exit with.
+#[derive(Debug)]
+struct Exit(u8);
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "exit code {}", self.0)
+    }
+}
+
+impl std::error::Error for Exit {}
+
+pub fn main() -> ExitCode {
+    let Err(error) = execute(Cli::parse()) else { return ExitCode::SUCCESS };
+    if let Some(Exit(code)) = error.downcast_ref() {
+        return ExitCode::from(*code);
+    }
+    // Whoever read the output has had enough, as `head` does.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    output::note(format_args!("error: {error:#}"));
+    if error.downcast_ref::<outrigger_client::Error>().is_some_and(outrigger_client::Error::is_unreachable) {
+        let config = Config::find().unwrap_or_default();
+        output::note(format_args!(
+            "Is the server of {} running? `outrigger dev` starts a local one, and `outrigger status` asks each service.",
+            config.display()
+        ));
+    }
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
+    fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(command);
+        // A name that is still being resolved must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    }
+    match command {
+        Command::Dev(command) => block_on(command.execute()),
+        Command::Run(command) => block_on(command.execute(&scope)),
+        Command::Logs(command) => block_on(command.execute(&scope)),
+        Command::Cancel(command) => block_on(command.execute(&scope)),
+        Command::Apply(command) => block_on(command.execute(&scope)),
+        Command::Get(command) => block_on(command.execute(&scope)),
+        Command::Describe(command) => block_on(command.execute(&scope)),
+        Command::Delete(command) => block_on(command.execute(&scope)),
+        Command::Wait(command) => block_on(command.execute(&scope)),
+        Command::Watch(command) => block_on(command.execute(&scope)),
+        Command::JoinToken(command) => block_on(command.execute(&scope)),
+        Command::Status(command) => block_on(command.execute(&scope)),
+        Command::Migrate(command) => block_on(command.execute()),
+        Command::Agent(options) => outrigger_agent::main(options),
+        Command::Serve { service: Service::Control, arguments } => outrigger_control::main(arguments),
+        Command::Serve { service: Service::WorkerIngress, arguments } => outrigger_worker_ingress::main(arguments),
+        Command::Serve { service: Service::NodeEdge, arguments } => outrigger_node_edge::main(arguments),
+        Command::Serve { service: Service::Watch, arguments } => outrigger_watch::main(arguments),
+        Command::DevExec(command) => command.execute(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn every_command_has_help_with_an_example() {
+        fn check(command: &clap::Command) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(command.get_about().is_some() && help.starts_with("Example"), "{}", command.get_name());
+            command.get_subcommands().filter(|command| !command.is_hide_set()).for_each(check);
+        }
+        check(&super::Cli::command());
+        super::Cli::command().debug_assert();
+    }
+}

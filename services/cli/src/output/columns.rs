@@ -1,0 +1,71 @@
+//! What a table shows of each kind.
+
+use outrigger_client::{Kind, Resource};
+use serde_json::Value;
+
+use super::age;
+
+const WIDEST: usize = 48;
+
+pub fn headings(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Run => "NAME PHASE MACHINE EXIT AGE RUNS REASON",
+        Kind::Job => "NAME RUNS PLACEMENT AGE",
+        Kind::Machine => "NAME CLUSTER PHASE WORKER NODE VERSION AGE LABELS",
+        Kind::Provider => "NAME PHASE NODES URL PLACEMENT AGE",
+        _ if kind.is_namespaced() => "CLUSTER NAMESPACE NAME AGE LABELS",
+        _ => "NAME AGE LABELS",
+    }
+}
+
+pub fn row(kind: Kind, resource: &Resource) -> Vec<String> {
+    let Resource { metadata, spec, status, .. } = resource;
+    let cell = |heading| match heading {
+        "NAME" => metadata.name.clone(),
+        "CLUSTER" if kind == Kind::Machine => text(&status["cluster"]),
+        "CLUSTER" => metadata.cluster.clone(),
+        "NAMESPACE" => metadata.namespace.clone(),
+        "AGE" => metadata.created_at.map(age).unwrap_or_default(),
+        "LABELS" => labels(resource),
+        "EXIT" => text(&status["exitCode"]),
+        "WORKER" => text(&status["worker"]["state"]),
+        "NODE" => text(&status["node"]["state"]),
+        "URL" => text(&spec["url"]),
+        "RUNS" => shortened(work(spec)),
+        "PLACEMENT" => placement(&spec["placement"]),
+        other => text(&status[other.to_lowercase()]),
+    };
+    headings(kind).split(' ').map(cell).map(|cell| if cell.is_empty() { "-".into() } else { cell }).collect()
+}
+
+pub fn text(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+pub fn labels(resource: &Resource) -> String {
+    resource.metadata.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+}
+
+fn work(spec: &Value) -> String {
+    match (spec["command"].as_array(), spec["handler"].as_str()) {
+        (Some(argv), _) => shlex::try_join(argv.iter().filter_map(Value::as_str)).unwrap_or_default(),
+        (None, Some(handler)) => format!("handler {handler}"),
+        (None, None) => "a script".into(),
+    }
+}
+
+fn placement(placement: &Value) -> String {
+    let named =
+        ["machine", "cluster"].into_iter().filter_map(|key| Some(format!("{key} {}", placement[key].as_str()?)));
+    let labels =
+        placement["labels"].as_object().into_iter().flatten().map(|(key, value)| format!("{key}={}", text(value)));
+    Some(named.chain(labels).collect::<Vec<_>>().join(", ")).filter(|parts| !parts.is_empty()).unwrap_or("any".into())
+}
+
+fn shortened(text: String) -> String {
+    if text.chars().count() > WIDEST { text.chars().take(WIDEST - 1).chain(['…']).collect() } else { text }
+}

@@ -1,0 +1,95 @@
+//! Printing: data on stdout, and everything else on stderr.
+
+pub mod columns;
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+use clap::{Args, ValueEnum};
+use jiff::Timestamp;
+use serde::Serialize;
+
+#[derive(Args)]
+pub struct Output {
+    /// How to print.
+    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "table", ignore_case = true)]
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+    Yaml,
+}
+
+impl Output {
+    /// Prints `data`, or for a table whatever `text` gives.
+    pub fn print(&self, data: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
+        let text = match self.format {
+            Format::Table => text(),
+            Format::Json => serde_json::to_string_pretty(data)? + "\n",
+            Format::Yaml => yaml(data)?,
+        };
+        Ok(print(text)?)
+    }
+}
+
+pub fn yaml(data: &impl Serialize) -> anyhow::Result<String> {
+    Ok(serde_saphyr::to_string(data)?)
+}
+
+/// Unlike `print!`, it gives an error on a closed pipe.
+pub fn print(data: impl AsRef<[u8]>) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(data.as_ref()).and_then(|()| stdout.flush())
+}
+
+/// A line on stderr. It may hold what a user or a machine wrote.
+pub fn note(line: impl Display) {
+    let lines: Vec<_> = line.to_string().lines().map(plain).collect();
+    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
+}
+
+/// Shows control characters, so that they cannot act on a terminal.
+pub fn plain(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// Rows as aligned columns.
+pub fn table<R: AsRef<[String]>>(rows: impl IntoIterator<Item = R>) -> String {
+    let mut writer = tabwriter::TabWriter::new(Vec::new()).padding(3);
+    for row in rows {
+        let _ = writeln!(writer, "{}", row.as_ref().iter().map(|cell| plain(cell)).collect::<Vec<_>>().join("\t"));
+    }
+    String::from_utf8_lossy(&writer.into_inner().unwrap_or_default())
+        .lines()
+        .flat_map(|line| [line.trim_end(), "\n"])
+        .collect()
+}
+
+/// The same, under a line of headings. With no row it is empty, and stderr says so.
+pub fn listing<R: AsRef<[String]>>(what: &str, headings: &str, rows: impl IntoIterator<Item = R>) -> String {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.as_ref().to_vec()).collect();
+    if rows.is_empty() {
+        note(format_args!("No {what} found."));
+        return String::new();
+    }
+    table([headings.split(' ').map(str::to_owned).collect()].into_iter().chain(rows))
+}
+
+/// How long ago, or how long until, in its largest unit.
+pub fn age(time: Timestamp) -> String {
+    match Timestamp::now().duration_since(time).as_secs().abs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+pub fn timestamp(wire: Option<outrigger_proto::time::Timestamp>) -> Option<Timestamp> {
+    outrigger_proto::time::from_wire(wire)?.try_into().ok()
+}

@@ -1,0 +1,23 @@
+//! What the CLI does with no server. This test also makes cargo build the program that the e2e tests run.
+
+use std::process::Command;
+
+#[test]
+fn a_wrong_call_exits_2_and_no_server_says_what_to_do() {
+    for (arguments, code, saying) in [
+        ("get runs", 1, "start one with `outrigger dev`"),
+        ("run -- true", 1, "start one with `outrigger dev`"),
+        ("get rnus", 2, "did you mean \"Run\"?"),
+        ("get runs -l a=(", 2, "selector"),
+        ("run uname", 2, "a command after \"--\""),
+        ("run --timeout soon -- true", 2, "not a duration"),
+        ("wait run a --for phase=Suceeded", 2, "did you mean \"Succeeded\"?"),
+        ("join-token create", 2, "--cluster"),
+        ("apply -f /no/such.yaml", 1, "/no/such.yaml: No such file"),
+        ("serve control", 1, "the setting tls is missing"),
+    ] {
+        let output = Command::new(env!("CARGO_BIN_EXE_outrigger")).env_clear().env("HOME", "/nonexistent").args(arguments.split(' ')).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(code) && stderr.contains(saying) && output.stdout.is_empty(), "{arguments}: {:?} {stderr}", output.status);
+    }
+}

@@ -1,0 +1,182 @@
+//! Tokens and join tokens.
+
+use std::time::Duration;
+
+use outrigger_db::access::{NewJoinToken, NewToken};
+use outrigger_identity::{
+    join::{self, JoinToken},
+    token::Token,
+};
+use outrigger_model::{
+    Action, Role,
+    names::{self, quoted},
+};
+use outrigger_proto::{Reason, time::millis, v1::access_service_server::AccessService, v1::*};
+use tonic::{Request, Response, Status};
+
+use crate::Control;
+
+const LESSER_TTL: Duration = Duration::from_secs(15 * 60);
+const JOIN_TTL: Duration = Duration::from_secs(3600);
+const LONGEST_TTL: Duration = Duration::from_secs(3650 * 86_400);
+
+fn invalid(what: &str) -> impl Fn(String) -> Status + '_ {
+    move |message| Reason::Invalid.status(format!("{what}: {message}"))
+}
+
+fn ttl(millis: u64) -> Result<Option<Duration>, Status> {
+    let ttl = Duration::from_millis(millis);
+    if ttl > LONGEST_TTL {
+        return Err(invalid("ttl")("it is longer than the limit of 3650d".into()));
+    }
+    Ok((!ttl.is_zero()).then_some(ttl))
+}
+
+/// The id is not repeated, since it may be a whole token that was pasted by mistake.
+fn no_such(what: &str) -> Status {
+    Reason::NotFound
+        .status(format!("there is no {what} with that id; `outrigger {} list` shows the ids", what.replace(' ', "-")))
+}
+
+#[tonic::async_trait]
+impl AccessService for Control {
+    async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Result<Response<WhoAmIResponse>, Status> {
+        let token = self.auth.of(&request).await?.token().token.clone();
+        Ok(Response::new(WhoAmIResponse { token: Some(token), endpoints: Some(self.endpoints.clone()) }))
+    }
+
+    async fn exchange_token(
+        &self,
+        request: Request<ExchangeTokenRequest>,
+    ) -> Result<Response<ExchangeTokenResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let role: Role = request.get_ref().role.parse().map_err(invalid("role"))?;
+        let action = match role {
+            Role::Viewer => Action::Read,
+            Role::Caller => Action::Call,
+            _ => return Err(invalid("role")("a lesser token is a viewer's or a caller's".into())),
+        };
+        let (project, parent) = (principal.may(action, "")?, principal.token());
+        // Else a service that was shown one could keep it alive for ever.
+        if parent.parent.is_some() {
+            return Err(Reason::Refused.status("a lesser token cannot be traded again"));
+        }
+        let (secret, ttl) = (Token::generate(), parent.ttl.map_or(LESSER_TTL, |ttl| ttl.min(LESSER_TTL)));
+        let new = NewToken {
+            id: secret.id(),
+            project,
+            name: &parent.token.name,
+            role: role.as_str(),
+            cluster: principal.cluster(),
+            digest: &self.keys.peppers.get().digest(secret.expose()),
+            parent: Some(&parent.token.id),
+            ttl: Some(ttl),
+        };
+        self.db.create_token(new, &principal.actor()).await?.ok_or_else(outrigger_runtime::grpc::unauthenticated)?;
+        Ok(Response::new(ExchangeTokenResponse { secret: secret.expose().to_owned(), ttl_ms: millis(ttl) }))
+    }
+
+    async fn create_token(
+        &self,
+        request: Request<CreateTokenRequest>,
+    ) -> Result<Response<CreateTokenResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let CreateTokenRequest { project, role, name, cluster, ttl_ms } = request.into_inner();
+        let project = principal.may_manage_tokens(&project)?;
+        let role: Role = role.parse().map_err(invalid("role"))?;
+        if name.len() > 128 || name.contains(char::is_control) {
+            return Err(invalid("name")("use up to 128 bytes, with no control character".into()));
+        }
+        if !cluster.is_empty() {
+            names::check_name(&cluster).map_err(invalid("cluster"))?;
+        } else if role == Role::Operator {
+            return Err(invalid("cluster")("an operator's token needs one".into()));
+        }
+        let secret = Token::generate();
+        let digest = &self.keys.peppers.get().digest(secret.expose());
+        let new = NewToken {
+            id: secret.id(),
+            project,
+            name: &name,
+            role: role.as_str(),
+            cluster: &cluster,
+            digest,
+            parent: None,
+            ttl: ttl(ttl_ms)?,
+        };
+        let token = self.db.create_token(new, &principal.actor()).await?;
+        let token =
+            token.ok_or_else(|| Reason::NotFound.status(format!("project {} does not exist", quoted(project))))?;
+        Ok(Response::new(CreateTokenResponse { token: Some(token), secret: secret.expose().to_owned() }))
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Result<Response<ListTokensResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let tokens = self.db.tokens(principal.may_manage_tokens(&request.get_ref().project)?).await?;
+        Ok(Response::new(ListTokensResponse { tokens }))
+    }
+
+    async fn revoke_token(
+        &self,
+        request: Request<RevokeTokenRequest>,
+    ) -> Result<Response<RevokeTokenResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let RevokeTokenRequest { project, id } = request.get_ref();
+        let found = self.db.revoke_token(principal.may_manage_tokens(project)?, id, &principal.actor()).await?;
+        if found { Ok(Response::new(RevokeTokenResponse {})) } else { Err(no_such("token")) }
+    }
+
+    async fn create_join_token(
+        &self,
+        request: Request<CreateJoinTokenRequest>,
+    ) -> Result<Response<CreateJoinTokenResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let CreateJoinTokenRequest { project, cluster, ttl_ms, uses } = request.into_inner();
+        let project = principal.may(Action::Administer, &project)?;
+        names::check_name(&cluster).map_err(invalid("cluster"))?;
+        principal.may_change(&cluster)?;
+        let secret = Token::generate();
+        let new = NewJoinToken {
+            id: secret.id(),
+            project,
+            cluster: &cluster,
+            digest: &self.keys.peppers.get().digest(secret.expose()),
+            uses: uses.max(1).try_into().map_err(|_| invalid("uses")("that is too many".into()))?,
+            ttl: ttl(ttl_ms)?.unwrap_or(JOIN_TTL),
+        };
+        let whole = JoinToken {
+            web: self.endpoints.web.clone(),
+            control: self.endpoints.control.clone(),
+            ca_sha256: join::fingerprint(&self.credentials.issuer())
+                .map_err(|error| Reason::Internal.status(error.to_string()))?,
+            secret: secret.expose().to_owned(),
+        };
+        let join_token = self.db.create_join_token(new, &principal.actor()).await?;
+        Ok(Response::new(CreateJoinTokenResponse { join_token: Some(join_token), secret: whole.encode() }))
+    }
+
+    async fn list_join_tokens(
+        &self,
+        request: Request<ListJoinTokensRequest>,
+    ) -> Result<Response<ListJoinTokensResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let join_tokens = self
+            .db
+            .join_tokens(principal.may(Action::Administer, &request.get_ref().project)?, principal.cluster())
+            .await?;
+        Ok(Response::new(ListJoinTokensResponse { join_tokens }))
+    }
+
+    async fn revoke_join_token(
+        &self,
+        request: Request<RevokeJoinTokenRequest>,
+    ) -> Result<Response<RevokeJoinTokenResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let RevokeJoinTokenRequest { project, id } = request.get_ref();
+        let found = self
+            .db
+            .revoke_join_token(principal.may(Action::Administer, project)?, principal.cluster(), id, &principal.actor())
+            .await?;
+        if found { Ok(Response::new(RevokeJoinTokenResponse {})) } else { Err(no_such("join token")) }
+    }
+}

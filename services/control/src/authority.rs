@@ -1,0 +1,60 @@
+//! What the edge and watch may learn about tokens.
+
+use std::time::Duration;
+
+use async_stream::try_stream;
+use outrigger_db::Hint;
+use outrigger_identity::{PeerRole, token::Token};
+use outrigger_model::Role;
+use outrigger_proto::{
+    Reason,
+    internal::v1::{authority_service_server::AuthorityService, *},
+    time::millis,
+};
+use outrigger_runtime::grpc::{self, Replies};
+use tonic::{Request, Response, Status};
+
+use crate::Control;
+
+/// A revocation must reach every service within two seconds, even if its hint is lost.
+const POLL: Duration = Duration::from_millis(1500);
+
+#[tonic::async_trait]
+impl AuthorityService for Control {
+    async fn check_token(&self, request: Request<CheckTokenRequest>) -> Result<Response<CheckTokenResponse>, Status> {
+        let wanted = if grpc::peer(&request)?.role == PeerRole::NodeEdge { Role::Caller } else { Role::Viewer };
+        // A greater token gets the answer of a wrong one, so that the service cannot tell that it is worth replaying.
+        let refusal = || Reason::NotFound.status("there is no such token");
+        let token = Token::parse(&request.get_ref().secret).ok_or_else(refusal)?;
+        let principal =
+            self.auth.check(&token).await?.filter(|principal| principal.role() == wanted).ok_or_else(refusal)?;
+        let live = principal.token().clone();
+        Ok(Response::new(CheckTokenResponse {
+            id: live.token.id,
+            parent: live.parent.unwrap_or_default(),
+            project: live.token.project,
+            cluster: live.token.cluster,
+            ttl_ms: live.ttl.map(millis),
+        }))
+    }
+
+    type FollowRevocationsStream = Replies<FollowRevocationsResponse>;
+
+    async fn follow_revocations(
+        &self,
+        _: Request<FollowRevocationsRequest>,
+    ) -> Result<Response<Self::FollowRevocationsStream>, Status> {
+        let db = self.db.clone();
+        Ok(Response::new(Box::pin(try_stream! {
+            let (mut hint, mut sent) = (db.hints().subscribe(Hint::Revoked), None);
+            loop {
+                let revoked = db.revocations().await?;
+                if sent.as_ref() != Some(&revoked) {
+                    sent = Some(revoked.clone());
+                    yield FollowRevocationsResponse { revoked };
+                }
+                hint.next_or(POLL).await;
+            }
+        })))
+    }
+}

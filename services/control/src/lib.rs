@@ -1,0 +1,137 @@
+//! The control service: the API, the identity of machines, and the admitting, placing and recovering of runs.
+//! This crate is not public.
+
+mod access;
+mod auth;
+mod authority;
+mod config;
+mod dispatch;
+mod edges;
+mod keys;
+mod machines;
+mod placement;
+mod recovery;
+mod resources;
+mod retention;
+mod runs;
+mod system;
+mod web;
+
+use std::sync::Arc;
+
+use outrigger_db::{Batcher, Db, Gate, Role, writes::Apply};
+use outrigger_identity::PeerRole::{self, NodeEdge, Watch, WorkerIngress};
+use outrigger_proto::{
+    internal::v1::{
+        authority_service_server::AuthorityServiceServer, dispatch_service_server::DispatchServiceServer,
+        edge_service_server::EdgeServiceServer,
+    },
+    v1::{
+        Endpoints, access_service_server::AccessServiceServer, machine_service_server::MachineServiceServer,
+        resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
+        system_service_server::SystemServiceServer,
+    },
+};
+use outrigger_runtime::{
+    Arguments, Credentials, Lifecycle,
+    grpc::{
+        self, Rule,
+        Who::{Bearer, Peers},
+    },
+};
+use tonic::service::Routes;
+
+pub use crate::config::Config;
+use crate::{auth::Authenticator, keys::Keys, placement::Placer, recovery::Recovery, system::Services};
+
+/// The most that one call may hold.
+const MAX_REQUEST_BYTES: usize = 16 * 1024 * 1024;
+
+const RULES: &[Rule] = &[
+    Rule::new("/outrigger.v1.ResourceService/Apply", Bearer),
+    Rule::new("/outrigger.v1.ResourceService/Get", Bearer),
+    Rule::new("/outrigger.v1.ResourceService/List", Bearer),
+    Rule::new("/outrigger.v1.ResourceService/Delete", Bearer),
+    Rule::new("/outrigger.v1.RunService/Submit", Bearer),
+    Rule::new("/outrigger.v1.RunService/Cancel", Bearer),
+    Rule::new("/outrigger.v1.RunService/Logs", Bearer),
+    Rule::new("/outrigger.v1.AccessService/WhoAmI", Bearer),
+    Rule::new("/outrigger.v1.AccessService/ExchangeToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/CreateToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/ListTokens", Bearer),
+    Rule::new("/outrigger.v1.AccessService/RevokeToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/CreateJoinToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/ListJoinTokens", Bearer),
+    Rule::new("/outrigger.v1.AccessService/RevokeJoinToken", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Join", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Renew", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Revoke", Bearer),
+    Rule::new("/outrigger.v1.SystemService/Status", Bearer),
+    Rule::new("/outrigger.internal.v1.DispatchService/Dispatch", Peers(&[WorkerIngress])),
+    Rule::new("/outrigger.internal.v1.AuthorityService/CheckToken", Peers(&[NodeEdge, Watch])),
+    Rule::new("/outrigger.internal.v1.AuthorityService/FollowRevocations", Peers(&[NodeEdge, Watch])),
+    Rule::new("/outrigger.internal.v1.EdgeService/Link", Peers(&[NodeEdge])),
+];
+
+/// What the handlers of calls share.
+struct Control {
+    lifecycle: Lifecycle,
+    db: Db,
+    keys: Keys,
+    credentials: Credentials,
+    auth: Arc<Authenticator>,
+    writer: Batcher<Apply>,
+    placer: Arc<Placer>,
+    services: Services,
+    endpoints: Endpoints,
+    certificate_ttl: std::time::Duration,
+}
+
+pub fn main(arguments: Arguments) -> anyhow::Result<()> {
+    let config = Config::load(arguments.config.as_deref())?;
+    outrigger_runtime::run_main(PeerRole::Control, &config.log, &config.stop, async |lifecycle| {
+        start(&config, lifecycle).await
+    })
+}
+
+pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()> {
+    let credentials = Credentials::load(lifecycle, &config.tls)?;
+    let keys = Keys::load(lifecycle, config)?;
+    let web_tls = outrigger_runtime::web_tls(lifecycle, "web", &config.web)?;
+    let endpoints = config.advertise.endpoints()?;
+    let services = Services::new(&credentials, config)?;
+    let db = Db::open(lifecycle, Role::Control, &config.database)?;
+    lifecycle.open_probes(config.admin.listen).await?;
+
+    let control = Arc::new(Control {
+        lifecycle: lifecycle.clone(),
+        auth: Arc::new(Authenticator::new(&db, keys.peppers.clone())),
+        writer: Batcher::new(&db),
+        placer: Placer::start(lifecycle, &db, &keys),
+        db: db.clone(),
+        keys: keys.clone(),
+        credentials: credentials.clone(),
+        services,
+        endpoints,
+        certificate_ttl: config.machines.certificate_ttl.get(),
+    });
+    let routes =
+        Routes::new(ResourceServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(RunServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+            .add_service(AccessServiceServer::from_arc(control.clone()))
+            .add_service(MachineServiceServer::from_arc(control.clone()))
+            .add_service(SystemServiceServer::from_arc(control.clone()))
+            .add_service(DispatchServiceServer::from_arc(control.clone()))
+            .add_service(AuthorityServiceServer::from_arc(control.clone()))
+            .add_service(EdgeServiceServer::from_arc(control));
+    grpc::serve(lifecycle, config.grpc.listen, &credentials, routes, RULES).await?;
+    outrigger_runtime::Listener::bind("web.listen", config.web.listen)
+        .await?
+        .with_tls(web_tls)
+        .serve_router(lifecycle, web::router(credentials));
+
+    retention::start(lifecycle, &db, &config.retention);
+    let recovery = Recovery::start(lifecycle, &db, keys.first_owner, &config.recovery);
+    lifecycle.admit_when(Gate::new(&db).recovering(move |evidence| recovery.clone().activate(evidence)));
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Joining, renewing and revoking machines.
+
+use outrigger_db::{
+    machines::{Joined, Joiner, Member},
+    resources::Filter,
+};
+use outrigger_identity::{
+    Peer, PeerRole,
+    authority::ProvenKey,
+    sealing,
+    token::{Match, Token},
+};
+use outrigger_model::{Action, Kind, names};
+use outrigger_proto::{
+    Reason,
+    time::millis,
+    v1::{machine_service_server::MachineService, *},
+};
+use outrigger_runtime::grpc::unauthenticated;
+use tonic::{Request, Response, Status};
+
+use crate::Control;
+
+fn invalid(error: impl ToString) -> Status {
+    Reason::Invalid.status(error.to_string())
+}
+
+impl Control {
+    fn membership(&self, member: Member, key: &ProvenKey) -> Result<Membership, Status> {
+        let peer = Peer { role: PeerRole::Machine, uid: member.uid };
+        let certificate = self.keys.machines_ca.get().certify(key, peer, self.certificate_ttl);
+        Ok(Membership {
+            machine_uid: member.uid.to_string(),
+            name: member.name,
+            project: member.project,
+            cluster: member.cluster,
+            certificate: certificate.map_err(|error| Reason::Internal.status(error.to_string()))?,
+            ca_bundle: self.credentials.services_ca(),
+            signing_keys: self.keys.signer.get().public_keys(),
+            endpoints: Some(self.endpoints.clone()),
+            renew_after_ms: millis(self.certificate_ttl / 3),
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl MachineService for Control {
+    async fn join(&self, request: Request<JoinRequest>) -> Result<Response<JoinResponse>, Status> {
+        let JoinRequest { secret, name, labels, certificate_request, sealing_key, version } = request.into_inner();
+        let token = Token::parse(&secret).ok_or_else(unauthenticated)?;
+        let (project, digest) = self.db.find_join_token(token.id()).await?.ok_or_else(unauthenticated)?;
+        if self.keys.peppers.get().check(token.expose(), &digest) == Match::No {
+            return Err(unauthenticated());
+        }
+
+        names::check_name(&name).map_err(invalid)?;
+        names::check_labels("labels", &labels).map_err(invalid)?;
+        let key = ProvenKey::from_request(&certificate_request).map_err(invalid)?;
+        sealing::seal(&sealing_key, &[], "").map_err(invalid)?;
+        let version: String = version.chars().take(64).collect();
+        let joiner = Joiner {
+            name: &name,
+            labels: &labels,
+            version: &version,
+            public_key: key.bytes(),
+            sealing_key: &sealing_key,
+        };
+        let uid = match self.db.join(token.id(), &project, joiner).await? {
+            Joined::Machine(uid) => uid,
+            Joined::TokenSpent => return Err(unauthenticated()),
+            Joined::NameTaken => {
+                let message = format!(
+                    "a machine is named {name} already; give another --name, or run `outrigger delete machine {name}` first"
+                );
+                return Err(Reason::AlreadyExists.status(message));
+            }
+        };
+        let member = self.db.member(uid).await?.ok_or_else(unauthenticated)?;
+        Ok(Response::new(JoinResponse { membership: Some(self.membership(member, &key)?) }))
+    }
+
+    /// A request can be replayed, but that only gives a certificate for a key that the replayer lacks.
+    async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
+        let RenewRequest { machine_uid, certificate_request } = request.into_inner();
+        let uid = machine_uid.parse().map_err(|_| unauthenticated())?;
+        let key = ProvenKey::from_request(&certificate_request).map_err(|_| unauthenticated())?;
+        let member =
+            self.db.member(uid).await?.filter(|member| member.public_key == key.bytes()).ok_or_else(unauthenticated)?;
+        Ok(Response::new(RenewResponse { membership: Some(self.membership(member, &key)?) }))
+    }
+
+    async fn revoke(&self, request: Request<RevokeRequest>) -> Result<Response<RevokeResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let RevokeRequest { project, machine } = request.get_ref();
+        let project = principal.may(Action::Administer, project)?;
+        let filter = Filter { confined_to: principal.cluster().to_owned(), ..Filter::all(project, Kind::Machine) };
+        let found = self.find_one(&filter, machine).await?;
+        self.db.revoke_machine(project, found.uid, &principal.actor()).await?;
+        Ok(Response::new(RevokeResponse {}))
+    }
+}

@@ -1,0 +1,316 @@
+//! What placement knows, and what it decides from that: which lanes have runs, and which sessions have room.
+
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use bytes::Bytes;
+use outrigger_db::{
+    machines::Worker,
+    queue::{Claim, Offer},
+};
+use outrigger_identity::sha256;
+use outrigger_model::kinds::{Placement, RunSpec, Work, to_json};
+use outrigger_proto::internal::v1::Want;
+use uuid::Uuid;
+
+const RUNS_PER_ROUND: usize = 512;
+
+/// What the runs of one lane need. A lane that no worker fits holds up no other.
+#[derive(Debug)]
+pub struct Need {
+    pub lane: Uuid,
+    project: String,
+    priority: i32,
+    placement: Placement,
+    work: Work,
+}
+
+impl Need {
+    pub fn of(project: &str, spec: &RunSpec) -> Self {
+        let hash = sha256(to_json(&(project, spec.priority, &spec.placement, spec.work())).as_bytes());
+        Self::in_lane(Uuid::from_bytes(std::array::from_fn(|index| hash[index])), project, spec)
+    }
+
+    /// For a run that has its lane already, perhaps from another release.
+    pub fn in_lane(lane: Uuid, project: &str, spec: &RunSpec) -> Self {
+        Self {
+            lane,
+            project: project.to_owned(),
+            priority: spec.priority,
+            placement: spec.placement.clone(),
+            work: spec.work(),
+        }
+    }
+
+    fn fits(&self, worker: &Worker) -> bool {
+        worker.project == self.project && worker.status.can(&self.work) && self.placement.matches(&worker.site)
+    }
+}
+
+/// A lane that may have runs.
+struct Lane {
+    need: Arc<Need>,
+    /// No later than its first run's.
+    due: SystemTime,
+    /// A guess at how many it has.
+    expected: usize,
+    /// Counts arrivals, so that a lane is not taken for empty when one came during the claim.
+    arrivals: u64,
+}
+
+struct Seat {
+    stream: u64,
+    credit: u32,
+    challenge: Bytes,
+    /// Absent until it is loaded.
+    worker: Option<Arc<Worker>>,
+}
+
+#[derive(Default)]
+pub struct Board {
+    lanes: HashMap<Uuid, Lane>,
+    seats: HashMap<i64, Seat>,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub claims: Vec<Claim>,
+    /// Each session of the claims, with the revision of its Machine.
+    pub chosen: Vec<(i64, i64)>,
+    /// For each claim.
+    arrivals: Vec<u64>,
+}
+
+/// Offers for one session.
+pub struct Delivery {
+    pub stream: u64,
+    pub session: i64,
+    pub challenge: Bytes,
+    pub worker: Arc<Worker>,
+    pub offers: Vec<Offer>,
+}
+
+impl Board {
+    pub fn queued(&mut self, need: Arc<Need>, due: SystemTime) {
+        let lane = self.lanes.entry(need.lane).or_insert(Lane { need, due, expected: 0, arrivals: 0 });
+        lane.expected += 1;
+        lane.arrivals += 1;
+    }
+
+    pub fn lanes(&self) -> Vec<Uuid> {
+        self.lanes.keys().copied().collect()
+    }
+
+    pub fn want(&mut self, stream: u64, want: Want) {
+        if want.closed {
+            self.seats.remove(&want.session);
+            return;
+        }
+        let seat =
+            self.seats.entry(want.session).or_insert(Seat { stream, credit: 0, challenge: Bytes::new(), worker: None });
+        // Credit that came on an earlier stream has been asked for again.
+        let kept = if seat.stream == stream { seat.credit } else { 0 };
+        // The copy lets go of the buffer that the message came in.
+        (seat.stream, seat.credit, seat.challenge) =
+            (stream, kept.saturating_add(want.credit), Bytes::copy_from_slice(&want.challenge));
+    }
+
+    pub fn detach(&mut self, stream: u64) {
+        self.seats.retain(|_, seat| seat.stream != stream);
+    }
+
+    /// `(session, the revision that we have)` for those that are not loaded, or for all.
+    pub fn sessions_to_load(&self, all: bool) -> Vec<(i64, i64)> {
+        let seats = self.seats.iter().filter(|(_, seat)| all || seat.worker.is_none());
+        seats.map(|(session, seat)| (*session, seat.worker.as_ref().map_or(0, |worker| worker.revision))).collect()
+    }
+
+    pub fn loaded(&mut self, workers: Vec<(i64, Option<Worker>)>) {
+        for (session, worker) in workers {
+            match worker {
+                Some(worker) => _ = self.seats.entry(session).and_modify(|seat| seat.worker = Some(Arc::new(worker))),
+                None => _ = self.seats.remove(&session),
+            }
+        }
+    }
+
+    pub fn stale(&mut self, sessions: &[i64]) {
+        for session in sessions {
+            self.seats.entry(*session).and_modify(|seat| seat.worker = None);
+        }
+    }
+
+    /// Gives lanes their turn by priority and then by age, and each run to the fitting session with the most room.
+    pub fn plan(&self) -> Plan {
+        let mut plan = Plan::default();
+        if self.lanes.is_empty() {
+            return plan;
+        }
+        let with_room = self.seats.iter().filter(|(_, seat)| seat.credit > 0);
+        let free: Vec<(i64, u32, &Worker)> =
+            with_room.filter_map(|(session, seat)| Some((*session, seat.credit, seat.worker.as_deref()?))).collect();
+        if free.is_empty() {
+            return plan;
+        }
+        let mut room: Vec<u32> = free.iter().map(|(_, credit, _)| *credit).collect();
+        // A rollout makes a lane for each machine, and each must not look at every session.
+        let mut by_name = None;
+        let mut lanes: Vec<_> = self.lanes.values().collect();
+        lanes.sort_unstable_by_key(|lane| (Reverse(lane.need.priority), lane.due));
+
+        let mut left = RUNS_PER_ROUND;
+        for Lane { need, expected, arrivals, .. } in lanes {
+            let candidates = match &need.placement.machine {
+                None => 0..free.len(),
+                Some(name) => {
+                    let index = |(index, (_, _, worker)): (usize, &(i64, u32, &'_ Worker))| {
+                        (format!("{}/{}", worker.project, worker.site.name), index)
+                    };
+                    let by_name =
+                        by_name.get_or_insert_with(|| free.iter().enumerate().map(index).collect::<HashMap<_, _>>());
+                    by_name.get(&format!("{}/{name}", need.project)).map_or(0..0, |index| *index..index + 1)
+                }
+            };
+            let fitting = candidates.filter(|index| room[*index] > 0 && need.fits(free[*index].2));
+            let mut roomiest: BinaryHeap<_> = fitting.map(|index| (room[index], Reverse(index))).collect();
+            let mut sessions = Vec::new();
+            // One more than expected, so that a short answer shows the lane to be empty.
+            while sessions.len() < left.min(expected + 1)
+                && let Some((_, Reverse(index))) = roomiest.pop()
+            {
+                sessions.push(free[index].0);
+                room[index] -= 1;
+                roomiest.extend((room[index] > 0).then_some((room[index], Reverse(index))));
+            }
+            if sessions.is_empty() {
+                continue;
+            }
+            left -= sessions.len();
+            plan.claims.push(Claim { lane: need.lane, sessions });
+            plan.arrivals.push(*arrivals);
+            // This lane may hold more than we expect, so the lanes below it must leave its sessions for the next round.
+            roomiest.into_iter().for_each(|(_, Reverse(index))| room[index] = 0);
+        }
+        let used: std::collections::HashSet<_> = plan.claims.iter().flat_map(|claim| &claim.sessions).collect();
+        plan.chosen = free
+            .iter()
+            .filter(|(session, ..)| used.contains(session))
+            .map(|(session, _, worker)| (*session, worker.revision))
+            .collect();
+        plan
+    }
+
+    /// Takes in what the database gave for a plan.
+    pub fn placed(&mut self, plan: &Plan, offers: Vec<Offer>) -> Vec<Delivery> {
+        let mut taken: HashMap<Uuid, (usize, SystemTime)> = HashMap::new();
+        let mut by_session: HashMap<i64, Vec<Offer>> = HashMap::new();
+        for offer in offers {
+            let (count, due) = taken.entry(offer.lane).or_insert((0, offer.due));
+            (*count, *due) = (*count + 1, offer.due.max(*due));
+            by_session.entry(offer.session).or_default().push(offer);
+        }
+        for (claim, arrivals) in plan.claims.iter().zip(&plan.arrivals) {
+            let Some(lane) = self.lanes.get_mut(&claim.lane) else { continue };
+            let (count, due) = taken.get(&claim.lane).copied().unwrap_or((0, lane.due));
+            lane.due = due;
+            lane.expected = if count == claim.sessions.len() {
+                lane.expected.saturating_sub(count).max(2 * count)
+            } else {
+                (lane.arrivals - arrivals) as usize
+            };
+            if lane.expected == 0 {
+                self.lanes.remove(&claim.lane);
+            }
+        }
+        let deliveries = by_session.into_iter().filter_map(|(session, offers)| {
+            let seat = self.seats.get_mut(&session)?;
+            seat.credit = seat.credit.saturating_sub(offers.len() as u32);
+            Some(Delivery {
+                stream: seat.stream,
+                session,
+                challenge: seat.challenge.clone(),
+                worker: seat.worker.clone()?,
+                offers,
+            })
+        });
+        deliveries.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use outrigger_model::kinds::Site;
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    /// Sessions 1, 2, … on machines m1, m2, … of project p, with these many free slots.
+    fn board(credits: &[u32]) -> Board {
+        let mut board = Board::default();
+        for (session, credit) in (1..).zip(credits) {
+            board.want(1, Want { session, credit: *credit, ..Want::default() });
+            let site = Site { name: format!("m{session}"), ..Site::default() };
+            let worker = Worker {
+                project: "p".into(),
+                site,
+                status: from_value(json!({"commands": true})).unwrap(),
+                ..Worker::default()
+            };
+            board.loaded(vec![(session, Some(worker))]);
+        }
+        board
+    }
+
+    fn queue(board: &mut Board, project: &str, spec: Value, count: usize, second: u64) -> Uuid {
+        let need = Arc::new(Need::of(project, &from_value(spec).unwrap()));
+        (0..count).for_each(|_| board.queued(need.clone(), SystemTime::UNIX_EPOCH + Duration::from_secs(second)));
+        need.lane
+    }
+
+    #[test]
+    fn runs_spread_by_free_slots() {
+        let mut board = board(&[2, 6]);
+        queue(&mut board, "p", json!({}), 5, 0);
+        let sessions = &board.plan().claims[0].sessions;
+        assert_eq!((&sessions[..4], sessions.iter().filter(|session| **session == 1).count()), (&[2; 4][..], 1));
+    }
+
+    #[test]
+    fn a_higher_priority_goes_first_and_then_the_older() {
+        let mut board = board(&[1]);
+        let older = queue(&mut board, "p", json!({"placement": {"machine": "m1"}}), 1, 1);
+        queue(&mut board, "p", json!({}), 1, 2);
+        assert_eq!(board.plan().claims, [Claim { lane: older, sessions: vec![1] }]);
+        let urgent = queue(&mut board, "p", json!({"priority": 1}), 1, 3);
+        assert_eq!(board.plan().claims, [Claim { lane: urgent, sessions: vec![1] }]);
+    }
+
+    #[test]
+    fn a_lane_that_fits_no_worker_holds_up_no_other() {
+        let mut board = board(&[1]);
+        queue(&mut board, "other-project", json!({"priority": 9}), 1, 0);
+        queue(&mut board, "p", json!({"priority": 9, "handler": "h"}), 1, 0);
+        queue(&mut board, "p", json!({"priority": 9, "placement": {"machine": "away"}}), 1, 0);
+        let lane = queue(&mut board, "p", json!({}), 1, 5);
+        assert_eq!(board.plan().claims, [Claim { lane, sessions: vec![1] }]);
+    }
+
+    #[test]
+    fn an_empty_lane_is_forgotten_unless_a_run_came_during_the_claim() {
+        let mut board = board(&[4]);
+        let lane = queue(&mut board, "p", json!({}), 1, 0);
+        let plan = board.plan();
+        queue(&mut board, "p", json!({}), 1, 1);
+        board.placed(&plan, Vec::new());
+        assert_eq!(board.lanes(), [lane]);
+        let plan = board.plan();
+        board.placed(&plan, Vec::new());
+        assert!(board.lanes().is_empty());
+    }
+}

@@ -1,0 +1,154 @@
+//! Places queued runs on the worker sessions that ask for work.
+
+mod assignment;
+mod board;
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+pub use board::Need;
+use outrigger_db::{Db, Hint, queue::Placed};
+use outrigger_proto::internal::v1::{DispatchResponse, Want};
+use outrigger_runtime::Lifecycle;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, mpsc},
+    time::{Instant, sleep_until},
+};
+use tonic::Status;
+
+use self::board::Board;
+use crate::keys::Keys;
+
+/// A worker has this long to start what it was offered.
+const OFFER_LASTS: Duration = Duration::from_secs(15);
+/// Finds retries that have come due, and runs whose hint was lost.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+/// Finds new labels whose hint was lost.
+const WORKERS_INTERVAL: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
+pub type Outlet = mpsc::Sender<Result<DispatchResponse, Status>>;
+
+pub struct Placer {
+    db: Db,
+    keys: Keys,
+    board: Mutex<Board>,
+    /// The streams of the ingresses, by a number of ours.
+    outlets: Mutex<HashMap<u64, Outlet>>,
+    changed: Notify,
+}
+
+impl Placer {
+    pub fn start(lifecycle: &Lifecycle, db: &Db, keys: &Keys) -> Arc<Self> {
+        let placer = Arc::new(Self {
+            db: db.clone(),
+            keys: keys.clone(),
+            board: Mutex::default(),
+            outlets: Mutex::default(),
+            changed: Notify::new(),
+        });
+        lifecycle.tasks.spawn_loop("placement", placer.clone().run(lifecycle.admission.clone()));
+        placer
+    }
+
+    /// Tells of runs that this replica has just queued.
+    pub fn queued(&self, needs: impl Iterator<Item = Arc<Need>>, due: SystemTime) {
+        let mut board = self.board.lock();
+        needs.for_each(|need| board.queued(need, due));
+        self.changed.notify_one();
+    }
+
+    pub fn attach(&self, stream: u64, outlet: Outlet) {
+        self.outlets.lock().insert(stream, outlet);
+    }
+
+    pub fn want(&self, stream: u64, wants: Vec<Want>) {
+        let mut board = self.board.lock();
+        wants.into_iter().for_each(|want| board.want(stream, want));
+        self.changed.notify_one();
+    }
+
+    /// Ends a stream, and forgets its credit.
+    pub fn detach(&self, stream: u64) {
+        self.outlets.lock().remove(&stream);
+        self.board.lock().detach(stream);
+    }
+
+    async fn run(self: Arc<Self>, admission: outrigger_runtime::Admission) {
+        let (mut queue, mut fleet) = (self.db.hints().receiver(Hint::Queue), self.db.hints().receiver(Hint::Fleet));
+        let (mut survey_at, mut workers_at) = (Instant::now(), Instant::now());
+        loop {
+            admission.working().await;
+            let now = Instant::now();
+            let survey = queue.borrow_and_update().has_changed() || now >= survey_at;
+            let all_workers = fleet.borrow_and_update().has_changed() || now >= workers_at;
+            match self.round(survey, all_workers).await {
+                Ok(more) => {
+                    survey_at = if survey { now + SURVEY_INTERVAL } else { survey_at };
+                    workers_at = if all_workers { now + WORKERS_INTERVAL } else { workers_at };
+                    if more {
+                        continue;
+                    }
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "a round of placement failed");
+                    tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+                    (survey_at, workers_at) = (now, now);
+                }
+            }
+            tokio::select! {
+                () = self.changed.notified() => {}
+                _ = queue.changed() => survey_at = now,
+                _ = fleet.changed() => workers_at = now,
+                () = sleep_until(survey_at) => {}
+            }
+        }
+    }
+
+    /// Says whether another round may find more to do.
+    async fn round(&self, survey: bool, all_workers: bool) -> outrigger_db::Result<bool> {
+        let sessions = self.board.lock().sessions_to_load(all_workers);
+        if !sessions.is_empty() {
+            let workers = self.db.changed_workers(&sessions).await?;
+            self.board.lock().loaded(workers);
+        }
+        if survey {
+            let known = self.board.lock().lanes();
+            for head in self.db.survey_queue(&known).await? {
+                let Some((project, spec)) = head.first else { continue };
+                match serde_json::from_str(&spec) {
+                    Ok(spec) => self.board.lock().queued(Arc::new(Need::in_lane(head.lane, &project, &spec)), head.due),
+                    Err(error) => {
+                        tracing::warn!(project, %error, "a queued run has a spec that this release cannot read")
+                    }
+                }
+            }
+        }
+
+        let plan = self.board.lock().plan();
+        if plan.claims.is_empty() {
+            return Ok(false);
+        }
+        match self.db.place(&plan.claims, &plan.chosen, OFFER_LASTS).await? {
+            Placed::Stale(sessions) => self.board.lock().stale(&sessions),
+            Placed::Offers(offers) => {
+                let deliveries = self.board.lock().placed(&plan, offers);
+                for delivery in deliveries {
+                    let stream = delivery.stream;
+                    let batches = assignment::sign(&self.keys.signer.get(), delivery);
+                    let outlet = self.outlets.lock().get(&stream).cloned();
+                    // What is not delivered goes back to the queue when its offer expires.
+                    if outlet.is_some_and(|outlet| batches.into_iter().any(|batch| outlet.try_send(Ok(batch)).is_err()))
+                    {
+                        self.detach(stream);
+                    }
+                }
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,178 @@
+//! Settles the leases that have ended or expired, at start and from then on.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use outrigger_db::{
+    Db, Hint, Result,
+    access::NewToken,
+    queue::{DueLease, Next},
+};
+use outrigger_identity::token::FirstOwner;
+use outrigger_model::{
+    DEFAULT_PROJECT, Role,
+    kinds::{Phase, Retry, RunSpec},
+};
+use outrigger_runtime::{Evidence, Lifecycle, Pace};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::config;
+
+const PAGE: usize = 256;
+const POLL: Duration = Duration::from_secs(1);
+/// Start-up settles this many pages at most, and leaves the rest to the loop.
+const PAGES_AT_START: usize = 40;
+const LONGEST_BACKOFF: Duration = Duration::from_secs(3600);
+
+pub struct Recovery {
+    db: Db,
+    config: config::Recovery,
+    first_owner: Option<FirstOwner>,
+    /// Until then, silence proves nothing: it was we who were away.
+    grace_ends: Mutex<Instant>,
+}
+
+impl Recovery {
+    pub fn start(
+        lifecycle: &Lifecycle,
+        db: &Db,
+        first_owner: Option<FirstOwner>,
+        config: &config::Recovery,
+    ) -> Arc<Self> {
+        let recovery = Arc::new(Self {
+            db: db.clone(),
+            config: config.clone(),
+            first_owner,
+            grace_ends: Mutex::new(Instant::now()),
+        });
+        let (leases, replicas, admission) = (recovery.clone(), recovery.clone(), &lifecycle.admission);
+        lifecycle.tasks.every(
+            "recovery",
+            admission.clone(),
+            POLL,
+            Some(db.hints().receiver(Hint::Leases)),
+            move || {
+                let recovery = leases.clone();
+                async move { recovery.settle_page().await.map(|settled| Pace::again_if(settled == PAGE)) }
+            },
+        );
+        lifecycle.tasks.every("replicas", admission.clone(), config.replica_timeout.get() / 8, None, move || {
+            let recovery = replicas.clone();
+            async move {
+                if !recovery.grace_is_over() {
+                    return Ok(Pace::Idle);
+                }
+                recovery.db.drop_silent_machines(recovery.config.replica_timeout.get()).await.map(Pace::again_if)
+            }
+        });
+        recovery
+    }
+
+    /// What control does before it admits anything, at start and after each outage of the database.
+    pub async fn activate(self: Arc<Self>, mut evidence: Evidence) -> Result<Evidence> {
+        *self.grace_ends.lock() = Instant::now() + self.config.grace.get();
+        if let Some(FirstOwner { id, digest }) = &self.first_owner {
+            let owner = NewToken {
+                id,
+                project: DEFAULT_PROJECT,
+                name: "first owner",
+                role: Role::Owner.as_str(),
+                cluster: "",
+                digest,
+                parent: None,
+                ttl: None,
+            };
+            self.db.create_token(owner, "control").await?;
+        }
+        let mut settled = 0;
+        for _ in 0..PAGES_AT_START {
+            let page = self.settle_page().await?;
+            settled += page;
+            if page < PAGE {
+                break;
+            }
+        }
+        evidence.insert("recovered".into(), format!("{settled} leases settled"));
+        Ok(evidence)
+    }
+
+    fn grace_is_over(&self) -> bool {
+        Instant::now() >= *self.grace_ends.lock()
+    }
+
+    async fn settle_page(&self) -> Result<usize> {
+        let mut by_project: HashMap<String, Vec<_>> = HashMap::new();
+        for lease in self.db.due_leases(self.grace_is_over(), PAGE).await? {
+            let retry = serde_json::from_str::<RunSpec>(&lease.spec).unwrap_or_default().retry;
+            let next = after_attempt(&retry, &lease);
+            by_project.entry(lease.project.clone()).or_default().push((lease, next));
+        }
+        let mut settled = 0;
+        for (project, decisions) in by_project {
+            settled += self.db.settle(&project, &decisions).await?;
+        }
+        Ok(settled)
+    }
+}
+
+/// What becomes of a run whose lease has ended without success.
+fn after_attempt(retry: &Retry, lease: &DueLease) -> Next {
+    if !lease.started {
+        return Next::Requeue;
+    }
+    if lease.stop.is_some() {
+        return Next::Finish { phase: Phase::Cancelled, reason: lease.stop.clone() };
+    }
+    let (phase, reason) = match lease.outcome {
+        Some(phase) => (phase, lease.reason.clone()),
+        None => (Phase::Lost, Some(format!("machine {} was silent for longer than lostAfter", lease.machine))),
+    };
+    // A lost attempt may have done its work already, and only the job's owner knows whether twice is safe.
+    if lease.attempt >= retry.attempts || phase == Phase::Cancelled || (phase == Phase::Lost && !retry.on_lost) {
+        return Next::Finish { phase, reason };
+    }
+    let first = retry.backoff.get();
+    let after = first.saturating_mul(2_u32.saturating_pow(lease.attempt - 1)).min(LONGEST_BACKOFF.max(first));
+    let wait = outrigger_model::Duration::from_millis(after.as_millis() as u64);
+    Next::Retry {
+        phase,
+        reason,
+        after,
+        waiting: format!(
+            "attempt {} of {} ended {phase}; the next follows after {wait}",
+            lease.attempt, retry.attempts
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_run_is_tried_again_only_where_that_is_asked_for_and_safe() {
+        let ended = |attempt, outcome| DueLease { started: true, attempt, outcome, ..DueLease::default() };
+        let (thrice, thrice_if_lost) = (json!({"attempts": 3}), json!({"attempts": 3, "onLost": true}));
+        for (retry, lease, expected) in [
+            (&json!({}), DueLease::default(), "requeue"),
+            (&json!({}), ended(1, Some(Phase::Failed)), "Failed"),
+            (&thrice, ended(1, Some(Phase::Failed)), "again in 10s"),
+            (&thrice, ended(2, Some(Phase::TimedOut)), "again in 20s"),
+            (&thrice, ended(3, Some(Phase::TimedOut)), "TimedOut"),
+            (&thrice, ended(1, None), "Lost"),
+            (&thrice, ended(1, Some(Phase::Lost)), "Lost"),
+            (&thrice_if_lost, ended(1, None), "again in 10s"),
+            (&thrice_if_lost, DueLease { stop: Some("asked".into()), ..ended(1, None) }, "Cancelled"),
+            (&json!({"attempts": 100}), ended(99, Some(Phase::Failed)), "again in 3600s"),
+        ] {
+            let next = match after_attempt(&from_value(retry.clone()).unwrap(), &lease) {
+                Next::Requeue => "requeue".to_owned(),
+                Next::Finish { phase, .. } => phase.to_string(),
+                Next::Retry { after, .. } => format!("again in {after:?}"),
+            };
+            assert_eq!(next, expected, "{retry} {lease:?}");
+        }
+    }
+}

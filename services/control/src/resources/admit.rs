@@ -1,0 +1,135 @@
+//! Checks what a caller wants stored, and turns it into items for the database.
+
+use std::{collections::HashSet, sync::Arc};
+
+use outrigger_db::writes::{Item, Mode};
+use outrigger_model::{
+    Action, Invalid, Kind, Labels, Metadata,
+    kinds::{JobSpec, ProviderSpec, RunSpec, to_json},
+    parse_spec,
+};
+use outrigger_proto::{Reason, v1};
+use tonic::Status;
+
+use crate::{auth::Principal, placement::Need};
+
+/// The most resources, or runs, in one call.
+const MAX_ITEMS: usize = 10_000;
+/// Errors travel in HTTP/2 trailers, which clients keep small.
+const MAX_FAULTS: usize = 4;
+
+pub struct Admitted {
+    pub item: Item,
+    /// What it needs of a worker, if it is a run.
+    pub need: Option<Arc<Need>>,
+}
+
+pub fn within_limit(count: usize) -> Result<(), Status> {
+    if count > MAX_ITEMS {
+        return Err(
+            Reason::Invalid.status(format!("{count} resources in one call are more than the limit of {MAX_ITEMS}"))
+        );
+    }
+    Ok(())
+}
+
+pub fn may_write(principal: &Principal, kind: Kind, scope: &str) -> Result<(), Status> {
+    if kind == Kind::Project {
+        return principal.may_manage_projects();
+    }
+    principal.may(if kind.is_namespaced() { Action::WriteInCluster } else { Action::Write }, "")?;
+    principal.may_change(scope)
+}
+
+pub fn resources(principal: &Principal, project: &str, resources: Vec<v1::Resource>) -> Result<Vec<Admitted>, Status> {
+    within_limit(resources.len())?;
+    let (mut admitted, mut faults, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
+    for (index, resource) in resources.into_iter().enumerate() {
+        principal.may(Action::WriteInCluster, resource.metadata.as_ref().map_or("", |metadata| &metadata.project))?;
+        let checked = one(project, resource).and_then(|one| {
+            let Item { kind, cluster, namespace, name, .. } = &one.item;
+            if keys.insert((*kind, cluster.clone(), namespace.clone(), name.clone())) {
+                Ok(one)
+            } else {
+                Err(Invalid::new("metadata.name", format!("this {kind} is given twice")))
+            }
+        });
+        match checked {
+            Ok(one) => {
+                // A machine's cluster is not in its manifest. The database checks that of the one that it has.
+                let scope = if one.item.kind == Kind::Machine { principal.cluster() } else { &one.item.scope };
+                may_write(principal, one.item.kind, scope)?;
+                admitted.push(one);
+            }
+            Err(invalid) => faults.push((
+                format!("resources[{index}].{}", invalid.field.chars().take(200).collect::<String>()),
+                invalid.message,
+            )),
+        }
+    }
+    match faults.first() {
+        None => Ok(admitted),
+        Some((field, why)) => {
+            Err(Reason::Invalid.with_fields(format!("{field}: {why}"), faults.iter().take(MAX_FAULTS).cloned()))
+        }
+    }
+}
+
+fn one(project: &str, resource: v1::Resource) -> Result<Admitted, Invalid> {
+    let kind: Kind = resource.kind.parse().map_err(Invalid::at("kind"))?;
+    let mut metadata = Metadata::from(resource.metadata.unwrap_or_default());
+    metadata.complete(kind)?;
+    let Metadata { name, cluster, namespace, labels, revision, .. } = metadata;
+    if kind == Kind::Run {
+        let mut admitted = Template::new(project, &parse_spec(&resource.spec)?).run(Mode::Put, name, labels);
+        admitted.item.revision = revision;
+        return Ok(admitted);
+    }
+    let spec = kind.canonical_spec(&resource.spec)?;
+    let scope = match kind {
+        Kind::Job => parse_spec::<JobSpec>(&spec)?.placement.cluster.unwrap_or_default(),
+        Kind::Provider => parse_spec::<ProviderSpec>(&spec)?.placement.cluster.unwrap_or_default(),
+        Kind::Cluster => name.clone(),
+        _ => cluster.clone(),
+    };
+    let mode = if kind == Kind::Machine { Mode::Update } else { Mode::Put };
+    Ok(Admitted {
+        item: Item { mode, kind, cluster, namespace, name, labels, spec, revision, scope, queued: None },
+        need: None,
+    })
+}
+
+/// A checked spec, from which any number of runs can be made.
+pub struct Template {
+    spec: String,
+    pub scope: String,
+    need: Arc<Need>,
+    lost_after_ms: i64,
+}
+
+impl Template {
+    pub fn new(project: &str, spec: &RunSpec) -> Self {
+        Self {
+            spec: to_json(spec),
+            scope: spec.placement.cluster.clone().unwrap_or_default(),
+            need: Arc::new(Need::of(project, spec)),
+            lost_after_ms: spec.lost_after().millis() as i64,
+        }
+    }
+
+    pub fn run(&self, mode: Mode, name: String, labels: Labels) -> Admitted {
+        let item = Item {
+            mode,
+            kind: Kind::Run,
+            cluster: String::new(),
+            namespace: String::new(),
+            name,
+            labels,
+            spec: self.spec.clone(),
+            revision: 0,
+            scope: self.scope.clone(),
+            queued: Some((self.need.lane, self.lost_after_ms)),
+        };
+        Admitted { item, need: Some(self.need.clone()) }
+    }
+}

@@ -1,0 +1,175 @@
+//! Submitting and cancelling runs, and reading their output.
+
+mod logs;
+mod naming;
+mod waiting;
+
+use std::collections::{HashMap, HashSet, hash_map::Entry};
+
+use outrigger_db::{
+    resources::{Filter, Stored},
+    writes::Mode,
+};
+use outrigger_model::{
+    Action, Invalid, Kind, Labels,
+    names::{self, JOB_LABEL},
+    parse_spec,
+};
+use outrigger_proto::{
+    Reason,
+    v1::{
+        CancelRequest, CancelResponse, LogsRequest, LogsResponse, Submission, SubmitRequest, SubmitResponse, Submitted,
+        applied::Outcome, run_service_server::RunService,
+    },
+};
+use outrigger_runtime::grpc::Replies;
+use serde_json::Value;
+use tonic::{Request, Response, Status};
+pub use waiting::present;
+
+use crate::{
+    Control,
+    auth::Principal,
+    resources::{
+        admit::{self, Template},
+        not_found,
+    },
+};
+
+/// Applies a JSON merge patch (RFC 7396).
+fn merge(base: &mut Value, patch: Value) {
+    match (base, patch) {
+        (Value::Object(fields), Value::Object(changes)) => {
+            for (key, change) in changes {
+                if change.is_null() {
+                    fields.shift_remove(&key);
+                } else {
+                    merge(fields.entry(key).or_insert_with(|| Value::Object(Default::default())), change);
+                }
+            }
+        }
+        (base, patch) => *base = patch,
+    }
+}
+
+fn invalid(invalid: Invalid) -> Status {
+    Reason::Invalid.status(invalid.to_string().chars().take(500).collect::<String>())
+}
+
+fn runs_for(principal: &Principal, project: &str, kind: Kind) -> Filter {
+    Filter { confined_to: principal.cluster().to_owned(), ..Filter::all(project, kind) }
+}
+
+impl Control {
+    /// What a submission runs, and the labels that its job gives it.
+    async fn template(
+        &self,
+        principal: &Principal,
+        project: &str,
+        job: &str,
+        spec: &str,
+    ) -> Result<(Template, Labels), Status> {
+        let (spec, labels) = if job.is_empty() {
+            (parse_spec(spec), Labels::new())
+        } else {
+            let stored = self.find_one(&runs_for(principal, project, Kind::Job), job).await?;
+            let json = |text: &str| {
+                serde_json::from_str(if text.is_empty() { "{}" } else { text })
+                    .map_err(|error| invalid(Invalid::new("spec", error.to_string())))
+            };
+            let mut merged = json(&stored.spec)?;
+            merge(&mut merged, json(spec)?);
+            let mut labels = stored.labels.0;
+            labels.insert(JOB_LABEL.into(), job.into());
+            (parse_spec(&merged.to_string()), labels)
+        };
+        let template = Template::new(project, &spec.map_err(invalid)?);
+        principal.may_change(&template.scope)?;
+        Ok((template, labels))
+    }
+
+    async fn run(&self, principal: &Principal, project: &str, name: &str) -> Result<(i64, Stored), Status> {
+        let visible = |run: &Stored| ["", &run.scope, &run.location].contains(&principal.cluster());
+        names::check_name(name).map_err(|_| not_found(Kind::Run, name))?;
+        self.db.find_run(project, name).await?.filter(|(_, run)| visible(run)).ok_or_else(|| not_found(Kind::Run, name))
+    }
+}
+
+#[tonic::async_trait]
+impl RunService for Control {
+    async fn submit(&self, request: Request<SubmitRequest>) -> Result<Response<SubmitResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let SubmitRequest { project, runs } = request.into_inner();
+        let project = principal.may(Action::Write, &project)?;
+        admit::within_limit(runs.len())?;
+
+        let (mut templates, mut admitted, mut names) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut seen = HashSet::new();
+        for Submission { spec, job, labels, idempotency_key } in runs {
+            let name = naming::name(&job, &idempotency_key);
+            let (template, job_labels) = match templates.entry((job, spec)) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let template = self.template(&principal, project, &new.key().0, &new.key().1).await?;
+                    new.insert(template)
+                }
+            };
+            names::check_labels("labels", &labels).map_err(invalid)?;
+            // One key may come twice in one call, and is one run then too.
+            let first = seen.insert(name.clone()).then_some(admitted.len());
+            if first.is_some() {
+                admitted.push(template.run(
+                    Mode::Create,
+                    name.clone(),
+                    labels.into_iter().chain(job_labels.clone()).collect(),
+                ));
+            }
+            names.push((name, first));
+        }
+        let results = self.store(&principal, project, admitted, false).await?;
+        let created = |first: Option<usize>| first.is_some_and(|index| results[index].outcome() == Outcome::Created);
+        Ok(Response::new(SubmitResponse {
+            runs: names.into_iter().map(|(name, first)| Submitted { name, created: created(first) }).collect(),
+        }))
+    }
+
+    async fn cancel(&self, request: Request<CancelRequest>) -> Result<Response<CancelResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let CancelRequest { project, run: name } = request.get_ref();
+        let project = principal.may(Action::Write, project)?;
+        let (id, run) = self.run(&principal, project, name).await?;
+        principal.may_change(&run.scope)?;
+        self.db.cancel(project, id, &principal.actor()).await?;
+        Ok(Response::new(CancelResponse { run: Some(self.run(&principal, project, name).await?.1.into_wire(project)) }))
+    }
+
+    type LogsStream = Replies<LogsResponse>;
+
+    async fn logs(&self, request: Request<LogsRequest>) -> Result<Response<Self::LogsStream>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let request = request.into_inner();
+        let filter = runs_for(&principal, principal.may(Action::Read, &request.project)?, Kind::Run);
+        let (id, _) = self.run(&principal, &filter.project, &request.run).await?;
+        Ok(Response::new(logs::stream(self.db.clone(), self.auth.clone(), principal, filter, id, request)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_patch_adds_replaces_and_removes() {
+        let mut spec = json!({"command": ["a", "b"], "env": {"A": "1", "B": "2"}, "timeout": "5s"});
+        merge(
+            &mut spec,
+            json!({"command": ["c"], "env": {"B": null, "C": "3"}, "placement": {"machine": "m", "cluster": null}}),
+        );
+        assert_eq!(
+            spec,
+            json!({"command": ["c"], "env": {"A": "1", "C": "3"}, "timeout": "5s", "placement": {"machine": "m"}})
+        );
+    }
+}

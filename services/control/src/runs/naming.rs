@@ -1,0 +1,45 @@
+//! The names of submitted runs.
+
+use std::time::SystemTime;
+
+use data_encoding::BASE32_DNSSEC;
+use outrigger_identity::sha256;
+use uuid::Uuid;
+
+/// Leaves room for a hyphen and the suffix in a name's 63 characters.
+const PREFIX_LENGTH: usize = 46;
+
+/// `JOB-SUFFIX`, or `r-SUFFIX`. With a key the suffix is its hash, and so the uniqueness of names is all that
+/// idempotency takes. Without one it starts with the time, which keeps the index of names compact.
+pub fn name(job: &str, key: &str) -> String {
+    let prefix = if job.is_empty() { "r" } else { job.get(..PREFIX_LENGTH).unwrap_or(job).trim_end_matches('-') };
+    let suffix = if key.is_empty() {
+        let quarter_hours = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / 900;
+        let (high, low) = Uuid::new_v4().as_u64_pair();
+        [&(quarter_hours as u16).to_be_bytes()[..], &(high ^ low).to_be_bytes()].concat()
+    } else {
+        sha256(format!("{job}\0{key}").as_bytes())[..10].to_vec()
+    };
+    format!("{prefix}-{}", BASE32_DNSSEC.encode(&suffix))
+}
+
+#[cfg(test)]
+mod tests {
+    use outrigger_model::names::check_name;
+
+    use super::*;
+
+    #[test]
+    fn only_the_same_key_gives_the_same_name() {
+        assert_eq!(name("backup", "monday"), name("backup", "monday"));
+        assert_ne!(name("backup", "monday"), name("backup", "tuesday"));
+        assert_ne!(name("", ""), name("", ""));
+    }
+
+    #[test]
+    fn a_long_jobs_runs_have_valid_names_of_their_own() {
+        let long = |end: &str| format!("{}-{}{end}", "a".repeat(45), "b".repeat(16));
+        assert_eq!(check_name(&name(&long("1"), "")), Ok(()));
+        assert_ne!(name(&long("1"), "key"), name(&long("2"), "key"));
+    }
+}

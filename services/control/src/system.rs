@@ -1,0 +1,57 @@
+//! The state of the installation.
+
+use std::time::Duration;
+
+use outrigger_identity::PeerRole;
+use outrigger_model::Action;
+use outrigger_proto::v1::{
+    ProbeRequest, ServiceStatus, StatusRequest, StatusResponse, probe_service_client::ProbeServiceClient,
+    service_status::State, system_service_server::SystemService,
+};
+use outrigger_runtime::Credentials;
+use tonic::{Request, Response, Status, transport::Channel};
+
+use crate::{Config, Control};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Channels to the other three services.
+pub struct Services(Vec<(PeerRole, Channel)>);
+
+impl Services {
+    pub fn new(credentials: &Credentials, config: &Config) -> anyhow::Result<Self> {
+        let (peers, advertised) = (&config.peers, &config.advertise);
+        let addresses = [
+            (PeerRole::WorkerIngress, peers.worker_ingress.as_ref().unwrap_or(&advertised.worker_ingress)),
+            (PeerRole::NodeEdge, peers.node_edge.as_ref().unwrap_or(&advertised.node_edge)),
+            (PeerRole::Watch, peers.watch.as_ref().unwrap_or(&advertised.watch)),
+        ];
+        addresses
+            .into_iter()
+            .map(|(role, address)| Ok((role, credentials.dial(role, address)?)))
+            .collect::<anyhow::Result<_>>()
+            .map(Self)
+    }
+}
+
+async fn probe((role, channel): &(PeerRole, Channel)) -> ServiceStatus {
+    let mut client = ProbeServiceClient::new(channel.clone());
+    let reason = match tokio::time::timeout(PROBE_TIMEOUT, client.probe(ProbeRequest {})).await {
+        Ok(Ok(response)) => {
+            return ServiceStatus { service: role.to_string(), ..response.into_inner().status.unwrap_or_default() };
+        }
+        Ok(Err(status)) => outrigger_dial::explain(&status),
+        Err(_) => format!("it did not answer within {PROBE_TIMEOUT:?}"),
+    };
+    ServiceStatus { service: role.to_string(), state: State::Stopped.into(), reason, ..ServiceStatus::default() }
+}
+
+#[tonic::async_trait]
+impl SystemService for Control {
+    async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
+        self.auth.of(&request).await?.may(Action::Read, "")?;
+        let mut services = vec![self.lifecycle.status()];
+        services.extend(futures::future::join_all(self.services.0.iter().map(probe)).await);
+        Ok(Response::new(StatusResponse { services }))
+    }
+}

@@ -1,0 +1,121 @@
+//! Keeps the directory's providers and machines current, with two watches for each project.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use outrigger_dial::{Backoff, explain};
+use outrigger_model::{
+    Kind,
+    kinds::{ProviderSpec, Site},
+};
+use outrigger_proto::v1::{Event, Filter, WatchRequest, event::Type, watch_service_client::WatchServiceClient};
+use tokio::{sync::watch, task::JoinSet};
+use tonic::{Status, transport::Channel};
+use uuid::Uuid;
+
+use crate::directory::Directory;
+
+/// Sets `synced` once every project has had its first lists.
+pub async fn follow(
+    channel: Channel,
+    directory: Arc<Directory>,
+    mut projects: watch::Receiver<Option<Vec<String>>>,
+    synced: watch::Sender<bool>,
+) {
+    // Dropping a project's set ends its watches.
+    let mut followed: HashMap<String, (JoinSet<()>, Vec<watch::Receiver<bool>>)> = HashMap::new();
+    while projects.changed().await.is_ok() {
+        let names = projects.borrow_and_update().clone().unwrap_or_default();
+        for (gone, _) in followed.extract_if(|name, _| !names.contains(name)) {
+            directory.set_providers(&gone, Vec::new(), true);
+            directory.set_machines(&gone, Vec::new(), true);
+        }
+        for name in names {
+            followed.entry(name).or_insert_with_key(|project| {
+                let mut watches = JoinSet::new();
+                let listed = [Kind::Provider, Kind::Machine].map(|kind| {
+                    let (listed, receiver) = watch::channel(false);
+                    watches.spawn(
+                        Follower {
+                            channel: channel.clone(),
+                            directory: directory.clone(),
+                            project: project.clone(),
+                            kind,
+                            listed,
+                        }
+                        .run(),
+                    );
+                    receiver
+                });
+                (watches, listed.into())
+            });
+        }
+        let all_listed = async {
+            for listed in followed.values_mut().flat_map(|(_, listed)| listed) {
+                let _ = listed.wait_for(|listed| *listed).await;
+            }
+        };
+        let mut newer = projects.clone();
+        tokio::select! {
+            () = all_listed => synced.send_modify(|synced| *synced = true),
+            _ = newer.changed() => {}
+        }
+    }
+}
+
+struct Follower {
+    channel: Channel,
+    directory: Arc<Directory>,
+    project: String,
+    kind: Kind,
+    listed: watch::Sender<bool>,
+}
+
+impl Follower {
+    async fn run(self) {
+        let mut backoff = Backoff::up_to(Duration::from_secs(1));
+        loop {
+            if let Err(status) = self.watch().await {
+                tracing::debug!(project = self.project, "no watch of {}: {}", self.kind.plural(), explain(&status));
+            }
+            backoff.wait().await;
+        }
+    }
+
+    /// After a break it lists again. What it had serves until the new list is whole.
+    async fn watch(&self) -> Result<(), Status> {
+        let filter = Filter { project: self.project.clone(), kind: self.kind.to_string(), ..Filter::default() };
+        let mut client = WatchServiceClient::new(self.channel.clone());
+        let mut responses =
+            client.watch(WatchRequest { filter: Some(filter), since: String::new() }).await?.into_inner();
+        let (mut pending, mut listing) = (Vec::new(), true);
+        while let Some(response) = responses.message().await? {
+            let ends_list = response.events.iter().any(|event| event.initial_events_end);
+            pending.extend(response.events.into_iter().filter(|event| event.r#type() != Type::Bookmark));
+            if ends_list || !listing {
+                let events = pending.drain(..);
+                match self.kind {
+                    Kind::Provider => {
+                        self.directory.set_providers(&self.project, events.filter_map(provider).collect(), listing)
+                    }
+                    _ => self.directory.set_machines(&self.project, events.filter_map(machine).collect(), listing),
+                }
+                listing = false;
+                self.listed.send_replace(true);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn provider(event: Event) -> Option<(String, Option<ProviderSpec>)> {
+    let (exists, object) = (event.r#type() != Type::Deleted, event.object?);
+    Some((object.metadata?.name, serde_json::from_str(&object.spec).ok().filter(|_| exists)))
+}
+
+fn machine(event: Event) -> Option<(Uuid, Option<Site>)> {
+    let (exists, metadata) = (event.r#type() != Type::Deleted, event.object?.metadata?);
+    Some((
+        metadata.uid.parse().ok()?,
+        exists.then_some(Site { name: metadata.name, cluster: event.cluster, labels: metadata.labels }),
+    ))
+}

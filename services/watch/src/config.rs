@@ -1,0 +1,38 @@
+//! The watch service's settings.
+
+use std::path::Path;
+
+use anyhow::ensure;
+use outrigger_runtime::config::{self, Duration, Listen, Log, Stop, Tls, Upstream};
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub(crate) grpc: Listen,
+    pub(crate) admin: Listen,
+    pub(crate) tls: Tls,
+    #[serde(default)]
+    pub(crate) database: outrigger_db::Config,
+    pub(crate) control: Upstream,
+    pub(crate) bookmarks: Bookmarks,
+    #[serde(default)]
+    pub(crate) log: Log,
+    #[serde(default)]
+    pub stop: Stop,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Bookmarks {
+    /// A watch that has had nothing to send for this long sends a bookmark.
+    pub interval: Duration,
+}
+
+impl Config {
+    pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+        let config: Self = config::load("watch", &(config::service_defaults(3) + "bookmarks.interval = '10s'"), file)?;
+        ensure!(config.bookmarks.interval >= Duration::from_millis(100), "bookmarks.interval must be 100ms at least");
+        Ok(config)
+    }
+}

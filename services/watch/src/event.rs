@@ -1,0 +1,111 @@
+//! Changes as events: what each watcher sees of one, encoded once however many do.
+
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use outrigger_db::{
+    feed::{Change, Cursor},
+    resources::{Filter, Stored},
+};
+use outrigger_model::Labels;
+use outrigger_proto::v1::{Event, event::Type};
+use prost::Message;
+
+/// A `WatchResponse` whose events are encoded already. The two are the same on the wire.
+#[derive(Message)]
+pub struct Encoded {
+    #[prost(bytes = "bytes", repeated, tag = "1")]
+    pub events: Vec<Bytes>,
+}
+
+/// A message is sent once it has passed this. With the largest object, that stays under a client's 4 MiB.
+pub const MESSAGE_BYTES: usize = 512 * 1024;
+
+pub struct Entry {
+    /// Just after it.
+    pub cursor: Cursor,
+    change: Change,
+    /// As ADDED, MODIFIED and DELETED.
+    encoded: [OnceLock<Bytes>; 3],
+}
+
+impl Entry {
+    pub fn new((cursor, change): (Cursor, Change)) -> Self {
+        Self { cursor, change, encoded: Default::default() }
+    }
+
+    /// About what it holds in memory, once it is encoded.
+    pub fn size(&self) -> usize {
+        2 * (self.change.resource.spec.len() + self.change.resource.status.len()) + 1024
+    }
+
+    /// The clusters whose watchers it may concern.
+    pub fn clusters(&self) -> impl Iterator<Item = &str> {
+        [Some(&self.change.resource.location), self.change.previous_location.as_ref()]
+            .into_iter()
+            .flatten()
+            .map(String::as_str)
+    }
+
+    /// To a watcher, entering its filter is being added, and leaving it is being deleted.
+    fn type_for(&self, filter: &Filter) -> Option<Type> {
+        let Change { op, resource, previous_labels, previous_location } = &self.change;
+        let matches = |labels: &Labels, location: &str| {
+            ["", location].contains(&&*filter.cluster)
+                && ["", &resource.namespace].contains(&&*filter.namespace)
+                && filter.selector.matches(labels)
+        };
+        let before = op != "ADDED"
+            && matches(
+                &previous_labels.as_ref().unwrap_or(&resource.labels).0,
+                previous_location.as_ref().unwrap_or(&resource.location),
+            );
+        let after = op != "DELETED" && matches(&resource.labels.0, &resource.location);
+        match (before, after) {
+            (false, false) => None,
+            (false, true) => Some(Type::Added),
+            (true, true) => Some(Type::Modified),
+            (true, false) => Some(Type::Deleted),
+        }
+    }
+
+    pub fn event_for(&self, filter: &Filter) -> Option<Bytes> {
+        let r#type = self.type_for(filter)?;
+        let encode = || {
+            encode(Event {
+                r#type: r#type.into(),
+                cursor: self.cursor.encode(),
+                ..about(self.change.resource.clone(), &filter.project, self.cursor)
+            })
+        };
+        Some(self.encoded[r#type as usize - 1].get_or_init(encode).clone())
+    }
+}
+
+fn about(resource: Stored, project: &str, at: Cursor) -> Event {
+    Event {
+        revision: at.revision,
+        cluster: resource.location.clone(),
+        object: Some(resource.into_wire(project)),
+        ..Event::default()
+    }
+}
+
+fn encode(event: Event) -> Bytes {
+    event.encode_to_vec().into()
+}
+
+pub fn initial(resource: Stored, project: &str, at: Cursor) -> Bytes {
+    encode(Event { r#type: Type::Added.into(), initial: true, ..about(resource, project, at) })
+}
+
+pub fn bookmark(at: Cursor, initial_events_end: bool) -> Encoded {
+    let event = Event {
+        r#type: Type::Bookmark.into(),
+        cursor: at.encode(),
+        revision: at.revision,
+        initial_events_end,
+        ..Event::default()
+    };
+    Encoded { events: vec![encode(event)] }
+}

@@ -1,0 +1,53 @@
+//! The watch service: the current resources, a bookmark, and then every change. This crate is not public.
+
+mod config;
+mod event;
+mod initial;
+mod service;
+mod topic;
+mod watcher;
+
+use std::sync::Arc;
+
+use outrigger_access::Access;
+use outrigger_db::{Db, Gate, Role};
+use outrigger_identity::PeerRole;
+use outrigger_runtime::{
+    Arguments, Credentials, Lifecycle,
+    grpc::{self, Rule, Who},
+};
+use tonic::service::Routes;
+
+pub use crate::config::Config;
+use crate::{
+    initial::Lister,
+    service::{Watch, WatchServer},
+    topic::Topics,
+};
+
+const RULES: &[Rule] = &[Rule::new("/outrigger.v1.WatchService/Watch", Who::Bearer)];
+
+pub fn main(arguments: Arguments) -> anyhow::Result<()> {
+    let config = Config::load(arguments.config.as_deref())?;
+    outrigger_runtime::run_main(PeerRole::Watch, &config.log, &config.stop, async |lifecycle| {
+        start(&config, lifecycle).await
+    })
+}
+
+pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()> {
+    let credentials = Credentials::load(lifecycle, &config.tls)?;
+    let control = credentials.dial(PeerRole::Control, &config.control.address)?;
+    let db = Db::open(lifecycle, Role::Watch, &config.database)?;
+    lifecycle.open_probes(config.admin.listen).await?;
+
+    let watch = Watch {
+        access: Access::start(lifecycle, control),
+        topics: Topics::new(&db, &lifecycle.tasks),
+        lister: Lister::new(&db, config.database.pool_size),
+        db: db.clone(),
+        bookmark_interval: config.bookmarks.interval.get(),
+    };
+    grpc::serve(lifecycle, config.grpc.listen, &credentials, Routes::new(WatchServer(Arc::new(watch))), RULES).await?;
+    lifecycle.admit_when(Gate::new(&db));
+    Ok(())
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    outrigger_runtime::exit(outrigger_watch::main(outrigger_runtime::Arguments::from_command_line()))
+}

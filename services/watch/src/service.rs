@@ -1,0 +1,118 @@
+//! `WatchService`. It is served by hand, since the generated server would encode each event again for each watcher.
+
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures::{StreamExt, future::BoxFuture};
+use outrigger_access::{Access, Grant};
+use outrigger_db::{Db, feed::Cursor, resources::Filter};
+use outrigger_identity::PeerRole;
+use outrigger_model::{Kind, names::quoted};
+use outrigger_proto::{
+    Reason,
+    v1::{WatchRequest, watch_service_server::SERVICE_NAME},
+};
+use outrigger_runtime::grpc::{self, Replies, unauthenticated};
+use tonic::{Request, Response, Status, body::Body, server::NamedService};
+use tonic_prost::ProstCodec;
+
+use crate::{
+    event::Encoded,
+    initial::Lister,
+    topic::Topics,
+    watcher::{Start, Watcher},
+};
+
+pub struct Watch {
+    pub db: Db,
+    pub access: Access,
+    pub topics: Topics,
+    pub lister: Lister,
+    pub bookmark_interval: Duration,
+}
+
+fn forbidden(message: String) -> Status {
+    Reason::Forbidden.status(message)
+}
+
+impl Watch {
+    /// What a caller may watch of what it asks for, and the token that it may do so by.
+    async fn authorize(&self, request: &Request<WatchRequest>) -> Result<(Filter, Option<Arc<Grant>>), Status> {
+        let wire = request.get_ref().filter.clone().unwrap_or_default();
+        if grpc::caller(request)?.peer.is_some_and(|peer| peer.role == PeerRole::NodeEdge) {
+            let filter = Filter::parse(&wire.project.clone(), wire)?;
+            if !matches!(filter.kind, Kind::Provider | Kind::Machine) {
+                return Err(forbidden("the edge may watch only Providers and Machines".into()));
+            }
+            return Ok((filter, None));
+        }
+        let grant = self.access.check(grpc::bearer(request)?).await?;
+        if !["", &grant.project].contains(&&*wire.project) {
+            return Err(forbidden(format!(
+                "this token belongs to project {}, not {}",
+                grant.project,
+                quoted(&wire.project)
+            )));
+        }
+        let mut filter = Filter::parse(&grant.project, wire)?;
+        if !grant.cluster.is_empty() {
+            if !["", &grant.cluster].contains(&&*filter.cluster) {
+                return Err(forbidden(format!("this token may watch only cluster {}", grant.cluster)));
+            }
+            filter.cluster.clone_from(&grant.cluster);
+        }
+        Ok((filter, Some(grant)))
+    }
+
+    async fn watch(self: Arc<Self>, request: Request<WatchRequest>) -> Result<Response<Replies<Encoded>>, Status> {
+        let (filter, grant) = self.authorize(&request).await?;
+        let topic = self.topics.get(&filter.project, filter.kind).await?;
+        let watcher = Watcher { db: self.db.clone(), topic, filter, bookmark_interval: self.bookmark_interval };
+        let start = match request.get_ref().since.as_str() {
+            "" => self.lister.list(&watcher.filter).await.map(|(list, at)| Start::List(list, at))?,
+            since => Start::Resume(watcher.read_stored(Cursor::decode(since)?).await?),
+        };
+        let events = watcher.stream(start);
+        let Some(grant) = grant else { return Ok(Response::new(Box::pin(events))) };
+        Ok(Response::new(Box::pin(async_stream::stream! {
+            let mut events = pin!(events.take_until(self.access.ended(&grant)));
+            while let Some(message) = events.next().await {
+                yield message;
+            }
+            yield Err(unauthenticated());
+        })))
+    }
+}
+
+#[derive(Clone)]
+pub struct WatchServer(pub Arc<Watch>);
+
+impl NamedService for WatchServer {
+    const NAME: &str = SERVICE_NAME;
+}
+
+impl tower::Service<http::Request<Body>> for WatchServer {
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// The guard lets only the one method through.
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let watch = self.0.clone();
+        let method = tower::service_fn(move |request| watch.clone().watch(request));
+        Box::pin(async move {
+            Ok(tonic::server::Grpc::new(ProstCodec::<Encoded, WatchRequest>::default())
+                .server_streaming(method, request)
+                .await)
+        })
+    }
+}

@@ -1,0 +1,174 @@
+//! One worker's stream, from its hello to its close.
+
+use std::time::Duration;
+
+use outrigger_db::{
+    Hint,
+    reports::Reports,
+    sessions::{SessionChange, Step},
+};
+use outrigger_proto::{
+    Reason,
+    v1::{
+        Hello, IngressMessage, Offer, RenewNow, Report, Signed, Welcome, WorkerMessage,
+        ingress_message::Message as Reply, worker_message::Message,
+    },
+};
+use outrigger_runtime::grpc::unauthenticated;
+use tokio::sync::mpsc;
+use tonic::{Status, Streaming};
+
+use crate::{MAX_REPLY_BYTES, Shared, auth::AuthenticatedWorker, registry::MAX_CREDIT};
+
+const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_HANDLERS: usize = 256;
+const MAX_HELD: usize = 4 * MAX_CREDIT as usize;
+/// How many reports are read ahead, and so go into one call.
+const REPORTS_AHEAD: usize = 8;
+const OFFER_PART_BYTES: usize = MAX_REPLY_BYTES - 1024;
+
+type Outbox = mpsc::Sender<Result<IngressMessage, Status>>;
+
+fn violation(what: &str) -> Status {
+    Reason::Invalid.status(what)
+}
+
+fn gone() -> Status {
+    Status::cancelled("the worker closed its stream")
+}
+
+async fn send(outbox: &Outbox, reply: Reply) -> Result<(), Status> {
+    outbox.send(Ok(IngressMessage { message: Some(reply) })).await.map_err(|_| gone())
+}
+
+pub async fn serve(
+    shared: &Shared,
+    worker: AuthenticatedWorker,
+    mut inbound: Streaming<WorkerMessage>,
+    outbox: Outbox,
+) {
+    let admission = &shared.lifecycle.admission;
+    let hello = tokio::select! {
+        hello = tokio::time::timeout(HELLO_TIMEOUT, greet(shared, &mut inbound, &outbox)) => hello.unwrap_or_else(|_| Err(violation("no Hello came"))),
+        lack = admission.withdrawn() => Err(lack.status()),
+    };
+    let change = async |step| {
+        let _call = shared.calls.acquire().await;
+        shared
+            .sessions
+            .call(&worker.project, SessionChange { replica: shared.registry.replica(), machine: worker.machine, step })
+            .await
+    };
+    let open = async { change(Step::Open(hello?)).await?.ok_or_else(unauthenticated) };
+    let id = match open.await {
+        Ok(id) => id,
+        Err(status) => return drop(outbox.try_send(Err(status))),
+    };
+    tracing::info!(machine = worker.name, project = worker.project, "a worker connected");
+
+    let batches = shared.registry.insert(id);
+    let (reports, waiting) = mpsc::channel(REPORTS_AHEAD);
+    let session = Session { shared, worker: &worker, id, outbox: &outbox };
+    let end = tokio::select! {
+        Err(status) = session.read(inbound, reports) => status,
+        Err(status) = session.record(waiting) => status,
+        Err(status) = session.offer(batches) => status,
+        status = shared.auth.follow_peppers(&worker) => status,
+        lack = admission.withdrawn() => lack.status(),
+    };
+    shared.registry.remove(id);
+    tracing::info!(machine = worker.name, project = worker.project, reason = end.message(), "a worker disconnected");
+    let _ = outbox.try_send(Err(end));
+    drop(outbox);
+    if let Err(error) = change(Step::Close(id)).await {
+        tracing::debug!(%error, "a session could not be closed");
+    }
+}
+
+async fn greet(shared: &Shared, inbound: &mut Streaming<WorkerMessage>, outbox: &Outbox) -> Result<Hello, Status> {
+    send(outbox, Reply::Welcome(Welcome { message_limit: shared.message_limit as u32 })).await?;
+    let mut next = async || match inbound.message().await?.and_then(|message| message.message) {
+        Some(Message::Hello(hello)) => Ok(hello),
+        _ => Err(violation("a session starts with Hello")),
+    };
+    let mut hello = next().await?;
+    loop {
+        if u64::from(hello.slots) > MAX_CREDIT || hello.handlers.len() > MAX_HANDLERS || hello.held.len() > MAX_HELD {
+            return Err(violation(&format!(
+                "a worker has at most {MAX_CREDIT} slots, {MAX_HANDLERS} handlers and {MAX_HELD} held attempts"
+            )));
+        }
+        if hello.handlers.iter().any(|name| name.len() > 317) {
+            return Err(violation("a handler's name is too long"));
+        }
+        if !hello.more {
+            return Ok(hello);
+        }
+        let more = next().await?;
+        hello.handlers.extend(more.handlers);
+        hello.held.extend(more.held);
+        hello.more = more.more;
+    }
+}
+
+/// Each of its three loops runs until the session fails.
+struct Session<'a> {
+    shared: &'a Shared,
+    worker: &'a AuthenticatedWorker,
+    id: i64,
+    outbox: &'a Outbox,
+}
+
+impl Session<'_> {
+    async fn read(&self, mut inbound: Streaming<WorkerMessage>, reports: mpsc::Sender<Report>) -> Result<(), Status> {
+        loop {
+            match inbound.message().await?.ok_or_else(gone)?.message {
+                Some(Message::Demand(demand)) if demand.challenge.len() > 64 => {
+                    return Err(violation("a challenge has 16 bytes"));
+                }
+                Some(Message::Demand(demand)) => self.shared.registry.demand(self.id, &demand),
+                Some(Message::Report(report)) => reports.send(report).await.map_err(|_| gone())?,
+                Some(Message::Hello(_)) => return Err(violation("a session has one Hello")),
+                // From a newer worker.
+                None => {}
+            }
+        }
+    }
+
+    /// One call at a time, and none after a failure: an end must never be recorded without the output before it.
+    async fn record(&self, mut waiting: mpsc::Receiver<Report>) -> Result<(), Status> {
+        loop {
+            let mut reports = Vec::new();
+            if waiting.recv_many(&mut reports, REPORTS_AHEAD).await == 0 {
+                return Err(gone());
+            }
+            let receipts = {
+                let _call = self.shared.calls.acquire().await;
+                self.shared.reports.call(&self.worker.project, Reports { session: self.id, reports }).await?
+            };
+            for receipt in receipts {
+                send(self.outbox, Reply::Receipt(receipt)).await?;
+            }
+        }
+    }
+
+    async fn offer(&self, mut batches: mpsc::Receiver<Signed>) -> Result<(), Status> {
+        let mut stops = self.shared.db.hints().subscribe(Hint::Stop(self.id));
+        loop {
+            let batch = tokio::select! {
+                batch = batches.recv() => batch,
+                () = stops.next() => {
+                    send(self.outbox, Reply::RenewNow(RenewNow {})).await?;
+                    continue;
+                }
+            };
+            let Signed { mut payload, signature } = batch
+                .ok_or_else(|| Reason::Superseded.status("the session was replaced, or the machine was revoked"))?;
+            while payload.len() > OFFER_PART_BYTES {
+                send(self.outbox, Reply::Offer(Offer { part: payload.split_to(OFFER_PART_BYTES), ..Offer::default() }))
+                    .await?;
+            }
+            send(self.outbox, Reply::Offer(Offer { part: payload, signature })).await?;
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Tokens, join tokens and the membership of machines.
+
+use std::time::Duration;
+
+use outrigger_proto::{
+    time::millis,
+    v1::{self, access_service_client::AccessServiceClient, machine_service_client::MachineServiceClient},
+};
+use tonic::transport::Channel;
+
+use crate::{Client, Endpoints, JoinToken, Result, Role, Token, answer};
+
+/// A token to create.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NewToken {
+    /// What it may do.
+    pub role: Role,
+    /// For people, and for the audit log.
+    pub name: String,
+    /// If not empty, the only cluster that it sees and changes.
+    pub cluster: String,
+    /// It never expires by default.
+    pub ttl: Option<Duration>,
+}
+
+impl NewToken {
+    /// One with no name, no cluster and no expiry.
+    pub fn new(role: Role) -> Self {
+        Self { role, name: String::new(), cluster: String::new(), ttl: None }
+    }
+}
+
+/// A join token to create.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NewJoinToken {
+    /// The cluster that its machines are in.
+    pub cluster: String,
+    /// An hour by default.
+    pub ttl: Option<Duration>,
+    /// How many machines may join with it.
+    pub uses: u32,
+}
+
+impl NewJoinToken {
+    /// One for one machine.
+    pub fn new(cluster: impl Into<String>) -> Self {
+        Self { cluster: cluster.into(), ttl: None, uses: 1 }
+    }
+}
+
+/// On the wire 0 is the default, which a very short time must not become.
+fn ttl_ms(ttl: Option<Duration>) -> u64 {
+    ttl.map_or(0, |ttl| millis(ttl).max(1))
+}
+
+impl Client {
+    fn access(&self) -> AccessServiceClient<Channel> {
+        AccessServiceClient::new(self.control())
+    }
+
+    /// The client's own token, and where the services are.
+    pub async fn who_am_i(&self) -> Result<(Token, Endpoints)> {
+        let response = answer(self.access().who_am_i(self.request(v1::WhoAmIRequest {}))).await?;
+        Ok((response.token.unwrap_or_default(), response.endpoints.unwrap_or_default()))
+    }
+
+    /// A short-lived token with the role viewer or caller, and how long it lasts.
+    pub async fn exchange_token(&self, role: Role) -> Result<(String, Duration)> {
+        let response =
+            answer(self.access().exchange_token(self.request(v1::ExchangeTokenRequest { role: role.to_string() })))
+                .await?;
+        Ok((response.secret, Duration::from_millis(response.ttl_ms)))
+    }
+
+    /// Gives the token and its secret, which is never shown again.
+    pub async fn create_token(&self, new: NewToken) -> Result<(Token, String)> {
+        let request = v1::CreateTokenRequest {
+            project: self.project.clone(),
+            role: new.role.to_string(),
+            name: new.name,
+            cluster: new.cluster,
+            ttl_ms: ttl_ms(new.ttl),
+        };
+        let response = answer(self.access().create_token(self.request(request))).await?;
+        Ok((response.token.unwrap_or_default(), response.secret))
+    }
+
+    /// The project's tokens, without the lesser ones.
+    pub async fn tokens(&self) -> Result<Vec<Token>> {
+        Ok(answer(self.access().list_tokens(self.request(v1::ListTokensRequest { project: self.project.clone() })))
+            .await?
+            .tokens)
+    }
+
+    /// Revokes a token, and the lesser ones that it was traded for.
+    pub async fn revoke_token(&self, id: &str) -> Result<()> {
+        answer(
+            self.access().revoke_token(
+                self.request(v1::RevokeTokenRequest { project: self.project.clone(), id: id.to_owned() }),
+            ),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Gives the join token and the string that a machine joins with, which is never shown again.
+    pub async fn create_join_token(&self, new: NewJoinToken) -> Result<(JoinToken, String)> {
+        let request = v1::CreateJoinTokenRequest {
+            project: self.project.clone(),
+            cluster: new.cluster,
+            ttl_ms: ttl_ms(new.ttl),
+            uses: new.uses,
+        };
+        let response = answer(self.access().create_join_token(self.request(request))).await?;
+        Ok((response.join_token.unwrap_or_default(), response.secret))
+    }
+
+    /// The join tokens that can still be used.
+    pub async fn join_tokens(&self) -> Result<Vec<JoinToken>> {
+        Ok(answer(
+            self.access().list_join_tokens(self.request(v1::ListJoinTokensRequest { project: self.project.clone() })),
+        )
+        .await?
+        .join_tokens)
+    }
+
+    /// Machines that have joined with it stay.
+    pub async fn revoke_join_token(&self, id: &str) -> Result<()> {
+        let request = v1::RevokeJoinTokenRequest { project: self.project.clone(), id: id.to_owned() };
+        answer(self.access().revoke_join_token(self.request(request))).await.map(drop)
+    }
+
+    /// Ends a machine's streams, and refuses it from now on.
+    pub async fn revoke_machine(&self, machine: &str) -> Result<()> {
+        let request = v1::RevokeRequest { project: self.project.clone(), machine: machine.to_owned() };
+        answer(MachineServiceClient::new(self.control()).revoke(self.request(request))).await.map(drop)
+    }
+}

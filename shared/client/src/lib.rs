@@ -1,0 +1,123 @@
+//! A client for Outrigger.
+//!
+//! ```no_run
+//! use futures::TryStreamExt;
+//! use outrigger_client::{Client, LogEvent, NewRun, kinds::RunSpec};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = Client::from_env()?;
+//! let run = client.submit(NewRun::new(&RunSpec::command(["uname", "-a"]))).await?;
+//! let mut logs = client.logs(&run.name, true);
+//! while let Some(event) = logs.try_next().await? {
+//!     match event {
+//!         LogEvent::Stdout(data) => print!("{}", String::from_utf8_lossy(&data)),
+//!         LogEvent::Ended(run) => println!("{}", run.phase()),
+//!         _ => {}
+//!     }
+//! }
+//! # Ok(())
+//! # }
+//! ```
+#![warn(missing_docs)]
+
+mod access;
+mod config;
+mod error;
+mod resources;
+mod runs;
+mod status;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+pub use access::{NewJoinToken, NewToken};
+pub use config::Config;
+pub use error::{Error, Result};
+use outrigger_identity::{PeerRole, tls};
+pub use outrigger_model::{Kind, Labels, Metadata, Resource, Role, kinds};
+pub use outrigger_proto::{
+    Reason,
+    v1::{Endpoints, JoinToken, ServiceStatus, Submitted, Token, service_status::State as ServiceState},
+};
+pub use resources::{Applied, Filter, Outcome, Page, Reference};
+pub use runs::{LogEvent, NewRun};
+use tonic::{
+    Request, Response, Status,
+    metadata::{Ascii, MetadataValue},
+    transport::Channel,
+};
+pub use watch::{Event, EventType};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(70);
+
+/// A handle on one Outrigger, as one token. It connects on first use, and its clones share the connections.
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    project: String,
+}
+
+struct Shared {
+    config: Config,
+    authorization: MetadataValue<Ascii>,
+    control: Channel,
+    watch: Channel,
+    /// The lesser token for watch, and when to trade for a new one.
+    viewer: tokio::sync::Mutex<Option<(MetadataValue<Ascii>, tokio::time::Instant)>>,
+}
+
+fn bearer(token: &str) -> Result<MetadataValue<Ascii>> {
+    let mut value: MetadataValue<Ascii> =
+        format!("Bearer {token}").parse().map_err(|_| Error::config("the token holds characters that no token has"))?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+fn dial(config: &Config, role: PeerRole, address: &str) -> Result<Channel> {
+    let tls = Arc::new(tls::client(&config.ca, role, None).map_err(Error::config)?);
+    outrigger_dial::channel(address, move || tls.clone()).map_err(Error::config)
+}
+
+impl Client {
+    /// Must be called inside a tokio runtime.
+    pub fn new(config: Config) -> Result<Self> {
+        let control = dial(&config, PeerRole::Control, &config.endpoints.control)?;
+        let watch = dial(&config, PeerRole::Watch, &config.endpoints.watch)?;
+        let shared =
+            Shared { authorization: bearer(config.token())?, config, control, watch, viewer: Default::default() };
+        Ok(Self { shared: Arc::new(shared), project: String::new() })
+    }
+
+    /// With the config that [`Config::load`] finds.
+    pub fn from_env() -> Result<Self> {
+        Self::new(Config::load()?)
+    }
+
+    /// Acts in this project, rather than in the token's own.
+    pub fn in_project(self, project: impl Into<String>) -> Self {
+        Self { project: project.into(), ..self }
+    }
+
+    /// What it was made from.
+    pub fn config(&self) -> &Config {
+        &self.shared.config
+    }
+
+    fn control(&self) -> Channel {
+        self.shared.control.clone()
+    }
+
+    fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        request.metadata_mut().insert("authorization", self.shared.authorization.clone());
+        request
+    }
+}
+
+/// Waits for a call's answer, but not for ever.
+async fn answer<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    let answer = tokio::time::timeout(CALL_TIMEOUT, call)
+        .await
+        .map_err(|_| Error::unreachable("the server did not answer in time"))?;
+    Ok(answer?.into_inner())
+}

@@ -1,0 +1,170 @@
+//! Applying, reading and deleting resources.
+
+use outrigger_proto::v1::{
+    self, ApplyRequest, DeleteRequest, GetRequest, ListRequest, applied, resource_service_client::ResourceServiceClient,
+};
+use tonic::transport::Channel;
+
+use crate::{Client, Kind, Resource, Result, answer};
+
+/// Chooses resources of one kind.
+#[derive(Clone, Debug)]
+pub struct Filter(pub(crate) v1::Filter);
+
+impl Filter {
+    /// All of a kind, in all clusters.
+    pub fn new(kind: Kind) -> Self {
+        Self(v1::Filter { kind: kind.to_string(), ..v1::Filter::default() })
+    }
+
+    /// Only those of a cluster. Empty is all.
+    pub fn cluster(self, cluster: impl Into<String>) -> Self {
+        Self(v1::Filter { cluster: cluster.into(), ..self.0 })
+    }
+
+    /// Only those of a namespace. Empty is all.
+    pub fn namespace(self, namespace: impl Into<String>) -> Self {
+        Self(v1::Filter { namespace: namespace.into(), ..self.0 })
+    }
+
+    /// Only those whose labels match, as in `team=web,tier in (a,b)`.
+    pub fn selector(self, selector: impl Into<String>) -> Self {
+        Self(v1::Filter { label_selector: selector.into(), ..self.0 })
+    }
+
+    /// The one of these that has a name. The selector is dropped.
+    pub fn named(self, name: impl Into<String>) -> Reference {
+        Reference { filter: self.selector(""), name: name.into() }
+    }
+}
+
+/// Names one resource.
+#[derive(Clone, Debug)]
+pub struct Reference {
+    pub(crate) filter: Filter,
+    pub(crate) name: String,
+}
+
+impl Reference {
+    /// In whichever cluster it is. To name the cluster too, use [`Filter::named`].
+    pub fn new(kind: Kind, name: impl Into<String>) -> Self {
+        Filter::new(kind).named(name)
+    }
+}
+
+/// One page of a list.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Page {
+    /// Runs come newest first; other kinds by cluster, namespace and name.
+    pub items: Vec<Resource>,
+    /// What to ask for the next page with, if there is one.
+    pub next: Option<String>,
+    /// A watch from here misses no change that came after the first page.
+    pub cursor: String,
+}
+
+/// What `apply` did with one resource.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Applied {
+    /// Whether it was new, different or the same.
+    pub outcome: Outcome,
+    /// The revision that it has now.
+    pub revision: i64,
+}
+
+/// See [`Applied`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Outcome {
+    Created,
+    Updated,
+    Unchanged,
+}
+
+impl Client {
+    fn resources(&self) -> ResourceServiceClient<Channel> {
+        ResourceServiceClient::new(self.control())
+    }
+
+    pub(crate) fn filter(&self, filter: &Filter) -> Option<v1::Filter> {
+        Some(v1::Filter { project: self.project.clone(), ..filter.0.clone() })
+    }
+
+    fn reference(&self, reference: &Reference) -> Option<v1::Reference> {
+        let v1::Filter { project, kind, cluster, namespace, .. } = self.filter(&reference.filter)?;
+        Some(v1::Reference { project, kind, name: reference.name.clone(), cluster, namespace })
+    }
+
+    /// Creates or updates resources: all of them, or none.
+    pub async fn apply(&self, resources: &[Resource]) -> Result<Vec<Applied>> {
+        self.write(resources, false).await
+    }
+
+    /// What [`Client::apply`] would do.
+    pub async fn dry_run(&self, resources: &[Resource]) -> Result<Vec<Applied>> {
+        self.write(resources, true).await
+    }
+
+    async fn write(&self, resources: &[Resource], dry_run: bool) -> Result<Vec<Applied>> {
+        let request = ApplyRequest {
+            project: self.project.clone(),
+            resources: resources.iter().map(Into::into).collect(),
+            dry_run,
+        };
+        let results = answer(self.resources().apply(self.request(request))).await?.results;
+        let applied = results.iter().map(|result| Applied {
+            outcome: match result.outcome() {
+                applied::Outcome::Created => Outcome::Created,
+                applied::Outcome::Unchanged => Outcome::Unchanged,
+                _ => Outcome::Updated,
+            },
+            revision: result.revision,
+        });
+        Ok(applied.collect())
+    }
+
+    /// One resource. A name that matches in several clusters is an error.
+    pub async fn get(&self, reference: &Reference) -> Result<Resource> {
+        let response =
+            answer(self.resources().get(self.request(GetRequest { reference: self.reference(reference) }))).await?;
+        Ok(response.resource.unwrap_or_default().try_into()?)
+    }
+
+    /// Up to `size` resources, after the page whose `next` is `after`.
+    pub async fn page(&self, filter: &Filter, size: u32, after: Option<&str>) -> Result<Page> {
+        let request = ListRequest {
+            filter: self.filter(filter),
+            page_size: size,
+            page_token: after.unwrap_or_default().to_owned(),
+        };
+        let response = answer(self.resources().list(self.request(request))).await?;
+        let items = response.resources.into_iter().map(Resource::try_from).collect::<Result<_, _>>()?;
+        Ok(Page {
+            items,
+            next: Some(response.next_page_token).filter(|next| !next.is_empty()),
+            cursor: response.cursor,
+        })
+    }
+
+    /// Every page, as one.
+    pub async fn list(&self, filter: &Filter) -> Result<Page> {
+        let mut all = self.page(filter, 1000, None).await?;
+        while let Some(after) = all.next {
+            let page = self.page(filter, 1000, Some(&after)).await?;
+            all.items.extend(page.items);
+            all.next = page.next;
+        }
+        Ok(all)
+    }
+
+    /// Deletes a resource, and gives it as it was last.
+    pub async fn delete(&self, reference: &Reference) -> Result<Resource> {
+        let response =
+            answer(self.resources().delete(self.request(DeleteRequest { reference: self.reference(reference) })))
+                .await?;
+        Ok(response.resource.unwrap_or_default().try_into()?)
+    }
+}

@@ -1,0 +1,170 @@
+//! Following changes.
+
+use std::time::Duration;
+
+use async_stream::try_stream;
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use outrigger_dial::Backoff;
+use outrigger_proto::v1::{self, WatchRequest, WatchResponse, event::Type, watch_service_client::WatchServiceClient};
+use serde::Serialize;
+use tokio::time::Instant;
+use tonic::{Request, Streaming};
+
+use crate::{Client, Error, Filter, Reason, Reference, Resource, Result, Role, answer, bearer};
+
+/// One event of a watch. As JSON it is what `outrigger watch -o json` prints.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Event {
+    /// What happened.
+    pub r#type: EventType,
+    /// Where to resume after it. Initial events have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cursor: Option<String>,
+    /// The project's revision.
+    pub revision: i64,
+    /// The object's cluster, which may be empty. A bookmark has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
+    /// Whether it is from the initial list.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub initial: bool,
+    /// Whether it is the bookmark that ends the initial list.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub initial_events_end: bool,
+    /// A bookmark has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub object: Option<Resource>,
+}
+
+/// See [`Event`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+#[non_exhaustive]
+pub enum EventType {
+    /// It was created, or began to match the filter.
+    Added,
+    /// It changed.
+    Modified,
+    /// It was deleted, or no longer matches the filter.
+    Deleted,
+    /// Every matching change up to the cursor has been given.
+    Bookmark,
+}
+
+fn event(wire: v1::Event) -> Result<Event> {
+    let r#type = match wire.r#type() {
+        Type::Added => EventType::Added,
+        Type::Modified => EventType::Modified,
+        Type::Deleted => EventType::Deleted,
+        Type::Bookmark | Type::Unspecified => EventType::Bookmark,
+    };
+    Ok(Event {
+        r#type,
+        cursor: Some(wire.cursor).filter(|cursor| !cursor.is_empty()),
+        revision: wire.revision,
+        cluster: wire.object.is_some().then_some(wire.cluster),
+        initial: wire.initial,
+        initial_events_end: wire.initial_events_end,
+        object: wire.object.map(Resource::try_from).transpose()?,
+    })
+}
+
+impl Client {
+    /// Watch is shown only a viewer's token. `renew` drops the one that was last traded for.
+    async fn open_watch(&self, request: WatchRequest, renew: bool) -> Result<Streaming<WatchResponse>> {
+        let mut request = Request::new(request);
+        let mut viewer = self.shared.viewer.lock().await;
+        let token = match viewer.take().filter(|(_, until)| !renew && Instant::now() < *until) {
+            Some(token) => token,
+            None => match self.exchange_token(Role::Viewer).await {
+                Ok((secret, ttl)) => (bearer(&secret)?, Instant::now() + ttl / 2),
+                // A lesser token cannot be traded, and is a viewer's already if it can watch at all.
+                Err(error) if error.reason() == Some(Reason::Refused) => {
+                    (self.shared.authorization.clone(), Instant::now())
+                }
+                Err(error) => return Err(error),
+            },
+        };
+        request.metadata_mut().insert("authorization", viewer.insert(token).0.clone());
+        drop(viewer);
+        answer(WatchServiceClient::new(self.shared.watch.clone()).watch(request)).await
+    }
+
+    /// The current resources, a bookmark, and then every change; with `since`, only the changes after that cursor.
+    ///
+    /// Once it has begun, it resumes by itself after a break, and gives nothing twice. It ends with an error
+    /// if its cursor has expired or its token is revoked.
+    pub fn watch(&self, filter: &Filter, since: Option<&str>) -> BoxStream<'static, Result<Event>> {
+        let client = self.clone();
+        let mut request = WatchRequest { filter: self.filter(filter), since: since.unwrap_or_default().to_owned() };
+        let events = try_stream! {
+            let (mut backoff, mut begun, mut renew) = (Backoff::up_to(Duration::from_secs(2)), false, false);
+            loop {
+                let error = match client.open_watch(request.clone(), renew).await {
+                    Err(error) => error,
+                    Ok(mut responses) => {
+                        (begun, renew) = (true, false);
+                        // A list cannot be resumed, so none of it is given until it is whole.
+                        let mut pending = Vec::new();
+                        loop {
+                            match responses.message().await {
+                                Ok(Some(response)) => pending.extend(response.events),
+                                Ok(None) => break Error::unreachable("the stream ended"),
+                                Err(status) => break status.into(),
+                            }
+                            if let Some(last) = pending.last().filter(|last| !last.cursor.is_empty()) {
+                                request.since.clone_from(&last.cursor);
+                                for wire in std::mem::take(&mut pending) {
+                                    yield event(wire)?;
+                                }
+                            }
+                        }
+                    }
+                };
+                if error.reason() == Some(Reason::Unauthenticated) && !renew {
+                    renew = true;
+                } else if begun && error.is_transient() {
+                    backoff.wait().await;
+                } else {
+                    Err(error)?;
+                }
+            }
+        };
+        events.boxed()
+    }
+
+    /// Waits until `wanted` accepts a resource, or its absence, and gives what it accepted.
+    pub async fn wait(
+        &self,
+        reference: &Reference,
+        mut wanted: impl FnMut(Option<&Resource>) -> bool,
+    ) -> Result<Option<Resource>> {
+        let cursor = self.page(&reference.filter, 1, None).await?.cursor;
+        let mut current = match self.get(reference).await {
+            Err(error) if error.reason() == Some(Reason::NotFound) => None,
+            found => Some(found?),
+        };
+        // Of a name that is in one place now, only that place counts.
+        let place = current.as_ref().map(|found| (found.metadata.cluster.clone(), found.metadata.namespace.clone()));
+        let seen = current.as_ref().map_or(0, |found| found.metadata.revision);
+        let mut events = self.watch(&reference.filter, Some(&cursor));
+        while !wanted(current.as_ref()) {
+            current = loop {
+                let event = events.try_next().await?.ok_or_else(|| Error::unreachable("the watch ended"))?;
+                let Some(object) =
+                    event.object.filter(|object| object.metadata.name == reference.name && event.revision > seen)
+                else {
+                    continue;
+                };
+                if place.as_ref().is_none_or(|(cluster, namespace)| {
+                    (cluster, namespace) == (&object.metadata.cluster, &object.metadata.namespace)
+                }) {
+                    break Some(object).filter(|_| event.r#type != EventType::Deleted);
+                }
+            };
+        }
+        Ok(current)
+    }
+}

@@ -1,0 +1,99 @@
+//! Outbound connections: gRPC channels over our own TLS, and how soon to try again. This crate is not public.
+
+mod retry;
+
+use std::{error::Error, io, sync::Arc, time::Duration};
+
+use http::{Uri, uri::Authority};
+use hyper_util::rt::TokioIo;
+pub use retry::Backoff;
+use rustls::{ClientConfig, pki_types::ServerName};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tonic::{
+    Code, Status,
+    transport::{Channel, Endpoint},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A link that has gone silent is noticed within the sum of these two.
+pub const PING_INTERVAL: Duration = Duration::from_secs(15);
+pub const PING_TIMEOUT: Duration = Duration::from_secs(15);
+/// HTTP/2's own flow control is kept wide, since the protocols above it bound what is in flight.
+pub const WINDOW: u32 = 16 * 1024 * 1024;
+pub const FRAME: u32 = 64 * 1024;
+
+/// A channel to `HOST:PORT` with a connection of its own, made on first use and again after a break.
+/// `tls` is asked for each connection, so that a renewed certificate is used from then on.
+pub fn channel(address: &str, tls: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static) -> io::Result<Channel> {
+    let authority = parse_address(address)?;
+    let uri = |scheme| {
+        Uri::builder().scheme(scheme).authority(authority.clone()).path_and_query("/").build().map_err(io::Error::other)
+    };
+    // tonic must not see https as the target, or it would want to do the TLS itself.
+    let endpoint = Endpoint::from(uri("http")?)
+        .origin(uri("https")?)
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(2 * WINDOW)
+        .max_frame_size(FRAME)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .keep_alive_while_idle(true);
+    Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
+        let (authority, tls) = (authority.clone(), tls());
+        async move {
+            let (host, port) = (authority.host(), authority.port_u16().unwrap_or(443));
+            let connect = async { secure(tcp(host, port).await?, host, tls).await };
+            let connected = within_timeout(connect).await.map(TokioIo::new);
+            connected.map_err(|error| io::Error::new(error.kind(), format!("cannot connect to {authority}: {error}")))
+        }
+    })))
+}
+
+/// Checks that `address` is `HOST:PORT`.
+pub fn parse_address(address: &str) -> io::Result<Authority> {
+    let authority = address.parse::<Authority>().ok().filter(|authority| authority.port().is_some());
+    authority.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, format!("{address:?} is not HOST:PORT")))
+}
+
+/// Connects to one of Outrigger's services.
+pub async fn tcp(host: &str, port: u16) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect((bare(host), port)).await?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+pub async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
+    let name = ServerName::try_from(bare(host).to_owned()).map_err(io::Error::other)?;
+    TlsConnector::from(tls).connect(name, stream).await
+}
+
+/// Bounds the making of a connection.
+pub async fn within_timeout<T>(connect: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
+}
+
+/// A URL's host, without the brackets of an IPv6 address.
+pub fn bare(host: &str) -> &str {
+    host.trim_matches(['[', ']'])
+}
+
+/// Whether the same call may work later: the service said so, or the connection failed.
+pub fn is_transient(status: &Status) -> bool {
+    status.code() == Code::Unavailable || is_transport(status)
+}
+
+/// Whether the connection failed, so that the error is not the service's own answer.
+pub fn is_transport(status: &Status) -> bool {
+    status.source().is_some()
+}
+
+/// An error in a line that people can read.
+pub fn explain(status: &Status) -> String {
+    if is_transport(status) { root_cause(status) } else { status.message().to_owned() }
+}
+
+/// The innermost cause of an error. The layers around it only say that they are layers.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
+}

@@ -1,0 +1,73 @@
+//! What a certificate says of its holder, in a URI SAN of the form `outrigger://ROLE/UID`.
+
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use uuid::Uuid;
+use x509_parser::{extensions::GeneralName, parse_x509_certificate};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PeerRole {
+    Control,
+    WorkerIngress,
+    NodeEdge,
+    Watch,
+    Machine,
+}
+
+impl PeerRole {
+    pub const SERVICES: [Self; 4] = [Self::Control, Self::WorkerIngress, Self::NodeEdge, Self::Watch];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Control => "control",
+            Self::WorkerIngress => "worker-ingress",
+            Self::NodeEdge => "node-edge",
+            Self::Watch => "watch",
+            Self::Machine => "machine",
+        }
+    }
+}
+
+impl fmt::Display for PeerRole {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.as_str())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peer {
+    pub role: PeerRole,
+    pub uid: Uuid,
+}
+
+impl Peer {
+    /// Reads the claim of a certificate in DER. It proves nothing until TLS has verified that certificate.
+    pub fn claimed_by(certificate: &[u8]) -> Option<Self> {
+        let (_, certificate) = parse_x509_certificate(certificate).ok()?;
+        let names = &certificate.subject_alternative_name().ok()??.value.general_names;
+        let mut uris = names.iter().filter_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None });
+        let (Some(uri), None) = (uris.next(), uris.next()) else { return None };
+        let (role, uid) = uri.strip_prefix("outrigger://")?.split_once('/')?;
+        let role = PeerRole::SERVICES.into_iter().chain([PeerRole::Machine]).find(|known| known.as_str() == role)?;
+        Some(Self { role, uid: uid.parse().ok()? })
+    }
+
+    pub(crate) fn uri(&self) -> String {
+        format!("outrigger://{self}")
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}/{}", self.role, self.uid)
+    }
+}
+
+/// When a certificate in DER expires.
+pub fn expiry(certificate: &[u8]) -> Option<SystemTime> {
+    let (_, certificate) = parse_x509_certificate(certificate).ok()?;
+    Some(SystemTime::UNIX_EPOCH + Duration::from_secs(certificate.validity().not_after.timestamp().try_into().ok()?))
+}

@@ -1,0 +1,72 @@
+//! Control's signatures on what other services only carry.
+
+use bytes::Bytes;
+use outrigger_proto::v1::{Batch, NodeConfig, Signed};
+use prost::Message;
+use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+
+use crate::{Error, keyring};
+
+/// A message that travels signed. Its name is signed with it, so that one kind cannot pass for another.
+pub trait Signable: Message + Default {
+    const NAME: &str;
+}
+
+impl Signable for Batch {
+    const NAME: &str = "outrigger.v1.Batch";
+}
+
+impl Signable for NodeConfig {
+    const NAME: &str = "outrigger.v1.NodeConfig";
+}
+
+fn signed_bytes<M: Signable>(payload: &[u8]) -> Vec<u8> {
+    [M::NAME.as_bytes(), &[0], payload].concat()
+}
+
+/// A ring of Ed25519 keys. The first signs, and machines are told to trust them all.
+pub struct Signer(Vec<Ed25519KeyPair>);
+
+impl Signer {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        let keys = keyring::parse(text)?.into_iter().map(|seed| Ed25519KeyPair::from_seed_unchecked(&seed));
+        keys.collect::<Result<_, _>>().map(Self).map_err(Error::of("a signing key"))
+    }
+
+    pub fn public_keys(&self) -> Vec<Bytes> {
+        self.0.iter().map(|key| Bytes::copy_from_slice(key.public_key().as_ref())).collect()
+    }
+
+    pub fn sign<M: Signable>(&self, message: &M) -> Signed {
+        let payload = message.encode_to_vec();
+        let signature = Bytes::copy_from_slice(self.0[0].sign(&signed_bytes::<M>(&payload)).as_ref());
+        Signed { payload: payload.into(), signature }
+    }
+}
+
+/// The message, if one of these keys signed it.
+pub fn verify<M: Signable>(signed: &Signed, keys: &[impl AsRef<[u8]>]) -> Result<M, Error> {
+    let bytes = signed_bytes::<M>(&signed.payload);
+    if !keys.iter().any(|key| UnparsedPublicKey::new(&ED25519, key).verify(&bytes, &signed.signature).is_ok()) {
+        return Err(Error::new("control did not sign it"));
+    }
+    M::decode(signed.payload.clone()).map_err(Error::of("it cannot be decoded"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_holds_for_one_key_one_payload_and_one_kind() {
+        let [ours, other] = [(); 2].map(|()| Signer::parse(&crate::random_hex::<32>()).unwrap());
+        let keys = ours.public_keys();
+        let batch = Batch::default();
+        let signed = ours.sign(&batch);
+        assert_eq!(verify(&signed, &keys), Ok(batch.clone()));
+        assert!(verify::<Batch>(&other.sign(&batch), &keys).is_err());
+        assert!(verify::<NodeConfig>(&signed, &keys).is_err());
+        let payload = Batch { machine_uid: "m".into(), ..batch }.encode_to_vec().into();
+        assert!(verify::<Batch>(&Signed { payload, ..signed }, &keys).is_err());
+    }
+}

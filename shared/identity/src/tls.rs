@@ -1,0 +1,215 @@
+//! TLS 1.3 between Outrigger's processes, in which a role counts only under the CA that may issue it.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig,
+    SignatureScheme,
+    client::{
+        WebPkiServerVerifier,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
+    crypto::{self, CryptoProvider},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    server::{
+        WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    version::TLS13,
+};
+
+use crate::{Error, Peer, PeerRole, authority::KeyedCertificate};
+
+/// ring, with AES-128 first: it is the quickest where the processor has AES.
+pub fn provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        // Deprecated for lacking post-quantum key exchange. The provider that has it is a far larger C build.
+        #[allow(deprecated)]
+        let mut provider = crypto::ring::default_provider();
+        provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+        Arc::new(provider)
+    });
+    PROVIDER.clone()
+}
+
+/// The certificates of a PEM file; one at least.
+pub fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
+    found.ok().filter(|found| !found.is_empty()).ok_or_else(|| Error::new("it is not a certificate in PEM"))
+}
+
+fn private_key(pem: &str) -> Result<PrivateKeyDer<'static>, Error> {
+    PrivateKeyDer::from_pem_slice(without_bom(pem)).map_err(|_| Error::new("the key is not a private key in PEM"))
+}
+
+fn without_bom(pem: &str) -> &[u8] {
+    pem.trim_start_matches('\u{feff}').as_bytes()
+}
+
+pub fn roots(bundle: &str) -> Result<Arc<RootCertStore>, Error> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates(bundle).map_err(Error::of("a CA bundle"))? {
+        roots.add(certificate).map_err(Error::of("a CA bundle"))?;
+    }
+    Ok(Arc::new(roots))
+}
+
+fn issued_by(bundle: &str) -> Result<Arc<dyn ClientCertVerifier>, Error> {
+    WebPkiClientVerifier::builder_with_provider(roots(bundle)?, provider()).build().map_err(Error::of("a CA bundle"))
+}
+
+/// The CA of `bundle` under which this chain is good now, in PEM.
+pub fn issuer(chain: &[CertificateDer<'_>], bundle: &str) -> Result<String, Error> {
+    let verify = |bundle: &str| {
+        let verified = issued_by(bundle)?.verify_client_cert(&chain[0], &chain[1..], UnixTime::now());
+        verified.map_err(Error::of("its own CA bundle does not accept it"))
+    };
+    verify(bundle)?;
+    let mut cas = certificates(bundle)?.into_iter().map(|der| to_pem(&der));
+    cas.find(|ca| verify(ca).is_ok()).ok_or_else(|| Error::new("no one CA of its bundle accepts it"))
+}
+
+pub(crate) fn to_pem(certificate: &[u8]) -> String {
+    format!(
+        "-----BEGIN CERTIFICATE-----\n{}-----END CERTIFICATE-----\n",
+        data_encoding::BASE64_MIME.encode(certificate)
+    )
+}
+
+/// For a service's gRPC listener. A caller need not show a certificate, but one that it shows must be good.
+pub fn server(own: &KeyedCertificate, services_ca: &str, machines_ca: &str) -> Result<ServerConfig, Error> {
+    let callers = Callers { services: issued_by(services_ca)?, machines: issued_by(machines_ca)? };
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])
+        .map_err(Error::of("TLS"))?
+        .with_client_cert_verifier(Arc::new(callers))
+        .with_single_cert(certificates(&own.certificate)?, private_key(&own.key)?)
+        .map_err(Error::of("the certificate and its key"))?;
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    // A resumed session would skip the check of a certificate that has since expired.
+    config.send_tls13_tickets = 0;
+    Ok(config)
+}
+
+/// For a listener that browsers and any HTTP client call.
+pub fn web_server(own: &KeyedCertificate) -> Result<ServerConfig, Error> {
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(Error::of("TLS"))?
+        .with_no_client_auth()
+        .with_single_cert(certificates(&own.certificate)?, private_key(&own.key)?)
+        .map_err(Error::of("the certificate and its key"))?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(config)
+}
+
+/// For dialling the service of one role, and no other that shares its host.
+pub fn client(services_ca: &str, role: PeerRole, own: Option<&KeyedCertificate>) -> Result<ClientConfig, Error> {
+    let chain = WebPkiServerVerifier::builder_with_provider(roots(services_ca)?, provider())
+        .build()
+        .map_err(Error::of("a CA bundle"))?;
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[&TLS13])
+        .map_err(Error::of("TLS"))?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Server::Service { chain, role }));
+    let mut config = match own {
+        None => builder.with_no_client_auth(),
+        Some(own) => builder
+            .with_client_auth_cert(certificates(&own.certificate)?, private_key(&own.key)?)
+            .map_err(Error::of("the certificate and its key"))?,
+    };
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(config)
+}
+
+/// For fetching the CA itself, which is then checked against its hash. It trusts any server, so send it nothing.
+pub fn client_for_pinned_content() -> Result<ClientConfig, Error> {
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(Error::of("TLS"))?;
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(Server::Any)).with_no_client_auth())
+}
+
+/// The three methods that both kinds of verifier have, and that ours leave to the provider.
+macro_rules! handshake_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            cert: &CertificateDer<'_>,
+            signed: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            crypto::verify_tls12_signature(message, cert, signed, &provider().signature_verification_algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            cert: &CertificateDer<'_>,
+            signed: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            crypto::verify_tls13_signature(message, cert, signed, &provider().signature_verification_algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            provider().signature_verification_algorithms.supported_schemes()
+        }
+    };
+}
+
+/// Control holds the machines' CA, and must not be able to make a service's certificate with it.
+#[derive(Debug)]
+struct Callers {
+    services: Arc<dyn ClientCertVerifier>,
+    machines: Arc<dyn ClientCertVerifier>,
+}
+
+impl ClientCertVerifier for Callers {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        let peer = Peer::claimed_by(leaf).ok_or(CertificateError::UnknownIssuer)?;
+        let verifier = if peer.role == PeerRole::Machine { &self.machines } else { &self.services };
+        verifier.verify_client_cert(leaf, chain, now)
+    }
+
+    handshake_signatures!();
+}
+
+#[derive(Debug)]
+enum Server {
+    Service { chain: Arc<WebPkiServerVerifier>, role: PeerRole },
+    Any,
+}
+
+impl ServerCertVerifier for Server {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        rest: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let Self::Service { chain, role } = self else { return Ok(ServerCertVerified::assertion()) };
+        let verified = chain.verify_server_cert(leaf, rest, name, ocsp, now)?;
+        if Peer::claimed_by(leaf).is_none_or(|peer| peer.role != *role) {
+            return Err(rustls::Error::General(format!("the server's certificate is not that of {role}")));
+        }
+        Ok(verified)
+    }
+
+    handshake_signatures!();
+}

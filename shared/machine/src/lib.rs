@@ -1,0 +1,233 @@
+//! A machine's identity: the directory that holds it, its join, and its renewals. This crate is not public.
+
+mod ca;
+mod directory;
+
+use std::{
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+pub use ca::fetch_ca;
+use outrigger_dial::{Backoff, explain, is_transient};
+use outrigger_identity::{
+    PeerRole,
+    authority::{KeyedCertificate, certificate_request},
+    join::{self, JoinToken},
+    sealing::SealingKey,
+    signing::{self, Signable},
+    tls,
+};
+use outrigger_model::Labels;
+use outrigger_proto::v1::{
+    JoinRequest, Membership, RenewRequest, Signed, machine_service_client::MachineServiceClient,
+};
+use parking_lot::Mutex;
+use tonic::{Code, Status, transport::Channel};
+
+use crate::directory::{Directory, Record};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// The least time between two renewals that a failure asks for.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Identity(#[from] outrigger_identity::Error),
+    /// It may work later.
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Error {
+    fn of_call(status: &Status, refused: &str) -> Self {
+        match status.code() {
+            Code::Unauthenticated => Self::Refused(refused.to_owned()),
+            _ if is_transient(status) || matches!(status.code(), Code::ResourceExhausted | Code::Internal) => {
+                Self::Unreachable(explain(status))
+            }
+            _ => Self::Refused(explain(status)),
+        }
+    }
+}
+
+/// How a machine that has not joined yet is to.
+pub struct Joining {
+    pub token: String,
+    pub name: String,
+    pub labels: Labels,
+}
+
+#[derive(Clone)]
+pub struct Machine(Arc<Shared>);
+
+struct Shared {
+    directory: Directory,
+    record: Mutex<Arc<Record>>,
+    /// In place of the address that it remembers.
+    control: Option<String>,
+    refreshed: tokio::sync::Mutex<Option<Instant>>,
+}
+
+async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    tokio::time::timeout(CALL_TIMEOUT, call)
+        .await
+        .unwrap_or_else(|_| Err(Status::unavailable("control did not answer")))
+}
+
+/// Shows no certificate, since the machine's may have expired.
+fn control(address: &str, ca_bundle: &str) -> Result<MachineServiceClient<Channel>, Error> {
+    let config = Arc::new(tls::client(ca_bundle, PeerRole::Control, None)?);
+    Ok(MachineServiceClient::new(outrigger_dial::channel(address, move || config.clone())?))
+}
+
+async fn join(directory: &Directory, joining: &Joining) -> Result<Membership, Error> {
+    let token = JoinToken::decode(&joining.token)?;
+    let ca = join::pinned(&fetch_ca(&token.web).await?, &token.ca_sha256)?;
+    let request = JoinRequest {
+        secret: token.secret,
+        name: joining.name.clone(),
+        labels: joining.labels.clone(),
+        certificate_request: certificate_request(&directory.key)?.into(),
+        sealing_key: directory.sealing_key.public().into(),
+        version: VERSION.into(),
+    };
+    let refused = "the join token was refused: it may be used up, expired or revoked; make another with `outrigger join-token create`";
+    let response = in_time(control(&token.control, &ca)?.join(request))
+        .await
+        .map_err(|status| Error::of_call(&status, refused))?;
+    Ok(response.into_inner().membership.unwrap_or_default())
+}
+
+impl Machine {
+    /// Opens a machine's directory, and keeps others out of it. If the machine has not joined, it asks `joining` how,
+    /// and keeps trying while the server cannot be reached.
+    pub async fn open(
+        dir: &Path,
+        control: Option<String>,
+        joining: impl FnOnce() -> Result<Joining, Error>,
+    ) -> Result<Self, Error> {
+        let (directory, record) = match Directory::has_joined(dir)? {
+            true => {
+                let directory = Directory::open(dir)?;
+                let record = directory.record()?;
+                (directory, record)
+            }
+            false => {
+                let joining = joining()?;
+                let (directory, mut backoff) = (Directory::open(dir)?, Backoff::up_to(Duration::from_secs(10)));
+                let membership = loop {
+                    match join(&directory, &joining).await {
+                        Err(Error::Unreachable(why)) => tracing::warn!("cannot join yet, and will try again: {why}"),
+                        result => break result?,
+                    }
+                    backoff.wait().await;
+                };
+                let record = Record::from(membership);
+                directory.save(&record)?;
+                tracing::info!(name = record.name, cluster = record.cluster, project = record.project, "joined");
+                (directory, record)
+            }
+        };
+        Ok(Self(Arc::new(Shared {
+            directory,
+            record: Mutex::new(Arc::new(record)),
+            control,
+            refreshed: Default::default(),
+        })))
+    }
+
+    fn record(&self) -> Arc<Record> {
+        self.0.record.lock().clone()
+    }
+
+    pub fn uid(&self) -> String {
+        self.record().uid.clone()
+    }
+
+    pub fn name(&self) -> String {
+        self.record().name.clone()
+    }
+
+    pub fn worker_credential(&self) -> &str {
+        &self.0.directory.credential
+    }
+
+    pub fn sealing_key(&self) -> &SealingKey {
+        &self.0.directory.sealing_key
+    }
+
+    /// How often its directory has been opened.
+    pub fn starts(&self) -> u32 {
+        self.0.directory.starts
+    }
+
+    /// The message, if control signed it.
+    pub fn verify<M: Signable>(&self, signed: &Signed) -> Result<M, outrigger_identity::Error> {
+        signing::verify(signed, &self.record().signing_keys())
+    }
+
+    /// A channel, with a connection of its own, to the ingress or to the edge.
+    pub fn dial(&self, role: PeerRole) -> Result<Channel, Error> {
+        let record = self.record();
+        let own = KeyedCertificate { certificate: record.certificate.clone(), key: self.0.directory.key.clone() };
+        let config = Arc::new(tls::client(&record.ca_bundle, role, Some(&own))?);
+        let address = if role == PeerRole::NodeEdge { &record.node_edge } else { &record.worker_ingress };
+        Ok(outrigger_dial::channel(address, move || config.clone())?)
+    }
+
+    async fn renew(&self) -> Result<(), Error> {
+        let record = self.record();
+        let request = RenewRequest {
+            machine_uid: record.uid.clone(),
+            certificate_request: certificate_request(&self.0.directory.key)?.into(),
+        };
+        let mut control = control(self.0.control.as_ref().unwrap_or(&record.control), &record.ca_bundle)?;
+        let refused = "control does not know this machine, or has revoked it; to join again, use an empty --dir and a new join token";
+        let response = in_time(control.renew(request)).await.map_err(|status| Error::of_call(&status, refused))?;
+        let record = Arc::new(Record::from(response.into_inner().membership.unwrap_or_default()));
+        *self.0.record.lock() = record.clone();
+        // It works from memory too, and a full disk must not cut the machine off.
+        if let Err(error) = self.0.directory.save(&record) {
+            tracing::warn!(%error, "cannot save the renewed certificate");
+        }
+        Ok(())
+    }
+
+    /// For after a failure that a new certificate, CA, signing key or address may mend.
+    pub async fn refresh(&self) {
+        let Ok(mut last) = self.0.refreshed.try_lock() else { return };
+        if last.is_none_or(|last| last.elapsed() >= REFRESH_INTERVAL) {
+            match self.renew().await {
+                Err(Error::Refused(why)) => tracing::error!("{why}"),
+                Err(error) => tracing::debug!(%error, "cannot renew"),
+                Ok(()) => {}
+            }
+            *last = Some(Instant::now());
+        }
+    }
+
+    /// Renews the certificate whenever that is due.
+    pub async fn keep_renewed(&self) -> std::convert::Infallible {
+        let mut backoff = Backoff::up_to(Duration::from_secs(60));
+        loop {
+            // The wall clock counts a suspend. Looking each minute makes up for its jumps.
+            match self.record().renew_at().duration_since(SystemTime::now()) {
+                Ok(left) => tokio::time::sleep(left.min(Duration::from_secs(60))).await,
+                Err(_) => {
+                    if let Err(error) = self.renew().await {
+                        tracing::warn!("cannot renew the certificate yet: {error}");
+                    }
+                    backoff.wait().await;
+                }
+            }
+        }
+    }
+}

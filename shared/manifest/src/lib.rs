@@ -1,0 +1,82 @@
+//! Reads manifests, in YAML or JSON, so that each fault names its file, line and field. This crate is not public.
+
+mod shape;
+mod tree;
+
+use std::sync::LazyLock;
+
+use outrigger_model::{API_VERSION, Invalid, Kind, Resource};
+use serde_json::{Value, json};
+
+use crate::tree::Node;
+
+/// The most that one file may hold.
+pub const MAX_FILE_BYTES: usize = 16 * 1024 * 1024;
+
+/// A fault in a manifest.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{file}:{line}: {message}")]
+pub struct Error {
+    pub file: String,
+    pub line: u64,
+    pub message: String,
+}
+
+/// One checked resource, which remembers where it was written.
+#[derive(Debug)]
+pub struct Document {
+    pub kind: Kind,
+    pub resource: Resource,
+    file: String,
+    tree: Node,
+}
+
+impl Document {
+    /// Places a fault that was found later, by the server for one, at its line.
+    pub fn error(&self, invalid: &Invalid) -> Error {
+        locate(&self.file, &self.tree, invalid)
+    }
+}
+
+fn locate(file: &str, tree: &Node, invalid: &Invalid) -> Error {
+    let message = if invalid.field.is_empty() { invalid.message.clone() } else { invalid.to_string() };
+    Error { file: file.to_owned(), line: tree.line_of(&invalid.field), message }
+}
+
+/// Reads every document of a file. If any is wrong, returns the first fault of each one that is.
+pub fn read(file: &str, text: &str) -> Result<Vec<Document>, Vec<Error>> {
+    let trees = tree::parse(text).map_err(|(line, message)| vec![Error { file: file.to_owned(), line, message }])?;
+    let (mut documents, mut errors) = (Vec::new(), Vec::new());
+    for tree in trees.into_iter().flat_map(Node::into_documents) {
+        match resource(&tree) {
+            Ok((kind, resource)) => documents.push(Document { kind, resource, file: file.to_owned(), tree }),
+            Err(invalid) => errors.push(locate(file, &tree, &invalid)),
+        }
+    }
+    if errors.is_empty() { Ok(documents) } else { Err(errors) }
+}
+
+fn resource(tree: &Node) -> Result<(Kind, Resource), Invalid> {
+    static SCHEMAS: LazyLock<Vec<(Kind, Value)>> =
+        LazyLock::new(|| Kind::ALL.iter().map(|kind| (*kind, kind.schema().to_value())).collect());
+    static ANY_KIND: LazyLock<Value> = LazyLock::new(|| Resource::schema().to_value());
+
+    let envelope = shape::to_json(tree, &ANY_KIND, "")?;
+    let kind: Kind = envelope["kind"].as_str().unwrap_or_default().parse().map_err(Invalid::at("kind"))?;
+    let version = envelope["apiVersion"].as_str().unwrap_or_default();
+    if !version.eq_ignore_ascii_case(API_VERSION) {
+        return Err(Invalid::new("apiVersion", format!("{version:?} is not {API_VERSION}")));
+    }
+
+    let schema = SCHEMAS.iter().find(|(known, _)| *known == kind).map_or(&*ANY_KIND, |(_, schema)| schema);
+    let mut value = shape::to_json(tree, schema, "")?;
+    (value["apiVersion"], value["kind"]) = (json!(API_VERSION), json!(kind.as_str()));
+    let resource: Resource = serde_path_to_error::deserialize(value)
+        .map_err(|error| Invalid::new(error.path().to_string(), error.inner().to_string()))?;
+    resource.metadata.clone().complete(kind)?;
+    kind.canonical_spec(&if resource.spec.is_null() { String::new() } else { resource.spec.to_string() })?;
+    Ok((kind, resource))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,79 @@
+//! Turns a tree into JSON under a schema, which says what each name and scalar was meant to be.
+//!
+//! So `Command` is `command`, `Preserve` is `preserve`, and the `5` of `[sleep, 5]` is text.
+
+use outrigger_model::{Invalid, unknown_name};
+use serde_json::{Map, Value};
+
+use crate::tree::{Content, Node};
+
+pub fn to_json(node: &Node, schema: &Value, path: &str) -> Result<Value, Invalid> {
+    let schema = without_null(schema);
+    let wanted = wanted_type(schema);
+    let mismatch = |found: &str| {
+        let wanted = match wanted {
+            Some("object") => "fields, as in {name: value}",
+            Some("array") => "a list, as in [a, b]",
+            Some("string") => "text",
+            Some("boolean") => "true or false",
+            _ => "a number",
+        };
+        Err(Invalid::new(path, format!("expected {wanted}, but found {found}")))
+    };
+    match (&node.content, wanted) {
+        (Content::Map(entries), None | Some("object")) => fields(entries, schema, path),
+        (Content::List(items), None | Some("array")) => items
+            .iter()
+            .enumerate()
+            .map(|(index, item)| to_json(item, &schema["items"], &format!("{path}[{index}]")))
+            .collect(),
+        (Content::Map(_), _) => mismatch("fields"),
+        (Content::List(_), _) => mismatch("a list"),
+        (Content::Scalar { value: Value::Null, .. }, Some(_)) => mismatch("nothing"),
+        (Content::Scalar { value, spelling }, Some("string")) => {
+            let text = value.as_str().unwrap_or(spelling);
+            let mut choices = schema["enum"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            Ok(choices.find(|choice| choice.eq_ignore_ascii_case(text)).unwrap_or(text).into())
+        }
+        (Content::Scalar { .. }, Some("object" | "array")) => mismatch("a single value"),
+        (Content::Scalar { value, .. }, _) => Ok(value.clone()),
+    }
+}
+
+fn fields(entries: &[(String, Node)], schema: &Value, path: &str) -> Result<Value, Invalid> {
+    let known: Vec<&str> =
+        schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str).collect();
+    let below = |key: &str| if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
+    let mut object = Map::new();
+    for (key, node) in entries {
+        let (key, schema) = match known.iter().find(|name| name.eq_ignore_ascii_case(key)) {
+            // A field with no value counts as left out.
+            Some(_) if node.is_null() => continue,
+            Some(name) => (*name, &schema["properties"][name]),
+            None if schema["additionalProperties"] == false => {
+                return Err(Invalid::new(below(key), unknown_name("field", key, &known)));
+            }
+            None => (key.as_str(), &schema["additionalProperties"]),
+        };
+        if object.insert(key.to_owned(), to_json(node, schema, &below(key))?).is_some() {
+            return Err(Invalid::new(below(key), "is given twice"));
+        }
+    }
+    let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    match required.find(|name| !object.contains_key(*name)) {
+        Some(name) => Err(Invalid::new(below(name), "is required")),
+        None => Ok(object.into()),
+    }
+}
+
+/// An optional field's schema is "this, or null".
+fn without_null(schema: &Value) -> &Value {
+    match schema["anyOf"].as_array().map(Vec::as_slice) {
+        Some([this, other]) if other["type"] == "null" => this,
+        _ => schema,
+    }
+}
+
+fn wanted_type(schema: &Value) -> Option<&str> {
+    schema["type"].as_str().or_else(|| schema["type"][0].as_str())
+}

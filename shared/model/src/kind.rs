@@ -1,0 +1,196 @@
+//! The table of kinds, and what can be done with a spec without knowing its type.
+
+use std::{fmt, str::FromStr};
+
+use schemars::{JsonSchema, Schema, generate::SchemaSettings};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{Invalid, Resource, kinds::*, names, unknown_name};
+
+/// The `spec` of a kind.
+pub trait Spec: Serialize + DeserializeOwned + JsonSchema {
+    /// The most that its JSON may take.
+    const MAX_BYTES: usize = 256 * 1024;
+
+    /// Checks what the type alone cannot.
+    fn check(&self) -> Result<(), Invalid> {
+        Ok(())
+    }
+}
+
+macro_rules! kinds {
+    ($($kind:ident($spec:ty), $plural:literal;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum Kind { $($kind,)* }
+
+        impl Kind {
+            pub const ALL: &[Self] = &[$(Self::$kind,)*];
+
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$kind => stringify!($kind),)* }
+            }
+
+            /// In lower case, as in `outrigger get runs`.
+            pub fn plural(self) -> &'static str {
+                match self { $(Self::$kind => $plural,)* }
+            }
+
+            fn spec_schema(self) -> Schema {
+                match self { $(Self::$kind => schema_of::<$spec>(),)* }
+            }
+
+            /// Checks a spec, and writes it in the one form that is stored, so that equal specs are equal text.
+            pub fn canonical_spec(self, json: &str) -> Result<String, Invalid> {
+                match self { $(Self::$kind => parse_spec::<$spec>(json).map(|spec| to_json(&spec)),)* }
+            }
+        }
+    };
+}
+
+kinds! {
+    Project(ProjectSpec), "projects";
+    Cluster(ClusterSpec), "clusters";
+    Machine(MachineSpec), "machines";
+    Job(JobSpec), "jobs";
+    Run(RunSpec), "runs";
+    Provider(ProviderSpec), "providers";
+    Object(ObjectSpec), "objects";
+}
+
+impl Kind {
+    /// The JSON Schema of its manifests.
+    pub fn schema(self) -> Schema {
+        let mut schema = Resource::schema();
+        if let Some(spec) = schema.pointer_mut("/properties/spec") {
+            *spec = self.spec_schema().to_value();
+        }
+        schema
+    }
+
+    /// Whether a cluster and a namespace are part of its key.
+    pub fn is_namespaced(self) -> bool {
+        self == Self::Object
+    }
+
+    /// What its `status.phase` can be.
+    pub fn phases(self) -> &'static [&'static str] {
+        match self {
+            Self::Run => &["Queued", "Running", "Succeeded", "Failed", "Cancelled", "TimedOut", "Lost", "Skipped"],
+            Self::Machine => &["Online", "Offline", "Revoked"],
+            Self::Provider => &["Pending", "Ready"],
+            _ => &[],
+        }
+    }
+
+    pub fn check_name(self, name: &str) -> Result<(), String> {
+        if self == Self::Object { names::check_object_name(name) } else { names::check_name(name) }
+    }
+
+    /// In lower case, as in `run/r-7f3k`.
+    pub fn singular(self) -> String {
+        self.as_str().to_ascii_lowercase()
+    }
+}
+
+impl FromStr for Kind {
+    type Err = String;
+
+    /// Takes any letter case, singular or plural.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let named = |kind: &&Self| kind.as_str().eq_ignore_ascii_case(text) || kind.plural().eq_ignore_ascii_case(text);
+        let known = || Self::ALL.iter().map(|kind| kind.as_str()).collect::<Vec<_>>();
+        Self::ALL.iter().find(named).copied().ok_or_else(|| unknown_name("kind", text, &known()))
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.as_str())
+    }
+}
+
+/// A schema with nothing left to look up.
+pub(crate) fn schema_of<T: JsonSchema>() -> Schema {
+    let mut settings = SchemaSettings::default();
+    (settings.inline_subschemas, settings.meta_schema) = (true, None);
+    settings.into_generator().into_root_schema_for::<T>()
+}
+
+/// Reads and checks a spec. Empty text is the empty spec.
+pub fn parse_spec<S: Spec>(json: &str) -> Result<S, Invalid> {
+    if json.len() > S::MAX_BYTES {
+        let message = format!("its {} bytes are more than the limit of {} KiB", json.len(), S::MAX_BYTES / 1024);
+        return Err(Invalid::new("spec", message));
+    }
+    let json = if json.is_empty() { "{}" } else { json };
+    let mut reader = serde_json::Deserializer::from_str(json);
+    let spec: S = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        let path = error.path().to_string();
+        Invalid::new(if path == "." { "spec".to_owned() } else { format!("spec.{path}") }, reword(error.inner()))
+    })?;
+    reader.end().map_err(|error| Invalid::new("spec", reword(&error)))?;
+    spec.check()?;
+    Ok(spec)
+}
+
+/// Drops serde's position, which is in JSON that the user never saw, and turns its lists into suggestions.
+fn reword(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    let text = text.rsplit_once(" at line ").map_or(&*text, |(message, _)| message);
+    let what = match text {
+        _ if text.starts_with("unknown field") => "field",
+        _ if text.starts_with("unknown variant") => "value",
+        _ => return text.chars().take(300).collect(),
+    };
+    let mut names = text.split('`').skip(1).step_by(2);
+    unknown_name(what, names.next().unwrap_or_default(), &names.collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kinds_are_read_in_any_case_and_number() {
+        for text in ["Run", "run", "RUNS"] {
+            assert_eq!(text.parse(), Ok(Kind::Run));
+        }
+        assert_eq!("Jbo".parse::<Kind>(), Err("unknown kind \"Jbo\"; did you mean \"Job\"?".into()));
+    }
+
+    #[test]
+    fn an_unknown_field_is_named_with_the_nearest_known_one() {
+        let error = Kind::Job.canonical_spec(r#"{"command": ["true"], "placement": {"clutser": "a"}}"#).unwrap_err();
+        assert_eq!(error.to_string(), "spec.placement.clutser: unknown field \"clutser\"; did you mean \"cluster\"?");
+    }
+
+    #[test]
+    fn equal_specs_are_equal_text() {
+        let one = Kind::Run.canonical_spec(r#"{"timeout": "90s", "command": ["true"], "env": {}}"#);
+        assert_eq!(one, Kind::Run.canonical_spec(r#"{"command":["true"],"timeout":"PT1M30S"}"#));
+        assert_eq!(one.unwrap(), r#"{"command":["true"],"timeout":"1m30s"}"#);
+        assert_eq!(Kind::Object.canonical_spec(r#"{"b": 1, "a": 2}"#), Kind::Object.canonical_spec(r#"{"a":2,"b":1}"#));
+    }
+
+    #[test]
+    fn what_cannot_work_is_refused_by_field() {
+        for (kind, spec, field) in [
+            (Kind::Run, r#"{}"#, "spec"),
+            (Kind::Run, r#"{"command": ["a"], "script": "b"}"#, "spec"),
+            (Kind::Run, r#"{"command": ["a"]} trailing"#, "spec"),
+            (Kind::Run, r#"{"command": [""]}"#, "spec.command[0]"),
+            (Kind::Run, r#"{"command": ["a", "b\u0000"]}"#, "spec.command[1]"),
+            (Kind::Run, r#"{"command": ["a"], "env": {"A=B": "c"}}"#, "spec.env.A=B"),
+            (Kind::Run, r#"{"command": ["a"], "input": 1}"#, "spec.input"),
+            (Kind::Run, r#"{"command": ["a"], "lostAfter": "4s"}"#, "spec.lostAfter"),
+            (Kind::Run, r#"{"command": ["a"], "timeout": "0s"}"#, "spec.timeout"),
+            (Kind::Run, r#"{"command": ["a"], "retry": {"attempts": 0}}"#, "spec.retry.attempts"),
+            (Kind::Run, r#"{"command": ["a"], "placement": {"machine": "A"}}"#, "spec.placement.machine"),
+            (Kind::Provider, r#"{"url": "localhost:80"}"#, "spec.url"),
+            (Kind::Provider, r#"{"url": "http://user:password@localhost"}"#, "spec.url"),
+        ] {
+            assert_eq!(kind.canonical_spec(spec).unwrap_err().field, field, "{spec}");
+        }
+    }
+}

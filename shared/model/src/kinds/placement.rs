@@ -1,0 +1,54 @@
+//! Which machines a run or a provider may use.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+use crate::{Invalid, Labels, names};
+
+/// All that is given must hold. If nothing is, any machine will do.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Placement {
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cluster: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: Labels,
+}
+
+/// What a placement asks about a machine.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Site {
+    pub name: String,
+    pub cluster: String,
+    pub labels: Labels,
+}
+
+impl Placement {
+    pub fn matches(&self, site: &Site) -> bool {
+        self.machine.as_ref().is_none_or(|name| *name == site.name)
+            && self.cluster.as_ref().is_none_or(|cluster| *cluster == site.cluster)
+            && self.labels.iter().all(|(key, value)| site.labels.get(key) == Some(value))
+    }
+
+    /// Says that no `what` matches, as in "no worker in cluster berlin has gpu=true".
+    pub fn unmatched(&self, what: &str) -> String {
+        let name = self.machine.as_ref().map(|name| format!(" named {name}")).unwrap_or_default();
+        let place = self.cluster.as_ref().map(|cluster| format!(" in cluster {cluster}")).unwrap_or_default();
+        let labels: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        match labels[..] {
+            [] => format!("no {what}{name}{place} is online"),
+            _ => format!("no {what}{name}{place} has {}", labels.join(",")),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Invalid> {
+        for (field, name) in [("spec.placement.machine", &self.machine), ("spec.placement.cluster", &self.cluster)] {
+            name.as_deref().map_or(Ok(()), names::check_name).map_err(Invalid::at(field))?;
+        }
+        names::check_labels("spec.placement.labels", &self.labels)
+    }
+}

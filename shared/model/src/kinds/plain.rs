@@ -1,0 +1,44 @@
+//! The kinds that Outrigger stores but does not act on.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::is_default;
+use crate::Spec;
+
+/// The boundary of isolation. No reference crosses projects.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ProjectSpec {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub description: String,
+}
+
+impl Spec for ProjectSpec {}
+
+/// A site or a Kubernetes cluster. It is made on first use, if it was not applied.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterSpec {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub description: String,
+}
+
+impl Spec for ClusterSpec {}
+
+/// Any JSON of the user's. Keys are stored sorted.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(from = "Value")]
+pub struct ObjectSpec(Value);
+
+impl From<Value> for ObjectSpec {
+    fn from(mut value: Value) -> Self {
+        value.sort_all_objects();
+        Self(value)
+    }
+}
+
+impl Spec for ObjectSpec {
+    const MAX_BYTES: usize = 1536 * 1024;
+}

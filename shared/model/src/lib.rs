@@ -1,0 +1,26 @@
+//! Each kind of resource, defined once. This crate is not public, except for what `outrigger-client` re-exports.
+
+pub mod duration;
+pub mod kinds;
+pub mod names;
+pub mod selector;
+
+mod invalid;
+mod kind;
+mod resource;
+mod role;
+
+pub use duration::Duration;
+pub use invalid::{Invalid, nearest, unknown_name};
+pub use kind::{Kind, Spec, parse_spec};
+pub use names::Labels;
+pub use resource::{API_VERSION, Metadata, Resource};
+pub use role::{Action, Role};
+pub use selector::Selector;
+
+/// The project, cluster and namespace of a resource that names none.
+pub const DEFAULT_PROJECT: &str = "default";
+/// See [`DEFAULT_PROJECT`].
+pub const DEFAULT_CLUSTER: &str = "local";
+/// See [`DEFAULT_PROJECT`].
+pub const DEFAULT_NAMESPACE: &str = "default";

@@ -1,0 +1,117 @@
+//! The rules for names and labels.
+
+use std::collections::BTreeMap;
+
+use crate::Invalid;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The label that a job's runs carry.
+pub const JOB_LABEL: &str = "outrigger.dev/job";
+pub const MAX_LABELS: usize = 64;
+
+fn is_word(text: &str, limit: usize, allowed: impl Fn(u8) -> bool) -> bool {
+    let edges = [text.bytes().next(), text.bytes().last()];
+    text.len() <= limit
+        && text.bytes().all(allowed)
+        && edges.iter().all(|b| b.is_some_and(|b| b.is_ascii_alphanumeric()))
+}
+
+fn is_dns_label(text: &str) -> bool {
+    is_word(text, 63, |b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
+}
+
+fn is_label_word(text: &str) -> bool {
+    is_word(text, 63, |b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+}
+
+/// Quotes text for an error, short enough to read.
+pub fn quoted(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{:?}…", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+fn require(holds: bool, text: &str, rule: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(format!("{} {rule}", quoted(text))) }
+}
+
+/// A DNS label without `--`, which the gateway puts between a provider and its project.
+pub fn check_name(name: &str) -> Result<(), String> {
+    let rule =
+        "is not a valid name: use 1 to 63 lower-case letters, digits and single hyphens, with no hyphen at either end";
+    require(is_dns_label(name) && !name.contains("--"), name, rule)
+}
+
+pub fn check_namespace(name: &str) -> Result<(), String> {
+    require(is_dns_label(name), name, "is not a valid namespace: use 1 to 63 lower-case letters, digits and hyphens")
+}
+
+/// Any name that Kubernetes allows for some kind.
+pub fn check_object_name(name: &str) -> Result<(), String> {
+    let fits = (1..=253).contains(&name.len()) && name != "." && name != "..";
+    let plain = !name.contains(|c: char| c == '/' || c == '%' || c.is_control());
+    require(fits && plain, name, "is not a valid name: use 1 to 253 bytes without \"/\", \"%\" or control characters")
+}
+
+pub fn check_label_key(key: &str) -> Result<(), String> {
+    let valid = match key.split_once('/') {
+        Some((prefix, name)) => prefix.len() <= 253 && prefix.split('.').all(is_dns_label) && is_label_word(name),
+        None => is_label_word(key),
+    };
+    require(
+        valid,
+        key,
+        "is not a valid label key: use up to 63 letters, digits, \"-\", \"_\" and \".\", after an optional DOMAIN/",
+    )
+}
+
+pub fn check_label_value(value: &str) -> Result<(), String> {
+    let rule = "is not a valid label value: use up to 63 letters, digits, \"-\", \"_\" and \".\", with a letter or digit at each end";
+    require(value.is_empty() || is_label_word(value), value, rule)
+}
+
+pub fn check_labels(field: &str, labels: &Labels) -> Result<(), Invalid> {
+    if labels.len() > MAX_LABELS {
+        return Err(Invalid::new(field, format!("{} labels are more than the limit of {MAX_LABELS}", labels.len())));
+    }
+    for (key, value) in labels {
+        check_label_key(key).map_err(Invalid::at(field))?;
+        check_label_value(value).map_err(|message| Invalid::new(format!("{field}.{key}"), message))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_dns_labels_without_a_double_hyphen() {
+        for name in ["a", "0", "web-1", &"a".repeat(63)] {
+            assert_eq!(check_name(name), Ok(()), "{name}");
+        }
+        for name in ["", "Web", "-a", "a-", "a--b", "a.b", "a_b", "é", &"a".repeat(64)] {
+            assert!(check_name(name).is_err(), "{name}");
+        }
+    }
+
+    #[test]
+    fn objects_take_the_names_of_kubernetes() {
+        for name in ["system:node", "kube-root-ca.crt", "a--b", "Upper"] {
+            assert_eq!(check_object_name(name), Ok(()), "{name}");
+        }
+        for name in ["", "..", "a/b", "a%2f", "a\0", &"a".repeat(254)] {
+            assert!(check_object_name(name).is_err(), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_label_key_may_have_a_domain() {
+        assert_eq!(check_label_key(JOB_LABEL), Ok(()));
+        for key in ["", "/a", "a/", "a/b/c", "a b", "Example.com/a"] {
+            assert!(check_label_key(key).is_err(), "{key}");
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Whether the service takes requests, and the evidence for that.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use outrigger_dial::Backoff;
+use outrigger_proto::Reason;
+use tokio::sync::watch;
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use tonic::Status;
+
+/// What shows that a service can do its job, by name.
+pub type Evidence = BTreeMap<String, String>;
+
+/// Why a service cannot do its job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lack {
+    pub reason: Reason,
+    /// Any caller may be told this.
+    pub message: String,
+    /// Only for the log and `/readyz`.
+    pub detail: Option<String>,
+}
+
+impl Lack {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), detail: None }
+    }
+
+    pub fn status(&self) -> Status {
+        self.reason.status(format!("{} ({})", self.message, self.reason.as_str()))
+    }
+}
+
+/// What a service depends on, such as its database.
+pub trait Readiness: Send + 'static {
+    fn gather(&mut self) -> impl Future<Output = Result<Evidence, Lack>> + Send;
+
+    /// Waits until the evidence that was last gathered no longer holds.
+    fn lost(&mut self) -> impl Future<Output = Lack> + Send;
+}
+
+#[derive(Clone, Debug)]
+struct State {
+    ready: Result<Evidence, Lack>,
+    stopping: bool,
+}
+
+impl State {
+    fn refusal(&self) -> Option<Lack> {
+        if self.stopping {
+            Some(Lack::new(Reason::Stopping, "the service is stopping"))
+        } else {
+            self.ready.as_ref().err().cloned()
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Admission {
+    state: Arc<watch::Sender<State>>,
+    calls: TaskTracker,
+}
+
+/// Held by a call in flight. A stop waits for it.
+pub struct CallPermit(#[allow(dead_code)] TaskTrackerToken);
+
+impl Admission {
+    pub(crate) fn new() -> Self {
+        let ready = Err(Lack::new(Reason::Starting, "the service is starting"));
+        Self { state: Arc::new(watch::Sender::new(State { ready, stopping: false })), calls: TaskTracker::new() }
+    }
+
+    pub fn admit(&self) -> Result<CallPermit, Lack> {
+        // The permit comes first, so that a stop either refuses the call or waits for it.
+        let permit = CallPermit(self.calls.token());
+        self.state.borrow().refusal().map_or(Ok(permit), Err)
+    }
+
+    pub fn evidence(&self) -> Result<Evidence, Lack> {
+        let state = self.state.borrow();
+        state.refusal().map_or_else(|| state.ready.clone(), Err)
+    }
+
+    async fn until<T>(&self, found: impl Fn(&State) -> Option<T>) -> T {
+        let mut states = self.state.subscribe();
+        loop {
+            if let Some(found) = found(&states.borrow_and_update()) {
+                return found;
+            }
+            let _ = states.changed().await;
+        }
+    }
+
+    /// Waits until the service has its evidence and has recovered. That still holds while it drains.
+    pub async fn working(&self) {
+        self.until(|state| state.ready.is_ok().then_some(())).await;
+    }
+
+    /// Waits until the evidence is gone.
+    pub async fn outage(&self) -> Lack {
+        self.until(|state| state.ready.as_ref().err().cloned()).await
+    }
+
+    /// Waits until the evidence is gone or the service stops.
+    pub async fn withdrawn(&self) -> Lack {
+        self.until(State::refusal).await
+    }
+
+    pub(crate) async fn admitting(&self) {
+        self.until(|state| state.refusal().is_none().then_some(())).await;
+    }
+
+    /// Withdraws admission for good, and says whether the calls in flight ended in time.
+    pub(crate) async fn drain(&self, deadline: Duration) -> bool {
+        self.state.send_modify(|state| state.stopping = true);
+        self.calls.close();
+        tokio::time::timeout(deadline, self.calls.wait()).await.is_ok()
+    }
+
+    fn lack(&self, lack: Lack) {
+        if self.state.borrow().ready.as_ref().err() != Some(&lack) {
+            tracing::warn!(reason = lack.reason.as_str(), detail = lack.detail, "not admitting: {}", lack.message);
+            self.state.send_modify(|state| state.ready = Err(lack));
+        }
+    }
+
+    /// Gathers evidence, recovers and admits; and starts over whenever the evidence is lost.
+    pub(crate) async fn keep(self, mut readiness: impl Readiness) {
+        let mut backoff = Backoff::up_to(Duration::from_secs(1));
+        loop {
+            match readiness.gather().await {
+                Ok(evidence) => {
+                    tracing::info!("admitting requests");
+                    self.state.send_modify(|state| state.ready = Ok(evidence));
+                    self.lack(readiness.lost().await);
+                }
+                Err(lack) => self.lack(lack),
+            }
+            backoff.wait().await;
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Settings: defaults, then a TOML file, then variables such as `OUTRIGGER_CONTROL__DATABASE__URL`.
+
+use std::{net::SocketAddr, path::Path};
+
+use anyhow::{anyhow, bail};
+pub use figment::value::magic::RelativePathBuf as File;
+use figment::{
+    Figment,
+    error::Kind,
+    providers::{Env, Format, Toml},
+};
+use outrigger_identity::files;
+pub use outrigger_model::Duration;
+use outrigger_model::unknown_name;
+use serde::{Deserialize, de::DeserializeOwned};
+
+/// Reads the settings of the program called `name`. `defaults` is TOML.
+pub fn load<C: DeserializeOwned>(name: &str, defaults: &str, file: Option<&Path>) -> anyhow::Result<C> {
+    let mut figment = Figment::from(Toml::string(defaults));
+    if let Some(file) = file {
+        figment = figment.merge(Toml::file_exact(file));
+    }
+    let prefix = format!("OUTRIGGER_{}__", name.to_uppercase().replace('-', "_"));
+    figment.merge(Env::prefixed(&prefix).split("__")).extract().map_err(|error| {
+        let (key, mut source) = (error.path.join("."), String::new());
+        match error.metadata.as_ref().map(|metadata| (metadata.source.as_ref(), &metadata.name)) {
+            Some((Some(figment::Source::File(path)), _)) => source = format!("{}: ", path.display()),
+            Some((_, origin)) if origin.contains("environment") => {
+                source = format!("{prefix}{}: ", error.path.join("__").to_uppercase())
+            }
+            _ => {}
+        }
+        match error.kind {
+            Kind::UnknownField(field, known) => anyhow!("{source}{key}: {}", unknown_name("setting", &field, known)),
+            Kind::MissingField(field) => {
+                let key = if key.is_empty() { field.into_owned() } else { format!("{key}.{field}") };
+                anyhow!(
+                    "the setting {key} is missing; give it with --config FILE or as {prefix}{}",
+                    key.replace('.', "__").to_uppercase()
+                )
+            }
+            // A syntax error quotes its line, which may hold a secret.
+            other => {
+                let text = other.to_string();
+                let lines: Vec<_> = text.lines().filter(|line| !line.contains(" |")).collect();
+                anyhow!("{source}{key}{}{}", if key.is_empty() { "" } else { ": " }, lines.join(": "))
+            }
+        }
+    })
+}
+
+/// A secret setting, which is given either as `KEY` or as `KEY_file`. The file wins only if the key is not set.
+pub fn secret(key: &str, value: Option<&str>, file: Option<&File>) -> anyhow::Result<String> {
+    match (value, file) {
+        (Some(value), _) => Ok(value.to_owned()),
+        (None, Some(file)) => Ok(files::read(&file.relative())?.trim_start_matches('\u{feff}').trim().to_owned()),
+        (None, None) => bail!("the setting {key} is missing; give it, or {key}_file"),
+    }
+}
+
+/// The defaults of the sections that every service has, for one whose ports end in `digit`.
+pub fn service_defaults(digit: u8) -> String {
+    format!("grpc.listen = '0.0.0.0:740{digit}'\nadmin.listen = '127.0.0.1:749{digit}'\n")
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listen {
+    pub listen: SocketAddr,
+}
+
+/// A listener for HTTP, which speaks TLS if it is given a certificate.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WebListen {
+    pub listen: SocketAddr,
+    pub certificate: Option<File>,
+    pub key: Option<File>,
+}
+
+/// A service's certificate, and whom it trusts. All four files reload while it runs.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate: File,
+    pub key: File,
+    pub services_ca: File,
+    pub machines_ca: File,
+}
+
+/// Another service.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Upstream {
+    /// `HOST:PORT`.
+    pub address: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Log {
+    /// A level, or directives as in `RUST_LOG`.
+    pub level: String,
+    pub format: LogFormat,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { level: "info".into(), format: LogFormat::Text }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Stop {
+    /// How long calls in flight have to finish.
+    pub drain_timeout: Duration,
+}
+
+impl Default for Stop {
+    fn default() -> Self {
+        Self { drain_timeout: Duration::from_secs(20) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Settings {
+        grpc: Listen,
+        admin: Listen,
+    }
+
+    fn read(text: &str) -> Result<Settings, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        load("example", &service_defaults(1), Some(file.path())).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_file_overrides_the_defaults() {
+        let settings = read("\u{feff}[grpc]\r\n\r\nlisten = '127.0.0.1:9'\r\n").unwrap();
+        assert_eq!((settings.grpc.listen.port(), settings.admin.listen.port()), (9, 7491));
+    }
+
+    #[test]
+    fn an_unknown_key_is_named() {
+        let error = read("[grpc]\nlisen = 'x'").unwrap_err();
+        assert!(error.ends_with("grpc.lisen: unknown setting \"lisen\"; did you mean \"listen\"?"), "{error}");
+    }
+
+    #[test]
+    fn a_syntax_error_does_not_quote_its_line() {
+        let error = read("url = 'postgres://u:hunter2@h").unwrap_err();
+        assert!(error.contains("line 1") && !error.contains("hunter2"), "{error}");
+    }
+}

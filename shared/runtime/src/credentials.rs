@@ -1,0 +1,73 @@
+//! A service's own certificate, for listening and for dialling the others.
+
+use std::{collections::HashMap, sync::Arc, time::SystemTime};
+
+use anyhow::{Context, ensure};
+use outrigger_identity::{Peer, PeerRole, authority::KeyedCertificate, expiry, tls};
+use rustls::{ClientConfig, ServerConfig};
+use tonic::transport::Channel;
+
+use crate::{Lifecycle, Reloading, config};
+
+struct Loaded {
+    server: Arc<ServerConfig>,
+    clients: HashMap<PeerRole, Arc<ClientConfig>>,
+    services_ca: String,
+    issuer: String,
+    expires: SystemTime,
+}
+
+#[derive(Clone)]
+pub struct Credentials(Reloading<Loaded>);
+
+impl Credentials {
+    pub fn load(lifecycle: &Lifecycle, config: &config::Tls) -> anyhow::Result<Self> {
+        let role = lifecycle.role;
+        let files = [&config.certificate, &config.key, &config.services_ca, &config.machines_ca];
+        let loaded = Reloading::load(lifecycle, "tls", files, move |[certificate, key, services_ca, machines_ca]| {
+            let own = KeyedCertificate { certificate: certificate.clone(), key: key.clone() };
+            let chain = tls::certificates(certificate).context("tls.certificate")?;
+            ensure!(
+                Peer::claimed_by(&chain[0]).is_some_and(|peer| peer.role == role),
+                "tls.certificate is not that of {role}"
+            );
+            let issuer = tls::issuer(&chain, services_ca)
+                .context("tls.certificate; `outrigger init --renew` makes a new one")?;
+            let client = |role| anyhow::Ok((role, Arc::new(tls::client(services_ca, role, Some(&own))?)));
+            Ok(Loaded {
+                server: Arc::new(tls::server(&own, services_ca, machines_ca)?),
+                clients: PeerRole::SERVICES.into_iter().map(client).collect::<Result<_, _>>()?,
+                services_ca: services_ca.clone(),
+                issuer,
+                expires: expiry(&chain[0]).context("tls.certificate has no expiry")?,
+            })
+        })?;
+        let credentials = Self(loaded.clone());
+        lifecycle.witness(move |evidence| {
+            let expires = jiff::Timestamp::try_from(loaded.get().expires).unwrap_or(jiff::Timestamp::MAX);
+            evidence.insert("certificate".into(), format!("expires {expires}"));
+        });
+        Ok(credentials)
+    }
+
+    pub(crate) fn server(&self) -> Arc<ServerConfig> {
+        self.0.get().server.clone()
+    }
+
+    /// The CAs of the services, in PEM.
+    pub fn services_ca(&self) -> String {
+        self.0.get().services_ca.clone()
+    }
+
+    /// The one of them that issued this service's certificate.
+    pub fn issuer(&self) -> String {
+        self.0.get().issuer.clone()
+    }
+
+    /// A channel to another service.
+    pub fn dial(&self, role: PeerRole, address: &str) -> anyhow::Result<Channel> {
+        let loaded = self.0.clone();
+        outrigger_dial::channel(address, move || loaded.get().clients[&role].clone())
+            .with_context(|| format!("the address of {role}"))
+    }
+}

@@ -1,0 +1,117 @@
+//! A service's gRPC listener: its own methods behind the guard, and health, reflection and the probe beside them.
+
+use std::{net::SocketAddr, pin::Pin, sync::Arc};
+
+use futures::Stream;
+use outrigger_identity::{Peer, PeerRole, token};
+use outrigger_proto::{
+    DESCRIPTORS, Reason,
+    v1::{
+        ProbeRequest, ProbeResponse, ServiceStatus,
+        probe_service_server::{ProbeService, ProbeServiceServer},
+        service_status::State,
+    },
+};
+use tonic::{Request, Response, Status, service::Routes};
+use tonic_health::ServingStatus;
+
+pub use crate::guard::{Rule, Who};
+use crate::{Caller, Credentials, Lifecycle, Listener, guard::Guard};
+
+/// The reply of a method that streams.
+pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+/// Listens for gRPC. A method that has no rule cannot be called.
+pub async fn serve(
+    lifecycle: &Lifecycle,
+    address: SocketAddr,
+    credentials: &Credentials,
+    routes: Routes,
+    rules: &'static [Rule],
+) -> anyhow::Result<()> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health.set_service_status("", ServingStatus::NotServing).await;
+    let admission = lifecycle.admission.clone();
+    lifecycle.tasks.spawn_loop("health", async move {
+        loop {
+            admission.admitting().await;
+            health.set_service_status("", ServingStatus::Serving).await;
+            admission.withdrawn().await;
+            health.set_service_status("", ServingStatus::NotServing).await;
+        }
+    });
+
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+        let mut services: Vec<_> = rules.iter().filter_map(|rule| rule.path.split('/').nth(1)).collect();
+        services.extend(["outrigger.v1.ProbeService", "grpc.health.v1.Health"]);
+        services.dedup();
+        services.into_iter().fold(builder, |builder, service| builder.with_service_name(service))
+    };
+    let routes = routes
+        .add_service(health_service)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(ProbeServiceServer::new(lifecycle.clone()));
+
+    let guard = Arc::new(Guard::new(lifecycle, routes.prepare(), rules));
+    let credentials = credentials.clone();
+    let listener = Listener::bind("grpc.listen", address).await?.with_tls(Some(move || credentials.server()));
+    listener.with_wide_windows().serve(lifecycle, move |caller, request| guard.clone().call(caller, request));
+    Ok(())
+}
+
+/// Who made a call.
+pub fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
+    request.extensions().get().copied().ok_or_else(unauthenticated)
+}
+
+/// The holder of the certificate that a call came with.
+pub fn peer<T>(request: &Request<T>) -> Result<Peer, Status> {
+    caller(request)?.peer.ok_or_else(unauthenticated)
+}
+
+/// The bearer credential that a call came with.
+pub fn bearer<T>(request: &Request<T>) -> Result<&str, Status> {
+    request
+        .metadata()
+        .get("authorization")
+        .and_then(|value| token::bearer(value.as_encoded_bytes()))
+        .ok_or_else(unauthenticated)
+}
+
+/// The one answer to every failed authentication, which tells nothing of why it failed.
+pub fn unauthenticated() -> Status {
+    Reason::Unauthenticated.status("authentication failed")
+}
+
+impl Lifecycle {
+    /// The service's state, with its evidence.
+    pub fn status(&self) -> ServiceStatus {
+        let mut status = ServiceStatus { service: self.role.to_string(), ..ServiceStatus::default() };
+        match self.evidence() {
+            Ok(evidence) => {
+                status.set_state(State::Ready);
+                status.evidence = evidence;
+            }
+            Err(lack) => {
+                status.set_state(if lack.reason == Reason::Stopping { State::Stopped } else { State::Unavailable });
+                lack.status().message().clone_into(&mut status.reason);
+            }
+        }
+        status
+    }
+}
+
+#[tonic::async_trait]
+impl ProbeService for Lifecycle {
+    async fn probe(&self, request: Request<ProbeRequest>) -> Result<Response<ProbeResponse>, Status> {
+        let mut status = self.status();
+        if caller(&request)?.peer.is_none_or(|peer| peer.role != PeerRole::Control) {
+            status.evidence.clear();
+        }
+        Ok(Response::new(ProbeResponse { status: Some(status) }))
+    }
+}

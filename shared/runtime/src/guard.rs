@@ -1,0 +1,158 @@
+//! What every gRPC call passes first: admission, then the rule of its method.
+
+use std::{
+    collections::HashMap,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Instant,
+};
+
+use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
+use http::{HeaderMap, Request, Response};
+use http_body::{Body as HttpBody, Frame};
+use hyper::body::Incoming;
+use outrigger_identity::PeerRole;
+use outrigger_proto::Reason;
+use tonic::{Status, body::Body, service::Routes};
+use tower::ServiceExt;
+
+use crate::{Admission, Caller, Lack, Lifecycle, Metrics, grpc::unauthenticated};
+
+/// These tell of the service's state, so they must answer in every state, and to anyone.
+const ALWAYS_OPEN: [&str; 3] = ["/grpc.health.v1.", "/grpc.reflection.", "/outrigger.v1.ProbeService/"];
+
+/// Who may call a method.
+#[derive(Clone, Copy, Debug)]
+pub enum Who {
+    /// Anyone gets as far as the handler, which checks the token or the proof that the call carries.
+    Bearer,
+    /// The holders of these certificates.
+    Peers(&'static [PeerRole]),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    pub path: &'static str,
+    who: Who,
+    outlasts_drain: bool,
+}
+
+impl Rule {
+    /// If the method streams, its stream ends when admission is withdrawn, and its caller resumes elsewhere.
+    pub const fn new(path: &'static str, who: Who) -> Self {
+        Self { path, who, outlasts_drain: false }
+    }
+
+    /// For a stream that calls in flight depend on.
+    pub const fn outlasting_drain(self) -> Self {
+        Self { outlasts_drain: true, ..self }
+    }
+
+    fn check(&self, caller: Caller) -> Result<(), Status> {
+        match (self.who, caller.peer) {
+            (Who::Bearer, _) => Ok(()),
+            (Who::Peers(roles), Some(peer)) if roles.contains(&peer.role) => Ok(()),
+            (Who::Peers(_), Some(peer)) => {
+                Err(Reason::Forbidden.status(format!("a certificate of {} may not call this", peer.role)))
+            }
+            (Who::Peers(_), None) => Err(unauthenticated()),
+        }
+    }
+}
+
+pub struct Guard {
+    routes: Routes,
+    rules: HashMap<&'static str, Rule>,
+    admission: Admission,
+    metrics: Metrics,
+}
+
+impl Guard {
+    pub fn new(lifecycle: &Lifecycle, routes: Routes, rules: &[Rule]) -> Self {
+        let rules = rules.iter().map(|rule| (rule.path, *rule)).collect();
+        Self { routes, rules, admission: lifecycle.admission.clone(), metrics: lifecycle.metrics.clone() }
+    }
+
+    pub async fn call(self: Arc<Self>, caller: Caller, request: Request<Incoming>) -> Response<Body> {
+        let path = request.uri().path();
+        let Some(rule) = self.rules.get(path) else {
+            if ALWAYS_OPEN.iter().any(|prefix| path.starts_with(prefix)) {
+                return self.route(caller, request).await;
+            }
+            return Status::unimplemented("this service has no such method").into_http();
+        };
+        let began = Instant::now();
+        let response = self.admit(rule, caller, request).await.unwrap_or_else(Status::into_http);
+        let code = response.extensions().get::<Status>().map_or(tonic::Code::Ok, Status::code);
+        self.metrics.record_call(&rule.path[1..], code_name(code), began.elapsed());
+        response
+    }
+
+    async fn admit(&self, rule: &Rule, caller: Caller, request: Request<Incoming>) -> Result<Response<Body>, Status> {
+        let _permit = self.admission.admit().map_err(|lack| lack.status())?;
+        rule.check(caller)?;
+        let response = tokio::select! {
+            biased;
+            response = self.route(caller, request) => response,
+            lack = self.admission.outage() => return Err(lack.status()),
+        };
+        if rule.outlasts_drain || response.body().is_end_stream() {
+            return Ok(response);
+        }
+        let admission = self.admission.clone();
+        let withdrawn = async move { admission.withdrawn().await }.boxed();
+        Ok(response.map(|body| Body::new(Admitted { body: Some(body), withdrawn })))
+    }
+
+    async fn route(&self, caller: Caller, mut request: Request<Incoming>) -> Response<Body> {
+        request.extensions_mut().insert(caller);
+        self.routes.clone().oneshot(request).await.unwrap_or_else(|never| match never {})
+    }
+}
+
+/// A reply that ends with the reason when admission is withdrawn. tonic's frames hold whole messages.
+struct Admitted {
+    body: Option<Body>,
+    withdrawn: BoxFuture<'static, Lack>,
+}
+
+impl HttpBody for Admitted {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let Some(body) = &mut self.body else { return Poll::Ready(None) };
+        if let Poll::Ready(frame) = Pin::new(body).poll_frame(context) {
+            return Poll::Ready(frame);
+        }
+        let lack = ready!(self.withdrawn.poll_unpin(context));
+        self.body = None;
+        let mut trailers = HeaderMap::new();
+        Poll::Ready(Some(lack.status().add_header(&mut trailers).map(|()| Frame::trailers(trailers))))
+    }
+}
+
+fn code_name(code: tonic::Code) -> &'static str {
+    const NAMES: [&str; 17] = [
+        "OK",
+        "CANCELLED",
+        "UNKNOWN",
+        "INVALID_ARGUMENT",
+        "DEADLINE_EXCEEDED",
+        "NOT_FOUND",
+        "ALREADY_EXISTS",
+        "PERMISSION_DENIED",
+        "RESOURCE_EXHAUSTED",
+        "FAILED_PRECONDITION",
+        "ABORTED",
+        "OUT_OF_RANGE",
+        "UNIMPLEMENTED",
+        "INTERNAL",
+        "UNAVAILABLE",
+        "DATA_LOSS",
+        "UNAUTHENTICATED",
+    ];
+    NAMES[code as usize]
+}

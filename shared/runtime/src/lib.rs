@@ -1,0 +1,26 @@
+//! What all four services share: config, logs, probes, admission, owned tasks and an ordered stop.
+//! This crate is not public.
+
+pub mod config;
+pub mod grpc;
+pub mod telemetry;
+
+mod admission;
+mod credentials;
+mod guard;
+mod lifecycle;
+mod listener;
+mod metrics;
+mod probes;
+mod process;
+mod reload;
+mod tasks;
+
+pub use admission::{Admission, CallPermit, Evidence, Lack, Readiness};
+pub use credentials::Credentials;
+pub use lifecycle::{Lifecycle, run};
+pub use listener::{Caller, Listener};
+pub use metrics::Metrics;
+pub use process::{Arguments, exit, run_main};
+pub use reload::{Reloading, web_tls};
+pub use tasks::{Pace, Tasks};

@@ -1,0 +1,177 @@
+//! Accepting connections, for gRPC and for HTTP.
+
+use std::{convert::Infallible, error::Error, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+
+use anyhow::anyhow;
+use http::{Request, Response};
+use hyper::body::{Body, Incoming};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use outrigger_dial as dial;
+use outrigger_identity::Peer;
+use rustls::ServerConfig;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket},
+    sync::Notify,
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
+
+use crate::Lifecycle;
+
+/// How long a connection may take over its handshake, or over the head of a request.
+const PATIENCE: Duration = Duration::from_secs(10);
+const BACKLOG: u32 = 4096;
+const STREAMS_PER_CONNECTION: u32 = 4096;
+const MAX_HEAD_BYTES: usize = 64 * 1024;
+
+/// Who is at the other end of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub address: SocketAddr,
+    /// From a certificate that TLS has verified.
+    pub peer: Option<Peer>,
+    pub secure: bool,
+}
+
+type TlsSource = Arc<dyn Fn() -> Arc<ServerConfig> + Send + Sync>;
+
+pub struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsSource>,
+    /// gRPC's streams are few and bound themselves; a stranger's request bodies get HTTP/2's smaller default.
+    wide_windows: bool,
+}
+
+impl Listener {
+    /// `setting` is the key that gave the address.
+    pub async fn bind(setting: &str, address: SocketAddr) -> anyhow::Result<Self> {
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)
+        };
+        let socket = bind().map_err(|error: io::Error| match error.kind() {
+            io::ErrorKind::AddrInUse => anyhow!("{address} is in use; stop what listens there, or change {setting}"),
+            _ => anyhow!("cannot listen on {address} ({setting}): {error}"),
+        })?;
+        Ok(Self { socket, tls: None, wide_windows: false })
+    }
+
+    /// `tls` is asked for each connection.
+    pub fn with_tls(self, tls: Option<impl Fn() -> Arc<ServerConfig> + Send + Sync + 'static>) -> Self {
+        Self { tls: tls.map(|tls| Arc::new(tls) as TlsSource), ..self }
+    }
+
+    pub(crate) fn with_wide_windows(self) -> Self {
+        Self { wide_windows: true, ..self }
+    }
+
+    pub fn serve_router(self, lifecycle: &Lifecycle, router: axum::Router) {
+        self.serve(lifecycle, move |_, request| {
+            let router = router.clone();
+            async move { router.oneshot(request).await.unwrap_or_else(|never| match never {}) }
+        });
+    }
+
+    /// Answers requests until the last step of the service's stop.
+    pub fn serve<H, F, B>(self, lifecycle: &Lifecycle, handle: H)
+    where
+        H: Fn(Caller, Request<Incoming>) -> F + Clone + Send + Sync + 'static,
+        F: Future<Output = Response<B>> + Send + 'static,
+        B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
+    {
+        let (connections, closing) = (lifecycle.connections.clone(), lifecycle.closing.clone());
+        let http = Arc::new(protocols(self.wide_windows));
+        let accept = async move {
+            loop {
+                let (stream, address) = match self.socket.accept().await {
+                    Ok(accepted) => accepted,
+                    Err(error) => {
+                        // Most likely the process is out of files, and accepting again at once would spin.
+                        tracing::warn!(%error, "cannot accept a connection");
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                        continue;
+                    }
+                };
+                let _ = stream.set_nodelay(true);
+                let (http, handle, closing) = (http.clone(), handle.clone(), closing.clone());
+                let tls = self.tls.as_ref().map(|tls| TlsAcceptor::from(tls()));
+                connections.spawn(async move {
+                    let Some(tls) = tls else {
+                        return converse(&http, stream, Caller { address, peer: None, secure: false }, handle, closing)
+                            .await;
+                    };
+                    match tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                        Ok(Ok(stream)) => {
+                            let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+                            let caller =
+                                Caller { address, peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)), secure: true };
+                            converse(&http, stream, caller, handle, closing).await;
+                        }
+                        Ok(Err(error)) => tracing::debug!(%address, %error, "a handshake failed"),
+                        Err(_) => tracing::debug!(%address, "a handshake took too long"),
+                    }
+                });
+            }
+        };
+        let closing = lifecycle.closing.clone();
+        lifecycle.connections.spawn(async move { _ = closing.run_until_cancelled(accept).await });
+    }
+}
+
+fn protocols(wide_windows: bool) -> auto::Builder<TokioExecutor> {
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(6 * PATIENCE).max_buf_size(4 * MAX_HEAD_BYTES);
+    let mut http2 = builder.http2();
+    http2
+        .timer(TokioTimer::new())
+        .keep_alive_interval(dial::PING_INTERVAL)
+        .keep_alive_timeout(dial::PING_TIMEOUT)
+        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .max_frame_size(dial::FRAME);
+    if wide_windows {
+        http2.initial_stream_window_size(dial::WINDOW).initial_connection_window_size(2 * dial::WINDOW);
+    }
+    builder
+}
+
+async fn converse<H, F, B>(
+    http: &auto::Builder<TokioExecutor>,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    caller: Caller,
+    handle: H,
+    closing: CancellationToken,
+) where
+    H: Fn(Caller, Request<Incoming>) -> F + Send + Sync + 'static,
+    F: Future<Output = Response<B>> + Send + 'static,
+    B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
+{
+    let asked = Arc::new(Notify::new());
+    let service = hyper::service::service_fn({
+        let asked = asked.clone();
+        move |request| {
+            asked.notify_one();
+            let response = handle(caller, request);
+            async move { Ok::<_, Infallible>(response.await) }
+        }
+    });
+    let mut connection = pin!(http.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    // A stranger who never asks for anything may not keep a connection.
+    let unwanted = async {
+        if caller.peer.is_some() || tokio::time::timeout(PATIENCE, asked.notified()).await.is_ok() {
+            closing.cancelled().await;
+        }
+    };
+    tokio::select! {
+        _ = connection.as_mut() => return,
+        () = unwanted => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = tokio::time::timeout(PATIENCE, connection).await;
+}

@@ -1,0 +1,60 @@
+//! A service as a process: its arguments, its signals and its exit code.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Context;
+use clap::Parser;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use outrigger_identity::PeerRole;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{Lifecycle, config, run, telemetry};
+
+/// Runs one of Outrigger's services.
+#[derive(Clone, Debug, Parser)]
+#[command(version)]
+pub struct Arguments {
+    /// The service's settings, in TOML. Variables such as OUTRIGGER_CONTROL__DATABASE__URL override them.
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+impl Arguments {
+    pub fn from_command_line() -> Self {
+        Self::parse()
+    }
+}
+
+/// Reports how a service ended.
+pub fn exit(result: anyhow::Result<()>) -> ExitCode {
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// [`run`], as the whole of a process: with its logs, its threads and its signals.
+pub fn run_main(
+    role: PeerRole,
+    log: &config::Log,
+    stop: &config::Stop,
+    start: impl AsyncFnOnce(&Lifecycle) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    telemetry::init(log)?;
+    // Each machine holds a connection or several, and the usual soft limit is 1,024 files.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    tokio::runtime::Runtime::new().context("cannot start threads")?.block_on(async {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let shutdown = async {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+        };
+        run(Lifecycle::new(role, stop), start, shutdown).await
+    })
+}

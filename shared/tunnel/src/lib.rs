@@ -1,0 +1,26 @@
+//! Requests as frames on a session's tunnels, for both the edge and the node. This crate is not public.
+//!
+//! Each request has its own queue and its own credit, so the loop that reads a tunnel never waits for a request,
+//! and a reader that stalls holds up no other.
+
+pub mod headers;
+
+mod exchange;
+mod inbound;
+mod link;
+
+pub use exchange::{Broken, Receiver, Sender};
+pub use link::{Accepted, Link, MAX_TUNNELS};
+
+/// What each direction of a request may send before it is given more.
+const INITIAL_WINDOW: usize = 64 * 1024;
+/// The most that one frame's data may be.
+const MAX_DATA: usize = 64 * 1024;
+
+/// The other side broke the protocol, and loses its session.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it sent {0}")]
+pub struct Violation(&'static str);
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,191 @@
+//! One attempt: what its handler is given, and how the handler's end becomes a result.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::FutureExt;
+use outrigger_proto::v1::{Assignment, End, Stream, assignment, end::Outcome};
+use serde_json::Value;
+use tokio::sync::{Semaphore, mpsc, watch};
+
+use crate::{Work, ledger::Key};
+
+/// How much of an attempt's output may wait to be stored. Past that, writing waits.
+const OUTPUT_BYTES: usize = 4 * 1024 * 1024;
+const WRITE_BYTES: usize = 64 * 1024;
+/// How long a handler has to return after it is told to stop. The agent's commands get 10 seconds of that.
+const STOP_GRACE: Duration = Duration::from_secs(12);
+
+/// Why an attempt is to stop.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stop {
+    /// The run was cancelled.
+    Cancelled,
+    /// The run's `timeout` has passed.
+    TimedOut,
+    /// The worker is shutting down.
+    Shutdown,
+    /// It no longer holds the lease, and another attempt may be running. Its handler is dropped at once.
+    Lost,
+}
+
+/// Why an attempt failed. Any error converts into one.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    reason: String,
+    exit_code: Option<i32>,
+}
+
+impl Failure {
+    /// `reason` becomes the run's `status.reason`.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), exit_code: None }
+    }
+
+    /// Gives the run an exit code too.
+    pub fn with_exit_code(self, exit_code: i32) -> Self {
+        Self { exit_code: Some(exit_code), ..self }
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::new(error.to_string())
+    }
+}
+
+/// What attempts tell the worker's loop.
+pub(crate) enum Event {
+    Output(Key, Stream, Bytes),
+    Ended(Key, End),
+}
+
+/// The worker's hold on an attempt that runs.
+pub(crate) struct Controls {
+    stop: watch::Sender<Option<Stop>>,
+    /// One permit for each byte of output.
+    pub room: Semaphore,
+}
+
+impl Controls {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { stop: watch::Sender::new(None), room: Semaphore::new(OUTPUT_BYTES) })
+    }
+
+    /// The first reason stands, except that a lost lease overrides any.
+    pub fn stop(&self, why: Stop) {
+        self.stop.send_modify(|stop| *stop = if why == Stop::Lost { Some(why) } else { stop.take().or(Some(why)) });
+    }
+
+    async fn until(&self, wanted: impl Fn(&Stop) -> bool) -> Stop {
+        let mut stop = self.stop.subscribe();
+        stop.wait_for(|stop| stop.as_ref().is_some_and(&wanted))
+            .await
+            .ok()
+            .and_then(|stop| stop.clone())
+            .unwrap_or(Stop::Lost)
+    }
+}
+
+/// What a handler is given.
+#[derive(Clone)]
+pub struct Context {
+    pub(crate) key: Key,
+    pub(crate) assignment: Arc<Assignment>,
+    pub(crate) controls: Arc<Controls>,
+    pub(crate) events: mpsc::UnboundedSender<Event>,
+}
+
+impl Context {
+    /// The run's name.
+    pub fn run(&self) -> &str {
+        &self.assignment.run
+    }
+
+    /// Which attempt this is, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.assignment.fence.unwrap_or_default().attempt as u32
+    }
+
+    /// The run's `input`.
+    pub fn input(&self) -> Value {
+        match &self.assignment.work {
+            Some(assignment::Work::Handler(handler)) => serde_json::from_str(&handler.input).unwrap_or_default(),
+            _ => Value::Null,
+        }
+    }
+
+    /// A variable of the run's `env`.
+    pub fn env(&self, name: &str) -> Option<&str> {
+        self.assignment.env.get(name).map(String::as_str)
+    }
+
+    /// Not public: all that control signed.
+    #[doc(hidden)]
+    pub fn assignment(&self) -> &Assignment {
+        &self.assignment
+    }
+
+    /// Adds to the run's output. It waits while too much is unsent.
+    pub async fn stdout(&self, data: impl Into<Bytes>) {
+        self.write(Stream::Stdout, data.into()).await;
+    }
+
+    /// The same, for the run's other stream.
+    pub async fn stderr(&self, data: impl Into<Bytes>) {
+        self.write(Stream::Stderr, data.into()).await;
+    }
+
+    async fn write(&self, stream: Stream, mut data: Bytes) {
+        while !data.is_empty() {
+            let part = data.split_to(data.len().min(WRITE_BYTES));
+            let Ok(room) = self.controls.room.acquire_many(part.len() as u32).await else { return };
+            room.forget();
+            let _ = self.events.send(Event::Output(self.key, stream, part));
+        }
+    }
+
+    /// Waits until the attempt is to stop. A handler that has not returned 12 seconds later is dropped.
+    pub async fn stopped(&self) -> Stop {
+        self.controls.until(|_| true).await
+    }
+}
+
+/// Runs an attempt to its end.
+pub(crate) async fn run(work: Option<Work>, context: Context) {
+    let (controls, timeout) = (&context.controls, Duration::from_millis(context.assignment.timeout_ms));
+    let handle = async {
+        let work = work.ok_or_else(|| Failure::new("this worker cannot do this kind of work"))?;
+        AssertUnwindSafe(async { work(context.clone()).await })
+            .catch_unwind()
+            .await
+            .unwrap_or_else(|_| Err(Failure::new("the handler panicked")))
+    };
+    let give_up = async {
+        tokio::select! {
+            () = tokio::time::sleep(timeout), if !timeout.is_zero() => controls.stop(Stop::TimedOut),
+            _ = context.stopped() => {}
+        }
+        let _ = tokio::time::timeout(STOP_GRACE, controls.until(|stop| *stop == Stop::Lost)).await;
+    };
+    let result = tokio::select! {
+        biased;
+        result = handle => result,
+        () = give_up => Err(Failure::new("it did not stop")),
+    };
+
+    let exit_code = result.as_ref().map_or_else(|failure| failure.exit_code, |()| Some(0));
+    let (outcome, reason) = match (controls.stop.borrow().clone(), result) {
+        (None, Ok(())) => (Outcome::Succeeded, String::new()),
+        (None, Err(failure)) => (Outcome::Failed, failure.reason),
+        (Some(Stop::Cancelled), _) => (Outcome::Cancelled, String::new()),
+        (Some(Stop::TimedOut), _) => (Outcome::TimedOut, format!("it ran for longer than its timeout of {timeout:?}")),
+        (Some(Stop::Shutdown), _) => (Outcome::Lost, "its worker was shut down".into()),
+        (Some(Stop::Lost), _) => (Outcome::Lost, "its worker was cut off for longer than lostAfter".into()),
+    };
+    let _ = context.events.send(Event::Ended(
+        context.key,
+        End { fence: context.assignment.fence, outcome: outcome.into(), exit_code, reason },
+    ));
+}

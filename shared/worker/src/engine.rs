@@ -1,0 +1,198 @@
+//! The worker's one loop. Attempts go on through any break of the session.
+
+use std::{pin::pin, time::Duration};
+
+use futures::{FutureExt, future::BoxFuture};
+use outrigger_dial::{Backoff, explain};
+use outrigger_machine::{Machine, VERSION};
+use outrigger_proto::v1::{
+    Hello, IngressMessage, assignment::Work, ingress_message::Message as Reply, worker_message::Message,
+};
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+use tonic::Status;
+
+use crate::{
+    Context, Stop, Worker,
+    attempt::{self, Event},
+    clock,
+    ledger::Ledger,
+    offers::CHALLENGE_INTERVAL,
+    session::Session,
+};
+
+/// More than one, so that a slow link is kept busy. What arrives meanwhile goes into the next.
+const REPORTS_IN_FLIGHT: usize = 4;
+const TICK: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+/// After its attempts have ended, how long a worker that shuts down tries to report them.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+enum Link {
+    Connecting(BoxFuture<'static, (Box<Session>, Backoff)>),
+    Open(Box<Session>, Backoff),
+}
+
+enum News {
+    Connected(Box<Session>, Backoff),
+    Message(Result<Option<IngressMessage>, Status>),
+}
+
+impl Link {
+    async fn next(&mut self) -> News {
+        match self {
+            Self::Connecting(connecting) => {
+                let (session, backoff) = connecting.await;
+                News::Connected(session, backoff)
+            }
+            Self::Open(session, _) => News::Message(session.inbox.message().await),
+        }
+    }
+}
+
+/// `failure` is why the last session ended, if there was one.
+fn connect(machine: Machine, mut backoff: Backoff, mut failure: Option<String>) -> Link {
+    Link::Connecting(Box::pin(async move {
+        let mut told = String::new();
+        loop {
+            if let Some(failure) = failure {
+                if failure != told {
+                    tracing::warn!("the worker is not connected, and keeps trying: {failure}");
+                }
+                told = failure;
+                tokio::join!(backoff.wait(), machine.refresh());
+            }
+            match Session::open(&machine).await {
+                Ok(session) => return (Box::new(session), backoff),
+                Err(why) => failure = Some(why),
+            }
+        }
+    }))
+}
+
+struct Engine {
+    worker: Worker,
+    ledger: Ledger,
+    link: Link,
+    attempts: JoinSet<()>,
+    events: mpsc::UnboundedSender<Event>,
+    stopping: bool,
+}
+
+pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
+    let (events, mut inbox) = mpsc::unbounded_channel();
+    let link = connect(worker.machine.clone(), Backoff::up_to(LONGEST_BACKOFF), None);
+    let mut engine =
+        Engine { worker, ledger: Ledger::default(), link, attempts: JoinSet::new(), events, stopping: false };
+    let (mut shutdown, mut ticked, mut leave_at) = (pin!(shutdown.fuse()), Instant::now(), None);
+    loop {
+        let tick = ticked + if engine.ledger.is_empty() && !engine.stopping { CHALLENGE_INTERVAL / 4 } else { TICK };
+        tokio::select! {
+            news = engine.link.next() => engine.hear(news),
+            Some(event) = inbox.recv() => engine.note(event),
+            () = &mut shutdown => {
+                engine.stopping = true;
+                engine.ledger.stop_all(&Stop::Shutdown);
+            }
+            () = sleep_until(tick) => {
+                ticked = Instant::now();
+                engine.ledger.renew(clock::now(), false);
+            }
+        }
+        // Let the attempts that can run now do so, and take all that has arrived: it goes into one report.
+        tokio::task::yield_now().await;
+        std::iter::from_fn(|| inbox.try_recv().ok()).for_each(|event| engine.note(event));
+        while engine.attempts.try_join_next().is_some() {}
+        engine.speak();
+
+        if engine.stopping
+            && engine.attempts.is_empty()
+            && (engine.ledger.is_empty() || Instant::now() > *leave_at.get_or_insert(Instant::now() + FAREWELL))
+        {
+            return;
+        }
+    }
+}
+
+impl Engine {
+    fn note(&mut self, event: Event) {
+        match event {
+            Event::Output(key, stream, data) => self.ledger.output(key, stream, &data),
+            Event::Ended(key, end) => self.ledger.ended(key, end),
+        }
+    }
+
+    fn hear(&mut self, news: News) {
+        let result = match news {
+            News::Connected(session, backoff) => {
+                tracing::info!("the worker is connected");
+                let Worker { slots, handlers, commands, .. } = &self.worker;
+                let handlers = handlers.keys().cloned().collect();
+                session.hello(Hello {
+                    version: VERSION.into(),
+                    slots: *slots,
+                    commands: commands.is_some(),
+                    handlers,
+                    held: self.ledger.fences(),
+                    more: false,
+                });
+                self.ledger.rewind();
+                self.link = Link::Open(session, backoff);
+                Ok(())
+            }
+            News::Message(Ok(Some(message))) => self.handle(message),
+            News::Message(Ok(None)) => Err("the ingress ended the session".to_owned()),
+            News::Message(Err(status)) => Err(explain(&status)),
+        };
+        if let (Err(failure), Link::Open(_, backoff)) = (result, &mut self.link) {
+            let backoff = std::mem::replace(backoff, Backoff::up_to(LONGEST_BACKOFF));
+            self.link = connect(self.worker.machine.clone(), backoff, Some(failure));
+        }
+    }
+
+    fn handle(&mut self, message: IngressMessage) -> Result<(), String> {
+        let (Link::Open(session, _), now) = (&mut self.link, clock::now()) else { return Ok(()) };
+        match message.message {
+            // What is not started goes back to the queue when the session closes.
+            Some(Reply::Offer(_)) if self.stopping => {}
+            Some(Reply::Offer(offer)) => {
+                session
+                    .offer(&self.worker.machine, offer, now)?
+                    .into_iter()
+                    .for_each(|assignment| self.ledger.offered(assignment, now));
+            }
+            Some(Reply::Receipt(receipt)) => {
+                for (key, assignment, controls) in self.ledger.receipt(&receipt) {
+                    let work = match &assignment.work {
+                        Some(Work::Handler(handler)) => self.worker.handlers.get(&handler.name).cloned(),
+                        Some(Work::Command(_) | Work::Script(_)) => self.worker.commands.clone(),
+                        None => None,
+                    };
+                    if self.stopping {
+                        controls.stop(Stop::Shutdown);
+                    }
+                    self.attempts
+                        .spawn(attempt::run(work, Context { key, assignment, controls, events: self.events.clone() }));
+                }
+            }
+            Some(Reply::RenewNow(_)) => self.ledger.renew(now, true),
+            // From a newer ingress.
+            Some(Reply::Welcome(_)) | None => {}
+        }
+        Ok(())
+    }
+
+    fn speak(&mut self) {
+        let (Link::Open(session, _), now) = (&mut self.link, clock::now()) else { return };
+        let free = if self.stopping { 0 } else { (self.worker.slots as usize).saturating_sub(self.ledger.busy()) };
+        session.demand(free as u64, now);
+        while self.ledger.reports_in_flight() < REPORTS_IN_FLIGHT
+            && let Some(report) = self.ledger.report(session.message_limit, now)
+        {
+            session.send(Message::Report(report));
+        }
+    }
+}

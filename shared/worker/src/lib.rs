@@ -1,0 +1,101 @@
+//! Write an Outrigger worker. A handler is an async function, and a run with `handler: NAME` calls it.
+//!
+//! ```no_run
+//! use outrigger_worker::{Context, Worker};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! Worker::join("/var/lib/greeter", "otj_…", "greeter-1")
+//!     .await?
+//!     .slots(16)
+//!     .handler("greet", async |context: Context| {
+//!         context.stdout(format!("hello, {}\n", context.input())).await;
+//!         Ok(())
+//!     })
+//!     .run(async { _ = tokio::signal::ctrl_c().await })
+//!     .await;
+//! # Ok(())
+//! # }
+//! ```
+
+mod attempt;
+mod clock;
+mod engine;
+mod ledger;
+mod offers;
+mod session;
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+pub use attempt::{Context, Failure, Stop};
+use futures::{FutureExt, future::BoxFuture};
+use outrigger_machine::{Joining, Machine};
+
+/// The most runs that one worker can work on at once.
+pub const MAX_SLOTS: u32 = 4096;
+
+type Work = Arc<dyn Fn(Context) -> BoxFuture<'static, Result<(), Failure>> + Send + Sync>;
+
+/// The worker's directory cannot be used, or its join was refused.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(#[from] outrigger_machine::Error);
+
+/// A machine that takes runs.
+pub struct Worker {
+    machine: Machine,
+    slots: u32,
+    handlers: BTreeMap<String, Work>,
+    commands: Option<Work>,
+}
+
+fn boxed<F: Future<Output = Result<(), Failure>> + Send + 'static>(
+    work: impl Fn(Context) -> F + Send + Sync + 'static,
+) -> Work {
+    Arc::new(move |context| work(context).boxed())
+}
+
+impl Worker {
+    /// Joins as the machine `name`, and keeps its keys in `dir`. If `dir` has joined before, the other two are not used.
+    pub async fn join(dir: impl AsRef<Path>, join_token: &str, name: &str) -> Result<Self, Error> {
+        let joining = || Ok(Joining { token: join_token.to_owned(), name: name.to_owned(), labels: BTreeMap::new() });
+        Ok(Self::on(Machine::open(dir.as_ref(), None, joining).await?))
+    }
+
+    /// Not public: the agent's worker shares its machine with its node.
+    #[doc(hidden)]
+    pub fn on(machine: Machine) -> Self {
+        Self { machine, slots: 1, handlers: BTreeMap::new(), commands: None }
+    }
+
+    /// How many runs it works on at once: 1 by default, and [`MAX_SLOTS`] at most.
+    pub fn slots(self, slots: u32) -> Self {
+        Self { slots: slots.min(MAX_SLOTS), ..self }
+    }
+
+    /// Adds a handler. If it returns an error or panics, its attempt fails.
+    pub fn handler<F>(mut self, name: &str, handler: impl Fn(Context) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        self.handlers.insert(name.to_owned(), boxed(handler));
+        self
+    }
+
+    /// Not public: how the agent runs commands and scripts.
+    #[doc(hidden)]
+    pub fn commands<F>(self, run: impl Fn(Context) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        Self { commands: Some(boxed(run)), ..self }
+    }
+
+    /// Works, and reconnects by itself, until `shutdown`. Then it stops its attempts, and reports them lost.
+    pub async fn run(self, shutdown: impl Future<Output = ()>) {
+        let machine = self.machine.clone();
+        tokio::select! {
+            () = engine::run(self, shutdown) => {}
+            never = machine.keep_renewed() => match never {},
+        }
+    }
+}
