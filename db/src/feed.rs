@@ -98,7 +98,7 @@ impl Db {
     /// The next changes of one kind, in a bounded read.
     pub async fn read_feed(&self, project: &str, kind: Kind, after: Cursor) -> Result<Read> {
         let sql = "
-            SELECT revision, tag, CASE WHEN wanted THEN changes END, (SELECT revision FROM projects WHERE name = $1) FROM (
+            SELECT revision, tag, CASE WHEN wanted THEN changes END, (SELECT revision FROM projects WHERE name = $1) AS head FROM (
                 SELECT *, sum(size) FILTER (WHERE wanted) OVER (ORDER BY revision ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before
                 FROM (SELECT *, $3 = ANY(kinds) AND revision >= $4 AS wanted FROM feed
                       WHERE project = $1 AND revision >= $2 ORDER BY revision LIMIT $5) f

@@ -145,7 +145,7 @@ impl<'a> Query<'a> {
 
 async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit: usize) -> Result<Page> {
     let (mut query, kind) = (Query::default(), filter.kind.as_str());
-    let (table, id, order, location) = if filter.kind == Kind::Run {
+    let (table, keys, order, location) = if filter.kind == Kind::Run {
         query.require("project || '' = ?", &filter.project);
         if let Some(run) = &after.run {
             query.require("id < ?", run);
@@ -158,7 +158,7 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
         query.conditions.push(format!("(cluster, namespace, name) > ({})", key.join(", ")));
         (
             "resources",
-            "NULL::bigint",
+            "NULL::bigint AS id, cluster, namespace, name",
             "cluster, namespace, name",
             if filter.kind.is_namespaced() { "cluster" } else { "location" },
         )
@@ -185,7 +185,7 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
     // Not kept prepared: selectors give it no end of shapes, and the best plan depends on the values.
     let sql = format!(
         "SELECT id, CASE WHEN row_number() OVER w = 1 OR (row_number() OVER w <= {limit} AND sum(size) OVER w <= {PAGE_BYTES}) THEN resource END
-         FROM (SELECT {id} AS id, cluster, namespace, name, resource_of(r) AS resource, octet_length(spec) + octet_length(labels::text) + 1024 AS size
+         FROM (SELECT {keys}, resource_of(r) AS resource, octet_length(spec) + octet_length(labels::text) + 1024 AS size
                FROM {table} r WHERE {} ORDER BY {order} LIMIT {limit} + 1) found
          WINDOW w AS (ORDER BY {order} ROWS UNBOUNDED PRECEDING) ORDER BY {order}",
         query.conditions.join(" AND "),
