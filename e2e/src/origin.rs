@@ -30,7 +30,9 @@ impl Origin {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
                 let service = TowerToHyperService::new(router.clone());
-                connections.spawn(async move { _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await });
+                connections.spawn(async move {
+                    _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await
+                });
             }
         });
         Self { url, _server: AbortOnDropHandle::new(server) }
@@ -53,7 +55,8 @@ impl Reply {
 /// Sends one request on a connection of its own, and reads the whole reply.
 pub async fn send(request: http::request::Builder, body: impl Into<Body>) -> anyhow::Result<Reply> {
     in_time("a reply", async {
-        let (parts, body) = Client::builder(TokioExecutor::new()).build_http().request(request.body(body.into())?).await?.into_parts();
+        let (parts, body) =
+            Client::builder(TokioExecutor::new()).build_http().request(request.body(body.into())?).await?.into_parts();
         Ok(Reply { status: parts.status, headers: parts.headers, body: body.collect().await?.to_bytes() })
     })
     .await
@@ -61,7 +64,9 @@ pub async fn send(request: http::request::Builder, body: impl Into<Body>) -> any
 
 /// Bytes of every value, in which no block of a frame's size repeats.
 pub fn pattern(length: usize) -> Bytes {
-    let block: Vec<u8> = (0..1_000_003_u64).map(|index| (index.wrapping_mul(index).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8).collect();
+    let block: Vec<u8> = (0..1_000_003_u64)
+        .map(|index| (index.wrapping_mul(index).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8)
+        .collect();
     Bytes::from(block.repeat(length.div_ceil(block.len()))).slice(..length)
 }
 

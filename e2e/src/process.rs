@@ -38,8 +38,15 @@ pub fn is_alive(pid: u32) -> bool {
 
 /// The live processes whose command line holds this text.
 pub fn processes_with(text: &str) -> Vec<u32> {
-    let pids = fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let holds = |pid: &u32| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| String::from_utf8_lossy(&line).replace('\0', " ").contains(text));
+    let pids = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let holds = |pid: &u32| {
+        fs::read(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|line| String::from_utf8_lossy(&line).replace('\0', " ").contains(text))
+    };
     pids.filter(holds).collect()
 }
 
@@ -61,7 +68,11 @@ impl Process {
     pub fn start(command: &mut Command) -> Self {
         let output = TempDir::new().expect("a temporary directory");
         let file = |name| File::create(output.path().join(name)).expect("a file for output");
-        let child = command.stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        let child = command
+            .stdout(file("stdout"))
+            .stderr(file("stderr"))
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         Self { child, output }
     }
 
@@ -83,7 +94,11 @@ impl Process {
 
     /// Its whole lines so far, each as JSON.
     pub fn json_lines(&self) -> Vec<Value> {
-        self.stdout().split_inclusive('\n').filter(|line| line.ends_with('\n')).map(|line| serde_json::from_str(line).expect("a line of JSON")).collect()
+        self.stdout()
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'))
+            .map(|line| serde_json::from_str(line).expect("a line of JSON"))
+            .collect()
     }
 
     /// Waits until it has printed this, on either stream.
@@ -91,7 +106,12 @@ impl Process {
         eventually(&format!("a process prints {wanted:?}"), async || {
             let ended = self.ended();
             let found = self.stdout().contains(wanted) || self.stderr().contains(wanted);
-            assert!(found || ended.is_none(), "it ended ({ended:?}) without printing {wanted:?}:\n{}{}", self.stdout(), self.stderr());
+            assert!(
+                found || ended.is_none(),
+                "it ended ({ended:?}) without printing {wanted:?}:\n{}{}",
+                self.stdout(),
+                self.stderr()
+            );
             found.then_some(())
         })
         .await;
@@ -103,7 +123,11 @@ impl Process {
 
     pub async fn finish(&mut self) -> Finished {
         let status = eventually("a process ends", async || self.ended()).await;
-        Finished { code: status.code(), stdout: fs::read(self.path("stdout")).unwrap_or_default(), stderr: self.stderr() }
+        Finished {
+            code: status.code(),
+            stdout: fs::read(self.path("stdout")).unwrap_or_default(),
+            stderr: self.stderr(),
+        }
     }
 
     pub async fn stop(&mut self, with: Signal) -> Finished {
@@ -146,6 +170,11 @@ impl Finished {
     /// Checks that it exited with this code, and said this on stderr.
     #[track_caller]
     pub fn failed(&self, code: i32, saying: &str) {
-        assert!(self.code == Some(code) && self.stderr.contains(saying), "expected exit {code} and {saying:?}, got {:?}:\n{}", self.code, self.stderr);
+        assert!(
+            self.code == Some(code) && self.stderr.contains(saying),
+            "expected exit {code} and {saying:?}, got {:?}:\n{}",
+            self.code,
+            self.stderr
+        );
     }
 }

@@ -27,7 +27,9 @@ pub struct Stack {
 
 async fn launch(home: &Path, flags: &[String], settings: &[(String, String)]) -> (Process, Client) {
     let dir = home.join("stack");
-    let mut dev = Process::start(outrigger().args(["dev", "--free-ports", "--dir"]).arg(&dir).args(flags).envs(settings.iter().cloned()));
+    let mut dev = Process::start(
+        outrigger().args(["dev", "--free-ports", "--dir"]).arg(&dir).args(flags).envs(settings.iter().cloned()),
+    );
     dev.printed("Outrigger is ready").await;
     (dev, Client::new(Config::read(dir.join("cli.toml")).expect("dev's config")).expect("a client"))
 }
@@ -41,7 +43,8 @@ impl Stack {
     pub async fn start_with(flags: &[&str], settings: &[(&str, &str)]) -> Self {
         let home = TempDir::with_prefix("outrigger-e2e-").expect("a temporary directory");
         let flags: Vec<_> = flags.iter().map(|flag| (*flag).to_owned()).collect();
-        let settings: Vec<_> = settings.iter().map(|(name, value)| (format!("OUTRIGGER_{name}"), (*value).to_owned())).collect();
+        let settings: Vec<_> =
+            settings.iter().map(|(name, value)| (format!("OUTRIGGER_{name}"), (*value).to_owned())).collect();
         let (dev, client) = launch(home.path(), &flags, &settings).await;
         Self { dev, client, home, flags, settings }
     }
@@ -78,7 +81,11 @@ impl Stack {
 
     /// A string of `dev.json`, by its JSON pointer.
     pub fn fact(&self, pointer: &str) -> String {
-        self.state().pointer(pointer).and_then(Value::as_str).unwrap_or_else(|| panic!("dev.json has no {pointer}")).to_owned()
+        self.state()
+            .pointer(pointer)
+            .and_then(Value::as_str)
+            .unwrap_or_else(|| panic!("dev.json has no {pointer}"))
+            .to_owned()
     }
 
     pub fn pid(&self, process: &str) -> u32 {
@@ -101,7 +108,10 @@ impl Stack {
 
     pub async fn ready(&self) {
         for service in SERVICES {
-            until("a service is ready", async || self.readyz(service).await.is_some_and(|answer| answer["ready"] == true)).await;
+            until("a service is ready", async || {
+                self.readyz(service).await.is_some_and(|answer| answer["ready"] == true)
+            })
+            .await;
         }
     }
 
@@ -134,7 +144,8 @@ impl Stack {
 
     /// Waits until a resource is in a phase.
     pub async fn reaches(&self, kind: Kind, name: &str, phase: &str) -> Resource {
-        let found = async || self.client.get(&Reference::new(kind, name)).await.ok().filter(|found| found.phase() == phase);
+        let found =
+            async || self.client.get(&Reference::new(kind, name)).await.ok().filter(|found| found.phase() == phase);
         eventually(&format!("{kind} {name} is {phase}"), found).await
     }
 
@@ -145,17 +156,25 @@ impl Stack {
     /// Starts another agent, in cluster berlin, and waits until both its sides are online.
     pub async fn agent(&self, name: &str, flags: &[&str]) -> Process {
         let token = self.write(&format!("{name}.token"), self.join_token("berlin").await);
-        let mut agent = self.spawn(&[&["agent", "--dir", &self.scratch(name), "--name", name, "--join-file", &token], flags].concat());
+        let mut agent = self
+            .spawn(&[&["agent", "--dir", &self.scratch(name), "--name", name, "--join-file", &token], flags].concat());
         agent.printed("the worker is connected").await;
         agent.printed("the node is connected").await;
-        let online = |found: Option<&Resource>| found.is_some_and(|found| ["worker", "node"].iter().all(|side| found.status[side]["state"] == "Online"));
-        in_time("the agent to be online", self.client.wait(&Reference::new(Kind::Machine, name), online)).await.expect("a machine");
+        let online = |found: Option<&Resource>| {
+            found.is_some_and(|found| ["worker", "node"].iter().all(|side| found.status[side]["state"] == "Online"))
+        };
+        in_time("the agent to be online", self.client.wait(&Reference::new(Kind::Machine, name), online))
+            .await
+            .expect("a machine");
         agent
     }
 
     /// A request to the gateway, with a caller's token.
     pub fn request(&self, method: &str, path: &str) -> http::request::Builder {
-        http::Request::builder().method(method).uri(self.fact("/gateway") + path).header("authorization", format!("Bearer {}", self.fact("/gatewayToken")))
+        http::Request::builder()
+            .method(method)
+            .uri(self.fact("/gateway") + path)
+            .header("authorization", format!("Bearer {}", self.fact("/gatewayToken")))
     }
 
     /// A connection with the URL in a file of the stack, such as `control/database.url`.

@@ -28,7 +28,12 @@ pub async fn provide(stack: &Stack, name: &str, url: &str, more: &str) {
 
 /// A reply whose body has not been read.
 pub async fn open(request: http::request::Builder, body: Body) -> hyper::body::Incoming {
-    let response = in_time("a reply's head", Client::builder(TokioExecutor::new()).build_http().request(request.body(body).unwrap())).await.unwrap();
+    let response = in_time(
+        "a reply's head",
+        Client::builder(TokioExecutor::new()).build_http().request(request.body(body).unwrap()),
+    )
+    .await
+    .unwrap();
     assert_eq!(response.status(), 200);
     response.into_body()
 }
@@ -58,7 +63,12 @@ async fn both_directions_stream_at_once() {
     provide(&stack, "echo", &origin.url, "").await;
 
     let (words, upload) = tokio::sync::mpsc::channel::<Result<Bytes, Infallible>>(1);
-    let mut echoed = open(stack.request("POST", "/p/echo/echo"), Body::from_stream(tokio_stream::wrappers::ReceiverStream::new(upload))).await.into_data_stream();
+    let mut echoed = open(
+        stack.request("POST", "/p/echo/echo"),
+        Body::from_stream(tokio_stream::wrappers::ReceiverStream::new(upload)),
+    )
+    .await
+    .into_data_stream();
     for word in ["one", "two"] {
         words.send(Ok(word.into())).await.unwrap();
         assert_eq!(in_time("the echo", echoed.next()).await.unwrap().unwrap(), word);
@@ -71,7 +81,12 @@ async fn both_directions_stream_at_once() {
 async fn a_stalled_caller_holds_up_no_other_and_a_break_is_never_a_clean_end() {
     let (stack, alive) = (Stack::start().await, Arc::new(()));
     let weak = Arc::downgrade(&alive);
-    let origin = Origin::serve(Router::new().route("/endless", get(async move || endless(&weak.upgrade().unwrap()))).route("/small", get("small"))).await;
+    let origin = Origin::serve(
+        Router::new()
+            .route("/endless", get(async move || endless(&weak.upgrade().unwrap())))
+            .route("/small", get("small")),
+    )
+    .await;
     provide(&stack, "web", &origin.url, "").await;
 
     let stalled = open(stack.request("GET", "/p/web/endless"), Body::empty()).await;
@@ -85,9 +100,11 @@ async fn a_stalled_caller_holds_up_no_other_and_a_break_is_never_a_clean_end() {
     let cut = open(stack.request("GET", "/p/web/endless"), Body::empty()).await;
     signal(stack.pid("agent"), Signal::SIGKILL);
     assert!(in_time("the break", cut.collect()).await.is_err());
-    until("the node is back", async || send(stack.request("GET", "/p/web/small"), "").await.unwrap().status == 200).await;
+    until("the node is back", async || send(stack.request("GET", "/p/web/small"), "").await.unwrap().status == 200)
+        .await;
     stack.restart("node-edge", Signal::SIGKILL).await;
-    until("the node is back", async || send(stack.request("GET", "/p/web/small"), "").await.unwrap().status == 200).await;
+    until("the node is back", async || send(stack.request("GET", "/p/web/small"), "").await.unwrap().status == 200)
+        .await;
 }
 
 #[tokio::test]
@@ -95,24 +112,48 @@ async fn a_request_passes_as_a_proxy_should_pass_it() {
     let stack = Stack::start().await;
     let describe = async |request: Request| format!("{} {} {:?}", request.method(), request.uri(), request.headers());
     let cookies = async || AppendHeaders(["a=1", "c=3", "b=2"].map(|cookie| ("set-cookie", cookie)));
-    let router = Router::new().route("/cookies", get(cookies)).route("/204", get(StatusCode::NO_CONTENT)).route("/304", get(StatusCode::NOT_MODIFIED));
+    let router = Router::new()
+        .route("/cookies", get(cookies))
+        .route("/204", get(StatusCode::NO_CONTENT))
+        .route("/304", get(StatusCode::NOT_MODIFIED));
     let origin = Origin::serve(router.route("/text", get("intact")).fallback(any(describe))).await;
     provide(&stack, "web", &origin.url, "").await;
 
-    let seen = send(stack.request("PUT", "/p/web/a%2Fb?x=%20").header("connection", "x-hop").header("x-hop", "1").header("x-end", "2"), "").await.unwrap();
+    let seen = send(
+        stack
+            .request("PUT", "/p/web/a%2Fb?x=%20")
+            .header("connection", "x-hop")
+            .header("x-hop", "1")
+            .header("x-end", "2"),
+        "",
+    )
+    .await
+    .unwrap();
     assert_eq!(seen.headers["content-security-policy"], "sandbox");
     let seen = seen.text();
-    assert!(seen.starts_with("PUT /a%2Fb?x=%20 ") && seen.contains("x-end") && seen.contains(&origin.url[7..]), "{seen}");
+    assert!(
+        seen.starts_with("PUT /a%2Fb?x=%20 ") && seen.contains("x-end") && seen.contains(&origin.url[7..]),
+        "{seen}"
+    );
     assert!(!seen.contains("x-hop") && !seen.contains("authorization"), "{seen}");
-    let own = http::Request::get(stack.fact("/gateway") + "/p/web/").header("outrigger-authorization", format!("Bearer {}", stack.fact("/gatewayToken")));
+    let own = http::Request::get(stack.fact("/gateway") + "/p/web/")
+        .header("outrigger-authorization", format!("Bearer {}", stack.fact("/gatewayToken")));
     let seen = send(own.header("authorization", "Basic origin"), "").await.unwrap().text();
     assert!(seen.contains("Basic origin") && !seen.contains("otg_"), "{seen}");
     let reply = send(stack.request("GET", "/p/web/cookies"), "").await.unwrap();
     assert_eq!(reply.headers.get_all("set-cookie").iter().collect::<Vec<_>>(), ["a=1", "c=3", "b=2"]);
 
     let mut connection = tokio::net::TcpStream::connect(&stack.fact("/gateway")[7..]).await.unwrap();
-    for (line, last) in [("HEAD /p/web/text", ""), ("GET /p/web/204", ""), ("GET /p/web/304", ""), ("GET /p/web/text", "connection: close\r\n")] {
-        let request = format!("{line} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {}\r\n{last}\r\n", stack.fact("/gatewayToken"));
+    for (line, last) in [
+        ("HEAD /p/web/text", ""),
+        ("GET /p/web/204", ""),
+        ("GET /p/web/304", ""),
+        ("GET /p/web/text", "connection: close\r\n"),
+    ] {
+        let request = format!(
+            "{line} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {}\r\n{last}\r\n",
+            stack.fact("/gatewayToken")
+        );
         connection.write_all(request.as_bytes()).await.unwrap();
     }
     let mut replies = String::new();
@@ -130,7 +171,14 @@ async fn each_refusal_has_its_status_and_says_why() {
     // It is bound but does not listen, so it refuses connections.
     let closed = tokio::net::TcpSocket::new_v4().unwrap();
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
-    stack.apply(&manifest("Provider", "name: nowhere", &format!("url: '{}', placement: {{labels: {{gpu: true}}}}", origin.url))).await.ok();
+    stack
+        .apply(&manifest(
+            "Provider",
+            "name: nowhere",
+            &format!("url: '{}', placement: {{labels: {{gpu: true}}}}", origin.url),
+        ))
+        .await
+        .ok();
     provide(&stack, "down", &format!("http://{}", closed.local_addr().unwrap()), "placement: {machine: local}").await;
     provide(&stack, "barred", &origin.url, "placement: {machine: narrow}").await;
     provide(&stack, "open", &origin.url, "placement: {machine: local}, public: true").await;
@@ -139,7 +187,11 @@ async fn each_refusal_has_its_status_and_says_why() {
     for (request, status, saying) in [
         (bare("/p/open/"), 200, "hello"),
         (bare("/p/down/"), 401, "a caller's token is needed"),
-        (bare("/p/down/").header("authorization", format!("Bearer {}", stack.fact("/token"))), 401, "only a token with the role caller"),
+        (
+            bare("/p/down/").header("authorization", format!("Bearer {}", stack.fact("/token"))),
+            401,
+            "only a token with the role caller",
+        ),
         (stack.request("GET", "/p/unknown/"), 404, "no provider \"unknown\""),
         (stack.request("GET", "/p/nowhere/"), 503, "provider nowhere has no node: no node has gpu=true"),
         (stack.request("GET", "/p/down/"), 502, "Connection refused"),
@@ -154,7 +206,9 @@ async fn each_refusal_has_its_status_and_says_why() {
 
 #[tokio::test]
 async fn a_node_that_falls_silent_loses_its_session_and_comes_back() {
-    let stack = Stack::start_with(&[], &[("NODE_EDGE__HEARTBEAT__INTERVAL", "100ms"), ("NODE_EDGE__HEARTBEAT__WAIT", "3s")]).await;
+    let stack =
+        Stack::start_with(&[], &[("NODE_EDGE__HEARTBEAT__INTERVAL", "100ms"), ("NODE_EDGE__HEARTBEAT__WAIT", "3s")])
+            .await;
     let origin = Origin::serve(Router::new()).await;
     provide(&stack, "web", &origin.url, "").await;
     signal(stack.pid("agent"), Signal::SIGSTOP);

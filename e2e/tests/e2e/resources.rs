@@ -15,16 +15,28 @@ async fn names(stack: &Stack, arguments: &[&str]) -> Vec<String> {
 async fn a_wrong_manifest_names_its_place_and_nothing_of_the_call_is_stored() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
     let good = manifest("Object", "name: good", "");
-    stack.apply(&(good.clone() + &manifest("Job", "name: bad", "comand: [ls]"))).await.failed(1, "manifest.yaml:10: spec.comand: unknown field \"comand\"; did you mean \"command\"?");
+    stack
+        .apply(&(good.clone() + &manifest("Job", "name: bad", "comand: [ls]")))
+        .await
+        .failed(1, "manifest.yaml:10: spec.comand: unknown field \"comand\"; did you mean \"command\"?");
     // Only the server can know these two.
-    stack.apply(&(good.clone() + &manifest("Machine", "name: none", ""))).await.failed(1, "manifest.yaml:9: metadata.name: no such machine has joined");
+    stack
+        .apply(&(good.clone() + &manifest("Machine", "name: none", "")))
+        .await
+        .failed(1, "manifest.yaml:9: metadata.name: no such machine has joined");
     stack.apply(&good.repeat(2)).await.failed(1, "manifest.yaml:9: metadata.name: this Object is given twice");
-    assert_eq!(stack.cli(&["apply", "--dry-run", "-f", &stack.write("good.yaml", &good)]).await.ok(), "object/good created (dry run)\n");
+    assert_eq!(
+        stack.cli(&["apply", "--dry-run", "-f", &stack.write("good.yaml", &good)]).await.ok(),
+        "object/good created (dry run)\n"
+    );
     assert_eq!(names(&stack, &["objects"]).await, [""; 0]);
     assert_eq!(names(&stack, &["clusters"]).await, [""; 0]);
 
     let error = stack.client.apply(&[Resource::new(Kind::Provider, "p", json!({"ulr": "x"}))]).await.unwrap_err();
-    assert_eq!(error.fields(), [("resources[0].spec.ulr".to_owned(), "unknown field \"ulr\"; did you mean \"url\"?".to_owned())]);
+    assert_eq!(
+        error.fields(),
+        [("resources[0].spec.ulr".to_owned(), "unknown field \"ulr\"; did you mean \"url\"?".to_owned())]
+    );
 }
 
 #[tokio::test]
@@ -58,7 +70,11 @@ async fn what_get_prints_can_be_applied_again_unless_it_is_stale() {
 #[tokio::test]
 async fn objects_are_found_by_cluster_namespace_and_selector() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
-    let objects = ["name: a, cluster: berlin, labels: {team: web}", "name: a, cluster: paris, labels: {team: db}", "name: b, namespace: other"];
+    let objects = [
+        "name: a, cluster: berlin, labels: {team: web}",
+        "name: a, cluster: paris, labels: {team: db}",
+        "name: b, namespace: other",
+    ];
     stack.apply(&objects.map(|metadata| manifest("Object", metadata, "")).concat()).await.ok();
     assert_eq!(names(&stack, &["clusters"]).await, ["berlin", "local", "paris"]);
     for (arguments, expected) in [
@@ -81,7 +97,9 @@ async fn objects_are_found_by_cluster_namespace_and_selector() {
 #[tokio::test]
 async fn pages_give_each_resource_once_and_fit_in_a_message() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
-    for (kind, spec) in [(Kind::Object, json!({"filler": "x".repeat(200_000)})), (Kind::Run, json!({"command": ["true"]}))] {
+    for (kind, spec) in
+        [(Kind::Object, json!({"filler": "x".repeat(200_000)})), (Kind::Run, json!({"command": ["true"]}))]
+    {
         let all: Vec<_> = (0..30).map(|number| Resource::new(kind, format!("n{number:02}"), spec.clone())).collect();
         stack.client.apply(&all).await.unwrap();
         for size in [7, 1000] {
@@ -108,7 +126,12 @@ async fn of_writers_that_race_on_one_revision_exactly_one_wins() {
     let write = async |number: u32| {
         let mut shared = base.clone();
         shared.spec = json!(number);
-        stack.client.apply(&[Resource::new(Kind::Object, format!("own-{number}"), Value::Null), shared]).await.ok().map(|_| number)
+        stack
+            .client
+            .apply(&[Resource::new(Kind::Object, format!("own-{number}"), Value::Null), shared])
+            .await
+            .ok()
+            .map(|_| number)
     };
     let winners: Vec<_> = futures::future::join_all((0..20).map(write)).await.into_iter().flatten().collect();
     let [winner] = winners[..] else { panic!("{winners:?} won") };

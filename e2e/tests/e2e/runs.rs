@@ -22,7 +22,10 @@ async fn a_command_gives_its_output_byte_for_byte_and_its_exit_code() {
     let stack = Stack::start().await;
     let contents = pattern(5_000_000);
     let file = stack.write("data", &contents);
-    assert_eq!(stack.cli(&["run", "--", "sha256sum", &file]).await.ok(), format!("{}  {file}\n", sha256_hex(&contents)));
+    assert_eq!(
+        stack.cli(&["run", "--", "sha256sum", &file]).await.ok(),
+        format!("{}  {file}\n", sha256_hex(&contents))
+    );
     assert!(stack.cli(&["run", "--", "cat", &file]).await.stdout == contents);
 
     let run = stack.detach(&[], "echo out; echo err >&2; exit 7").await;
@@ -51,7 +54,10 @@ async fn output_shows_while_the_command_runs_and_across_restarts() {
 async fn a_run_that_cannot_start_or_is_killed_says_why() {
     let stack = Stack::start().await;
     stack.cli(&["run", "--", "no-such-program"]).await.failed(127, "Failed: command not found: no-such-program");
-    stack.cli(&["run", "--working-dir", "/no/such", "--", "true"]).await.failed(126, "the working directory /no/such does not exist");
+    stack
+        .cli(&["run", "--working-dir", "/no/such", "--", "true"])
+        .await
+        .failed(126, "the working directory /no/such does not exist");
     stack.cli(&["run", "--", "sh", "-c", "kill -KILL $$"]).await.failed(137, "killed by signal SIGKILL");
     stack.cli(&["run", "--timeout", "200ms", "--", "sleep", "600"]).await.failed(1, "ended TimedOut");
     stack.cli(&["run", "job/none"]).await.failed(1, "there is no job named \"none\"");
@@ -87,7 +93,8 @@ async fn a_cancelled_run_ends_and_leaves_no_child_process() {
     stack.cli(&["delete", "run", &queued]).await.ok();
 
     let marker = stack.scratch("marker");
-    let mut running = stack.spawn(&["run", "--", "sh", "-c", &format!("sh -c 'echo up; sleep 300; : {marker}' & wait")]);
+    let mut running =
+        stack.spawn(&["run", "--", "sh", "-c", &format!("sh -c 'echo up; sleep 300; : {marker}' & wait")]);
     running.printed("up").await;
     running.stop(Signal::SIGINT).await.failed(1, "ended Cancelled");
     until("the child is gone", async || processes_with(&marker).is_empty()).await;
@@ -99,11 +106,19 @@ async fn a_job_gives_its_runs_its_spec_and_labels_and_a_key_gives_one_run() {
     let spec = r#"script: "echo $A $B $OUTRIGGER_ATTEMPT $PWD; test $OUTRIGGER_ATTEMPT = 2", env: {A: a, B: b}, workingDir: /tmp, retry: {attempts: 3, backoff: 0s}"#;
     stack.apply(&manifest("Job", "name: twice, labels: {team: ops}", spec)).await.ok();
     for _ in 0..2 {
-        assert_eq!(stack.cli(&["run", "job/twice", "--env", "B=flag", "--key", "once"]).await.ok(), "a flag 1 /tmp\na flag 2 /tmp\n");
+        assert_eq!(
+            stack.cli(&["run", "job/twice", "--env", "B=flag", "--key", "once"]).await.ok(),
+            "a flag 1 /tmp\na flag 2 /tmp\n"
+        );
     }
     let runs = stack.cli(&["get", "runs", "-l", "outrigger.dev/job=twice,team=ops", "-o", "json"]).await.json();
     let [run] = &runs["items"].as_array().unwrap()[..] else { panic!("{runs}") };
-    let attempts: Vec<_> = run["status"]["attempts"].as_array().unwrap().iter().map(|attempt| (&attempt["phase"], &attempt["exitCode"])).collect();
+    let attempts: Vec<_> = run["status"]["attempts"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|attempt| (&attempt["phase"], &attempt["exitCode"]))
+        .collect();
     assert_eq!(attempts, [(&json!("Failed"), &json!(1)), (&json!("Succeeded"), &json!(0))]);
 }
 
@@ -131,19 +146,31 @@ async fn handlers_of_two_workers_finish_each_of_many_runs_once() {
     for name in ["one", "two"] {
         let calls = calls.clone();
         let worker = Worker::join(stack.scratch(name), &stack.join_token("local").await, name).await.unwrap().slots(50);
-        let worker = worker.handler("count", move |context: Context| std::future::ready(calls.send(context.input()).map_err(Failure::from)));
+        let worker = worker.handler("count", move |context: Context| {
+            std::future::ready(calls.send(context.input()).map_err(Failure::from))
+        });
         workers.spawn(worker.handler("panic", async |_| panic!("on purpose")).run(std::future::pending()));
     }
 
     // One spec is larger than a reply of the ingress, and travels in parts.
     let inputs: Vec<_> = (0..1500).map(|number| json!(number)).chain([json!("x".repeat(262_100))]).collect();
-    stack.client.submit_all(inputs.iter().map(|input| NewRun::new(&RunSpec::handler("count", input.clone()))).collect()).await.unwrap();
-    until("all have succeeded", async || stack.client.list(&Filter::new(Kind::Run)).await.unwrap().items.iter().all(|run| run.phase() == "Succeeded")).await;
+    stack
+        .client
+        .submit_all(inputs.iter().map(|input| NewRun::new(&RunSpec::handler("count", input.clone()))).collect())
+        .await
+        .unwrap();
+    until("all have succeeded", async || {
+        stack.client.list(&Filter::new(Kind::Run)).await.unwrap().items.iter().all(|run| run.phase() == "Succeeded")
+    })
+    .await;
     let mut seen: Vec<_> = std::iter::from_fn(|| called.try_recv().ok()).collect();
     seen.sort_by_key(|input| input.as_u64().unwrap_or(u64::MAX));
     assert!(seen == inputs);
 
     let run = stack.client.submit(NewRun::new(&RunSpec::handler("panic", json!(null)))).await.unwrap();
     let events: Vec<_> = in_time("its end", stack.client.logs(&run.name, true).try_collect()).await.unwrap();
-    assert!(matches!(events.last(), Some(LogEvent::Ended(run)) if run.status["reason"] == "the handler panicked"), "{events:?}");
+    assert!(
+        matches!(events.last(), Some(LogEvent::Ended(run)) if run.status["reason"] == "the handler panicked"),
+        "{events:?}"
+    );
 }

@@ -33,7 +33,16 @@ async fn a_run_is_seen_from_queued_to_succeeded_and_since_replays_it() {
     until("its end is shown", async || live.json_lines().len() >= 5).await;
 
     let events = live.json_lines();
-    let summary = |event: &Value| json!([event["type"], event["object"]["metadata"]["name"], event["object"]["status"]["phase"], event["cluster"], event["initial"], event["cursor"].is_string()]);
+    let summary = |event: &Value| {
+        json!([
+            event["type"],
+            event["object"]["metadata"]["name"],
+            event["object"]["status"]["phase"],
+            event["cluster"],
+            event["initial"],
+            event["cursor"].is_string()
+        ])
+    };
     let expected = [
         json!(["ADDED", earlier, "Succeeded", "local", true, false]),
         json!(["BOOKMARK", null, null, null, null, true]),
@@ -67,18 +76,30 @@ async fn a_watch_of_one_cluster_and_a_selector_sees_entering_and_leaving() {
 
     use EventType::{Added, Deleted, Modified};
     let seen = async |filter: Filter, count| -> Vec<_> {
-        changes(&mut stack.client.watch(&filter, Some(&start)), count).await.into_iter().map(|event| (event.r#type, event.cluster.unwrap())).collect()
+        changes(&mut stack.client.watch(&filter, Some(&start)), count)
+            .await
+            .into_iter()
+            .map(|event| (event.r#type, event.cluster.unwrap()))
+            .collect()
     };
     let (berlin, paris) = (|r#type| (r#type, "berlin".to_owned()), |r#type| (r#type, "paris".to_owned()));
-    assert_eq!(seen(Filter::new(Kind::Object).cluster("berlin").selector("team=web"), 3).await, [Added, Modified, Deleted].map(berlin));
-    assert_eq!(seen(Filter::new(Kind::Object), 6).await, [paris(Added), berlin(Added), berlin(Modified), berlin(Modified), berlin(Modified), paris(Deleted)]);
+    assert_eq!(
+        seen(Filter::new(Kind::Object).cluster("berlin").selector("team=web"), 3).await,
+        [Added, Modified, Deleted].map(berlin)
+    );
+    assert_eq!(
+        seen(Filter::new(Kind::Object), 6).await,
+        [paris(Added), berlin(Added), berlin(Modified), berlin(Modified), berlin(Modified), paris(Deleted)]
+    );
 }
 
 #[tokio::test]
 async fn a_watch_resumes_from_the_middle_of_a_call_and_catches_up_on_large_objects() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
     let (filter, start) = (Filter::new(Kind::Object), cursor(&stack).await);
-    let objects: Vec<_> = (0..100).map(|number| Resource::new(Kind::Object, format!("n{number:02}"), json!("x".repeat(100_000)))).collect();
+    let objects: Vec<_> = (0..100)
+        .map(|number| Resource::new(Kind::Object, format!("n{number:02}"), json!("x".repeat(100_000))))
+        .collect();
     for call in objects.chunks(50) {
         stack.client.apply(call).await.unwrap();
     }
@@ -109,7 +130,10 @@ async fn a_watch_misses_nothing_of_concurrent_writers_while_its_service_is_kille
     let (_, seen) = tokio::join!(futures::future::join_all((0..5).map(write)), read);
     assert!(seen.is_sorted_by_key(|event| event.revision));
     for writer in 0..5 {
-        let counts = seen.iter().filter(|event| name(event) == format!("w{writer}")).map(|event| event.object.as_ref().unwrap().spec.as_u64().unwrap());
+        let counts = seen
+            .iter()
+            .filter(|event| name(event) == format!("w{writer}"))
+            .map(|event| event.object.as_ref().unwrap().spec.as_u64().unwrap());
         assert!(counts.eq(0..40), "writer {writer}");
     }
 }
@@ -126,7 +150,10 @@ async fn a_cursor_that_cannot_be_used_gets_its_own_error() {
     until("the cursor has expired", async || reason(&old).await == Some(Reason::CursorExpired)).await;
 
     let head = outrigger_db::feed::Cursor::decode(&cursor(&stack).await).unwrap();
-    for other in [outrigger_db::feed::Cursor { tag: head.tag + 1, ..head }, outrigger_db::feed::Cursor { revision: head.revision + 9, ..head }] {
+    for other in [
+        outrigger_db::feed::Cursor { tag: head.tag + 1, ..head },
+        outrigger_db::feed::Cursor { revision: head.revision + 9, ..head },
+    ] {
         assert_eq!(reason(&other.encode()).await, Some(Reason::CursorForeign));
     }
     stack.cli(&["watch", "objects", "--since", "41"]).await.failed(1, "that is not a cursor");
