@@ -16,8 +16,17 @@ fn a_wrong_call_exits_2_and_no_server_says_what_to_do() {
         ("apply -f /no/such.yaml", 1, "/no/such.yaml: No such file"),
         ("serve control", 1, "the setting tls is missing"),
     ] {
-        let output = Command::new(env!("CARGO_BIN_EXE_outrigger")).env_clear().env("HOME", "/nonexistent").args(arguments.split(' ')).output().unwrap();
+        let output = Command::new(env!("CARGO_BIN_EXE_outrigger"))
+            .env_clear()
+            .env("HOME", "/nonexistent")
+            .args(arguments.split(' '))
+            .output()
+            .unwrap();
         let stderr = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(code) && stderr.contains(saying) && output.stdout.is_empty(), "{arguments}: {:?} {stderr}", output.status);
+        assert!(
+            output.status.code() == Some(code) && stderr.contains(saying) && output.stdout.is_empty(),
+            "{arguments}: {:?} {stderr}",
+            output.status
+        );
     }
 }
