@@ -173,7 +173,7 @@ BEGIN
             ended := m.session;
             UPDATE machines SET session = NULL, worker_replica = NULL, worker = offline('its connection closed')
             WHERE uid = c.machine RETURNING * INTO m;
-            UPDATE leases SET outcome = 'Lost' WHERE machine = c.machine AND NOT started;
+            UPDATE leases SET outcome = 'Lost' WHERE machine = c.machine AND NOT started AND outcome IS NULL;
             v_changes := v_changes || publish_machine(v_revision, m);
         END IF;
         RETURN NEXT;

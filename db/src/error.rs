@@ -29,7 +29,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn lack(&self) -> Lack {
+    /// As a reason not to admit requests.
+    pub fn lack(&self) -> Lack {
         Lack { detail: Some(self.to_string()), ..Lack::new(Reason::DatabaseUnavailable, "the database is unavailable") }
     }
 }

@@ -56,6 +56,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "record_nodes(text,uuid,node_state[])",
     "replica_heartbeat(uuid,bigint[])",
     "revoke_machine(text,uuid,text)",
+    "set_secret(text,text,text,bytea,text)",
     "set_status(text,bigint,text,text,text)",
     "settle_leases(text,settlement[])",
     "survey_queue(uuid[])",

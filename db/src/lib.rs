@@ -2,12 +2,14 @@
 
 pub mod access;
 
+pub mod audit;
 pub mod feed;
 pub mod logs;
 pub mod machines;
 pub mod queue;
 pub mod reports;
 pub mod resources;
+pub mod secrets;
 pub mod sessions;
 pub mod writes;
 

@@ -124,6 +124,20 @@ impl Db {
         Ok(Placed::Offers(offers.collect()))
     }
 
+    /// Ends an offer that cannot be made. Settling it fails its run.
+    pub async fn fail_offer(&self, fence: Fence, reason: &str) -> Result<()> {
+        let sql = "UPDATE leases SET outcome = 'Failed', reason = $3 WHERE (run, token) = ($1, $2) AND NOT started";
+        self.execute(sql, &[&fence.run, &fence.token, &reason]).await?;
+        self.hints().send([Hint::Leases]);
+        Ok(())
+    }
+
+    /// How many runs are queued, and how many are on a machine.
+    pub async fn open_runs(&self) -> Result<(i64, i64)> {
+        let row = self.query_one("SELECT (SELECT count(*) FROM queue), (SELECT count(*) FROM leases)", &[]).await?;
+        Ok((row.get(0), row.get(1)))
+    }
+
     /// Leases that have ended, offers that were not taken and, if `expired`, started attempts that were not renewed.
     pub async fn due_leases(&self, expired: bool, limit: usize) -> Result<Vec<DueLease>> {
         let sql = "

@@ -186,11 +186,11 @@ async fn each_refusal_has_its_status_and_says_why() {
     let bare = |path: &str| http::Request::get(stack.fact("/gateway") + path);
     for (request, status, saying) in [
         (bare("/p/open/"), 200, "hello"),
-        (bare("/p/down/"), 401, "a caller's token is needed"),
+        (bare("/p/down/"), 401, "as Authorization: Bearer TOKEN"),
         (
             bare("/p/down/").header("authorization", format!("Bearer {}", stack.fact("/token"))),
             401,
-            "only a token with the role caller",
+            "a token with the role caller",
         ),
         (stack.request("GET", "/p/unknown/"), 404, "no provider \"unknown\""),
         (stack.request("GET", "/p/nowhere/"), 503, "provider nowhere has no node: no node has gpu=true"),

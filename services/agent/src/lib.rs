@@ -18,7 +18,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::{commands::Runner, options::Role};
+use crate::{
+    commands::{Accounts, Runner},
+    options::Role,
+};
 
 pub fn main(options: Options) -> anyhow::Result<()> {
     let filter: Targets = options.log.parse().context("--log")?;
@@ -45,7 +48,7 @@ pub fn main(options: Options) -> anyhow::Result<()> {
 }
 
 async fn run(options: Options, stop: &CancellationToken) -> anyhow::Result<()> {
-    let runner = Arc::new(Runner::new()?);
+    let accounts = Accounts::new(&options.run_as)?;
     let Some(machine) =
         stop.run_until_cancelled(Machine::open(&options.dir, options.control.clone(), || options.joining())).await
     else {
@@ -53,6 +56,11 @@ async fn run(options: Options, stop: &CancellationToken) -> anyhow::Result<()> {
     };
     let machine = machine?;
     tracing::info!(name = machine.name(), version = outrigger_machine::VERSION, "the agent is starting");
+
+    if options.roles.contains(&Role::Worker) {
+        accounts.check_apart_from(&options.dir)?;
+    }
+    let runner = Arc::new(Runner::new(accounts));
 
     let work = async {
         if options.roles.contains(&Role::Worker) {

@@ -36,6 +36,9 @@ pub struct Options {
     /// What the node may dial: an address, a network (10.0.0.0/8) or a name, and a port or * [default: loopback]
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     pub(crate) allow: Vec<Allowed>,
+    /// A user that jobs may run as; the first is the default. It needs root. Without it, jobs run as the agent does.
+    #[arg(long, value_name = "USER", value_delimiter = ',')]
+    pub(crate) run_as: Vec<String>,
     /// Where control is, if it has moved since the agent last reached it.
     #[arg(long, value_name = "HOST:PORT")]
     pub(crate) control: Option<String>,

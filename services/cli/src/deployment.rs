@@ -95,6 +95,7 @@ impl Deployment {
         }
         let ring = |path: PathBuf| read_or_create(&path, || random_hex::<32>() + "\n");
         ring(control("signing.key"))?;
+        ring(control("secret.key"))?;
         ring(self.of(PeerRole::WorkerIngress, "worker.pepper"))?;
         let peppers = ring(control("api.pepper"))?;
         if !control("first-owner").exists() {
@@ -142,7 +143,7 @@ impl Deployment {
         let own_sections = [
             vec![
                 http("web", ports.web),
-                "[keys]\napi_pepper_file = \"api.pepper\"\nsigning_key_file = \"signing.key\"\nmachines_ca_key_file = \"machines-ca.key\"\nfirst_owner_file = \"first-owner\"\n".into(),
+                "[keys]\napi_pepper_file = \"api.pepper\"\nsigning_key_file = \"signing.key\"\nsecret_key_file = \"secret.key\"\nmachines_ca_key_file = \"machines-ca.key\"\nfirst_owner_file = \"first-owner\"\n".into(),
                 format!("[advertise]\n{addresses}"),
                 format!("[peers]\nworker_ingress = \"127.0.0.1:{ingress}\"\nnode_edge = \"127.0.0.1:{edge}\"\nwatch = \"127.0.0.1:{watch}\"\n"),
             ],

@@ -63,13 +63,21 @@ enum Command {
     Wait(commands::watch::Wait),
     Watch(commands::watch::Watch),
     #[command(subcommand)]
+    Secret(commands::secret::Secret),
+    #[command(subcommand)]
+    Token(commands::token::Token),
+    #[command(subcommand)]
     JoinToken(commands::join_token::JoinToken),
+    Revoke(commands::token::Revoke),
+    Login(commands::login::Login),
+    Audit(commands::audit::Audit),
     /// Joins this machine, runs its jobs and carries its tunnels. It only ever dials out.
     #[command(
         after_help = "Example:\n  outrigger agent --dir /var/lib/outrigger --join-file token.txt --label gpu=true"
     )]
     Agent(outrigger_agent::Options),
     Status(commands::status::Status),
+    Init(commands::init::Init),
     Migrate(commands::migrate::Migrate),
     /// Runs one of the four services.
     #[command(after_help = "Example:\n  outrigger serve control --config control/config.toml")]
@@ -156,6 +164,12 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::JoinToken(command) => block_on(command.execute(&scope)),
         Command::Status(command) => block_on(command.execute(&scope)),
         Command::Migrate(command) => block_on(command.execute()),
+        Command::Secret(command) => block_on(command.execute(&scope)),
+        Command::Token(command) => block_on(command.execute(&scope)),
+        Command::Revoke(command) => block_on(command.execute(&scope)),
+        Command::Audit(command) => block_on(command.execute(&scope)),
+        Command::Login(command) => block_on(command.execute()),
+        Command::Init(command) => command.execute(),
         Command::Agent(options) => outrigger_agent::main(options),
         Command::Serve { service: Service::Control, arguments } => outrigger_control::main(arguments),
         Command::Serve { service: Service::WorkerIngress, arguments } => outrigger_worker_ingress::main(arguments),

@@ -42,7 +42,11 @@ fn no_such(what: &str) -> Status {
 impl AccessService for Control {
     async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Result<Response<WhoAmIResponse>, Status> {
         let token = self.auth.of(&request).await?.token().token.clone();
-        Ok(Response::new(WhoAmIResponse { token: Some(token), endpoints: Some(self.endpoints.clone()) }))
+        Ok(Response::new(WhoAmIResponse {
+            token: Some(token),
+            endpoints: Some(self.endpoints.clone()),
+            ca_bundle: self.credentials.services_ca(),
+        }))
     }
 
     async fn exchange_token(

@@ -32,7 +32,12 @@ impl Authenticator {
 
     pub fn of<T>(&self, request: &Request<T>) -> impl Future<Output = Result<Principal, Status>> + use<'_, T> {
         let token = grpc::bearer(request).ok().and_then(Token::parse);
-        async move { self.check(&token.ok_or_else(unauthenticated)?).await?.ok_or_else(unauthenticated) }
+        let attribution = grpc::attribution(request);
+        async move {
+            let principal = self.check(&token.ok_or_else(unauthenticated)?).await?.ok_or_else(unauthenticated)?;
+            attribution.set(&principal.live.token.project, principal.actor());
+            Ok(principal)
+        }
     }
 
     /// Asks the database each time, so that a revocation holds from its commit.
@@ -97,6 +102,14 @@ impl Principal {
     /// Refuses a change to what is not confined to the token's cluster.
     pub fn may_change(&self, scope: &str) -> Result<(), Status> {
         if self.cluster().is_empty() || self.cluster() == scope { Ok(()) } else { Err(self.out_of_cluster()) }
+    }
+
+    /// Secrets belong to the whole project, and whoever can name one in a run can read it.
+    pub fn may_name_secrets(&self) -> Result<(), Status> {
+        self.may_change("").map_err(|_| {
+            Reason::Forbidden
+                .status("a token with a cluster may not name secrets; it may start a stored job that does, unchanged")
+        })
     }
 
     pub fn out_of_cluster(&self) -> Status {

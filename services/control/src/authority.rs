@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_stream::try_stream;
-use outrigger_db::Hint;
+use outrigger_db::{Db, Hint, audit::NewEntry};
 use outrigger_identity::{PeerRole, token::Token};
 use outrigger_model::Role;
 use outrigger_proto::{
@@ -19,6 +19,15 @@ use crate::Control;
 /// A revocation must reach every service within two seconds, even if its hint is lost.
 const POLL: Duration = Duration::from_millis(1500);
 
+/// `reporter` is the service that says so, if it is not control.
+pub async fn audit(db: Db, refusals: Vec<Refusal>, reporter: Option<PeerRole>) -> outrigger_db::Result<()> {
+    let entries = refusals.into_iter().map(|Refusal { project, actor, action, detail }| {
+        let detail = reporter.map_or(detail.clone(), |reporter| format!("at {reporter}: {detail}"));
+        NewEntry { project, actor, action, targets: Vec::new(), refused: true, detail }
+    });
+    db.audit(&entries.collect::<Vec<_>>()).await
+}
+
 #[tonic::async_trait]
 impl AuthorityService for Control {
     async fn check_token(&self, request: Request<CheckTokenRequest>) -> Result<Response<CheckTokenResponse>, Status> {
@@ -26,8 +35,20 @@ impl AuthorityService for Control {
         // A greater token gets the answer of a wrong one, so that the service cannot tell that it is worth replaying.
         let refusal = || Reason::NotFound.status("there is no such token");
         let token = Token::parse(&request.get_ref().secret).ok_or_else(refusal)?;
-        let principal =
-            self.auth.check(&token).await?.filter(|principal| principal.role() == wanted).ok_or_else(refusal)?;
+        let Some(principal) = self.auth.check(&token).await?.filter(|principal| principal.role() == wanted) else {
+            // Watch may write nothing, not even its refusals, so control records those that it sees.
+            if wanted == Role::Viewer {
+                let attribution = grpc::attribution(&request);
+                attribution.set(outrigger_model::DEFAULT_PROJECT, "unknown".into());
+                self.lifecycle.refused(
+                    grpc::caller(&request)?,
+                    &attribution,
+                    "WatchService/Watch",
+                    "at watch: authentication failed",
+                );
+            }
+            return Err(refusal());
+        };
         let live = principal.token().clone();
         Ok(Response::new(CheckTokenResponse {
             id: live.token.id,
@@ -36,6 +57,15 @@ impl AuthorityService for Control {
             cluster: live.token.cluster,
             ttl_ms: live.ttl.map(millis),
         }))
+    }
+
+    async fn record_refusals(
+        &self,
+        request: Request<RecordRefusalsRequest>,
+    ) -> Result<Response<RecordRefusalsResponse>, Status> {
+        let reporter = grpc::peer(&request)?.role;
+        audit(self.db.clone(), request.into_inner().refusals, Some(reporter)).await?;
+        Ok(Response::new(RecordRefusalsResponse {}))
     }
 
     type FollowRevocationsStream = Replies<FollowRevocationsResponse>;

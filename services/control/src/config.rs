@@ -47,6 +47,7 @@ impl Config {
 pub struct KeyFiles {
     pub api_pepper_file: File,
     pub signing_key_file: File,
+    pub secret_key_file: File,
     pub machines_ca_key_file: File,
     /// The digest of the first owner's token, which control stores if it has never seen that token.
     pub first_owner_file: Option<File>,

@@ -6,6 +6,7 @@ use outrigger_identity::{
     files,
     signing::Signer,
     token::{FirstOwner, Peppers},
+    vault::Vault,
 };
 use outrigger_runtime::{Lifecycle, Reloading};
 
@@ -15,6 +16,7 @@ use crate::Config;
 pub struct Keys {
     pub peppers: Reloading<Peppers>,
     pub signer: Reloading<Signer>,
+    pub vault: Reloading<Vault>,
     pub machines_ca: Reloading<Authority>,
     pub first_owner: Option<FirstOwner>,
 }
@@ -28,6 +30,7 @@ impl Keys {
         Ok(Self {
             peppers: Reloading::load(lifecycle, "api_pepper", [&files.api_pepper_file], |[ring]| Peppers::parse(ring))?,
             signer: Reloading::load(lifecycle, "signing_key", [&files.signing_key_file], |[ring]| Signer::parse(ring))?,
+            vault: Reloading::load(lifecycle, "secret_key", [&files.secret_key_file], |[ring]| Vault::parse(ring))?,
             machines_ca: Reloading::load(lifecycle, "machines_ca_key", ca, |[bundle, key]| {
                 Authority::load(bundle, key)
             })?,

@@ -2,6 +2,7 @@
 //! This crate is not public.
 
 mod access;
+mod activation;
 mod auth;
 mod authority;
 mod config;
@@ -14,12 +15,13 @@ mod recovery;
 mod resources;
 mod retention;
 mod runs;
+mod secrets;
 mod system;
 mod web;
 
 use std::sync::Arc;
 
-use outrigger_db::{Batcher, Db, Gate, Role, writes::Apply};
+use outrigger_db::{Batcher, Db, Role, writes::Apply};
 use outrigger_identity::PeerRole::{self, NodeEdge, Watch, WorkerIngress};
 use outrigger_proto::{
     internal::v1::{
@@ -29,7 +31,7 @@ use outrigger_proto::{
     v1::{
         Endpoints, access_service_server::AccessServiceServer, machine_service_server::MachineServiceServer,
         resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
-        system_service_server::SystemServiceServer,
+        secret_service_server::SecretServiceServer, system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -42,7 +44,15 @@ use outrigger_runtime::{
 use tonic::service::Routes;
 
 pub use crate::config::Config;
-use crate::{auth::Authenticator, keys::Keys, placement::Placer, recovery::Recovery, system::Services};
+use crate::{
+    activation::{Activation, Journal},
+    auth::Authenticator,
+    keys::Keys,
+    placement::Placer,
+    recovery::Recovery,
+    secrets::Secrets,
+    system::Services,
+};
 
 /// The most that one call may hold.
 const MAX_REQUEST_BYTES: usize = 16 * 1024 * 1024;
@@ -66,10 +76,13 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.MachineService/Join", Bearer),
     Rule::new("/outrigger.v1.MachineService/Renew", Bearer),
     Rule::new("/outrigger.v1.MachineService/Revoke", Bearer),
+    Rule::new("/outrigger.v1.SecretService/SetSecret", Bearer),
     Rule::new("/outrigger.v1.SystemService/Status", Bearer),
+    Rule::new("/outrigger.v1.SystemService/Audit", Bearer),
     Rule::new("/outrigger.internal.v1.DispatchService/Dispatch", Peers(&[WorkerIngress])),
     Rule::new("/outrigger.internal.v1.AuthorityService/CheckToken", Peers(&[NodeEdge, Watch])),
     Rule::new("/outrigger.internal.v1.AuthorityService/FollowRevocations", Peers(&[NodeEdge, Watch])),
+    Rule::new("/outrigger.internal.v1.AuthorityService/RecordRefusals", Peers(&[NodeEdge, WorkerIngress])),
     Rule::new("/outrigger.internal.v1.EdgeService/Link", Peers(&[NodeEdge])),
 ];
 
@@ -82,6 +95,7 @@ struct Control {
     auth: Arc<Authenticator>,
     writer: Batcher<Apply>,
     placer: Arc<Placer>,
+    secrets: Secrets,
     services: Services,
     endpoints: Endpoints,
     certificate_ttl: std::time::Duration,
@@ -101,13 +115,18 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let endpoints = config.advertise.endpoints()?;
     let services = Services::new(&credentials, config)?;
     let db = Db::open(lifecycle, Role::Control, &config.database)?;
+    let journal = Journal::open(lifecycle, &db);
     lifecycle.open_probes(config.admin.listen).await?;
+
+    let secrets = Secrets::start(lifecycle, &db, keys.vault.clone());
+    let web = web::router(credentials.clone(), &endpoints.control);
 
     let control = Arc::new(Control {
         lifecycle: lifecycle.clone(),
         auth: Arc::new(Authenticator::new(&db, keys.peppers.clone())),
         writer: Batcher::new(&db),
-        placer: Placer::start(lifecycle, &db, &keys),
+        placer: Placer::start(lifecycle, &db, &keys, &secrets),
+        secrets,
         db: db.clone(),
         keys: keys.clone(),
         credentials: credentials.clone(),
@@ -120,6 +139,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
             .add_service(RunServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(AccessServiceServer::from_arc(control.clone()))
             .add_service(MachineServiceServer::from_arc(control.clone()))
+            .add_service(SecretServiceServer::from_arc(control.clone()))
             .add_service(SystemServiceServer::from_arc(control.clone()))
             .add_service(DispatchServiceServer::from_arc(control.clone()))
             .add_service(AuthorityServiceServer::from_arc(control.clone()))
@@ -128,10 +148,11 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     outrigger_runtime::Listener::bind("web.listen", config.web.listen)
         .await?
         .with_tls(web_tls)
-        .serve_router(lifecycle, web::router(credentials));
+        .serve_router(lifecycle, web);
 
     retention::start(lifecycle, &db, &config.retention);
-    let recovery = Recovery::start(lifecycle, &db, keys.first_owner, &config.recovery);
-    lifecycle.admit_when(Gate::new(&db).recovering(move |evidence| recovery.clone().activate(evidence)));
+    let recovery = Recovery::start(lifecycle, &db, &config.recovery);
+    lifecycle.audit_refusals(move |refusals| authority::audit(db.clone(), refusals, None));
+    lifecycle.admit_when(Activation::new(journal, recovery, keys.first_owner));
     Ok(())
 }

@@ -4,15 +4,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use outrigger_db::{
     Db, Hint, Result,
-    access::NewToken,
     queue::{DueLease, Next},
 };
-use outrigger_identity::token::FirstOwner;
-use outrigger_model::{
-    DEFAULT_PROJECT, Role,
-    kinds::{Phase, Retry, RunSpec},
-};
-use outrigger_runtime::{Evidence, Lifecycle, Pace};
+
+use outrigger_model::kinds::{Phase, Retry, RunSpec};
+use outrigger_runtime::{Lifecycle, Pace};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -27,24 +23,14 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(3600);
 pub struct Recovery {
     db: Db,
     config: config::Recovery,
-    first_owner: Option<FirstOwner>,
     /// Until then, silence proves nothing: it was we who were away.
     grace_ends: Mutex<Instant>,
 }
 
 impl Recovery {
-    pub fn start(
-        lifecycle: &Lifecycle,
-        db: &Db,
-        first_owner: Option<FirstOwner>,
-        config: &config::Recovery,
-    ) -> Arc<Self> {
-        let recovery = Arc::new(Self {
-            db: db.clone(),
-            config: config.clone(),
-            first_owner,
-            grace_ends: Mutex::new(Instant::now()),
-        });
+    pub fn start(lifecycle: &Lifecycle, db: &Db, config: &config::Recovery) -> Arc<Self> {
+        let recovery =
+            Arc::new(Self { db: db.clone(), config: config.clone(), grace_ends: Mutex::new(Instant::now()) });
         let (leases, replicas, admission) = (recovery.clone(), recovery.clone(), &lifecycle.admission);
         lifecycle.tasks.every(
             "recovery",
@@ -68,22 +54,10 @@ impl Recovery {
         recovery
     }
 
-    /// What control does before it admits anything, at start and after each outage of the database.
-    pub async fn activate(self: Arc<Self>, mut evidence: Evidence) -> Result<Evidence> {
+    /// At start, and after each outage of the database. Says what it found.
+    pub async fn recover(&self) -> Result<String> {
         *self.grace_ends.lock() = Instant::now() + self.config.grace.get();
-        if let Some(FirstOwner { id, digest }) = &self.first_owner {
-            let owner = NewToken {
-                id,
-                project: DEFAULT_PROJECT,
-                name: "first owner",
-                role: Role::Owner.as_str(),
-                cluster: "",
-                digest,
-                parent: None,
-                ttl: None,
-            };
-            self.db.create_token(owner, "control").await?;
-        }
+
         let mut settled = 0;
         for _ in 0..PAGES_AT_START {
             let page = self.settle_page().await?;
@@ -92,8 +66,8 @@ impl Recovery {
                 break;
             }
         }
-        evidence.insert("recovered".into(), format!("{settled} leases settled"));
-        Ok(evidence)
+        let (queued, held) = self.db.open_runs().await?;
+        Ok(format!("{settled} leases settled, {held} still held, {queued} runs queued"))
     }
 
     fn grace_is_over(&self) -> bool {
@@ -118,7 +92,13 @@ impl Recovery {
 /// What becomes of a run whose lease has ended without success.
 fn after_attempt(retry: &Retry, lease: &DueLease) -> Next {
     if !lease.started {
-        return Next::Requeue;
+        // Only control fails an offer, and what it found would be the same next time.
+        let failed = lease.outcome == Some(Phase::Failed);
+        return if failed {
+            Next::Finish { phase: Phase::Failed, reason: lease.reason.clone() }
+        } else {
+            Next::Requeue
+        };
     }
     if lease.stop.is_some() {
         return Next::Finish { phase: Phase::Cancelled, reason: lease.stop.clone() };

@@ -1,18 +1,19 @@
-//! The state of the installation.
+//! The state of the installation, and its audit log.
 
 use std::time::Duration;
 
 use outrigger_identity::PeerRole;
 use outrigger_model::Action;
 use outrigger_proto::v1::{
-    ProbeRequest, ServiceStatus, StatusRequest, StatusResponse, probe_service_client::ProbeServiceClient,
-    service_status::State, system_service_server::SystemService,
+    AuditRequest, AuditResponse, ProbeRequest, ServiceStatus, StatusRequest, StatusResponse,
+    probe_service_client::ProbeServiceClient, service_status::State, system_service_server::SystemService,
 };
 use outrigger_runtime::Credentials;
 use tonic::{Request, Response, Status, transport::Channel};
 
 use crate::{Config, Control};
 
+const AUDIT_PAGE: u32 = 1000;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Channels to the other three services.
@@ -48,6 +49,17 @@ async fn probe((role, channel): &(PeerRole, Channel)) -> ServiceStatus {
 
 #[tonic::async_trait]
 impl SystemService for Control {
+    async fn audit(&self, request: Request<AuditRequest>) -> Result<Response<AuditResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let AuditRequest { project, before, page_size } = request.into_inner();
+        let (before, size) = (
+            if before == 0 { i64::MAX } else { before },
+            if page_size == 0 { AUDIT_PAGE } else { page_size.min(AUDIT_PAGE) },
+        );
+        Ok(Response::new(AuditResponse {
+            entries: self.db.audit_page(principal.may_administer(&project)?, before, size).await?,
+        }))
+    }
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
         self.auth.of(&request).await?.may(Action::Read, "")?;
         let mut services = vec![self.lifecycle.status()];

@@ -51,6 +51,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let (projects, synced) = (watch::Sender::new(None), watch::Sender::new(false));
     let first_sync = FirstSync { access: access.clone(), routes: synced.subscribe() };
     lifecycle.tasks.spawn_loop("routes", routes::follow(watch, directory.clone(), projects.subscribe(), synced));
+    lifecycle.audit_refusals_at(control.clone());
     lifecycle.tasks.spawn_loop("uplink", uplink::run(control, directory.clone(), projects));
 
     let nodes = Nodes {

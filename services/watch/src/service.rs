@@ -52,6 +52,7 @@ impl Watch {
             return Ok((filter, None));
         }
         let grant = self.access.check(grpc::bearer(request)?).await?;
+        grpc::attribution(request).set(&grant.project, format!("token/{}", grant.id));
         if !["", &grant.project].contains(&&*wire.project) {
             return Err(forbidden(format!(
                 "this token belongs to project {}, not {}",

@@ -32,7 +32,9 @@ impl Authenticator {
         if !(32..=256).contains(&credential.len()) || !credential.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Reason::Invalid.status("a credential has 32 to 256 visible ASCII characters"));
         }
-        self.db.store_credential(machine, None, &self.peppers.get().digest(credential)).await?;
+        if self.db.enrolment(machine).await?.is_some_and(|enrolment| enrolment.credential.is_none()) {
+            self.db.store_credential(machine, None, &self.peppers.get().digest(credential)).await?;
+        }
         self.authenticate(machine, credential.into()).await.map(drop)
     }
 

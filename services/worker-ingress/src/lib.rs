@@ -63,6 +63,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     lifecycle.open_probes(config.admin.listen).await?;
 
     let registry = Registry::start(lifecycle, &db);
+    lifecycle.audit_refusals_at(control.clone());
     lifecycle.tasks.spawn_loop("dispatch", dispatch::run(control, registry.clone()));
     let ingress = Ingress(Arc::new(Shared {
         lifecycle: lifecycle.clone(),

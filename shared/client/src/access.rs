@@ -1,4 +1,4 @@
-//! Tokens, join tokens and the membership of machines.
+//! Who may do what, and who did: tokens, secrets, the membership of machines, and the audit log.
 
 use std::time::Duration;
 
@@ -50,6 +50,18 @@ impl NewJoinToken {
     }
 }
 
+/// What control says of a client.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Identity {
+    /// The client's own token.
+    pub token: Token,
+    /// Where the services are.
+    pub endpoints: Endpoints,
+    /// Their CAs, in PEM.
+    pub ca_bundle: String,
+}
+
 /// On the wire 0 is the default, which a very short time must not become.
 fn ttl_ms(ttl: Option<Duration>) -> u64 {
     ttl.map_or(0, |ttl| millis(ttl).max(1))
@@ -61,9 +73,33 @@ impl Client {
     }
 
     /// The client's own token, and where the services are.
-    pub async fn who_am_i(&self) -> Result<(Token, Endpoints)> {
+    pub async fn who_am_i(&self) -> Result<Identity> {
         let response = answer(self.access().who_am_i(self.request(v1::WhoAmIRequest {}))).await?;
-        Ok((response.token.unwrap_or_default(), response.endpoints.unwrap_or_default()))
+        Ok(Identity {
+            token: response.token.unwrap_or_default(),
+            endpoints: response.endpoints.unwrap_or_default(),
+            ca_bundle: response.ca_bundle,
+        })
+    }
+
+    /// Stores a secret's value, and says whether the Secret is new.
+    pub async fn set_secret(&self, name: &str, value: &[u8]) -> Result<bool> {
+        let request =
+            v1::SetSecretRequest { project: self.project.clone(), name: name.to_owned(), value: value.to_vec().into() };
+        Ok(answer(
+            v1::secret_service_client::SecretServiceClient::new(self.control()).set_secret(self.request(request)),
+        )
+        .await?
+        .created)
+    }
+
+    /// Up to `size` entries of the audit log, newest first, from before the one with the id `before`.
+    pub async fn audit(&self, before: Option<i64>, size: u32) -> Result<Vec<crate::AuditEntry>> {
+        let request =
+            v1::AuditRequest { project: self.project.clone(), before: before.unwrap_or_default(), page_size: size };
+        Ok(answer(v1::system_service_client::SystemServiceClient::new(self.control()).audit(self.request(request)))
+            .await?
+            .entries)
     }
 
     /// A short-lived token with the role viewer or caller, and how long it lasts.

@@ -86,7 +86,7 @@ impl Config {
 
     /// Reads the file that [`Config::find`] gives. `OUTRIGGER_TOKEN` overrides its token.
     pub fn load() -> Result<Self> {
-        let nothing = "there is no Outrigger to talk to; start one with `outrigger dev`, or set OUTRIGGER_CONFIG to the cli.toml of one";
+        let nothing = "there is no Outrigger to talk to; start one with `outrigger dev`, or sign in to one with `outrigger login URL`";
         Self::parse(
             &Self::find().ok_or_else(|| Error::config(nothing))?,
             env::var("OUTRIGGER_TOKEN").ok().filter(|token| !token.is_empty()),

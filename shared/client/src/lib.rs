@@ -30,14 +30,14 @@ mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-pub use access::{NewJoinToken, NewToken};
+pub use access::{Identity, NewJoinToken, NewToken};
 pub use config::Config;
 pub use error::{Error, Result};
 use outrigger_identity::{PeerRole, tls};
 pub use outrigger_model::{Kind, Labels, Metadata, Resource, Role, kinds};
 pub use outrigger_proto::{
     Reason,
-    v1::{Endpoints, JoinToken, ServiceStatus, Submitted, Token, service_status::State as ServiceState},
+    v1::{AuditEntry, Endpoints, JoinToken, ServiceStatus, Submitted, Token, service_status::State as ServiceState},
 };
 pub use resources::{Applied, Filter, Outcome, Page, Reference};
 pub use runs::{LogEvent, NewRun};

@@ -1,9 +1,11 @@
 //! Outbound connections: gRPC channels over our own TLS, and how soon to try again. This crate is not public.
 
+mod fetch;
 mod retry;
 
 use std::{error::Error, io, sync::Arc, time::Duration};
 
+pub use fetch::fetch;
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
 pub use retry::Backoff;

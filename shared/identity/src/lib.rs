@@ -7,6 +7,7 @@ pub mod sealing;
 pub mod signing;
 pub mod tls;
 pub mod token;
+pub mod vault;
 
 mod keyring;
 mod peer;

@@ -41,6 +41,11 @@ impl SealingKey {
     }
 }
 
+/// What an assignment's secrets are sealed for, so that no other attempt can open them.
+pub fn context(assignment: &outrigger_proto::v1::Assignment) -> String {
+    format!("{}/{}", assignment.run, assignment.fence.unwrap_or_default().attempt)
+}
+
 pub fn seal(public_key: &[u8], plaintext: &[u8], context: &str) -> Result<Vec<u8>, Error> {
     let key = Deserializable::from_bytes(public_key).map_err(Error::of("the machine's sealing key"))?;
     let (encapsulated, ciphertext) = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(

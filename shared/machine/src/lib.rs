@@ -1,6 +1,5 @@
 //! A machine's identity: the directory that holds it, its join, and its renewals. This crate is not public.
 
-mod ca;
 mod directory;
 
 use std::{
@@ -9,7 +8,6 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-pub use ca::fetch_ca;
 use outrigger_dial::{Backoff, explain, is_transient};
 use outrigger_identity::{
     PeerRole,
@@ -32,6 +30,9 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// The least time between two renewals that a failure asks for.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The same, once control has refused one. Each refusal is a row of the audit log.
+const REFUSED_INTERVAL: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -73,7 +74,7 @@ struct Shared {
     record: Mutex<Arc<Record>>,
     /// In place of the address that it remembers.
     control: Option<String>,
-    refreshed: tokio::sync::Mutex<Option<Instant>>,
+    next_refresh: tokio::sync::Mutex<Option<Instant>>,
 }
 
 async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
@@ -90,7 +91,8 @@ fn control(address: &str, ca_bundle: &str) -> Result<MachineServiceClient<Channe
 
 async fn join(directory: &Directory, joining: &Joining) -> Result<Membership, Error> {
     let token = JoinToken::decode(&joining.token)?;
-    let ca = join::pinned(&fetch_ca(&token.web).await?, &token.ca_sha256)?;
+    let served = outrigger_dial::fetch(&token.web, "/ca.pem", tls::client_for_pinned_content()?).await;
+    let ca = join::pinned(&served.map_err(|error| Error::Unreachable(error.to_string()))?, &token.ca_sha256)?;
     let request = JoinRequest {
         secret: token.secret,
         name: joining.name.clone(),
@@ -140,7 +142,7 @@ impl Machine {
             directory,
             record: Mutex::new(Arc::new(record)),
             control,
-            refreshed: Default::default(),
+            next_refresh: Default::default(),
         })))
     }
 
@@ -203,14 +205,18 @@ impl Machine {
 
     /// For after a failure that a new certificate, CA, signing key or address may mend.
     pub async fn refresh(&self) {
-        let Ok(mut last) = self.0.refreshed.try_lock() else { return };
-        if last.is_none_or(|last| last.elapsed() >= REFRESH_INTERVAL) {
+        let Ok(mut next) = self.0.next_refresh.try_lock() else { return };
+        if next.is_none_or(|next| Instant::now() >= next) {
+            let mut pause = REFRESH_INTERVAL;
             match self.renew().await {
-                Err(Error::Refused(why)) => tracing::error!("{why}"),
+                Err(Error::Refused(why)) => {
+                    tracing::error!("{why}");
+                    pause = REFUSED_INTERVAL;
+                }
                 Err(error) => tracing::debug!(%error, "cannot renew"),
                 Ok(()) => {}
             }
-            *last = Some(Instant::now());
+            *next = Some(Instant::now() + pause);
         }
     }
 

@@ -56,6 +56,7 @@ kinds! {
     Run(RunSpec), "runs";
     Provider(ProviderSpec), "providers";
     Object(ObjectSpec), "objects";
+    Secret(SecretSpec), "secrets";
 }
 
 impl Kind {
@@ -187,6 +188,9 @@ mod tests {
             (Kind::Run, r#"{"command": ["a"], "timeout": "0s"}"#, "spec.timeout"),
             (Kind::Run, r#"{"command": ["a"], "retry": {"attempts": 0}}"#, "spec.retry.attempts"),
             (Kind::Run, r#"{"command": ["a"], "placement": {"machine": "A"}}"#, "spec.placement.machine"),
+            (Kind::Run, r#"{"command": ["a"], "secrets": {"A": "No"}}"#, "spec.secrets.A"),
+            (Kind::Run, r#"{"command": ["a"], "secrets": {"A": "a"}, "env": {"A": "b"}}"#, "spec.secrets.A"),
+            (Kind::Secret, r#"{"value": "hunter2"}"#, "spec.value"),
             (Kind::Provider, r#"{"url": "localhost:80"}"#, "spec.url"),
             (Kind::Provider, r#"{"url": "http://user:password@localhost"}"#, "spec.url"),
         ] {

@@ -68,6 +68,11 @@ pub fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
     request.extensions().get().copied().ok_or_else(unauthenticated)
 }
 
+/// Where to note whom a call is from, for the audit log's entry if it is refused.
+pub fn attribution<T>(request: &Request<T>) -> crate::Attribution {
+    request.extensions().get().cloned().unwrap_or_default()
+}
+
 /// The holder of the certificate that a call came with.
 pub fn peer<T>(request: &Request<T>) -> Result<Peer, Status> {
     caller(request)?.peer.ok_or_else(unauthenticated)

@@ -1,4 +1,4 @@
-//! What every gRPC call passes first: admission, then the rule of its method.
+//! What every gRPC call passes first: admission, the limit on failed authentication, and the rule of its method.
 
 use std::{
     collections::HashMap,
@@ -18,7 +18,7 @@ use outrigger_proto::Reason;
 use tonic::{Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
-use crate::{Admission, Caller, Lack, Lifecycle, Metrics, grpc::unauthenticated};
+use crate::{Attribution, Caller, Lack, Lifecycle, grpc::unauthenticated};
 
 /// These tell of the service's state, so they must answer in every state, and to anyone.
 const ALWAYS_OPEN: [&str; 3] = ["/grpc.health.v1.", "/grpc.reflection.", "/outrigger.v1.ProbeService/"];
@@ -65,14 +65,13 @@ impl Rule {
 pub struct Guard {
     routes: Routes,
     rules: HashMap<&'static str, Rule>,
-    admission: Admission,
-    metrics: Metrics,
+    lifecycle: Lifecycle,
 }
 
 impl Guard {
     pub fn new(lifecycle: &Lifecycle, routes: Routes, rules: &[Rule]) -> Self {
         let rules = rules.iter().map(|rule| (rule.path, *rule)).collect();
-        Self { routes, rules, admission: lifecycle.admission.clone(), metrics: lifecycle.metrics.clone() }
+        Self { routes, rules, lifecycle: lifecycle.clone() }
     }
 
     pub async fn call(self: Arc<Self>, caller: Caller, request: Request<Incoming>) -> Response<Body> {
@@ -86,22 +85,54 @@ impl Guard {
         let began = Instant::now();
         let response = self.admit(rule, caller, request).await.unwrap_or_else(Status::into_http);
         let code = response.extensions().get::<Status>().map_or(tonic::Code::Ok, Status::code);
-        self.metrics.record_call(&rule.path[1..], code_name(code), began.elapsed());
+        self.lifecycle.metrics.record_call(&rule.path[1..], code_name(code), began.elapsed());
         response
     }
 
-    async fn admit(&self, rule: &Rule, caller: Caller, request: Request<Incoming>) -> Result<Response<Body>, Status> {
-        let _permit = self.admission.admit().map_err(|lack| lack.status())?;
-        rule.check(caller)?;
-        let response = tokio::select! {
-            biased;
-            response = self.route(caller, request) => response,
-            lack = self.admission.outage() => return Err(lack.status()),
+    async fn admit(
+        &self,
+        rule: &Rule,
+        caller: Caller,
+        mut request: Request<Incoming>,
+    ) -> Result<Response<Body>, Status> {
+        let Lifecycle { admission, throttle, .. } = &self.lifecycle;
+        let _permit = admission.admit().map_err(|lack| lack.status())?;
+        let (header, attribution) =
+            (request.headers().get(http::header::AUTHORIZATION).cloned(), Attribution::default());
+        let credential = header.as_ref().map_or(&[][..], |header| header.as_bytes());
+        if let Some(wait) = throttle.wait(caller, credential, Instant::now()) {
+            return Err(Reason::TooManyRequests
+                .status(format!("too many failed authentications; try again in {}s", wait.as_secs() + 1)));
+        }
+        request.extensions_mut().insert(attribution.clone());
+        let response = match rule.check(caller) {
+            Err(status) => status.into_http(),
+            Ok(()) => tokio::select! {
+                biased;
+                response = self.route(caller, request) => response,
+                lack = admission.outage() => return Err(lack.status()),
+            },
         };
+        match response.extensions().get::<Status>() {
+            None => throttle.succeeded(credential),
+            Some(status) => {
+                if status.code() == tonic::Code::Unauthenticated {
+                    throttle.failed(caller, credential, Instant::now());
+                }
+                if is_refusal(status) {
+                    self.lifecycle.refused(
+                        caller,
+                        &attribution,
+                        rule.path.rsplit('.').next().unwrap_or_default(),
+                        status.message(),
+                    );
+                }
+            }
+        }
         if rule.outlasts_drain || response.body().is_end_stream() {
             return Ok(response);
         }
-        let admission = self.admission.clone();
+        let admission = admission.clone();
         let withdrawn = async move { admission.withdrawn().await }.boxed();
         Ok(response.map(|body| Body::new(Admitted { body: Some(body), withdrawn })))
     }
@@ -110,6 +141,14 @@ impl Guard {
         request.extensions_mut().insert(caller);
         self.routes.clone().oneshot(request).await.unwrap_or_else(|never| match never {})
     }
+}
+
+/// Whether a well-formed call was turned down. One that was only wrong, or came at a bad time, is not audited.
+fn is_refusal(status: &Status) -> bool {
+    matches!(
+        Reason::of(status),
+        Some(Reason::Unauthenticated | Reason::Forbidden | Reason::Refused | Reason::AlreadyExists | Reason::Conflict)
+    )
 }
 
 /// A reply that ends with the reason when admission is withdrawn. tonic's frames hold whole messages.

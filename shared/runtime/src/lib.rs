@@ -13,8 +13,10 @@ mod listener;
 mod metrics;
 mod probes;
 mod process;
+mod refusals;
 mod reload;
 mod tasks;
+mod throttle;
 
 pub use admission::{Admission, CallPermit, Evidence, Lack, Readiness};
 pub use credentials::Credentials;
@@ -22,5 +24,7 @@ pub use lifecycle::{Lifecycle, run};
 pub use listener::{Caller, Listener};
 pub use metrics::Metrics;
 pub use process::{Arguments, exit, run_main};
+pub use refusals::Attribution;
 pub use reload::{Reloading, web_tls};
 pub use tasks::{Pace, Tasks};
+pub use throttle::Throttle;

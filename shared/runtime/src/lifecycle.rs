@@ -7,7 +7,7 @@ use outrigger_identity::PeerRole;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Admission, Evidence, Listener, Metrics, Readiness, Tasks, config, probes};
+use crate::{Admission, Evidence, Listener, Metrics, Readiness, Tasks, Throttle, config, probes, refusals::Refusals};
 
 /// How long a connection has to flush its last replies.
 const FLUSH: Duration = Duration::from_secs(1);
@@ -23,6 +23,8 @@ pub struct Lifecycle {
     /// Loops, and the work behind calls.
     pub tasks: Tasks,
     pub metrics: Metrics,
+    pub throttle: Throttle,
+    pub(crate) refusals: Refusals,
     pub(crate) connections: Tasks,
     pub(crate) closing: CancellationToken,
     drain_timeout: Duration,
@@ -40,6 +42,8 @@ impl Lifecycle {
             connections: tasks.sibling(),
             tasks,
             metrics: Metrics::default(),
+            throttle: Throttle::default(),
+            refusals: Refusals::default(),
             closing: CancellationToken::new(),
             drain_timeout: stop.drain_timeout.get(),
             closers: Arc::default(),

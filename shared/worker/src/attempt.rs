@@ -8,7 +8,7 @@ use outrigger_proto::v1::{Assignment, End, Stream, assignment, end::Outcome};
 use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc, watch};
 
-use crate::{Work, ledger::Key};
+use crate::{Work, ledger::Key, secrets::Secrets};
 
 /// How much of an attempt's output may wait to be stored. Past that, writing waits.
 const OUTPUT_BYTES: usize = 4 * 1024 * 1024;
@@ -94,6 +94,7 @@ pub struct Context {
     pub(crate) key: Key,
     pub(crate) assignment: Arc<Assignment>,
     pub(crate) controls: Arc<Controls>,
+    pub(crate) secrets: Arc<Secrets>,
     pub(crate) events: mpsc::UnboundedSender<Event>,
 }
 
@@ -121,6 +122,11 @@ impl Context {
         self.assignment.env.get(name).map(String::as_str)
     }
 
+    /// The run's `secrets`: each variable with its value. Output that holds a value gets `***` in its place.
+    pub fn secrets(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.secrets.values.iter().map(|(name, value)| (name.as_str(), &value[..]))
+    }
+
     /// Not public: all that control signed.
     #[doc(hidden)]
     pub fn assignment(&self) -> &Assignment {
@@ -137,7 +143,8 @@ impl Context {
         self.write(Stream::Stderr, data.into()).await;
     }
 
-    async fn write(&self, stream: Stream, mut data: Bytes) {
+    async fn write(&self, stream: Stream, data: Bytes) {
+        let mut data = self.secrets.mask(stream, data, false);
         while !data.is_empty() {
             let part = data.split_to(data.len().min(WRITE_BYTES));
             let Ok(room) = self.controls.room.acquire_many(part.len() as u32).await else { return };
@@ -153,10 +160,10 @@ impl Context {
 }
 
 /// Runs an attempt to its end.
-pub(crate) async fn run(work: Option<Work>, context: Context) {
+pub(crate) async fn run(work: Result<Work, String>, context: Context) {
     let (controls, timeout) = (&context.controls, Duration::from_millis(context.assignment.timeout_ms));
     let handle = async {
-        let work = work.ok_or_else(|| Failure::new("this worker cannot do this kind of work"))?;
+        let work = work.map_err(Failure::new)?;
         AssertUnwindSafe(async { work(context.clone()).await })
             .catch_unwind()
             .await
@@ -175,10 +182,16 @@ pub(crate) async fn run(work: Option<Work>, context: Context) {
         () = give_up => Err(Failure::new("it did not stop")),
     };
 
+    for stream in [Stream::Stdout, Stream::Stderr] {
+        let held_back = context.secrets.mask(stream, Bytes::new(), true);
+        if !held_back.is_empty() {
+            let _ = context.events.send(Event::Output(context.key, stream, held_back));
+        }
+    }
     let exit_code = result.as_ref().map_or_else(|failure| failure.exit_code, |()| Some(0));
     let (outcome, reason) = match (controls.stop.borrow().clone(), result) {
         (None, Ok(())) => (Outcome::Succeeded, String::new()),
-        (None, Err(failure)) => (Outcome::Failed, failure.reason),
+        (None, Err(failure)) => (Outcome::Failed, context.secrets.mask_text(failure.reason)),
         (Some(Stop::Cancelled), _) => (Outcome::Cancelled, String::new()),
         (Some(Stop::TimedOut), _) => (Outcome::TimedOut, format!("it ran for longer than its timeout of {timeout:?}")),
         (Some(Stop::Shutdown), _) => (Outcome::Lost, "its worker was shut down".into()),

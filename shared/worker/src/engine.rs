@@ -21,6 +21,7 @@ use crate::{
     clock,
     ledger::Ledger,
     offers::CHALLENGE_INTERVAL,
+    secrets::Secrets,
     session::Session,
 };
 
@@ -174,8 +175,15 @@ impl Engine {
                     if self.stopping {
                         controls.stop(Stop::Shutdown);
                     }
-                    self.attempts
-                        .spawn(attempt::run(work, Context { key, assignment, controls, events: self.events.clone() }));
+                    let (work, secrets) = match Secrets::open(self.worker.machine.sealing_key(), &assignment) {
+                        Ok(secrets) => {
+                            (work.ok_or_else(|| "this worker cannot do this kind of work".to_owned()), secrets)
+                        }
+                        Err(why) => (Err(why), Secrets::default()),
+                    };
+                    let context =
+                        Context { key, assignment, controls, secrets: secrets.into(), events: self.events.clone() };
+                    self.attempts.spawn(attempt::run(work, context));
                 }
             }
             Some(Reply::RenewNow(_)) => self.ledger.renew(now, true),

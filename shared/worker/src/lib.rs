@@ -22,6 +22,7 @@ mod clock;
 mod engine;
 mod ledger;
 mod offers;
+mod secrets;
 mod session;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};

@@ -13,7 +13,7 @@ use outrigger_proto::v1::{
 use prost::Message as _;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Code, Request, Status, Streaming};
+use tonic::{Request, Status, Streaming};
 
 use crate::offers::Offers;
 
@@ -37,14 +37,9 @@ impl Session {
         let mut client =
             WorkerServiceClient::new(machine.dial(PeerRole::WorkerIngress).map_err(|error| error.to_string())?);
         let open = async {
-            match Self::try_open(client.clone(), machine).await {
-                // It may not have enrolled yet. Enrolling the same credential again is harmless.
-                Err(status) if status.code() == Code::Unauthenticated => {
-                    client.enrol(EnrolRequest { credential: machine.worker_credential().to_owned() }).await?;
-                    Self::try_open(client, machine).await
-                }
-                result => result,
-            }
+            // Doing so again is harmless, and a restored database may have forgotten it.
+            client.enrol(EnrolRequest { credential: machine.worker_credential().to_owned() }).await?;
+            Self::try_open(client, machine).await
         };
         tokio::time::timeout(CONNECT_TIMEOUT, open)
             .await

@@ -1,25 +1,27 @@
-//! Starting a job's process: its program, its environment and its directory.
+//! Starting a job's process: its program, its user, its environment and its directory.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io::{self, Write},
-    path::{Path, PathBuf},
+    os::unix::{ffi::OsStrExt, fs::fchown},
+    path::Path,
     process::Stdio,
 };
 
-use nix::unistd::{User, geteuid};
 use outrigger_proto::v1::assignment::Work;
 use outrigger_worker::{Context, Failure};
 use tempfile::TempPath;
 use tokio::process::{Child, Command};
+
+use super::accounts::{Account, Accounts};
 
 /// All that a job inherits of the agent's environment.
 const INHERITED: [&str; 4] = ["PATH", "LANG", "LC_ALL", "TZ"];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Runner {
-    environment: Vec<(&'static str, OsString)>,
-    home: PathBuf,
+    accounts: Accounts,
+    inherited: Vec<(&'static str, OsString)>,
 }
 
 /// The interpreter of a script, and the one argument that its `#!` line may give.
@@ -29,39 +31,41 @@ fn interpreter(script: &str) -> Vec<&str> {
     line.map_or(vec!["/bin/sh"], |line| line.splitn(2, [' ', '\t']).map(str::trim).collect())
 }
 
+fn write_script(text: &str, account: &Account) -> io::Result<TempPath> {
+    let mut file = tempfile::Builder::new().prefix("outrigger-script-").tempfile()?;
+    file.write_all(text.as_bytes())?;
+    fchown(&file, account.other.as_ref().map(|(uid, ..)| uid.as_raw()), None)?;
+    Ok(file.into_temp_path())
+}
+
 impl Runner {
-    pub fn new() -> io::Result<Self> {
-        let mut environment = vec![("PATH", DEFAULT_PATH.into())];
-        environment.extend(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-        let mut home = PathBuf::from("/");
-        if let Some(user) = User::from_uid(geteuid())? {
-            environment.extend([("USER", user.name.clone().into()), ("LOGNAME", user.name.into())]);
-            home = if user.dir.is_dir() { user.dir } else { home };
+    pub fn new(accounts: Accounts) -> Self {
+        Self {
+            accounts,
+            inherited: INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))).collect(),
         }
-        environment.push(("HOME", home.clone().into()));
-        Ok(Self { environment, home })
     }
 
     /// Also gives the file of a script, which is deleted when it is dropped.
     pub(super) fn launch(&self, context: &Context) -> Result<(Child, Option<TempPath>), Failure> {
         let assignment = context.assignment();
+        let account = self.accounts.choose(&assignment.user)?;
         let (argv, script): (Vec<&str>, _) = match &assignment.work {
             Some(Work::Command(command)) => (command.argv.iter().map(String::as_str).collect(), None),
-            Some(Work::Script(text)) => {
-                let mut file = tempfile::Builder::new().prefix("outrigger-script-").tempfile()?;
-                file.write_all(text.as_bytes())?;
-                (interpreter(text), Some(file.into_temp_path()))
-            }
+            Some(Work::Script(text)) => (interpreter(text), Some(write_script(text, account)?)),
             _ => (Vec::new(), None),
         };
         let (program, arguments) = argv.split_first().ok_or_else(|| Failure::new("there is no command"))?;
-        let dir = self.home.join(&assignment.working_dir);
+        let dir = account.home.join(&assignment.working_dir);
 
         let mut command = Command::new(program);
-        command.args(arguments).args(&script).current_dir(&dir).process_group(0);
-        command.env_clear().envs(self.environment.iter().cloned()).envs(&assignment.env);
+        command.args(arguments).args(&script).process_group(0);
+        command.env_clear().env("PATH", DEFAULT_PATH).envs(self.inherited.iter().cloned());
+        command.env("HOME", &account.home).env("USER", &account.name).env("LOGNAME", &account.name);
+        command.envs(&assignment.env).envs(context.secrets().map(|(name, value)| (name, OsStr::from_bytes(value))));
         command.env("OUTRIGGER_RUN", context.run()).env("OUTRIGGER_ATTEMPT", context.attempt().to_string());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        account.enter(&mut command, &dir)?;
         Ok((command.spawn().map_err(|error| not_started(program, &dir, &error))?, script))
     }
 }
@@ -73,7 +77,7 @@ fn not_started(program: &str, dir: &Path, error: &io::Error) -> Failure {
     } else if error.kind() == io::ErrorKind::NotFound {
         Failure::new(format!("command not found: {program}")).with_exit_code(127)
     } else {
-        Failure::new(format!("cannot run {program}: {error}")).with_exit_code(126)
+        Failure::new(format!("cannot run {program} in {}: {error}", dir.display())).with_exit_code(126)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs commands and scripts, each in a process group of its own.
 
+mod accounts;
 mod launch;
 
 use std::{
@@ -9,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+pub use accounts::Accounts;
 use bytes::{Bytes, BytesMut};
 use futures::FutureExt;
 pub use launch::Runner;

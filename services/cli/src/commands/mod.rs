@@ -1,12 +1,17 @@
-//! The commands that talk to a server.
+//! The commands, but for `dev` and those that are a service or the agent.
 
 pub mod apply;
+pub mod audit;
 pub mod describe;
 pub mod get;
+pub mod init;
 pub mod join_token;
+pub mod login;
 pub mod migrate;
 pub mod run;
+pub mod secret;
 pub mod status;
+pub mod token;
 pub mod watch;
 
 use clap::Args;
@@ -17,7 +22,7 @@ use crate::Usage;
 /// `KIND`, `KIND NAME` or `KIND/NAME`.
 #[derive(Args)]
 pub struct Target {
-    /// Run, Job, Machine, Provider, Object, Cluster or Project, in any letter case, singular or plural. Or KIND/NAME.
+    /// Run, Job, Machine, Provider, Object, Secret, Cluster or Project, in any letter case, singular or plural. Or KIND/NAME.
     kind: String,
     /// The resource's name.
     name: Option<String>,

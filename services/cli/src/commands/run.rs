@@ -36,6 +36,12 @@ pub struct Run {
     /// A variable to set.
     #[arg(long, value_name = "K=V", value_parser = pair)]
     env: Vec<(String, String)>,
+    /// A variable to set to the value of a secret. The output shows *** in place of that.
+    #[arg(long = "secret", value_name = "VAR=NAME", value_parser = pair)]
+    secrets: Vec<(String, String)>,
+    /// The user to run as, whom the agent's --run-as must name.
+    #[arg(long)]
+    user: Option<String>,
     /// A label to give the run.
     #[arg(long = "label", value_name = "K=V", value_parser = parse_label)]
     labels: Vec<(String, String)>,
@@ -85,6 +91,8 @@ impl Run {
         set(&["placement", "cluster"], json!(scope.cluster));
         self.on.iter().for_each(|(key, value)| set(&["placement", "labels", key], json!(value)));
         self.env.iter().for_each(|(key, value)| set(&["env", key], json!(value)));
+        self.secrets.iter().for_each(|(key, value)| set(&["secrets", key], json!(value)));
+        set(&["user"], json!(self.user));
         set(&["workingDir"], json!(self.working_dir));
         set(&["timeout"], json!(self.timeout));
         set(&["retry", "attempts"], json!(self.attempts));

@@ -1,7 +1,7 @@
-//! Turns offers into signed batches.
+//! Turns offers into signed batches, with their secrets sealed to the machine.
 
-use outrigger_db::queue::Offer;
-use outrigger_identity::signing::Signer;
+use outrigger_db::{Db, Result, audit::NewEntry, machines::Worker, queue::Offer};
+use outrigger_identity::{sealing, signing::Signer};
 use outrigger_model::kinds::RunSpec;
 use outrigger_proto::{
     internal::v1::DispatchResponse,
@@ -11,30 +11,75 @@ use prost::Message;
 use uuid::Uuid;
 
 use super::board::Delivery;
+use crate::secrets::Secrets;
 
 /// A batch ends once it has passed this.
 const BATCH_BYTES: usize = 1024 * 1024;
 
-fn assignment(offer: Offer) -> Assignment {
-    // With no work, the worker fails the attempt, and the run gets an end like any other.
-    let mut assignment =
-        Assignment { fence: Some(offer.fence), run: offer.run, lost_after_ms: 60_000, ..Assignment::default() };
-    let Ok(spec) = serde_json::from_str::<RunSpec>(&offer.spec) else { return assignment };
-    assignment.lost_after_ms = spec.lost_after().millis();
-    assignment.timeout_ms = spec.timeout.unwrap_or_default().millis();
-    assignment.working_dir = spec.working_dir.unwrap_or_default();
-    assignment.env = spec.env;
-    assignment.work = Some(match (spec.handler, spec.script) {
-        (Some(name), _) => Work::Handler(Handler { name, input: spec.input.to_string() }),
-        (None, Some(script)) => Work::Script(script),
-        (None, None) => Work::Command(Command { argv: spec.command }),
-    });
-    assignment
+/// The assignment for an offer and the audit entry for its secrets, or why the run cannot start.
+async fn assignment(
+    secrets: &Secrets,
+    worker: &Worker,
+    offer: &Offer,
+) -> Result<Result<(Assignment, Option<NewEntry>), String>> {
+    let Ok(spec) = serde_json::from_str::<RunSpec>(&offer.spec) else {
+        return Ok(Err("this release cannot read its spec".into()));
+    };
+    let mut assignment = Assignment {
+        fence: Some(offer.fence),
+        run: offer.run.clone(),
+        lost_after_ms: spec.lost_after().millis(),
+        timeout_ms: spec.timeout.unwrap_or_default().millis(),
+        working_dir: spec.working_dir.unwrap_or_default(),
+        user: spec.user.unwrap_or_default(),
+        env: spec.env,
+        work: Some(match (spec.handler, spec.script) {
+            (Some(name), _) => Work::Handler(Handler { name, input: spec.input.to_string() }),
+            (None, Some(script)) => Work::Script(script),
+            (None, None) => Work::Command(Command { argv: spec.command }),
+        }),
+        ..Assignment::default()
+    };
+    if spec.secrets.is_empty() {
+        return Ok(Ok((assignment, None)));
+    }
+    Ok(secrets.for_run(&worker.project, &spec.secrets).await?.and_then(|values| {
+        let sealed = sealing::seal(&worker.sealing_key, &values.encode_to_vec(), &sealing::context(&assignment));
+        assignment.sealed_secrets = sealed.map_err(|error| error.to_string())?.into();
+        let entry = NewEntry {
+            project: worker.project.clone(),
+            actor: "control".into(),
+            action: "deliver".into(),
+            targets: spec.secrets.values().map(|name| format!("secret/{name}")).collect(),
+            refused: false,
+            detail: format!("to attempt {} of run/{} on machine/{}", offer.fence.attempt, offer.run, worker.site.name),
+        };
+        Ok((assignment, Some(entry)))
+    }))
 }
 
-pub fn sign(signer: &Signer, delivery: Delivery) -> Vec<DispatchResponse> {
-    let mut rest = delivery.offers.into_iter().map(assignment).peekable();
-    let mut responses = Vec::new();
+/// The batches of a delivery. A run that cannot start is failed, and a secret is audited before it is sent.
+pub async fn prepare(
+    db: &Db,
+    secrets: &Secrets,
+    signer: &Signer,
+    delivery: &Delivery,
+) -> Result<Vec<DispatchResponse>> {
+    let (mut assignments, mut entries) = (Vec::new(), Vec::new());
+    for offer in &delivery.offers {
+        match assignment(secrets, &delivery.worker, offer).await? {
+            Ok((assignment, entry)) => {
+                assignments.push(assignment);
+                entries.extend(entry);
+            }
+            Err(reason) => db.fail_offer(offer.fence, &reason).await?,
+        }
+    }
+    if !entries.is_empty() {
+        db.audit(&entries).await?;
+    }
+
+    let (mut rest, mut responses) = (assignments.into_iter().peekable(), Vec::new());
     while rest.peek().is_some() {
         let (mut assignments, mut bytes) = (Vec::new(), 0);
         while let Some(assignment) = rest.next_if(|_| bytes < BATCH_BYTES) {
@@ -53,5 +98,5 @@ pub fn sign(signer: &Signer, delivery: Delivery) -> Vec<DispatchResponse> {
             batch: Some(signer.sign(&batch)),
         });
     }
-    responses
+    Ok(responses)
 }

@@ -204,6 +204,11 @@ impl Board {
         plan
     }
 
+    /// For assignments that are being sent. An offer that never is costs no credit.
+    pub fn spend(&mut self, session: i64, assignments: u32) {
+        self.seats.entry(session).and_modify(|seat| seat.credit = seat.credit.saturating_sub(assignments));
+    }
+
     /// Takes in what the database gave for a plan.
     pub fn placed(&mut self, plan: &Plan, offers: Vec<Offer>) -> Vec<Delivery> {
         let mut taken: HashMap<Uuid, (usize, SystemTime)> = HashMap::new();
@@ -227,8 +232,7 @@ impl Board {
             }
         }
         let deliveries = by_session.into_iter().filter_map(|(session, offers)| {
-            let seat = self.seats.get_mut(&session)?;
-            seat.credit = seat.credit.saturating_sub(offers.len() as u32);
+            let seat = self.seats.get(&session)?;
             Some(Delivery {
                 stream: seat.stream,
                 session,

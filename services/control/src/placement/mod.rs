@@ -21,7 +21,7 @@ use tokio::{
 use tonic::Status;
 
 use self::board::Board;
-use crate::keys::Keys;
+use crate::{keys::Keys, secrets::Secrets};
 
 /// A worker has this long to start what it was offered.
 const OFFER_LASTS: Duration = Duration::from_secs(15);
@@ -36,6 +36,7 @@ pub type Outlet = mpsc::Sender<Result<DispatchResponse, Status>>;
 pub struct Placer {
     db: Db,
     keys: Keys,
+    secrets: Secrets,
     board: Mutex<Board>,
     /// The streams of the ingresses, by a number of ours.
     outlets: Mutex<HashMap<u64, Outlet>>,
@@ -43,10 +44,11 @@ pub struct Placer {
 }
 
 impl Placer {
-    pub fn start(lifecycle: &Lifecycle, db: &Db, keys: &Keys) -> Arc<Self> {
+    pub fn start(lifecycle: &Lifecycle, db: &Db, keys: &Keys, secrets: &Secrets) -> Arc<Self> {
         let placer = Arc::new(Self {
             db: db.clone(),
             keys: keys.clone(),
+            secrets: secrets.clone(),
             board: Mutex::default(),
             outlets: Mutex::default(),
             changed: Notify::new(),
@@ -139,7 +141,9 @@ impl Placer {
                 let deliveries = self.board.lock().placed(&plan, offers);
                 for delivery in deliveries {
                     let stream = delivery.stream;
-                    let batches = assignment::sign(&self.keys.signer.get(), delivery);
+                    let batches =
+                        assignment::prepare(&self.db, &self.secrets, &self.keys.signer.get(), &delivery).await?;
+                    self.board.lock().spend(delivery.session, batches.iter().map(|batch| batch.assignments).sum());
                     let outlet = self.outlets.lock().get(&stream).cloned();
                     // What is not delivered goes back to the queue when its offer expires.
                     if outlet.is_some_and(|outlet| batches.into_iter().any(|batch| outlet.try_send(Ok(batch)).is_err()))

@@ -22,6 +22,7 @@ pub struct Admitted {
     pub item: Item,
     /// What it needs of a worker, if it is a run.
     pub need: Option<Arc<Need>>,
+    pub names_secrets: bool,
 }
 
 pub fn within_limit(count: usize) -> Result<(), Status> {
@@ -59,6 +60,9 @@ pub fn resources(principal: &Principal, project: &str, resources: Vec<v1::Resour
                 // A machine's cluster is not in its manifest. The database checks that of the one that it has.
                 let scope = if one.item.kind == Kind::Machine { principal.cluster() } else { &one.item.scope };
                 may_write(principal, one.item.kind, scope)?;
+                if one.names_secrets {
+                    principal.may_name_secrets()?;
+                }
                 admitted.push(one);
             }
             Err(invalid) => faults.push((
@@ -86,8 +90,9 @@ fn one(project: &str, resource: v1::Resource) -> Result<Admitted, Invalid> {
         return Ok(admitted);
     }
     let spec = kind.canonical_spec(&resource.spec)?;
+    let job = (kind == Kind::Job).then(|| parse_spec::<JobSpec>(&spec)).transpose()?.unwrap_or_default();
     let scope = match kind {
-        Kind::Job => parse_spec::<JobSpec>(&spec)?.placement.cluster.unwrap_or_default(),
+        Kind::Job => job.placement.cluster.unwrap_or_default(),
         Kind::Provider => parse_spec::<ProviderSpec>(&spec)?.placement.cluster.unwrap_or_default(),
         Kind::Cluster => name.clone(),
         _ => cluster.clone(),
@@ -96,6 +101,7 @@ fn one(project: &str, resource: v1::Resource) -> Result<Admitted, Invalid> {
     Ok(Admitted {
         item: Item { mode, kind, cluster, namespace, name, labels, spec, revision, scope, queued: None },
         need: None,
+        names_secrets: !job.secrets.is_empty(),
     })
 }
 
@@ -105,6 +111,7 @@ pub struct Template {
     pub scope: String,
     need: Arc<Need>,
     lost_after_ms: i64,
+    names_secrets: bool,
 }
 
 impl Template {
@@ -114,6 +121,7 @@ impl Template {
             scope: spec.placement.cluster.clone().unwrap_or_default(),
             need: Arc::new(Need::of(project, spec)),
             lost_after_ms: spec.lost_after().millis() as i64,
+            names_secrets: !spec.secrets.is_empty(),
         }
     }
 
@@ -130,6 +138,6 @@ impl Template {
             scope: self.scope.clone(),
             queued: Some((self.need.lane, self.lost_after_ms)),
         };
-        Admitted { item, need: Some(self.need.clone()) }
+        Admitted { item, need: Some(self.need.clone()), names_secrets: self.names_secrets }
     }
 }

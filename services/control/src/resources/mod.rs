@@ -71,7 +71,8 @@ impl Control {
         admitted: Vec<Admitted>,
         dry_run: bool,
     ) -> Result<Vec<v1::Applied>, Status> {
-        let (items, needs): (Vec<_>, Vec<_>) = admitted.into_iter().map(|Admitted { item, need }| (item, need)).unzip();
+        let (items, needs): (Vec<_>, Vec<_>) =
+            admitted.into_iter().map(|Admitted { item, need, .. }| (item, need)).unzip();
         let references = items.iter().map(|item| Reference {
             project: project.to_owned(),
             kind: item.kind.to_string(),

@@ -12,6 +12,7 @@ use outrigger_db::{
 };
 use outrigger_model::{
     Action, Invalid, Kind, Labels,
+    kinds::RunSpec,
     names::{self, JOB_LABEL},
     parse_spec,
 };
@@ -69,6 +70,7 @@ impl Control {
         job: &str,
         spec: &str,
     ) -> Result<(Template, Labels), Status> {
+        let mut as_stored = false;
         let (spec, labels) = if job.is_empty() {
             (parse_spec(spec), Labels::new())
         } else {
@@ -79,12 +81,21 @@ impl Control {
             };
             let mut merged = json(&stored.spec)?;
             merge(&mut merged, json(spec)?);
+            as_stored = merged == json(&stored.spec)?;
             let mut labels = stored.labels.0;
             labels.insert(JOB_LABEL.into(), job.into());
             (parse_spec(&merged.to_string()), labels)
         };
-        let template = Template::new(project, &spec.map_err(invalid)?);
+        let spec: RunSpec = spec.map_err(invalid)?;
+        let template = Template::new(project, &spec);
         principal.may_change(&template.scope)?;
+        if !spec.secrets.is_empty() {
+            if !as_stored {
+                principal.may_name_secrets()?;
+            }
+            // Placement checks again. This tells the caller now.
+            self.secrets.for_run(project, &spec.secrets).await?.map_err(|why| Reason::Invalid.status(why))?;
+        }
         Ok((template, labels))
     }
 

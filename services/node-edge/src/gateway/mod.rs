@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use outrigger_access::{Access, Grant};
 use outrigger_identity::token::{Token, bearer};
 use outrigger_proto::v1::RequestHead;
-use outrigger_runtime::{Admission, Caller, Lifecycle, Metrics};
+use outrigger_runtime::{Attribution, Caller, Lifecycle, Metrics};
 use outrigger_tunnel::{
     Broken,
     headers::{self, header},
@@ -33,7 +33,7 @@ use crate::directory::{Choice, Directory};
 const OWN_AUTHORIZATION: HeaderName = HeaderName::from_static("outrigger-authorization");
 
 pub struct Gateway {
-    admission: Admission,
+    lifecycle: Lifecycle,
     access: Access,
     directory: Arc<Directory>,
     /// By the first digit of the status.
@@ -50,7 +50,7 @@ impl Gateway {
             Family::<_, Counter>::default(),
         );
         Self {
-            admission: lifecycle.admission.clone(),
+            lifecycle: lifecycle.clone(),
             access,
             directory,
             requests: ["1xx", "2xx", "3xx", "4xx", "5xx"]
@@ -72,7 +72,12 @@ impl Gateway {
     }
 
     /// Takes the caller's token out of the request, and checks it. A public provider needs none.
-    async fn authorize(&self, route: &Route<'_>, headers: &mut http::HeaderMap) -> Result<Option<Arc<Grant>>, Refusal> {
+    async fn authorize(
+        &self,
+        caller: Caller,
+        route: &Route<'_>,
+        headers: &mut http::HeaderMap,
+    ) -> Result<Option<Arc<Grant>>, Refusal> {
         let name = if headers.contains_key(OWN_AUTHORIZATION) { OWN_AUTHORIZATION } else { AUTHORIZATION };
         if self.directory.is_public(route.project, route.provider) {
             // Any other Authorization is the origin's business, but one of our tokens must not reach it.
@@ -83,15 +88,36 @@ impl Gateway {
             }
             return Ok(None);
         }
-        let unauthorized = |why: &str| Refusal::new(StatusCode::UNAUTHORIZED, why);
-        let value = headers
-            .remove(name)
-            .ok_or_else(|| unauthorized("a caller's token is needed, as Authorization: Bearer TOKEN"))?;
-        match self.access.check(bearer(value.as_bytes()).unwrap_or_default()).await {
-            Ok(grant) if grant.project == route.project => Ok(Some(grant)),
-            Ok(_) => Err(route.unknown()),
+        let value = headers.remove(name);
+        let secret = value.as_ref().and_then(|value| bearer(value.as_bytes())).unwrap_or_default();
+        let grant = match self.access.cached(secret) {
+            Some(grant) => grant,
+            None => self.authenticate(caller, secret).await?,
+        };
+        if grant.project != route.project {
+            let attribution = Attribution::default();
+            attribution.set(&grant.project, format!("token/{}", grant.id));
+            self.lifecycle.refused(caller, &attribution, "gateway", "the provider is in another project");
+            return Err(route.unknown());
+        }
+        Ok(Some(grant))
+    }
+
+    /// For a token that is not known to be good.
+    async fn authenticate(&self, caller: Caller, secret: &str) -> Result<Arc<Grant>, Refusal> {
+        let throttle = &self.lifecycle.throttle;
+        if let Some(wait) = throttle.wait(caller, secret.as_bytes(), Instant::now()) {
+            return Err(Refusal::too_many("too many failed authentications", wait));
+        }
+        match self.access.check(secret).await {
+            Ok(grant) => Ok(grant),
             Err(status) if status.code() == Code::Unauthenticated => {
-                Err(unauthorized("authentication failed; the gateway takes only a token with the role caller"))
+                throttle.failed(caller, secret.as_bytes(), Instant::now());
+                self.lifecycle.refused(caller, &Attribution::default(), "gateway", status.message());
+                Err(Refusal::new(
+                    StatusCode::UNAUTHORIZED,
+                    "authentication failed; send a token with the role caller, as Authorization: Bearer TOKEN",
+                ))
             }
             Err(status) => Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, status.message())),
         }
@@ -99,11 +125,11 @@ impl Gateway {
 
     async fn forward(&self, caller: Caller, request: Request<Incoming>) -> Result<Response<Reply>, Refusal> {
         let unavailable = |why: String| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, why);
-        let permit = self.admission.admit().map_err(|lack| unavailable(lack.message))?;
+        let permit = self.lifecycle.admission.admit().map_err(|lack| unavailable(lack.message))?;
         let (mut parts, body) = request.into_parts();
         let uri = parts.uri.clone();
         let route = Route::of(&uri).ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "providers are at /p/NAME/"))?;
-        let grant = self.authorize(&route, &mut parts.headers).await?;
+        let grant = self.authorize(caller, &route, &mut parts.headers).await?;
         let node = match self.directory.choose(
             route.project,
             route.provider,

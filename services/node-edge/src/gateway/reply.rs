@@ -55,11 +55,16 @@ impl Body for Reply {
 pub struct Refusal {
     status: StatusCode,
     why: String,
+    retry_after: Option<std::time::Duration>,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, why: impl Into<String>) -> Self {
-        Self { status, why: why.into() }
+        Self { status, why: why.into(), retry_after: None }
+    }
+
+    pub fn too_many(why: &str, wait: std::time::Duration) -> Self {
+        Self { retry_after: Some(wait), ..Self::new(StatusCode::TOO_MANY_REQUESTS, why) }
     }
 
     pub fn into_response(self) -> Response<Reply> {
@@ -68,6 +73,7 @@ impl Refusal {
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        headers.extend(self.retry_after.map(|wait| (http::header::RETRY_AFTER, HeaderValue::from(wait.as_secs() + 1))));
         if self.status == StatusCode::UNAUTHORIZED {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }

@@ -10,7 +10,7 @@ mod run;
 
 pub use machine::{MachinePhase, MachineSpec, MachineStatus, NodeStatus, SideState, WorkerStatus};
 pub use placement::{Placement, Site};
-pub use plain::{ClusterSpec, ObjectSpec, ProjectSpec};
+pub use plain::{ClusterSpec, ObjectSpec, ProjectSpec, SecretSpec};
 pub use provider::{HostHeader, ProviderPhase, ProviderSpec, ProviderStatus};
 pub use run::{Attempt, JobSpec, Phase, Retry, RunSpec, RunStatus, Work};
 

@@ -1,4 +1,4 @@
-//! The kinds that Outrigger stores but does not act on.
+//! The kinds whose specs ask nothing of Outrigger.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,16 @@ pub struct ClusterSpec {
 }
 
 impl Spec for ClusterSpec {}
+
+/// A value that runs can be given. `outrigger secret set` stores it, and no manifest or event ever holds it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretSpec {
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub description: String,
+}
+
+impl Spec for SecretSpec {}
 
 /// Any JSON of the user's. Keys are stored sorted.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

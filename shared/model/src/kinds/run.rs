@@ -13,6 +13,7 @@ use crate::{Duration, Invalid, Spec, names, unknown_name};
 /// Linux's limit for one argument or variable, with its closing zero.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
 const MAX_ATTEMPTS: u32 = 100;
+const MAX_SECRETS: usize = 64;
 
 /// What to run, where, and for how long. A Run's spec never changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +34,12 @@ pub struct RunSpec {
     pub input: Value,
     #[serde(skip_serializing_if = "is_default")]
     pub env: BTreeMap<String, String>,
+    /// Variables, each with the name of the Secret whose value it gets.
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: BTreeMap<String, String>,
+    /// One that the agent's `--run-as` names. By default the first of those.
+    #[serde(skip_serializing_if = "is_default")]
+    pub user: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub working_dir: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -123,7 +130,29 @@ impl RunSpec {
             let checked = variable(name).and_then(|()| passable(value, name.len() + 1));
             checked.map_err(|message| Invalid::new(format!("spec.env.{name}"), message))?;
         }
+        self.user.as_deref().map_or(Ok(()), |user| passable(user, 0)).map_err(Invalid::at("spec.user"))?;
         self.working_dir.as_deref().map_or(Ok(()), |dir| passable(dir, 0)).map_err(Invalid::at("spec.workingDir"))
+    }
+
+    fn check_secrets(&self) -> Result<(), Invalid> {
+        if self.secrets.len() > MAX_SECRETS {
+            return Err(Invalid::new(
+                "spec.secrets",
+                format!("{} secrets are more than the limit of {MAX_SECRETS}", self.secrets.len()),
+            ));
+        }
+        for (name, secret) in &self.secrets {
+            let wrong = |message: &str| Err(Invalid::new(format!("spec.secrets.{name}"), message));
+            variable(name).or_else(|message| wrong(&message))?;
+            // It is not quoted, since it may be the value itself, given by mistake.
+            if names::check_name(secret).is_err() {
+                return wrong("give the name of a Secret, in lower-case letters, digits and hyphens");
+            }
+            if self.env.contains_key(name) {
+                return wrong("env sets this variable too");
+            }
+        }
+        Ok(())
     }
 }
 
@@ -148,6 +177,7 @@ impl Spec for RunSpec {
     fn check(&self) -> Result<(), Invalid> {
         self.check_work()?;
         self.check_process()?;
+        self.check_secrets()?;
         if self.timeout.is_some_and(|timeout| timeout.get().is_zero()) {
             return Err(Invalid::new("spec.timeout", "must be more than 0s; leave it out for no limit"));
         }

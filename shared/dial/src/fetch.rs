@@ -1,4 +1,4 @@
-//! Fetching `/ca.pem`.
+//! Fetching one small document from control's web listener.
 
 use std::{io, sync::Arc};
 
@@ -6,31 +6,25 @@ use bytes::Bytes;
 use http::{Request, Uri, header::HOST};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
-use outrigger_dial as dial;
-use outrigger_identity::tls;
+use rustls::ClientConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::Error;
+use crate::{secure, tcp, within_timeout};
 
 const MAX_BYTES: usize = 256 * 1024;
 
-/// The CA bundle that `web` serves. Nothing vouches for it: the caller must check it against a hash.
-pub async fn fetch_ca(web: &str) -> Result<String, Error> {
-    let uri = format!("{}/ca.pem", web.trim_end_matches('/')).parse::<Uri>().ok();
+/// Gets `path` below the URL `web`. `tls` is used if that starts with `https://`.
+pub async fn fetch(web: &str, path: &str, tls: ClientConfig) -> io::Result<String> {
+    let uri = format!("{}{path}", web.trim_end_matches('/')).parse::<Uri>().ok();
     let uri = uri.filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
     let uri =
-        uri.ok_or_else(|| Error::Refused(format!("{web:?} is not a URL that starts with https:// or http://")))?;
-    let (host, secure, config) =
-        (uri.host().unwrap_or_default(), uri.scheme_str() == Some("https"), tls::client_for_pinned_content()?);
+        uri.ok_or_else(|| io::Error::other(format!("{web:?} is not a URL that starts with https:// or http://")))?;
+    let (host, https) = (uri.host().unwrap_or_default(), uri.scheme_str() == Some("https"));
     let fetch = async {
-        let stream = dial::tcp(host, uri.port_u16().unwrap_or(if secure { 443 } else { 80 })).await?;
-        if secure {
-            get(dial::secure(stream, host, Arc::new(config)).await?, &uri).await
-        } else {
-            get(stream, &uri).await
-        }
+        let stream = tcp(host, uri.port_u16().unwrap_or(if https { 443 } else { 80 })).await?;
+        if https { get(secure(stream, host, Arc::new(tls)).await?, &uri).await } else { get(stream, &uri).await }
     };
-    dial::within_timeout(fetch).await.map_err(|error| Error::Unreachable(format!("cannot fetch {uri}: {error}")))
+    within_timeout(fetch).await.map_err(|error| io::Error::new(error.kind(), format!("cannot fetch {uri}: {error}")))
 }
 
 async fn get(stream: impl AsyncRead + AsyncWrite + Unpin, uri: &Uri) -> io::Result<String> {

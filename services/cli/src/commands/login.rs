@@ -1,0 +1,90 @@
+//! `login`.
+
+use std::{env, net::IpAddr, path::PathBuf};
+
+use anyhow::{Context, bail};
+use clap::Args;
+use outrigger_client::{Client, Config, Endpoints};
+use outrigger_dial::{bare, fetch};
+use outrigger_identity::{files, join, tls};
+use url::Url;
+
+use super::secret::read_hidden;
+use crate::output::{note, print};
+
+/// Saves a server and a token as your config. The token comes from OUTRIGGER_TOKEN, else from stdin.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger login https://outrigger.example.com:7480 --ca-sha256 HASH < owner.token")]
+pub struct Login {
+    /// The server's web address.
+    url: Url,
+    /// The SHA-256 of the server's CA, as `init` prints it. It is needed unless the server is on this machine, or has a public certificate.
+    #[arg(long, value_name = "HASH")]
+    ca_sha256: Option<String>,
+    /// The server's CA itself, in place of its hash.
+    #[arg(long, value_name = "FILE", conflicts_with = "ca_sha256")]
+    ca: Option<PathBuf>,
+}
+
+impl Login {
+    /// The CA that the token may be sent under. Whoever could choose it would get the token.
+    async fn trusted_ca(&self) -> anyhow::Result<String> {
+        if let Some(file) = &self.ca {
+            return Ok(files::read(file)?);
+        }
+        let served = fetch(self.url.as_str(), "/ca.pem", tls::client_for_pinned_content()?).await?;
+        if let Some(hash) = &self.ca_sha256 {
+            let hash = hash.trim().replace(':', "");
+            // The rest of the bundle comes again, under the one CA that the hash vouches for.
+            return Ok(join::pinned(&served, &hash)?);
+        }
+        let host = bare(self.url.host_str().unwrap_or_default());
+        if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) {
+            return Ok(served);
+        }
+        if self.url.scheme() == "https" {
+            let mut roots = rustls::RootCertStore::empty();
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            let public =
+                rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
+            if let Ok(served) =
+                fetch(self.url.as_str(), "/ca.pem", public.with_root_certificates(roots).with_no_client_auth()).await
+            {
+                return Ok(served);
+            }
+        }
+        bail!(
+            "nothing vouches for the CA of {}; give --ca-sha256 with the hash that `outrigger init` printed, or --ca FILE",
+            self.url
+        )
+    }
+
+    pub async fn execute(self) -> anyhow::Result<()> {
+        let ca = self.trusted_ca().await?;
+        // It need not be trusted: whatever answers there must show control's certificate.
+        let discovery =
+            fetch(self.url.as_str(), "/.well-known/outrigger.json", tls::client_for_pinned_content()?).await?;
+        let discovery: serde_json::Value = serde_json::from_str(&discovery).unwrap_or_default();
+        let control = discovery["control"]
+            .as_str()
+            .with_context(|| format!("{} is not the web address of an Outrigger", self.url))?
+            .to_owned();
+
+        let token = match env::var("OUTRIGGER_TOKEN") {
+            Ok(token) if !token.is_empty() => token,
+            _ => String::from_utf8_lossy(&read_hidden("Token: ")?).into_owned(),
+        };
+        let mut config = Config::new(Endpoints { watch: control.clone(), control, ..Endpoints::default() }, ca, &token);
+        let known =
+            Client::new(config.clone())?.who_am_i().await.map_err(|error| anyhow::anyhow!("cannot log in: {error}"))?;
+        (config.endpoints, config.ca) = (known.endpoints, known.ca_bundle);
+
+        let path = env::var_os("OUTRIGGER_CONFIG")
+            .filter(|path| !path.is_empty())
+            .map_or_else(Config::user_path, PathBuf::from);
+        path.parent().map_or(Ok(()), files::create_private_dir)?;
+        config.write(&path)?;
+        note(format_args!("Saved in {}.", path.display()));
+        Ok(print(format!("logged in to project {} as {}\n", known.token.project, known.token.role))?)
+    }
+}

@@ -1,0 +1,110 @@
+//! `token` and `revoke`.
+
+use clap::{Args, Subcommand};
+use outrigger_client::{NewToken, Role};
+use outrigger_model::Duration;
+use serde_json::{Value, json};
+
+use crate::{
+    Scope,
+    output::{Output, age, listing, note, print, timestamp},
+};
+
+/// Makes, lists and revokes API tokens.
+#[derive(Subcommand)]
+#[command(after_help = "Example:\n  outrigger token create --role editor --name ci --ttl 90d")]
+pub enum Token {
+    /// Prints a new token, once. With --cluster it sees and changes only that cluster.
+    #[command(
+        after_help = "Examples:\n  outrigger token create --role viewer --name dashboard\n  outrigger token create --role owner --project shop"
+    )]
+    Create {
+        /// viewer, approver, editor, owner, caller or operator.
+        #[arg(long)]
+        role: Role,
+        /// For people, and for the audit log.
+        #[arg(long)]
+        name: Option<String>,
+        /// How long it lasts [default: until it is revoked]
+        #[arg(long, value_name = "D")]
+        ttl: Option<Duration>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Lists the project's tokens.
+    #[command(after_help = "Example:\n  outrigger token list")]
+    List {
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Revokes a token, and the lesser ones that it was traded for.
+    #[command(after_help = "Example:\n  outrigger token revoke 3f9c1a7be02d4c55")]
+    Revoke {
+        /// As `list` shows it.
+        id: String,
+    },
+}
+
+fn data(token: &outrigger_client::Token) -> Value {
+    json!({
+        "id": token.id, "name": token.name, "project": token.project, "role": token.role, "cluster": token.cluster, "pepper": token.pepper,
+        "createdAt": timestamp(token.created_at), "expiresAt": timestamp(token.expires_at), "revokedAt": timestamp(token.revoked_at),
+    })
+}
+
+fn row(token: &outrigger_client::Token) -> [String; 7] {
+    let expires = match (token.revoked_at, timestamp(token.expires_at)) {
+        (Some(_), _) => "revoked".to_owned(),
+        (None, Some(at)) if at < jiff::Timestamp::now() => "expired".to_owned(),
+        (None, Some(at)) => format!("in {}", age(at)),
+        (None, None) => "never".to_owned(),
+    };
+    let created = timestamp(token.created_at).map(age).unwrap_or_default();
+    [&token.id, &token.name, &token.role, &token.cluster, &expires, &created, &token.pepper]
+        .map(|cell| if cell.is_empty() { "-".into() } else { cell.clone() })
+}
+
+impl Token {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let client = scope.client()?;
+        match self {
+            Self::Create { role, name, ttl, output } => {
+                let mut new = NewToken::new(role);
+                (new.name, new.cluster, new.ttl) =
+                    (name.unwrap_or_default(), scope.cluster.clone().unwrap_or_default(), ttl.map(Duration::get));
+                let (token, secret) = client.create_token(new).await?;
+                let mut data = data(&token);
+                data["token"] = json!(secret);
+                output.print(&data, || format!("{secret}\n"))?;
+                note(format_args!("Token {} is not shown again.", token.id));
+                Ok(())
+            }
+            Self::List { output } => {
+                let mut tokens = client.tokens().await?;
+                tokens.retain(|token| scope.cluster.as_ref().is_none_or(|cluster| *cluster == token.cluster));
+                let table = || listing("tokens", "ID NAME ROLE CLUSTER EXPIRES AGE PEPPER", tokens.iter().map(row));
+                output.print(&json!({"items": tokens.iter().map(data).collect::<Vec<_>>()}), table)
+            }
+            Self::Revoke { id } => {
+                client.revoke_token(&id).await?;
+                Ok(print(format!("token/{id} revoked\n"))?)
+            }
+        }
+    }
+}
+
+/// Ends a machine's streams, and refuses it from now on. Its runs are lost.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger revoke berlin-1")]
+pub struct Revoke {
+    /// The machine's name.
+    machine: String,
+}
+
+impl Revoke {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let machine = self.machine.strip_prefix("machine/").unwrap_or(&self.machine);
+        scope.client()?.revoke_machine(machine).await?;
+        Ok(print(format!("machine/{machine} revoked\n"))?)
+    }
+}

@@ -1,0 +1,123 @@
+//! What control does before it admits anything, and its own record of that in the audit log.
+
+use std::{sync::Arc, time::Duration};
+
+use outrigger_db::{Db, Gate, Result, access::NewToken, audit::NewEntry};
+use outrigger_identity::{random_hex, token::FirstOwner};
+use outrigger_model::{DEFAULT_PROJECT, Role};
+use outrigger_runtime::{Evidence, Lack, Lifecycle, Readiness};
+
+use crate::recovery::Recovery;
+
+/// A step that cannot be recorded in this time holds up nothing.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Journal {
+    db: Db,
+    /// Tells this process from other replicas.
+    actor: String,
+}
+
+impl Journal {
+    /// From now on a stop is recorded, and so is a start that fails.
+    pub fn open(lifecycle: &Lifecycle, db: &Db) -> Self {
+        let journal = Self { db: db.clone(), actor: format!("control/{}", random_hex::<4>()) };
+        let own = journal.clone();
+        lifecycle.on_stop(async move |failure| {
+            let steps: Vec<_> =
+                failure.map(|failure| ("failed", failure)).into_iter().chain([("stopped", String::new())]).collect();
+            own.try_record(steps).await;
+        });
+        journal
+    }
+
+    async fn record(&self, steps: Vec<(&str, String)>) -> Result<()> {
+        let entry = |(action, detail): (&str, _)| NewEntry {
+            project: DEFAULT_PROJECT.into(),
+            actor: self.actor.clone(),
+            action: action.into(),
+            detail,
+            ..NewEntry::default()
+        };
+        self.db.audit(&steps.into_iter().map(entry).collect::<Vec<_>>()).await
+    }
+
+    async fn try_record(&self, steps: Vec<(&str, String)>) -> bool {
+        matches!(tokio::time::timeout(PATIENCE, self.record(steps)).await, Ok(Ok(())))
+    }
+}
+
+pub struct Activation {
+    gate: Gate,
+    journal: Journal,
+    recovery: Arc<Recovery>,
+    first_owner: Option<FirstOwner>,
+    /// Why it is not active, and whether that is on record. An outage can be recorded only when it is over.
+    failure: Option<(Lack, bool)>,
+}
+
+impl Activation {
+    pub fn new(journal: Journal, recovery: Arc<Recovery>, first_owner: Option<FirstOwner>) -> Self {
+        Self { gate: Gate::new(&journal.db), journal, recovery, first_owner, failure: None }
+    }
+
+    async fn record_failure(&mut self) {
+        if let Some((lack, recorded @ false)) = &mut self.failure {
+            *recorded = self.journal.try_record(vec![("failed", lack.status().message().to_owned())]).await;
+        }
+    }
+
+    async fn activate(&mut self, mut evidence: Evidence) -> Result<Evidence> {
+        self.record_failure().await;
+        let journal = &self.journal;
+        if self.failure.as_ref().is_none_or(|(lack, _)| *lack.message != *RECOVERY_FAILED) {
+            journal.record(vec![("schema-ready", evidence.get("schema").cloned().unwrap_or_default())]).await?;
+        }
+        if let Some(FirstOwner { id, digest }) = &self.first_owner {
+            let owner = NewToken {
+                id,
+                project: DEFAULT_PROJECT,
+                name: "first owner",
+                role: Role::Owner.as_str(),
+                cluster: "",
+                digest,
+                parent: None,
+                ttl: None,
+            };
+            journal.db.create_token(owner, &journal.actor).await?;
+        }
+        let recovered = self.recovery.recover().await?;
+        journal.record(vec![("recovered", recovered.clone()), ("active", String::new())]).await?;
+        evidence.insert("recovered".into(), recovered);
+        Ok(evidence)
+    }
+}
+
+const RECOVERY_FAILED: &str = "control could not recover";
+
+impl Readiness for Activation {
+    async fn gather(&mut self) -> Result<Evidence, Lack> {
+        let result = match self.gate.gather().await {
+            Ok(evidence) => {
+                self.activate(evidence).await.map_err(|error| Lack { message: RECOVERY_FAILED.into(), ..error.lack() })
+            }
+            Err(lack) => Err(lack),
+        };
+        match &result {
+            Ok(_) => self.failure = None,
+            Err(lack) if self.failure.as_ref().is_some_and(|(known, _)| known.message == lack.message) => {}
+            Err(lack) => {
+                self.failure = Some((lack.clone(), false));
+                if lack.reason != outrigger_proto::Reason::DatabaseUnavailable || lack.message == RECOVERY_FAILED {
+                    self.record_failure().await;
+                }
+            }
+        }
+        result
+    }
+
+    async fn lost(&mut self) -> Lack {
+        self.gate.lost().await
+    }
+}

@@ -1,0 +1,123 @@
+//! Secrets: storing their values, reading them for a run, and moving them to a new key.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use outrigger_db::{Db, Result, secrets::StoredSecret};
+use outrigger_identity::vault::Vault;
+use outrigger_model::{Action, names};
+use outrigger_proto::{
+    Reason,
+    v1::{self, SetSecretRequest, SetSecretResponse, secret_service_server::SecretService},
+};
+use outrigger_runtime::{Lifecycle, Pace, Reloading};
+use tonic::{Request, Response, Status};
+
+use crate::Control;
+
+const MAX_VALUE_BYTES: usize = 16 * 1024;
+const MAX_BYTES_FOR_A_RUN: usize = 64 * 1024;
+const ROTATION_POLL: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Secrets {
+    db: Db,
+    vault: Reloading<Vault>,
+}
+
+fn context(project: &str, name: &str) -> String {
+    format!("{project}/{name}")
+}
+
+impl Secrets {
+    pub fn start(lifecycle: &Lifecycle, db: &Db, vault: Reloading<Vault>) -> Self {
+        let secrets = Self { db: db.clone(), vault };
+        let own = secrets.clone();
+        lifecycle
+            .tasks
+            .every("rotation", lifecycle.admission.clone(), ROTATION_POLL, None, move || own.clone().rotate());
+        secrets
+    }
+
+    /// The values for a run's `secrets`, or why it cannot have them.
+    pub async fn for_run(
+        &self,
+        project: &str,
+        wanted: &BTreeMap<String, String>,
+    ) -> Result<Result<v1::Secrets, String>> {
+        let (stored, vault) = (
+            self.db.secrets(project, &wanted.values().map(String::as_str).collect::<Vec<_>>()).await?,
+            self.vault.get(),
+        );
+        let values = wanted.iter().map(|(variable, name)| {
+            let found = stored.iter().find(|secret| secret.name == *name);
+            let found = found
+                .ok_or_else(|| format!("secret {name} has no value; set it with `outrigger secret set {name}`"))?;
+            let value = vault
+                .decrypt(&found.value, &context(project, name))
+                .map_err(|error| format!("secret {name} cannot be read: {error}"))?;
+            Ok((variable.clone(), bytes::Bytes::from(value)))
+        });
+        Ok(values.collect::<Result<BTreeMap<_, _>, String>>().and_then(|values| {
+            match values.values().map(|value| value.len()).sum::<usize>() {
+                bytes if bytes > MAX_BYTES_FOR_A_RUN => {
+                    Err(format!("its secrets have {bytes} bytes, which is more than the limit of 64 KiB in all"))
+                }
+                _ => Ok(v1::Secrets { values }),
+            }
+        }))
+    }
+
+    async fn rotate(self) -> Result<Pace> {
+        let (vault, mut moved) = (self.vault.get(), 0);
+        if vault.older_keys().is_empty() {
+            return Ok(Pace::Idle);
+        }
+        for secret in self.db.secrets_under(&vault.older_keys()).await? {
+            let context = context(&secret.project, &secret.name);
+            match vault.decrypt(&secret.value, &context).and_then(|value| vault.encrypt(&value, &context)) {
+                Ok(new) => {
+                    self.db.reencrypt_secret(&secret, &new).await?;
+                    moved += 1;
+                }
+                Err(error) => tracing::warn!(secret = context, %error, "a secret cannot be moved to the new key"),
+            }
+        }
+        if moved > 0 {
+            tracing::info!(moved, "moved secrets to the new key");
+        }
+        // Never at once again: while replicas disagree on the first key, each would undo the other's work without end.
+        Ok(Pace::Idle)
+    }
+}
+
+#[tonic::async_trait]
+impl SecretService for Control {
+    async fn set_secret(&self, request: Request<SetSecretRequest>) -> Result<Response<SetSecretResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let SetSecretRequest { project, name, value } = request.into_inner();
+        let project = principal.may(Action::Write, &project)?.to_owned();
+        principal.may_change("")?;
+        let invalid = |message: String| Reason::Invalid.status(message);
+        names::check_name(&name).map_err(invalid)?;
+        match value.len() {
+            0 => return Err(invalid("the value is empty".into())),
+            bytes if bytes > MAX_VALUE_BYTES => {
+                return Err(invalid("the value is larger than the limit of 16 KiB".into()));
+            }
+            _ if value.contains(&0) => {
+                return Err(invalid(
+                    "the value holds a zero byte, which no variable can; encode it, in base64 for one".into(),
+                ));
+            }
+            _ => {}
+        }
+        let value = self
+            .secrets
+            .vault
+            .get()
+            .encrypt(&value, &context(&project, &name))
+            .map_err(|error| Reason::Internal.status(error.to_string()))?;
+        let created = self.db.set_secret(&StoredSecret { project, name, value }, &principal.actor()).await?;
+        Ok(Response::new(SetSecretResponse { created }))
+    }
+}

@@ -1,0 +1,79 @@
+//! Refused calls, on their way to the audit log.
+
+use std::{
+    fmt::Display,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use outrigger_dial::Backoff;
+use outrigger_model::DEFAULT_PROJECT;
+use outrigger_proto::internal::v1::{RecordRefusalsRequest, Refusal, authority_service_client::AuthorityServiceClient};
+use tokio::sync::mpsc;
+use tonic::transport::Channel;
+
+use crate::{CallPermit, Caller, Lifecycle};
+
+/// While the audit log cannot be reached, this many wait. Later ones are only in the service's own log.
+const MAX_WAITING: usize = 4096;
+const BATCH: usize = 256;
+
+/// Whom a call turned out to be from. The guard puts one in each request, and whatever checks its token fills it in.
+#[derive(Clone, Default)]
+pub struct Attribution(Arc<OnceLock<(String, String)>>);
+
+impl Attribution {
+    pub fn set(&self, project: &str, actor: String) {
+        let _ = self.0.set((project.to_owned(), actor));
+    }
+}
+
+type Queue = mpsc::Sender<(Refusal, Option<CallPermit>)>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Refusals(Arc<OnceLock<Queue>>);
+
+impl Lifecycle {
+    /// Logs a refusal, and has it audited if this service can.
+    pub fn refused(&self, caller: Caller, attribution: &Attribution, action: &str, why: &str) {
+        let (project, actor) = attribution.0.get().cloned().unwrap_or_else(|| {
+            (DEFAULT_PROJECT.to_owned(), caller.peer.map_or_else(|| "unknown".to_owned(), |peer| peer.to_string()))
+        });
+        let detail = format!("{why} (from {})", caller.address.ip().to_canonical());
+        tracing::info!(project, actor, action, detail, "refused");
+        if let Some(queue) = self.refusals.0.get() {
+            // With the permit, a stop waits until it is written.
+            let permit = self.admission.admit().ok().filter(|_| self.role == outrigger_identity::PeerRole::Control);
+            let _ = queue.try_send((Refusal { project, actor, action: action.to_owned(), detail }, permit));
+        }
+    }
+
+    /// Has refusals written, in batches. A batch that fails is tried again.
+    pub fn audit_refusals<F, E>(&self, write: impl Fn(Vec<Refusal>) -> F + Send + 'static)
+    where
+        F: Future<Output = Result<(), E>> + Send,
+        E: Display + Send,
+    {
+        let (queue, mut waiting) = mpsc::channel(MAX_WAITING);
+        let _ = self.refusals.0.set(queue);
+        self.tasks.spawn_loop("audit", async move {
+            let (mut batch, mut backoff) = (Vec::new(), Backoff::up_to(Duration::from_secs(2)));
+            while waiting.recv_many(&mut batch, BATCH).await > 0 {
+                while let Err(error) = write(batch.iter().map(|(refusal, _)| refusal.clone()).collect()).await {
+                    tracing::debug!(%error, "cannot audit refusals yet");
+                    batch.iter_mut().for_each(|(_, permit)| *permit = None);
+                    backoff.wait().await;
+                }
+                batch.clear();
+            }
+        });
+    }
+
+    /// For a service that cannot write the audit log itself.
+    pub fn audit_refusals_at(&self, control: Channel) {
+        self.audit_refusals(move |refusals| {
+            let mut control = AuthorityServiceClient::new(control.clone());
+            async move { control.record_refusals(RecordRefusalsRequest { refusals }).await.map(drop) }
+        });
+    }
+}
