@@ -116,7 +116,13 @@ async fn a_request_passes_as_a_proxy_should_pass_it() {
         .route("/cookies", get(cookies))
         .route("/204", get(StatusCode::NO_CONTENT))
         .route("/304", get(StatusCode::NOT_MODIFIED));
-    let origin = Origin::serve(router.route("/text", get("intact")).fallback(any(describe))).await;
+    let origin = Origin::serve(
+        router
+            .route("/text", get("intact"))
+            .route("/old", get(axum::response::Redirect::to("/text")))
+            .fallback(any(describe)),
+    )
+    .await;
     provide(&stack, "web", &origin.url, "").await;
 
     let seen = send(
@@ -142,6 +148,8 @@ async fn a_request_passes_as_a_proxy_should_pass_it() {
     assert!(seen.contains("Basic origin") && !seen.contains("otg_"), "{seen}");
     let reply = send(stack.request("GET", "/p/web/cookies"), "").await.unwrap();
     assert_eq!(reply.headers.get_all("set-cookie").iter().collect::<Vec<_>>(), ["a=1", "c=3", "b=2"]);
+
+    assert_eq!(send(stack.request("GET", "/p/web/old"), "").await.unwrap().headers["location"], "/p/web/text");
 
     let mut connection = tokio::net::TcpStream::connect(&stack.fact("/gateway")[7..]).await.unwrap();
     for (line, last) in [

@@ -19,7 +19,11 @@ async fn a_wrong_manifest_names_its_place_and_nothing_of_the_call_is_stored() {
         .apply(&(good.clone() + &manifest("Job", "name: bad", "comand: [ls]")))
         .await
         .failed(1, "manifest.yaml:10: spec.comand: unknown field \"comand\"; did you mean \"command\"?");
-    // Only the server can know these two.
+    // Only the server can know these.
+    stack
+        .apply(&(good.clone() + &manifest("Object", "name: b, project: other", "")))
+        .await
+        .failed(1, "manifest.yaml:9: metadata.project: this token belongs");
     stack
         .apply(&(good.clone() + &manifest("Machine", "name: none", "")))
         .await

@@ -73,6 +73,29 @@ async fn a_child_that_holds_the_pipe_does_not_hold_the_run() {
 }
 
 #[tokio::test]
+async fn the_children_of_a_shell_get_to_finish() {
+    let stack = Stack::start().await;
+    for _ in 0..10 {
+        assert_eq!(stack.cli(&["run", "--", "bash", "-c", "exec > >(tee /dev/null); echo a"]).await.ok(), "a\n");
+    }
+    // The child takes longer over SIGTERM than what a command merely leaves behind may live.
+    let script = r#"sh -c 'trap "sleep 3; echo tidy; exit" TERM; echo up; while :; do sleep 0.1; done'; true"#;
+    let mut run = stack.spawn(&["run", "--", "sh", "-c", script]);
+    run.printed("up").await;
+    assert_eq!(run.stop(Signal::SIGINT).await.stdout, b"up\ntidy\n");
+}
+
+#[tokio::test]
+async fn a_run_whose_reader_has_gone_is_cancelled() {
+    let stack = Stack::start().await;
+    let command = stack.command(&["run", "--key", "k", "--", "sh", "-c", "while echo y; do sleep 0.05; done"]);
+    let mut cli = tokio::process::Command::from(command).stdout(std::process::Stdio::piped()).spawn().unwrap();
+    drop(cli.stdout.take());
+    assert!(in_time("its exit", cli.wait()).await.unwrap().success());
+    stack.reaches(Kind::Run, &stack.detach(&["--key", "k"], "true").await, "Cancelled").await;
+}
+
+#[tokio::test]
 async fn a_run_that_waits_says_why_and_holds_up_no_other() {
     let stack = Stack::start().await;
     let mut waiting = stack.spawn(&["run", "--cluster", "berlin", "--on", "gpu=true", "--", "echo", "placed"]);

@@ -122,13 +122,17 @@ impl std::fmt::Display for Exit {
 
 impl std::error::Error for Exit {}
 
+/// Whoever read the output has had enough, as `head` does.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 pub fn main() -> ExitCode {
     let Err(error) = execute(Cli::parse()) else { return ExitCode::SUCCESS };
     if let Some(Exit(code)) = error.downcast_ref() {
         return ExitCode::from(*code);
     }
-    // Whoever read the output has had enough, as `head` does.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+    if is_closed_pipe(&error) {
         return ExitCode::SUCCESS;
     }
     output::note(format_args!("error: {error:#}"));

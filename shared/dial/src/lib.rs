@@ -97,5 +97,7 @@ pub fn explain(status: &Status) -> String {
 
 /// The innermost cause of an error. The layers around it only say that they are layers.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
+    let cause = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
+    // rustls words this for programmers, and h2 passes on only its text.
+    if cause.contains("close_notify") { "the connection closed".into() } else { cause }
 }

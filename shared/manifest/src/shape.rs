@@ -47,8 +47,12 @@ fn fields(entries: &[(String, Node)], schema: &Value, path: &str) -> Result<Valu
     let mut object = Map::new();
     for (key, node) in entries {
         let (key, schema) = match known.iter().find(|name| name.eq_ignore_ascii_case(key)) {
-            // A field with no value counts as left out.
-            Some(_) if node.is_null() => continue,
+            // An empty section counts as left out. Missing text does not: `machine:` must not mean any machine.
+            Some(name)
+                if node.is_null() && wanted_type(without_null(&schema["properties"][name])) != Some("string") =>
+            {
+                continue;
+            }
             Some(name) => (*name, &schema["properties"][name]),
             None if schema["additionalProperties"] == false => {
                 return Err(Invalid::new(below(key), unknown_name("field", key, &known)));

@@ -54,6 +54,11 @@ fn a_fault_names_its_file_line_and_field() {
         ("  env:", "  evn:", "m.yaml:10: spec.evn: unknown field \"evn\"; did you mean \"env\"?"),
         ("  env:", "  timeout: soon\n  env:", "m.yaml:10: spec.timeout: \"soon\" is not a duration"),
         ("  env:", "  command: ls -l\n  env:", "m.yaml:10: spec.command: expected a list, as in [a, b]"),
+        (
+            "  env:",
+            "  placement: {machine: }\n  env:",
+            "m.yaml:10: spec.placement.machine: expected text, but found nothing",
+        ),
         ("name: backup", "name: Backup", "m.yaml:4: metadata.name: \"Backup\" is not a valid name"),
         ("  name: backup\n", "", "m.yaml:3: metadata.name: is required"),
         ("gpu: \"true\"", "a.b/c: \"x y\"", "m.yaml:5: metadata.labels.a.b/c: \"x y\" is not a valid label value"),
@@ -74,9 +79,8 @@ fn every_wrong_document_is_reported() {
 
 #[test]
 fn an_objects_json_is_left_as_written() {
-    let text =
-        "{apiVersion: outrigger.dev/v1, kind: Object, metadata: {name: a}, spec: {On: no, n: 5, z: null, 1: [1.5]}}";
-    assert_eq!(resources(text)[0].spec, json!({"On": "no", "n": 5, "z": null, "1": [1.5]}));
+    let text = "{apiVersion: outrigger.dev/v1, kind: Object, metadata: {name: a}, spec: {On: no, n: 5, z: null, 1: [1.5], zip: 01234}}";
+    assert_eq!(resources(text)[0].spec, json!({"On": "no", "n": 5, "z": null, "1": [1.5], "zip": "01234"}));
 }
 
 #[test]

@@ -28,7 +28,7 @@ pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
         let edits = strsim::osa_distance(&given, &lower);
         let shares_a_stem =
             given.len().min(lower.len()) >= 3 && (given.starts_with(&lower) || lower.starts_with(&given));
-        (edits <= given.len().max(lower.len()).div_ceil(3) || shares_a_stem).then_some((edits, name))
+        (edits <= given.chars().count().max(lower.len()).div_ceil(3) || shares_a_stem).then_some((edits, name))
     });
     close.min().map(|(_, name)| name)
 }

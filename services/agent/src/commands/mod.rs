@@ -24,12 +24,23 @@ use tokio_util::sync::CancellationToken;
 
 /// From SIGTERM to SIGKILL.
 const TERM_GRACE: Duration = Duration::from_secs(10);
+/// How long what a command leaves in its group may go on: time for a `tee` to flush, or for a daemon to leave.
+const LINGER: Duration = Duration::from_secs(2);
 const READ_BYTES: usize = 64 * 1024;
 /// The most that a pipe can hold, and so the most that a command can have left in one.
 const PIPE_BYTES: usize = 1024 * 1024;
 
 /// Whatever ends the attempt, nothing of its group stays behind.
 struct Group(Pid);
+
+impl Group {
+    /// Nothing announces this, so it is polled.
+    async fn emptied(&self) {
+        while killpg(self.0, None).is_ok() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
 
 impl Drop for Group {
     fn drop(&mut self) {
@@ -54,8 +65,15 @@ impl Runner {
                 let _ = killpg(group.0, Signal::SIGKILL);
                 std::future::pending().await
             };
+            let finish = async {
+                let status = child.wait().await;
+                // A shell dies of SIGTERM at once, and its children still have their grace.
+                let patience = if context.stopped().now_or_never().is_some() { TERM_GRACE } else { LINGER };
+                let _ = tokio::time::timeout(patience, group.emptied()).await;
+                status
+            };
             let status = tokio::select! {
-                status = child.wait() => status,
+                status = finish => status,
                 never = terminate => never,
             };
             drop(group);

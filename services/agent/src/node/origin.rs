@@ -3,7 +3,10 @@
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use http::{Request, Uri, header::HOST};
+use http::{
+    Request, Uri,
+    header::{HOST, LOCATION},
+};
 use hyper::body::Body;
 use hyper_util::{
     client::legacy::Client,
@@ -21,7 +24,7 @@ use super::allow::{Allowed, allows};
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub struct Origins {
-    by_provider: RwLock<HashMap<String, v1::Origin>>,
+    by_provider: RwLock<HashMap<String, Arc<v1::Origin>>>,
     client: Client<Dialler, Receiver>,
 }
 
@@ -37,7 +40,8 @@ impl Origins {
     }
 
     pub fn set(&self, origins: Vec<v1::Origin>) {
-        *self.by_provider.write() = origins.into_iter().map(|origin| (origin.provider.clone(), origin)).collect();
+        *self.by_provider.write() =
+            origins.into_iter().map(|origin| (origin.provider.clone(), Arc::new(origin))).collect();
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -56,34 +60,45 @@ impl Origins {
     }
 
     async fn exchange(&self, head: RequestHead, body: Receiver, reply: &mut Sender) -> Result<(), String> {
-        let request = self.request(head, body)?;
+        let origin = self.by_provider.read().get(&head.provider).cloned().ok_or("the node does not serve it")?;
+        let request = request(&origin, head, body)?;
         let response =
             self.client.request(request).await.map_err(|error| format!("the origin failed: {}", root_cause(&error)))?;
-        let (parts, body) = response.into_parts();
+        let (mut parts, body) = response.into_parts();
+        if let Some(location) =
+            parts.headers.get(LOCATION).and_then(|location| below(&origin.url, location.to_str().ok()?)?.parse().ok())
+        {
+            parts.headers.insert(LOCATION, location);
+        }
         let end = body.is_end_stream();
         let head =
             ResponseHead { status: parts.status.as_u16().into(), headers: headers::to_wire(&parts.headers), end };
         reply.respond(head).await.map_err(|broken| broken.to_string())?;
         if end { Ok(()) } else { reply.pipe(body).await.map_err(|broken| broken.to_string()) }
     }
+}
 
-    fn request(&self, head: RequestHead, body: Receiver) -> Result<Request<Receiver>, String> {
-        let origins = self.by_provider.read();
-        let origin = origins.get(&head.provider).ok_or("the node does not serve it")?;
-        let mut request = Request::new(body);
-        *request.uri_mut() = target(&origin.url, &head.target)?;
-        *request.method_mut() = head
-            .method
-            .parse()
-            .ok()
-            .filter(|method| method != http::Method::CONNECT)
-            .ok_or("the method cannot be passed on")?;
-        *request.headers_mut() = headers::from_wire(head.headers).map_err(|broken| broken.to_string())?;
-        if !origin.preserve_host {
-            request.headers_mut().remove(HOST);
-        }
-        Ok(request)
+/// A redirect to somewhere under a provider's URL, as a path from there. The caller cannot reach the URL itself.
+fn below<'a>(url: &str, location: &'a str) -> Option<&'a str> {
+    let base = url.trim_end_matches('/');
+    let path = base.match_indices('/').nth(2).map_or("", |(start, _)| &base[start..]);
+    [base, path].into_iter().find_map(|prefix| location.strip_prefix(prefix).filter(|rest| rest.starts_with('/')))
+}
+
+fn request(origin: &v1::Origin, head: RequestHead, body: Receiver) -> Result<Request<Receiver>, String> {
+    let mut request = Request::new(body);
+    *request.uri_mut() = target(&origin.url, &head.target)?;
+    *request.method_mut() = head
+        .method
+        .parse()
+        .ok()
+        .filter(|method| method != http::Method::CONNECT)
+        .ok_or("the method cannot be passed on")?;
+    *request.headers_mut() = headers::from_wire(head.headers).map_err(|broken| broken.to_string())?;
+    if !origin.preserve_host {
+        request.headers_mut().remove(HOST);
     }
+    Ok(request)
 }
 
 /// A provider's URL may end in a path, and no request may climb out of that.
@@ -140,7 +155,14 @@ impl tower::Service<Uri> for Dialler {
 
 #[cfg(test)]
 mod tests {
-    use super::target;
+    use super::{below, target};
+
+    #[test]
+    fn a_redirect_within_the_provider_is_made_relative_to_it() {
+        assert_eq!(below("http://a:1", "http://a:1/x/"), Some("/x/"));
+        assert_eq!(below("http://a:1/app/", "/app/x"), Some("/x"));
+        assert_eq!(below("http://a:1", "http://a:12/x"), None);
+    }
 
     #[test]
     fn a_request_stays_below_the_providers_url() {

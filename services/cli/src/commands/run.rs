@@ -12,6 +12,7 @@ use outrigger_client::{
 };
 use outrigger_model::{Duration, parse_spec};
 use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     Exit, Scope, Usage,
@@ -122,7 +123,7 @@ impl Run {
 
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (submission, client) = (self.submission(scope)?, scope.client()?);
-        let mut interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
+        let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let submitted = client.submit(submission).await?;
         let name = &submitted.name;
         if !submitted.created {
@@ -142,10 +143,19 @@ impl Run {
                 _ = interrupts.recv() => {}
             }
         };
-        tokio::select! {
-            run = show(&client, name, true) => conclude(&run?),
-            () = cancel => Err(Exit(130).into()),
+        let run = tokio::select! {
+            run = show(&client, name, true) => run,
+            () = cancel => return Err(Exit(130).into()),
+            _ = terminations.recv() => {
+                note(format_args!("run {name} goes on; `outrigger cancel {name}` ends it"));
+                return Err(Exit(143).into());
+            }
+        };
+        // As SIGPIPE would end the command if it ran here.
+        if submitted.created && run.as_ref().is_err_and(crate::is_closed_pipe) {
+            client.cancel(name).await?;
         }
+        conclude(&run?)
     }
 }
 

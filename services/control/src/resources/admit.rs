@@ -46,7 +46,13 @@ pub fn resources(principal: &Principal, project: &str, resources: Vec<v1::Resour
     within_limit(resources.len())?;
     let (mut admitted, mut faults, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
     for (index, resource) in resources.into_iter().enumerate() {
-        principal.may(Action::WriteInCluster, resource.metadata.as_ref().map_or("", |metadata| &metadata.project))?;
+        let named = resource.metadata.as_ref().map_or("", |metadata| &metadata.project);
+        principal.may(Action::WriteInCluster, named).map_err(|status| {
+            Reason::Forbidden.with_fields(
+                status.message(),
+                [(format!("resources[{index}].metadata.project"), status.message().to_owned())],
+            )
+        })?;
         let checked = one(project, resource).and_then(|one| {
             let Item { kind, cluster, namespace, name, .. } = &one.item;
             if keys.insert((*kind, cluster.clone(), namespace.clone(), name.clone())) {

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Instant};
 
 use http::{
     HeaderName, HeaderValue, Request, Response, StatusCode, Version,
-    header::{AUTHORIZATION, CONTENT_SECURITY_POLICY, EXPECT, HOST},
+    header::{AUTHORIZATION, CONTENT_SECURITY_POLICY, EXPECT, HOST, LOCATION},
     request::Parts,
 };
 use http_body::Body;
@@ -158,6 +158,11 @@ impl Gateway {
         let mut response = Response::new(Reply::Tunnelled { body: receiver, _upload: upload, _permit: permit });
         *response.status_mut() = status;
         *response.headers_mut() = headers::from_wire(head.headers).map_err(bad_gateway)?;
+        if let Some(location) =
+            response.headers().get(LOCATION).and_then(|location| route.relocate(location.to_str().ok()?)?.parse().ok())
+        {
+            response.headers_mut().insert(LOCATION, location);
+        }
         // Providers under /p/ share a browser origin, and one must not script another.
         response.headers_mut().append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
         Ok(response)

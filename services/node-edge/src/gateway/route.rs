@@ -30,6 +30,14 @@ impl<'a> Route<'a> {
         })
     }
 
+    /// Where a redirect to one of the origin's own paths leads through the gateway. An origin that honours
+    /// `X-Forwarded-Prefix` has done this itself.
+    pub fn relocate(&self, location: &str) -> Option<String> {
+        let has_prefix = location.strip_prefix(self.prefix).is_some_and(|rest| rest.starts_with('/'));
+        (location.starts_with('/') && !location.starts_with("//") && !has_prefix)
+            .then(|| [self.prefix, location].concat())
+    }
+
     pub fn unknown(&self) -> Refusal {
         Refusal::new(
             StatusCode::NOT_FOUND,
