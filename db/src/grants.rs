@@ -22,7 +22,8 @@ const READ: &[&str] = &["SELECT"];
 const WRITE: &[&str] = &["SELECT", "INSERT", "UPDATE", "DELETE"];
 
 const CONTROL_TABLES: &[(&str, &[&str])] = &[
-    ("audit", &["SELECT", "INSERT"]),
+    // Not `id` or `at`, so that no row can be slipped in among older ones.
+    ("audit", &["SELECT", "INSERT (project, actor, action, targets, refused, detail)"]),
     ("feed", &["SELECT", "INSERT", "DELETE"]),
     ("join_tokens", WRITE),
     ("leases", WRITE),

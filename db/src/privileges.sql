@@ -11,7 +11,10 @@ SELECT format('%s ON TABLE %s', privilege, oid::regclass)
 FROM relations, unnest('{SELECT,INSERT,UPDATE,DELETE,TRUNCATE,REFERENCES,TRIGGER}'::text[]) privilege
 WHERE relkind <> 'S' AND has_table_privilege(oid, privilege)
 UNION ALL
-SELECT format('%s ON COLUMNS OF %s', privilege, oid::regclass)
+SELECT format('%s (%s) ON TABLE %s', privilege, (
+    SELECT string_agg(attname, ', ' ORDER BY attnum) FROM pg_attribute
+    WHERE attrelid = oid AND attnum > 0 AND NOT attisdropped AND has_column_privilege(oid, attnum, privilege)
+), oid::regclass)
 FROM relations, unnest('{SELECT,INSERT,UPDATE,REFERENCES}'::text[]) privilege
 WHERE relkind <> 'S' AND has_any_column_privilege(oid, privilege) AND NOT has_table_privilege(oid, privilege)
 UNION ALL

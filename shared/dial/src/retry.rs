@@ -26,6 +26,7 @@ impl Backoff {
         Self { schedule, waits: schedule.build(), tried: Instant::now() }
     }
 
+    /// Waits before the next try. A try that took long, as a good connection does, starts the waits over.
     pub async fn wait(&mut self) {
         if self.tried.elapsed() > STABLE {
             self.waits = self.schedule.build();

@@ -222,14 +222,16 @@ impl Machine {
 
     /// Renews the certificate whenever that is due.
     pub async fn keep_renewed(&self) -> std::convert::Infallible {
-        let mut backoff = Backoff::up_to(Duration::from_secs(60));
+        let new_backoff = || Backoff::up_to(Duration::from_secs(60));
+        let mut backoff = new_backoff();
         loop {
             // The wall clock counts a suspend. Looking each minute makes up for its jumps.
             match self.record().renew_at().duration_since(SystemTime::now()) {
                 Ok(left) => tokio::time::sleep(left.min(Duration::from_secs(60))).await,
                 Err(_) => {
-                    if let Err(error) = self.renew().await {
-                        tracing::warn!("cannot renew the certificate yet: {error}");
+                    match self.renew().await {
+                        Ok(()) => backoff = new_backoff(),
+                        Err(error) => tracing::warn!("cannot renew the certificate yet: {error}"),
                     }
                     backoff.wait().await;
                 }

@@ -76,6 +76,10 @@ impl Admission {
         self.state.borrow().refusal().map_or(Ok(permit), Err)
     }
 
+    pub(crate) fn in_flight(&self) -> usize {
+        self.calls.len()
+    }
+
     pub fn evidence(&self) -> Result<Evidence, Lack> {
         let state = self.state.borrow();
         state.refusal().map_or_else(|| state.ready.clone(), Err)

@@ -20,6 +20,7 @@ type Labels<const N: usize> = [(&'static str, &'static str); N];
 pub struct Metrics {
     registry: Arc<Mutex<Registry>>,
     ready: Gauge,
+    in_flight: Gauge,
     calls: Family<Labels<2>, Counter>,
     durations: Family<Labels<1>, Histogram>,
 }
@@ -29,9 +30,11 @@ impl Default for Metrics {
         let metrics = Self {
             registry: Arc::new(Mutex::new(Registry::with_prefix("outrigger"))),
             ready: Gauge::default(),
+            in_flight: Gauge::default(),
             calls: Family::default(),
             durations: Family::new_with_constructor(Self::seconds),
         };
+        metrics.register("calls_in_flight", "Calls that a stop would wait for", metrics.in_flight.clone());
         metrics.register("ready", "Whether the service admits requests", metrics.ready.clone());
         metrics.register(
             "grpc_calls",
@@ -59,8 +62,9 @@ impl Metrics {
         self.durations.get_or_create(&[("method", method)]).observe(took.as_secs_f64());
     }
 
-    pub(crate) fn render(&self, ready: bool) -> String {
-        self.ready.set(ready.into());
+    pub(crate) fn render(&self, admission: &crate::Admission) -> String {
+        self.ready.set(admission.evidence().is_ok().into());
+        self.in_flight.set(admission.in_flight() as i64);
         let mut text = String::new();
         encode(&mut text, &self.registry.lock()).expect("writing to a string cannot fail");
         text
