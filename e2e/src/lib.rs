@@ -1,12 +1,14 @@
 //! What the black-box tests and the benchmarks share: real processes, started as a user starts them.
 
 mod origin;
+mod peers;
 mod process;
 mod stack;
 
 use std::time::{Duration, Instant};
 
 pub use origin::{Origin, Reply, pattern, send, sha256_hex};
+pub use peers::{Impostor, call};
 pub use process::{Finished, Process, is_alive, outrigger, processes_with, signal};
 pub use stack::{SERVICES, Stack};
 

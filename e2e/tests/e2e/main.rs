@@ -1,11 +1,17 @@
 //! Promises that cross services, held with real processes. One binary, so that it links once.
 #![allow(clippy::unwrap_used)]
 
+mod access;
+mod authorisation;
+mod boundaries;
 mod dev;
 mod gateway;
+mod lifecycle;
 mod machines;
 mod resources;
+mod rotation;
 mod runs;
+mod secrets;
 mod watch;
 
 /// One document of a manifest, with `metadata` and `spec` in YAML's flow style.

@@ -1,0 +1,228 @@
+//! Every method, against every wrong credential. A method that has no case here fails the test.
+
+use std::collections::BTreeSet;
+
+use outrigger_client::{Kind, Resource, Role};
+use outrigger_e2e::{Stack, call};
+use outrigger_identity::{
+    PeerRole::{self, Control, Machine, NodeEdge, Watch, WorkerIngress},
+    authority::{certificate_request, generate_key},
+    join::JoinToken,
+};
+use outrigger_proto::{DESCRIPTORS, v1::*};
+use prost::Message;
+use tonic::Code::{self, PermissionDenied, Unauthenticated};
+
+enum Needs {
+    /// A token with one of these roles, of the project that the request names.
+    Token(&'static [Role], Vec<u8>),
+    /// The same, but the request names no project, so no token can be of a wrong one.
+    OwnToken(&'static [Role], Vec<u8>),
+    Certificate(&'static [PeerRole]),
+    /// What is in the request: one that has it, and ones that have something else in its place.
+    Proof(Vec<u8>, Vec<Vec<u8>>),
+    /// Nothing, but it tells only control more than its state.
+    Nothing,
+}
+
+const READERS: &[Role] = &[Role::Viewer, Role::Approver, Role::Editor, Role::Owner, Role::Operator];
+const WRITERS: &[Role] = &[Role::Editor, Role::Owner];
+const OWNERS: &[Role] = &[Role::Owner];
+
+/// A request of the default project.
+macro_rules! of_default {
+    ($type:ident $(, $field:ident: $value:expr)*) => {{
+        #[allow(clippy::needless_update)]
+        $type { project: "default".into(), $($field: $value.into(),)* ..Default::default() }.encode_to_vec()
+    }};
+}
+
+async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole, Needs)> {
+    let reference =
+        Some(Reference { project: "default".into(), kind: "Job".into(), name: "job".into(), ..Reference::default() });
+    let filter = Some(Filter { project: "default".into(), kind: "Job".into(), ..Filter::default() });
+    let job =
+        outrigger_proto::v1::Resource::from(&Resource::new(Kind::Job, "job", serde_json::json!({"command": ["true"]})));
+    stack.client.apply(&[Resource::new(Kind::Job, "job", serde_json::json!({"command": ["true"]}))]).await.unwrap();
+    let request = |key: &str| certificate_request(key).unwrap().into();
+    let join = |secret: &str| {
+        let certificate_request = request(&generate_key().unwrap());
+        JoinRequest {
+            secret: secret.into(),
+            name: "new".into(),
+            certificate_request,
+            sealing_key: vec![9; 32].into(),
+            ..JoinRequest::default()
+        }
+        .encode_to_vec()
+    };
+    let uid = Stack::machine_record(stack.path("agent"))["uid"].as_str().unwrap().to_owned();
+    let renew =
+        |key: &str| RenewRequest { machine_uid: uid.clone(), certificate_request: request(key) }.encode_to_vec();
+    let secret = JoinToken::decode(&stack.join_token("berlin").await).unwrap().secret;
+
+    use Needs::{Certificate, Nothing, OwnToken, Proof, Token};
+    vec![
+        ("v1.ResourceService/Apply", Control, Token(WRITERS, of_default!(ApplyRequest, resources: [job]))),
+        (
+            "v1.ResourceService/Get",
+            Control,
+            Token(READERS, GetRequest { reference: reference.clone() }.encode_to_vec()),
+        ),
+        (
+            "v1.ResourceService/List",
+            Control,
+            Token(READERS, ListRequest { filter: filter.clone(), ..Default::default() }.encode_to_vec()),
+        ),
+        ("v1.ResourceService/Delete", Control, Token(WRITERS, DeleteRequest { reference }.encode_to_vec())),
+        ("v1.RunService/Submit", Control, Token(WRITERS, of_default!(SubmitRequest))),
+        ("v1.RunService/Cancel", Control, Token(WRITERS, of_default!(CancelRequest))),
+        ("v1.RunService/Logs", Control, Token(READERS, of_default!(LogsRequest))),
+        ("v1.SecretService/SetSecret", Control, Token(WRITERS, of_default!(SetSecretRequest))),
+        ("v1.AccessService/WhoAmI", Control, OwnToken(&Role::ALL, Vec::new())),
+        (
+            "v1.AccessService/ExchangeToken",
+            Control,
+            OwnToken(
+                &[Role::Editor, Role::Owner, Role::Caller],
+                ExchangeTokenRequest { role: "caller".into() }.encode_to_vec(),
+            ),
+        ),
+        ("v1.AccessService/CreateToken", Control, Token(OWNERS, of_default!(CreateTokenRequest, role: "owner"))),
+        ("v1.AccessService/ListTokens", Control, Token(OWNERS, of_default!(ListTokensRequest))),
+        ("v1.AccessService/RevokeToken", Control, Token(OWNERS, of_default!(RevokeTokenRequest))),
+        (
+            "v1.AccessService/CreateJoinToken",
+            Control,
+            Token(OWNERS, of_default!(CreateJoinTokenRequest, cluster: "berlin")),
+        ),
+        ("v1.AccessService/ListJoinTokens", Control, Token(OWNERS, of_default!(ListJoinTokensRequest))),
+        ("v1.AccessService/RevokeJoinToken", Control, Token(OWNERS, of_default!(RevokeJoinTokenRequest))),
+        (
+            "v1.MachineService/Join",
+            Control,
+            Proof(join(&secret), vec![join(""), join(&stack.fact("/token")), join(other_owner)]),
+        ),
+        (
+            "v1.MachineService/Renew",
+            Control,
+            Proof(renew(&stack.read("agent/machine.key")), vec![Vec::new(), renew(&generate_key().unwrap())]),
+        ),
+        ("v1.MachineService/Revoke", Control, Token(OWNERS, of_default!(RevokeRequest))),
+        ("v1.SystemService/Status", Control, OwnToken(READERS, Vec::new())),
+        ("v1.SystemService/Audit", Control, Token(OWNERS, of_default!(AuditRequest))),
+        ("v1.ProbeService/Probe", WorkerIngress, Nothing),
+        (
+            "v1.WatchService/Watch",
+            Watch,
+            Token(&[Role::Viewer], WatchRequest { filter, since: String::new() }.encode_to_vec()),
+        ),
+        ("v1.WorkerService/Enrol", WorkerIngress, Certificate(&[Machine])),
+        ("v1.WorkerService/Session", WorkerIngress, Certificate(&[Machine])),
+        ("v1.NodeService/Session", NodeEdge, Certificate(&[Machine])),
+        ("v1.NodeService/Tunnel", NodeEdge, Certificate(&[Machine])),
+        ("internal.v1.DispatchService/Dispatch", Control, Certificate(&[WorkerIngress])),
+        ("internal.v1.AuthorityService/CheckToken", Control, Certificate(&[NodeEdge, Watch])),
+        ("internal.v1.AuthorityService/FollowRevocations", Control, Certificate(&[NodeEdge, Watch])),
+        ("internal.v1.AuthorityService/RecordRefusals", Control, Certificate(&[NodeEdge, WorkerIngress])),
+        ("internal.v1.EdgeService/Link", Control, Certificate(&[NodeEdge])),
+    ]
+}
+
+fn methods() -> BTreeSet<String> {
+    let files = prost_types::FileDescriptorSet::decode(DESCRIPTORS).unwrap().file;
+    let services = files.iter().flat_map(|file| file.service.iter().map(move |service| (file.package(), service)));
+    services
+        .flat_map(|(package, service)| {
+            service.method.iter().map(move |method| format!("/{package}.{}/{}", service.name(), method.name()))
+        })
+        .collect()
+}
+
+#[tokio::test]
+async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_wrong_certificate() {
+    let stack = Stack::start().await;
+    stack.client.apply(&[Resource::new(Kind::Project, "other", serde_json::Value::Null)]).await.unwrap();
+    let (mut tokens, mut foreign) = (Vec::new(), Vec::new());
+    // The least roles first, so that none finds that an earlier one has deleted what it asks for.
+    for role in [Role::Caller, Role::Viewer, Role::Approver, Role::Operator, Role::Editor, Role::Owner] {
+        let cluster = if role == Role::Operator { "berlin" } else { "" };
+        tokens.push((role, stack.token(role, "", cluster).await));
+        foreign.push((role, stack.token(role, "other", cluster).await));
+    }
+    let mut certificates = PeerRole::SERVICES.map(|role| (role, stack.service_keys(role))).to_vec();
+    certificates.push((Machine, Stack::machine_keys(stack.path("agent"))));
+    let credential = stack.read("agent/worker.credential");
+
+    let cases = cases(&stack, &foreign[5].1).await;
+    assert_eq!(cases.iter().map(|(path, ..)| format!("/outrigger.{path}")).collect::<BTreeSet<_>>(), methods());
+    for (path, service, needs) in cases {
+        let path = format!("/outrigger.{path}");
+        let attempt = async |own, token, request: &[u8]| call(stack.dial(service, own), &path, token, request).await;
+        let code = async |own, token, request: &[u8]| {
+            attempt(own, token, request).await.map_or_else(|status| status.code(), |_| Code::Ok)
+        };
+        let passes = |code| matches!(code, Code::Ok | Code::NotFound | Code::InvalidArgument);
+        match &needs {
+            Needs::Token(roles, request) | Needs::OwnToken(roles, request) => {
+                assert_eq!(code(None, None, request).await, Unauthenticated, "{path} with no credential");
+                for (role, own) in &certificates {
+                    assert!(
+                        matches!(code(Some(own), None, request).await, Unauthenticated | PermissionDenied),
+                        "{path} with a certificate of {role}"
+                    );
+                }
+                for (role, token) in
+                    foreign.iter().filter(|(role, _)| roles.contains(role) && matches!(needs, Needs::Token(..)))
+                {
+                    assert_eq!(
+                        code(None, Some(token), request).await,
+                        PermissionDenied,
+                        "{path} as {role} of another project"
+                    );
+                }
+                for (role, token) in &tokens {
+                    let code = code(None, Some(token), request).await;
+                    // An operator does not see the job, which is in no cluster, and so cannot be told that it is another's.
+                    let refused = matches!(code, PermissionDenied | Unauthenticated)
+                        || (*role == Role::Operator && path.ends_with("Delete") && code == Code::NotFound);
+                    assert!(if roles.contains(role) { passes(code) } else { refused }, "{path} as {role}: {code:?}");
+                }
+            }
+            Needs::Certificate(roles) => {
+                for token in [None, Some(&*tokens[5].1), Some(&foreign[5].1), Some(credential.trim())] {
+                    assert_eq!(code(None, token, &[]).await, Unauthenticated, "{path} with no certificate");
+                }
+                for (role, own) in &certificates {
+                    let code = code(Some(own), Some(credential.trim()), &[]).await;
+                    assert!(
+                        if roles.contains(role) { passes(code) } else { code == PermissionDenied },
+                        "{path} with a certificate of {role}: {code:?}"
+                    );
+                }
+            }
+            Needs::Proof(good, wrong) => {
+                for request in wrong {
+                    for own in certificates.iter().map(|(_, own)| Some(own)).chain([None]) {
+                        assert_eq!(code(own, Some(&tokens[5].1), request).await, Unauthenticated, "{path}");
+                    }
+                }
+                assert_eq!(code(None, None, good).await, Code::Ok, "{path}");
+            }
+            Needs::Nothing => {
+                for (role, own) in certificates.iter().map(|(role, own)| (Some(*role), Some(own))).chain([(None, None)])
+                {
+                    let status = ProbeResponse::decode(attempt(own, Some(&tokens[5].1), &[]).await.unwrap())
+                        .unwrap()
+                        .status
+                        .unwrap();
+                    assert_eq!(
+                        !status.evidence.is_empty(),
+                        role == Some(Control),
+                        "{path} with a certificate of {role:?}"
+                    );
+                }
+            }
+        }
+    }
+}

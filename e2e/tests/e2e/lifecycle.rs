@@ -1,0 +1,426 @@
+//! Starting, stopping, and what readiness depends on.
+
+use std::{
+    cell::Cell,
+    fs,
+    net::TcpListener,
+    time::{Duration, Instant},
+};
+
+use axum::{Router, routing::get};
+use futures::{FutureExt, StreamExt};
+use nix::sys::signal::Signal;
+use outrigger_client::{Filter, Kind, NewRun, Reason, Resource, Role, kinds::RunSpec};
+use outrigger_e2e::{Origin, Process, SERVICES, Stack, call, in_time, outrigger, pattern, send, signal, until};
+use outrigger_identity::PeerRole::{self, Control, NodeEdge, Watch, WorkerIngress};
+use outrigger_proto::v1::{self, EnrolRequest, WatchRequest};
+use outrigger_runtime::{Lifecycle, config::Stop};
+use prost::Message;
+use serde_json::json;
+
+use crate::gateway::provide;
+
+async fn not_ready(stack: &Stack, service: &str, saying: &str) {
+    let says = async || {
+        stack
+            .readyz(service)
+            .await
+            .is_some_and(|answer| answer["ready"] == false && answer["message"].as_str().unwrap().contains(saying))
+    };
+    until(&format!("{service} says {saying:?}"), says).await;
+}
+
+#[tokio::test]
+async fn one_grant_too_many_or_too_few_fails_readiness_by_name() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (sql, _connection) = stack.sql("database-superuser.url").await;
+    sql.batch_execute(
+        "GRANT UPDATE ON audit TO outrigger_control; GRANT SELECT (digest) ON tokens TO outrigger_watch;
+         REVOKE EXECUTE ON FUNCTION worker_credential FROM outrigger_ingress",
+    )
+    .await
+    .unwrap();
+    not_ready(&stack, "control", "role outrigger_control must not have UPDATE ON TABLE audit;").await;
+    not_ready(&stack, "watch", "must not have SELECT (digest) ON TABLE tokens;").await;
+    not_ready(&stack, "worker-ingress", "lacks EXECUTE ON FUNCTION worker_credential(uuid);").await;
+    let status = stack.cli(&["status"]).await;
+    let table = String::from_utf8_lossy(&status.stdout);
+    assert!(
+        status.code == Some(1)
+            && table.matches("unavailable").count() == 3
+            && table.contains("UPDATE ON TABLE audit")
+            && table.contains("ready"),
+        "{table}"
+    );
+    stack.cli(&["migrate"]).await.ok();
+    stack.ready().await;
+    assert!(
+        stack
+            .cli(&["audit"])
+            .await
+            .ok()
+            .lines()
+            .any(|line| line.contains(" failed ") && line.contains("UPDATE ON TABLE audit"))
+    );
+
+    sql.batch_execute("GRANT pg_read_all_data TO outrigger_watch; ALTER ROLE outrigger_ingress CREATEDB; GRANT EXECUTE ON FUNCTION lo_create TO outrigger_control").await.unwrap();
+    not_ready(&stack, "watch", "MEMBER OF pg_read_all_data").await;
+    not_ready(&stack, "worker-ingress", "must not have CREATEDB").await;
+    not_ready(&stack, "control", "lo_create").await;
+}
+
+#[tokio::test]
+async fn a_schema_that_is_too_new_or_too_old_fails_readiness_and_two_migrations_at_once_are_safe() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (sql, _connection) = stack.sql("database-owner.url").await;
+    sql.batch_execute("INSERT INTO migrations VALUES (999, 'future')").await.unwrap();
+    not_ready(&stack, "watch", "the schema is too new: it has version 999").await;
+    stack.cli(&["migrate"]).await.failed(1, "the schema is too new");
+    sql.batch_execute("DELETE FROM migrations WHERE version > 1").await.unwrap();
+    not_ready(&stack, "control", "the schema is too old: it has version 1").await;
+    sql.batch_execute("DROP SCHEMA outrigger CASCADE").await.unwrap();
+    not_ready(&stack, "worker-ingress", "the schema is missing").await;
+
+    let results = futures::future::join_all((0..4).map(|_| stack.cli(&["migrate"]))).await;
+    assert_eq!(
+        results.iter().filter(|result| !result.ok().is_empty() && result.stderr.contains("applied 0001")).count(),
+        1
+    );
+    stack.ready().await;
+    stack.cli(&["get", "projects"]).await.ok();
+}
+
+#[tokio::test]
+async fn when_postgres_goes_callers_are_told_within_two_seconds_and_are_admitted_when_it_is_back() {
+    let stack = Stack::start().await;
+    let origin = Origin::serve(Router::new().fallback(get("hello"))).await;
+    provide(&stack, "web", &origin.url, "").await;
+    let gateway = async || send(stack.request("GET", "/p/web/"), "").await.unwrap().text();
+    assert_eq!(gateway().await, "hello");
+    let (pids, viewer) = (SERVICES.map(|service| stack.pid(service)), stack.token(Role::Viewer, "", "").await);
+    let (ingress, watch) =
+        (stack.dial(WorkerIngress, Some(&Stack::machine_keys(stack.path("agent")))), stack.dial(Watch, None));
+    let enrol = EnrolRequest { credential: stack.read("agent/worker.credential").trim().into() }.encode_to_vec();
+    let list = WatchRequest {
+        filter: Some(v1::Filter { kind: "Machine".into(), ..Default::default() }),
+        since: String::new(),
+    }
+    .encode_to_vec();
+    let acknowledged = Cell::new(0);
+    let ask = async |service| match service {
+        Control => stack
+            .client
+            .submit(NewRun::new(&RunSpec::command(["true"])))
+            .await
+            .map(|_| acknowledged.set(acknowledged.get() + 1))
+            .map_err(|error| error.reason()),
+        WorkerIngress => call(ingress.clone(), "/outrigger.v1.WorkerService/Enrol", None, &enrol)
+            .await
+            .map(drop)
+            .map_err(|status| Reason::of(&status)),
+        _ => call(watch.clone(), "/outrigger.v1.WatchService/Watch", Some(&viewer), &list)
+            .await
+            .map(drop)
+            .map_err(|status| Reason::of(&status)),
+    };
+
+    // Without its config, dev cannot start it again.
+    let (config, aside, stopped) =
+        (stack.path("postgres/data/postgresql.conf"), stack.path("postgres/aside"), Cell::new(None));
+    let load = async |service| {
+        let reason = in_time(
+            "a refusal",
+            std::pin::pin!(futures::stream::repeat(service).then(ask).filter_map(async |answer| answer.err())).next(),
+        )
+        .await
+        .unwrap();
+        (reason, stopped.get().map(|at: Instant| at.elapsed() < Duration::from_secs(2)))
+    };
+    let stop = async {
+        until("there is load", async || acknowledged.get() > 20).await;
+        fs::rename(&config, &aside).unwrap();
+        stopped.set(Some(Instant::now()));
+        signal(stack.pid("postgres"), Signal::SIGINT);
+    };
+    let (answers, ()) = tokio::join!(futures::future::join_all([Control, WorkerIngress, Watch].map(load)), stop);
+    assert_eq!(answers, [(Some(Reason::DatabaseUnavailable), Some(true)); 3]);
+    for service in ["control", "worker-ingress", "watch"] {
+        not_ready(&stack, service, "the database is unavailable").await;
+    }
+    stack.cli(&["get", "runs"]).await.failed(1, "DATABASE_UNAVAILABLE");
+    assert_eq!((gateway().await.as_str(), &stack.readyz("node-edge").await.unwrap()["ready"]), ("hello", &json!(true)));
+
+    fs::rename(&aside, &config).unwrap();
+    stack.ready().await;
+    assert_eq!(futures::future::join_all([Control, WorkerIngress, Watch].map(ask)).await, [Ok(()); 3]);
+    assert_eq!(SERVICES.map(|service| stack.pid(service)), pids);
+    until("no acknowledged run was lost", async || {
+        let runs = stack.client.list(&Filter::new(Kind::Run)).await.unwrap().items;
+        runs.len() >= acknowledged.get() && runs.iter().all(|run| run.phase() == "Succeeded")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_database_that_falls_silent_counts_as_gone() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let group = nix::unistd::Pid::from_raw(stack.pid("postgres") as i32);
+    let backends = stack
+        .sql("database-superuser.url")
+        .await
+        .0
+        .query("SELECT pid FROM pg_stat_activity WHERE usename LIKE 'outrigger%'", &[])
+        .await
+        .unwrap();
+    let freeze = |signal| {
+        backends
+            .iter()
+            .map(|row| nix::unistd::Pid::from_raw(row.get(0)))
+            .chain([group])
+            .for_each(|pid| _ = nix::sys::signal::kill(pid, signal))
+    };
+    freeze(Signal::SIGSTOP);
+    let answer = stack.client.who_am_i().await;
+    freeze(Signal::SIGCONT);
+    assert_eq!(answer.unwrap_err().reason(), Some(Reason::DatabaseUnavailable));
+    stack.ready().await;
+    stack.client.who_am_i().await.unwrap();
+}
+
+#[tokio::test]
+async fn control_answers_probes_but_admits_nothing_until_it_has_recovered() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (sql, _connection) = stack.sql("database-owner.url").await;
+    sql.batch_execute("BEGIN; LOCK leases").await.unwrap();
+    let old = stack.pid("control");
+    signal(old, Signal::SIGKILL);
+    until("dev starts it again", async || stack.pid("control") != old).await;
+    until("it has its evidence", async || {
+        let (sql, _connection) = stack.sql("database-owner.url").await;
+        sql.query("SELECT FROM audit WHERE action = 'schema-ready'", &[]).await.unwrap().len() == 2
+    })
+    .await;
+    not_ready(&stack, "control", "starting").await;
+    assert_eq!(
+        send(http::Request::get(stack.fact("/processes/control/admin") + "/livez"), "").await.unwrap().status,
+        200
+    );
+    stack.cli(&["get", "projects"]).await.failed(1, "STARTING");
+    sql.batch_execute("COMMIT").await.unwrap();
+    stack.ready().await;
+}
+
+#[tokio::test]
+async fn sigterm_finishes_the_calls_in_flight_and_takes_no_new_one() {
+    let stack = Stack::start().await;
+    let (arrived, release) =
+        (std::sync::Arc::new(tokio::sync::Semaphore::new(0)), tokio_util::sync::CancellationToken::new());
+    let (count, wait) = (arrived.clone(), release.clone());
+    let slow = get(async move || {
+        count.add_permits(1);
+        wait.cancelled().map(|()| "finished").await
+    });
+    let origin = Origin::serve(Router::new().fallback(slow)).await;
+    provide(&stack, "web", &origin.url, "").await;
+    let (sql, _connection) = stack.sql("database-superuser.url").await;
+    sql.batch_execute("BEGIN; SELECT FROM projects FOR UPDATE").await.unwrap();
+
+    let calls = async || {
+        let metrics =
+            send(http::Request::get(stack.fact("/processes/control/admin") + "/metrics"), "").await.unwrap().text();
+        metrics.lines().find_map(|line| line.strip_prefix("outrigger_calls_in_flight ")?.parse::<u32>().ok()).unwrap()
+    };
+    let writes =
+        futures::future::join_all((0..20).map(async |number| {
+            stack.client.apply(&[Resource::new(Kind::Object, format!("n{number}"), json!(1))]).await
+        }));
+    let requests = futures::future::join_all((0..20).map(|_| send(stack.request("GET", "/p/web/"), "")));
+    let stop = async {
+        until("all are in flight", async || arrived.available_permits() == 20 && calls().await >= 20).await;
+        for service in ["control", "node-edge"] {
+            signal(stack.pid(service), Signal::SIGTERM);
+            not_ready(&stack, service, "stopping").await;
+        }
+        assert_eq!(stack.client.who_am_i().await.unwrap_err().reason(), Some(Reason::Stopping));
+        assert_eq!(send(stack.request("GET", "/p/web/"), "").await.unwrap().status, 503);
+        assert_eq!(String::from_utf8_lossy(&stack.cli(&["status"]).await.stdout).matches(" stopped ").count(), 2);
+        sql.batch_execute("COMMIT").await.unwrap();
+        release.cancel();
+    };
+    let (writes, requests, ()) = tokio::join!(writes, requests, stop);
+    assert!(writes.iter().all(Result::is_ok), "{writes:?}");
+    assert!(requests.into_iter().all(|reply| reply.unwrap().text() == "finished"));
+    until("both have exited cleanly", async || {
+        ["control", "node-edge"]
+            .iter()
+            .all(|name| stack.dev.stderr().contains(&format!("{name} ended (exit status: 0)")))
+    })
+    .await;
+}
+
+/// In this process, since the exit of one of its own would close everything whatever the service did.
+async fn start_here(service: PeerRole, file: &str) -> (Lifecycle, anyhow::Result<()>) {
+    let (lifecycle, file) = (Lifecycle::new(service, &Stop::default()), Some(std::path::Path::new(file)));
+    let start = async |lifecycle: &Lifecycle| match service {
+        Control => outrigger_control::start(&outrigger_control::Config::load(file)?, lifecycle).await,
+        WorkerIngress => {
+            outrigger_worker_ingress::start(&outrigger_worker_ingress::Config::load(file)?, lifecycle).await
+        }
+        NodeEdge => outrigger_node_edge::start(&outrigger_node_edge::Config::load(file)?, lifecycle).await,
+        _ => outrigger_watch::start(&outrigger_watch::Config::load(file)?, lifecycle).await,
+    };
+    let result =
+        in_time("the stop", outrigger_runtime::run(lifecycle.clone(), start, lifecycle.admission.working())).await;
+    (lifecycle, result)
+}
+
+#[tokio::test]
+async fn a_start_that_fails_at_any_step_leaves_nothing_open() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (sql, _connection) = stack.sql("database-superuser.url").await;
+    fs::write(stack.path("short"), "abcd").unwrap();
+    let tasks = tokio::runtime::Handle::current().metrics();
+    for service in PeerRole::SERVICES {
+        // The same ports as the stack's own, on another address of the loopback network.
+
+        let config =
+            stack.read(&format!("{service}/config.toml")).replace("listen = \"127.0.0.1", "listen = \"127.0.0.2");
+        let addresses: Vec<_> =
+            config.lines().filter_map(|line| line.strip_prefix("listen = \"")?.strip_suffix('"')).collect();
+        let mut steps = vec![
+            (format!("unknown = 1\n{config}"), None, "unknown setting"),
+            (config.replace("\"tls.pem\"", "\"missing.pem\""), None, "missing.pem"),
+            (
+                config.replace("api.pepper", "../short").replace("worker.pepper", "../short"),
+                None,
+                "line 1 is not 32 bytes",
+            ),
+            (config.replace("api.pepper", "missing").replace("worker.pepper", "missing"), None, "pepper"),
+            (config.replace("database.url", "../short"), None, "database.url"),
+        ];
+        steps.retain(|(changed, ..)| *changed != config);
+        steps.extend(addresses.iter().map(|address| (config.clone(), Some(*address), "is in use")));
+        // And last, a start that works and is stopped.
+        steps.push((config.clone(), None, ""));
+
+        for (config, taken, saying) in steps {
+            let (file, before) =
+                (stack.path(&format!("{service}/test.toml")).display().to_string(), tasks.num_alive_tasks());
+            fs::write(&file, config).unwrap();
+            let holder = taken.map(|address| TcpListener::bind(address).unwrap());
+            let (lifecycle, result) = start_here(service, &file).await;
+            let error = result.err().map(|error| error.to_string()).unwrap_or_default();
+            assert!(
+                error.contains(saying) && error.is_empty() == saying.is_empty(),
+                "{service}: {error:?} should say {saying:?}"
+            );
+            assert_eq!(
+                lifecycle.stop(Some("later".into())).await.err().map(|error| error.to_string()).unwrap_or_default(),
+                error
+            );
+            drop((holder, lifecycle));
+            addresses.iter().for_each(|address| drop(TcpListener::bind(address).expect(address)));
+            // Every connection, to the database or to a service, has a task.
+            until(&format!("{service} has no task left after {saying:?}"), async || tasks.num_alive_tasks() <= before)
+                .await;
+        }
+    }
+    assert_eq!(
+        sql.query("SELECT FROM audit WHERE action = 'failed' AND detail LIKE '%is in use%'", &[]).await.unwrap().len(),
+        3
+    );
+}
+
+#[tokio::test]
+async fn a_small_and_full_ingress_slows_its_streams_and_drops_none() {
+    let limits =
+        [("WORKER_INGRESS__LIMITS__MESSAGE_BYTES", "1024"), ("WORKER_INGRESS__LIMITS__CALLS_IN_PROGRESS", "1")];
+    let stack = Stack::start_with(&[], &limits).await;
+    let agents = [stack.agent("a", &[]).await, stack.agent("b", &[]).await];
+    let (contents, file) = (pattern(200_000), stack.write("data", pattern(200_000)));
+    let runs = futures::future::join_all(
+        ["local", "a", "b", "a"]
+            .map(async |machine| stack.cli(&["run", "--machine", machine, "--", "cat", &file]).await),
+    )
+    .await;
+    assert!(runs.iter().all(|run| run.stdout == contents));
+    assert!(agents.iter().all(|agent| !agent.stderr().contains("not connected")));
+
+    let ingress = stack.dial(WorkerIngress, Some(&Stack::machine_keys(stack.path("agent"))));
+    let large = call(
+        ingress,
+        "/outrigger.v1.WorkerService/Enrol",
+        None,
+        &EnrolRequest { credential: "x".repeat(1024) }.encode_to_vec(),
+    )
+    .await;
+    assert_eq!(large.unwrap_err().code(), tonic::Code::OutOfRange);
+    for (setting, value) in [
+        ("MESSAGE_BYTES", "1023"),
+        ("MESSAGE_BYTES", "65537"),
+        ("CALLS_IN_PROGRESS", "0"),
+        ("CALLS_IN_PROGRESS", "257"),
+    ] {
+        let mut command = outrigger();
+        command
+            .args(["serve", "worker-ingress", "--config"])
+            .arg(stack.path("worker-ingress/config.toml"))
+            .env(format!("OUTRIGGER_WORKER_INGRESS__LIMITS__{setting}"), value);
+        Process::start(&mut command)
+            .finish()
+            .await
+            .failed(1, &format!("limits.{} must be from", setting.to_lowercase()));
+    }
+}
+
+#[tokio::test]
+async fn init_writes_a_deployment_that_serves_and_never_overwrites_one() {
+    // Only for its PostgreSQL, and for its claim on some ports.
+    let host = Stack::start_with(&["--no-agent"], &[]).await;
+    host.sql("database-superuser.url").await.0.batch_execute("CREATE DATABASE second").await.unwrap();
+    let (dir, url) =
+        (host.scratch("deployment"), host.read("database-superuser.url").replace("/postgres?", "/second?"));
+    let run = async |arguments: &[&str]| {
+        let token = fs::read_to_string(format!("{dir}/owner.token")).unwrap_or_default();
+        let environment = [
+            ("OUTRIGGER_DATABASE_URL", url.trim()),
+            ("OUTRIGGER_TOKEN", token.trim()),
+            ("XDG_CONFIG_HOME", &host.scratch("config")),
+        ];
+        Process::start(outrigger().args(arguments).envs(environment)).finish().await
+    };
+    let printed = run(&["init", "--domain", "127.0.0.3", "--dir", &dir]).await.ok();
+    run(&["init", "--domain", "127.0.0.3", "--dir", &dir]).await.failed(1, "holds a deployment already");
+    run(&["init", "--domain", "other.example", "--dir", &dir, "--renew"]).await.failed(1, "is for 127.0.0.3");
+    run(&["migrate", "--config", &format!("{dir}/migrate.toml")]).await.ok();
+
+    // Tests may listen only on loopback, and on ports that no one else has.
+    let ports: serde_json::Value = serde_json::from_str(&host.read("ports.json")).unwrap();
+    let own = |text: String| {
+        let pairs = (0..4)
+            .flat_map(|index| [(7400 + index, &ports[0]["grpc"][index]), (7490 + index, &ports[0]["admin"][index])]);
+        let text = text.replace("0.0.0.0:", "127.0.0.3:").replace("127.0.0.1:", "127.0.0.3:");
+        pairs
+            .chain([(7480, &ports[0]["web"]), (7481, &ports[0]["gateway"])])
+            .fold(text, |text, (usual, free)| text.replace(&format!(":{usual}"), &format!(":{free}")))
+    };
+    let mut services = SERVICES.map(|service| {
+        let config = format!("{dir}/{service}/config.toml");
+        fs::write(&config, own(fs::read_to_string(&config).unwrap())).unwrap();
+        Process::start(outrigger().args(["serve", service, "--config", &config]))
+    });
+    for service in &mut services {
+        service.printed("admitting requests").await;
+    }
+    let login = own(printed)
+        .lines()
+        .find_map(|line| Some(line.trim().strip_prefix("outrigger login")?.split_once(" <")?.0.to_owned()))
+        .unwrap();
+    let login: Vec<_> = ["login"].into_iter().chain(login.split_whitespace()).collect();
+    run(&login).await.ok();
+    let token = run(&["join-token", "create", "--cluster", "berlin"]).await.ok();
+    let _agent = Process::start(
+        outrigger().args(["agent", "--dir", &host.scratch("agent"), "--name", "first"]).env("OUTRIGGER_JOIN", token),
+    );
+    assert_eq!(run(&["run", "--", "echo", "served"]).await.ok(), "served\n");
+}
