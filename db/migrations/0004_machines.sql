@@ -8,6 +8,8 @@ CREATE TABLE machines (
     version         text NOT NULL,
     public_key      bytea NOT NULL,
     sealing_key     bytea NOT NULL,
+    -- When it last got a certificate, and with it the CAs and the signing keys.
+    renewed_at      timestamptz NOT NULL DEFAULT now(),
     -- The worker's credential.
     pepper          text,
     digest          bytea,

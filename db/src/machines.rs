@@ -85,6 +85,10 @@ impl Db {
         }))
     }
 
+    pub async fn renewed(&self, uid: Uuid) -> Result<()> {
+        self.execute("UPDATE machines SET renewed_at = now() WHERE uid = $1", &[&uid]).await
+    }
+
     pub async fn revoke_machine(&self, project: &str, uid: Uuid, actor: &str) -> Result<()> {
         self.execute("SELECT revoke_machine($1, $2, $3)", &[&project, &uid, &actor]).await?;
         self.expelled(project);

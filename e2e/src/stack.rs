@@ -106,6 +106,14 @@ impl Stack {
         serde_json::from_slice(&send(request, "").await.ok()?.body).ok()
     }
 
+    /// The value of one of a service's metrics that has no labels.
+    pub async fn metric(&self, service: &str, name: &str) -> f64 {
+        let request = http::Request::get(self.fact(&format!("/processes/{service}/admin")) + "/metrics");
+        let metrics = send(request, "").await.expect("metrics").text();
+        let value = |line: &str| line.strip_prefix("outrigger_")?.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
+        metrics.lines().find_map(value).unwrap_or_else(|| panic!("{service} has no metric {name}"))
+    }
+
     pub async fn ready(&self) {
         for service in SERVICES {
             until("a service is ready", async || {

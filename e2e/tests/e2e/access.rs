@@ -103,7 +103,9 @@ async fn a_token_ends_when_it_expires_or_is_revoked_and_takes_its_lesser_ones_al
     let stack = Stack::start().await;
     let origin = Origin::serve(Router::new().fallback(get("hello"))).await;
     provide(&stack, "web", &origin.url, "").await;
-    let brief = stack.cli(&["token", "create", "--role", "caller", "--ttl", "2s"]).await.ok();
+    let made = Instant::now();
+    let brief = stack.cli(&["token", "create", "--role", "caller", "--ttl", "3s"]).await.ok();
+    assert!(gateway(&stack, "/p/web/", brief.trim()).await == 200 || made.elapsed().as_secs() >= 3);
     until("it has expired", async || gateway(&stack, "/p/web/", brief.trim()).await == 401).await;
 
     let made = stack.cli(&["token", "create", "--role", "Editor", "--name", "ci", "-o", "json"]).await.json();

@@ -181,8 +181,15 @@ async fn a_database_that_falls_silent_counts_as_gone() {
     };
     freeze(Signal::SIGSTOP);
     let answer = stack.client.who_am_i().await;
+    // One that starts now answers its probes, though the database never has.
+    let old = stack.pid("watch");
+    signal(old, Signal::SIGKILL);
+    until("watch listens again", async || stack.pid("watch") != old && stack.readyz("watch").await.is_some()).await;
+    let livez = http::Request::get(stack.fact("/processes/watch/admin") + "/livez");
+    let probes = (stack.readyz("watch").await, send(livez, "").await.unwrap());
     freeze(Signal::SIGCONT);
     assert_eq!(answer.unwrap_err().reason(), Some(Reason::DatabaseUnavailable));
+    assert_eq!((probes.0.map(|answer| answer["ready"].clone()), probes.1.status.as_u16()), (Some(json!(false)), 200));
     stack.ready().await;
     stack.client.who_am_i().await.unwrap();
 }
@@ -223,37 +230,48 @@ async fn sigterm_finishes_the_calls_in_flight_and_takes_no_new_one() {
     let origin = Origin::serve(Router::new().fallback(slow)).await;
     provide(&stack, "web", &origin.url, "").await;
     let (sql, _connection) = stack.sql("database-superuser.url").await;
-    sql.batch_execute("BEGIN; SELECT FROM projects FOR UPDATE").await.unwrap();
+    let viewer = stack.token(Role::Viewer, "", "").await;
+    let list =
+        WatchRequest { filter: Some(v1::Filter { kind: "Run".into(), ..Default::default() }), since: String::new() }
+            .encode_to_vec();
+    let watch = async || call(stack.dial(Watch, None), "/outrigger.v1.WatchService/Watch", Some(&viewer), &list).await;
+    // From now on watch knows the token, and does not need control.
+    watch().await.unwrap();
+    let (ingress, credential) = (
+        stack.dial(WorkerIngress, Some(&Stack::machine_keys(stack.path("agent")))),
+        stack.read("agent/worker.credential"),
+    );
+    let enrol = EnrolRequest { credential: credential.trim().into() }.encode_to_vec();
+    sql.batch_execute("BEGIN; SELECT FROM projects FOR UPDATE; LOCK machines, runs").await.unwrap();
 
-    let calls = async || {
-        let metrics =
-            send(http::Request::get(stack.fact("/processes/control/admin") + "/metrics"), "").await.unwrap().text();
-        metrics.lines().find_map(|line| line.strip_prefix("outrigger_calls_in_flight ")?.parse::<u32>().ok()).unwrap()
-    };
     let writes =
         futures::future::join_all((0..20).map(async |number| {
             stack.client.apply(&[Resource::new(Kind::Object, format!("n{number}"), json!(1))]).await
         }));
     let requests = futures::future::join_all((0..20).map(|_| send(stack.request("GET", "/p/web/"), "")));
     let stop = async {
-        until("all are in flight", async || arrived.available_permits() == 20 && calls().await >= 20).await;
-        for service in ["control", "node-edge"] {
+        until("the requests are at the origin", async || arrived.available_permits() == 20).await;
+        // One of the ingress's is the agent's session.
+        for (service, calls) in [("control", 20.0), ("worker-ingress", 2.0), ("watch", 1.0)] {
+            until("the calls are in flight", async || stack.metric(service, "calls_in_flight").await >= calls).await;
+        }
+        for service in SERVICES {
             signal(stack.pid(service), Signal::SIGTERM);
             not_ready(&stack, service, "stopping").await;
         }
         assert_eq!(stack.client.who_am_i().await.unwrap_err().reason(), Some(Reason::Stopping));
         assert_eq!(send(stack.request("GET", "/p/web/"), "").await.unwrap().status, 503);
-        assert_eq!(String::from_utf8_lossy(&stack.cli(&["status"]).await.stdout).matches(" stopped ").count(), 2);
+        assert_eq!(String::from_utf8_lossy(&stack.cli(&["status"]).await.stdout).matches(" stopped ").count(), 4);
         sql.batch_execute("COMMIT").await.unwrap();
         release.cancel();
     };
-    let (writes, requests, ()) = tokio::join!(writes, requests, stop);
+    let (writes, requests, watched, enrolled, ()) =
+        tokio::join!(writes, requests, watch(), call(ingress, "/outrigger.v1.WorkerService/Enrol", None, &enrol), stop);
+    assert!(watched.is_ok() && enrolled.is_ok(), "{watched:?} {enrolled:?}");
     assert!(writes.iter().all(Result::is_ok), "{writes:?}");
     assert!(requests.into_iter().all(|reply| reply.unwrap().text() == "finished"));
-    until("both have exited cleanly", async || {
-        ["control", "node-edge"]
-            .iter()
-            .all(|name| stack.dev.stderr().contains(&format!("{name} ended (exit status: 0)")))
+    until("all have exited cleanly", async || {
+        SERVICES.iter().all(|name| stack.dev.stderr().contains(&format!("{name} ended (exit status: 0)")))
     })
     .await;
 }
@@ -338,12 +356,21 @@ async fn a_small_and_full_ingress_slows_its_streams_and_drops_none() {
     let stack = Stack::start_with(&[], &limits).await;
     let agents = [stack.agent("a", &[]).await, stack.agent("b", &[]).await];
     let (contents, file) = (pattern(200_000), stack.write("data", pattern(200_000)));
-    let runs = futures::future::join_all(
-        ["local", "a", "b", "a"]
-            .map(async |machine| stack.cli(&["run", "--machine", machine, "--", "cat", &file]).await),
-    )
-    .await;
-    assert!(runs.iter().all(|run| run.stdout == contents));
+    // While the table is locked, the one call that writes output stays in progress, and the others must wait.
+    let (sql, _connection) = stack.sql("database-owner.url").await;
+    let script = format!("until [ -e {file}.go ]; do sleep 0.05; done; cat {file}");
+    let mut runs = Vec::new();
+    for machine in ["local", "a", "b"] {
+        runs.push(stack.detach(&["--machine", machine], &script).await);
+        stack.reaches(Kind::Run, runs.last().unwrap(), "Running").await;
+    }
+    sql.batch_execute("BEGIN; LOCK logs").await.unwrap();
+    stack.write("data.go", "");
+    until("two streams wait", async || stack.metric("worker-ingress", "ingress_calls_waiting").await == 2.0).await;
+    sql.batch_execute("COMMIT").await.unwrap();
+    for run in runs {
+        assert!(stack.cli(&["logs", "-f", &run]).await.stdout == contents);
+    }
     assert!(agents.iter().all(|agent| !agent.stderr().contains("not connected")));
 
     let ingress = stack.dial(WorkerIngress, Some(&Stack::machine_keys(stack.path("agent"))));

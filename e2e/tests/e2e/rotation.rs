@@ -83,6 +83,18 @@ async fn certificates_peppers_and_keys_rotate_under_load_with_no_failed_call() {
         write_private(&stack.path("ca.key"), &new_ca.key).unwrap();
         renew(&stack).await;
 
+        let (bundle, machines_ca) = (stack.path("control/machines-ca.pem"), Authority::create("next").unwrap());
+        write_private(&bundle, stack.read("control/machines-ca.pem") + &machines_ca.certificate).unwrap();
+        renew(&stack).await;
+        write_private(&stack.path("control/machines-ca.key"), &machines_ca.key).unwrap();
+        until("the agent has a certificate of the new CA", async || {
+            let chain = tls::certificates(&Stack::machine_keys(stack.path("agent")).certificate).unwrap();
+            tls::issuer(&chain, &machines_ca.certificate).is_ok()
+        })
+        .await;
+        write_private(&bundle, &machines_ca.certificate).unwrap();
+        renew(&stack).await;
+
         for (service, setting, file, users) in [
             ("control", "api_pepper", "api.pepper", "SELECT pepper FROM tokens WHERE parent IS NULL"),
             ("worker-ingress", "worker_pepper", "worker.pepper", "SELECT pepper FROM machines"),
@@ -113,6 +125,19 @@ async fn certificates_peppers_and_keys_rotate_under_load_with_no_failed_call() {
     stack.restart("agent", Signal::SIGTERM).await;
     until("the node is back", async || send(stack.request("GET", "/p/web/"), "").await.unwrap().status == 200).await;
     round().await;
+}
+
+#[tokio::test]
+async fn an_owner_who_dropped_a_pepper_too_soon_gets_a_new_token() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    replace(&stack, "control", "api_pepper", "api.pepper", &random_hex::<32>()).await;
+    stack.cli(&["get", "runs"]).await.failed(1, "authentication failed");
+    stack
+        .cli(&["init", "--domain", "127.0.0.1", "--renew", "--new-owner", "--dir", &stack.scratch("stack")])
+        .await
+        .ok();
+    stack.restart("control", Signal::SIGTERM).await;
+    stack.cli(&["token", "list"]).await.ok();
 }
 
 #[tokio::test]

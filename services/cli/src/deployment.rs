@@ -97,15 +97,17 @@ impl Deployment {
         ring(control("signing.key"))?;
         ring(control("secret.key"))?;
         ring(self.of(PeerRole::WorkerIngress, "worker.pepper"))?;
-        let peppers = ring(control("api.pepper"))?;
-        if !control("first-owner").exists() {
-            let token = Token::generate();
-            write_private(&self.path("owner.token"), format!("{}\n", token.expose()))?;
-            let owner =
-                FirstOwner { id: token.id().to_owned(), digest: Peppers::parse(&peppers)?.digest(token.expose()) };
-            write_private(&control("first-owner"), format!("{owner}\n"))?;
-        }
-        Ok(())
+        ring(control("api.pepper"))?;
+        if control("first-owner").exists() { Ok(()) } else { self.create_owner() }
+    }
+
+    /// Makes an owner's token for the default project, which control accepts from its next start.
+    pub fn create_owner(&self) -> anyhow::Result<()> {
+        let control = |name| self.of(PeerRole::Control, name);
+        let (token, peppers) = (Token::generate(), read(&control("api.pepper"))?);
+        write_private(&self.path("owner.token"), format!("{}\n", token.expose()))?;
+        let owner = FirstOwner { id: token.id().to_owned(), digest: Peppers::parse(&peppers)?.digest(token.expose()) };
+        Ok(write_private(&control("first-owner"), format!("{owner}\n"))?)
     }
 
     /// Gives each service both CA bundles, and a new certificate. That shares one file with its key, so that a

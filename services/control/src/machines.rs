@@ -16,7 +16,7 @@ use outrigger_proto::{
     time::millis,
     v1::{machine_service_server::MachineService, *},
 };
-use outrigger_runtime::grpc::unauthenticated;
+use outrigger_runtime::grpc::{attribution, unauthenticated};
 use tonic::{Request, Response, Status};
 
 use crate::Control;
@@ -46,12 +46,15 @@ impl Control {
 #[tonic::async_trait]
 impl MachineService for Control {
     async fn join(&self, request: Request<JoinRequest>) -> Result<Response<JoinResponse>, Status> {
+        let attribution = attribution(&request);
         let JoinRequest { secret, name, labels, certificate_request, sealing_key, version } = request.into_inner();
         let token = Token::parse(&secret).ok_or_else(unauthenticated)?;
         let (project, digest) = self.db.find_join_token(token.id()).await?.ok_or_else(unauthenticated)?;
         if self.keys.peppers.get().check(token.expose(), &digest) == Match::No {
             return Err(unauthenticated());
         }
+
+        attribution.set(&project, format!("join-token/{}", token.id()));
 
         names::check_name(&name).map_err(invalid)?;
         names::check_labels("labels", &labels).map_err(invalid)?;
@@ -86,6 +89,7 @@ impl MachineService for Control {
         let key = ProvenKey::from_request(&certificate_request).map_err(|_| unauthenticated())?;
         let member =
             self.db.member(uid).await?.filter(|member| member.public_key == key.bytes()).ok_or_else(unauthenticated)?;
+        self.db.renewed(uid).await?;
         Ok(Response::new(RenewResponse { membership: Some(self.membership(member, &key)?) }))
     }
 

@@ -6,6 +6,7 @@ mod config;
 mod dispatch;
 mod registry;
 mod session;
+mod turns;
 
 use std::sync::Arc;
 
@@ -19,12 +20,12 @@ use outrigger_runtime::{
     Arguments, Credentials, Lifecycle, Reloading,
     grpc::{self, Rule, Who::Peers},
 };
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 
 pub use crate::config::Config;
-use crate::{auth::Authenticator, registry::Registry};
+use crate::{auth::Authenticator, registry::Registry, turns::Turns};
 
 const MAX_REPLY_BYTES: usize = 256 * 1024;
 
@@ -40,8 +41,7 @@ struct Shared {
     registry: Arc<Registry>,
     sessions: Batcher<SessionChange>,
     reports: Batcher<Reports>,
-    /// One permit for each call in progress. Whoever lacks one waits, and so its stream slows.
-    calls: Semaphore,
+    calls: Turns,
     message_limit: usize,
 }
 
@@ -71,7 +71,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         registry: registry.clone(),
         sessions: Batcher::new(&db),
         reports: Batcher::new(&db),
-        calls: Semaphore::new(config.limits.calls_in_progress),
+        calls: Turns::new(&lifecycle.metrics, config.limits.calls_in_progress),
         message_limit: config.limits.message_bytes,
         db: db.clone(),
     }));

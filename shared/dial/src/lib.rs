@@ -47,9 +47,20 @@ pub fn channel(address: &str, tls: impl Fn() -> Arc<ClientConfig> + Send + Sync 
             let (host, port) = (authority.host(), authority.port_u16().unwrap_or(443));
             let connect = async { secure(tcp(host, port).await?, host, tls).await };
             let connected = within_timeout(connect).await.map(TokioIo::new);
-            connected.map_err(|error| io::Error::new(error.kind(), format!("cannot connect to {authority}: {error}")))
+            connected.map_err(|error| {
+                io::Error::new(error.kind(), format!("cannot connect to {authority}: {}", advised(&error)))
+            })
         }
     })))
+}
+
+fn advised(error: &io::Error) -> String {
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
+            "its certificate is from an unknown CA; if the server's CA was replaced, log in or join again".into()
+        }
+        _ => error.to_string(),
+    }
 }
 
 /// Checks that `address` is `HOST:PORT`.

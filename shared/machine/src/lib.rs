@@ -220,8 +220,11 @@ impl Machine {
         }
     }
 
-    /// Renews the certificate whenever that is due.
+    /// Renews the certificate at each start but the first, and whenever that is due.
     pub async fn keep_renewed(&self) -> std::convert::Infallible {
+        if self.starts() > 1 {
+            self.refresh().await;
+        }
         let new_backoff = || Backoff::up_to(Duration::from_secs(60));
         let mut backoff = new_backoff();
         loop {

@@ -1,6 +1,6 @@
 //! An attempt's secrets: opening them, and keeping their values out of what it reports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use bytes::Bytes;
@@ -10,13 +10,14 @@ use parking_lot::Mutex;
 use prost::Message;
 
 const MASK: &[u8] = b"***";
+const SHORTEST_LINE: usize = 6;
 
 /// They are only ever in memory.
 #[derive(Default)]
 pub struct Secrets {
     /// By the name of the variable.
     pub values: BTreeMap<String, Bytes>,
-    patterns: Vec<Bytes>,
+    patterns: BTreeSet<Bytes>,
     finder: Option<AhoCorasick>,
     /// Of stdout and of stderr.
     tails: Mutex<[Tail; 2]>,
@@ -49,7 +50,12 @@ impl Secrets {
         let trimmed = values.values().map(|value| {
             Some(value.slice_ref(value.trim_ascii())).filter(|trimmed| !trimmed.is_empty()).unwrap_or(value.clone())
         });
-        let patterns: Vec<_> = trimmed.filter(|pattern| !pattern.is_empty()).collect();
+        // It also joins a value's lines, so each is looked for on its own, unless it is too short to be told from other text.
+        let lines = values
+            .values()
+            .flat_map(|value| value.split(|byte| *byte == b'\n').map(|line| value.slice_ref(line.trim_ascii())));
+        let patterns: BTreeSet<_> =
+            trimmed.filter(|value| !value.is_empty()).chain(lines.filter(|line| line.len() >= SHORTEST_LINE)).collect();
         let finder = AhoCorasick::builder()
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .build(&patterns)
@@ -124,6 +130,12 @@ mod tests {
         assert_eq!(secrets.mask(Stream::Stderr, "ter2".into(), false), "ter2");
         assert_eq!(write("ter2? hunt", false), "***? ");
         assert_eq!(write("", true), "hunt");
+    }
+
+    #[test]
+    fn the_lines_of_a_value_are_masked_when_they_come_apart() {
+        let secrets = secrets(&["{\r\n  first line\r\n  second line\r\n}\n"]);
+        assert_eq!(secrets.mask_text("{ first line second line }".into()), "{ *** *** }");
     }
 
     proptest! {

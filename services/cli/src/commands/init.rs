@@ -38,6 +38,9 @@ pub struct Init {
     /// Only reissues the services' certificates, for a year, and copies the CA bundles to each. Running services pick them up.
     #[arg(long)]
     renew: bool,
+    /// With --renew, also replaces owner.token, for when no owner's token is left. Control accepts it from its next start.
+    #[arg(long, requires = "renew")]
+    new_owner: bool,
 }
 
 fn host(text: &str) -> Result<String, &'static str> {
@@ -70,8 +73,14 @@ impl Init {
                 );
             }
             deployment.issue_certificates(&self.domain)?;
+            if self.new_owner {
+                deployment.create_owner()?;
+                print(format!(
+                    "A new owner's token is in {dir}/owner.token. Give control its new first-owner file, and restart it.\n"
+                ))?;
+            }
             return Ok(print(format!(
-                "Reissued the certificates in {dir}. Copy each tls.pem to its service, unless it reads it from there.\n"
+                "Reissued the certificates in {dir}. Unless a service reads its folder there, copy it its three .pem files.\n"
             ))?);
         }
         ensure!(
