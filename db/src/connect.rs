@@ -1,6 +1,6 @@
 //! Where the database is, and how far to trust the way there.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use outrigger_identity::{files, tls};
@@ -81,7 +81,7 @@ impl Target {
             .map_err(|error| anyhow!("it is not a PostgreSQL URL: {}", outrigger_dial::root_cause(&error)))?;
 
         let is_local = |host: &Host| match host {
-            Host::Tcp(host) => host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()),
+            Host::Tcp(host) => outrigger_dial::is_loopback(host),
             Host::Unix(_) => true,
         };
         let secure = match mode.as_deref() {

@@ -36,8 +36,12 @@ impl Stack {
 
     pub fn dial(&self, service: PeerRole, own: Option<&KeyedCertificate>) -> Channel {
         let config = Arc::new(tls::client(&self.read("ca.pem"), service, own).expect("a TLS config"));
-        outrigger_dial::channel(&self.fact(&format!("/processes/{service}/grpc")), move || config.clone())
-            .expect("a channel")
+        outrigger_dial::channel(
+            &self.fact(&format!("/processes/{service}/grpc")),
+            outrigger_dial::Route::Direct,
+            move || config.clone(),
+        )
+        .expect("a channel")
     }
 
     /// A new token's secret. An empty project is the default one, and an empty cluster is all.

@@ -96,10 +96,14 @@ async fn control_cannot_change_the_schema_rewrite_the_audit_log_or_pass_for_anot
         let mut impostor = Impostor::bind().await;
         impostor.serve(&stack, own, Routes::default());
         let config = Arc::new(outrigger_identity::tls::client(&stack.read("ca.pem"), NodeEdge, None).unwrap());
-        let answer =
-            call(outrigger_dial::channel(&impostor.address, move || config.clone()).unwrap(), "/any/Method", None, &[])
-                .await
-                .unwrap_err();
+        let answer = call(
+            outrigger_dial::channel(&impostor.address, outrigger_dial::Route::Direct, move || config.clone()).unwrap(),
+            "/any/Method",
+            None,
+            &[],
+        )
+        .await
+        .unwrap_err();
         assert_eq!(answer.code() == Code::Unimplemented, accepted, "{answer:?}");
     }
     for service in PeerRole::SERVICES {

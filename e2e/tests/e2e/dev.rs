@@ -137,7 +137,7 @@ async fn every_service_has_probes_metrics_health_and_reflection() {
             stack.fact(&format!("/processes/{role}/grpc")),
             std::sync::Arc::new(tls::client(&stack.read("ca.pem"), role, None).unwrap()),
         );
-        let channel = outrigger_dial::channel(&address, move || config.clone()).unwrap();
+        let channel = outrigger_dial::channel(&address, outrigger_dial::Route::Direct, move || config.clone()).unwrap();
         let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
         assert_eq!(health.get_ref().status(), ServingStatus::Serving);
         let list = ServerReflectionRequest {

@@ -4,6 +4,7 @@
 mod access;
 mod authorisation;
 mod boundaries;
+mod deploy;
 mod dev;
 mod gateway;
 mod lifecycle;

@@ -2,6 +2,7 @@
 //! This crate is not public.
 
 mod commands;
+mod install;
 mod node;
 mod options;
 
@@ -11,7 +12,8 @@ use std::{
 };
 
 use anyhow::Context;
-pub use options::{Options, parse_label};
+use options::Options;
+pub use options::parse_label;
 use outrigger_machine::Machine;
 use outrigger_worker::Worker;
 use tokio::signal::unix::{SignalKind, signal};
@@ -23,34 +25,67 @@ use crate::{
     options::Role,
 };
 
-pub fn main(options: Options) -> anyhow::Result<()> {
-    let filter: Targets = options.log.parse().context("--log")?;
+/// Joins this machine, runs its jobs and carries its tunnels. It only ever dials out.
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, arg_required_else_help = true)]
+#[command(after_help = "Example:\n  outrigger agent --dir /var/lib/outrigger --join-file token.txt --label gpu=true")]
+pub struct Agent {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    Install(install::Install),
+}
+
+/// `words` are what stands between this program and the agent's flags on a command line.
+pub fn main(agent: Agent, words: &[&str]) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match (agent.action, agent.options) {
+        (Some(Action::Install(install)), _) => {
+            start_log(&install.options.log)?;
+            runtime.block_on(install.execute(words))
+        }
+        (None, options) => {
+            start_log(&options.log)?;
+            runtime.block_on(until_signalled(options))
+        }
+    }
+}
+
+fn start_log(level: &str) -> anyhow::Result<()> {
+    let filter: Targets = level.parse().context("--log")?;
     tracing_subscriber::registry()
         .with(fmt::layer().with_writer(stderr).with_target(false).with_ansi(stderr().is_terminal()))
         .with(filter)
         .init();
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let stop = CancellationToken::new();
-        let signalled = async {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-            }
-            stop.cancel();
-            std::future::pending().await
-        };
+    Ok(())
+}
+
+async fn until_signalled(options: Options) -> anyhow::Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = CancellationToken::new();
+    let signalled = async {
         tokio::select! {
-            result = run(options, &stop) => result,
-            result = signalled => result,
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
         }
-    })
+        stop.cancel();
+        std::future::pending().await
+    };
+    tokio::select! {
+        result = run(options, &stop) => result,
+        result = signalled => result,
+    }
 }
 
 async fn run(options: Options, stop: &CancellationToken) -> anyhow::Result<()> {
     let accounts = Accounts::new(&options.run_as)?;
     let Some(machine) =
-        stop.run_until_cancelled(Machine::open(&options.dir, options.control.clone(), || options.joining())).await
+        stop.run_until_cancelled(Machine::open(options.dir(), options.control.clone(), || options.joining())).await
     else {
         return Ok(());
     };
@@ -58,7 +93,7 @@ async fn run(options: Options, stop: &CancellationToken) -> anyhow::Result<()> {
     tracing::info!(name = machine.name(), version = outrigger_machine::VERSION, "the agent is starting");
 
     if options.roles.contains(&Role::Worker) {
-        accounts.check_apart_from(&options.dir)?;
+        accounts.check_apart_from(options.dir())?;
     }
     let runner = Arc::new(Runner::new(accounts));
 

@@ -2,19 +2,15 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Joins this machine to Outrigger, runs its jobs and carries its tunnels. It only ever dials out.
 #[derive(Parser)]
-#[command(
-    version,
-    after_help = "Example:\n  outrigger-agent --dir /var/lib/outrigger --join-file token.txt --label gpu=true"
-)]
+#[command(version)]
 struct Command {
     #[command(flatten)]
-    options: outrigger_agent::Options,
+    agent: outrigger_agent::Agent,
 }
 
 fn main() -> ExitCode {
-    match outrigger_agent::main(Command::parse().options) {
+    match outrigger_agent::main(Command::parse().agent, &[]) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

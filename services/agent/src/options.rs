@@ -13,8 +13,8 @@ use crate::node::Allowed;
 #[derive(Args)]
 pub struct Options {
     /// Where the agent keeps its keys. It is made if it is missing.
-    #[arg(long, value_name = "DIR")]
-    pub(crate) dir: PathBuf,
+    #[arg(long, value_name = "DIR", required = true)]
+    dir: Option<PathBuf>,
     /// A join token. A joined agent ignores it. Others on this machine can see it here, so prefer --join-file.
     #[arg(long, value_name = "TOKEN", env = "OUTRIGGER_JOIN", hide_env_values = true)]
     join: Option<String>,
@@ -71,8 +71,26 @@ fn name_from_host(host: &str) -> String {
 }
 
 impl Options {
+    /// It is absent only in the options that stand before a subcommand, which are not used.
+    pub(crate) fn dir(&self) -> &std::path::Path {
+        self.dir.as_deref().expect("clap requires --dir")
+    }
     pub(crate) fn slots(&self) -> u32 {
         self.slots.unwrap_or_else(|| std::thread::available_parallelism().map_or(0, |cores| cores.get() as u32).max(4))
+    }
+
+    /// The flags that still matter once the machine has joined, but for `--dir`.
+    pub(crate) fn lasting_flags(&self) -> Vec<String> {
+        let roles =
+            self.roles.iter().filter_map(|role| Some(format!("--roles={}", role.to_possible_value()?.get_name())));
+        let allow = self.allow.iter().map(|rule| format!("--allow={rule}"));
+        let run_as = self.run_as.iter().map(|user| format!("--run-as={user}"));
+        let single = [
+            self.slots.map(|slots| format!("--slots={slots}")),
+            self.control.as_ref().map(|control| format!("--control={control}")),
+            Some(format!("--log={}", self.log)),
+        ];
+        roles.chain(allow).chain(run_as).chain(single.into_iter().flatten()).collect()
     }
 
     pub(crate) fn joining(&self) -> Result<Joining, Error> {
@@ -80,7 +98,7 @@ impl Options {
             (Some(file), _) => files::read(file)?,
             (None, Some(token)) => token.clone(),
             (None, None) => {
-                let dir = self.dir.display();
+                let dir = self.dir().display();
                 return Err(Error::Refused(format!(
                     "{dir} has not joined yet; give --join or --join-file, with a token from `outrigger join-token create`"
                 )));

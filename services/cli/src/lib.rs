@@ -71,11 +71,7 @@ enum Command {
     Revoke(commands::token::Revoke),
     Login(commands::login::Login),
     Audit(commands::audit::Audit),
-    /// Joins this machine, runs its jobs and carries its tunnels. It only ever dials out.
-    #[command(
-        after_help = "Example:\n  outrigger agent --dir /var/lib/outrigger --join-file token.txt --label gpu=true"
-    )]
-    Agent(outrigger_agent::Options),
+    Agent(Box<outrigger_agent::Agent>),
     Status(commands::status::Status),
     Init(commands::init::Init),
     Migrate(commands::migrate::Migrate),
@@ -174,7 +170,7 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Audit(command) => block_on(command.execute(&scope)),
         Command::Login(command) => block_on(command.execute()),
         Command::Init(command) => command.execute(),
-        Command::Agent(options) => outrigger_agent::main(options),
+        Command::Agent(agent) => outrigger_agent::main(*agent, &["agent"]),
         Command::Serve { service: Service::Control, arguments } => outrigger_control::main(arguments),
         Command::Serve { service: Service::WorkerIngress, arguments } => outrigger_worker_ingress::main(arguments),
         Command::Serve { service: Service::NodeEdge, arguments } => outrigger_node_edge::main(arguments),

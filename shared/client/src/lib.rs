@@ -75,7 +75,7 @@ fn bearer(token: &str) -> Result<MetadataValue<Ascii>> {
 
 fn dial(config: &Config, role: PeerRole, address: &str) -> Result<Channel> {
     let tls = Arc::new(tls::client(&config.ca, role, None).map_err(Error::config)?);
-    outrigger_dial::channel(address, move || tls.clone()).map_err(Error::config)
+    outrigger_dial::channel(address, outrigger_dial::Route::Environment, move || tls.clone()).map_err(Error::config)
 }
 
 impl Client {

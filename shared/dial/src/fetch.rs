@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{secure, tcp, within_timeout};
+use crate::{Route, secure, within_timeout};
 
 const MAX_BYTES: usize = 256 * 1024;
 
@@ -21,7 +21,7 @@ pub async fn fetch(web: &str, path: &str, tls: ClientConfig) -> io::Result<Strin
         uri.ok_or_else(|| io::Error::other(format!("{web:?} is not a URL that starts with https:// or http://")))?;
     let (host, https) = (uri.host().unwrap_or_default(), uri.scheme_str() == Some("https"));
     let fetch = async {
-        let stream = tcp(host, uri.port_u16().unwrap_or(if https { 443 } else { 80 })).await?;
+        let stream = Route::Environment.connect(host, uri.port_u16().unwrap_or(if https { 443 } else { 80 })).await?;
         if https { get(secure(stream, host, Arc::new(tls)).await?, &uri).await } else { get(stream, &uri).await }
     };
     within_timeout(fetch).await.map_err(|error| io::Error::new(error.kind(), format!("cannot fetch {uri}: {error}")))

@@ -1,6 +1,7 @@
 //! Outbound connections: gRPC channels over our own TLS, and how soon to try again. This crate is not public.
 
 mod fetch;
+mod proxy;
 mod retry;
 
 use std::{error::Error, io, sync::Arc, time::Duration};
@@ -8,6 +9,7 @@ use std::{error::Error, io, sync::Arc, time::Duration};
 pub use fetch::fetch;
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
+pub use proxy::{Route, is_loopback};
 pub use retry::Backoff;
 use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::net::TcpStream;
@@ -27,7 +29,11 @@ pub const FRAME: u32 = 64 * 1024;
 
 /// A channel to `HOST:PORT` with a connection of its own, made on first use and again after a break.
 /// `tls` is asked for each connection, so that a renewed certificate is used from then on.
-pub fn channel(address: &str, tls: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static) -> io::Result<Channel> {
+pub fn channel(
+    address: &str,
+    route: Route,
+    tls: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static,
+) -> io::Result<Channel> {
     let authority = parse_address(address)?;
     let uri = |scheme| {
         Uri::builder().scheme(scheme).authority(authority.clone()).path_and_query("/").build().map_err(io::Error::other)
@@ -45,7 +51,7 @@ pub fn channel(address: &str, tls: impl Fn() -> Arc<ClientConfig> + Send + Sync 
         let (authority, tls) = (authority.clone(), tls());
         async move {
             let (host, port) = (authority.host(), authority.port_u16().unwrap_or(443));
-            let connect = async { secure(tcp(host, port).await?, host, tls).await };
+            let connect = async { secure(route.connect(host, port).await?, host, tls).await };
             let connected = within_timeout(connect).await.map(TokioIo::new);
             connected.map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot connect to {authority}: {}", advised(&error)))
@@ -69,14 +75,7 @@ pub fn parse_address(address: &str) -> io::Result<Authority> {
     authority.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, format!("{address:?} is not HOST:PORT")))
 }
 
-/// Connects to one of Outrigger's services.
-pub async fn tcp(host: &str, port: u16) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect((bare(host), port)).await?;
-    stream.set_nodelay(true)?;
-    Ok(stream)
-}
-
-pub async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
+async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
     let name = ServerName::try_from(bare(host).to_owned()).map_err(io::Error::other)?;
     TlsConnector::from(tls).connect(name, stream).await
 }

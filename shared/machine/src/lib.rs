@@ -86,7 +86,9 @@ async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, 
 /// Shows no certificate, since the machine's may have expired.
 fn control(address: &str, ca_bundle: &str) -> Result<MachineServiceClient<Channel>, Error> {
     let config = Arc::new(tls::client(ca_bundle, PeerRole::Control, None)?);
-    Ok(MachineServiceClient::new(outrigger_dial::channel(address, move || config.clone())?))
+    Ok(MachineServiceClient::new(outrigger_dial::channel(address, outrigger_dial::Route::Environment, move || {
+        config.clone()
+    })?))
 }
 
 async fn join(directory: &Directory, joining: &Joining) -> Result<Membership, Error> {
@@ -109,6 +111,9 @@ async fn join(directory: &Directory, joining: &Joining) -> Result<Membership, Er
 }
 
 impl Machine {
+    pub fn has_joined(dir: &Path) -> std::io::Result<bool> {
+        Directory::has_joined(dir)
+    }
     /// Opens a machine's directory, and keeps others out of it. If the machine has not joined, it asks `joining` how,
     /// and keeps trying while the server cannot be reached.
     pub async fn open(
@@ -182,7 +187,7 @@ impl Machine {
         let own = KeyedCertificate { certificate: record.certificate.clone(), key: self.0.directory.key.clone() };
         let config = Arc::new(tls::client(&record.ca_bundle, role, Some(&own))?);
         let address = if role == PeerRole::NodeEdge { &record.node_edge } else { &record.worker_ingress };
-        Ok(outrigger_dial::channel(address, move || config.clone())?)
+        Ok(outrigger_dial::channel(address, outrigger_dial::Route::Environment, move || config.clone())?)
     }
 
     async fn renew(&self) -> Result<(), Error> {

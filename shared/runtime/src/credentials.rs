@@ -67,7 +67,7 @@ impl Credentials {
     /// A channel to another service.
     pub fn dial(&self, role: PeerRole, address: &str) -> anyhow::Result<Channel> {
         let loaded = self.0.clone();
-        outrigger_dial::channel(address, move || loaded.get().clients[&role].clone())
+        outrigger_dial::channel(address, outrigger_dial::Route::Direct, move || loaded.get().clients[&role].clone())
             .with_context(|| format!("the address of {role}"))
     }
 }

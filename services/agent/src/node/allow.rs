@@ -45,6 +45,16 @@ impl FromStr for Allowed {
     }
 }
 
+impl std::fmt::Display for Allowed {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let port = self.port.map_or("*".into(), |port| port.to_string());
+        match &self.host {
+            Host::Network(network) => write!(out, "{network}:{port}"),
+            Host::Name(name) => write!(out, "{name}:{port}"),
+        }
+    }
+}
+
 /// Whether an address, to which `name` resolved, may be dialled. With no rule, that is loopback.
 pub fn allows(rules: &[Allowed], name: &str, address: SocketAddr) -> bool {
     let ip = address.ip().to_canonical();

@@ -1,11 +1,11 @@
 //! `login`.
 
-use std::{env, net::IpAddr, path::PathBuf};
+use std::{env, path::PathBuf};
 
 use anyhow::{Context, bail};
 use clap::Args;
 use outrigger_client::{Client, Config, Endpoints};
-use outrigger_dial::{bare, fetch};
+use outrigger_dial::{fetch, is_loopback};
 use outrigger_identity::{files, join, tls};
 use url::Url;
 
@@ -38,8 +38,7 @@ impl Login {
             // The rest of the bundle comes again, under the one CA that the hash vouches for.
             return Ok(join::pinned(&served, &hash)?);
         }
-        let host = bare(self.url.host_str().unwrap_or_default());
-        if host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback()) {
+        if is_loopback(self.url.host_str().unwrap_or_default()) {
             return Ok(served);
         }
         if self.url.scheme() == "https" {

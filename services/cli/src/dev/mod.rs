@@ -134,12 +134,20 @@ impl Dev {
     ) -> anyhow::Result<(Client, Value)> {
         let host = Ipv4Addr::LOCALHOST;
         deployment.create_keys()?;
-        deployment.issue_certificates(&host.to_string())?;
+
         let database = match &self.database_url {
             Some(url) => deployment::database_url(url)?,
             None => Postgres::find(deployment)?.start(ports.postgres, children).await?,
         };
-        let site = Site { host: host.to_string(), listen: host.into(), ports: ports.services, https: false, database };
+        let site = Site {
+            host: host.to_string(),
+            shared_port: None,
+            listen: host.into(),
+            ports: ports.services,
+            https: [None; 2],
+            database,
+        };
+        deployment.issue_certificates(&site.endpoints(), &[])?;
         deployment.write_configs(&site)?;
         migrate(Some(&deployment.path("migrate.toml"))).await.context("cannot migrate the database")?;
 

@@ -1,7 +1,9 @@
 //! A deployment's directory: the keys and the config of each service, in a folder that only it needs.
 
+mod site;
+
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     path::{Path, PathBuf},
 };
 
@@ -15,43 +17,8 @@ use outrigger_identity::{
     random_hex,
     token::{FirstOwner, Peppers, Token},
 };
-use serde::{Deserialize, Serialize};
+pub use site::{Ports, Site, hosts_of};
 use url::Url;
-
-/// `grpc` and `admin` are in the order of [`PeerRole::SERVICES`].
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Ports {
-    pub grpc: [u16; 4],
-    pub admin: [u16; 4],
-    pub web: u16,
-    pub gateway: u16,
-}
-
-impl Ports {
-    pub const USUAL: Self =
-        Self { grpc: [7400, 7401, 7402, 7403], admin: [7490, 7491, 7492, 7493], web: 7480, gateway: 7481 };
-}
-
-/// Where a deployment is.
-pub struct Site {
-    /// How the world names it.
-    pub host: String,
-    pub listen: IpAddr,
-    pub ports: Ports,
-    /// Whether the web and the gateway speak TLS.
-    pub https: bool,
-    /// A superuser's, which the roles' URLs are made from.
-    pub database: Url,
-}
-
-impl Site {
-    pub fn endpoints(&self) -> Endpoints {
-        let [control, worker_ingress, node_edge, watch] = self.ports.grpc.map(|port| format!("{}:{port}", self.host));
-        let [web, gateway] = [self.ports.web, self.ports.gateway]
-            .map(|port| format!("http{}://{}:{port}", if self.https { "s" } else { "" }, self.host));
-        Endpoints { control, worker_ingress, node_edge, watch, web, gateway }
-    }
-}
 
 pub struct Deployment(pub PathBuf);
 
@@ -112,12 +79,13 @@ impl Deployment {
 
     /// Gives each service both CA bundles, and a new certificate. That shares one file with its key, so that a
     /// running service never reads one without the other.
-    pub fn issue_certificates(&self, host: &str) -> anyhow::Result<()> {
+    pub fn issue_certificates(&self, endpoints: &Endpoints, more_hosts: &[String]) -> anyhow::Result<()> {
         let authority = self.authority()?;
         let (services_ca, machines_ca) =
             (read(&self.path("ca.pem"))?, read(&self.of(PeerRole::Control, "machines-ca.pem"))?);
         for role in PeerRole::SERVICES {
-            let mut hosts = [host, "localhost", "127.0.0.1", role.as_str()].map(str::to_owned).to_vec();
+            let local = ["localhost", "127.0.0.1", role.as_str()].map(str::to_owned);
+            let mut hosts = [&hosts_of(role, endpoints), more_hosts, &local].concat();
             hosts.sort();
             hosts.dedup();
             let issued = authority.issue(Some(Peer { role, uid: uuid::Uuid::new_v4() }), &hosts, SERVICE_LIFETIME)?;
@@ -131,8 +99,8 @@ impl Deployment {
     pub fn write_configs(&self, site: &Site) -> anyhow::Result<()> {
         let (ports, endpoints) = (site.ports, site.endpoints());
         let listen = |port| SocketAddr::new(site.listen, port);
-        let http = |name: &str, port| {
-            let tls = if site.https { "certificate = \"tls.pem\"\nkey = \"tls.pem\"\n" } else { "" };
+        let http = |name: &str, port, pem: Option<&str>| {
+            let tls = pem.map(|pem| format!("certificate = \"{pem}\"\nkey = \"{pem}\"\n")).unwrap_or_default();
             format!("[{name}]\nlisten = \"{}\"\n{tls}", listen(port))
         };
         let upstream = |name: &str, port: u16| format!("[{name}]\naddress = \"127.0.0.1:{port}\"\n");
@@ -144,13 +112,13 @@ impl Deployment {
         );
         let own_sections = [
             vec![
-                http("web", ports.web),
+                http("web", ports.web, site.https[0]),
                 "[keys]\napi_pepper_file = \"api.pepper\"\nsigning_key_file = \"signing.key\"\nsecret_key_file = \"secret.key\"\nmachines_ca_key_file = \"machines-ca.key\"\nfirst_owner_file = \"first-owner\"\n".into(),
                 format!("[advertise]\n{addresses}"),
                 format!("[peers]\nworker_ingress = \"127.0.0.1:{ingress}\"\nnode_edge = \"127.0.0.1:{edge}\"\nwatch = \"127.0.0.1:{watch}\"\n"),
             ],
             vec![upstream("control", control), "[keys]\nworker_pepper_file = \"worker.pepper\"\n".into()],
-            vec![http("gateway", ports.gateway), upstream("control", control), upstream("watch", watch)],
+            vec![http("gateway", ports.gateway, site.https[1]), upstream("control", control), upstream("watch", watch)],
             vec![upstream("control", control)],
         ];
 

@@ -1,0 +1,76 @@
+//! The way to a service: straight there, or through the CONNECT proxy that `HTTPS_PROXY` names.
+
+use std::{io, net::IpAddr};
+
+use http::Uri;
+use hyper_util::client::{
+    legacy::connect::{HttpConnector, proxy::Tunnel},
+    proxy::matcher::{Intercept, Matcher},
+};
+use tokio::net::TcpStream;
+use tower::ServiceExt;
+
+use crate::{bare, root_cause};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    /// Between services, which a proxy for the way out cannot reach.
+    Direct,
+    /// As `HTTPS_PROXY` and `NO_PROXY` say.
+    Environment,
+}
+
+pub fn is_loopback(host: &str) -> bool {
+    host == "localhost" || bare(host).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+/// A proxy on another machine cannot reach this one's loopback, so a dev stack works with no `NO_PROXY`.
+fn proxy_for(matcher: &Matcher, target: &Uri) -> Option<Intercept> {
+    let on_loopback = |uri: &Uri| is_loopback(uri.host().unwrap_or_default());
+    matcher.intercept(target).filter(|proxy| !on_loopback(target) || on_loopback(proxy.uri()))
+}
+
+impl Route {
+    pub(crate) async fn connect(self, host: &str, port: u16) -> io::Result<TcpStream> {
+        let target: Uri = format!("https://{host}:{port}").parse().map_err(io::Error::other)?;
+        let proxy = match self {
+            Self::Direct => None,
+            Self::Environment => proxy_for(&Matcher::from_env(), &target),
+        };
+        let stream = match proxy {
+            None => TcpStream::connect((bare(host), port)).await?,
+            Some(proxy) => through(&proxy, target).await?,
+        };
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+}
+
+async fn through(proxy: &Intercept, target: Uri) -> io::Result<TcpStream> {
+    // The matcher has taken the user and the password out of this URI.
+    let failed = |why: String| io::Error::other(format!("the proxy {} failed: {why}", proxy.uri()));
+    if proxy.uri().scheme_str() != Some("http") {
+        return Err(failed("only an http:// proxy can be used".into()));
+    }
+    let tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
+    let tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
+    tunnel.oneshot(target).await.map(|stream| stream.into_inner()).map_err(|error| failed(root_cause(&error)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_proxy_on_this_machine_is_used_for_loopback() {
+        for (proxy, target, expected) in [
+            ("http://proxy.example:3128", "https://control.example:443", true),
+            ("http://proxy.example:3128", "https://inside.example:443", false),
+            ("http://proxy.example:3128", "https://127.0.0.1:7400", false),
+            ("http://localhost:3128", "https://[::1]:7400", true),
+        ] {
+            let matcher = Matcher::builder().https(proxy).no("inside.example").build();
+            assert_eq!(proxy_for(&matcher, &target.parse().unwrap()).is_some(), expected, "{proxy} {target}");
+        }
+    }
+}
