@@ -124,9 +124,9 @@ impl Init {
                 "A new owner's token is in {dir}/owner.token. Give control its new first-owner file, and restart it.\n"
             ))?;
         }
-        Ok(print(format!(
-            "Reissued the certificates. Copy each service the three .pem files of its folder, unless it reads them there.\n"
-        ))?)
+        Ok(print(
+            "Reissued the certificates. Copy each service the .pem files of its folder, unless it reads them there.\n",
+        )?)
     }
 
     fn create(self, deployment: &Deployment, dir: &str) -> anyhow::Result<()> {
