@@ -166,6 +166,14 @@ async fn login_saves_a_config_that_works_and_trusts_only_the_given_ca() {
     user(&["login", &stack.fact("/web"), "--ca-sha256", &"0".repeat(64)])
         .await
         .failed(1, "does not have the expected SHA-256");
+    // With no pin, the CA is not asked of a proxy: one that refuses connections fails only the next fetch.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let proxy = format!("http://{}", closed.local_addr().unwrap());
+    Process::start(outrigger().args(["login", &stack.fact("/web")]).env("HTTPS_PROXY", proxy))
+        .finish()
+        .await
+        .failed(1, "/.well-known/outrigger.json: the proxy");
     user(&["get", "runs"]).await.failed(1, "outrigger login URL");
     let hash = join::fingerprint(&stack.read("ca.pem")).unwrap();
     assert_eq!(

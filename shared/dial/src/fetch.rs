@@ -14,14 +14,14 @@ use crate::{Route, secure, within_timeout};
 const MAX_BYTES: usize = 256 * 1024;
 
 /// Gets `path` below the URL `web`. `tls` is used if that starts with `https://`.
-pub async fn fetch(web: &str, path: &str, tls: ClientConfig) -> io::Result<String> {
+pub async fn fetch(web: &str, path: &str, route: Route, tls: ClientConfig) -> io::Result<String> {
     let uri = format!("{}{path}", web.trim_end_matches('/')).parse::<Uri>().ok();
     let uri = uri.filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
     let uri =
         uri.ok_or_else(|| io::Error::other(format!("{web:?} is not a URL that starts with https:// or http://")))?;
     let (host, https) = (uri.host().unwrap_or_default(), uri.scheme_str() == Some("https"));
     let fetch = async {
-        let stream = Route::Environment.connect(host, uri.port_u16().unwrap_or(if https { 443 } else { 80 })).await?;
+        let stream = route.connect(host, uri.port_u16().unwrap_or(if https { 443 } else { 80 })).await?;
         if https { get(secure(stream, host, Arc::new(tls)).await?, &uri).await } else { get(stream, &uri).await }
     };
     within_timeout(fetch).await.map_err(|error| io::Error::new(error.kind(), format!("cannot fetch {uri}: {error}")))

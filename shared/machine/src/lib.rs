@@ -93,7 +93,13 @@ fn control(address: &str, ca_bundle: &str) -> Result<MachineServiceClient<Channe
 
 async fn join(directory: &Directory, joining: &Joining) -> Result<Membership, Error> {
     let token = JoinToken::decode(&joining.token)?;
-    let served = outrigger_dial::fetch(&token.web, "/ca.pem", tls::client_for_pinned_content()?).await;
+    let served = outrigger_dial::fetch(
+        &token.web,
+        "/ca.pem",
+        outrigger_dial::Route::Environment,
+        tls::client_for_pinned_content()?,
+    )
+    .await;
     let ca = join::pinned(&served.map_err(|error| Error::Unreachable(error.to_string()))?, &token.ca_sha256)?;
     let request = JoinRequest {
         secret: token.secret,

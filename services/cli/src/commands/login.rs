@@ -5,7 +5,7 @@ use std::{env, path::PathBuf};
 use anyhow::{Context, bail};
 use clap::Args;
 use outrigger_client::{Client, Config, Endpoints};
-use outrigger_dial::{fetch, is_loopback};
+use outrigger_dial::{Route, fetch, is_loopback};
 use outrigger_identity::{files, join, tls};
 use url::Url;
 
@@ -32,13 +32,16 @@ impl Login {
         if let Some(file) = &self.ca {
             return Ok(files::read(file)?);
         }
-        let served = fetch(self.url.as_str(), "/ca.pem", tls::client_for_pinned_content()?).await?;
+        // Loopback vouches for a CA only if no proxy stands between.
+        let on_trust = self.ca_sha256.is_none() && is_loopback(self.url.host_str().unwrap_or_default());
+        let route = if on_trust { Route::Direct } else { Route::Environment };
+        let served = fetch(self.url.as_str(), "/ca.pem", route, tls::client_for_pinned_content()?).await?;
         if let Some(hash) = &self.ca_sha256 {
             let hash = hash.trim().replace(':', "");
             // The rest of the bundle comes again, under the one CA that the hash vouches for.
             return Ok(join::pinned(&served, &hash)?);
         }
-        if is_loopback(self.url.host_str().unwrap_or_default()) {
+        if on_trust {
             return Ok(served);
         }
         if self.url.scheme() == "https" {
@@ -47,7 +50,8 @@ impl Login {
             let public =
                 rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
             if let Ok(served) =
-                fetch(self.url.as_str(), "/ca.pem", public.with_root_certificates(roots).with_no_client_auth()).await
+                fetch(self.url.as_str(), "/ca.pem", route, public.with_root_certificates(roots).with_no_client_auth())
+                    .await
             {
                 return Ok(served);
             }
@@ -61,8 +65,13 @@ impl Login {
     pub async fn execute(self) -> anyhow::Result<()> {
         let ca = self.trusted_ca().await?;
         // It need not be trusted: whatever answers there must show control's certificate.
-        let discovery =
-            fetch(self.url.as_str(), "/.well-known/outrigger.json", tls::client_for_pinned_content()?).await?;
+        let discovery = fetch(
+            self.url.as_str(),
+            "/.well-known/outrigger.json",
+            Route::Environment,
+            tls::client_for_pinned_content()?,
+        )
+        .await?;
         let discovery: serde_json::Value = serde_json::from_str(&discovery).unwrap_or_default();
         let control = discovery["control"]
             .as_str()
