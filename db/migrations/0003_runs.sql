@@ -19,6 +19,8 @@ CREATE TABLE runs (
     labels        jsonb NOT NULL,
     spec          text NOT NULL,
     scope         text NOT NULL,
+    -- The call that made it, if that was in a trace.
+    traceparent   text,
     phase         text NOT NULL DEFAULT 'Queued',
     reason        text,
     exit_code     integer,

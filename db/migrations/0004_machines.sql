@@ -257,13 +257,14 @@ CREATE TYPE claim AS (lane uuid, sessions bigint[]);
 -- Offers runs to sessions. Control chose these by their Machines at `p_revisions`; if one of those has moved,
 -- nothing is placed, and the rows name the sessions concerned and have no run.
 CREATE FUNCTION place_runs(p_claims claim[], p_sessions bigint[], p_revisions bigint[], p_offer_ms bigint)
-RETURNS TABLE (session bigint, lane uuid, due timestamptz, run bigint, attempt integer, token bigint, name text, spec text)
+RETURNS TABLE (session bigint, lane uuid, due timestamptz, run bigint, attempt integer, token bigint, name text, spec text,
+               traceparent text)
 LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     c claim;
 BEGIN
     RETURN QUERY
-    SELECT s.session, NULL::uuid, NULL::timestamptz, NULL::bigint, NULL::integer, NULL::bigint, NULL::text, NULL::text
+    SELECT s.session, NULL::uuid, NULL::timestamptz, NULL::bigint, NULL::integer, NULL::bigint, NULL::text, NULL::text, NULL::text
     FROM unnest(p_sessions, p_revisions) s (session, revision) LEFT JOIN LATERAL worker_of(s.session) w ON true
     WHERE w.revision IS DISTINCT FROM s.revision;
     IF FOUND THEN
@@ -278,7 +279,7 @@ BEGIN
                 ORDER BY q.due, q.run LIMIT cardinality(c.sessions) FOR UPDATE SKIP LOCKED))
             RETURNING queue.due, queue.run
         ), offers AS MATERIALIZED (
-            SELECT t.*, r.attempt + 1 AS attempt, random_tag() AS token, r.name, r.spec, r.project, r.lost_after_ms
+            SELECT t.*, r.attempt + 1 AS attempt, random_tag() AS token, r.name, r.spec, r.traceparent, r.project, r.lost_after_ms
             FROM (SELECT k.*, c.sessions[row_number() OVER (ORDER BY k.due, k.run)] AS session FROM taken k) t,
                  LATERAL (SELECT * FROM runs WHERE id = t.run OFFSET 0) r
         ), leased AS (
@@ -288,6 +289,6 @@ BEGIN
             -- A session that closed just now leaves these null, and the call fails rather than lose the run.
             FROM offers o LEFT JOIN LATERAL (SELECT * FROM machines WHERE machines.session = o.session OFFSET 0) m ON true
         )
-        SELECT o.session, c.lane, o.due, o.run, o.attempt, o.token, o.name, o.spec FROM offers o;
+        SELECT o.session, c.lane, o.due, o.run, o.attempt, o.token, o.name, o.spec, o.traceparent FROM offers o;
     END LOOP;
 END $$;

@@ -13,7 +13,7 @@ CREATE TYPE planned_item AS (call integer, outcome text, lane uuid, lost_after_m
 -- No two items may have one key. An outcome is created, updated or unchanged; or, if it fails its request,
 -- conflict, missing, immutable or forbidden.
 CREATE FUNCTION apply_resources(
-    p_project text, p_items apply_item[], p_actors text[], p_dry_run boolean,
+    p_project text, p_items apply_item[], p_actors text[], p_traceparents text[], p_dry_run boolean,
     OUT outcomes text[], OUT revisions bigint[], OUT at timestamptz
 ) LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -69,9 +69,10 @@ BEGIN
 
     IF v_new_runs THEN
         WITH made AS (
-            INSERT INTO runs (uid, lane, revision, created_at, due, lost_after_ms, project, name, labels, spec, scope)
-            SELECT (n).uid, lane, v_revision, at, at, lost_after_ms, p_project, (n).name, (n).labels, (n).spec, (n).scope
-            FROM (SELECT p.lane, p.lost_after_ms, (p.change).resource n FROM unnest(v_plan) p WHERE p.outcome = 'created' OFFSET 0) p
+            INSERT INTO runs (uid, lane, revision, created_at, due, lost_after_ms, project, name, labels, spec, scope, traceparent)
+            SELECT (n).uid, lane, v_revision, at, at, lost_after_ms, p_project, (n).name, (n).labels, (n).spec, (n).scope,
+                   nullif(p_traceparents[call], '')
+            FROM (SELECT p.call, p.lane, p.lost_after_ms, (p.change).resource n FROM unnest(v_plan) p WHERE p.outcome = 'created' OFFSET 0) p
             WHERE (n).kind = 'Run'
             RETURNING lane, due, id
         )

@@ -1,11 +1,11 @@
 //! Where the database is, and how far to trust the way there.
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use outrigger_identity::{files, tls};
 use outrigger_runtime::config::{self, File};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::RootCertStore;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use tokio_postgres::{
@@ -58,6 +58,7 @@ impl Config {
 pub struct Target {
     pub(crate) postgres: tokio_postgres::Config,
     pub(crate) tls: MakeRustlsConnect,
+    ca_file: Option<PathBuf>,
 }
 
 impl Target {
@@ -90,13 +91,11 @@ impl Target {
             None | Some("prefer" | "allow") => ca_file.is_some() || !postgres.get_hosts().iter().all(is_local),
             Some(other) => bail!("sslmode={other} is not disable, require or verify-full"),
         };
-        let mut roots = RootCertStore::empty();
-        match ca_file {
-            Some(file) => roots.clone_from(&*tls::roots(&files::read(&file)?)?),
-            None if secure => _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
-            None => {}
-        }
-        let client = ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
+        let roots = match &ca_file {
+            Some(file) => tls::roots(&files::read(file)?)?,
+            None if secure => tls::system_roots(),
+            None => RootCertStore::empty().into(),
+        };
 
         let options = format!("{} {SESSION_OPTIONS}", postgres.get_options().unwrap_or_default());
         postgres
@@ -106,7 +105,33 @@ impl Target {
             .connect_timeout(Duration::from_secs(5))
             .keepalives_idle(Duration::from_secs(30))
             .tcp_user_timeout(Duration::from_secs(30));
-        Ok(Self { postgres, tls: MakeRustlsConnect::new(client.with_root_certificates(roots).with_no_client_auth()) })
+        Ok(Self { postgres, tls: MakeRustlsConnect::new(tls::web_client(roots)?), ca_file })
+    }
+
+    /// Has one of PostgreSQL's own programs connect as we would. Its command line gets no password.
+    pub fn point(&self, command: &mut Command) {
+        let Self { postgres, ca_file, .. } = self;
+        let hosts = postgres.get_hosts().iter().map(|host| match host {
+            Host::Tcp(name) => name.clone(),
+            Host::Unix(dir) => dir.display().to_string(),
+        });
+        let ports = postgres.get_ports().iter().map(u16::to_string);
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+            command.env_remove(name);
+        }
+        let (user, password) = self.login();
+        command.env("PGHOST", hosts.collect::<Vec<_>>().join(",")).env("PGPORT", ports.collect::<Vec<_>>().join(","));
+        command
+            .env("PGUSER", user)
+            .env("PGDATABASE", postgres.get_dbname().unwrap_or(user))
+            .env("PGCONNECT_TIMEOUT", "10");
+        command.envs(password.map(|password| ("PGPASSWORD", OsStr::from_bytes(password))));
+        if postgres.get_ssl_mode() == SslMode::Disable {
+            command.env("PGSSLMODE", "disable");
+        } else {
+            let roots = ca_file.clone().or_else(|| openssl_probe::probe().cert_file);
+            command.env("PGSSLMODE", "verify-full").envs(roots.map(|file| ("PGSSLROOTCERT", file)));
+        }
     }
 
     /// The user and the password of the URL.

@@ -76,6 +76,8 @@ pub enum Read {
         /// There is no other change of the kind up to here.
         through: Cursor,
         more: bool,
+        /// How long ago the first of them was written, by the database's clock.
+        lag: Option<Duration>,
     },
     /// Its row has been pruned.
     Expired,
@@ -98,7 +100,8 @@ impl Db {
     /// The next changes of one kind, in a bounded read.
     pub async fn read_feed(&self, project: &str, kind: Kind, after: Cursor) -> Result<Read> {
         let sql = "
-            SELECT revision, tag, CASE WHEN wanted THEN changes END, (SELECT revision FROM projects WHERE name = $1) AS head FROM (
+            SELECT revision, tag, CASE WHEN wanted THEN changes END, (SELECT revision FROM projects WHERE name = $1) AS head,
+                   extract(epoch FROM clock_timestamp() - at)::float8 AS age FROM (
                 SELECT *, sum(size) FILTER (WHERE wanted) OVER (ORDER BY revision ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before
                 FROM (SELECT *, $3 = ANY(kinds) AND revision >= $4 AS wanted FROM feed
                       WHERE project = $1 AND revision >= $2 ORDER BY revision LIMIT $5) f
@@ -122,7 +125,9 @@ impl Db {
             changes.extend(batch.filter(|(cursor, change)| *cursor > after && change.resource.kind == kind.as_str()));
         }
         let through = Cursor::after(last.get(0), last.get(1));
-        Ok(Read::Changes { changes, through, more: through.revision < last.get(3) })
+        let oldest = changes.first().and_then(|(cursor, _)| rows.get((cursor.revision - after.revision) as usize));
+        let lag = oldest.map(|row| Duration::try_from_secs_f64(row.get("age")).unwrap_or_default());
+        Ok(Read::Changes { changes, through, more: through.revision < last.get(3), lag })
     }
 
     /// Deletes some of the rows that are older than `keep`, but never the newest. Says whether it deleted any.

@@ -40,7 +40,7 @@ const CONTROL_TABLES: &[(&str, &[&str])] = &[
 
 const CONTROL_FUNCTIONS: &[&str] = &[
     "append_feed(text,change[])",
-    "apply_resources(text,apply_item[],text[],boolean)",
+    "apply_resources(text,apply_item[],text[],text[],boolean)",
     "cancel_run(text,bigint,text)",
     "delete_resource(text,text,text,text,text,uuid,text)",
     "drop_silent_machines(text,uuid[],integer)",

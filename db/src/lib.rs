@@ -1,14 +1,15 @@
 //! Outrigger's PostgreSQL: the schema, the roles and their grants, the pool, and every query. This crate is not public.
 
 pub mod access;
-
 pub mod audit;
+pub mod census;
 pub mod feed;
 pub mod logs;
 pub mod machines;
 pub mod queue;
 pub mod reports;
 pub mod resources;
+pub mod restore;
 pub mod secrets;
 pub mod sessions;
 pub mod writes;

@@ -93,6 +93,7 @@ pub async fn migrate(owner: &Target) -> anyhow::Result<Vec<&'static str>> {
             .map_err(Error::from)?;
         applied.push(*name);
     }
+    crate::restore::finish(&transaction).await?;
     run(&grants(&escape_identifier(state.get(1)))).await.context("the grants")?;
     transaction.commit().await.map_err(Error::from)?;
     Ok(applied)

@@ -32,6 +32,7 @@ pub struct Offer {
     pub fence: Fence,
     pub run: String,
     pub spec: String,
+    pub traceparent: Option<String>,
 }
 
 pub enum Placed {
@@ -120,6 +121,7 @@ impl Db {
             fence: Fence { run: row.get(3), attempt: row.get(4), token: row.get(5) },
             run: row.get(6),
             spec: row.get(7),
+            traceparent: row.get(8),
         });
         Ok(Placed::Offers(offers.collect()))
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use futures::{StreamExt, future::BoxFuture, stream::poll_fn};
+use futures::{StreamExt, stream::poll_fn};
 use outrigger_runtime::{Evidence, Lack, Readiness};
 use tokio_postgres::{AsyncMessage, Client};
 use tokio_util::task::AbortOnDropHandle;
@@ -14,26 +14,16 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 const EVIDENCE_INTERVAL: Duration = Duration::from_secs(5);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(10);
 
-type Recover = Box<dyn FnMut(Evidence) -> BoxFuture<'static, Result<Evidence>> + Send>;
-
 /// Holds one connection outside the pool, on which it listens for hints and sees the database go.
 pub struct Gate {
     db: Db,
-    recover: Recover,
+
     listening: Option<(Client, AbortOnDropHandle<()>)>,
 }
 
 impl Gate {
     pub fn new(db: &Db) -> Self {
-        Self { db: db.clone(), recover: Box::new(|evidence| Box::pin(async { Ok(evidence) })), listening: None }
-    }
-
-    /// Runs each time that the evidence has been gathered, before anything is admitted. It may add to the evidence.
-    pub fn recovering<F>(self, mut recover: impl FnMut(Evidence) -> F + Send + 'static) -> Self
-    where
-        F: Future<Output = Result<Evidence>> + Send + 'static,
-    {
-        Self { recover: Box::new(move |evidence| Box::pin(recover(evidence))), ..self }
+        Self { db: db.clone(), listening: None }
     }
 }
 
@@ -88,7 +78,7 @@ impl Readiness for Gate {
         })
         .await?;
         self.listening = Some(listening);
-        let evidence = (self.recover)(evidence).await.map_err(|error| error.lack())?;
+
         self.db.hints().wake_all();
         Ok(evidence)
     }

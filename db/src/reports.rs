@@ -43,7 +43,7 @@ struct Ending {
     reason: String,
 }
 
-fn phase(outcome: Outcome) -> Phase {
+pub fn phase(outcome: Outcome) -> Phase {
     match outcome {
         Outcome::Succeeded => Phase::Succeeded,
         Outcome::Failed | Outcome::Unspecified => Phase::Failed,

@@ -53,6 +53,8 @@ pub struct Apply {
     pub actor: String,
     /// The cluster of the caller's token.
     pub confined_to: String,
+    /// For the runs among the items.
+    pub traceparent: String,
     pub items: Vec<Item>,
 }
 
@@ -143,8 +145,9 @@ async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result
         lost_after_ms: item.queued.map(|(_, lost_after)| lost_after),
     });
     let (rows, actors): (Vec<_>, Vec<_>) = (rows.collect(), calls.iter().map(|call| &call.actor).collect());
-    let row =
-        db.query_one("SELECT * FROM apply_resources($1, $2, $3, $4)", &[&project, &rows, &actors, &dry_run]).await?;
+    let traces: Vec<_> = calls.iter().map(|call| &call.traceparent).collect();
+    let sql = "SELECT * FROM apply_resources($1, $2, $3, $4, $5)";
+    let row = db.query_one(sql, &[&project, &rows, &actors, &traces, &dry_run]).await?;
 
     let outcomes = row.get::<_, Option<Vec<&str>>>(0).unwrap_or_default().into_iter().map(|outcome| match outcome {
         "created" => Ok(Outcome::Created),

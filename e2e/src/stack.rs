@@ -20,8 +20,9 @@ pub const SERVICES: [&str; 4] = ["control", "worker-ingress", "node-edge", "watc
 pub struct Stack {
     pub dev: Process,
     pub client: Client,
+    /// Those of `dev`.
+    pub flags: Vec<String>,
     home: TempDir,
-    flags: Vec<String>,
     settings: Vec<(String, String)>,
 }
 
@@ -39,12 +40,12 @@ impl Stack {
         Self::start_with(&[], &[]).await
     }
 
-    /// `settings` are variables without their `OUTRIGGER_`, such as `CONTROL__RECOVERY__GRACE`.
+    /// `settings` are variables without their `OUTRIGGER_`, such as `CONTROL__RECOVERY__GRACE`, or `OTEL_*` ones.
     pub async fn start_with(flags: &[&str], settings: &[(&str, &str)]) -> Self {
         let home = TempDir::with_prefix("outrigger-e2e-").expect("a temporary directory");
         let flags: Vec<_> = flags.iter().map(|flag| (*flag).to_owned()).collect();
-        let settings: Vec<_> =
-            settings.iter().map(|(name, value)| (format!("OUTRIGGER_{name}"), (*value).to_owned())).collect();
+        let variable = |name: &str| if name.starts_with("OTEL_") { name.into() } else { format!("OUTRIGGER_{name}") };
+        let settings: Vec<_> = settings.iter().map(|(name, value)| (variable(name), (*value).to_owned())).collect();
         let (dev, client) = launch(home.path(), &flags, &settings).await;
         Self { dev, client, home, flags, settings }
     }

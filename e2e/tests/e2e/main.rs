@@ -3,6 +3,7 @@
 
 mod access;
 mod authorisation;
+mod backup;
 mod boundaries;
 mod deploy;
 mod dev;
@@ -13,6 +14,7 @@ mod resources;
 mod rotation;
 mod runs;
 mod secrets;
+mod telemetry;
 mod watch;
 
 /// One document of a manifest, with `metadata` and `spec` in YAML's flow style.

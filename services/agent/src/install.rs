@@ -53,11 +53,12 @@ impl Install {
         if !Machine::has_joined(options.dir())? {
             Machine::open(options.dir(), options.control.clone(), || options.joining()).await?;
         }
-        // A proxy's URL may hold a password, and anyone can read a unit.
-        let proxy = PROXY_VARIABLES.iter().filter_map(|name| {
-            Some(format!("{name}=\"{}\"\n", env::var(name).ok()?.replace('\\', "\\\\").replace('"', "\\\"")))
+        // A proxy's URL or a collector's headers may hold a password, and anyone can read a unit.
+        let kept = env::vars_os().filter_map(|(name, value)| {
+            let name = name.to_str().filter(|name| PROXY_VARIABLES.contains(name) || name.starts_with("OTEL_"))?;
+            Some(format!("{name}=\"{}\"\n", value.to_str()?.replace('\\', "\\\\").replace('"', "\\\"")))
         });
-        files::write_private(&options.dir().join("environment"), proxy.collect::<String>())?;
+        files::write_private(&options.dir().join("environment"), kept.collect::<String>())?;
         accounts.check_apart_from(options.dir())?;
 
         let program = [text(&env::current_exe()?)?].into_iter().chain(words.iter().map(|word| (*word).to_owned()));

@@ -6,24 +6,22 @@ mod install;
 mod node;
 mod options;
 
-use std::{
-    io::{IsTerminal, stderr},
-    sync::Arc,
-};
+use std::sync::Arc;
 
-use anyhow::Context;
 use options::Options;
 pub use options::parse_label;
 use outrigger_machine::Machine;
+use outrigger_telemetry::start as start_telemetry;
 use outrigger_worker::Worker;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use crate::{
     commands::{Accounts, Runner},
     options::Role,
 };
+
+const PROGRAM: &str = "outrigger-agent";
 
 /// Joins this machine, runs its jobs and carries its tunnels. It only ever dials out.
 #[derive(clap::Args)]
@@ -46,23 +44,14 @@ pub fn main(agent: Agent, words: &[&str]) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match (agent.action, agent.options) {
         (Some(Action::Install(install)), _) => {
-            start_log(&install.options.log)?;
+            let _telemetry = start_telemetry(PROGRAM, Some(&install.options.log()))?;
             runtime.block_on(install.execute(words))
         }
         (None, options) => {
-            start_log(&options.log)?;
+            let _telemetry = start_telemetry(PROGRAM, Some(&options.log()))?;
             runtime.block_on(until_signalled(options))
         }
     }
-}
-
-fn start_log(level: &str) -> anyhow::Result<()> {
-    let filter: Targets = level.parse().context("--log")?;
-    tracing_subscriber::registry()
-        .with(fmt::layer().with_writer(stderr).with_target(false).with_ansi(stderr().is_terminal()))
-        .with(filter)
-        .init();
-    Ok(())
 }
 
 async fn until_signalled(options: Options) -> anyhow::Result<()> {

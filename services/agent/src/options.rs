@@ -6,6 +6,7 @@ use clap::{Args, ValueEnum};
 use outrigger_identity::files;
 use outrigger_machine::{Error, Joining};
 use outrigger_model::names;
+use outrigger_telemetry::{Log, LogFormat};
 use outrigger_worker::MAX_SLOTS;
 
 use crate::node::Allowed;
@@ -44,7 +45,10 @@ pub struct Options {
     pub(crate) control: Option<String>,
     /// How much to log: error, warn, info or debug.
     #[arg(long, value_name = "LEVEL", default_value = "info")]
-    pub(crate) log: String,
+    log: String,
+    /// How to log. JSON lines carry the id of the trace that they belong to.
+    #[arg(long, value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    log_format: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -75,6 +79,13 @@ impl Options {
     pub(crate) fn dir(&self) -> &std::path::Path {
         self.dir.as_deref().expect("clap requires --dir")
     }
+    pub(crate) fn log(&self) -> Log {
+        Log {
+            level: self.log.clone(),
+            format: if self.log_format == "json" { LogFormat::Json } else { LogFormat::Text },
+        }
+    }
+
     pub(crate) fn slots(&self) -> u32 {
         self.slots.unwrap_or_else(|| std::thread::available_parallelism().map_or(0, |cores| cores.get() as u32).max(4))
     }
@@ -89,6 +100,7 @@ impl Options {
             self.slots.map(|slots| format!("--slots={slots}")),
             self.control.as_ref().map(|control| format!("--control={control}")),
             Some(format!("--log={}", self.log)),
+            Some(format!("--log-format={}", self.log_format)),
         ];
         roles.chain(allow).chain(run_as).chain(single.into_iter().flatten()).collect()
     }

@@ -1,5 +1,6 @@
 //! The `outrigger` command. It links every service, so that one binary can start them all. This crate is not public.
 
+mod backup;
 mod commands;
 mod deployment;
 mod dev;
@@ -7,7 +8,7 @@ mod output;
 
 use std::{io, process::ExitCode};
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use outrigger_client::{Client, Config, Filter, Kind};
 
 /// One control plane for machines that nobody can dial into.
@@ -36,11 +37,14 @@ struct Scope {
     /// The namespace, for kinds that have one [default: all, for reading; default, for writing]
     #[arg(long, global = true)]
     namespace: Option<String>,
+    /// The command's own span.
+    #[arg(skip)]
+    traceparent: String,
 }
 
 impl Scope {
     fn client(&self) -> anyhow::Result<Client> {
-        Ok(Client::from_env()?.in_project(self.project.clone().unwrap_or_default()))
+        Ok(Client::from_env()?.in_project(self.project.clone().unwrap_or_default()).in_trace(&self.traceparent))
     }
 
     fn filter(&self, kind: Kind) -> Filter {
@@ -75,6 +79,8 @@ enum Command {
     Status(commands::status::Status),
     Init(commands::init::Init),
     Migrate(commands::migrate::Migrate),
+    Backup(backup::Backup),
+    Restore(backup::Restore),
     /// Runs one of the four services.
     #[command(after_help = "Example:\n  outrigger serve control --config control/config.toml")]
     Serve {
@@ -124,7 +130,9 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 }
 
 pub fn main() -> ExitCode {
-    let Err(error) = execute(Cli::parse()) else { return ExitCode::SUCCESS };
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let Err(error) = traced(cli, matches.subcommand_name().unwrap_or_default()) else { return ExitCode::SUCCESS };
     if let Some(Exit(code)) = error.downcast_ref() {
         return ExitCode::from(*code);
     }
@@ -140,6 +148,19 @@ pub fn main() -> ExitCode {
         ));
     }
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+/// Runs a command as a span, under the `TRACEPARENT` that a script or a job may have.
+fn traced(mut cli: Cli, name: &str) -> anyhow::Result<()> {
+    // These last, and the processes that they become or start have telemetry of their own.
+    if matches!(cli.command, Command::Agent(_) | Command::Serve { .. } | Command::Dev(_) | Command::DevExec(_)) {
+        return execute(cli);
+    }
+    let _telemetry = outrigger_telemetry::start("outrigger", None)?;
+    let parent = std::env::var("TRACEPARENT").unwrap_or_default();
+    let step = outrigger_telemetry::step!(&parent, "command", otel.name = format!("outrigger {name}"));
+    cli.scope.traceparent = step.traceparent();
+    execute(cli).inspect_err(|_| step.fail("the command failed"))
 }
 
 fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
@@ -164,6 +185,8 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::JoinToken(command) => block_on(command.execute(&scope)),
         Command::Status(command) => block_on(command.execute(&scope)),
         Command::Migrate(command) => block_on(command.execute()),
+        Command::Backup(command) => command.execute(),
+        Command::Restore(command) => block_on(command.execute()),
         Command::Secret(command) => block_on(command.execute(&scope)),
         Command::Token(command) => block_on(command.execute(&scope)),
         Command::Revoke(command) => block_on(command.execute(&scope)),

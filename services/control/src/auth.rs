@@ -23,6 +23,8 @@ pub struct Authenticator {
 pub struct Principal {
     live: LiveToken,
     role: Role,
+    /// Of the call that it came with.
+    pub traceparent: String,
 }
 
 impl Authenticator {
@@ -32,11 +34,11 @@ impl Authenticator {
 
     pub fn of<T>(&self, request: &Request<T>) -> impl Future<Output = Result<Principal, Status>> + use<'_, T> {
         let token = grpc::bearer(request).ok().and_then(Token::parse);
-        let attribution = grpc::attribution(request);
+        let (attribution, traceparent) = (grpc::attribution(request), grpc::traceparent(request));
         async move {
             let principal = self.check(&token.ok_or_else(unauthenticated)?).await?.ok_or_else(unauthenticated)?;
             attribution.set(&principal.live.token.project, principal.actor());
-            Ok(principal)
+            Ok(Principal { traceparent, ..principal })
         }
     }
 
@@ -48,7 +50,7 @@ impl Authenticator {
             Match::Yes => {}
             Match::Outdated(digest) => self.db.move_token_to_pepper(token.id(), &digest).await?,
         }
-        Ok(live.token.role.parse().ok().map(|role| Principal { live, role }))
+        Ok(live.token.role.parse().ok().map(|role| Principal { live, role, traceparent: String::new() }))
     }
 
     /// For a stream that has lasted a while.

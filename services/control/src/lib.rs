@@ -5,6 +5,7 @@ mod access;
 mod activation;
 mod auth;
 mod authority;
+mod census;
 mod config;
 mod dispatch;
 mod edges;
@@ -116,6 +117,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let services = Services::new(&credentials, config)?;
     let db = Db::open(lifecycle, Role::Control, &config.database)?;
     let journal = Journal::open(lifecycle, &db);
+    census::register(&lifecycle.metrics, &db);
     lifecycle.open_probes(config.admin.listen).await?;
 
     let secrets = Secrets::start(lifecycle, &db, keys.vault.clone());

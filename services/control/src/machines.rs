@@ -100,6 +100,7 @@ impl MachineService for Control {
         let filter = Filter { confined_to: principal.cluster().to_owned(), ..Filter::all(project, Kind::Machine) };
         let found = self.find_one(&filter, machine).await?;
         self.db.revoke_machine(project, found.uid, &principal.actor()).await?;
+        tracing::info!(project, machine, "a machine was revoked");
         Ok(Response::new(RevokeResponse {}))
     }
 }

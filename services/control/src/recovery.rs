@@ -10,6 +10,7 @@ use outrigger_db::{
 use outrigger_model::kinds::{Phase, Retry, RunSpec};
 use outrigger_runtime::{Lifecycle, Pace};
 use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
 use tokio::time::Instant;
 
 use crate::config;
@@ -25,12 +26,18 @@ pub struct Recovery {
     config: config::Recovery,
     /// Until then, silence proves nothing: it was we who were away.
     grace_ends: Mutex<Instant>,
+    expired: Counter,
 }
 
 impl Recovery {
     pub fn start(lifecycle: &Lifecycle, db: &Db, config: &config::Recovery) -> Arc<Self> {
+        let expired = lifecycle.metrics.register(
+            "leases_expired",
+            "Attempts that were lost because their machine fell silent",
+            Counter::default(),
+        );
         let recovery =
-            Arc::new(Self { db: db.clone(), config: config.clone(), grace_ends: Mutex::new(Instant::now()) });
+            Arc::new(Self { db: db.clone(), config: config.clone(), expired, grace_ends: Mutex::new(Instant::now()) });
         let (leases, replicas, admission) = (recovery.clone(), recovery.clone(), &lifecycle.admission);
         lifecycle.tasks.every(
             "recovery",
@@ -84,6 +91,8 @@ impl Recovery {
         let mut settled = 0;
         for (project, decisions) in by_project {
             settled += self.db.settle(&project, &decisions).await?;
+            self.expired
+                .inc_by(decisions.iter().filter(|(lease, _)| lease.started && lease.outcome.is_none()).count() as u64);
         }
         Ok(settled)
     }

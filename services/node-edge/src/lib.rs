@@ -59,6 +59,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         access: access.clone(),
         directory: directory.clone(),
         heartbeat: config.heartbeat,
+        sessions: lifecycle.metrics.gauge("node_sessions", "Nodes that are connected to this replica"),
     };
     let service = NodeServiceServer::new(nodes).max_decoding_message_size(MAX_FRAME_BYTES);
     grpc::serve(lifecycle, config.grpc.listen, &credentials, Routes::new(service), RULES).await?;

@@ -13,9 +13,10 @@ use outrigger_proto::{
     },
 };
 use outrigger_runtime::{
-    Tasks,
+    Counted, Tasks,
     grpc::{self, Replies, unauthenticated},
 };
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until, timeout},
@@ -35,6 +36,7 @@ pub struct Nodes {
     pub access: Access,
     pub directory: Arc<Directory>,
     pub heartbeat: config::Heartbeat,
+    pub sessions: Gauge,
 }
 
 type Outbox = mpsc::Sender<Result<EdgeMessage, Status>>;
@@ -69,8 +71,9 @@ impl NodeService for Nodes {
         tracing::info!(machine = name, project, "a node connected");
         let (outbox, replies) = mpsc::channel(16);
         let (access, directory, heartbeat) = (self.access.clone(), self.directory.clone(), self.heartbeat);
+        let counted = Counted::on(&self.sessions);
         self.tasks.spawn(async move {
-            let uid = machine.to_string();
+            let (uid, _counted) = (machine.to_string(), counted);
             let uid = [uid.as_str()];
             let reason = tokio::select! {
                 Err(reason) = converse(&node, &directory, heartbeat, inbound, &outbox) => reason,

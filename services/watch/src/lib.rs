@@ -42,7 +42,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
 
     let watch = Watch {
         access: Access::start(lifecycle, control),
-        topics: Topics::new(&db, &lifecycle.tasks),
+        topics: Topics::new(&db, lifecycle),
+        watchers: lifecycle.metrics.gauge("watchers", "Watches that are open on this replica"),
         lister: Lister::new(&db, config.database.pool_size),
         db: db.clone(),
         bookmark_interval: config.bookmarks.interval.get(),

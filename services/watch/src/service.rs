@@ -17,7 +17,11 @@ use outrigger_proto::{
     Reason,
     v1::{WatchRequest, watch_service_server::SERVICE_NAME},
 };
-use outrigger_runtime::grpc::{self, Replies, unauthenticated};
+use outrigger_runtime::{
+    Counted,
+    grpc::{self, Replies, unauthenticated},
+};
+use prometheus_client::metrics::gauge::Gauge;
 use tonic::{Request, Response, Status, body::Body, server::NamedService};
 use tonic_prost::ProstCodec;
 
@@ -33,6 +37,7 @@ pub struct Watch {
     pub access: Access,
     pub topics: Topics,
     pub lister: Lister,
+    pub watchers: Gauge,
     pub bookmark_interval: Duration,
 }
 
@@ -78,7 +83,7 @@ impl Watch {
             "" => self.lister.list(&watcher.filter).await.map(|(list, at)| Start::List(list, at))?,
             since => Start::Resume(watcher.read_stored(Cursor::decode(since)?).await?),
         };
-        let events = watcher.stream(start);
+        let events = watcher.stream(start, Counted::on(&self.watchers));
         let Some(grant) = grant else { return Ok(Response::new(Box::pin(events))) };
         Ok(Response::new(Box::pin(async_stream::stream! {
             let mut events = pin!(events.take_until(self.access.ended(&grant)));

@@ -11,8 +11,9 @@ use outrigger_db::{
     feed::{Cursor, Read},
 };
 use outrigger_model::Kind;
-use outrigger_runtime::Tasks;
+use outrigger_runtime::{Lifecycle, Metrics, Tasks};
 use parking_lot::{Mutex, RwLock};
+use prometheus_client::metrics::histogram::Histogram;
 use tokio::sync::watch;
 
 use crate::event::Entry;
@@ -24,6 +25,7 @@ const ENTRIES_PER_READ: usize = 1024;
 pub struct Topics {
     db: Db,
     tasks: Tasks,
+    lag: Histogram,
     /// A topic lives while someone watches it.
     open: Mutex<HashMap<(String, Kind), Weak<Topic>>>,
 }
@@ -57,8 +59,10 @@ pub enum Found {
 }
 
 impl Topics {
-    pub fn new(db: &Db, tasks: &Tasks) -> Self {
-        Self { db: db.clone(), tasks: tasks.clone(), open: Mutex::default() }
+    pub fn new(db: &Db, lifecycle: &Lifecycle) -> Self {
+        let help = "Time from the write of a change that someone watches to this replica's reading it";
+        let lag = lifecycle.metrics.register("feed_lag_seconds", help, Metrics::seconds());
+        Self { db: db.clone(), tasks: lifecycle.tasks.clone(), lag, open: Mutex::default() }
     }
 
     pub async fn get(&self, project: &str, kind: Kind) -> outrigger_db::Result<Arc<Topic>> {
@@ -77,17 +81,18 @@ impl Topics {
         let topic = Arc::new(Topic { recent: RwLock::new(recent), wakers: Mutex::default() });
         open.retain(|_, topic| topic.strong_count() > 0);
         open.insert(key.clone(), Arc::downgrade(&topic));
-        self.tasks.spawn(follow(self.db.clone(), key, Arc::downgrade(&topic), hint));
+        self.tasks.spawn(follow(self.db.clone(), key, Arc::downgrade(&topic), hint, self.lag.clone()));
         Ok(topic)
     }
 }
 
-async fn follow(db: Db, (project, kind): (String, Kind), topic: Weak<Topic>, mut hint: Subscription) {
+async fn follow(db: Db, (project, kind): (String, Kind), topic: Weak<Topic>, mut hint: Subscription, lags: Histogram) {
     loop {
         let Some(topic) = topic.upgrade() else { return };
         let after = topic.recent.read().through;
         match db.read_feed(&project, kind, after).await {
-            Ok(Read::Changes { changes, through, more }) => {
+            Ok(Read::Changes { changes, through, more, lag }) => {
+                lag.inspect(|lag| lags.observe(lag.as_secs_f64()));
                 topic.append(changes.into_iter().map(|change| Arc::new(Entry::new(change))).collect(), through);
                 if more {
                     continue;

@@ -63,8 +63,13 @@ impl Watcher {
         }
     }
 
-    pub fn stream(self, start: Start) -> impl Stream<Item = Result<Encoded, Status>> {
+    pub fn stream(
+        self,
+        start: Start,
+        counted: outrigger_runtime::Counted,
+    ) -> impl Stream<Item = Result<Encoded, Status>> {
         try_stream! {
+            let _counted = counted;
             let mut news = self.topic.news(&self.filter.cluster);
             let mut step = match start {
                 Start::Resume(step) => step,

@@ -4,6 +4,7 @@
 mod auth;
 mod config;
 mod dispatch;
+mod observed;
 mod registry;
 mod session;
 mod turns;
@@ -17,7 +18,7 @@ use outrigger_proto::v1::{
     worker_service_server::{WorkerService, WorkerServiceServer},
 };
 use outrigger_runtime::{
-    Arguments, Credentials, Lifecycle, Reloading,
+    Arguments, Credentials, Evidence, Lack, Lifecycle, Readiness, Reloading,
     grpc::{self, Rule, Who::Peers},
 };
 use tokio::sync::mpsc;
@@ -25,7 +26,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 
 pub use crate::config::Config;
-use crate::{auth::Authenticator, registry::Registry, turns::Turns};
+use crate::{auth::Authenticator, observed::Observed, registry::Registry, turns::Turns};
 
 const MAX_REPLY_BYTES: usize = 256 * 1024;
 
@@ -43,6 +44,7 @@ struct Shared {
     reports: Batcher<Reports>,
     calls: Turns,
     message_limit: usize,
+    observed: Observed,
 }
 
 struct Ingress(Arc<Shared>);
@@ -73,6 +75,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         reports: Batcher::new(&db),
         calls: Turns::new(&lifecycle.metrics, config.limits.calls_in_progress),
         message_limit: config.limits.message_bytes,
+        observed: Observed::new(&lifecycle.metrics),
         db: db.clone(),
     }));
     let service = WorkerServiceServer::new(ingress)
@@ -80,11 +83,24 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         .max_encoding_message_size(MAX_REPLY_BYTES);
     grpc::serve(lifecycle, config.grpc.listen, &credentials, Routes::new(service), RULES).await?;
 
-    lifecycle.admit_when(Gate::new(&db).recovering(move |evidence| {
-        registry.start_afresh();
-        async { Ok(evidence) }
-    }));
+    lifecycle.admit_when(Afresh { gate: Gate::new(&db), registry });
     Ok(())
+}
+
+/// The replica starts afresh each time that it has the database again.
+struct Afresh {
+    gate: Gate,
+    registry: Arc<Registry>,
+}
+
+impl Readiness for Afresh {
+    async fn gather(&mut self) -> Result<Evidence, Lack> {
+        self.gate.gather().await.inspect(|_| self.registry.start_afresh())
+    }
+
+    async fn lost(&mut self) -> Lack {
+        self.gate.lost().await
+    }
 }
 
 #[tonic::async_trait]

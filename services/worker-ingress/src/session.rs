@@ -14,11 +14,16 @@ use outrigger_proto::{
         ingress_message::Message as Reply, worker_message::Message,
     },
 };
-use outrigger_runtime::grpc::unauthenticated;
+use outrigger_runtime::{Counted, grpc::unauthenticated};
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
 
-use crate::{MAX_REPLY_BYTES, Shared, auth::AuthenticatedWorker, registry::MAX_CREDIT};
+use crate::{
+    MAX_REPLY_BYTES, Shared,
+    auth::AuthenticatedWorker,
+    observed::{self, Ends},
+    registry::MAX_CREDIT,
+};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HANDLERS: usize = 256;
@@ -66,7 +71,7 @@ pub async fn serve(
     };
     tracing::info!(machine = worker.name, project = worker.project, "a worker connected");
 
-    let batches = shared.registry.insert(id);
+    let (batches, _counted) = (shared.registry.insert(id), Counted::on(&shared.observed.sessions));
     let (reports, waiting) = mpsc::channel(REPORTS_AHEAD);
     let session = Session { shared, worker: &worker, id, outbox: &outbox };
     let end = tokio::select! {
@@ -142,10 +147,12 @@ impl Session<'_> {
             if waiting.recv_many(&mut reports, REPORTS_AHEAD).await == 0 {
                 return Err(gone());
             }
+            let ends = Ends::of(&reports);
             let receipts = {
                 let _call = self.shared.calls.acquire().await;
                 self.shared.reports.call(&self.worker.project, Reports { session: self.id, reports }).await?
             };
+            self.shared.observed.recorded(ends, &receipts);
             for receipt in receipts {
                 send(self.outbox, Reply::Receipt(receipt)).await?;
             }
@@ -162,8 +169,10 @@ impl Session<'_> {
                     continue;
                 }
             };
-            let Signed { mut payload, signature } = batch
+            let batch = batch
                 .ok_or_else(|| Reason::Superseded.status("the session was replaced, or the machine was revoked"))?;
+            let _steps = observed::offered(&batch, &self.worker.name);
+            let Signed { mut payload, signature } = batch;
             while payload.len() > OFFER_PART_BYTES {
                 send(self.outbox, Reply::Offer(Offer { part: payload.split_to(OFFER_PART_BYTES), ..Offer::default() }))
                     .await?;

@@ -55,6 +55,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(70);
 pub struct Client {
     shared: Arc<Shared>,
     project: String,
+    traceparent: Option<MetadataValue<Ascii>>,
 }
 
 struct Shared {
@@ -85,7 +86,7 @@ impl Client {
         let watch = dial(&config, PeerRole::Watch, &config.endpoints.watch)?;
         let shared =
             Shared { authorization: bearer(config.token())?, config, control, watch, viewer: Default::default() };
-        Ok(Self { shared: Arc::new(shared), project: String::new() })
+        Ok(Self { shared: Arc::new(shared), project: String::new(), traceparent: None })
     }
 
     /// With the config that [`Config::load`] finds.
@@ -96,6 +97,11 @@ impl Client {
     /// Acts in this project, rather than in the token's own.
     pub fn in_project(self, project: impl Into<String>) -> Self {
         Self { project: project.into(), ..self }
+    }
+
+    /// Puts its calls, and the runs that they start, into a trace. `traceparent` is as in W3C Trace Context.
+    pub fn in_trace(self, traceparent: &str) -> Self {
+        Self { traceparent: traceparent.parse().ok().filter(|_| !traceparent.is_empty()), ..self }
     }
 
     /// What it was made from.
@@ -110,6 +116,9 @@ impl Client {
     fn request<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
         request.metadata_mut().insert("authorization", self.shared.authorization.clone());
+        if let Some(parent) = &self.traceparent {
+            request.metadata_mut().insert("traceparent", parent.clone());
+        }
         request
     }
 }

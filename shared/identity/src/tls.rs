@@ -213,3 +213,16 @@ impl ServerCertVerifier for Server {
 
     handshake_signatures!();
 }
+
+/// The CAs that this machine trusts.
+pub fn system_roots() -> Arc<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    roots.into()
+}
+
+/// For a server that is not one of Outrigger's services.
+pub fn web_client(roots: Arc<RootCertStore>) -> Result<ClientConfig, rustls::Error> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
+}

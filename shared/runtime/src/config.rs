@@ -12,6 +12,7 @@ use figment::{
 use outrigger_identity::files;
 pub use outrigger_model::Duration;
 use outrigger_model::unknown_name;
+pub use outrigger_telemetry::Log;
 use serde::{Deserialize, de::DeserializeOwned};
 
 /// Reads the settings of the program called `name`. `defaults` is TOML.
@@ -94,27 +95,6 @@ pub struct Tls {
 pub struct Upstream {
     /// `HOST:PORT`.
     pub address: String,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Log {
-    /// A level, or directives as in `RUST_LOG`.
-    pub level: String,
-    pub format: LogFormat,
-}
-
-impl Default for Log {
-    fn default() -> Self {
-        Self { level: "info".into(), format: LogFormat::Text }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LogFormat {
-    Text,
-    Json,
 }
 
 #[derive(Clone, Debug, Deserialize)]

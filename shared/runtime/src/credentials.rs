@@ -22,7 +22,7 @@ pub struct Credentials(Reloading<Loaded>);
 
 impl Credentials {
     pub fn load(lifecycle: &Lifecycle, config: &config::Tls) -> anyhow::Result<Self> {
-        let role = lifecycle.role;
+        let (role, metrics) = (lifecycle.role, lifecycle.metrics.clone());
         let files = [&config.certificate, &config.key, &config.services_ca, &config.machines_ca];
         let loaded = Reloading::load(lifecycle, "tls", files, move |[certificate, key, services_ca, machines_ca]| {
             let own = KeyedCertificate { certificate: certificate.clone(), key: key.clone() };
@@ -34,13 +34,17 @@ impl Credentials {
             let issuer = tls::issuer(&chain, services_ca)
                 .context("tls.certificate; `outrigger init --renew` makes a new one")?;
             let client = |role| anyhow::Ok((role, Arc::new(tls::client(services_ca, role, Some(&own))?)));
-            Ok(Loaded {
+            let loaded = Loaded {
                 server: Arc::new(tls::server(&own, services_ca, machines_ca)?),
                 clients: PeerRole::SERVICES.into_iter().map(client).collect::<Result<_, _>>()?,
                 services_ca: services_ca.clone(),
                 issuer,
                 expires: expiry(&chain[0]).context("tls.certificate has no expiry")?,
-            })
+            };
+            metrics.record_expiry("service", certificate);
+            metrics.record_expiry("services_ca", &loaded.issuer);
+            metrics.record_expiry("machines_ca", machines_ca);
+            Ok(loaded)
         })?;
         let credentials = Self(loaded.clone());
         lifecycle.witness(move |evidence| {

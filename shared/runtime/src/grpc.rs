@@ -73,6 +73,11 @@ pub fn attribution<T>(request: &Request<T>) -> crate::Attribution {
     request.extensions().get().cloned().unwrap_or_default()
 }
 
+/// The parent for what follows from a call. Empty if it is in no trace.
+pub fn traceparent<T>(request: &Request<T>) -> String {
+    request.extensions().get().map(outrigger_telemetry::Step::traceparent).unwrap_or_default()
+}
+
 /// The holder of the certificate that a call came with.
 pub fn peer<T>(request: &Request<T>) -> Result<Peer, Status> {
     caller(request)?.peer.ok_or_else(unauthenticated)

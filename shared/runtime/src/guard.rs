@@ -15,6 +15,7 @@ use http_body::{Body as HttpBody, Frame};
 use hyper::body::Incoming;
 use outrigger_identity::PeerRole;
 use outrigger_proto::Reason;
+use outrigger_telemetry::{parent_in, step};
 use tonic::{Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
@@ -74,7 +75,7 @@ impl Guard {
         Self { routes, rules, lifecycle: lifecycle.clone() }
     }
 
-    pub async fn call(self: Arc<Self>, caller: Caller, request: Request<Incoming>) -> Response<Body> {
+    pub async fn call(self: Arc<Self>, caller: Caller, mut request: Request<Incoming>) -> Response<Body> {
         let path = request.uri().path();
         let Some(rule) = self.rules.get(path) else {
             if ALWAYS_OPEN.iter().any(|prefix| path.starts_with(prefix)) {
@@ -82,10 +83,17 @@ impl Guard {
             }
             return Status::unimplemented("this service has no such method").into_http();
         };
-        let began = Instant::now();
-        let response = self.admit(rule, caller, request).await.unwrap_or_else(Status::into_http);
+        let (began, method) = (Instant::now(), &rule.path[1..]);
+        let parent = parent_in(request.headers());
+        let step = step!(parent, "grpc", otel.name = method, otel.kind = "server", rpc.system = "grpc");
+        request.extensions_mut().insert(step.clone());
+        let response = step.over(self.admit(rule, caller, request)).await.unwrap_or_else(Status::into_http);
         let code = response.extensions().get::<Status>().map_or(tonic::Code::Ok, Status::code);
-        self.lifecycle.metrics.record_call(&rule.path[1..], code_name(code), began.elapsed());
+        step.set("rpc.grpc.status_code", || code as i64);
+        if matches!(code, tonic::Code::Internal | tonic::Code::Unavailable | tonic::Code::Unknown) {
+            step.fail(code_name(code));
+        }
+        self.lifecycle.metrics.record_call(method, code_name(code), began.elapsed());
         response
     }
 

@@ -3,7 +3,6 @@
 
 pub mod config;
 pub mod grpc;
-pub mod telemetry;
 
 mod admission;
 mod credentials;
@@ -22,7 +21,7 @@ pub use admission::{Admission, CallPermit, Evidence, Lack, Readiness};
 pub use credentials::Credentials;
 pub use lifecycle::{Lifecycle, run};
 pub use listener::{Caller, Listener};
-pub use metrics::Metrics;
+pub use metrics::{Counted, Labels, Metrics};
 pub use process::{Arguments, exit, run_main};
 pub use refusals::Attribution;
 pub use reload::{Reloading, web_tls};

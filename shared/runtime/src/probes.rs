@@ -33,6 +33,6 @@ async fn readyz(State(lifecycle): State<Lifecycle>) -> impl IntoResponse {
 }
 
 async fn metrics(State(lifecycle): State<Lifecycle>) -> impl IntoResponse {
-    let text = lifecycle.metrics.render(&lifecycle.admission);
-    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+    let text = lifecycle.metrics.render(&lifecycle.admission).await;
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }

@@ -8,7 +8,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use outrigger_identity::PeerRole;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{Lifecycle, config, run, telemetry};
+use crate::{Lifecycle, config, run};
 
 /// Runs one of Outrigger's services.
 #[derive(Clone, Debug, Parser)]
@@ -43,7 +43,7 @@ pub fn run_main(
     stop: &config::Stop,
     start: impl AsyncFnOnce(&Lifecycle) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    telemetry::init(log)?;
+    let _telemetry = outrigger_telemetry::start(format!("outrigger-{role}").leak(), Some(log))?;
     // Each machine holds a connection or several, and the usual soft limit is 1,024 files.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;

@@ -110,8 +110,10 @@ pub fn web_tls(
         (None, None) => return Ok(None),
         _ => bail!("give both {name}.certificate and {name}.key, or neither"),
     };
-    let current = Reloading::load(lifecycle, name, files, |[certificate, key]| {
-        tls::web_server(&KeyedCertificate { certificate: certificate.clone(), key: key.clone() })
+    let metrics = lifecycle.metrics.clone();
+    let current = Reloading::load(lifecycle, name, files, move |[certificate, key]| {
+        let config = tls::web_server(&KeyedCertificate { certificate: certificate.clone(), key: key.clone() });
+        config.inspect(|_| metrics.record_expiry(name, certificate))
     })?;
     Ok(Some(move || current.get()))
 }

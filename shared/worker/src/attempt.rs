@@ -5,6 +5,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures::FutureExt;
 use outrigger_proto::v1::{Assignment, End, Stream, assignment, end::Outcome};
+use outrigger_telemetry::step;
 use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc, watch};
 
@@ -96,6 +97,7 @@ pub struct Context {
     pub(crate) controls: Arc<Controls>,
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) events: mpsc::UnboundedSender<Event>,
+    pub(crate) traceparent: String,
 }
 
 impl Context {
@@ -125,6 +127,11 @@ impl Context {
     /// The run's `secrets`: each variable with its value. Output that holds a value gets `***` in its place.
     pub fn secrets(&self) -> impl Iterator<Item = (&str, &[u8])> {
         self.secrets.values.iter().map(|(name, value)| (name.as_str(), &value[..]))
+    }
+
+    /// The W3C Trace Context to put the handler's own spans under, if the run is in a trace.
+    pub fn traceparent(&self) -> Option<&str> {
+        Some(&*self.traceparent).filter(|parent| !parent.is_empty())
     }
 
     /// Not public: all that control signed.
@@ -160,7 +167,23 @@ impl Context {
 }
 
 /// Runs an attempt to its end.
-pub(crate) async fn run(work: Result<Work, String>, context: Context) {
+pub(crate) async fn run(work: Result<Work, String>, mut context: Context) {
+    let step = step!(
+        &context.assignment.traceparent,
+        "attempt",
+        outrigger.run = context.run(),
+        outrigger.attempt = i64::from(context.attempt())
+    );
+    context.traceparent = step.traceparent();
+    let end = step.over(work_through(work, &context)).await;
+    if end.outcome() != Outcome::Succeeded {
+        step.fail(&end.reason);
+    }
+    let _ = context.events.send(Event::Ended(context.key, end));
+}
+
+async fn work_through(work: Result<Work, String>, context: &Context) -> End {
+    tracing::debug!(run = context.run(), attempt = context.attempt(), "an attempt began");
     let (controls, timeout) = (&context.controls, Duration::from_millis(context.assignment.timeout_ms));
     let handle = async {
         let work = work.map_err(Failure::new)?;
@@ -197,8 +220,12 @@ pub(crate) async fn run(work: Result<Work, String>, context: Context) {
         (Some(Stop::Shutdown), _) => (Outcome::Lost, "its worker was shut down".into()),
         (Some(Stop::Lost), _) => (Outcome::Lost, "its worker was cut off for longer than lostAfter".into()),
     };
-    let _ = context.events.send(Event::Ended(
-        context.key,
-        End { fence: context.assignment.fence, outcome: outcome.into(), exit_code, reason },
-    ));
+    tracing::debug!(run = context.run(), attempt = context.attempt(), ?outcome, "an attempt ended");
+    End {
+        fence: context.assignment.fence,
+        outcome: outcome.into(),
+        exit_code,
+        reason,
+        traceparent: context.traceparent.clone(),
+    }
 }

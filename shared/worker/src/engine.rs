@@ -181,8 +181,14 @@ impl Engine {
                         }
                         Err(why) => (Err(why), Secrets::default()),
                     };
-                    let context =
-                        Context { key, assignment, controls, secrets: secrets.into(), events: self.events.clone() };
+                    let context = Context {
+                        key,
+                        assignment,
+                        controls,
+                        secrets: secrets.into(),
+                        events: self.events.clone(),
+                        traceparent: String::new(),
+                    };
                     self.attempts.spawn(attempt::run(work, context));
                 }
             }

@@ -62,6 +62,7 @@ impl Runner {
         command.args(arguments).args(&script).process_group(0);
         command.env_clear().env("PATH", DEFAULT_PATH).envs(self.inherited.iter().cloned());
         command.env("HOME", &account.home).env("USER", &account.name).env("LOGNAME", &account.name);
+        command.envs(context.traceparent().map(|parent| ("TRACEPARENT", parent)));
         command.envs(&assignment.env).envs(context.secrets().map(|(name, value)| (name, OsStr::from_bytes(value))));
         command.env("OUTRIGGER_RUN", context.run()).env("OUTRIGGER_ATTEMPT", context.attempt().to_string());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -14,6 +14,7 @@ use hyper_util::{
 };
 use outrigger_dial::{bare, root_cause, within_timeout};
 use outrigger_proto::v1::{self, RequestHead, ResponseHead};
+use outrigger_telemetry::{parent_in, step};
 use outrigger_tunnel::{Accepted, Receiver, Sender, headers};
 use parking_lot::RwLock;
 use tokio::net::{TcpStream, lookup_host};
@@ -61,9 +62,15 @@ impl Origins {
 
     async fn exchange(&self, head: RequestHead, body: Receiver, reply: &mut Sender) -> Result<(), String> {
         let origin = self.by_provider.read().get(&head.provider).cloned().ok_or("the node does not serve it")?;
-        let request = request(&origin, head, body)?;
+        let mut request = request(&origin, head, body)?;
+        let step =
+            step!(parent_in(request.headers()), "origin", otel.kind = "client", outrigger.provider = origin.provider);
+        step.pass_on(request.headers_mut());
         let response =
-            self.client.request(request).await.map_err(|error| format!("the origin failed: {}", root_cause(&error)))?;
+            self.client.request(request).await.map_err(|error| format!("the origin failed: {}", root_cause(&error)));
+        let response = response.inspect_err(|why| step.fail(why))?;
+        step.set("http.response.status_code", || i64::from(response.status().as_u16()));
+        drop(step);
         let (mut parts, body) = response.into_parts();
         if let Some(location) =
             parts.headers.get(LOCATION).and_then(|location| below(&origin.url, location.to_str().ok()?)?.parse().ok())

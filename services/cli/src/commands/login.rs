@@ -44,17 +44,10 @@ impl Login {
         if on_trust {
             return Ok(served);
         }
-        if self.url.scheme() == "https" {
-            let mut roots = rustls::RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            let public =
-                rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
-            if let Ok(served) =
-                fetch(self.url.as_str(), "/ca.pem", route, public.with_root_certificates(roots).with_no_client_auth())
-                    .await
-            {
-                return Ok(served);
-            }
+        if self.url.scheme() == "https"
+            && let Ok(served) = fetch(self.url.as_str(), "/ca.pem", route, tls::web_client(tls::system_roots())?).await
+        {
+            return Ok(served);
         }
         bail!(
             "nothing vouches for the CA of {}; give --ca-sha256 with the hash that `outrigger init` printed, or --ca FILE",

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use outrigger_db::SCHEMA_VERSION;
+use outrigger_db::{SCHEMA_VERSION, Target};
 use outrigger_runtime::config;
 use serde::Deserialize;
 
@@ -21,7 +21,7 @@ pub struct Migrate {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Config {
+pub struct Config {
     /// As role `outrigger_owner`.
     #[serde(default)]
     database: outrigger_db::Config,
@@ -32,16 +32,34 @@ struct Config {
     roles: std::collections::BTreeMap<String, outrigger_db::Config>,
 }
 
+impl Config {
+    pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+        config::load("migrate", "", file)
+    }
+
+    pub fn owner(&self) -> anyhow::Result<Target> {
+        self.database.target("database")
+    }
+
+    /// The login that works before the roles are made, if one does.
+    pub fn mightiest(&self) -> anyhow::Result<Target> {
+        self.superuser.as_ref().map_or_else(|| self.owner(), |superuser| superuser.target("superuser"))
+    }
+
+    /// Makes the roles if it has a superuser, and gives the owner's login.
+    pub async fn prepare(&self) -> anyhow::Result<Target> {
+        if self.superuser.is_some() {
+            let services = self.roles.iter().map(|(name, role)| role.target(&format!("roles.{name}")));
+            let logins: Vec<_> = services.chain([self.owner()]).collect::<Result<_, _>>()?;
+            outrigger_db::prepare(&self.mightiest()?, &logins).await?;
+        }
+        self.owner()
+    }
+}
+
 /// Gives the names of the migrations that it applied.
 pub async fn migrate(file: Option<&Path>) -> anyhow::Result<Vec<&'static str>> {
-    let config: Config = config::load("migrate", "", file)?;
-    let owner = config.database.target("database")?;
-    if let Some(superuser) = config.superuser {
-        let services = config.roles.iter().map(|(name, role)| role.target(&format!("roles.{name}")));
-        let logins: Vec<_> = services.chain([Ok(owner.clone())]).collect::<Result<_, _>>()?;
-        outrigger_db::prepare(&superuser.target("superuser")?, &logins).await?;
-    }
-    outrigger_db::migrate(&owner).await
+    outrigger_db::migrate(&Config::load(file)?.prepare().await?).await
 }
 
 impl Migrate {

@@ -96,6 +96,16 @@ impl Deployment {
         Ok(())
     }
 
+    /// Points every role at the database that a superuser's URL names.
+    pub fn write_logins(&self, database: &Url) -> anyhow::Result<()> {
+        for service in PeerRole::SERVICES {
+            database_role(service)
+                .map_or(Ok(()), |role| write_login(&self.of(service, "database.url"), database, role))?;
+        }
+        write_login(&self.path("database-owner.url"), database, Role::Owner)?;
+        Ok(write_private(&self.path("database-superuser.url"), format!("{database}\n"))?)
+    }
+
     pub fn write_configs(&self, site: &Site) -> anyhow::Result<()> {
         let (ports, endpoints) = (site.ports, site.endpoints());
         let listen = |port| SocketAddr::new(site.listen, port);
@@ -131,16 +141,14 @@ impl Deployment {
                 format!("[admin]\nlisten = \"127.0.0.1:{}\"\n", ports.admin[index]),
                 "[tls]\ncertificate = \"tls.pem\"\nkey = \"tls.pem\"\nservices_ca = \"services-ca.pem\"\nmachines_ca = \"machines-ca.pem\"\n".into(),
             ];
-            if let Some(role) = database_role(service) {
-                write_login(&self.of(service, "database.url"), &site.database, role)?;
+            if database_role(service).is_some() {
                 sections.push("[database]\nurl_file = \"database.url\"\n".into());
                 migrate += &format!("\n[roles.{service}]\nurl_file = \"{service}/database.url\"\n");
             }
             sections.extend(own);
             write_private(&self.of(service, "config.toml"), sections.join("\n"))?;
         }
-        write_login(&self.path("database-owner.url"), &site.database, Role::Owner)?;
-        write_private(&self.path("database-superuser.url"), format!("{}\n", site.database))?;
+        self.write_logins(&site.database)?;
         write_private(&self.path("migrate.toml"), migrate)?;
         Ok(write_private(
             &self.path("cli.toml"),

@@ -7,6 +7,7 @@ use outrigger_proto::{
     internal::v1::DispatchResponse,
     v1::{Assignment, Batch, Command, Handler, assignment::Work},
 };
+use outrigger_telemetry::step;
 use prost::Message;
 use uuid::Uuid;
 
@@ -25,7 +26,14 @@ async fn assignment(
     let Ok(spec) = serde_json::from_str::<RunSpec>(&offer.spec) else {
         return Ok(Err("this release cannot read its spec".into()));
     };
+    let step = step!(
+        offer.traceparent.as_deref().unwrap_or_default(),
+        "place",
+        outrigger.run = offer.run,
+        outrigger.machine = worker.site.name
+    );
     let mut assignment = Assignment {
+        traceparent: step.traceparent(),
         fence: Some(offer.fence),
         run: offer.run.clone(),
         lost_after_ms: spec.lost_after().millis(),

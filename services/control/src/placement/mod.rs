@@ -14,6 +14,7 @@ use outrigger_db::{Db, Hint, queue::Placed};
 use outrigger_proto::internal::v1::{DispatchResponse, Want};
 use outrigger_runtime::Lifecycle;
 use parking_lot::Mutex;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use tokio::{
     sync::{Notify, mpsc},
     time::{Instant, sleep_until},
@@ -41,6 +42,7 @@ pub struct Placer {
     /// The streams of the ingresses, by a number of ours.
     outlets: Mutex<HashMap<u64, Outlet>>,
     changed: Notify,
+    waits: Histogram,
 }
 
 impl Placer {
@@ -52,6 +54,11 @@ impl Placer {
             board: Mutex::default(),
             outlets: Mutex::default(),
             changed: Notify::new(),
+            waits: lifecycle.metrics.register(
+                "run_wait_seconds",
+                "Time from a run's being due to its offer",
+                Histogram::new(exponential_buckets(0.001, 4.0, 12)),
+            ),
         });
         lifecycle.tasks.spawn_loop("placement", placer.clone().run(lifecycle.admission.clone()));
         placer
@@ -138,6 +145,9 @@ impl Placer {
         match self.db.place(&plan.claims, &plan.chosen, OFFER_LASTS).await? {
             Placed::Stale(sessions) => self.board.lock().stale(&sessions),
             Placed::Offers(offers) => {
+                offers
+                    .iter()
+                    .for_each(|offer| self.waits.observe(offer.due.elapsed().unwrap_or_default().as_secs_f64()));
                 let deliveries = self.board.lock().placed(&plan, offers);
                 for delivery in deliveries {
                     let stream = delivery.stream;

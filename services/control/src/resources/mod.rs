@@ -81,7 +81,12 @@ impl Control {
             namespace: item.namespace.clone(),
         });
         let references: Vec<_> = references.collect();
-        let call = Apply { actor: principal.actor(), confined_to: principal.cluster().to_owned(), items };
+        let call = Apply {
+            actor: principal.actor(),
+            confined_to: principal.cluster().to_owned(),
+            traceparent: principal.traceparent.clone(),
+            items,
+        };
         let applied =
             if dry_run { self.db.dry_run(project, call).await? } else { self.writer.call(project, call).await? };
 

@@ -16,6 +16,7 @@ use outrigger_access::{Access, Grant};
 use outrigger_identity::token::{Token, bearer};
 use outrigger_proto::v1::RequestHead;
 use outrigger_runtime::{Attribution, Caller, Lifecycle, Metrics};
+use outrigger_telemetry::{Step, parent_in, step};
 use outrigger_tunnel::{
     Broken,
     headers::{self, header},
@@ -65,7 +66,13 @@ impl Gateway {
 
     pub async fn handle(self: Arc<Self>, caller: Caller, request: Request<Incoming>) -> Response<Reply> {
         let began = Instant::now();
-        let response = self.forward(caller, request).await.unwrap_or_else(Refusal::into_response);
+        let parent = parent_in(request.headers());
+        let step = step!(parent, "gateway", otel.kind = "server", http.request.method = request.method().as_str());
+        let response = step.over(self.forward(caller, request, &step)).await.unwrap_or_else(Refusal::into_response);
+        step.set("http.response.status_code", || i64::from(response.status().as_u16()));
+        if response.status().is_server_error() {
+            step.fail(response.status());
+        }
         self.requests[usize::from(response.status().as_u16() / 100).min(5) - 1].inc();
         self.durations.observe(began.elapsed().as_secs_f64());
         response
@@ -123,7 +130,12 @@ impl Gateway {
         }
     }
 
-    async fn forward(&self, caller: Caller, request: Request<Incoming>) -> Result<Response<Reply>, Refusal> {
+    async fn forward(
+        &self,
+        caller: Caller,
+        request: Request<Incoming>,
+        step: &Step,
+    ) -> Result<Response<Reply>, Refusal> {
         let unavailable = |why: String| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, why);
         let permit = self.lifecycle.admission.admit().map_err(|lack| unavailable(lack.message))?;
         let (mut parts, body) = request.into_parts();
@@ -143,6 +155,8 @@ impl Gateway {
         let bad_gateway =
             |broken: Broken| Refusal::new(StatusCode::BAD_GATEWAY, format!("provider {}: {broken}", route.provider));
         let (mut sender, mut receiver) = node.link.open().map_err(|broken| unavailable(broken.to_string()))?;
+        step.set("outrigger.provider", || route.provider.to_owned());
+        step.pass_on(&mut parts.headers);
         let has_body = !body.is_end_stream();
         sender.request(request_head(&route, parts, caller, !has_body)).await.map_err(bad_gateway)?;
         // It goes on beside the reply, and ends with it.

@@ -1,0 +1,164 @@
+//! `backup` and `restore`.
+
+mod archive;
+mod restore;
+
+use std::{
+    fs,
+    io::{self, BufWriter, IsTerminal},
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use age::secrecy::SecretString;
+use anyhow::{Context, bail, ensure};
+use clap::Args;
+use outrigger_db::Target;
+use outrigger_identity::{PeerRole, files};
+pub use restore::Restore;
+
+use self::archive::Files;
+use crate::{Usage, commands::migrate, output::print};
+
+const PASSPHRASE_VARIABLE: &str = "OUTRIGGER_BACKUP_PASSPHRASE";
+const SHORTEST_PASSPHRASE: usize = 8;
+/// Without these, the tokens, machines and secrets in the database are of no use.
+const KEYS: [&str; 5] = [
+    "control/api.pepper",
+    "control/secret.key",
+    "control/signing.key",
+    "control/machines-ca.key",
+    "worker-ingress/worker.pepper",
+];
+/// What is kept beside the services' folders, if it is there.
+const OTHERS: [&str; 8] = [
+    "ca.pem",
+    "ca.key",
+    "owner.token",
+    "cli.toml",
+    "migrate.toml",
+    "database-owner.url",
+    "database-superuser.url",
+    "router.conf",
+];
+
+#[derive(Args)]
+struct Passphrase {
+    /// A file that holds the passphrase [default: OUTRIGGER_BACKUP_PASSPHRASE, else it is asked for]
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
+}
+
+impl Passphrase {
+    fn read(&self, is_new: bool) -> anyhow::Result<SecretString> {
+        let text = match (&self.passphrase_file, std::env::var(PASSPHRASE_VARIABLE)) {
+            (Some(file), _) => files::read(file)?,
+            (None, Ok(text)) => text,
+            (None, Err(_)) if io::stdin().is_terminal() => {
+                let text = rpassword::prompt_password("Passphrase: ")?;
+                ensure!(!is_new || text == rpassword::prompt_password("Again: ")?, "the two passphrases differ");
+                text
+            }
+            (None, Err(_)) => {
+                bail!(Usage(format!("give the passphrase as {PASSPHRASE_VARIABLE}, or with --passphrase-file")))
+            }
+        };
+        let text = text.trim_start_matches('\u{feff}').trim();
+        ensure!(
+            !is_new || text.chars().count() >= SHORTEST_PASSPHRASE,
+            "a passphrase has {SHORTEST_PASSPHRASE} characters at least"
+        );
+        Ok(text.into())
+    }
+}
+
+/// `pg_dump` or `pg_restore`, connected to the database.
+fn client_program(name: &str, database: &Target) -> Command {
+    let mut command = Command::new(name);
+    database.point(command.args(["--no-password", "--no-owner", "--no-privileges"]));
+    command
+}
+
+fn spawn(command: &mut Command) -> anyhow::Result<Child> {
+    let name = command.get_program().display().to_string();
+    command
+        .spawn()
+        .with_context(|| format!("cannot run {name}; install PostgreSQL's client programs, of the server's version"))
+}
+
+/// Writes the database and the deployment's keys to one encrypted file, while the system runs.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger backup outrigger.backup --dir deployment --passphrase-file ~/passphrase")]
+pub struct Backup {
+    /// Where to write. A file that is there is replaced only by a whole backup.
+    file: PathBuf,
+    /// The deployment, as `init` wrote it [default: deployment, else the directory of the CLI's config]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    #[command(flatten)]
+    passphrase: Passphrase,
+}
+
+fn collect(dir: &Path) -> anyhow::Result<Files> {
+    let mut paths: Vec<_> = OTHERS.iter().map(PathBuf::from).collect();
+    for service in PeerRole::SERVICES.map(PeerRole::as_str).into_iter().filter(|service| dir.join(service).exists()) {
+        for entry in fs::read_dir(dir.join(service)).map_err(files::naming(&dir.join(service)))? {
+            paths.push(Path::new(service).join(entry?.file_name()));
+        }
+    }
+    let is_setting = |path: &PathBuf| {
+        dir.join(path).metadata().is_ok_and(|file| file.is_file() && file.len() <= archive::MAX_FILE_BYTES)
+    };
+    paths.retain(is_setting);
+    if let Some(key) = KEYS.iter().find(|key| !paths.iter().any(|path| path == Path::new(key))) {
+        bail!("{} is missing; give --dir the directory that `init` wrote", dir.join(key).display());
+    }
+    let read = |path: PathBuf| Ok((path.clone(), fs::read(dir.join(&path)).map_err(files::naming(&dir.join(path)))?));
+    paths.into_iter().map(read).collect()
+}
+
+impl Backup {
+    fn dir(&self) -> PathBuf {
+        let beside_config = outrigger_client::Config::find().and_then(|file| Some(file.parent()?.to_owned()));
+        let usual = PathBuf::from("deployment");
+        let found =
+            [Some(usual.clone()), beside_config].into_iter().flatten().find(|dir| dir.join("migrate.toml").exists());
+        self.dir.clone().or(found).unwrap_or(usual)
+    }
+
+    pub fn execute(self) -> anyhow::Result<()> {
+        let dir = self.dir();
+        let kept = collect(&dir)?;
+        let database = migrate::Config::load(Some(&dir.join("migrate.toml")))?.owner()?;
+        let passphrase = self.passphrase.read(true)?;
+        let parent = std::path::absolute(&self.file)?.parent().context("FILE must name a file")?.to_owned();
+        let file = tempfile::NamedTempFile::new_in(&parent)
+            .with_context(|| format!("cannot write in {}", parent.display()))?;
+
+        let mut command = client_program("pg_dump", &database);
+        // A restore starts the feed anew.
+        command.args([
+            "--format=custom",
+            "--schema=outrigger",
+            "--strict-names",
+            "--exclude-table-data=outrigger.feed",
+        ]);
+        let mut dump = spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()))?;
+        let output = dump.stdout.take().context("pg_dump has no output")?;
+        let written = archive::write(BufWriter::new(file.as_file()), passphrase, &kept, output);
+        let status = dump.wait()?;
+        written.with_context(|| format!("cannot write {}", self.file.display()))?;
+        ensure!(status.success(), "pg_dump failed, and no backup was written");
+        let same_keys = |now: Files| KEYS.iter().all(|key| now.get(Path::new(key)) == kept.get(Path::new(key)));
+        ensure!(same_keys(collect(&dir)?), "a key was rotated during the backup, and none was written; run it again");
+
+        file.as_file().sync_all()?;
+        let bytes = file
+            .persist(&self.file)
+            .with_context(|| format!("cannot write {}", self.file.display()))?
+            .metadata()?
+            .len();
+        fs::File::open(parent)?.sync_all()?;
+        Ok(print(format!("Wrote {} from {} ({} KiB).\n", self.file.display(), dir.display(), bytes.div_ceil(1024)))?)
+    }
+}

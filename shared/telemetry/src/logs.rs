@@ -1,0 +1,75 @@
+//! Logs, on stderr.
+
+use std::{
+    fmt,
+    io::{IsTerminal, stderr},
+};
+
+use anyhow::Context as _;
+use opentelemetry::{Context, trace::TraceContextExt};
+use serde::Deserialize;
+use tracing::{Event, Subscriber};
+use tracing_subscriber::{
+    Layer,
+    filter::{FilterExt, Targets, filter_fn},
+    fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
+    registry::LookupSpan,
+};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Log {
+    /// A level, or several as in `info,outrigger_db=debug`.
+    pub level: String,
+    pub format: LogFormat,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { level: "info".into(), format: LogFormat::Text }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Log {
+    pub(crate) fn layer<S>(&self) -> anyhow::Result<Box<dyn Layer<S> + Send + Sync>>
+    where
+        S: Subscriber + for<'a> LookupSpan<'a>,
+    {
+        let levels: Targets = self.level.parse().context("the log's level")?;
+        // Spans are for the collector. In a line of the log their fields would only be noise.
+        let filter = levels.and(filter_fn(|metadata| metadata.is_event()));
+        let layer = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
+        Ok(match self.format {
+            LogFormat::Text => layer.with_ansi(stderr().is_terminal()).with_filter(filter).boxed(),
+            LogFormat::Json => layer.json().flatten_event(true).map_event_format(WithTrace).with_filter(filter).boxed(),
+        })
+    }
+}
+
+/// Adds `trace_id` and `span_id` to a line of JSON.
+struct WithTrace<F>(F);
+
+impl<S, N, F> FormatEvent<S, N> for WithTrace<F>
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+    F: FormatEvent<S, N>,
+{
+    fn format_event(&self, context: &FmtContext<'_, S, N>, mut out: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        let span = Context::map_current(|current| current.span().span_context().clone());
+        if !span.is_valid() {
+            return self.0.format_event(context, out, event);
+        }
+        let mut line = String::new();
+        self.0.format_event(context, Writer::new(&mut line), event)?;
+        let fields = line.trim_end().strip_suffix('}').ok_or(fmt::Error)?;
+        writeln!(out, r#"{fields},"trace_id":"{}","span_id":"{}"}}"#, span.trace_id(), span.span_id())
+    }
+}
