@@ -21,3 +21,54 @@ need() {
 need_postgres() {
   compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || need initdb postgresql
 }
+
+# Programs that are unpacked for this checkout alone are linked into $tools/bin.
+tools=$(realpath -m "${CARGO_TARGET_DIR:-target}/tools")
+PATH=$tools/bin:$PATH
+
+# need_tool SOURCE PACKAGE[,PACKAGE] PROGRAM...
+# SOURCE is conda, or debian with one package. If one program is missing all are unpacked, so that their versions match.
+need_tool() {
+  local source=$1 package=$2 program missing=
+  shift 2
+  for program; do
+    command -v "$program" >/dev/null || missing=$program
+  done
+  [[ $missing ]] || return 0
+
+  local dir=$tools/$1
+  echo "Unpacking $package into $dir." >&2
+  rm -rf "$dir"
+  mkdir -p "$tools/bin"
+  "unpack_$source" "$package" "$dir" "$missing" >&2
+  for program; do
+    if [[ ! -x $dir/bin/$program ]]; then
+      echo "error: $package has no $program; please install it, and run this again" >&2
+      exit 1
+    fi
+    ln -sfn "../$1/bin/$program" "$tools/bin/$program"
+  done
+  hash -r
+}
+
+unpack_conda() {
+  if ! command -v micromamba >/dev/null; then
+    echo "error: $3 is missing; please install it, or micromamba to get it from conda-forge, and run this again"
+    exit 1
+  fi
+  micromamba create --quiet --yes --prefix "$2" --override-channels --channel conda-forge ${1//,/ }
+}
+
+# Installing a server's package would start the server. Later releases of Debian give some programs a package of their own.
+unpack_debian() {
+  if ! command -v apt-get >/dev/null; then
+    echo "error: please install $3, and run this again"
+    exit 1
+  fi
+  local package=$1 sudo=
+  [[ $EUID == 0 ]] || sudo=sudo
+  $sudo apt-get update -qq
+  [[ -z $(apt-cache madison "$3") ]] || package=$3
+  mkdir -p "$2"
+  (cd "$2" && apt-get download -qq "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb && ln -s usr/bin bin)
+}
