@@ -1,0 +1,1 @@
+- {op: replace, path: /spec/template/spec/containers/0/imagePullPolicy, value: IfNotPresent}
