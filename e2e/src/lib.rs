@@ -1,5 +1,6 @@
 //! What the black-box tests and the benchmarks share: real processes, started as a user starts them.
 
+mod kube;
 mod origin;
 mod peers;
 mod process;
@@ -7,6 +8,7 @@ mod stack;
 
 use std::time::{Duration, Instant};
 
+pub use kube::KubeApiServer;
 pub use origin::{Origin, Reply, pattern, send, sha256_hex};
 pub use peers::{Impostor, call};
 pub use process::{Finished, Process, is_alive, outrigger, processes_with, signal};
