@@ -8,6 +8,7 @@ mod boundaries;
 mod deploy;
 mod dev;
 mod gateway;
+mod kubernetes;
 mod lifecycle;
 mod machines;
 mod resources;
