@@ -1,6 +1,7 @@
 -- Runs: their history, the queue, the leases and the logs.
 --
--- A run that has not ended has exactly one row in `queue` or in `leases`.
+-- A run that has not ended is in exactly one place: in `queue`, in `leases`, in `rollouts`, or held in `children` or
+-- `scheduled_runs`. A lease can outlive a run that was cancelled while its machine was away.
 --
 -- The functions here never join a batch to a table. They look rows up one by one (LATERAL ... OFFSET 0) and write
 -- them by `= ANY(ids)`. These tables swing between empty and full, and a join planned while one was empty scans it.
@@ -9,7 +10,8 @@ CREATE TABLE runs (
     id            bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     uid           uuid NOT NULL,
     -- Runs of one lane have the same project, priority and needs, so any worker that fits one fits all.
-    lane          uuid NOT NULL,
+    -- A rollout's parent has none.
+    lane          uuid,
     revision      bigint NOT NULL,
     created_at    timestamptz NOT NULL,
     due           timestamptz NOT NULL,
@@ -21,6 +23,13 @@ CREATE TABLE runs (
     scope         text NOT NULL,
     -- The call that made it, if that was in a trace.
     traceparent   text,
+    parent        bigint,
+    scheduled_at  timestamptz,
+    -- Its first attempt may not start after this.
+    deadline      timestamptz,
+    late          boolean NOT NULL DEFAULT false,
+    -- A parent's counts, as JSON.
+    progress      text,
     phase         text NOT NULL DEFAULT 'Queued',
     reason        text,
     exit_code     integer,
@@ -38,6 +47,7 @@ CREATE TABLE runs (
 ) WITH (fillfactor = 70);
 -- The expression keeps the planner from using this index for any query but a list, and scanning a whole project.
 CREATE INDEX runs_by_age ON runs ((project || ''), id);
+CREATE INDEX runs_by_parent ON runs (parent, id) WHERE parent IS NOT NULL;
 CALL compress_cheaply('runs', 'spec');
 
 CREATE TABLE queue (
@@ -60,22 +70,29 @@ CREATE TABLE leases (
     project       text NOT NULL,
     machine_name  text NOT NULL,
     cluster       text NOT NULL,
-    -- Why the worker is to stop it.
+    log_bytes     bigint NOT NULL,
+    -- The concurrency key that it holds.
+    key           text,
+    -- Why the worker is to stop it, and since when.
     stop          text,
+    stop_at       timestamptz,
     -- How it ended. Control decides what follows from that.
     outcome       text,
     exit_code     integer,
     reason        text
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
 CREATE INDEX leases_by_machine ON leases (machine);
+CREATE INDEX leases_by_key ON leases (project, key) WHERE key IS NOT NULL;
 
+-- A chunk is keyed by the offset of its end. Output that is sent again may then be cut up in any other way: a chunk that
+-- meets a stored one adds nothing, and in this order no chunk begins after the end of the one before it.
 CREATE TABLE logs (
-    run      bigint NOT NULL,
-    attempt  integer NOT NULL,
-    "offset" bigint NOT NULL,
-    stream   integer NOT NULL,
-    data     bytea NOT NULL,
-    PRIMARY KEY (run, attempt, "offset")
+    run     bigint NOT NULL,
+    attempt integer NOT NULL,
+    through bigint NOT NULL,
+    stream  integer NOT NULL,
+    data    bytea NOT NULL,
+    PRIMARY KEY (run, attempt, through)
 );
 CALL compress_cheaply('logs', 'data');
 
@@ -90,7 +107,8 @@ CREATE FUNCTION resource_of(r runs) RETURNS resource LANGUAGE sql STABLE
     RETURN ROW('Run', '', '', r.name, r.uid, r.labels, 1, r.revision, r.created_at, r.spec,
         concat('{"phase":"', r.phase, '"', ',"reason":' || to_json(r.reason), ',"exitCode":' || r.exit_code,
                ',"machine":"' || r.machine || '"', ',"finishedAt":"' || rfc3339(r.finished_at) || '"',
-               ',"attempts":[', concat_ws(',', r.earlier, attempt_json(r)), ']}'),
+               ',"scheduledAt":"' || rfc3339(r.scheduled_at) || '"', CASE WHEN r.late THEN ',"late":true' END,
+               ',"rollout":' || r.progress, ',"attempts":[', concat_ws(',', r.earlier, attempt_json(r)), ']}'),
         coalesce(r.cluster, ''), r.scope)::resource;
 
 -- The lanes that have a run due, each with its first. `spec` is left out for the lanes that the caller knows.
@@ -122,9 +140,10 @@ $$;
 
 -- Records what workers of one project report. Each part is fenced, and can be repeated.
 -- A verdict is null if the attempt does not hold the lease, empty if it is accepted, and else the reason to stop.
+-- `awaited` says whether some other run may be waiting for one that has ended.
 CREATE FUNCTION record_reports(
     p_project text, p_starts fence[], p_renewals fence[], p_output output[], p_ends ending[],
-    OUT starts text[], OUT renewals text[], OUT ends text[]
+    OUT starts text[], OUT renewals text[], OUT ends text[], OUT awaited boolean
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path = outrigger, pg_temp SET enable_seqscan = off
   SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -173,8 +192,10 @@ BEGIN
 
     IF cardinality(p_output) > 0 THEN
         INSERT INTO logs
-        SELECT l.run, l.attempt, o."offset", o.stream, o.data
-        FROM unnest(p_output) o, LATERAL lease_of(p_project, o.fence) l WHERE l.started
+        SELECT l.run, l.attempt, o."offset" + octet_length(o.data), o.stream, o.data
+        FROM unnest(p_output) o, LATERAL lease_of(p_project, o.fence) l
+        -- The worker cuts its output. This leaves room for its mark and a result, and bounds one that does not.
+        WHERE l.started AND o."offset" BETWEEN 0 AND l.log_bytes + 2097152
         ON CONFLICT DO NOTHING;
     END IF;
 
@@ -184,17 +205,19 @@ BEGIN
                    SELECT FROM runs r WHERE r.id = ((e).fence).run AND r.token = ((e).fence).token AND r.phase = (e).outcome OFFSET 0
                ) THEN '' END ORDER BY i),
                array_agg(l.run) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
-               array_agg(e) FILTER (WHERE l.started AND (e).outcome IN ('Failed', 'Cancelled', 'TimedOut', 'Lost'))
-        INTO ends, v_runs, v_others
+               array_agg(e) FILTER (WHERE l.started AND (e).outcome IN ('Failed', 'Cancelled', 'TimedOut', 'Lost')),
+               bool_or(l.key IS NOT NULL)
+        INTO ends, v_runs, v_others, awaited
         FROM (SELECT unnest(p_ends) e, generate_subscripts(p_ends, 1) i) s LEFT JOIN LATERAL lease_of(p_project, (e).fence) l ON true;
 
         -- Success needs no decision, so it is final here.
         DELETE FROM leases WHERE run = ANY(v_runs);
         WITH done AS (
             UPDATE runs r SET phase = 'Succeeded', exit_code = 0, finished_at = clock_timestamp(), revision = v_revision
-            WHERE id = ANY(v_runs) RETURNING ROW('MODIFIED', resource_of(r), NULL, NULL)::change AS change
+            WHERE id = ANY(v_runs) AND phase = 'Running'
+            RETURNING ROW('MODIFIED', resource_of(r), NULL, NULL)::change AS change, parent IS NOT NULL OR labels ? 'outrigger.dev/job' AS led
         )
-        SELECT v_changes || ARRAY(SELECT change FROM done) INTO v_changes;
+        SELECT v_changes || ARRAY(SELECT change FROM done), awaited OR EXISTS (SELECT FROM done WHERE led) INTO v_changes, awaited;
 
         FOREACH v_end IN ARRAY coalesce(v_others, '{}') LOOP
             UPDATE leases SET outcome = v_end.outcome, exit_code = v_end.exit_code, reason = nullif(left(v_end.reason, 1024), '')
@@ -237,7 +260,8 @@ BEGIN
 
         UPDATE runs SET phase = s.phase, exit_code = s.exit_code, reason = s.reason, finished_at = clock_timestamp(),
             revision = v_revision
-        WHERE id = s.run RETURNING * INTO r;
+        WHERE id = s.run AND phase IN ('Queued', 'Running') RETURNING * INTO r;
+        CONTINUE WHEN NOT FOUND;
         v_cluster := r.cluster;
         IF s.retry_after_ms IS NOT NULL THEN
             UPDATE runs u SET earlier = concat_ws(',', earlier, attempt_json(u)), phase = 'Queued', reason = s.retry_reason,
@@ -250,29 +274,4 @@ BEGIN
     END LOOP;
     PERFORM append_feed(p_project, v_changes);
     RETURN v_settled;
-END $$;
-
--- Ends a run that has not started. For one that has, gives the session that must be told to stop it.
-CREATE FUNCTION cancel_run(p_project text, p_run bigint, p_actor text) RETURNS bigint
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
-DECLARE
-    v_revision bigint := next_revision(p_project);
-    v_session bigint;
-    r runs;
-BEGIN
-    SELECT * INTO r FROM runs WHERE id = p_run;
-    IF r.phase = 'Running' THEN
-        UPDATE leases SET stop = 'cancelled on request' WHERE run = p_run RETURNING session INTO v_session;
-    ELSIF r.phase = 'Queued' THEN
-        -- Placement does not take the counter. The first statement waits for it, so the second sees its lease.
-        DELETE FROM queue WHERE (lane, due, run) = (r.lane, r.due, r.id);
-        DELETE FROM leases WHERE run = p_run;
-        UPDATE runs SET phase = 'Cancelled', reason = 'cancelled on request', finished_at = now(), revision = v_revision
-        WHERE id = p_run RETURNING * INTO r;
-        PERFORM append_feed(p_project, ARRAY[ROW('MODIFIED', resource_of(r), NULL, NULL)::change]);
-    ELSE
-        RETURN NULL;
-    END IF;
-    INSERT INTO audit (project, actor, action, targets) VALUES (p_project, p_actor, 'cancel', ARRAY['run/' || r.name]);
-    RETURN v_session;
 END $$;

@@ -19,9 +19,9 @@ impl Db {
         let sql = "
             SELECT q.*, (SELECT count(*) FROM leases), m.*
             FROM (SELECT count(*), coalesce(greatest(extract(epoch FROM now() - min(due)), 0), 0)::bigint FROM queue) q,
-                 (SELECT count(*) FILTER (WHERE online), count(*) FILTER (WHERE NOT online), coalesce(sum(slots), 0)
-                  FROM (SELECT worker_replica IS NOT NULL OR node_replica IS NOT NULL, (worker ->> 'slots')::integer
-                        FROM machines WHERE revoked_at IS NULL) live (online, slots)) m";
+                 (SELECT count(*) FILTER (WHERE online), count(*) FILTER (WHERE NOT online), coalesce(sum(slots) FILTER (WHERE works), 0)
+                  FROM (SELECT worker_replica IS NOT NULL OR node_replica IS NOT NULL, (worker ->> 'slots')::integer, session IS NOT NULL
+                        FROM machines WHERE revoked_at IS NULL) live (online, slots, works)) m";
         let row = self.query_one(sql, &[]).await?;
         let [queued, oldest_seconds, leased, online, offline, slots] = std::array::from_fn(|column| row.get(column));
         Ok(Census { queued, oldest_seconds, leased, online, offline, slots })

@@ -130,13 +130,15 @@ impl Db {
         Ok(Read::Changes { changes, through, more: through.revision < last.get(3), lag })
     }
 
-    /// Deletes some of the rows that are older than `keep`, but never the newest. Says whether it deleted any.
+    /// Deletes some of the rows that are older than `keep`, but never the newest, or one that alerts have yet to read.
+    /// Says whether it deleted any.
     pub async fn prune_feed(&self, project: &str, keep: Duration) -> Result<bool> {
         // Only ever a prefix goes, whatever the clock did between two rows.
         let sql = "
             DELETE FROM feed WHERE project = $1 AND revision < (
                 SELECT coalesce(min(revision) FILTER (WHERE at >= now() - $2 * interval '1 second'), max(revision))
                 FROM (SELECT revision, at FROM feed WHERE project = $1 ORDER BY revision LIMIT 1000) oldest)
+            AND revision < ALL (SELECT c.revision FROM alert_cursors c WHERE c.project = $1)
             RETURNING 1";
         Ok(!self.query(sql, &[&project, &keep.as_secs_f64()]).await?.is_empty())
     }

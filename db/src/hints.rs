@@ -32,6 +32,14 @@ pub enum Hint<'a> {
     Queue,
     /// Some leases have ended, and wait for control's decision.
     Leases,
+    /// Some run has ended or begun that a rollout or a schedule may be waiting for.
+    Turns,
+    /// Some runs were told to stop.
+    Cancelled,
+    /// Some Job has changed.
+    Jobs,
+    /// Alerts wait to be sent.
+    Outbox,
     /// A run has new output or a new phase.
     Run(i64),
     /// One of a worker session's attempts is to stop.
@@ -91,8 +99,12 @@ impl Hints {
     /// Tells of changes to these kinds.
     pub(crate) fn changed(&self, project: &str, kinds: impl IntoIterator<Item = Kind>) {
         self.send(kinds.into_iter().flat_map(|kind| {
-            let fleet = matches!(kind, Kind::Machine | Kind::Provider | Kind::Project).then_some(Hint::Fleet);
-            [Some(Hint::Feed(project, kind)), fleet].into_iter().flatten()
+            let wider = match kind {
+                Kind::Machine | Kind::Provider | Kind::Project => Some(Hint::Fleet),
+                Kind::Job => Some(Hint::Jobs),
+                _ => None,
+            };
+            [Some(Hint::Feed(project, kind)), wider].into_iter().flatten()
         }));
     }
 

@@ -1,7 +1,9 @@
 //! Outrigger's PostgreSQL: the schema, the roles and their grants, the pool, and every query. This crate is not public.
 
 pub mod access;
+pub mod alerts;
 pub mod audit;
+pub mod cancellation;
 pub mod census;
 pub mod feed;
 pub mod logs;
@@ -10,6 +12,9 @@ pub mod queue;
 pub mod reports;
 pub mod resources;
 pub mod restore;
+pub mod retention;
+pub mod rollouts;
+pub mod schedules;
 pub mod secrets;
 pub mod sessions;
 pub mod writes;
@@ -29,6 +34,7 @@ pub use connect::{Config, Target};
 pub use error::{Error, Result};
 pub use grants::Role;
 pub use hints::{Hint, Hints, Subscription};
-pub use migrate::{SCHEMA_VERSION, migrate, prepare};
+pub use migrate::{SCHEMA_VERSION, check_free, migrate, prepare};
 pub use pool::Db;
+pub use postgres_types::Json;
 pub use readiness::Gate;

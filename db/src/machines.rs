@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use outrigger_model::{
     Kind, Labels,
-    kinds::{Site, WorkerStatus},
+    kinds::{MachineSpec, Site, WorkerStatus},
 };
 use postgres_types::{Json, ToSql};
 use uuid::Uuid;
@@ -57,6 +57,11 @@ pub struct NodeState {
     pub online: bool,
     pub providers: Vec<String>,
     pub reason: String,
+}
+
+/// By a Machine's spec.
+pub(crate) fn is_drained(spec: &str) -> bool {
+    serde_json::from_str::<MachineSpec>(spec).is_ok_and(|spec| spec.drained)
 }
 
 impl Db {
@@ -114,6 +119,7 @@ impl Db {
                     name: row.get("name"),
                     cluster: row.get("cluster"),
                     labels: row.get::<_, Json<_>>("labels").0,
+                    drained: is_drained(row.get("spec")),
                 },
                 status: row.try_get::<_, Json<_>>("worker").map(|status| status.0).unwrap_or_default(),
                 sealing_key: row.get("sealing_key"),

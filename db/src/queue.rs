@@ -1,6 +1,9 @@
-//! Control's side of runs: placing them, cancelling them, and settling the leases that have ended.
+//! Control's side of runs: placing them, and settling the leases that have ended.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
 
 use outrigger_model::{Kind, kinds::Phase};
 use outrigger_proto::{time::millis, v1::Fence};
@@ -23,6 +26,10 @@ pub struct LaneHead {
 pub struct Claim {
     pub lane: Uuid,
     pub sessions: Vec<i64>,
+    pub project: String,
+    /// The lane's concurrency key, and how many may hold that.
+    pub key: Option<String>,
+    pub key_limit: i64,
 }
 
 pub struct Offer {
@@ -103,12 +110,18 @@ impl Db {
     }
 
     /// `chosen` has each session of the claims, with the revision of its Machine that it was chosen by.
-    pub async fn place(&self, claims: &[Claim], chosen: &[(i64, i64)], offer_lasts: Duration) -> Result<Placed> {
+    pub async fn place(
+        &self,
+        claims: &[Claim],
+        chosen: &[(i64, i64)],
+        offer_lasts: Duration,
+        log_bytes: u64,
+    ) -> Result<Placed> {
         let (sessions, revisions): (Vec<i64>, Vec<i64>) = chosen.iter().copied().unzip();
         let rows = self
             .query(
-                "SELECT * FROM place_runs($1, $2, $3, $4)",
-                &[&claims, &sessions, &revisions, &(millis(offer_lasts) as i64)],
+                "SELECT * FROM place_runs($1, $2, $3, $4, $5)",
+                &[&claims, &sessions, &revisions, &(millis(offer_lasts) as i64), &(log_bytes as i64)],
             )
             .await?;
         if rows.first().is_some_and(|row| row.get::<_, Option<i64>>(3).is_none()) {
@@ -132,6 +145,14 @@ impl Db {
         self.execute(sql, &[&fence.run, &fence.token, &reason]).await?;
         self.hints().send([Hint::Leases]);
         Ok(())
+    }
+
+    /// For those of these machines that hold any runs, how many.
+    pub async fn runs_on(&self, machines: &[Uuid]) -> Result<HashMap<Uuid, i64>> {
+        let rows = self
+            .query("SELECT machine, count(*) FROM leases WHERE machine = ANY($1) GROUP BY machine", &[&machines])
+            .await?;
+        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
     /// How many runs are queued, and how many are on a machine.
@@ -186,8 +207,7 @@ impl Db {
         });
         let settled: i32 =
             self.query_one("SELECT settle_leases($1, $2)", &[&project, &settlements.collect::<Vec<_>>()]).await?.get(0);
-        let queued = decisions.iter().any(|(_, next)| !matches!(next, Next::Finish { .. })).then_some(Hint::Queue);
-        self.hints().send(decisions.iter().map(|(lease, _)| Hint::Run(lease.run)).chain(queued));
+        self.hints().send(decisions.iter().map(|(lease, _)| Hint::Run(lease.run)).chain([Hint::Queue, Hint::Turns]));
         self.hints().changed(project, [Kind::Run]);
         Ok(settled as usize)
     }
@@ -200,11 +220,9 @@ impl Db {
         Ok(row.map(|row| (row.get(0), row.get(1))))
     }
 
-    pub async fn cancel(&self, project: &str, run: i64, actor: &str) -> Result<()> {
-        let session: Option<i64> =
-            self.query_one("SELECT cancel_run($1, $2, $3)", &[&project, &run, &actor]).await?.get(0);
-        self.hints().send([Hint::Run(run)].into_iter().chain(session.map(Hint::Stop)));
+    /// Tells all concerned that control has made, released or ended these runs, or others.
+    pub(crate) fn runs_moved(&self, project: &str, runs: impl IntoIterator<Item = i64>) {
+        self.hints().send(runs.into_iter().map(Hint::Run).chain([Hint::Queue, Hint::Turns, Hint::Cancelled]));
         self.hints().changed(project, [Kind::Run]);
-        Ok(())
     }
 }

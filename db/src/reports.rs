@@ -111,7 +111,8 @@ impl Batch for Reports {
             .chain(ends.iter().map(|end| &end.fence))
             .map(|fence| Hint::Run(fence.run));
         let undecided = ends.iter().any(|end| end.outcome != Phase::Succeeded.as_str()).then_some(Hint::Leases);
-        db.hints().send(runs.chain(undecided));
+        let awaited = (row.get::<_, Option<bool>>("awaited") == Some(true)).then_some([Hint::Queue, Hint::Turns]);
+        db.hints().send(runs.chain(undecided).chain(awaited.into_iter().flatten()));
         if !starts.is_empty() || !ends.is_empty() {
             db.hints().changed(project, [Kind::Run]);
         }

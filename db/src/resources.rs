@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 use uuid::Uuid;
 
-use crate::{Db, Result, feed::Cursor};
+use crate::{Db, Result, feed::Cursor, machines::is_drained};
 
 /// A page ends before it passes this, to stay within a client's default limit of 4 MiB for a message.
 pub const PAGE_BYTES: usize = 3 * 1024 * 1024;
@@ -44,7 +44,7 @@ impl Stored {
     /// What placement asks about a Machine, and its status.
     pub fn into_machine(self) -> (Site, MachineStatus) {
         (
-            Site { name: self.name, cluster: self.location, labels: self.labels.0 },
+            Site { name: self.name, cluster: self.location, labels: self.labels.0, drained: is_drained(&self.spec) },
             serde_json::from_str(&self.status).unwrap_or_default(),
         )
     }
@@ -147,6 +147,12 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
     let (mut query, kind) = (Query::default(), filter.kind.as_str());
     let (table, keys, order, location) = if filter.kind == Kind::Run {
         query.require("project || '' = ?", &filter.project);
+        // Of all labels, only a rollout's has an index.
+        let requirements = filter.selector.requirements();
+        let of_parent = requirements.iter().find(|it| it.key == names::PARENT_LABEL && !it.negated);
+        if let Some([parent]) = of_parent.and_then(|it| it.values.as_deref()) {
+            query.require("parent = (SELECT id FROM runs WHERE (name, project) = (?, $1))", parent);
+        }
         if let Some(run) = &after.run {
             query.require("id < ?", run);
         }

@@ -30,6 +30,14 @@ pub async fn begin(owner: &Target) -> anyhow::Result<()> {
     Ok(client.batch_execute(sql).await.map_err(Error::from)?)
 }
 
+/// Otherwise `migrate` would make an empty system where the user expects their own.
+pub(crate) async fn check_whole(transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    let sql = format!("SELECT to_regnamespace('outrigger') IS NULL AND ({MARKED})");
+    let unfinished: bool = transaction.query_one(&sql, &[]).await.map_err(Error::from)?.get(0);
+    ensure!(!unfinished, "a restore into this database did not finish; run `outrigger restore` again");
+    Ok(())
+}
+
 pub(crate) async fn finish(transaction: &Transaction<'_>) -> Result<()> {
     if transaction.query_one(MARKED, &[]).await?.get(0) {
         transaction.batch_execute(include_str!("restore.sql")).await?;

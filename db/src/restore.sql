@@ -1,18 +1,21 @@
 -- Sets a restored database right: the world went on after the dump was made.
 
 -- A queued run may have started since, and a running one ended, so neither is safe to make again.
-TRUNCATE queue, leases, replicas, feed;
+TRUNCATE queue, leases, rollouts, children, scheduled_runs, replicas, feed;
+-- The same goes for the times that have come due since.
+UPDATE schedules SET after = now(), due = now();
 UPDATE runs r SET phase = 'Lost', reason = 'Restored', finished_at = now(),
     revision = (SELECT revision + 1 FROM projects p WHERE p.name = r.project)
 WHERE phase IN ('Queued', 'Running');
 
 UPDATE machines SET session = NULL, worker_replica = NULL, node_replica = NULL,
-    worker = offline('the database was restored'), node = offline('the database was restored')
+    worker = worker || offline('the database was restored'), node = offline('the database was restored')
 WHERE revoked_at IS NULL;
 SELECT publish_machine(p.revision + 1, m) FROM machines m JOIN projects p ON p.name = m.project WHERE m.revoked_at IS NULL;
 SELECT publish_providers(name, revision + 1) FROM projects;
 
 -- Each feed starts anew with a row whose tag no cursor has.
 SELECT write_feed(name, '{}') FROM projects;
+UPDATE alert_cursors c SET revision = p.revision, tag = p.tag FROM projects p WHERE p.name = c.project;
 INSERT INTO audit (project, actor, action) SELECT name, 'migrate', 'restore' FROM projects WHERE NOT deleted;
 DROP SCHEMA outrigger_restoring;

@@ -37,8 +37,11 @@ pub struct Item {
     pub revision: i64,
     /// The cluster that it is confined to.
     pub scope: String,
-    /// For a run: its lane, and its `lostAfter` in milliseconds.
-    pub queued: Option<(Uuid, i64)>,
+    /// For a run. A rollout's parent has no lane.
+    pub lane: Option<Uuid>,
+    pub lost_after_ms: Option<i64>,
+    /// For a job whose schedule is in force: all that its due times depend on.
+    pub timing: Option<String>,
 }
 
 impl Item {
@@ -94,6 +97,7 @@ struct Row<'a> {
     confined_to: &'a str,
     lane: Option<Uuid>,
     lost_after_ms: Option<i64>,
+    timing: Option<&'a str>,
 }
 
 impl Batch for Apply {
@@ -117,6 +121,7 @@ impl Batch for Apply {
         if kinds.contains(&Kind::Run) {
             db.hints().send_to_others(Hint::Queue);
         }
+        db.hints().send(items().any(|item| item.kind == Kind::Run && item.lane.is_none()).then_some(Hint::Turns));
         db.hints().changed(project, kinds);
         Ok(applied)
     }
@@ -141,8 +146,9 @@ async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result
         revision: item.revision,
         scope: &item.scope,
         confined_to: &call.confined_to,
-        lane: item.queued.map(|(lane, _)| lane),
-        lost_after_ms: item.queued.map(|(_, lost_after)| lost_after),
+        lane: item.lane,
+        lost_after_ms: item.lost_after_ms,
+        timing: item.timing.as_deref(),
     });
     let (rows, actors): (Vec<_>, Vec<_>) = (rows.collect(), calls.iter().map(|call| &call.actor).collect());
     let traces: Vec<_> = calls.iter().map(|call| &call.traceparent).collect();

@@ -7,7 +7,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use outrigger_client::{Client, Config, Kind, NewJoinToken, Reference, Resource};
+use outrigger_client::{Client, Config, Filter, Kind, NewJoinToken, Reference, Resource, kinds::RunStatus};
 use outrigger_db::Target;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -151,6 +151,28 @@ impl Stack {
         self.client.get(&Reference::new(kind, name)).await.unwrap_or_else(|error| panic!("{kind} {name}: {error}"))
     }
 
+    /// The runs that a selector matches, oldest first.
+    pub async fn runs(&self, selector: &str) -> Vec<(Resource, RunStatus)> {
+        let runs = self.client.list(&Filter::new(Kind::Run).selector(selector)).await.expect("a list").items;
+        runs.into_iter().rev().map(|run| (run.clone(), run.status_as().expect("a status"))).collect()
+    }
+
+    /// Starts one more replica of control, which only does its background work.
+    pub async fn second_control(&self) -> Process {
+        let mut command = self.command(&["serve", "control", "--config"]);
+        command.arg(self.path("control/config.toml")).envs(self.settings.iter().cloned());
+        command
+            .envs(["GRPC", "ADMIN", "WEB"].map(|name| (format!("OUTRIGGER_CONTROL__{name}__LISTEN"), "127.0.0.1:0")));
+        let mut control = Process::start(&mut command);
+        control.printed("admitting requests").await;
+        control
+    }
+
+    pub async fn set_secret(&self, name: &str, value: &str) {
+        let value = fs::File::open(self.write("secret", value)).expect("a file");
+        Process::start(self.command(&["secret", "set", name]).stdin(value)).finish().await.ok();
+    }
+
     /// Waits until a resource is in a phase.
     pub async fn reaches(&self, kind: Kind, name: &str, phase: &str) -> Resource {
         let found =
@@ -184,6 +206,15 @@ impl Stack {
             .method(method)
             .uri(self.fact("/gateway") + path)
             .header("authorization", format!("Bearer {}", self.fact("/gatewayToken")))
+    }
+
+    /// Gives up its PostgreSQL server to another Outrigger, and gives a superuser's URL for an empty database there.
+    pub async fn lend_postgres(&self) -> String {
+        let (sql, _connection) = self.sql("database-superuser.url").await;
+        for statement in ["CREATE DATABASE second", "ALTER DATABASE postgres OWNER TO postgres"] {
+            sql.batch_execute(statement).await.expect("a superuser");
+        }
+        self.read("database-superuser.url").trim().replace("/postgres?", "/second?")
     }
 
     /// A connection with the URL in a file of the stack, such as `control/database.url`.

@@ -1,9 +1,10 @@
 //! `backup` and `restore`.
 
-use std::fs;
+use std::{fs, os::unix::fs::symlink};
 
 use nix::sys::signal::Signal;
 use outrigger_client::Kind;
+use outrigger_db::Target;
 use outrigger_e2e::{Finished, Process, Stack, until};
 use serde_json::Value;
 
@@ -34,8 +35,7 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
         + &manifest("Run", "name: running", &again)
         + &manifest("Run", "name: queued", "command: ['true'], placement: {machine: absent}");
     stack.apply(&manifests).await.ok();
-    let value = fs::File::open(stack.write("value", "s3cret-value")).unwrap();
-    Process::start(stack.command(&["secret", "set", "word"]).stdin(value)).finish().await.ok();
+    stack.set_secret("word", "s3cret-value").await;
     let done = stack.detach(&[], "seq 20000; echo apart >&2").await;
     let finished = stack.reaches(Kind::Run, &done, "Succeeded").await;
     until("the long run has begun", async || fs::exists(&marks).unwrap()).await;
@@ -53,10 +53,26 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
     let ports = stack.read("ports.json");
     fs::remove_dir_all(stack.path("")).unwrap();
     let other = Stack::start_with(&["--no-agent"], &[]).await;
-    other.sql("database-superuser.url").await.0.batch_execute("CREATE DATABASE second").await.unwrap();
-    let url = other.read("database-superuser.url").trim().replace("/postgres?", "/second?");
-    let dir = stack.path("").display().to_string();
+    let (admin, _connection) = other.sql("database-superuser.url").await;
+    admin.batch_execute("CREATE DATABASE app").await.unwrap();
+    let (dir, app) = (
+        stack.path("").display().to_string(),
+        other.read("database-superuser.url").trim().replace("/postgres?", "/app?"),
+    );
+    let into_app = ["restore", &file, "--dir", &dir, "--database-url", &app];
+    with_passphrase(&stack, &into_app, PASSPHRASE).await.failed(1, "is another Outrigger's");
+    let (sql, _connection) = Target::parse(&app, None).unwrap().connect().await.unwrap();
+    sql.batch_execute("CREATE TABLE public.orders ()").await.unwrap();
+    with_passphrase(&stack, &into_app, PASSPHRASE).await.failed(1, "it has the table public.orders");
+    assert!(!fs::exists(&dir).unwrap());
+
+    let url = other.lend_postgres().await;
     let restore = ["restore", &file, "--dir", &dir, "--database-url", &url];
+    symlink("/bin/false", stack.scratch("pg_restore")).unwrap();
+    let mut broken = stack.command(&restore);
+    broken.env("OUTRIGGER_BACKUP_PASSPHRASE", PASSPHRASE).env("PATH", stack.scratch(""));
+    Process::start(&mut broken).finish().await.failed(1, "safe to run this again");
+    stack.cli(&["migrate"]).await.failed(1, "did not finish");
     with_passphrase(&stack, &restore, PASSPHRASE).await.ok();
     fs::write(stack.path("ports.json"), ports).unwrap();
     stack.flags.extend(["--database-url".into(), url.clone()]);

@@ -136,10 +136,13 @@ async fn the_ingress_cannot_create_place_or_recover_a_run_or_read_anything() {
         .map(|table| format!("SELECT FROM {table}"));
     let calls = [
         "SELECT apply_resources('default', '{}', '{}', '{}', false)",
-        "SELECT place_runs('{}', '{}', '{}', 1)",
+        "SELECT place_runs('{}', '{}', '{}', 1, 1)",
         "SELECT settle_leases('default', '{}')",
         "SELECT cancel_run('default', 1, '')",
         "SELECT write_feed('default', '{}')",
+        "SELECT fire_schedules('default', '{}')",
+        "SELECT step_rollout('default', 1, 0, NULL)",
+        "SELECT enqueue(1)",
         "UPDATE leases SET expires_at = now()",
     ];
     denied(&stack, "worker-ingress", writes_to_every_table(&stack).await.into_iter().chain(reads)).await;

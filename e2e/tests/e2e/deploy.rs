@@ -54,7 +54,7 @@ fn moved(host: &Stack, text: &str) -> String {
 }
 
 async fn deploy(host: Stack, flags: &[&str]) -> Deployed {
-    host.sql("database-superuser.url").await.0.batch_execute("CREATE DATABASE second").await.unwrap();
+    host.lend_postgres().await;
     let printed = finish(user(&host, &[&["init"], flags].concat())).await.ok();
     finish(user(&host, &["migrate", "--config", "deployment/migrate.toml"])).await.ok();
     let mut services = SERVICES.map(|service| {

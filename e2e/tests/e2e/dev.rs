@@ -101,8 +101,7 @@ async fn a_directory_or_a_port_in_use_says_what_to_do() {
 #[tokio::test]
 async fn another_stack_can_use_a_database_that_is_given_to_it() {
     let host = Stack::start_with(&["--no-agent"], &[]).await;
-    host.sql("database-superuser.url").await.0.batch_execute("CREATE DATABASE second").await.unwrap();
-    let url = host.read("database-superuser.url").replace("/postgres?", "/second?");
+    let url = host.lend_postgres().await;
     let stack = Stack::start_with(&["--database-url", url.trim()], &[]).await;
     assert!(stack.state()["processes"].get("postgres").is_none());
     stack.cli(&["run", "--", "true"]).await.ok();

@@ -21,7 +21,8 @@ async fn a_second_agent_joins_with_a_token_and_runs_land_on_it() {
         (["--on", "role=db"], agent.pid()),
         (["--machine", "local"], stack.pid("agent")),
     ] {
-        let run = stack.cli(&[&["run"], &flags[..], &["--", "sh", "-c", "echo $PPID"]].concat()).await;
+        let run =
+            stack.cli(&[&["run"], &flags[..], &["--", "sh", "-c", "cut -d ' ' -f 4 /proc/$PPID/stat"]].concat()).await;
         assert_eq!(run.ok(), format!("{parent}\n"));
     }
 

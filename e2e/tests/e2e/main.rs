@@ -2,18 +2,25 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod alerts;
 mod authorisation;
 mod backup;
 mod boundaries;
+mod crontabs;
 mod deploy;
 mod dev;
 mod gateway;
 mod kubernetes;
 mod lifecycle;
 mod machines;
+mod placement;
+mod recovery;
 mod resources;
+mod rollouts;
 mod rotation;
+mod run_states;
 mod runs;
+mod schedules;
 mod secrets;
 mod telemetry;
 mod watch;
@@ -21,4 +28,20 @@ mod watch;
 /// One document of a manifest, with `metadata` and `spec` in YAML's flow style.
 fn manifest(kind: &str, metadata: &str, spec: &str) -> String {
     format!("---\napiVersion: outrigger.dev/v1\nkind: {kind}\nmetadata: {{{metadata}}}\nspec: {{{spec}}}\n")
+}
+
+/// A script that waits until the test makes a file, and that file.
+fn gated(stack: &outrigger_e2e::Stack, before: &str, after: &str) -> (String, String) {
+    let gate = stack.scratch("gate");
+    (format!("{before}; until [ -e {gate} ]; do sleep 0.05; done; {after}"), gate)
+}
+
+/// How many jobs ran at once at most, by a file to which each adds `+` as it begins and `-` as it ends.
+fn most_at_once(ledger: &str) -> i32 {
+    let mut running = 0;
+    let count = |line: &str| {
+        running += if line == "+" { 1 } else { -1 };
+        running
+    };
+    std::fs::read_to_string(ledger).unwrap().lines().map(count).max().unwrap()
 }

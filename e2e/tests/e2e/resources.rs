@@ -50,6 +50,12 @@ async fn what_get_prints_can_be_applied_again_unless_it_is_stale() {
     assert!(stack.cli(&["apply", "-f", examples]).await.ok().lines().all(|line| line.ends_with(" created")));
     stack.cli(&["run", "job/hello"]).await.ok();
     stack.reaches(Kind::Provider, "files", "Ready").await;
+    let rule = "selector: {a: b}, events: [Failed], targets: [{kind: email, address: ops@example.com}]";
+    stack.apply(&manifest("AlertRule", "name: rule", rule)).await.ok();
+    outrigger_e2e::until("its status has settled", async || {
+        stack.get(Kind::Job, "nightly").await.status["nextDueAt"].is_string()
+    })
+    .await;
     let awkward = json!({"text": "a\0b\n 'é' ", "no": "no", "number": "1e3", "big": u64::MAX, "small": -1.5e-7, "none": null, "empty": {}, "lines": "a\r\n\tb\n\n"});
     stack.client.apply(&[Resource::new(Kind::Object, "system:awkward", awkward.clone())]).await.unwrap();
     assert_eq!(stack.get(Kind::Object, "system:awkward").await.spec, awkward);

@@ -1,21 +1,13 @@
 //! Running commands.
 
-use std::fs;
-
 use futures::TryStreamExt;
 use nix::sys::signal::Signal;
 use outrigger_client::{Filter, Kind, LogEvent, NewRun, kinds::RunSpec};
-use outrigger_e2e::{Stack, in_time, pattern, processes_with, sha256_hex, signal, until};
+use outrigger_e2e::{Stack, in_time, pattern, processes_with, sha256_hex, until};
 use outrigger_worker::{Context, Failure, Worker};
 use serde_json::json;
 
 use crate::manifest;
-
-/// A script that waits until the test makes a file.
-fn gated(stack: &Stack, before: &str, after: &str) -> (String, String) {
-    let gate = stack.scratch("gate");
-    (format!("{before}; until [ -e {gate} ]; do sleep 0.05; done; {after}"), gate)
-}
 
 #[tokio::test]
 async fn a_command_gives_its_output_byte_for_byte_and_its_exit_code() {
@@ -38,16 +30,67 @@ async fn a_command_gives_its_output_byte_for_byte_and_its_exit_code() {
 }
 
 #[tokio::test]
-async fn output_shows_while_the_command_runs_and_across_restarts() {
+async fn five_megabytes_with_no_newline_are_kept_and_output_past_the_limit_is_cut_and_marked() {
+    let stack = Stack::start_with(&[], &[("CONTROL__LIMITS__LOG_BYTES", "5000001")]).await;
+    let print = |bytes: u32| format!("head -c {bytes} /dev/zero | tr '\\0' x");
+    assert!(stack.cli(&["run", "--", "sh", "-c", &print(5_000_000)]).await.ok() == "x".repeat(5_000_000));
+    let cut = stack.cli(&["run", "--", "sh", "-c", &format!("{}; exit 3", print(20_000_000))]).await;
+    cut.failed(3, "the output is cut here, at its limit of 5000001 bytes");
+    assert!(cut.stdout == "x".repeat(5_000_001).as_bytes());
+}
+
+#[tokio::test]
+async fn finished_runs_and_their_logs_are_removed_in_time_and_no_other() {
+    let stack = Stack::start_with(&[], &[("CONTROL__RETENTION__RUNS", "1s")]).await;
+    let running = stack.detach(&[], "echo kept; sleep 600").await;
+    stack.detach(&[], "head -c 300000 /dev/zero").await;
+    stack.cli(&["run", "--all", "--detach", "--", "echo", "gone"]).await.ok();
+    until("only the open run is left", async || {
+        stack.client.list(&Filter::new(Kind::Run)).await.unwrap().items.len() == 1
+    })
+    .await;
+    assert_eq!(stack.cli(&["logs", &running]).await.ok(), "kept\n");
+    let (sql, _connection) = stack.sql("control/database.url").await;
+    assert_eq!(sql.query_one("SELECT count(*) FROM logs", &[]).await.unwrap().get::<_, i64>(0), 1);
+}
+
+#[tokio::test]
+async fn a_timeout_sends_sigterm_and_then_sigkill_to_every_descendant() {
     let stack = Stack::start().await;
-    let (script, gate) = gated(&stack, "printf first", "printf ' second'");
-    let mut run = stack.spawn(&["run", "--", "sh", "-c", &script]);
-    run.printed("first").await;
-    for process in ["worker-ingress", "control", "postgres"] {
-        stack.restart(process, Signal::SIGINT).await;
-    }
-    fs::write(gate, "").unwrap();
-    assert_eq!(run.finish().await.ok(), "first second");
+    let marker = stack.scratch("marker");
+    // Each has left the job's session, and lost its parent.
+    let daemon =
+        |trap: &str| format!("(setsid sh -c 'trap \"{trap}\" TERM; echo up; while :; do sleep 1; done; : {marker}' &)");
+    let script = format!("{}; {}; sleep 600", daemon("echo tidy; exit"), daemon(""));
+    let run = stack.cli(&["run", "--timeout", "3s", "--", "sh", "-c", &script]).await;
+    run.failed(1, "ended TimedOut");
+    assert_eq!((&*run.stdout, processes_with(&marker)), (&b"up\nup\ntidy\n"[..], vec![]));
+}
+
+#[tokio::test]
+async fn one_job_leaves_nothing_behind_for_the_next() {
+    let stack = Stack::start().await;
+    let run = async |script: &str| stack.cli(&["run", "--env", "A=b", "--", "bash", "-c", script]).await;
+    run("dd oflag=nonblock if=/dev/null status=none; kill 0").await.failed(143, "SIGTERM");
+    assert_eq!(run("head -c 3000000 /dev/zero >/dev/stdout; head -c 3000000 /dev/zero").await.ok().len(), 6_000_000);
+    run("kill -HUP $$").await.failed(129, "SIGHUP");
+}
+
+#[tokio::test]
+async fn what_a_handler_returns_is_its_result_and_retry_runs_it_again() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let worker = Worker::join(stack.scratch("w"), &stack.join_token("local").await, "w").await.unwrap();
+    let worker =
+        worker.handler("repeat", async |context: Context| Ok("é".repeat(context.input().as_u64().unwrap() as usize)));
+    let _worker = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(worker.run(std::future::pending())));
+    let call = async |count: &str| stack.cli(&["run", "--handler", "repeat", "--input", count, "--key", count]).await;
+    assert!(call("400000").await.json() == "é".repeat(400_000));
+    call("600000").await.failed(1, "more than the limit of 1 MiB");
+
+    let first = stack.cli(&["run", "--handler", "repeat", "--input", "2", "--detach"]).await.ok();
+    stack.reaches(Kind::Run, first.trim(), "Succeeded").await;
+    assert_eq!(stack.cli(&["retry", first.trim()]).await.json(), "éé");
+    stack.cli(&["retry", first.trim(), "--failed"]).await.failed(1, "leave out --failed");
 }
 
 #[tokio::test]
@@ -146,22 +189,6 @@ async fn a_job_gives_its_runs_its_spec_and_labels_and_a_key_gives_one_run() {
 }
 
 #[tokio::test]
-async fn the_lease_of_a_silent_worker_expires_and_its_late_result_is_refused() {
-    let stack = Stack::start_with(&[], &[("CONTROL__RECOVERY__GRACE", "0s")]).await;
-    let (script, gate) = gated(&stack, "echo up", "true");
-    stack.apply(&manifest("Run", "name: cut-off", &format!("script: '{script}', lostAfter: 5s"))).await.ok();
-    stack.spawn(&["logs", "-f", "cut-off"]).printed("up").await;
-    signal(stack.pid("agent"), Signal::SIGSTOP);
-    fs::write(gate, "").unwrap();
-    let lost = stack.reaches(Kind::Run, "cut-off", "Lost").await;
-    assert_eq!(lost.status["reason"], "machine local was silent for longer than lostAfter");
-
-    signal(stack.pid("agent"), Signal::SIGCONT);
-    stack.cli(&["run", "--", "true"]).await.ok();
-    assert_eq!(stack.get(Kind::Run, "cut-off").await, lost);
-}
-
-#[tokio::test]
 async fn handlers_of_two_workers_finish_each_of_many_runs_once() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
     let (calls, mut called) = tokio::sync::mpsc::unbounded_channel();
@@ -172,7 +199,11 @@ async fn handlers_of_two_workers_finish_each_of_many_runs_once() {
         let worker = worker.handler("count", move |context: Context| {
             std::future::ready(calls.send(context.input()).map_err(Failure::from))
         });
-        workers.spawn(worker.handler("panic", async |_| panic!("on purpose")).run(std::future::pending()));
+        workers.spawn(
+            worker
+                .handler("panic", async |_| -> Result<(), Failure> { panic!("on purpose") })
+                .run(std::future::pending()),
+        );
     }
 
     // One spec is larger than a reply of the ingress, and travels in parts.

@@ -167,6 +167,9 @@ async fn a_collector_that_never_answers_holds_up_nothing() {
         assert_eq!((run.ok().as_str(), run.stderr.contains("span")), ("on\n", false));
         assert_eq!(send(stack.request("GET", "/p/web/"), "").await.unwrap().status, 200);
     }
+    let mut unusable = stack.command(&["get", "runs"]);
+    unusable.envs(settings).env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json");
+    Process::start(&mut unusable).finish().await.failed(0, "no traces are sent");
     stack.dev.stop(nix::sys::signal::Signal::SIGTERM).await.ok();
 }
 

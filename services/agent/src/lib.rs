@@ -5,11 +5,12 @@ mod commands;
 mod install;
 mod node;
 mod options;
+mod supervisor;
 
 use std::sync::Arc;
 
 use options::Options;
-pub use options::parse_label;
+pub use options::{parse_label, parse_name};
 use outrigger_machine::Machine;
 use outrigger_telemetry::start as start_telemetry;
 use outrigger_worker::Worker;
@@ -17,7 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    commands::{Accounts, Runner},
+    commands::{Accounts, Pool, Runner},
     options::Role,
 };
 
@@ -36,7 +37,9 @@ pub struct Agent {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    Install(install::Install),
+    Install(Box<install::Install>),
+    #[command(hide = true)]
+    Supervise,
 }
 
 /// `words` are what stands between this program and the agent's flags on a command line.
@@ -47,14 +50,15 @@ pub fn main(agent: Agent, words: &[&str]) -> anyhow::Result<()> {
             let _telemetry = start_telemetry(PROGRAM, Some(&install.options.log()))?;
             runtime.block_on(install.execute(words))
         }
+        (Some(Action::Supervise), _) => Ok(runtime.block_on(supervisor::serve())?),
         (None, options) => {
             let _telemetry = start_telemetry(PROGRAM, Some(&options.log()))?;
-            runtime.block_on(until_signalled(options))
+            runtime.block_on(until_signalled(options, words))
         }
     }
 }
 
-async fn until_signalled(options: Options) -> anyhow::Result<()> {
+async fn until_signalled(options: Options, words: &[&str]) -> anyhow::Result<()> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let stop = CancellationToken::new();
     let signalled = async {
@@ -66,12 +70,12 @@ async fn until_signalled(options: Options) -> anyhow::Result<()> {
         std::future::pending().await
     };
     tokio::select! {
-        result = run(options, &stop) => result,
+        result = run(options, words, &stop) => result,
         result = signalled => result,
     }
 }
 
-async fn run(options: Options, stop: &CancellationToken) -> anyhow::Result<()> {
+async fn run(options: Options, words: &[&str], stop: &CancellationToken) -> anyhow::Result<()> {
     let accounts = Accounts::new(&options.run_as)?;
     let Some(machine) =
         stop.run_until_cancelled(Machine::open(options.dir(), options.control.clone(), || options.joining())).await
@@ -84,12 +88,15 @@ async fn run(options: Options, stop: &CancellationToken) -> anyhow::Result<()> {
     if options.roles.contains(&Role::Worker) {
         accounts.check_apart_from(options.dir())?;
     }
-    let runner = Arc::new(Runner::new(accounts));
+    let runner = Arc::new(Runner { accounts, pool: Pool::new(words) });
 
     let work = async {
         if options.roles.contains(&Role::Worker) {
-            let worker = Worker::on(machine.clone()).slots(options.slots());
-            worker.commands(move |context| runner.clone().run(context)).run(stop.cancelled()).await;
+            let (worker, own) = (Worker::on(machine.clone()).slots(options.slots()), runner.clone());
+            tokio::select! {
+                () = worker.commands(move |context| own.clone().run(context)).run(stop.cancelled()) => {}
+                never = runner.pool.dismiss_idle() => match never {},
+            }
         } else {
             stop.run_until_cancelled(machine.keep_renewed()).await;
         }

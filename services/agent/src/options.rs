@@ -57,7 +57,7 @@ pub enum Role {
     Node,
 }
 
-fn parse_name(text: &str) -> Result<String, String> {
+pub fn parse_name(text: &str) -> Result<String, String> {
     names::check_name(text).map(|()| text.to_owned())
 }
 

@@ -4,6 +4,7 @@ mod backup;
 mod commands;
 mod deployment;
 mod dev;
+mod import;
 mod output;
 
 use std::{io, process::ExitCode};
@@ -57,21 +58,30 @@ impl Scope {
 #[derive(Subcommand)]
 enum Command {
     Dev(dev::Dev),
-    Run(commands::run::Run),
+    Run(Box<commands::run::Run>),
     Logs(commands::run::Logs),
     Cancel(commands::run::Cancel),
+    Retry(commands::run::Retry),
     Apply(commands::apply::Apply),
     Get(commands::get::Get),
     Describe(commands::describe::Describe),
     Delete(commands::get::Delete),
+    Label(commands::edit::Label),
     Wait(commands::watch::Wait),
     Watch(commands::watch::Watch),
+    #[command(subcommand)]
+    Schedule(commands::schedule::Schedule),
+    #[command(subcommand)]
+    Import(import::Import),
+    #[command(subcommand)]
+    Alert(commands::alert::Alert),
     #[command(subcommand)]
     Secret(commands::secret::Secret),
     #[command(subcommand)]
     Token(commands::token::Token),
     #[command(subcommand)]
     JoinToken(commands::join_token::JoinToken),
+    Drain(commands::edit::Drain),
     Revoke(commands::token::Revoke),
     Login(commands::login::Login),
     Audit(commands::audit::Audit),
@@ -176,6 +186,12 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Run(command) => block_on(command.execute(&scope)),
         Command::Logs(command) => block_on(command.execute(&scope)),
         Command::Cancel(command) => block_on(command.execute(&scope)),
+        Command::Retry(command) => block_on(command.execute(&scope)),
+        Command::Label(command) => block_on(command.execute(&scope)),
+        Command::Drain(command) => block_on(command.execute(&scope)),
+        Command::Alert(command) => block_on(command.execute(&scope)),
+        Command::Schedule(command) => command.execute(),
+        Command::Import(command) => command.execute(&scope),
         Command::Apply(command) => block_on(command.execute(&scope)),
         Command::Get(command) => block_on(command.execute(&scope)),
         Command::Describe(command) => block_on(command.execute(&scope)),

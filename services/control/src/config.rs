@@ -10,8 +10,10 @@ use serde::Deserialize;
 const DEFAULTS: &str = "
 web.listen = '0.0.0.0:7480'
 machines.certificate_ttl = '24h'
-recovery = {grace = '30s', replica_timeout = '20s'}
-retention.feed = '24h'
+recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s'}
+retention = {feed = '24h', runs = '30d'}
+limits.log_bytes = 67108864
+alerts = {allow_private = false, offline_after = '1m'}
 ";
 
 #[derive(Debug, Deserialize)]
@@ -30,6 +32,8 @@ pub struct Config {
     pub(crate) machines: Machines,
     pub(crate) recovery: Recovery,
     pub(crate) retention: Retention,
+    pub(crate) limits: Limits,
+    pub(crate) alerts: Alerts,
     #[serde(default)]
     pub(crate) log: Log,
     #[serde(default)]
@@ -38,7 +42,9 @@ pub struct Config {
 
 impl Config {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        config::load("control", &(config::service_defaults(0) + DEFAULTS), file)
+        let config: Self = config::load("control", &(config::service_defaults(0) + DEFAULTS), file)?;
+        ensure!((1..=1 << 40).contains(&config.limits.log_bytes), "limits.log_bytes must be from 1 byte to 1 TiB");
+        Ok(config)
     }
 }
 
@@ -110,10 +116,46 @@ pub struct Recovery {
     pub grace: Duration,
     /// The machines of an ingress or an edge that has been silent for this long count as offline.
     pub replica_timeout: Duration,
+    /// A rollout takes a machine that has been offline for less than this to be reconnecting.
+    pub away_after: Duration,
 }
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Retention {
     pub feed: Duration,
+    /// From a run's end. Its logs go with it.
+    pub runs: Duration,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    /// How much of each attempt's output is kept.
+    pub log_bytes: u64,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Alerts {
+    /// Whether a target may be on loopback or in a private network.
+    pub allow_private: bool,
+    /// How long a machine must be offline for MachineOffline.
+    pub offline_after: Duration,
+    pub smtp: Option<Smtp>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Smtp {
+    pub url: Option<String>,
+    pub url_file: Option<File>,
+    pub from: String,
+}
+
+/// The URL may hold a password.
+impl std::fmt::Debug for Smtp {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Smtp").finish_non_exhaustive()
+    }
 }

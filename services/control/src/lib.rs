@@ -3,6 +3,7 @@
 
 mod access;
 mod activation;
+mod alerts;
 mod auth;
 mod authority;
 mod census;
@@ -15,7 +16,9 @@ mod placement;
 mod recovery;
 mod resources;
 mod retention;
+mod rollouts;
 mod runs;
+mod schedules;
 mod secrets;
 mod system;
 mod web;
@@ -30,9 +33,10 @@ use outrigger_proto::{
         edge_service_server::EdgeServiceServer,
     },
     v1::{
-        Endpoints, access_service_server::AccessServiceServer, machine_service_server::MachineServiceServer,
-        resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
-        secret_service_server::SecretServiceServer, system_service_server::SystemServiceServer,
+        Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
+        machine_service_server::MachineServiceServer, resource_service_server::ResourceServiceServer,
+        run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
+        system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -65,7 +69,9 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.ResourceService/Delete", Bearer),
     Rule::new("/outrigger.v1.RunService/Submit", Bearer),
     Rule::new("/outrigger.v1.RunService/Cancel", Bearer),
+    Rule::new("/outrigger.v1.RunService/Retry", Bearer),
     Rule::new("/outrigger.v1.RunService/Logs", Bearer),
+    Rule::new("/outrigger.v1.AlertService/TestAlertRule", Bearer),
     Rule::new("/outrigger.v1.AccessService/WhoAmI", Bearer),
     Rule::new("/outrigger.v1.AccessService/ExchangeToken", Bearer),
     Rule::new("/outrigger.v1.AccessService/CreateToken", Bearer),
@@ -97,6 +103,7 @@ struct Control {
     writer: Batcher<Apply>,
     placer: Arc<Placer>,
     secrets: Secrets,
+    alerts: Arc<alerts::Sender>,
     services: Services,
     endpoints: Endpoints,
     certificate_ttl: std::time::Duration,
@@ -121,13 +128,15 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     lifecycle.open_probes(config.admin.listen).await?;
 
     let secrets = Secrets::start(lifecycle, &db, keys.vault.clone());
+    let alerts = alerts::Sender::new(&config.alerts, &secrets)?;
     let web = web::router(credentials.clone(), &endpoints.control);
 
     let control = Arc::new(Control {
         lifecycle: lifecycle.clone(),
         auth: Arc::new(Authenticator::new(&db, keys.peppers.clone())),
         writer: Batcher::new(&db),
-        placer: Placer::start(lifecycle, &db, &keys, &secrets),
+        placer: Placer::start(lifecycle, &db, &keys, &secrets, config.limits.log_bytes),
+        alerts: alerts.clone(),
         secrets,
         db: db.clone(),
         keys: keys.clone(),
@@ -141,6 +150,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
             .add_service(RunServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(AccessServiceServer::from_arc(control.clone()))
             .add_service(MachineServiceServer::from_arc(control.clone()))
+            .add_service(AlertServiceServer::from_arc(control.clone()))
             .add_service(SecretServiceServer::from_arc(control.clone()))
             .add_service(SystemServiceServer::from_arc(control.clone()))
             .add_service(DispatchServiceServer::from_arc(control.clone()))
@@ -154,6 +164,9 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
 
     retention::start(lifecycle, &db, &config.retention);
     let recovery = Recovery::start(lifecycle, &db, &config.recovery);
+    schedules::start(lifecycle, &db);
+    rollouts::start(lifecycle, &db, recovery.clone());
+    alerts::start(lifecycle, &db, alerts, recovery.clone(), config.alerts.offline_after.get());
     lifecycle.audit_refusals(move |refusals| authority::audit(db.clone(), refusals, None));
     lifecycle.admit_when(Activation::new(journal, recovery, keys.first_owner));
     Ok(())

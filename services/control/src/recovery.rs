@@ -1,4 +1,4 @@
-//! Settles the leases that have ended or expired, at start and from then on.
+//! Settles the leases that have ended or expired, at start and from then on, and brings cancelled runs to their end.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -21,11 +21,15 @@ const POLL: Duration = Duration::from_secs(1);
 const PAGES_AT_START: usize = 40;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(3600);
 
+/// How long a worker that seems online has to end a cancelled run. It needs 12 seconds at most.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
+pub const PAST_DEADLINE: &str = "it had not started by its startDeadline";
+
 pub struct Recovery {
     db: Db,
     config: config::Recovery,
-    /// Until then, silence proves nothing: it was we who were away.
-    grace_ends: Mutex<Instant>,
+    /// For a while after this, silence proves nothing: it was we who were away.
+    active_since: Mutex<Instant>,
     expired: Counter,
 }
 
@@ -36,8 +40,12 @@ impl Recovery {
             "Attempts that were lost because their machine fell silent",
             Counter::default(),
         );
-        let recovery =
-            Arc::new(Self { db: db.clone(), config: config.clone(), expired, grace_ends: Mutex::new(Instant::now()) });
+        let recovery = Arc::new(Self {
+            db: db.clone(),
+            config: config.clone(),
+            expired,
+            active_since: Mutex::new(Instant::now()),
+        });
         let (leases, replicas, admission) = (recovery.clone(), recovery.clone(), &lifecycle.admission);
         lifecycle.tasks.every(
             "recovery",
@@ -49,6 +57,11 @@ impl Recovery {
                 async move { recovery.settle_page().await.map(|settled| Pace::again_if(settled == PAGE)) }
             },
         );
+        let (cancelled, db) = (db.hints().receiver(Hint::Cancelled), db.clone());
+        lifecycle.tasks.every("cancellation", admission.clone(), POLL, Some(cancelled), move || {
+            let db = db.clone();
+            async move { db.pursue_cancelled(CANCEL_PATIENCE).await.map(Pace::again_if) }
+        });
         lifecycle.tasks.every("replicas", admission.clone(), config.replica_timeout.get() / 8, None, move || {
             let recovery = replicas.clone();
             async move {
@@ -63,7 +76,7 @@ impl Recovery {
 
     /// At start, and after each outage of the database. Says what it found.
     pub async fn recover(&self) -> Result<String> {
-        *self.grace_ends.lock() = Instant::now() + self.config.grace.get();
+        *self.active_since.lock() = Instant::now();
 
         let mut settled = 0;
         for _ in 0..PAGES_AT_START {
@@ -77,8 +90,17 @@ impl Recovery {
         Ok(format!("{settled} leases settled, {held} still held, {queued} runs queued"))
     }
 
+    pub fn active_for(&self) -> Duration {
+        self.active_since.lock().elapsed()
+    }
+
     fn grace_is_over(&self) -> bool {
-        Instant::now() >= *self.grace_ends.lock()
+        self.active_for() >= self.config.grace.get()
+    }
+
+    /// How long a machine must have been offline to count as away. None does until we have been back for as long.
+    pub fn away_after(&self) -> Duration {
+        Some(self.config.away_after.get()).filter(|after| self.active_for() >= *after).unwrap_or(Duration::MAX)
     }
 
     async fn settle_page(&self) -> Result<usize> {
@@ -101,12 +123,11 @@ impl Recovery {
 /// What becomes of a run whose lease has ended without success.
 fn after_attempt(retry: &Retry, lease: &DueLease) -> Next {
     if !lease.started {
-        // Only control fails an offer, and what it found would be the same next time.
-        let failed = lease.outcome == Some(Phase::Failed);
-        return if failed {
-            Next::Finish { phase: Phase::Failed, reason: lease.reason.clone() }
-        } else {
-            Next::Requeue
+        // Only control ends an offer in these two ways, and what it found would be the same next time.
+        return match lease.outcome {
+            Some(phase @ Phase::Failed) => Next::Finish { phase, reason: lease.reason.clone() },
+            Some(phase @ Phase::Skipped) => Next::Finish { phase, reason: Some(PAST_DEADLINE.into()) },
+            _ => Next::Requeue,
         };
     }
     if lease.stop.is_some() {

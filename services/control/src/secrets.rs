@@ -67,6 +67,13 @@ impl Secrets {
         }))
     }
 
+    /// A value that control uses itself, without what an editor or a shell put around it; or why it cannot be had.
+    pub async fn text(&self, project: &str, name: &str) -> Result<Result<String, String>> {
+        let found = self.for_run(project, &BTreeMap::from([(String::new(), name.to_owned())])).await?;
+        Ok(found
+            .map(|found| String::from_utf8_lossy(&found.values[""]).trim_start_matches('\u{feff}').trim().to_owned()))
+    }
+
     async fn rotate(self) -> Result<Pace> {
         let (vault, mut moved) = (self.vault.get(), 0);
         if vault.older_keys().is_empty() {

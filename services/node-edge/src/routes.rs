@@ -116,6 +116,11 @@ fn machine(event: Event) -> Option<(Uuid, Option<Site>)> {
     let (exists, metadata) = (event.r#type() != Type::Deleted, event.object?.metadata?);
     Some((
         metadata.uid.parse().ok()?,
-        exists.then_some(Site { name: metadata.name, cluster: event.cluster, labels: metadata.labels }),
+        exists.then_some(Site {
+            name: metadata.name,
+            cluster: event.cluster,
+            labels: metadata.labels,
+            ..Site::default()
+        }),
     ))
 }

@@ -21,6 +21,7 @@
 #![warn(missing_docs)]
 
 mod access;
+mod alerts;
 mod config;
 mod error;
 mod resources;
@@ -37,7 +38,10 @@ use outrigger_identity::{PeerRole, tls};
 pub use outrigger_model::{Kind, Labels, Metadata, Resource, Role, kinds};
 pub use outrigger_proto::{
     Reason,
-    v1::{AuditEntry, Endpoints, JoinToken, ServiceStatus, Submitted, Token, service_status::State as ServiceState},
+    v1::{
+        AuditEntry, Endpoints, JoinToken, ServiceStatus, Submitted, TestedTarget, Token,
+        service_status::State as ServiceState,
+    },
 };
 pub use resources::{Applied, Filter, Outcome, Page, Reference};
 pub use runs::{LogEvent, NewRun};

@@ -7,7 +7,7 @@ use futures::{StreamExt, stream::BoxStream};
 use outrigger_dial::Backoff;
 use outrigger_model::kinds::{RunSpec, RunStatus, to_json};
 use outrigger_proto::v1::{
-    CancelRequest, LogsRequest, Stream, Submission, SubmitRequest, run_service_client::RunServiceClient,
+    CancelRequest, LogsRequest, RetryRequest, Stream, Submission, SubmitRequest, run_service_client::RunServiceClient,
 };
 
 use crate::{Client, Error, Labels, Resource, Result, Submitted, answer};
@@ -46,6 +46,8 @@ pub enum LogEvent {
     Stdout(Vec<u8>),
     /// The same, on the other stream.
     Stderr(Vec<u8>),
+    /// What a handler returned.
+    Result(serde_json::Value),
     /// What follows is from this attempt. It is not given for the first.
     Attempt(u32),
     /// The run is queued, for this reason.
@@ -79,6 +81,13 @@ impl Client {
             .try_into()?)
     }
 
+    /// Starts a new run with the spec and labels of one that has ended. With `failed`, a rollout runs only on the
+    /// machines where it did not succeed.
+    pub async fn retry(&self, run: &str, failed: bool) -> Result<Submitted> {
+        let request = RetryRequest { project: self.project.clone(), run: run.to_owned(), failed };
+        Ok(answer(RunServiceClient::new(self.control()).retry(self.request(request))).await?.run.unwrap_or_default())
+    }
+
     /// A run's output so far or, with `follow`, until the run has ended.
     pub fn logs(&self, run: &str, follow: bool) -> BoxStream<'static, Result<LogEvent>> {
         let client = self.clone();
@@ -86,6 +95,7 @@ impl Client {
             LogsRequest { project: self.project.clone(), run: run.to_owned(), follow, attempt: 1, offset: 0 };
         let events = try_stream! {
             let (mut backoff, mut resumable, mut interrupted) = (Backoff::up_to(Duration::from_secs(2)), false, false);
+            let mut result = Vec::new();
             'stream: loop {
                 let error = match answer(RunServiceClient::new(client.control()).logs(client.request(request.clone()))).await {
                     Err(error) => error,
@@ -98,12 +108,14 @@ impl Client {
                         };
                         for chunk in response.chunks {
                             if chunk.attempt != request.attempt {
+                                result.clear();
                                 yield LogEvent::Attempt(chunk.attempt);
                             }
                             (request.attempt, request.offset) = (chunk.attempt, chunk.offset + chunk.data.len() as u64);
                             match chunk.stream() {
                                 Stream::Stdout => yield LogEvent::Stdout(chunk.data.into()),
                                 Stream::Stderr => yield LogEvent::Stderr(chunk.data.into()),
+                                Stream::Result => result.extend_from_slice(&chunk.data),
                                 _ => {}
                             }
                         }
@@ -111,6 +123,9 @@ impl Client {
                             let run = Resource::try_from(run)?;
                             let status: RunStatus = run.status_as()?;
                             if !follow || status.phase.is_final() {
+                                if let Ok(value) = serde_json::from_slice(&result) {
+                                    yield LogEvent::Result(value);
+                                }
                                 yield LogEvent::Ended(Box::new(run));
                                 break 'stream;
                             }

@@ -6,7 +6,7 @@ mod retry;
 
 use std::{error::Error, io, sync::Arc, time::Duration};
 
-pub use fetch::fetch;
+pub use fetch::{fetch, status_of};
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
 pub use proxy::{Route, is_loopback};

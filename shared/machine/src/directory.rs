@@ -67,7 +67,7 @@ impl From<Membership> for Record {
 }
 
 pub struct Directory {
-    path: PathBuf,
+    pub path: PathBuf,
     /// Holds the lock.
     _starts: File,
     pub starts: u32,

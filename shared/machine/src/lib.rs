@@ -161,6 +161,10 @@ impl Machine {
         self.0.record.lock().clone()
     }
 
+    pub fn dir(&self) -> &Path {
+        &self.0.directory.path
+    }
+
     pub fn uid(&self) -> String {
         self.record().uid.clone()
     }

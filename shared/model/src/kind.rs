@@ -54,6 +54,7 @@ kinds! {
     Machine(MachineSpec), "machines";
     Job(JobSpec), "jobs";
     Run(RunSpec), "runs";
+    AlertRule(AlertRuleSpec), "alertrules";
     Provider(ProviderSpec), "providers";
     Object(ObjectSpec), "objects";
     Secret(SecretSpec), "secrets";
@@ -190,6 +191,31 @@ mod tests {
             (Kind::Run, r#"{"command": ["a"], "placement": {"machine": "A"}}"#, "spec.placement.machine"),
             (Kind::Run, r#"{"command": ["a"], "secrets": {"A": "No"}}"#, "spec.secrets.A"),
             (Kind::Run, r#"{"command": ["a"], "secrets": {"A": "a"}, "env": {"A": "b"}}"#, "spec.secrets.A"),
+            (Kind::Run, r#"{"command": ["a"], "schedule": {"cron": "@daily"}}"#, "spec.schedule"),
+            (Kind::Run, r##"{"script": "#!a\u0000"}"##, "spec.script"),
+            (Kind::Run, r#"{"command": ["a"], "rollout": {"maxParallel": 0}}"#, "spec.rollout.maxParallel"),
+            (Kind::Run, r#"{"command": ["a"], "concurrency": {"key": ""}}"#, "spec.concurrency.key"),
+            (Kind::Job, r#"{"command": ["a"], "schedule": {"cron": "0 0 31 4 *"}}"#, "spec.schedule.cron"),
+            (
+                Kind::Job,
+                r#"{"command": ["a"], "schedule": {"cron": "@daily", "timeZone": "Mars"}}"#,
+                "spec.schedule.timeZone",
+            ),
+            (
+                Kind::AlertRule,
+                r#"{"events": ["Failed"], "targets": [{"kind": "slack"}]}"#,
+                "spec.targets[0].webhookSecretRef",
+            ),
+            (
+                Kind::AlertRule,
+                r#"{"events": ["Failed"], "targets": [{"kind": "ntfy", "topic": "a/b"}]}"#,
+                "spec.targets[0].topic",
+            ),
+            (
+                Kind::AlertRule,
+                r#"{"events": ["Failed"], "targets": [{"kind": "email", "url": "http://a"}]}"#,
+                "spec.targets[0].url",
+            ),
             (Kind::Secret, r#"{"value": "hunter2"}"#, "spec.value"),
             (Kind::Provider, r#"{"url": "localhost:80"}"#, "spec.url"),
             (Kind::Provider, r#"{"url": "http://user:password@localhost"}"#, "spec.url"),

@@ -1,5 +1,6 @@
 //! Each kind of resource, defined once. This crate is not public, except for what `outrigger-client` re-exports.
 
+pub mod cron;
 pub mod duration;
 pub mod kinds;
 pub mod names;

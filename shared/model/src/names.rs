@@ -8,7 +8,11 @@ pub type Labels = BTreeMap<String, String>;
 
 /// The label that a job's runs carry.
 pub const JOB_LABEL: &str = "outrigger.dev/job";
+/// The label that a rollout's children carry, with their parent's name.
+pub const PARENT_LABEL: &str = "outrigger.dev/parent";
 pub const MAX_LABELS: usize = 64;
+/// What was given is not quoted, since it may be the value itself, given by mistake.
+pub(crate) const NAME_A_SECRET: &str = "give the name of a Secret, in lower-case letters, digits and hyphens";
 
 fn is_word(text: &str, limit: usize, allowed: impl Fn(u8) -> bool) -> bool {
     let edges = [text.bytes().next(), text.bytes().last()];
@@ -73,8 +77,9 @@ pub fn check_label_value(value: &str) -> Result<(), String> {
 }
 
 pub fn check_labels(field: &str, labels: &Labels) -> Result<(), Invalid> {
-    if labels.len() > MAX_LABELS {
-        return Err(Invalid::new(field, format!("{} labels are more than the limit of {MAX_LABELS}", labels.len())));
+    let count = labels.keys().filter(|key| ![JOB_LABEL, PARENT_LABEL].contains(&key.as_str())).count();
+    if count > MAX_LABELS {
+        return Err(Invalid::new(field, format!("{count} labels are more than the limit of {MAX_LABELS}")));
     }
     for (key, value) in labels {
         check_label_key(key).map_err(Invalid::at(field))?;

@@ -24,6 +24,8 @@ pub struct Tasks {
 pub enum Pace {
     /// There is more to do now.
     Again,
+    /// There will be after this time.
+    Within(Duration),
     Idle,
 }
 
@@ -72,14 +74,19 @@ impl Tasks {
         self.spawn_loop(name, async move {
             loop {
                 admission.working().await;
-                match (round().await, &mut hint) {
-                    (Ok(Pace::Again), _) => {}
-                    (Ok(Pace::Idle), Some(hint)) => _ = tokio::time::timeout(period, hint.changed()).await,
-                    (Ok(Pace::Idle), None) => tokio::time::sleep(period).await,
-                    (Err(error), _) => {
+                let pause = match round().await {
+                    Ok(Pace::Again) => continue,
+                    Ok(Pace::Within(time)) => time.min(period),
+                    Ok(Pace::Idle) => period,
+                    Err(error) => {
                         tracing::warn!(%error, "a round of {name} failed");
                         tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+                        continue;
                     }
+                };
+                match &mut hint {
+                    Some(hint) => _ = tokio::time::timeout(pause, hint.changed()).await,
+                    None => tokio::time::sleep(pause).await,
                 }
             }
         });

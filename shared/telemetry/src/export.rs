@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use opentelemetry::{KeyValue, trace::TracerProvider};
 use opentelemetry_http::hyper::HyperClient;
 use opentelemetry_otlp::{Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig};
@@ -42,7 +42,8 @@ impl Drop for Telemetry {
 
 /// Sets up the logs of this process, if it has any, and its traces, if a collector is named.
 pub fn start(program: &'static str, log: Option<&Log>) -> anyhow::Result<Telemetry> {
-    let provider = provider(program).context("the OTEL_* variables")?;
+    // The variables may be meant for other programs on this machine, so a value that we cannot use stops nothing.
+    let (provider, fault) = provider(program).map_or_else(|fault| (None, Some(fault)), |provider| (provider, None));
     let spans = provider.as_ref().map(|provider| {
         let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("outrigger"));
         let layer = layer.with_location(false).with_threads(false).with_target(false).with_tracked_inactivity(false);
@@ -50,6 +51,11 @@ pub fn start(program: &'static str, log: Option<&Log>) -> anyhow::Result<Telemet
     });
     tracing_subscriber::registry().with(log.map(Log::layer).transpose()?).with(spans).try_init()?;
     EXPORTING.store(provider.is_some(), Ordering::Relaxed);
+    match (fault, log) {
+        (Some(fault), Some(_)) => tracing::warn!("no traces are sent, because of the OTEL_* variables: {fault:#}"),
+        (Some(fault), None) => eprintln!("warning: no traces are sent, because of the OTEL_* variables: {fault:#}"),
+        (None, _) => {}
+    }
     Ok(Telemetry(provider))
 }
 

@@ -11,8 +11,9 @@ use tokio::sync::{Semaphore, mpsc, watch};
 
 use crate::{Work, ledger::Key, secrets::Secrets};
 
-/// How much of an attempt's output may wait to be stored. Past that, writing waits.
-const OUTPUT_BYTES: usize = 4 * 1024 * 1024;
+/// How much of an attempt's output may be in memory. Only if the disk takes none does writing wait for long.
+const OUTPUT_BYTES: usize = 2 * 1024 * 1024;
+const MAX_RESULT_BYTES: usize = 1024 * 1024;
 const WRITE_BYTES: usize = 64 * 1024;
 /// How long a handler has to return after it is told to stop. The agent's commands get 10 seconds of that.
 const STOP_GRACE: Duration = Duration::from_secs(12);
@@ -36,12 +37,19 @@ pub enum Stop {
 pub struct Failure {
     reason: String,
     exit_code: Option<i32>,
+    lost: bool,
 }
 
 impl Failure {
     /// `reason` becomes the run's `status.reason`.
     pub fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), exit_code: None }
+        Self { reason: reason.into(), exit_code: None, lost: false }
+    }
+
+    /// Not public: the work was ended from outside, and may have been done.
+    #[doc(hidden)]
+    pub fn lost(reason: impl Into<String>) -> Self {
+        Self { lost: true, ..Self::new(reason) }
     }
 
     /// Gives the run an exit code too.
@@ -67,11 +75,13 @@ pub(crate) struct Controls {
     stop: watch::Sender<Option<Stop>>,
     /// One permit for each byte of output.
     pub room: Semaphore,
+    /// When the lease runs out.
+    pub lease: watch::Sender<Duration>,
 }
 
 impl Controls {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { stop: watch::Sender::new(None), room: Semaphore::new(OUTPUT_BYTES) })
+        Arc::new(Self { stop: watch::Sender::new(None), room: Semaphore::new(OUTPUT_BYTES), lease: Default::default() })
     }
 
     /// The first reason stands, except that a lost lease overrides any.
@@ -140,7 +150,13 @@ impl Context {
         &self.assignment
     }
 
-    /// Adds to the run's output. It waits while too much is unsent.
+    /// Not public: when the lease runs out, on [`crate::clock`].
+    #[doc(hidden)]
+    pub fn lease(&self) -> watch::Receiver<Duration> {
+        self.controls.lease.subscribe()
+    }
+
+    /// Adds to the run's output. What cannot be sent now goes to the worker's directory.
     pub async fn stdout(&self, data: impl Into<Bytes>) {
         self.write(Stream::Stdout, data.into()).await;
     }
@@ -182,6 +198,25 @@ pub(crate) async fn run(work: Result<Work, String>, mut context: Context) {
     let _ = context.events.send(Event::Ended(context.key, end));
 }
 
+/// Adds what a handler returned to its output. It never waits, since the attempt can no longer be stopped.
+fn keep(mut value: Value, context: &Context) -> Result<(), Failure> {
+    if value.is_null() {
+        return Ok(());
+    }
+    context.secrets.mask_json(&mut value);
+    let text = value.to_string();
+    if text.len() > MAX_RESULT_BYTES {
+        return Err(Failure::new(format!(
+            "its result has {} bytes, which is more than the limit of 1 MiB",
+            text.len()
+        )));
+    }
+    for part in text.as_bytes().chunks(WRITE_BYTES) {
+        let _ = context.events.send(Event::Output(context.key, Stream::Result, Bytes::copy_from_slice(part)));
+    }
+    Ok(())
+}
+
 async fn work_through(work: Result<Work, String>, context: &Context) -> End {
     tracing::debug!(run = context.run(), attempt = context.attempt(), "an attempt began");
     let (controls, timeout) = (&context.controls, Duration::from_millis(context.assignment.timeout_ms));
@@ -211,9 +246,15 @@ async fn work_through(work: Result<Work, String>, context: &Context) -> End {
             let _ = context.events.send(Event::Output(context.key, stream, held_back));
         }
     }
+    let stop = controls.stop.borrow().clone();
+    let result = match result {
+        Ok(value) if stop.is_none() => keep(value, context),
+        other => other.map(drop),
+    };
     let exit_code = result.as_ref().map_or_else(|failure| failure.exit_code, |()| Some(0));
-    let (outcome, reason) = match (controls.stop.borrow().clone(), result) {
+    let (outcome, reason) = match (stop, result) {
         (None, Ok(())) => (Outcome::Succeeded, String::new()),
+        (None, Err(failure)) if failure.lost => (Outcome::Lost, failure.reason),
         (None, Err(failure)) => (Outcome::Failed, context.secrets.mask_text(failure.reason)),
         (Some(Stop::Cancelled), _) => (Outcome::Cancelled, String::new()),
         (Some(Stop::TimedOut), _) => (Outcome::TimedOut, format!("it ran for longer than its timeout of {timeout:?}")),

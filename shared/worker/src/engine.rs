@@ -32,6 +32,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
 /// After its attempts have ended, how long a worker that shuts down tries to report them.
 const FAREWELL: Duration = Duration::from_secs(2);
 
+/// A session that has not answered a report in this time may be dead without our knowing.
+const STALLED: Duration = Duration::from_secs(2);
+
 enum Link {
     Connecting(BoxFuture<'static, (Box<Session>, Backoff)>),
     Open(Box<Session>, Backoff),
@@ -86,23 +89,26 @@ struct Engine {
 pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
     let (events, mut inbox) = mpsc::unbounded_channel();
     let link = connect(worker.machine.clone(), Backoff::up_to(LONGEST_BACKOFF), None);
-    let mut engine =
-        Engine { worker, ledger: Ledger::default(), link, attempts: JoinSet::new(), events, stopping: false };
+    let ledger = Ledger::open(worker.machine.dir().join("spool"));
+    let mut engine = Engine { worker, ledger, link, attempts: JoinSet::new(), events, stopping: false };
     let (mut shutdown, mut ticked, mut leave_at) = (pin!(shutdown.fuse()), Instant::now(), None);
     loop {
         let tick = ticked + if engine.ledger.is_empty() && !engine.stopping { CHALLENGE_INTERVAL / 4 } else { TICK };
         tokio::select! {
-            news = engine.link.next() => engine.hear(news),
-            Some(event) = inbox.recv() => engine.note(event),
-            () = &mut shutdown => {
-                engine.stopping = true;
-                engine.ledger.stop_all(&Stop::Shutdown);
-            }
-            () = sleep_until(tick) => {
-                ticked = Instant::now();
-                engine.ledger.renew(clock::now(), false);
-            }
+                    news = engine.link.next() => engine.hear(news),
+                    Some(event) = inbox.recv() => engine.note(event),
+                    () = &mut shutdown => {
+                        engine.stopping = true;
+                        engine.ledger.stop_all(&Stop::Shutdown);
+                    }
+                    () = sleep_until(tick) => {
+                        ticked = Instant::now();
+                        engine.ledger.renew(clock::now(), false);
+        if matches!(engine.link, Link::Connecting(_)) || engine.ledger.is_stalled(clock::now(), STALLED) {
+        engine.ledger.spill();
         }
+                    }
+                }
         // Let the attempts that can run now do so, and take all that has arrived: it goes into one report.
         tokio::task::yield_now().await;
         std::iter::from_fn(|| inbox.try_recv().ok()).for_each(|event| engine.note(event));
@@ -113,7 +119,7 @@ pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
             && engine.attempts.is_empty()
             && (engine.ledger.is_empty() || Instant::now() > *leave_at.get_or_insert(Instant::now() + FAREWELL))
         {
-            return;
+            return engine.ledger.spill();
         }
     }
 }

@@ -18,23 +18,28 @@
 //! ```
 
 mod attempt;
-mod clock;
+mod backlog;
+#[doc(hidden)]
+pub mod clock;
 mod engine;
 mod ledger;
 mod offers;
 mod secrets;
 mod session;
+mod spool;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 pub use attempt::{Context, Failure, Stop};
 use futures::{FutureExt, future::BoxFuture};
 use outrigger_machine::{Joining, Machine};
+use serde::Serialize;
+use serde_json::Value;
 
 /// The most runs that one worker can work on at once.
 pub const MAX_SLOTS: u32 = 4096;
 
-type Work = Arc<dyn Fn(Context) -> BoxFuture<'static, Result<(), Failure>> + Send + Sync>;
+type Work = Arc<dyn Fn(Context) -> BoxFuture<'static, Result<Value, Failure>> + Send + Sync>;
 
 /// The worker's directory cannot be used, or its join was refused.
 #[derive(Debug, thiserror::Error)]
@@ -49,10 +54,10 @@ pub struct Worker {
     commands: Option<Work>,
 }
 
-fn boxed<F: Future<Output = Result<(), Failure>> + Send + 'static>(
+fn boxed<T: Serialize, F: Future<Output = Result<T, Failure>> + Send + 'static>(
     work: impl Fn(Context) -> F + Send + Sync + 'static,
 ) -> Work {
-    Arc::new(move |context| work(context).boxed())
+    Arc::new(move |context| work(context).map(|result| Ok(serde_json::to_value(result?)?)).boxed())
 }
 
 impl Worker {
@@ -73,10 +78,12 @@ impl Worker {
         Self { slots: slots.min(MAX_SLOTS), ..self }
     }
 
-    /// Adds a handler. If it returns an error or panics, its attempt fails.
-    pub fn handler<F>(mut self, name: &str, handler: impl Fn(Context) -> F + Send + Sync + 'static) -> Self
+    /// Adds a handler. What it returns is the run's result, as JSON of 1 MiB at most; `()` is none.
+    /// If it returns an error or panics, its attempt fails.
+    pub fn handler<T, F>(mut self, name: &str, handler: impl Fn(Context) -> F + Send + Sync + 'static) -> Self
     where
-        F: Future<Output = Result<(), Failure>> + Send + 'static,
+        T: Serialize,
+        F: Future<Output = Result<T, Failure>> + Send + 'static,
     {
         self.handlers.insert(name.to_owned(), boxed(handler));
         self

@@ -8,6 +8,7 @@ use outrigger_identity::sealing::{self, SealingKey};
 use outrigger_proto::v1::{self, Assignment, Stream};
 use parking_lot::Mutex;
 use prost::Message;
+use serde_json::Value;
 
 const MASK: &[u8] = b"***";
 const SHORTEST_LINE: usize = 6;
@@ -74,6 +75,25 @@ impl Secrets {
         String::from_utf8_lossy(&self.pass(finder, &mut Tail::default(), text.as_bytes(), true)).into_owned()
     }
 
+    /// Strings are masked before they are encoded, since JSON may spell a value differently.
+    pub fn mask_json(&self, value: &mut Value) {
+        match value {
+            _ if self.finder.is_none() => {}
+            Value::String(text) => *text = self.mask_text(std::mem::take(text)),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.mask_json(item)),
+            Value::Object(fields) => {
+                fields.values_mut().for_each(|field| self.mask_json(field));
+                *fields = std::mem::take(fields).into_iter().map(|(key, field)| (self.mask_text(key), field)).collect();
+            }
+            other => {
+                let masked = self.mask_text(other.to_string());
+                if masked.contains('*') {
+                    *other = masked.into();
+                }
+            }
+        }
+    }
+
     fn pass(&self, finder: &AhoCorasick, tail: &mut Tail, data: &[u8], last: bool) -> Vec<u8> {
         tail.bytes.extend_from_slice(data);
         let bytes = &tail.bytes;
@@ -136,6 +156,13 @@ mod tests {
     fn the_lines_of_a_value_are_masked_when_they_come_apart() {
         let secrets = secrets(&["{\r\n  first line\r\n  second line\r\n}\n"]);
         assert_eq!(secrets.mask_text("{ first line second line }".into()), "{ *** *** }");
+    }
+
+    #[test]
+    fn a_result_is_masked_and_stays_json() {
+        let mut result = serde_json::json!({"a\"b": ["is a\"b", 123_456, 7]});
+        secrets(&["a\"b", "3456"]).mask_json(&mut result);
+        assert_eq!(result, serde_json::json!({"***": ["is ***", "12***", 7]}));
     }
 
     proptest! {

@@ -1,22 +1,22 @@
 //! Whom jobs run as. The machine says so, and no server can widen it.
 
 use std::{
-    ffi::{CString, OsStr},
+    ffi::CString,
     io,
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
+use crate::supervisor;
 use anyhow::{Context, bail, ensure};
-use nix::unistd::{Gid, Uid, User, chdir, geteuid, getgrouplist, setgid, setgroups, setuid};
+use nix::unistd::{User, geteuid, getgrouplist};
 use outrigger_worker::Failure;
-use tokio::process::Command;
 
 pub struct Account {
     pub name: String,
     pub home: PathBuf,
     /// Absent for the agent's own user.
-    pub other: Option<(Uid, Gid, Vec<Gid>)>,
+    pub other: Option<supervisor::User>,
 }
 
 /// The first is the default.
@@ -31,29 +31,11 @@ impl Account {
                 "--run-as {}: only an agent that runs as root can run jobs as another user",
                 user.name
             );
-            other = Some((user.uid, user.gid, getgrouplist(&CString::new(user.name.clone())?, user.gid)?));
+            let groups =
+                getgrouplist(&CString::new(user.name.clone())?, user.gid)?.into_iter().map(Into::into).collect();
+            other = Some(supervisor::User { uid: user.uid.into(), gid: user.gid.into(), groups });
         }
         Ok(Self { name: user.name, home: if user.dir.is_dir() { user.dir } else { "/".into() }, other })
-    }
-
-    /// Has a command run as this user, in `dir`.
-    #[allow(unsafe_code)]
-    pub fn enter(&self, command: &mut Command, dir: &Path) -> io::Result<()> {
-        let Some((uid, gid, groups)) = self.other.clone() else {
-            command.current_dir(dir);
-            return Ok(());
-        };
-        let dir = CString::new(OsStr::as_bytes(dir.as_os_str()))?;
-        // The directory comes last, so that it is entered with the user's rights and not with root's.
-        let enter = move || {
-            Ok(setgroups(&groups)
-                .and_then(|()| setgid(gid))
-                .and_then(|()| setuid(uid))
-                .and_then(|()| chdir(dir.as_c_str()))?)
-        };
-        // SAFETY: between fork and exec it makes four system calls, on values that exist already. It allocates nothing and takes no lock.
-        unsafe { command.pre_exec(enter) };
-        Ok(())
     }
 }
 
@@ -84,8 +66,7 @@ impl Accounts {
         let files = std::fs::read_dir(dir)?.map(|entry| Ok((entry?.path(), 0o077))).collect::<io::Result<Vec<_>>>()?;
         for (path, too_open) in files.into_iter().filter(|(path, _)| path.is_file()).chain([(dir.to_owned(), 0o022)]) {
             let metadata = path.metadata()?;
-            let is_exposed =
-                |(uid, ..): &(Uid, _, _)| metadata.uid() == uid.as_raw() || metadata.mode() & too_open != 0;
+            let is_exposed = |user: &supervisor::User| metadata.uid() == user.uid || metadata.mode() & too_open != 0;
             if let Some(account) = self.0.iter().find(|account| account.other.as_ref().is_some_and(is_exposed)) {
                 bail!(
                     "{} is open to {}, whom jobs run as; run `chown -R root: {2} && chmod -R go= {2}`",

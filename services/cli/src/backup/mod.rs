@@ -131,8 +131,9 @@ impl Backup {
         let kept = collect(&dir)?;
         let database = migrate::Config::load(Some(&dir.join("migrate.toml")))?.owner()?;
         let passphrase = self.passphrase.read(true)?;
-        let parent = std::path::absolute(&self.file)?.parent().context("FILE must name a file")?.to_owned();
-        let file = tempfile::NamedTempFile::new_in(&parent)
+        let target = self.file.canonicalize().or_else(|_| std::path::absolute(&self.file))?;
+        let parent = target.parent().context("FILE must name a file")?;
+        let file = tempfile::NamedTempFile::with_prefix_in("unfinished-backup-", parent)
             .with_context(|| format!("cannot write in {}", parent.display()))?;
 
         let mut command = client_program("pg_dump", &database);
@@ -153,11 +154,8 @@ impl Backup {
         ensure!(same_keys(collect(&dir)?), "a key was rotated during the backup, and none was written; run it again");
 
         file.as_file().sync_all()?;
-        let bytes = file
-            .persist(&self.file)
-            .with_context(|| format!("cannot write {}", self.file.display()))?
-            .metadata()?
-            .len();
+        let bytes =
+            file.persist(&target).with_context(|| format!("cannot write {}", self.file.display()))?.metadata()?.len();
         fs::File::open(parent)?.sync_all()?;
         Ok(print(format!("Wrote {} from {} ({} KiB).\n", self.file.display(), dir.display(), bytes.div_ceil(1024)))?)
     }

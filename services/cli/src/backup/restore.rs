@@ -3,13 +3,13 @@
 use std::{
     fs, io,
     path::{Path, PathBuf},
-    process::Stdio,
+    process::{Command, Stdio},
 };
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
-use outrigger_db::Target;
 use outrigger_identity::files;
+use url::Url;
 
 use super::{KEYS, Passphrase, archive, client_program, spawn};
 use crate::{
@@ -50,6 +50,21 @@ fn check_keys(dir: &Path, kept: &archive::Files) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Writes the files that `dir` lacks, and points them at the database if that has moved.
+fn write_back<'a>(
+    dir: &Path,
+    files: impl Iterator<Item = (&'a PathBuf, &'a Vec<u8>)>,
+    moved: Option<&Url>,
+) -> anyhow::Result<()> {
+    for (path, contents) in files.map(|(path, contents)| (dir.join(path), contents)) {
+        if !fs::exists(&path).map_err(files::naming(&path))? {
+            files::create_private_dir(path.parent().unwrap_or(dir))?;
+            files::write_private(&path, contents)?;
+        }
+    }
+    moved.map_or(Ok(()), |url| Deployment(dir.to_owned()).write_logins(url))
+}
+
 impl Restore {
     pub async fn execute(self) -> anyhow::Result<()> {
         let moved = self.database_url.as_deref().map(deployment::database_url).transpose()?;
@@ -57,19 +72,21 @@ impl Restore {
         let (label, kept) = archive::read(&self.file, &passphrase, &mut io::sink()).context(name.clone())?;
         check_keys(&self.dir, &kept)?;
 
-        for (path, contents) in kept.iter().map(|(path, contents)| (self.dir.join(path), contents)) {
-            if !fs::exists(&path).map_err(files::naming(&path))? {
-                files::create_private_dir(path.parent().unwrap_or(&self.dir))?;
-                files::write_private(&path, contents)?;
-            }
-        }
-        if let Some(url) = moved {
-            outrigger_db::restore::check_empty(&Target::parse(url.as_str(), None)?).await?;
-            Deployment(self.dir.clone()).write_logins(&url)?;
-        }
-        let config = migrate::Config::load(Some(&self.dir.join("migrate.toml")))?;
-        // Before the roles are given their passwords, which a system that lives there would lose.
+        spawn(Command::new("pg_restore").arg("--version").stdout(Stdio::null()))?.wait()?;
+
+        // Nothing is written to --dir until the database is known to be free.
+        let trial = tempfile::tempdir()?;
+        let is_login = |path: &Path| path == "migrate.toml" || path.extension().is_some_and(|it| it == "url");
+        write_back(trial.path(), kept.iter().filter(|(path, _)| is_login(path)), moved.as_ref())?;
+        let has_own = moved.is_none() && self.dir.join("migrate.toml").exists();
+        let config = migrate::Config::load(Some(&if has_own { &self.dir } else { trial.path() }.join("migrate.toml")))?;
         outrigger_db::restore::check_empty(&config.mightiest()?).await?;
+        outrigger_db::check_free(&config.mightiest()?, &config.owner()?).await?;
+        drop(trial);
+
+        write_back(&self.dir, kept.iter(), moved.as_ref())?;
+        let config = migrate::Config::load(Some(&self.dir.join("migrate.toml")))?;
+
         let owner = config.prepare().await?;
         outrigger_db::restore::begin(&owner).await?;
 
@@ -78,7 +95,11 @@ impl Restore {
         // Without --dbname it would print a script. An empty one leaves the name to the environment.
         let mut restore = spawn(command.args(["--single-transaction", "--dbname="]).stdin(Stdio::piped()))?;
         let fed = archive::read(&self.file, &passphrase, &mut restore.stdin.take().context("pg_restore has no input")?);
-        ensure!(restore.wait()?.success(), "pg_restore failed; it is safe to run this again");
+        ensure!(
+            restore.wait()?.success(),
+            "pg_restore failed; {} points at the new database, and it is safe to run this again",
+            self.dir.display()
+        );
         fed.context(name)?;
         outrigger_db::migrate(&owner).await?;
         Ok(print(format!("Restored. Start the services with their folders in {}.\n", self.dir.display()))?)

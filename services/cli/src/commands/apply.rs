@@ -49,12 +49,18 @@ fn files(source: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn read(file: &Path) -> anyhow::Result<String> {
+/// A file, or stdin for `-`.
+pub fn read_bytes(file: &Path) -> anyhow::Result<Vec<u8>> {
     let source: Box<dyn Read> =
         if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(fs::File::open(file)?) };
-    let text = io::read_to_string(source.take(MAX_FILE_BYTES as u64 + 1))?;
-    ensure!(text.len() <= MAX_FILE_BYTES, "it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
-    Ok(text)
+    let mut bytes = Vec::new();
+    source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MAX_FILE_BYTES, "it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
+    Ok(bytes)
+}
+
+fn read(file: &Path) -> anyhow::Result<String> {
+    String::from_utf8(read_bytes(file)?).context("it is not UTF-8 text")
 }
 
 fn refuse(errors: Vec<outrigger_manifest::Error>) -> anyhow::Error {

@@ -49,6 +49,7 @@ impl Config {
     /// Makes the roles if it has a superuser, and gives the owner's login.
     pub async fn prepare(&self) -> anyhow::Result<Target> {
         if self.superuser.is_some() {
+            outrigger_db::check_free(&self.mightiest()?, &self.owner()?).await?;
             let services = self.roles.iter().map(|(name, role)| role.target(&format!("roles.{name}")));
             let logins: Vec<_> = services.chain([self.owner()]).collect::<Result<_, _>>()?;
             outrigger_db::prepare(&self.mightiest()?, &logins).await?;

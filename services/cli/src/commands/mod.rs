@@ -1,14 +1,17 @@
 //! The commands, but for `dev` and those that are a service or the agent.
 
+pub mod alert;
 pub mod apply;
 pub mod audit;
 pub mod describe;
+pub mod edit;
 pub mod get;
 pub mod init;
 pub mod join_token;
 pub mod login;
 pub mod migrate;
 pub mod run;
+pub mod schedule;
 pub mod secret;
 pub mod status;
 pub mod token;
@@ -22,7 +25,7 @@ use crate::Usage;
 /// `KIND`, `KIND NAME` or `KIND/NAME`.
 #[derive(Args)]
 pub struct Target {
-    /// Run, Job, Machine, Provider, Object, Secret, Cluster or Project, in any letter case, singular or plural. Or KIND/NAME.
+    /// Run, Job, AlertRule, Machine, Provider, Object, Secret, Cluster or Project, in any letter case, singular or plural. Or KIND/NAME.
     kind: String,
     /// The resource's name.
     name: Option<String>,
@@ -52,4 +55,11 @@ impl Target {
 /// For clap: a selector is checked before any server is asked.
 fn selector(text: &str) -> Result<String, String> {
     text.parse::<outrigger_model::Selector>().map(|_| text.to_owned())
+}
+
+/// For clap: takes `NAME` or `KIND/NAME`.
+fn name_of(kind: Kind) -> impl Fn(&str) -> Result<String, std::convert::Infallible> + Clone {
+    move |text| {
+        Ok(text.split_once('/').filter(|(given, _)| given.parse() == Ok(kind)).map_or(text, |(_, name)| name).into())
+    }
 }

@@ -98,12 +98,13 @@ impl Token {
 #[command(after_help = "Example:\n  outrigger revoke berlin-1")]
 pub struct Revoke {
     /// The machine's name.
+    #[arg(value_parser = super::name_of(outrigger_client::Kind::Machine))]
     machine: String,
 }
 
 impl Revoke {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let machine = self.machine.strip_prefix("machine/").unwrap_or(&self.machine);
+        let machine = &self.machine;
         scope.client()?.revoke_machine(machine).await?;
         Ok(print(format!("machine/{machine} revoked\n"))?)
     }

@@ -10,7 +10,8 @@ const WIDEST: usize = 48;
 pub fn headings(kind: Kind) -> &'static str {
     match kind {
         Kind::Run => "NAME PHASE MACHINE EXIT AGE RUNS REASON",
-        Kind::Job => "NAME RUNS PLACEMENT AGE",
+        Kind::Job => "NAME SCHEDULE NEXT RUNS PLACEMENT AGE",
+        Kind::AlertRule => "NAME EVENTS TARGETS AGE",
         Kind::Machine => "NAME CLUSTER PHASE WORKER NODE VERSION AGE LABELS",
         Kind::Provider => "NAME PHASE NODES URL PLACEMENT AGE",
         _ if kind.is_namespaced() => "CLUSTER NAMESPACE NAME AGE LABELS",
@@ -28,6 +29,22 @@ pub fn row(kind: Kind, resource: &Resource) -> Vec<String> {
         "AGE" => metadata.created_at.map(age).unwrap_or_default(),
         "LABELS" => labels(resource),
         "EXIT" => text(&status["exitCode"]),
+        "MACHINE" => match (&status["rollout"], &status["machine"]) {
+            (Value::Null, Value::Null) => text(&spec["placement"]["machine"]),
+            (Value::Null, machine) => text(machine),
+            (progress, _) => format!("{} of {} succeeded", progress["succeeded"], progress["total"]),
+        },
+        "SCHEDULE" => {
+            format!("{} {}", text(&spec["schedule"]["cron"]), text(&spec["schedule"]["timeZone"])).trim().into()
+        }
+        "NEXT" if spec["schedule"]["suspend"] == true => "suspended".into(),
+        "NEXT" => text(&status["nextDueAt"])
+            .parse()
+            .map(|due| format!("in {}", age(due)))
+            .unwrap_or_else(|_| text(&status["reason"])),
+        "EVENTS" => joined(&spec["events"], |event| event),
+        "TARGETS" => joined(&spec["targets"], |target| &target["kind"]),
+        "WORKER" if spec["drained"] == true => text(&status["worker"]["state"]) + ",Drained",
         "WORKER" => text(&status["worker"]["state"]),
         "NODE" => text(&status["node"]["state"]),
         "URL" => text(&spec["url"]),
@@ -44,6 +61,10 @@ pub fn text(value: &Value) -> String {
         Value::String(text) => text.clone(),
         other => other.to_string(),
     }
+}
+
+fn joined(list: &Value, part: fn(&Value) -> &Value) -> String {
+    list.as_array().into_iter().flatten().map(part).map(text).collect::<Vec<_>>().join(",")
 }
 
 pub fn labels(resource: &Resource) -> String {

@@ -72,12 +72,13 @@ pub async fn prepare(
     secrets: &Secrets,
     signer: &Signer,
     delivery: &Delivery,
+    log_limit: u64,
 ) -> Result<Vec<DispatchResponse>> {
     let (mut assignments, mut entries) = (Vec::new(), Vec::new());
     for offer in &delivery.offers {
         match assignment(secrets, &delivery.worker, offer).await? {
             Ok((assignment, entry)) => {
-                assignments.push(assignment);
+                assignments.push(Assignment { log_limit, ..assignment });
                 entries.extend(entry);
             }
             Err(reason) => db.fail_offer(offer.fence, &reason).await?,

@@ -13,7 +13,7 @@ use outrigger_db::{
     queue::{Claim, Offer},
 };
 use outrigger_identity::sha256;
-use outrigger_model::kinds::{Placement, RunSpec, Work, to_json};
+use outrigger_model::kinds::{Concurrency, Placement, RunSpec, Work, to_json};
 use outrigger_proto::internal::v1::Want;
 use uuid::Uuid;
 
@@ -27,11 +27,13 @@ pub struct Need {
     priority: i32,
     placement: Placement,
     work: Work,
+    concurrency: Option<Concurrency>,
 }
 
 impl Need {
     pub fn of(project: &str, spec: &RunSpec) -> Self {
-        let hash = sha256(to_json(&(project, spec.priority, &spec.placement, spec.work())).as_bytes());
+        let hash =
+            sha256(to_json(&(project, spec.priority, &spec.placement, spec.work(), &spec.concurrency)).as_bytes());
         Self::in_lane(Uuid::from_bytes(std::array::from_fn(|index| hash[index])), project, spec)
     }
 
@@ -43,11 +45,26 @@ impl Need {
             priority: spec.priority,
             placement: spec.placement.clone(),
             work: spec.work(),
+            concurrency: spec.concurrency.clone(),
         }
     }
 
     fn fits(&self, worker: &Worker) -> bool {
-        worker.project == self.project && worker.status.can(&self.work) && self.placement.matches(&worker.site)
+        !worker.site.drained
+            && worker.project == self.project
+            && worker.status.can(&self.work)
+            && self.placement.matches(&worker.site)
+    }
+
+    fn claim(&self, sessions: Vec<i64>) -> Claim {
+        let (key, key_limit) = self.concurrency.as_ref().map(|it| (it.key.clone(), i64::from(it.limit))).unzip();
+        Claim {
+            lane: self.lane,
+            sessions,
+            project: self.project.clone(),
+            key,
+            key_limit: key_limit.unwrap_or_default(),
+        }
     }
 }
 
@@ -190,7 +207,7 @@ impl Board {
                 continue;
             }
             left -= sessions.len();
-            plan.claims.push(Claim { lane: need.lane, sessions });
+            plan.claims.push(need.claim(sessions));
             plan.arrivals.push(*arrivals);
             // This lane may hold more than we expect, so the lanes below it must leave its sessions for the next round.
             roomiest.into_iter().for_each(|(_, Reverse(index))| room[index] = 0);
@@ -277,6 +294,10 @@ mod tests {
         need.lane
     }
 
+    fn claims(board: &Board) -> Vec<(Uuid, Vec<i64>)> {
+        board.plan().claims.into_iter().map(|claim| (claim.lane, claim.sessions)).collect()
+    }
+
     #[test]
     fn runs_spread_by_free_slots() {
         let mut board = board(&[2, 6]);
@@ -290,9 +311,9 @@ mod tests {
         let mut board = board(&[1]);
         let older = queue(&mut board, "p", json!({"placement": {"machine": "m1"}}), 1, 1);
         queue(&mut board, "p", json!({}), 1, 2);
-        assert_eq!(board.plan().claims, [Claim { lane: older, sessions: vec![1] }]);
+        assert_eq!(claims(&board), [(older, vec![1])]);
         let urgent = queue(&mut board, "p", json!({"priority": 1}), 1, 3);
-        assert_eq!(board.plan().claims, [Claim { lane: urgent, sessions: vec![1] }]);
+        assert_eq!(claims(&board), [(urgent, vec![1])]);
     }
 
     #[test]
@@ -302,7 +323,7 @@ mod tests {
         queue(&mut board, "p", json!({"priority": 9, "handler": "h"}), 1, 0);
         queue(&mut board, "p", json!({"priority": 9, "placement": {"machine": "away"}}), 1, 0);
         let lane = queue(&mut board, "p", json!({}), 1, 5);
-        assert_eq!(board.plan().claims, [Claim { lane, sessions: vec![1] }]);
+        assert_eq!(claims(&board), [(lane, vec![1])]);
     }
 
     #[test]

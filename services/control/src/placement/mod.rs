@@ -43,11 +43,13 @@ pub struct Placer {
     outlets: Mutex<HashMap<u64, Outlet>>,
     changed: Notify,
     waits: Histogram,
+    log_bytes: u64,
 }
 
 impl Placer {
-    pub fn start(lifecycle: &Lifecycle, db: &Db, keys: &Keys, secrets: &Secrets) -> Arc<Self> {
+    pub fn start(lifecycle: &Lifecycle, db: &Db, keys: &Keys, secrets: &Secrets, log_bytes: u64) -> Arc<Self> {
         let placer = Arc::new(Self {
+            log_bytes,
             db: db.clone(),
             keys: keys.clone(),
             secrets: secrets.clone(),
@@ -142,7 +144,7 @@ impl Placer {
         if plan.claims.is_empty() {
             return Ok(false);
         }
-        match self.db.place(&plan.claims, &plan.chosen, OFFER_LASTS).await? {
+        match self.db.place(&plan.claims, &plan.chosen, OFFER_LASTS, self.log_bytes).await? {
             Placed::Stale(sessions) => self.board.lock().stale(&sessions),
             Placed::Offers(offers) => {
                 offers
@@ -151,8 +153,14 @@ impl Placer {
                 let deliveries = self.board.lock().placed(&plan, offers);
                 for delivery in deliveries {
                     let stream = delivery.stream;
-                    let batches =
-                        assignment::prepare(&self.db, &self.secrets, &self.keys.signer.get(), &delivery).await?;
+                    let batches = assignment::prepare(
+                        &self.db,
+                        &self.secrets,
+                        &self.keys.signer.get(),
+                        &delivery,
+                        self.log_bytes,
+                    )
+                    .await?;
                     self.board.lock().spend(delivery.session, batches.iter().map(|batch| batch.assignments).sum());
                     let outlet = self.outlets.lock().get(&stream).cloned();
                     // What is not delivered goes back to the queue when its offer expires.

@@ -2,7 +2,11 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use outrigger_db::writes::{Item, Mode};
+use outrigger_db::{
+    Json,
+    rollouts::NewRun,
+    writes::{Item, Mode},
+};
 use outrigger_model::{
     Action, Invalid, Kind, Labels, Metadata,
     kinds::{JobSpec, ProviderSpec, RunSpec, to_json},
@@ -11,7 +15,7 @@ use outrigger_model::{
 use outrigger_proto::{Reason, v1};
 use tonic::Status;
 
-use crate::{auth::Principal, placement::Need};
+use crate::{alerts::Sender, auth::Principal, placement::Need};
 
 /// The most resources, or runs, in one call.
 const MAX_ITEMS: usize = 10_000;
@@ -42,7 +46,12 @@ pub fn may_write(principal: &Principal, kind: Kind, scope: &str) -> Result<(), S
     principal.may_change(scope)
 }
 
-pub fn resources(principal: &Principal, project: &str, resources: Vec<v1::Resource>) -> Result<Vec<Admitted>, Status> {
+pub fn resources(
+    principal: &Principal,
+    project: &str,
+    resources: Vec<v1::Resource>,
+    alerts: &Sender,
+) -> Result<Vec<Admitted>, Status> {
     within_limit(resources.len())?;
     let (mut admitted, mut faults, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
     for (index, resource) in resources.into_iter().enumerate() {
@@ -53,7 +62,7 @@ pub fn resources(principal: &Principal, project: &str, resources: Vec<v1::Resour
                 [(format!("resources[{index}].metadata.project"), status.message().to_owned())],
             )
         })?;
-        let checked = one(project, resource).and_then(|one| {
+        let checked = one(project, resource, alerts).and_then(|one| {
             let Item { kind, cluster, namespace, name, .. } = &one.item;
             if keys.insert((*kind, cluster.clone(), namespace.clone(), name.clone())) {
                 Ok(one)
@@ -85,7 +94,7 @@ pub fn resources(principal: &Principal, project: &str, resources: Vec<v1::Resour
     }
 }
 
-fn one(project: &str, resource: v1::Resource) -> Result<Admitted, Invalid> {
+fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitted, Invalid> {
     let kind: Kind = resource.kind.parse().map_err(Invalid::at("kind"))?;
     let mut metadata = Metadata::from(resource.metadata.unwrap_or_default());
     metadata.complete(kind)?;
@@ -97,6 +106,11 @@ fn one(project: &str, resource: v1::Resource) -> Result<Admitted, Invalid> {
     }
     let spec = kind.canonical_spec(&resource.spec)?;
     let job = (kind == Kind::Job).then(|| parse_spec::<JobSpec>(&spec)).transpose()?.unwrap_or_default();
+    if kind == Kind::AlertRule {
+        alerts.check(&parse_spec(&spec)?)?;
+    }
+    let timing =
+        job.schedule.filter(|schedule| !schedule.suspend).map(|schedule| to_json(&(schedule.cron, schedule.time_zone)));
     let scope = match kind {
         Kind::Job => job.placement.cluster.unwrap_or_default(),
         Kind::Provider => parse_spec::<ProviderSpec>(&spec)?.placement.cluster.unwrap_or_default(),
@@ -105,7 +119,20 @@ fn one(project: &str, resource: v1::Resource) -> Result<Admitted, Invalid> {
     };
     let mode = if kind == Kind::Machine { Mode::Update } else { Mode::Put };
     Ok(Admitted {
-        item: Item { mode, kind, cluster, namespace, name, labels, spec, revision, scope, queued: None },
+        item: Item {
+            mode,
+            kind,
+            cluster,
+            namespace,
+            name,
+            labels,
+            spec,
+            revision,
+            scope,
+            lane: None,
+            lost_after_ms: None,
+            timing,
+        },
         need: None,
         names_secrets: !job.secrets.is_empty(),
     })
@@ -115,7 +142,8 @@ fn one(project: &str, resource: v1::Resource) -> Result<Admitted, Invalid> {
 pub struct Template {
     spec: String,
     pub scope: String,
-    need: Arc<Need>,
+    /// A rollout's parent needs no worker.
+    need: Option<Arc<Need>>,
     lost_after_ms: i64,
     names_secrets: bool,
 }
@@ -125,10 +153,20 @@ impl Template {
         Self {
             spec: to_json(spec),
             scope: spec.placement.cluster.clone().unwrap_or_default(),
-            need: Arc::new(Need::of(project, spec)),
+            need: spec.rollout.is_none().then(|| Arc::new(Need::of(project, spec))),
             lost_after_ms: spec.lost_after().millis() as i64,
             names_secrets: !spec.secrets.is_empty(),
         }
+    }
+
+    pub fn is_rollout(&self) -> bool {
+        self.need.is_none()
+    }
+
+    /// A run that control makes by itself.
+    pub fn own_run(self, name: String, labels: Labels) -> NewRun {
+        let Self { spec, scope, need, lost_after_ms, .. } = self;
+        NewRun { name, labels: Json(labels), spec, scope, lane: need.map(|need| need.lane), lost_after_ms }
     }
 
     pub fn run(&self, mode: Mode, name: String, labels: Labels) -> Admitted {
@@ -142,8 +180,10 @@ impl Template {
             spec: self.spec.clone(),
             revision: 0,
             scope: self.scope.clone(),
-            queued: Some((self.need.lane, self.lost_after_ms)),
+            lane: self.need.as_ref().map(|need| need.lane),
+            lost_after_ms: Some(self.lost_after_ms),
+            timing: None,
         };
-        Admitted { item, need: Some(self.need.clone()), names_secrets: self.names_secrets }
+        Admitted { item, need: self.need.clone(), names_secrets: self.names_secrets }
     }
 }

@@ -124,7 +124,7 @@ impl ResourceService for Control {
         let principal = self.auth.of(&request).await?;
         let ApplyRequest { project, resources, dry_run } = request.into_inner();
         let project = principal.may(Action::WriteInCluster, &project)?;
-        let admitted = admit::resources(&principal, project, resources)?;
+        let admitted = admit::resources(&principal, project, resources, &self.alerts)?;
         Ok(Response::new(ApplyResponse { results: self.store(&principal, project, admitted, dry_run).await? }))
     }
 

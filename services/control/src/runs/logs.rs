@@ -22,7 +22,7 @@ use crate::{
 /// How often a follower's token is checked again, and a run that still waits is explained.
 const POLL: Duration = Duration::from_secs(1);
 
-/// Drops what has been read already: a chunk that was stored whole may have been sent again in parts.
+/// Drops what has been read already: output that was sent again may overlap what was stored.
 fn advance(position: &mut (u32, u64), chunk: &mut LogChunk) -> bool {
     let end = (chunk.attempt, chunk.offset + chunk.data.len() as u64);
     if end <= *position {

@@ -1,7 +1,8 @@
-//! Submitting and cancelling runs, and reading their output.
+//! Submitting, retrying and cancelling runs, and reading their output.
 
 mod logs;
-mod naming;
+pub mod naming;
+mod retry;
 mod waiting;
 
 use std::collections::{HashMap, HashSet, hash_map::Entry};
@@ -19,8 +20,8 @@ use outrigger_model::{
 use outrigger_proto::{
     Reason,
     v1::{
-        CancelRequest, CancelResponse, LogsRequest, LogsResponse, Submission, SubmitRequest, SubmitResponse, Submitted,
-        applied::Outcome, run_service_server::RunService,
+        CancelRequest, CancelResponse, LogsRequest, LogsResponse, RetryRequest, RetryResponse, Submission,
+        SubmitRequest, SubmitResponse, Submitted, applied::Outcome, run_service_server::RunService,
     },
 };
 use outrigger_runtime::grpc::Replies;
@@ -79,9 +80,11 @@ impl Control {
                 serde_json::from_str(if text.is_empty() { "{}" } else { text })
                     .map_err(|error| invalid(Invalid::new("spec", error.to_string())))
             };
-            let mut merged = json(&stored.spec)?;
+            let mut base = json(&stored.spec)?;
+            merge(&mut base, serde_json::json!({"schedule": null}));
+            let mut merged = base.clone();
             merge(&mut merged, json(spec)?);
-            as_stored = merged == json(&stored.spec)?;
+            as_stored = merged == base;
             let mut labels = stored.labels.0;
             labels.insert(JOB_LABEL.into(), job.into());
             (parse_spec(&merged.to_string()), labels)
@@ -135,12 +138,28 @@ impl RunService for Control {
                     labels.into_iter().chain(job_labels.clone()).collect(),
                 ));
             }
-            names.push((name, first));
+            names.push((name, first, template.is_rollout()));
         }
         let results = self.store(&principal, project, admitted, false).await?;
         let created = |first: Option<usize>| first.is_some_and(|index| results[index].outcome() == Outcome::Created);
         Ok(Response::new(SubmitResponse {
-            runs: names.into_iter().map(|(name, first)| Submitted { name, created: created(first) }).collect(),
+            runs: names
+                .into_iter()
+                .map(|(name, first, rollout)| Submitted { name, created: created(first), rollout })
+                .collect(),
+        }))
+    }
+
+    async fn retry(&self, request: Request<RetryRequest>) -> Result<Response<RetryResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let RetryRequest { project, run, failed } = request.get_ref();
+        let project = principal.may(Action::Write, project)?;
+        let (again, job) = self.again(project, self.run(&principal, project, run).await?.1, *failed).await?;
+        let ((template, _), name) =
+            (self.template(&principal, project, "", &again.spec).await?, naming::name(&job, ""));
+        self.store(&principal, project, vec![template.run(Mode::Create, name.clone(), again.labels)], false).await?;
+        Ok(Response::new(RetryResponse {
+            run: Some(Submitted { name, created: true, rollout: template.is_rollout() }),
         }))
     }
 

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use data_encoding::BASE32_DNSSEC;
 use outrigger_identity::sha256;
+use outrigger_model::names::check_name;
 use uuid::Uuid;
 
 /// Leaves room for a hyphen and the suffix in a name's 63 characters.
@@ -12,7 +13,9 @@ const PREFIX_LENGTH: usize = 46;
 /// `JOB-SUFFIX`, or `r-SUFFIX`. With a key the suffix is its hash, and so the uniqueness of names is all that
 /// idempotency takes. Without one it starts with the time, which keeps the index of names compact.
 pub fn name(job: &str, key: &str) -> String {
-    let prefix = if job.is_empty() { "r" } else { job.get(..PREFIX_LENGTH).unwrap_or(job).trim_end_matches('-') };
+    // It may come from a label, which need not be a name.
+    let prefix =
+        if check_name(job).is_err() { "r" } else { job.get(..PREFIX_LENGTH).unwrap_or(job).trim_end_matches('-') };
     let suffix = if key.is_empty() {
         let quarter_hours = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / 900;
         let (high, low) = Uuid::new_v4().as_u64_pair();
@@ -25,7 +28,6 @@ pub fn name(job: &str, key: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use outrigger_model::names::check_name;
 
     use super::*;
 

@@ -1,4 +1,5 @@
-//! Why a queued run waits. That changes with every machine that comes or goes, so it is worked out when it is read.
+//! Why a queued run waits, and how many runs a machine holds. These change too often for the feed, so they are worked out
+//! when they are read.
 
 use outrigger_db::{
     Db,
@@ -7,11 +8,23 @@ use outrigger_db::{
 use outrigger_model::{
     Kind,
     kinds::{MachineStatus, Phase, RunSpec, RunStatus, SideState, Site, Work, to_json},
+    names::PARENT_LABEL,
 };
 use outrigger_proto::v1;
 
-/// Resources as the API gives them: as they are stored, but each queued run with its reason.
+/// Resources as the API gives them: as they are stored, but with those two.
 pub async fn present(db: &Db, filter: &Filter, mut found: Vec<Stored>) -> outrigger_db::Result<Vec<v1::Resource>> {
+    if filter.kind == Kind::Machine {
+        let counts = db.runs_on(&found.iter().map(|machine| machine.uid).collect::<Vec<_>>()).await?;
+        for machine in &mut found {
+            if let Some(count) = counts.get(&machine.uid)
+                && let Ok(mut status) = serde_json::from_str::<serde_json::Value>(&machine.status)
+            {
+                status["worker"]["runs"] = (*count).into();
+                machine.status = status.to_string();
+            }
+        }
+    }
     let mut fleet = None;
     for run in found.iter_mut().filter(|_| filter.kind == Kind::Run) {
         let Ok(mut status) = serde_json::from_str::<RunStatus>(&run.status) else { continue };
@@ -30,32 +43,45 @@ pub async fn present(db: &Db, filter: &Filter, mut found: Vec<Stored>) -> outrig
         }
         status.reason = match (obstacle(&spec, fleet.as_deref().unwrap_or_default()), status.reason) {
             (Some(obstacle), _) => obstacle,
-            (None, reason) if reason.is_empty() => "it waits for a free slot".into(),
-            (None, retrying) => retrying,
+            (None, reason) if reason.is_empty() => awaited(&spec, run.labels.0.contains_key(PARENT_LABEL)),
+            (None, stored) => stored,
         };
         run.status = to_json(&status);
     }
     Ok(found.into_iter().map(|stored| stored.into_wire(&filter.project)).collect())
 }
 
+fn awaited(spec: &RunSpec, is_child: bool) -> String {
+    let turn = is_child.then(|| "its turn in the rollout".to_owned());
+    let key = spec.concurrency.as_ref().map(|concurrency| format!("the concurrency key {}", concurrency.key));
+    let last = if spec.rollout.is_some() { "its rollout to begin" } else { "a free slot" };
+    format!("it waits for {}", turn.into_iter().chain(key).chain([last.into()]).collect::<Vec<_>>().join(", or "))
+}
+
 /// Why no worker could take a run, even if all were idle.
 fn obstacle(spec: &RunSpec, fleet: &[(Site, MachineStatus)]) -> Option<String> {
+    if spec.rollout.is_some() {
+        return None;
+    }
     let is_online = |status: &MachineStatus| status.worker.state == SideState::Online;
     if let Some(name) = &spec.placement.machine {
         match fleet.iter().find(|(site, _)| site.name == *name) {
             None => return Some(format!("no machine is named {name}")),
             Some((_, status)) if !is_online(status) => return Some(format!("the worker of machine {name} is offline")),
+            Some((site, _)) if site.drained => return Some(format!("machine {name} is drained")),
             Some(_) => {}
         }
     }
     let online = fleet.iter().filter(|(_, status)| is_online(status));
     let matching: Vec<_> = online.clone().filter(|(site, _)| spec.placement.matches(site)).collect();
     let work = spec.work();
-    if matching.iter().any(|(_, status)| status.worker.can(&work)) {
+    let mut able = matching.iter().filter(|(_, status)| status.worker.can(&work));
+    if able.clone().any(|(site, _)| !site.drained) {
         return None;
     }
     let obstacle = match work {
         _ if matching.is_empty() => spec.placement.unmatched("worker"),
+        _ if able.next().is_some() => "every matching machine is drained".into(),
         Work::Commands => "no matching worker runs commands".into(),
         Work::Handler(name) => format!("no matching worker has the handler {name}"),
     };

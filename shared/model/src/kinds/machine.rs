@@ -7,12 +7,16 @@ use serde::{Deserialize, Serialize};
 use super::{Work, is_default};
 use crate::Spec;
 
-/// A machine that has joined. `apply` can change its labels and its description.
+/// A machine that has joined. `apply` can change its labels and its spec.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct MachineSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub description: String,
+    /// A drained machine finishes the runs that it has, and is given no more.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub drained: bool,
 }
 
 impl Spec for MachineSpec {}
@@ -47,7 +51,7 @@ pub enum SideState {
     Offline,
 }
 
-/// The side of a machine that takes runs.
+/// The side of a machine that takes runs. While it is offline, this is what it last said.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -55,6 +59,8 @@ pub struct WorkerStatus {
     pub state: SideState,
     pub since: Option<Timestamp>,
     pub slots: u32,
+    /// How many runs it holds. A watch does not show this.
+    pub runs: u32,
     pub commands: bool,
     pub handlers: Vec<String>,
 }

@@ -2,17 +2,25 @@
 //!
 //! Specs refuse unknown fields, since users write them. Statuses accept them, since a newer server writes those.
 
+mod alert;
 mod machine;
 mod placement;
 mod plain;
 mod provider;
+mod rollout;
 mod run;
+mod run_status;
+mod schedule;
 
+pub use alert::{AlertEvent, AlertRuleSpec, Target, TargetKind, target_url};
 pub use machine::{MachinePhase, MachineSpec, MachineStatus, NodeStatus, SideState, WorkerStatus};
 pub use placement::{Placement, Site};
 pub use plain::{ClusterSpec, ObjectSpec, ProjectSpec, SecretSpec};
 pub use provider::{HostHeader, ProviderPhase, ProviderSpec, ProviderStatus};
-pub use run::{Attempt, JobSpec, Phase, Retry, RunSpec, RunStatus, Work};
+pub use rollout::{Offline, Progress, Rollout};
+pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work};
+pub use run_status::{Attempt, Phase, RunStatus};
+pub use schedule::{JobStatus, Missed, Overlap, Schedule};
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()

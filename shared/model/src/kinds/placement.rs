@@ -25,6 +25,8 @@ pub struct Site {
     pub name: String,
     pub cluster: String,
     pub labels: Labels,
+    /// It concerns only runs, so `matches` does not ask.
+    pub drained: bool,
 }
 
 impl Placement {

@@ -1,64 +1,103 @@
 //! Run and Job: work on a machine, and a stored description of it.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
-
-use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use std::collections::BTreeMap;
 
-use super::{Placement, is_default};
-use crate::{Duration, Invalid, Spec, names, unknown_name};
+use super::{Placement, Rollout, Schedule, is_default};
+use crate::{Duration, Invalid, Spec, names};
 
 /// Linux's limit for one argument or variable, with its closing zero.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
+const MAX_PATH_BYTES: usize = 4096;
 const MAX_ATTEMPTS: u32 = 100;
 const MAX_SECRETS: usize = 64;
 
-/// What to run, where, and for how long. A Run's spec never changes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
-#[non_exhaustive]
-pub struct RunSpec {
-    /// A program and its arguments. No shell reads them.
-    #[serde(skip_serializing_if = "is_default")]
-    pub command: Vec<String>,
-    /// Text for the interpreter of its `#!` line, else for `/bin/sh`.
-    #[serde(skip_serializing_if = "is_default")]
-    pub script: Option<String>,
-    /// The name of a function that a worker of the user's own has registered.
-    #[serde(skip_serializing_if = "is_default")]
-    pub handler: Option<String>,
-    /// What the handler is given.
-    #[serde(skip_serializing_if = "is_default")]
-    pub input: Value,
-    #[serde(skip_serializing_if = "is_default")]
-    pub env: BTreeMap<String, String>,
-    /// Variables, each with the name of the Secret whose value it gets.
-    #[serde(skip_serializing_if = "is_default")]
-    pub secrets: BTreeMap<String, String>,
-    /// One that the agent's `--run-as` names. By default the first of those.
-    #[serde(skip_serializing_if = "is_default")]
-    pub user: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub working_dir: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub placement: Placement,
-    /// For each attempt. There is no limit by default.
-    #[serde(skip_serializing_if = "is_default")]
-    pub timeout: Option<Duration>,
-    /// How long it may run cut off: 5s at least; by default 5m, or 24h if it is tied to a machine.
-    #[serde(skip_serializing_if = "is_default")]
-    pub lost_after: Option<Duration>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub retry: Retry,
-    /// Higher runs first.
-    #[serde(skip_serializing_if = "is_default")]
-    pub priority: i32,
+/// Declares the fields that a Run and a Job share. serde cannot both flatten a struct and refuse unknown fields.
+macro_rules! specs {
+    ($($(#[$doc:meta])* $field:ident: $type:ty,)*) => {
+        /// What to run, where, and for how long. A Run's spec never changes.
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+        #[non_exhaustive]
+        pub struct RunSpec {
+            $($(#[$doc])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
+        }
+
+        /// What each of a job's runs gets, and when it starts them by itself.
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+        #[non_exhaustive]
+        pub struct JobSpec {
+            $($(#[$doc])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
+            #[serde(skip_serializing_if = "is_default")]
+            pub schedule: Option<Schedule>,
+        }
+
+        impl JobSpec {
+            /// The spec of its runs.
+            pub fn run(&self) -> RunSpec {
+                RunSpec { $($field: Clone::clone(&self.$field),)* }
+            }
+        }
+    };
 }
 
-/// A Job's spec is what each of its runs gets.
-pub type JobSpec = RunSpec;
+specs! {
+    /// A program and its arguments. No shell reads them.
+    command: Vec<String>,
+    /// Text for the interpreter of its `#!` line, else for `/bin/sh`.
+    script: Option<String>,
+    /// The name of a function that a worker of the user's own has registered.
+    handler: Option<String>,
+    /// What the handler is given.
+    input: Value,
+    env: BTreeMap<String, String>,
+    /// Variables, each with the name of the Secret whose value it gets.
+    secrets: BTreeMap<String, String>,
+    /// One that the agent's `--run-as` names. By default the first of those.
+    user: Option<String>,
+    working_dir: Option<String>,
+    placement: Placement,
+    /// If given, it runs on every machine that the placement matches.
+    rollout: Option<Rollout>,
+    /// For each attempt. There is no limit by default.
+    timeout: Option<Duration>,
+    /// How long it may run cut off: 5s at least; by default 5m, or 24h if it is tied to a machine.
+    lost_after: Option<Duration>,
+    retry: Retry,
+    /// Higher runs first.
+    priority: i32,
+    concurrency: Option<Concurrency>,
+}
+
+/// Limits how many of a project's runs with one key are on machines at once.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Concurrency {
+    pub key: String,
+    /// A run starts only while fewer than this hold the key. 1 by default.
+    #[serde(default = "one")]
+    pub limit: u32,
+}
+
+fn one() -> u32 {
+    1
+}
+
+impl Concurrency {
+    fn check(&self) -> Result<(), Invalid> {
+        if !(1..=253).contains(&self.key.len()) || self.key.contains(char::is_control) {
+            return Err(Invalid::new("spec.concurrency.key", "a key has 1 to 253 bytes, and no control character"));
+        }
+        if self.limit == 0 {
+            return Err(Invalid::new("spec.concurrency.limit", "must be 1 at least"));
+        }
+        Ok(())
+    }
+}
 
 /// When an attempt that did not succeed is followed by another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -130,8 +169,22 @@ impl RunSpec {
             let checked = variable(name).and_then(|()| passable(value, name.len() + 1));
             checked.map_err(|message| Invalid::new(format!("spec.env.{name}"), message))?;
         }
-        self.user.as_deref().map_or(Ok(()), |user| passable(user, 0)).map_err(Invalid::at("spec.user"))?;
-        self.working_dir.as_deref().map_or(Ok(()), |dir| passable(dir, 0)).map_err(Invalid::at("spec.workingDir"))
+        let paths = [
+            ("spec.command[0]", self.command.first()),
+            ("spec.user", self.user.as_ref()),
+            ("spec.workingDir", self.working_dir.as_ref()),
+        ];
+        for (field, text) in paths.into_iter().filter_map(|(field, text)| Some((field, text?))) {
+            passable(text, 0).map_err(Invalid::at(field))?;
+            if text.len() >= MAX_PATH_BYTES {
+                return Err(Invalid::new(field, "a path or a name must be shorter than 4 KiB"));
+            }
+        }
+        match self.script.as_deref().filter(|script| script.starts_with("#!")).and_then(|script| script.lines().next())
+        {
+            Some(interpreter) => passable(interpreter, 0).map_err(Invalid::at("spec.script")),
+            None => Ok(()),
+        }
     }
 
     fn check_secrets(&self) -> Result<(), Invalid> {
@@ -144,9 +197,9 @@ impl RunSpec {
         for (name, secret) in &self.secrets {
             let wrong = |message: &str| Err(Invalid::new(format!("spec.secrets.{name}"), message));
             variable(name).or_else(|message| wrong(&message))?;
-            // It is not quoted, since it may be the value itself, given by mistake.
+
             if names::check_name(secret).is_err() {
-                return wrong("give the name of a Secret, in lower-case letters, digits and hyphens");
+                return wrong(names::NAME_A_SECRET);
             }
             if self.env.contains_key(name) {
                 return wrong("env sets this variable too");
@@ -187,102 +240,15 @@ impl Spec for RunSpec {
         if !(1..=MAX_ATTEMPTS).contains(&self.retry.attempts) {
             return Err(Invalid::new("spec.retry.attempts", format!("must be from 1 to {MAX_ATTEMPTS}")));
         }
+        self.rollout.as_ref().map_or(Ok(()), Rollout::check)?;
+        self.concurrency.as_ref().map_or(Ok(()), Concurrency::check)?;
         self.placement.check()
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Phase {
-    #[default]
-    Queued,
-    Running,
-    Succeeded,
-    Failed,
-    Cancelled,
-    TimedOut,
-    Lost,
-    Skipped,
-}
-
-impl Phase {
-    const ALL: [Self; 8] = [
-        Self::Queued,
-        Self::Running,
-        Self::Succeeded,
-        Self::Failed,
-        Self::Cancelled,
-        Self::TimedOut,
-        Self::Lost,
-        Self::Skipped,
-    ];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Queued => "Queued",
-            Self::Running => "Running",
-            Self::Succeeded => "Succeeded",
-            Self::Failed => "Failed",
-            Self::Cancelled => "Cancelled",
-            Self::TimedOut => "TimedOut",
-            Self::Lost => "Lost",
-            Self::Skipped => "Skipped",
-        }
+impl Spec for JobSpec {
+    fn check(&self) -> Result<(), Invalid> {
+        self.run().check()?;
+        self.schedule.as_ref().map_or(Ok(()), Schedule::check)
     }
-
-    /// A final phase never changes.
-    pub fn is_final(self) -> bool {
-        !matches!(self, Self::Queued | Self::Running)
-    }
-}
-
-impl FromStr for Phase {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|phase| phase.as_str().eq_ignore_ascii_case(text));
-        found.ok_or_else(|| unknown_name("phase", text, &Self::ALL.map(Self::as_str)))
-    }
-}
-
-impl fmt::Display for Phase {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.as_str())
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-#[non_exhaustive]
-pub struct RunStatus {
-    pub phase: Phase,
-    /// Why it waits, or why it ended as it did.
-    #[serde(skip_serializing_if = "is_default")]
-    pub reason: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub exit_code: Option<i32>,
-    /// Its current machine.
-    #[serde(skip_serializing_if = "is_default")]
-    pub machine: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub finished_at: Option<Timestamp>,
-    /// Those that have started, oldest first.
-    pub attempts: Vec<Attempt>,
-}
-
-/// One try of a run on one machine.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-#[non_exhaustive]
-pub struct Attempt {
-    pub number: u32,
-    pub machine: String,
-    pub phase: Phase,
-    #[serde(skip_serializing_if = "is_default")]
-    pub reason: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub exit_code: Option<i32>,
-    pub started_at: Timestamp,
-    #[serde(skip_serializing_if = "is_default")]
-    pub finished_at: Option<Timestamp>,
 }

@@ -2,13 +2,13 @@
 
 -- `call` numbers the request that the item came in, from 1: a request is stored whole or not at all.
 -- `mode` is 'put', 'create' (an existing one is left as it is) or 'update'. `revision` is 0 or must be current.
--- `confined_to` is the cluster of the caller's token, if it has one.
+-- `confined_to` is the cluster of the caller's token, if it has one. `timing` is as in `schedules`.
 CREATE TYPE apply_item AS (
     call integer, mode text, kind text, cluster text, namespace text, name text, uid uuid, labels jsonb, spec text,
-    revision bigint, scope text, confined_to text, lane uuid, lost_after_ms bigint
+    revision bigint, scope text, confined_to text, lane uuid, lost_after_ms bigint, timing text
 );
 
-CREATE TYPE planned_item AS (call integer, outcome text, lane uuid, lost_after_ms bigint, change change);
+CREATE TYPE planned_item AS (call integer, outcome text, lane uuid, lost_after_ms bigint, timing text, change change);
 
 -- No two items may have one key. An outcome is created, updated or unchanged; or, if it fails its request,
 -- conflict, missing, immutable or forbidden.
@@ -23,14 +23,15 @@ DECLARE
     v_changes change[];
     v_new_runs boolean;
     v_others boolean;
-    r resource;
+    planned record;
 BEGIN
     at := now();
-    SELECT array_agg(ROW(i.call, o.outcome, i.lane, i.lost_after_ms, ROW(
+    SELECT array_agg(ROW(i.call, o.outcome, i.lane, i.lost_after_ms, i.timing, ROW(
                CASE o.outcome WHEN 'created' THEN 'ADDED' ELSE 'MODIFIED' END,
                ROW(i.kind, i.cluster, i.namespace, i.name, coalesce(old.uid, i.uid), i.labels,
                    coalesce(old.generation + (old.spec <> i.spec)::integer, 1), v_revision, coalesce(old.created_at, at), i.spec,
-                   coalesce(old.status, CASE i.kind WHEN 'Run' THEN '{"phase":"Queued","attempts":[]}'
+                   coalesce(CASE WHEN i.kind = 'Job' AND i.timing IS NULL THEN '{}' END,
+                            old.status, CASE i.kind WHEN 'Run' THEN '{"phase":"Queued","attempts":[]}'
                                                     WHEN 'Provider' THEN '{"phase":"Pending","nodes":0,"reason":"no node that is online matches its placement"}'
                                                     ELSE '{}' END),
                    coalesce(old.location, i.cluster), CASE i.kind WHEN 'Machine' THEN old.scope ELSE i.scope END)::resource,
@@ -74,24 +75,38 @@ BEGIN
                    nullif(p_traceparents[call], '')
             FROM (SELECT p.call, p.lane, p.lost_after_ms, (p.change).resource n FROM unnest(v_plan) p WHERE p.outcome = 'created' OFFSET 0) p
             WHERE (n).kind = 'Run'
-            RETURNING lane, due, id
+            RETURNING lane, due, id, scope, labels ->> 'outrigger.dev/job' AS job
+        ), parents AS (
+            INSERT INTO rollouts (run) SELECT id FROM made WHERE lane IS NULL
+        ), by_hand AS (
+            INSERT INTO scheduled_runs (run, project, job)
+            SELECT id, p_project, m.job
+            FROM made m, LATERAL (SELECT scope FROM schedules s WHERE (s.project, s.job) = (p_project, m.job) OFFSET 0) s
+            WHERE m.job IS NOT NULL AND s.scope = m.scope
         )
-        INSERT INTO queue SELECT * FROM made;
+        INSERT INTO queue SELECT lane, due, id FROM made WHERE lane IS NOT NULL;
     END IF;
 
     IF v_others THEN
         INSERT INTO resources
         SELECT p_project, (c.resource).* FROM unnest(v_changes) c WHERE (c.resource).kind <> 'Run'
         ON CONFLICT (project, kind, cluster, namespace, name) DO UPDATE
-        SET labels = excluded.labels, spec = excluded.spec, scope = excluded.scope, generation = excluded.generation, revision = v_revision;
+        SET labels = excluded.labels, spec = excluded.spec, status = excluded.status, scope = excluded.scope,
+            generation = excluded.generation, revision = v_revision;
 
-        FOR r IN SELECT (c.resource).* FROM unnest(v_changes) c
-                 WHERE ((c.resource).kind, c.op) IN (('Run', 'MODIFIED'), ('Project', 'ADDED')) LOOP
-            IF r.kind = 'Project' THEN
-                PERFORM open_project(r.name);
-            ELSE
-                UPDATE runs SET labels = r.labels, revision = v_revision WHERE (name, project) = (r.name, p_project);
-            END IF;
+        FOR planned IN SELECT p.outcome, p.timing, ((p.change).resource).* FROM unnest(v_plan) p
+                       WHERE ((p.change).resource).kind IN ('Job', 'AlertRule')
+                          OR (((p.change).resource).kind, p.outcome) IN (('Run', 'updated'), ('Project', 'created')) LOOP
+            CASE planned.kind
+            WHEN 'Project' THEN
+                PERFORM open_project(planned.name);
+            WHEN 'Run' THEN
+                UPDATE runs SET labels = planned.labels, revision = v_revision WHERE (name, project) = (planned.name, p_project);
+            WHEN 'Job' THEN
+                PERFORM set_schedule(p_project, planned.name, planned.scope, planned.timing);
+            WHEN 'AlertRule' THEN
+                INSERT INTO alert_cursors SELECT name, revision, tag FROM projects WHERE name = p_project ON CONFLICT DO NOTHING;
+            END CASE;
         END LOOP;
 
         v_changes := use_clusters(p_project, v_revision, ARRAY(
@@ -145,7 +160,10 @@ BEGIN
         IF u.phase IN ('Queued', 'Running') THEN
             RAISE object_in_use USING MESSAGE = format('run %s has not ended; cancel it first', p_name);
         END IF;
-        DELETE FROM logs WHERE run = u.id;
+        IF EXISTS (SELECT FROM children WHERE (parent, run) = (u.parent, u.id)) THEN
+            RAISE object_in_use USING MESSAGE = format('the rollout of run %s has not counted it yet; try again', p_name);
+        END IF;
+        PERFORM forget_runs(ARRAY[u.id]);
         v_deleted := resource_of(u);
     ELSE
         DELETE FROM resources WHERE (project, kind, cluster, namespace, name, uid) = (p_project, p_kind, p_cluster, p_namespace, p_name, p_uid)
@@ -159,6 +177,16 @@ BEGIN
     CASE p_kind
     WHEN 'Machine' THEN
         v_changes := expel_machine(v_revision, p_uid);
+        DELETE FROM troubles WHERE (project, subject) = (p_project, 'machine/' || p_name);
+    WHEN 'Job' THEN
+        PERFORM set_schedule(p_project, p_name, '', NULL);
+        DELETE FROM troubles WHERE project = p_project AND starts_with(subject || '/', 'job/' || p_name || '/');
+    WHEN 'AlertRule' THEN
+        DELETE FROM outbox WHERE (project, rule) = (p_project, p_name);
+        IF NOT EXISTS (SELECT FROM resources WHERE (project, kind) = (p_project, 'AlertRule')) THEN
+            DELETE FROM alert_cursors WHERE project = p_project;
+            DELETE FROM troubles WHERE project = p_project;
+        END IF;
     WHEN 'Secret' THEN
         DELETE FROM secrets WHERE (project, name) = (p_project, p_name);
     WHEN 'Cluster' THEN
@@ -182,4 +210,27 @@ BEGIN
     PERFORM append_feed(p_project, ROW('DELETED', v_deleted, NULL, NULL)::change || v_changes);
     INSERT INTO audit (project, actor, action, targets) VALUES (p_project, p_actor, 'delete', ARRAY[target_of(v_deleted)]);
     RETURN v_deleted;
+END $$;
+
+-- Deletes what goes with runs that are deleted. A lease that outlived its run lets go of its concurrency key.
+CREATE FUNCTION forget_runs(p_runs bigint[]) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+    DELETE FROM logs WHERE run = ANY(p_runs);
+    DELETE FROM leases WHERE run = ANY(p_runs);
+    DELETE FROM scheduled_runs WHERE run = ANY(p_runs);
+END $$;
+
+-- Deletes runs that have ended.
+CREATE FUNCTION prune_runs(p_project text, p_runs bigint[]) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_revision bigint := next_revision(p_project);
+    v_changes change[] := '{}';
+    u runs;
+BEGIN
+    FOR u IN DELETE FROM runs WHERE id = ANY(p_runs) RETURNING * LOOP
+        u.revision := v_revision;
+        v_changes := v_changes || ROW('DELETED', resource_of(u), NULL, NULL)::change;
+    END LOOP;
+    PERFORM forget_runs(p_runs);
+    PERFORM append_feed(p_project, v_changes);
 END $$;

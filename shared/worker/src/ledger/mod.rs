@@ -4,31 +4,36 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
-use bytes::{Bytes, BytesMut};
-use outrigger_proto::v1::{Assignment, End, Fence, Output, Receipt, Report, Stream, verdict::Kind as Verdict};
+use outrigger_proto::v1::{
+    Assignment, End, Fence, Output, Receipt, Report, Stream, end::Outcome, verdict::Kind as Verdict,
+};
 use prost::Message;
 
-use crate::attempt::{Controls, Stop};
+use crate::{
+    attempt::{Controls, Stop},
+    backlog::Backlog,
+    spool::Spool,
+};
 
 /// A run's id and the lease's token.
 pub type Key = (i64, i64);
 
+const SHORTEST_BETWEEN_RENEWALS: Duration = Duration::from_secs(1);
 const LONGEST_BETWEEN_RENEWALS: Duration = Duration::from_secs(10);
 /// What a fence, or the fields around some output, take in a report at most.
 const ENTRY_BYTES: usize = 64;
 /// With its other fields, an end fits in the smallest message that an ingress may ask for.
 const REASON_BYTES: usize = 800;
 
-struct Chunk {
-    offset: u64,
-    stream: Stream,
-    data: Bytes,
-}
+/// An attempt's output goes to the disk once this much of it waits in memory.
+const SPILL_BYTES: usize = 1024 * 1024;
 
+#[derive(Default)]
 struct Held {
     assignment: Arc<Assignment>,
     /// Absent until its start is accepted.
@@ -37,13 +42,7 @@ struct Held {
     confirmed: Duration,
     renewal_sent: Duration,
     claim_due: bool,
-    /// Output that has been put in a report, and may therefore be split but never joined to more.
-    unacked: VecDeque<Chunk>,
-    /// How much of that the present session has sent.
-    sent: usize,
-    fresh: VecDeque<(Stream, BytesMut)>,
-    /// The offset of the first fresh byte.
-    offset: u64,
+    backlog: Backlog,
     end: Option<End>,
     end_sent: bool,
     queued: bool,
@@ -61,6 +60,9 @@ struct InFlight {
 
 #[derive(Default)]
 pub struct Ledger {
+    /// The directory of the spools.
+    dir: PathBuf,
+    disk_fails: bool,
     held: HashMap<Key, Held>,
     /// Those with something to send, in turn.
     due: VecDeque<Key>,
@@ -74,21 +76,20 @@ impl Held {
         self.assignment.fence.unwrap_or_default()
     }
 
-    /// The next chunk for this session, of `room` bytes at most.
-    fn next_chunk(&mut self, room: usize) -> Option<&Chunk> {
-        if self.sent == self.unacked.len() {
-            let (stream, data) = self.fresh.pop_front()?;
-            self.unacked.push_back(Chunk { offset: self.offset, stream, data: data.freeze() });
-            self.offset += self.unacked[self.sent].data.len() as u64;
+    /// Lets the attempt write as much again as has left memory.
+    fn make_room(&mut self) {
+        if let Some(controls) = &self.controls {
+            controls.room.add_permits(self.backlog.take_freed());
         }
-        let chunk = &mut self.unacked[self.sent];
-        if chunk.data.len() > room {
-            let rest =
-                Chunk { offset: chunk.offset + room as u64, stream: chunk.stream, data: chunk.data.split_off(room) };
-            self.unacked.insert(self.sent + 1, rest);
+    }
+
+    fn spill(&mut self, dir: &Path, disk_fails: &mut bool) {
+        let result = self.backlog.spill(dir, self.fence(), self.end.as_ref());
+        if let (Err(error), false) = (&result, *disk_fails) {
+            tracing::warn!(dir = %dir.display(), %error, "cannot spool; output stays in memory, and a job that has written too much waits");
         }
-        self.sent += 1;
-        self.unacked.get(self.sent - 1)
+        *disk_fails = result.is_err();
+        self.make_room();
     }
 
     /// Adds what fits to a report, and says whether that was all.
@@ -105,18 +106,11 @@ impl Held {
             keys.push(key);
             (*room, self.claim_due, self.renewal_sent) = (left, false, record.sent);
         }
-        while self.sent < self.unacked.len() || !self.fresh.is_empty() {
-            let Some(chunk) = room.checked_sub(2 * ENTRY_BYTES).and_then(|left| self.next_chunk(left + ENTRY_BYTES))
-            else {
-                return false;
-            };
+        while self.backlog.has_more() {
+            let Some(left) = room.checked_sub(2 * ENTRY_BYTES) else { return false };
+            let chunk = self.backlog.next_chunk(left + ENTRY_BYTES);
             *room -= chunk.data.len() + ENTRY_BYTES;
-            report.output.push(Output {
-                fence: Some(fence),
-                offset: chunk.offset,
-                stream: chunk.stream.into(),
-                data: chunk.data.clone(),
-            });
+            report.output.push(Output { fence: Some(fence), ..chunk });
             record.output.push(key);
         }
         if let Some(end) = self.end.as_ref().filter(|_| !self.end_sent) {
@@ -130,6 +124,25 @@ impl Held {
 }
 
 impl Ledger {
+    /// It holds the attempts that an earlier process left in `dir`, until their output and their ends are reported.
+    pub fn open(dir: PathBuf) -> Self {
+        let mut ledger = Self { dir, ..Self::default() };
+        for (fence, spool, end) in Spool::recover(&ledger.dir) {
+            let (key, fence) = ((fence.run, fence.token), Some(fence));
+            let lost =
+                || End { fence, outcome: Outcome::Lost.into(), reason: "its worker died".into(), ..End::default() };
+            let held = Held {
+                assignment: Arc::new(Assignment { fence, ..Assignment::default() }),
+                controls: Some(Controls::new()),
+                backlog: Backlog::recovered(spool),
+                end: Some(end.unwrap_or_else(lost)),
+                ..Held::default()
+            };
+            ledger.held.insert(key, held);
+        }
+        ledger.rewind();
+        ledger
+    }
     fn touch(&mut self, key: Key, change: impl FnOnce(&mut Held)) {
         let Some(held) = self.held.get_mut(&key) else { return };
         change(held);
@@ -154,6 +167,16 @@ impl Ledger {
         self.in_flight.len()
     }
 
+    /// Whether a report has waited this long for its receipt.
+    pub fn is_stalled(&self, now: Duration, patience: Duration) -> bool {
+        self.in_flight.front().is_some_and(|oldest| now > oldest.sent + patience)
+    }
+
+    /// Puts all that is not stored yet on the disk.
+    pub fn spill(&mut self) {
+        self.held.values_mut().for_each(|held| held.spill(&self.dir, &mut self.disk_fails));
+    }
+
     pub fn offered(&mut self, assignment: Assignment, now: Duration) {
         let fence = assignment.fence.unwrap_or_default();
         let key = (fence.run, fence.token);
@@ -161,29 +184,24 @@ impl Ledger {
             self.busy += 1;
             Held {
                 assignment: Arc::new(assignment),
-                controls: None,
                 confirmed: now,
                 renewal_sent: now,
                 claim_due: true,
-                unacked: VecDeque::new(),
-                sent: 0,
-                fresh: VecDeque::new(),
-                offset: 0,
-                end: None,
-                end_sent: false,
-                queued: false,
+                ..Held::default()
             }
         });
         self.touch(key, |_| {});
     }
 
     pub fn output(&mut self, key: Key, stream: Stream, data: &[u8]) {
-        self.touch(key, |held| match held.fresh.back_mut() {
-            // A task that its handler left behind.
-            _ if held.end.is_some() => {}
-            Some((last, joined)) if *last == stream && joined.len() < 32 * 1024 => joined.extend_from_slice(data),
-            _ => held.fresh.push_back((stream, data.into())),
-        });
+        // One that has ended can only be a task that its handler left behind.
+        let Some(held) = self.held.get_mut(&key).filter(|held| held.end.is_none()) else { return };
+        held.backlog.write(stream, data, held.assignment.log_limit);
+        if held.backlog.fresh_bytes() >= SPILL_BYTES {
+            held.spill(&self.dir, &mut self.disk_fails);
+        }
+        held.make_room();
+        self.touch(key, |_| {});
     }
 
     pub fn ended(&mut self, key: Key, mut end: End) {
@@ -200,10 +218,13 @@ impl Ledger {
             else {
                 continue;
             };
-            if now > held.confirmed + lost_after && held.end.is_none() {
+            if held.end.is_none() && now > held.confirmed + lost_after {
                 controls.stop(Stop::Lost);
             }
-            if all || now >= held.renewal_sent + (lost_after / 4).min(LONGEST_BETWEEN_RENEWALS) {
+            if all
+                || now
+                    >= held.renewal_sent + (lost_after / 4).clamp(SHORTEST_BETWEEN_RENEWALS, LONGEST_BETWEEN_RENEWALS)
+            {
                 due.push(*key);
             }
         }
@@ -218,7 +239,10 @@ impl Ledger {
     pub fn rewind(&mut self) {
         self.in_flight.clear();
         for key in self.held.keys().copied().collect::<Vec<_>>() {
-            self.touch(key, |held| (held.claim_due, held.sent, held.end_sent) = (true, 0, false));
+            self.touch(key, |held| {
+                (held.claim_due, held.end_sent) = (true, false);
+                held.backlog.rewind();
+            });
         }
     }
 
@@ -229,6 +253,7 @@ impl Ledger {
         while let Some(key) = self.due.pop_front() {
             let Some(held) = self.held.get_mut(&key) else { continue };
             held.queued = !held.report(key, &mut report, &mut record, &mut room);
+            held.make_room();
             if held.queued {
                 // To the back, so that one loud attempt does not keep the others waiting.
                 self.due.push_back(key);
@@ -246,11 +271,8 @@ impl Ledger {
         let record = self.in_flight.pop_front().unwrap_or_default();
         let mut begun = Vec::new();
         for key in &record.output {
-            if let Some(held) = self.held.get_mut(key)
-                && let (Some(chunk), Some(controls)) = (held.unacked.pop_front(), &held.controls)
-            {
-                held.sent -= 1;
-                controls.room.add_permits(chunk.data.len());
+            if let Some(held) = self.held.get_mut(key) {
+                held.backlog.acknowledge();
             }
         }
         for (key, verdict) in
@@ -267,6 +289,7 @@ impl Ledger {
                 begun.push((*key, held.assignment.clone(), controls.clone()));
                 controls
             });
+            controls.lease.send_replace(record.sent + Duration::from_millis(held.assignment.lost_after_ms));
             if verdict.kind() == Verdict::Stop {
                 controls.stop(Stop::Cancelled);
             }
@@ -276,98 +299,17 @@ impl Ledger {
     }
 
     fn forget(&mut self, key: Key) {
-        match self.held.remove(&key).map(|held| held.controls) {
-            Some(Some(controls)) => {
+        let Some(mut held) = self.held.remove(&key) else { return };
+        held.backlog.delete_spool();
+        match held.controls {
+            Some(controls) => {
                 controls.stop(Stop::Lost);
                 controls.room.close();
             }
-            Some(None) => self.busy -= 1,
-            None => {}
+            None => self.busy -= 1,
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use outrigger_proto::v1;
-    use proptest::{prelude::*, test_runner::RngSeed};
-
-    use super::*;
-
-    const KEY: Key = (i64::MAX, i64::MAX);
-    const NOW: Duration = Duration::ZERO;
-
-    #[derive(Clone, Debug)]
-    enum Step {
-        Write(bool, usize),
-        Send,
-        /// The ingress records the oldest report, and its receipt arrives or is lost with the session.
-        Record(bool),
-        /// A new session, with this limit.
-        Break(usize),
-    }
-
-    fn step() -> impl Strategy<Value = Step> {
-        prop_oneof![
-            3 => (any::<bool>(), 1..5000_usize).prop_map(|(stdout, bytes)| Step::Write(stdout, bytes)),
-            3 => Just(Step::Send),
-            3 => prop::bool::weighted(0.8).prop_map(Step::Record),
-            1 => (1024..8192_usize).prop_map(Step::Break),
-        ]
-    }
-
-    fn accept(report: &Report) -> Receipt {
-        let verdicts = |count| vec![v1::Verdict { kind: Verdict::Accepted.into(), reason: String::new() }; count];
-        Receipt {
-            starts: verdicts(report.starts.len()),
-            renewals: verdicts(report.renewals.len()),
-            ends: verdicts(report.ends.len()),
-        }
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-        #[test]
-        fn all_output_is_stored_before_the_end_whatever_breaks(steps in prop::collection::vec(step(), 0..60)) {
-            let (mut ledger, mut limit, mut wire) = (Ledger::default(), 4096, VecDeque::new());
-            let fence = Some(Fence { run: KEY.0, attempt: 1, token: KEY.1 });
-            ledger.offered(Assignment { fence, ..Assignment::default() }, NOW);
-            let start = ledger.report(limit, NOW).unwrap();
-            prop_assert_eq!(ledger.receipt(&accept(&start)).len(), 1);
-
-            // As the database does, it keeps the first chunk at each offset.
-            let (mut written, mut stored) = (Vec::new(), BTreeMap::new());
-            let mut store = |report: &Report| report.output.iter().for_each(|chunk| _ = stored.entry(chunk.offset).or_insert(chunk.clone()));
-            for step in steps {
-                match step {
-                    Step::Write(stdout, bytes) => {
-                        let (stream, data) = (if stdout { Stream::Stdout } else { Stream::Stderr }, vec![written.len() as u8; bytes]);
-                        ledger.output(KEY, stream, &data);
-                        written.extend(data.into_iter().map(|byte| (stream, byte)));
-                    }
-                    Step::Send => wire.extend(ledger.report(limit, NOW).inspect(|report| assert!(report.encoded_len() + 4 <= limit))),
-                    Step::Record(arrives) => match wire.pop_front().inspect(&mut store) {
-                        Some(report) if arrives => prop_assert!(ledger.receipt(&accept(&report)).is_empty()),
-                        _ => (wire.clear(), ledger.rewind()).1,
-                    },
-                    Step::Break(new) => (wire.clear(), ledger.rewind(), limit = new).2,
-                }
-            }
-            ledger.ended(KEY, End { fence, reason: "é".repeat(1000), ..End::default() });
-            while let Some(report) = wire.pop_front().or_else(|| ledger.report(limit, NOW)) {
-                store(&report);
-                ledger.receipt(&accept(&report));
-            }
-            prop_assert!(ledger.is_empty());
-            let mut read = Vec::new();
-            for (offset, chunk) in stored {
-                prop_assert!(offset as usize <= read.len(), "a hole before {offset}");
-                read.extend(chunk.data.iter().skip(read.len() - offset as usize).map(|byte| (chunk.stream(), *byte)));
-            }
-            prop_assert!(read == written);
-        }
-    }
-}
+mod tests;

@@ -1,0 +1,85 @@
+//! `logs`, `cancel` and `retry`.
+
+use clap::Args;
+use outrigger_client::{
+    Kind, Reference,
+    kinds::{Phase, RunStatus},
+};
+
+use super::{
+    follow::{Attendance, show},
+    rollout,
+};
+use crate::{
+    Scope,
+    commands::name_of,
+    output::{note, print},
+};
+
+/// Prints a run's output: its stdout on stdout, and its stderr on stderr.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger logs -f \"$(outrigger run --detach -- ping -c 5 localhost)\"")]
+pub struct Logs {
+    /// The run's name.
+    #[arg(value_parser = name_of(Kind::Run))]
+    run: String,
+    /// Goes on until the run has ended.
+    #[arg(short, long)]
+    follow: bool,
+}
+
+impl Logs {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let client = scope.client()?;
+        let run = match client.get(&Reference::new(Kind::Run, &self.run)).await?.spec.get("rollout") {
+            Some(_) => rollout::show(&client, &self.run, self.follow).await?,
+            None => show(&client, &self.run, self.follow).await?,
+        };
+        let status: RunStatus = run.status_as()?;
+        if status.phase == Phase::Queued {
+            note(format_args!("run {} is still queued: {}", self.run, status.reason));
+        }
+        Ok(())
+    }
+}
+
+/// Cancels a run. A running command gets SIGTERM, and SIGKILL 10 seconds later.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger cancel \"$(outrigger run --detach -- sleep 600)\"")]
+pub struct Cancel {
+    /// The run's name.
+    #[arg(value_parser = name_of(Kind::Run))]
+    run: String,
+}
+
+impl Cancel {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let outcome = match scope.client()?.cancel(&self.run).await?.status_as::<RunStatus>()?.phase {
+            Phase::Cancelled => "cancelled".to_owned(),
+            Phase::Running => "is being stopped".to_owned(),
+            phase => format!("had already ended {phase}"),
+        };
+        Ok(print(format!("run/{} {outcome}\n", self.run))?)
+    }
+}
+
+/// Starts a new run with the spec and labels of one that has ended, and follows it as `run` does.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger retry backup-7f3k --failed")]
+pub struct Retry {
+    /// The run's name.
+    #[arg(value_parser = name_of(Kind::Run))]
+    run: String,
+    /// Of a rollout, only the machines on which it did not succeed.
+    #[arg(long)]
+    failed: bool,
+    #[command(flatten)]
+    attendance: Attendance,
+}
+
+impl Retry {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let client = scope.client()?;
+        self.attendance.attend(&client, client.retry(&self.run, self.failed)).await
+    }
+}

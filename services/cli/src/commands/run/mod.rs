@@ -1,0 +1,144 @@
+//! `run`, and the commands for a run that exists.
+
+mod existing;
+mod follow;
+mod rollout;
+
+use clap::Args;
+pub use existing::{Cancel, Logs, Retry};
+use outrigger_agent::parse_label;
+use outrigger_client::NewRun;
+use outrigger_model::{Duration, parse_spec};
+use serde_json::{Value, json};
+
+use self::follow::Attendance;
+use crate::{Scope, Usage};
+
+/// Runs a command or a stored job on a machine, streams its output, and exits with its code. Ctrl-C cancels it.
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  outrigger run -- uname -a\n  outrigger run --on gpu=true --timeout 10m -- nvidia-smi\n  outrigger run --all --max-parallel 5 -- df -h /\n  outrigger run job/backup --detach"
+)]
+pub struct Run {
+    /// A stored job to start, in place of a command.
+    #[arg(value_name = "job/NAME", required_unless_present_any = ["command", "handler"])]
+    job: Option<String>,
+    /// A function of a worker of your own to call, in place of a command.
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["job", "command"])]
+    handler: Option<String>,
+    /// What the handler is given.
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
+    input: Option<Value>,
+    /// Runs it on every machine that matches. Each line of output carries its machine's name.
+    #[arg(long)]
+    all: bool,
+    /// With --all: on how many machines it may be under way at once [default: all]
+    #[arg(long, value_name = "N")]
+    max_parallel: Option<u32>,
+    /// With --all: once this many have failed, no other starts [default: no limit]
+    #[arg(long, value_name = "N")]
+    max_failures: Option<u32>,
+    /// With --all: what becomes of a machine that is offline or drained [default: skip]
+    #[arg(long, value_parser = ["skip", "wait", "fail"], ignore_case = true)]
+    offline: Option<String>,
+    /// Higher runs first [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// The machine to run on.
+    #[arg(long, value_name = "NAME")]
+    machine: Option<String>,
+    /// A label that the machine must have.
+    #[arg(long, value_name = "K=V", value_parser = parse_label)]
+    on: Vec<(String, String)>,
+    /// A variable to set.
+    #[arg(long, value_name = "K=V", value_parser = pair)]
+    env: Vec<(String, String)>,
+    /// A variable to set to the value of a secret. The output shows *** in place of that.
+    #[arg(long = "secret", value_name = "VAR=NAME", value_parser = pair)]
+    secrets: Vec<(String, String)>,
+    /// The user to run as, whom the agent's --run-as must name.
+    #[arg(long)]
+    user: Option<String>,
+    /// A label to give the run.
+    #[arg(long = "label", value_name = "K=V", value_parser = parse_label)]
+    labels: Vec<(String, String)>,
+    /// The directory to run in [default: the home of the job's user]
+    #[arg(long, value_name = "DIR")]
+    working_dir: Option<String>,
+    /// How long each attempt may take, like 90s or 1h30m.
+    #[arg(long, value_name = "D")]
+    timeout: Option<Duration>,
+    /// How many attempts to make at most.
+    #[arg(long, value_name = "N")]
+    attempts: Option<u32>,
+    /// The same key gives the same run, and starts no second one.
+    #[arg(long)]
+    key: Option<String>,
+    #[command(flatten)]
+    attendance: Attendance,
+    /// The program and its arguments. No shell reads them.
+    #[arg(last = true, value_name = "CMD")]
+    command: Vec<String>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write it as KEY=VALUE")
+}
+
+impl Run {
+    /// What the flags say, as a spec or as a patch for a job's.
+    fn patch(&self, scope: &Scope) -> Value {
+        let mut spec = json!({});
+        let mut set = |path: &[&str], value: Value| {
+            if !value.is_null() {
+                *path.iter().fold(&mut spec, |parent, key| &mut parent[*key]) = value;
+            }
+        };
+        set(&["placement", "machine"], json!(self.machine));
+        set(&["placement", "cluster"], json!(scope.cluster));
+        self.on.iter().for_each(|(key, value)| set(&["placement", "labels", key], json!(value)));
+        self.env.iter().for_each(|(key, value)| set(&["env", key], json!(value)));
+        self.secrets.iter().for_each(|(key, value)| set(&["secrets", key], json!(value)));
+        set(&["handler"], json!(self.handler));
+        set(&["input"], json!(self.input));
+        set(&["rollout"], json!(self.all.then(|| json!({}))));
+        set(&["rollout", "maxParallel"], json!(self.max_parallel));
+        set(&["rollout", "maxFailures"], json!(self.max_failures));
+        set(&["rollout", "offline"], json!(self.offline.as_deref().map(str::to_lowercase)));
+        set(&["priority"], json!(self.priority));
+        set(&["user"], json!(self.user));
+        set(&["workingDir"], json!(self.working_dir));
+        set(&["timeout"], json!(self.timeout));
+        set(&["retry", "attempts"], json!(self.attempts));
+        spec
+    }
+
+    fn submission(&self, scope: &Scope) -> Result<NewRun, Usage> {
+        let mut spec = self.patch(scope);
+        let run = match self
+            .job
+            .as_deref()
+            .map(|job| job.split_once('/').filter(|(kind, _)| kind.parse() == Ok(outrigger_client::Kind::Job)))
+        {
+            None if !self.all && spec.get("rollout").is_some() => {
+                return Err(Usage("--max-parallel, --max-failures and --offline go with --all".into()));
+            }
+            None => {
+                spec["command"] = json!(self.command);
+                NewRun::new(&parse_spec(&spec.to_string()).map_err(|invalid| Usage(invalid.to_string()))?)
+            }
+            Some(Some((_, job))) if self.command.is_empty() && !job.is_empty() => NewRun::of_job(job, &spec),
+            Some(_) => {
+                return Err(Usage(
+                    "give either job/NAME, or a command after \"--\", as in `outrigger run -- uname -a`".into(),
+                ));
+            }
+        };
+        Ok(run.labels(self.labels.iter().cloned().collect()).key(self.key.clone().unwrap_or_default()))
+    }
+
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let (submission, client) = (self.submission(scope)?, scope.client()?);
+        self.attendance.attend(&client, client.submit(submission)).await
+    }
+}

@@ -1,0 +1,166 @@
+//! `import crontab`.
+
+mod crontab;
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+use clap::{Args, Subcommand};
+use jiff::tz::TimeZone;
+use outrigger_agent::parse_name;
+use outrigger_identity::sha256;
+use outrigger_model::{API_VERSION, Kind, cron};
+use serde_json::{Value, json};
+
+use self::crontab::{Entry, Line};
+use crate::{
+    Scope,
+    commands::apply::read_bytes,
+    output::{Format, note, plain, print, yaml},
+};
+
+/// What cron itself reads, and a job does not.
+const NOT_CARRIED: [(&str, &str); 4] = [
+    ("MAILTO", "output is not mailed; it is in `outrigger logs`, and an AlertRule can mail failures"),
+    ("MAILFROM", "output is not mailed; control's alerts.smtp.from is the sender of alerts"),
+    ("RANDOM_DELAY", "it delays nothing; give the jobs schedule.jitter"),
+    ("START_HOURS_RANGE", "it limits nothing; put the hours in the rule"),
+];
+/// Leaves room in a name for a hash and a number.
+const NAME_BYTES: usize = 48;
+
+/// Turns what other programs run into manifests. It needs no server.
+#[derive(Subcommand)]
+#[command(after_help = "Example:\n  crontab -l | outrigger import crontab - --machine berlin-1")]
+pub enum Import {
+    Crontab(Crontab),
+}
+
+/// Prints a Job for each entry of a crontab. What cannot carry over is a warning with its line.
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  crontab -l | outrigger import crontab - --machine berlin-1 > jobs.yaml\n  outrigger import crontab /etc/crontab --system --tz Europe/Berlin"
+)]
+pub struct Crontab {
+    /// The crontab, or - for stdin.
+    file: PathBuf,
+    /// The machine that the jobs are to run on.
+    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    machine: Option<String>,
+    /// Each entry names a user, as in /etc/crontab and /etc/cron.d.
+    #[arg(long)]
+    system: bool,
+    /// The zone that cron ran in [default: this computer's]
+    #[arg(long, value_name = "ZONE", value_parser = cron::zone)]
+    tz: Option<TimeZone>,
+    /// How to print. A table is YAML too.
+    #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "yaml", ignore_case = true)]
+    format: Format,
+}
+
+impl Crontab {
+    /// From the machine, the file and the program, so that it stays when other lines change.
+    fn name(&self, entry: &Entry<'_>, taken: &mut HashSet<String>) -> String {
+        let mut commands = entry.command.split([';', '&', '|', '%']).filter_map(|part| {
+            part.split_whitespace()
+                .find(|word| !word.contains('=') && !["{", "(", "then", "nice", "exec"].contains(word))
+        });
+        let program = commands.find(|word| !["cd", "test", "[", "if", "command", "sleep"].contains(word));
+        let stem = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        let parts =
+            [self.machine.clone().unwrap_or_default(), stem(&self.file), stem(program.unwrap_or("job").as_ref())]
+                .join("-");
+        let mut words: Vec<_> =
+            parts.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        words.dedup();
+        let mut name = if words.is_empty() { "job".into() } else { words.join("-") };
+        if name.len() > NAME_BYTES {
+            let [a, b, c, ..] = sha256(name.as_bytes());
+            name = format!("{}-{a:02x}{b:02x}{c:02x}", name[..NAME_BYTES].trim_end_matches('-'));
+        }
+        let numbered = (2..).map(|number| format!("{name}-{number}"));
+        [name.clone()].into_iter().chain(numbered).find(|name| taken.insert(name.clone())).unwrap_or_default()
+    }
+
+    fn spec(&self, scope: &Scope, entry: &Entry<'_>, variables: &BTreeMap<&str, &str>) -> Result<Value, String> {
+        if entry.rule.eq_ignore_ascii_case("@reboot") {
+            return Err("@reboot is no time; leave it to cron, or make it a systemd unit".into());
+        }
+        let own_zone = self.tz.clone().unwrap_or_else(TimeZone::system);
+        let zone = variables.get("CRON_TZ").copied().filter(|zone| !zone.is_empty()).or(own_zone.iana_name());
+        let spec = json!({
+            "command": entry.argv(variables),
+            "env": variables,
+            "user": entry.user,
+            "workingDir": variables.get("HOME"),
+            "placement": {"machine": self.machine, "cluster": scope.cluster},
+            // cron never minds an earlier run, and never makes up for a time at which its machine was off.
+            "schedule": {"cron": entry.rule, "timeZone": zone.unwrap_or("UTC"), "overlap": "allow", "missed": "skip", "startDeadline": "15m"},
+        });
+        let canonical = Kind::Job.canonical_spec(&spec.to_string()).map_err(|invalid| invalid.message)?;
+        serde_json::from_str(&canonical).map_err(|error| error.to_string())
+    }
+
+    /// What about an entry may not be as its author meant.
+    fn doubt(&self, entry: &Entry<'_>) -> Option<&'static str> {
+        if !self.system && entry.command.split_whitespace().next() == Some("root") {
+            Some("its command starts with \"root\"; if that is a user, give --system")
+        } else if entry.user.is_some_and(|user| user.contains(['/', '='])) {
+            Some("its user looks like a command; if this is a user's crontab, leave out --system")
+        } else {
+            entry.command.contains(r"\\").then_some(r"\\ became \, as in Debian's cron; cronie would have kept both")
+        }
+    }
+}
+
+impl Import {
+    pub fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let Self::Crontab(import) = self;
+        let file = if import.file == Path::new("-") { "stdin".into() } else { import.file.display().to_string() };
+        let bytes = read_bytes(&import.file).context(file.clone())?;
+        let text = String::from_utf8_lossy(&bytes);
+        let (mut variables, mut taken, mut jobs, mut left_out) = (BTreeMap::new(), HashSet::new(), Vec::new(), 0);
+        for (number, line) in crontab::read(&text, import.system) {
+            let warn = |why: &str| note(format_args!("warning: {}", plain(&format!("{file}:{number}: {why}"))));
+            let imported = line.and_then(|line| {
+                match &line {
+                    Line::Variable(name, value) => {
+                        if let Some((_, why)) = NOT_CARRIED.iter().find(|(known, _)| known == name && !value.is_empty())
+                        {
+                            warn(&format!("{name} is only a variable now: {why}"));
+                        }
+                        variables.insert(*name, *value);
+                    }
+                    Line::Entry(entry) => {
+                        let spec = import.spec(scope, entry, &variables)?;
+                        import.doubt(entry).inspect(|doubt| warn(doubt));
+                        let metadata = json!({"name": import.name(entry, &mut taken)});
+                        jobs.push(
+                            json!({"apiVersion": API_VERSION, "kind": "Job", "metadata": metadata, "spec": spec}),
+                        );
+                    }
+                }
+
+                Ok(())
+            });
+            if let Err(why) = imported {
+                left_out += 1;
+                warn(&format!("this line is left out: {why}"));
+            }
+        }
+        if jobs.is_empty() && left_out > 0 {
+            bail!("no line of {file} could be imported");
+        } else if jobs.is_empty() {
+            note(format_args!("warning: {file} has no entries"));
+        } else if import.machine.is_none() {
+            note("warning: the jobs name no machine, so each may run on any; give --machine, or edit their placement");
+        }
+        Ok(print(match import.format {
+            Format::Json => serde_json::to_string_pretty(&json!({"items": jobs}))? + "\n",
+            _ => jobs.iter().map(yaml).collect::<anyhow::Result<Vec<_>>>()?.join("---\n"),
+        })?)
+    }
+}

@@ -1,0 +1,170 @@
+//! Which changes are worth an alert, and to which rules.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use outrigger_db::{alerts::Troubles, feed::Change, resources::Stored};
+use outrigger_model::{
+    Labels,
+    kinds::{AlertEvent, AlertRuleSpec, MachinePhase, Phase, RunSpec, RunStatus},
+    names::{JOB_LABEL, PARENT_LABEL},
+};
+
+use super::format::Alert;
+
+/// Something that went wrong, or went well and so may be a recovery.
+pub struct Happening {
+    event: AlertEvent,
+    labels: Labels,
+    /// Whether its subject can recover. A run that belongs to no job cannot.
+    pub lasts: bool,
+    pub alert: Alert,
+    /// What it recovers from.
+    ends: BTreeSet<AlertEvent>,
+}
+
+/// A rollout's children speak for themselves, so its parent speaks only if it has none.
+fn event_of(status: &RunStatus) -> Option<AlertEvent> {
+    let is_scheduled = status.scheduled_at.is_some() && status.attempts.is_empty();
+    match status.phase {
+        Phase::Succeeded => Some(AlertEvent::Recovered),
+        _ if status.rollout.is_some_and(|progress| progress.total > 0) => None,
+        phase if phase.is_failure() => Some(AlertEvent::Failed),
+        Phase::Skipped if is_scheduled => Some(AlertEvent::Missed),
+        Phase::Queued if is_scheduled && status.late => Some(AlertEvent::Missed),
+        Phase::Cancelled if is_scheduled && status.reason.contains("replaced by run") => Some(AlertEvent::Missed),
+        _ => None,
+    }
+}
+
+impl Happening {
+    fn new(event: AlertEvent, source: Stored, lasts: bool, alert: Alert) -> Self {
+        let alert = Alert { id: format!("{}/{}", source.uid, source.revision), event: format!("{event:?}"), ..alert };
+        Self { event, labels: source.labels.0, lasts, alert, ends: BTreeSet::new() }
+    }
+
+    pub fn of_run(Change { op, resource: run, previous_labels, .. }: Change) -> Option<Self> {
+        let status: RunStatus =
+            serde_json::from_str(&run.status).ok().filter(|_| op != "DELETED" && previous_labels.is_none())?;
+        let (event, job) = (event_of(&status)?, run.labels.0.get(JOB_LABEL).cloned());
+        if event == AlertEvent::Recovered && job.is_none() {
+            return None;
+        }
+        let tied_to = serde_json::from_str::<RunSpec>(&run.spec).ok()?.placement.machine;
+        let subject = match (&job, tied_to.as_ref().filter(|_| run.labels.0.contains_key(PARENT_LABEL))) {
+            (Some(job), Some(machine)) => format!("job/{job}/{machine}"),
+            (Some(job), None) => format!("job/{job}"),
+            (None, _) => format!("run/{}", run.name),
+        };
+        let machine = Some(status.machine).filter(|name| !name.is_empty()).or(tied_to);
+        let what = job.as_ref().map_or_else(|| format!("Run {}", run.name), |job| format!("Job {job}"));
+        let how = match (event, status.phase) {
+            (AlertEvent::Recovered, _) => "has recovered",
+            (AlertEvent::Missed, _) => "missed its time",
+            (_, Phase::TimedOut) => "timed out",
+            (_, Phase::Lost) => "was lost",
+            _ => "failed",
+        };
+        let alert = Alert {
+            subject,
+            summary: format!("{what} {how}{}", machine.as_ref().map(|name| format!(" on {name}")).unwrap_or_default()),
+            reason: if status.phase == Phase::Queued {
+                "it has not started five minutes after it was due".into()
+            } else {
+                status.reason
+            },
+            run: Some(run.name.clone()),
+            job,
+            machine,
+            at: status.finished_at.unwrap_or_else(Timestamp::now),
+            ..Alert::default()
+        };
+        Some(Self::new(event, run, alert.job.is_some(), alert))
+    }
+
+    pub fn of_machine(machine: Stored) -> Self {
+        let (site, status) = machine.clone().into_machine();
+        let (event, how) = match status.phase {
+            MachinePhase::Online => (AlertEvent::Recovered, "is online again"),
+            _ => (AlertEvent::MachineOffline, "is offline"),
+        };
+        let alert = Alert {
+            subject: format!("machine/{}", site.name),
+            summary: format!("Machine {} in cluster {} {how}", site.name, site.cluster),
+            machine: Some(site.name),
+            at: status.worker.since.max(status.node.since).unwrap_or_else(Timestamp::now),
+            ..Alert::default()
+        };
+        Self::new(event, machine, true, alert)
+    }
+
+    /// Notes it among the troubles, and gives it if it is news. Each failure is; a run of missed times is news once.
+    pub fn judge(mut self, troubles: &mut Troubles) -> Option<Self> {
+        let is_news = match self.event {
+            _ if !self.lasts => true,
+            AlertEvent::Recovered => {
+                self.ends = std::mem::take(troubles.get_mut(&self.alert.subject)?);
+                !self.ends.is_empty()
+            }
+            event => {
+                troubles.entry(self.alert.subject.clone()).or_default().insert(event) || event == AlertEvent::Failed
+            }
+        };
+        is_news.then_some(self)
+    }
+
+    /// A rule hears of a recovery only from what it would have heard of, unless it asks for nothing else.
+    pub fn concerns(&self, rule: &AlertRuleSpec) -> bool {
+        let heard = self.ends.iter().any(|event| rule.events.contains(event)) || rule.events == [AlertEvent::Recovered];
+        rule.events.contains(&self.event)
+            && (self.event != AlertEvent::Recovered || heard)
+            && rule.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use AlertEvent::{Failed, MachineOffline, Missed, Recovered};
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_run_is_an_event_only_when_it_has_gone_wrong_or_well() {
+        let due = "2026-01-01T00:00:00Z";
+        for (status, expected) in [
+            (json!({"phase": "Running", "scheduledAt": due, "late": true}), None),
+            (json!({"phase": "Queued", "scheduledAt": due, "late": true}), Some(Missed)),
+            (json!({"phase": "Skipped", "scheduledAt": due}), Some(Missed)),
+            (json!({"phase": "Skipped"}), None),
+            (json!({"phase": "Cancelled", "scheduledAt": due, "reason": "cancelled on request"}), None),
+            (json!({"phase": "Cancelled", "scheduledAt": due, "reason": "replaced by run a"}), Some(Missed)),
+            (json!({"phase": "TimedOut"}), Some(Failed)),
+            (json!({"phase": "Failed", "rollout": {"total": 2}}), None),
+            (json!({"phase": "Failed", "rollout": {"total": 0}}), Some(Failed)),
+        ] {
+            assert_eq!(event_of(&from_value(status.clone()).unwrap()), expected, "{status}");
+        }
+    }
+
+    #[test]
+    fn each_failure_is_told_but_missed_times_and_a_recovery_once() {
+        let told = |wanted: &[AlertEvent], events: &[AlertEvent]| {
+            let (rule, mut troubles) = (from_value(json!({"events": wanted})).unwrap(), Troubles::new());
+            let happening = |event| Happening {
+                event,
+                labels: Labels::new(),
+                lasts: true,
+                alert: Alert::default(),
+                ends: BTreeSet::new(),
+            };
+            let news = events.iter().filter_map(|event| happening(*event).judge(&mut troubles));
+            news.filter(|news| news.concerns(&rule)).map(|news| news.event).collect::<Vec<_>>()
+        };
+        let events = [Recovered, Failed, Failed, Missed, Missed, Recovered, Recovered, Missed, Recovered];
+        assert_eq!(told(&[Failed, Missed, Recovered], &events), [Failed, Failed, Missed, Recovered, Missed, Recovered]);
+        assert_eq!(told(&[Failed, Recovered], &events), [Failed, Failed, Recovered]);
+        assert_eq!(told(&[Recovered], &events), [Recovered, Recovered]);
+        assert_eq!(told(&[MachineOffline, Recovered], &events), []);
+    }
+}

@@ -1,0 +1,80 @@
+//! Sends what is in the outbox until it is taken. A replica that dies while it sends leaves that to the next.
+
+use std::{sync::Arc, time::Duration};
+
+use outrigger_db::{Db, Hint, Result, alerts::Claimed, audit::NewEntry};
+use outrigger_model::kinds::Target;
+use outrigger_runtime::{Labels, Lifecycle, Pace};
+use prometheus_client::metrics::{counter::Counter, family::Family};
+use tokio::sync::Semaphore;
+
+use super::{
+    format::Alert,
+    send::{Sender, TIMEOUT},
+};
+
+const POLL: Duration = Duration::from_secs(1);
+const AT_ONCE: usize = 64;
+const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
+
+struct Outbox {
+    db: Db,
+    sender: Arc<Sender>,
+    tries: Family<Labels<1>, Counter>,
+    /// Each try is a task, so that a slow target holds up no other.
+    room: Arc<Semaphore>,
+}
+
+pub fn start(lifecycle: &Lifecycle, db: &Db, sender: Arc<Sender>) {
+    let tries =
+        lifecycle.metrics.register("alert_deliveries", "Tries at sending an alert to a target", Family::default());
+    let outbox = Arc::new(Outbox { db: db.clone(), sender, tries, room: Semaphore::new(AT_ONCE).into() });
+    let (tasks, hint) = (lifecycle.tasks.clone(), db.hints().receiver(Hint::Outbox));
+    lifecycle.tasks.every("outbox", lifecycle.admission.clone(), POLL, Some(hint), move || {
+        let (outbox, tasks) = (outbox.clone(), tasks.clone());
+        async move {
+            for claimed in outbox.db.claim_notices(outbox.room.available_permits(), 2 * TIMEOUT).await? {
+                let (outbox, permit) = (outbox.clone(), outbox.room.clone().acquire_owned().await);
+                tasks.spawn(async move {
+                    if let Err(error) = outbox.deliver(claimed).await {
+                        tracing::warn!(%error, "a try at an alert could not be recorded");
+                    }
+                    drop(permit);
+                });
+            }
+            Result::<_>::Ok(Pace::Idle)
+        }
+    });
+}
+
+impl Outbox {
+    async fn deliver(&self, Claimed { id, project, notice, attempts, age }: Claimed) -> anyhow::Result<()> {
+        let (target, alert): (Target, Alert) =
+            (serde_json::from_str(&notice.target)?, serde_json::from_str(&notice.alert)?);
+        let count = |outcome| self.tries.get_or_create(&[("outcome", outcome)]).inc();
+        let Err(failure) = self.sender.send(&target, &alert).await else {
+            count("delivered");
+            return Ok(self.db.drop_notice(id).await?);
+        };
+        tracing::warn!(project, rule = notice.rule, attempts, "an alert to {} failed: {}", target.kind, failure.why);
+        if !failure.is_final && age < GIVE_UP_AFTER {
+            count("failed");
+            return Ok(self
+                .db
+                .postpone_notice(id, Duration::from_secs(1 << attempts.min(16)).min(LONGEST_BACKOFF))
+                .await?);
+        }
+        count("dropped");
+        let entry = NewEntry {
+            project,
+            actor: "control".into(),
+            action: "drop-alert".into(),
+            targets: vec![format!("alertrule/{}", notice.rule)],
+            refused: false,
+            detail: format!("{}; to {}: {}", alert.summary, target.kind, failure.why.replace('\0', "")),
+        };
+        self.db.audit(&[entry]).await?;
+        Ok(self.db.drop_notice(id).await?)
+    }
+}

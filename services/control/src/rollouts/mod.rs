@@ -1,0 +1,94 @@
+//! Drives rollouts: makes their children, gives each its turn, and ends the parent. Every replica does so.
+
+mod decide;
+
+use std::{sync::Arc, time::Duration};
+
+use outrigger_db::{
+    Db, Hint, Result,
+    rollouts::{NewChild, Parent, Step},
+};
+use outrigger_model::{
+    kinds::{MachinePhase, Offline, Phase, Rollout, RunSpec, RunStatus},
+    names::{JOB_LABEL, PARENT_LABEL},
+};
+use outrigger_runtime::{Lifecycle, Pace};
+
+use self::decide::Situation;
+use crate::{recovery::Recovery, resources::admit::Template, runs::naming};
+
+const POLL: Duration = Duration::from_secs(1);
+/// The most children, and bytes of their specs, that one step makes or moves.
+const CHILDREN_PER_STEP: usize = 1000;
+const BYTES_PER_STEP: usize = 2 * 1024 * 1024;
+/// How many held children a step looks at beyond those that it could release.
+const LOOK_AHEAD: usize = 100;
+
+pub fn start(lifecycle: &Lifecycle, db: &Db, recovery: Arc<Recovery>) {
+    let (turns, db) = (db.hints().receiver(Hint::Turns), db.clone());
+    lifecycle.tasks.every("rollouts", lifecycle.admission.clone(), POLL, Some(turns), move || {
+        round(db.clone(), recovery.away_after())
+    });
+}
+
+/// A step that changes something sends the hint for the next round.
+async fn round(db: Db, away_after: Duration) -> Result<Pace> {
+    let mut after = 0;
+    loop {
+        let parents = db.rollouts(after).await?;
+        let Some(last) = parents.last() else { return Ok(Pace::Idle) };
+        after = last.id;
+        for parent in &parents {
+            if let Err(error) = advance(&db, parent, away_after).await {
+                tracing::warn!(project = parent.project, run = parent.run.name, %error, "a step of a rollout failed");
+            }
+        }
+    }
+}
+
+async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Result<()> {
+    let (mut spec, status): (RunSpec, RunStatus) =
+        (serde_json::from_str(&parent.run.spec)?, serde_json::from_str(&parent.run.status)?);
+    let rollout = spec.rollout.take().unwrap_or_default();
+    let situation =
+        Situation { rollout: &rollout, stop: parent.stop.as_deref(), past_deadline: parent.past_deadline, away_after };
+    let page = (BYTES_PER_STEP / parent.run.spec.len()).clamp(1, CHILDREN_PER_STEP);
+
+    let mut step = Step { progress: status.rollout.unwrap_or_default(), ..Step::default() };
+    if let (Some(after), None) = (&parent.listed, &parent.stop) {
+        let machines = db.machines_after(&parent.project, after, page).await?;
+        step.listed = machines.get(page - 1).map(|last| last.name.clone());
+        step.children = machines.into_iter().filter_map(|machine| child(parent, &spec, &rollout, machine)).collect();
+        step.progress.total += step.children.len() as u32;
+    }
+    let held = rollout.max_parallel.map_or(page, |most| page.min(most as usize + LOOK_AHEAD));
+    let children = db.children(parent.id, held, rollout.offline == Offline::Wait).await?;
+    step.moves = situation.moves(&mut step.progress, &children);
+    step.end = situation.end(&step.progress).filter(|_| step.listed.is_none());
+
+    if parent.listed.is_some() || !step.moves.is_empty() || step.end.is_some() || status.phase == Phase::Queued {
+        db.step_rollout(parent, &step).await?;
+    }
+    Ok(())
+}
+
+fn child(
+    parent: &Parent,
+    spec: &RunSpec,
+    rollout: &Rollout,
+    machine: outrigger_db::resources::Stored,
+) -> Option<NewChild> {
+    let (uid, (site, status)) = (machine.uid, machine.into_machine());
+    let is_chosen =
+        spec.placement.matches(&site) && rollout.machines.as_ref().is_none_or(|only| only.contains(&site.name));
+    if !is_chosen || status.phase == MachinePhase::Revoked || !status.worker.can(&spec.work()) {
+        return None;
+    }
+    let (mut spec, mut labels) = (spec.clone(), parent.run.labels.0.clone());
+    // A label that is taken off the machine later must not strand the child.
+    spec.placement.labels.clear();
+    spec.placement.machine = Some(site.name);
+    labels.insert(PARENT_LABEL.into(), parent.run.name.clone());
+    let name = naming::name(labels.get(JOB_LABEL).map_or("", String::as_str), "");
+    Some(NewChild { machine: uid, run: Template::new(&parent.project, &spec).own_run(name, labels) })
+}

@@ -1,0 +1,119 @@
+//! How far a run has got.
+
+use std::{fmt, str::FromStr};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Progress, is_default};
+use crate::unknown_name;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Phase {
+    #[default]
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+    TimedOut,
+    Lost,
+    Skipped,
+}
+
+impl Phase {
+    const ALL: [Self; 8] = [
+        Self::Queued,
+        Self::Running,
+        Self::Succeeded,
+        Self::Failed,
+        Self::Cancelled,
+        Self::TimedOut,
+        Self::Lost,
+        Self::Skipped,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Queued => "Queued",
+            Self::Running => "Running",
+            Self::Succeeded => "Succeeded",
+            Self::Failed => "Failed",
+            Self::Cancelled => "Cancelled",
+            Self::TimedOut => "TimedOut",
+            Self::Lost => "Lost",
+            Self::Skipped => "Skipped",
+        }
+    }
+
+    /// Whether the work went wrong, rather than was called off.
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Failed | Self::TimedOut | Self::Lost)
+    }
+
+    /// A final phase never changes.
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+}
+
+impl FromStr for Phase {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::ALL.into_iter().find(|phase| phase.as_str().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| unknown_name("phase", text, &Self::ALL.map(Self::as_str)))
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.as_str())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct RunStatus {
+    pub phase: Phase,
+    /// Why it waits, or why it ended as it did.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub exit_code: Option<i32>,
+    /// Its current machine.
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub finished_at: Option<Timestamp>,
+    /// The time of its job's schedule that it stands for.
+    #[serde(skip_serializing_if = "is_default")]
+    pub scheduled_at: Option<Timestamp>,
+    /// Whether it had not started five minutes after that time, though no `startDeadline` ends it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub late: bool,
+    /// Of a parent that has begun. It has no attempts of its own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rollout: Option<Progress>,
+    /// Those that have started, oldest first.
+    pub attempts: Vec<Attempt>,
+}
+
+/// One try of a run on one machine.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Attempt {
+    pub number: u32,
+    pub machine: String,
+    pub phase: Phase,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub exit_code: Option<i32>,
+    pub started_at: Timestamp,
+    #[serde(skip_serializing_if = "is_default")]
+    pub finished_at: Option<Timestamp>,
+}

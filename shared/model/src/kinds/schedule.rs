@@ -1,0 +1,87 @@
+//! When a Job starts runs by itself.
+
+use jiff::{Timestamp, tz::TimeZone};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+use crate::{
+    Duration, Invalid,
+    cron::{self, Rule},
+};
+
+/// Each due time gives one run, which may be Skipped.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Schedule {
+    /// Five fields as in crontab(5), six with the seconds first, or a name such as `@daily`.
+    pub cron: String,
+    /// Such as `Europe/Berlin`. UTC by default.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub time_zone: Option<String>,
+    /// What a due time does while an earlier run of the job has not ended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub overlap: Overlap,
+    /// Which of the times that passed while control was away still run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub missed: Missed,
+    /// A run that has not started this long after it was due is Skipped. By default it waits.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub start_deadline: Option<Duration>,
+    /// Each run is put off by a random time up to this.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub jitter: Duration,
+    /// A suspended job has no due times.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub suspend: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Overlap {
+    #[default]
+    Skip,
+    Allow,
+    Queue,
+    Replace,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Missed {
+    #[default]
+    Once,
+    Skip,
+    All,
+}
+
+impl Schedule {
+    /// Not public.
+    #[doc(hidden)]
+    pub fn rule(&self) -> Result<Rule, Invalid> {
+        let zone = self.time_zone.as_deref().map_or(Ok(TimeZone::UTC), cron::zone);
+        Rule::parse(&self.cron, zone.map_err(Invalid::at("spec.schedule.timeZone"))?)
+            .map_err(Invalid::at("spec.schedule.cron"))
+    }
+
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        if self.start_deadline.is_some_and(|deadline| deadline < Duration::from_secs(1)) {
+            return Err(Invalid::new("spec.schedule.startDeadline", "must be 1s at least; leave it out for none"));
+        }
+        self.rule().map(drop)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct JobStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub next_due_at: Option<Timestamp>,
+    /// Why its schedule cannot be followed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+}

@@ -1,0 +1,127 @@
+//! An attempt's output, from when it is written until it is stored. In order: in reports, in the spool, and fresh.
+
+use std::{collections::VecDeque, io, path::Path};
+
+use bytes::{Bytes, BytesMut};
+use outrigger_proto::v1::{End, Fence, Output, Stream};
+
+use crate::spool::Spool;
+
+/// Small writes are joined up to this.
+const JOINED_BYTES: usize = 32 * 1024;
+
+#[derive(Default)]
+pub struct Backlog {
+    /// Output that has been in a report, or is next.
+    unacked: VecDeque<Output>,
+    /// How much of that the present session has sent.
+    sent: usize,
+    spool: Option<Spool>,
+    fresh: VecDeque<(u64, Stream, BytesMut)>,
+    fresh_bytes: usize,
+    /// The offset of the next byte.
+    written: u64,
+    is_cut: bool,
+    /// Bytes that have been dropped or have left `fresh`, and so make room for more.
+    freed: usize,
+}
+
+fn chunk(offset: u64, stream: Stream, data: Bytes) -> Output {
+    Output { fence: None, offset, stream: stream.into(), data }
+}
+
+impl Backlog {
+    pub fn recovered(spool: Spool) -> Self {
+        Self { spool: Some(spool), ..Self::default() }
+    }
+
+    /// Keeps stdout and stderr up to `limit` bytes, if that is not 0, and marks where it cut them.
+    pub fn write(&mut self, stream: Stream, data: &[u8], limit: u64) {
+        let room = if limit == 0 || stream == Stream::Result { u64::MAX } else { limit.saturating_sub(self.written) };
+        let kept = &data[..room.min(data.len() as u64) as usize];
+        self.push(stream, kept);
+        self.freed += data.len() - kept.len();
+        if kept.len() < data.len() && !std::mem::replace(&mut self.is_cut, true) {
+            let mark =
+                format!("\n[outrigger: the output is cut here, at its limit of {limit} bytes; the job goes on]\n");
+            self.push(Stream::Stderr, mark.as_bytes());
+        }
+    }
+
+    fn push(&mut self, stream: Stream, data: &[u8]) {
+        match self.fresh.back_mut() {
+            _ if data.is_empty() => {}
+            Some((_, last, joined)) if *last == stream && joined.len() < JOINED_BYTES => joined.extend_from_slice(data),
+            _ => self.fresh.push_back((self.written, stream, data.into())),
+        }
+        self.written += data.len() as u64;
+        self.fresh_bytes += data.len();
+    }
+
+    pub fn fresh_bytes(&self) -> usize {
+        self.fresh_bytes
+    }
+
+    pub fn take_freed(&mut self) -> usize {
+        std::mem::take(&mut self.freed)
+    }
+
+    /// Puts all that is not stored on the disk, and the end if there is one. If that fails, it stays in memory.
+    pub fn spill(&mut self, dir: &Path, fence: Fence, end: Option<&End>) -> io::Result<()> {
+        let spool = match &mut self.spool {
+            Some(spool) => spool,
+            None if self.unacked.is_empty() && self.fresh.is_empty() && end.is_none() => return Ok(()),
+            none => none.insert(Spool::create(dir, fence, self.unacked.iter().cloned())?),
+        };
+        if !self.fresh.is_empty() {
+            spool.add(
+                self.fresh.iter().map(|(offset, stream, data)| chunk(*offset, *stream, Bytes::copy_from_slice(data))),
+            )?;
+            self.fresh.clear();
+            self.freed += std::mem::take(&mut self.fresh_bytes);
+        }
+        end.filter(|_| !spool.has_end).map_or(Ok(()), |end| spool.finish(end))
+    }
+
+    /// Whether this session has more to send.
+    pub fn has_more(&mut self) -> bool {
+        if self.sent == self.unacked.len() {
+            let next = self.spool.as_mut().and_then(Spool::next_chunk).or_else(|| self.next_fresh());
+            self.unacked.extend(next);
+        }
+        self.sent < self.unacked.len()
+    }
+
+    fn next_fresh(&mut self) -> Option<Output> {
+        let (offset, stream, data) = self.fresh.pop_front()?;
+        // The link has caught up. A spool that went on from here would lack this chunk.
+        self.delete_spool();
+        (self.fresh_bytes, self.freed) = (self.fresh_bytes - data.len(), self.freed + data.len());
+        Some(chunk(offset, stream, data.freeze()))
+    }
+
+    /// The next chunk for this session, of `room` bytes at most. There must be more.
+    pub fn next_chunk(&mut self, room: usize) -> Output {
+        let next = &mut self.unacked[self.sent];
+        if next.data.len() > room {
+            let rest = chunk(next.offset + room as u64, next.stream(), next.data.split_off(room));
+            self.unacked.insert(self.sent + 1, rest);
+        }
+        self.sent += 1;
+        self.unacked[self.sent - 1].clone()
+    }
+
+    /// The oldest chunk that was sent is stored.
+    pub fn acknowledge(&mut self) {
+        self.sent -= usize::from(self.unacked.pop_front().is_some());
+    }
+
+    /// For a new session.
+    pub fn rewind(&mut self) {
+        self.sent = 0;
+    }
+
+    pub fn delete_spool(&mut self) {
+        self.spool.take().inspect(Spool::delete);
+    }
+}
