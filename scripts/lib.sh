@@ -72,3 +72,12 @@ unpack_debian() {
   mkdir -p "$2"
   (cd "$2" && apt-get download -qq "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb && ln -s usr/bin bin)
 }
+
+# Sets WORKER_PYTHON to a Python that has the example worker's libraries, and any packages that are named.
+need_python() {
+  need python3 python3
+  python3 -c 'import ensurepip' 2>/dev/null || install python3-venv
+  [[ -x $tools/python/bin/pip ]] || python3 -m venv "$tools/python"
+  "$tools/python/bin/pip" install --quiet --disable-pip-version-check -r examples/python-worker/requirements.txt "$@"
+  export WORKER_PYTHON=$tools/python/bin/python
+}

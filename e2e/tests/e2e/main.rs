@@ -14,6 +14,7 @@ mod kubernetes;
 mod lifecycle;
 mod machines;
 mod placement;
+mod python_worker;
 mod recovery;
 mod resources;
 mod rollouts;
