@@ -50,11 +50,16 @@ fn entry(line: &str, has_user: bool) -> Result<Line<'_>, String> {
 /// Each line that is no comment and not blank, with its number.
 pub fn read(text: &str, has_users: bool) -> impl Iterator<Item = (usize, Result<Line<'_>, String>)> {
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(|line| line.trim_matches(BLANKS)));
-    lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(move |(number, line)| {
-        let is_text = !line.contains([char::REPLACEMENT_CHARACTER, '\0', '\r']);
-        let read = || variable(line).map_or_else(|| entry(line, has_users), Ok);
-        (number, if is_text { read() } else { Err("it is not a line of UTF-8 text".into()) })
-    })
+    lines.filter(|(_, line)| !line.is_empty() && (!line.starts_with('#') || line.contains('\r'))).map(
+        move |(number, line)| {
+            let is_text = !line.contains([char::REPLACEMENT_CHARACTER, '\0', '\r']);
+            let read = || variable(line).map_or_else(|| entry(line, has_users), Ok);
+            (
+                number,
+                if is_text { read() } else { Err("it is not a line of UTF-8 text that ends in LF or CRLF".into()) },
+            )
+        },
+    )
 }
 
 /// The command up to its first `%`, and what follows as its input, in which each other `%` ends a line.
@@ -77,6 +82,17 @@ fn split_input(text: &str) -> (String, Option<String>) {
 }
 
 impl Entry<'_> {
+    /// The first word that looks like the program that does its work.
+    pub fn program(&self) -> Option<String> {
+        let is_preamble = |word: &&str| {
+            word.contains('=') || word.starts_with('-') || ["{", "(", "then", "nice", "exec"].contains(word)
+        };
+        let command = split_input(self.command).0;
+        let mut firsts =
+            command.split([';', '&', '|']).filter_map(|part| part.split_whitespace().find(|word| !is_preamble(word)));
+        firsts.find(|word| !["cd", "test", "[", "if", "command", "sleep"].contains(word)).map(str::to_owned)
+    }
+
     /// What cron would start for it.
     pub fn argv(&self, variables: &BTreeMap<&str, &str>) -> Vec<String> {
         let ((command, input), shell) = (split_input(self.command), variables.get("SHELL").unwrap_or(&"/bin/sh"));
@@ -104,6 +120,17 @@ mod tests {
         ] {
             assert_eq!(read(line, has_users).collect::<Vec<_>>(), [(1, expected)], "{line}");
         }
+    }
+
+    #[test]
+    fn lines_that_only_cr_ends_are_not_taken_for_one_comment() {
+        assert!(matches!(read("# a\r@daily b\r", false).next(), Some((1, Err(_)))));
+    }
+
+    #[test]
+    fn an_entry_is_named_for_what_it_does() {
+        let command = r"if [ -x a ] && [ $(date +\%d) -le 7 ]; then A=b nice -n10 /sbin/check --all; fi";
+        assert_eq!(Entry { rule: String::new(), user: None, command }.program().unwrap(), "/sbin/check");
     }
 
     #[test]

@@ -64,15 +64,13 @@ pub struct Crontab {
 impl Crontab {
     /// From the machine, the file and the program, so that it stays when other lines change.
     fn name(&self, entry: &Entry<'_>, taken: &mut HashSet<String>) -> String {
-        let mut commands = entry.command.split([';', '&', '|', '%']).filter_map(|part| {
-            part.split_whitespace()
-                .find(|word| !word.contains('=') && !["{", "(", "then", "nice", "exec"].contains(word))
-        });
-        let program = commands.find(|word| !["cd", "test", "[", "if", "command", "sleep"].contains(word));
         let stem = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-        let parts =
-            [self.machine.clone().unwrap_or_default(), stem(&self.file), stem(program.unwrap_or("job").as_ref())]
-                .join("-");
+        let parts = [
+            self.machine.clone().unwrap_or_default(),
+            stem(&self.file),
+            stem(entry.program().unwrap_or("job".into()).as_ref()),
+        ]
+        .join("-");
         let mut words: Vec<_> =
             parts.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         words.dedup();
