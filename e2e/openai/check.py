@@ -1,0 +1,152 @@
+"""The Python half of `run`: `check.py convert GGUF` makes the model, and `check.py DEV_JSON ORIGIN` checks."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import gguf
+import numpy as np
+import openai
+from huggingface_hub import hf_hub_download
+
+MODEL = "smol"
+QUESTION = "What is the capital of France?"
+
+
+def convert(target):
+    """Stands in for llama.cpp's converter, which conda-forge leaves out and which needs PyTorch."""
+
+    def fetch(name):
+        return Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).read_bytes()
+
+    config, tokenizer = json.loads(fetch("config.json")), json.loads(fetch("tokenizer.json"))
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    out = gguf.GGUFWriter(f"{target}.part", "llama")
+    out.add_block_count(config["num_hidden_layers"])
+    out.add_context_length(config["max_position_embeddings"])
+    out.add_embedding_length(config["hidden_size"])
+    out.add_feed_forward_length(config["intermediate_size"])
+    out.add_head_count(heads["q_proj"])
+    out.add_head_count_kv(heads["k_proj"])
+    out.add_rope_freq_base(config["rope_theta"])
+    out.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    vocab, special = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
+    tokens = sorted(vocab, key=vocab.get)
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(tokens)
+    out.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    out.add_token_merges(tokenizer["model"]["merges"])
+    out.add_bos_token_id(config["bos_token_id"])
+    out.add_eos_token_id(config["eos_token_id"])
+    out.add_chat_template(json.loads(fetch("tokenizer_config.json"))["chat_template"])
+
+    weights = memoryview(fetch("model.safetensors"))
+    start = 8 + int.from_bytes(weights[:8], "little")
+    index = json.loads(bytes(weights[8:start]))
+    index.pop("__metadata__", None)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in index.items():
+        assert tensor["dtype"] == "BF16", tensor
+        halves = np.frombuffer(weights[start:][slice(*tensor["data_offsets"])], "<u2").reshape(tensor["shape"])
+        data = (halves.astype(np.uint32) << 16).view(np.float32)
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not the halves of a head.
+            data = data.reshape(count, 2, -1, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
+        out.add_tensor(names.get_name(name, [".weight"]), data.astype(np.float16) if data.ndim == 2 else data)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+    os.replace(f"{target}.part", target)
+
+
+def outrigger(*args):
+    return subprocess.check_output([os.environ["OUTRIGGER"], *args], text=True).strip()
+
+
+def check(dev, origin):
+    gateway = json.loads(Path(dev).read_text())["gateway"]
+    total = {"model": MODEL, "requests": 0, "inputTokens": 0, "outputTokens": 0}
+
+    def caller(name, *limits):
+        key = outrigger("token", "create", "--role", "caller", "--name", name, *limits)
+        return openai.OpenAI(base_url=f"{gateway}/v1", api_key=key, max_retries=0, timeout=120)
+
+    def counted(what, text, usage=None):
+        """After one request, `usage` must equal the server's counters, and the caller's figures their growth."""
+        assert "Paris" in text, (what, text)
+        with urllib.request.urlopen(f"{origin}/metrics") as reply:
+            metrics = dict(line.split() for line in reply.read().decode().splitlines() if not line.startswith("#"))
+        read, written = (int(metrics[f"llamacpp:{name}_total"]) for name in ("prompt_tokens", "tokens_predicted"))
+        used = (read - total["inputTokens"], written - total["outputTokens"])
+        assert min(used) > 0 and usage in (None, used), (what, usage, used)
+        total.update(requests=total["requests"] + 1, inputTokens=read, outputTokens=written)
+        deadline = time.monotonic() + 15
+        while (items := json.loads(outrigger("usage", "--by", "model", "-o", "json"))["items"]) != [total]:
+            assert time.monotonic() < deadline, f"{what}: usage has {items}, and the server {total}"
+            time.sleep(0.3)
+        print(f"ok: {what}: {used[0]} tokens in, {used[1]} out")
+
+    def chat(client, **more):
+        request = {"model": MODEL, "messages": [{"role": "user", "content": QUESTION}], "max_tokens": 16}
+        return client.chat.completions.create(temperature=0, **request | more)
+
+    def joined(chunks):
+        pieces = [choice.delta.content for chunk in chunks for choice in chunk.choices if choice.delta.content]
+        assert len(pieces) > 1, chunks
+        return "".join(pieces)
+
+    def refused(error, client, **more):
+        try:
+            chat(client, **more)
+        except error as refusal:
+            assert refusal.body["message"], refusal
+            print(f"ok: {error.__name__}: {refusal.body['message']}")
+            return refusal
+        raise AssertionError(f"no {error.__name__}")
+
+    client = caller("app")
+    assert (models := [model.id for model in client.models.list()]) == [MODEL], models
+    assert client.models.retrieve(MODEL).id == MODEL
+    print("ok: models are listed and retrieved")
+
+    chunks = list(chat(client, stream=True))
+    assert all(chunk.choices and not chunk.usage for chunk in chunks), chunks
+    counted("a streamed chat", joined(chunks))
+
+    *chunks, last = chat(client, stream=True, stream_options={"include_usage": True})
+    counted("a streamed chat with usage", joined(chunks), (last.usage.prompt_tokens, last.usage.completion_tokens))
+
+    reply = chat(client)
+    counted("a chat", reply.choices[0].message.content, (reply.usage.prompt_tokens, reply.usage.completion_tokens))
+
+    request = {"model": MODEL, "prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
+    reply = client.completions.create(**request)
+    counted("a completion", reply.choices[0].text, (reply.usage.prompt_tokens, reply.usage.completion_tokens))
+    chunks = client.completions.create(**request, stream=True)
+    counted("a streamed completion", "".join(chunk.choices[0].text for chunk in chunks))
+
+    request = {"model": MODEL, "input": QUESTION, "max_output_tokens": 16, "temperature": 0}
+    reply = client.responses.create(**request)
+    counted("a response", reply.output_text, (reply.usage.input_tokens, reply.usage.output_tokens))
+    *events, last = client.responses.create(**request, stream=True)
+    text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    counted("a streamed response", text, (last.response.usage.input_tokens, last.response.usage.output_tokens))
+
+    refused(openai.AuthenticationError, client.with_options(api_key="wrong"))
+    refused(openai.NotFoundError, client, model="unknown")
+    limited = caller("limited", "--rate", "1/h")
+    reply = chat(limited)
+    assert int(refused(openai.RateLimitError, limited).response.headers["Retry-After"]) > 0
+    time.sleep(2)  # Longer than `usage` lags, so that it would show the refusals if they were counted.
+    counted("a chat within a rate, and no refusal", reply.choices[0].message.content)
+    print(f"ok: usage and the server agree on {total}")
+
+
+if __name__ == "__main__":
+    convert(sys.argv[2]) if sys.argv[1] == "convert" else check(*sys.argv[1:])
