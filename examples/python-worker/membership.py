@@ -1,8 +1,11 @@
 """The machine's identity: its keys, the join, renewal, and what they let it dial, verify and open."""
 
+import asyncio
 import base64
 import json
+import logging
 import os
+import random
 import secrets
 import ssl
 import sys
@@ -25,6 +28,7 @@ machines, machines_rpc = grpc.protos_and_services("outrigger/v1/machines.proto")
 pb, worker_rpc = grpc.protos_and_services("outrigger/v1/worker.proto")
 runs = grpc.protos("outrigger/v1/runs.proto")
 
+log = logging.getLogger("machine")
 KEEPALIVE = [
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -81,17 +85,32 @@ class Machine:
         async with grpc.aio.secure_channel(self.membership.endpoints.control, tls) as channel:
             self._adopt(await machines_rpc.MachineServiceStub(channel).Renew(request, timeout=10))
 
-    def dial_ingress(self) -> Any:
+    async def keep_renewed(self, broken: asyncio.Event) -> None:
+        # It begins with a renewal, because a stored membership does not say how old it is.
+        while True:
+            try:
+                await self.renew()
+                broken.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(broken.wait(), self.membership.renew_after_ms / 1000)
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    raise PermissionError("this machine was revoked") from None
+                log.warning("cannot renew: %s", error.details())
+            await asyncio.sleep(random.uniform(1, 5))
+
+    def dial(self, endpoint: str) -> Any:
         member = self.membership
         tls = grpc.ssl_channel_credentials(member.ca_bundle.encode(), self.key, member.certificate.encode())
-        return grpc.aio.secure_channel(member.endpoints.worker_ingress, tls, KEEPALIVE)
+        return grpc.aio.secure_channel(endpoint, tls, KEEPALIVE)
 
-    def verify(self, payload: bytes, signature: bytes) -> Any:
+    def verify(self, kind: Any, payload: bytes, signature: bytes) -> Any:
+        name = kind.DESCRIPTOR.full_name
         for key in self.membership.signing_keys:
             with suppress(InvalidSignature):
-                ed25519.Ed25519PublicKey.from_public_bytes(key).verify(signature, b"outrigger.v1.Batch\0" + payload)
-                return pb.Batch.FromString(payload)
-        raise ValueError("a batch has a bad signature")
+                ed25519.Ed25519PublicKey.from_public_bytes(key).verify(signature, name.encode() + b"\0" + payload)
+                return kind.FromString(payload)
+        raise ValueError(f"an {name} has a bad signature")
 
     def open_secrets(self, assignment: Any) -> dict[str, bytes]:
         if not (sealed := assignment.sealed_secrets):

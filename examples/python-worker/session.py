@@ -132,7 +132,8 @@ class Worker:
         self.closing = False
 
     async def serve(self, stop: asyncio.Event) -> None:
-        sessions, renewals = asyncio.create_task(self.connect()), asyncio.create_task(self.renew())
+        sessions = asyncio.create_task(self.connect())
+        renewals = asyncio.create_task(self.machine.keep_renewed(self.broken))
         stopped = asyncio.create_task(stop.wait())
         done, _ = await asyncio.wait([sessions, renewals, stopped], return_when=asyncio.FIRST_COMPLETED)
         self.closing = True
@@ -143,26 +144,12 @@ class Worker:
             await asyncio.sleep(0.1)
         done.pop().result()
 
-    async def renew(self) -> None:
-        # It begins with a renewal, because a stored membership does not say how old it is.
-        while True:
-            try:
-                await self.machine.renew()
-                self.broken.clear()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self.broken.wait(), self.machine.membership.renew_after_ms / 1000)
-            except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise PermissionError("this machine was revoked") from None
-                log.warning("cannot renew: %s", error.details())
-            await asyncio.sleep(random.uniform(1, 5))
-
     async def connect(self) -> None:
         pause = 0.25
         while True:
             began = now()
             try:
-                async with self.machine.dial_ingress() as channel:
+                async with self.machine.dial(self.machine.membership.endpoints.worker_ingress) as channel:
                     await Session(self).run(worker_rpc.WorkerServiceStub(channel))
             except* (grpc.RpcError, OSError, ValueError, asyncio.InvalidStateError) as errors:
                 error = errors.exceptions[0]
@@ -237,7 +224,7 @@ class Session:
                 case "offer":
                     parts += message.offer.part
                     if message.offer.signature:
-                        self.take(self.worker.machine.verify(bytes(parts), message.offer.signature))
+                        self.take(self.worker.machine.verify(pb.Batch, bytes(parts), message.offer.signature))
                         parts.clear()
                 case "receipt":
                     self.receipts.put_nowait(message.receipt)
