@@ -10,6 +10,11 @@ CREATE TABLE tokens (
     digest     bytea NOT NULL,
     -- The token that this lesser one was traded for.
     parent     text COLLATE "C",
+    -- What a caller's token is held to.
+    models     text[] NOT NULL DEFAULT '{}',
+    rate       bigint NOT NULL DEFAULT 0,
+    rate_ms    bigint NOT NULL DEFAULT 0,
+    target     text NOT NULL DEFAULT '',
     created_at timestamptz NOT NULL DEFAULT now(),
     expires_at timestamptz,
     revoked_at timestamptz

@@ -21,7 +21,8 @@ CREATE TABLE machines (
     worker          jsonb NOT NULL DEFAULT '{"state": "Offline"}',
     node_generation bigint NOT NULL DEFAULT 0,
     node_replica    uuid,
-    node            jsonb NOT NULL DEFAULT '{"state": "Offline"}'
+    node            jsonb NOT NULL DEFAULT '{"state": "Offline"}',
+    node_events     jsonb
 );
 CREATE INDEX machines_revoked ON machines (revoked_at) WHERE revoked_at IS NOT NULL;
 
@@ -37,7 +38,7 @@ CREATE FUNCTION machine_status(m machines) RETURNS text LANGUAGE sql STABLE
     RETURN json_build_object(
         'phase', CASE WHEN m.revoked_at IS NOT NULL THEN 'Revoked'
                       WHEN 'Online' IN (m.worker ->> 'state', m.node ->> 'state') THEN 'Online' ELSE 'Offline' END,
-        'cluster', m.cluster, 'version', m.version, 'worker', m.worker, 'node', m.node)::text;
+        'cluster', m.cluster, 'version', m.version, 'worker', m.worker, 'node', m.node || jsonb_strip_nulls(jsonb_build_object('events', m.node_events)))::text;
 
 CREATE FUNCTION offline(p_reason text) RETURNS jsonb LANGUAGE sql STABLE
     RETURN jsonb_build_object('state', 'Offline', 'since', rfc3339(now()), 'reason', left(p_reason, 1024));
@@ -50,6 +51,7 @@ CREATE FUNCTION publish_providers(p_project text, p_revision bigint) RETURNS cha
 DECLARE
     v_changes change[] := '{}';
     v_nodes jsonb;
+    v_trouble text;
     p record;
 BEGIN
     FOR p IN SELECT name FROM resources WHERE project = p_project AND kind = 'Provider' LOOP
@@ -57,8 +59,14 @@ BEGIN
             SELECT coalesce(jsonb_object_agg(provider, nodes), '{}') FROM (
                 SELECT provider, count(*) nodes FROM machines, jsonb_array_elements_text(node -> 'providers') provider
                 WHERE project = p_project GROUP BY provider) served));
+        v_trouble := NULL;
+        IF NOT v_nodes ? p.name THEN
+            SELECT format('on machine %s: %s', name, node -> 'troubles' ->> p.name) INTO v_trouble
+            FROM machines WHERE project = p_project AND node -> 'troubles' ? p.name ORDER BY name LIMIT 1;
+        END IF;
         v_changes := v_changes || set_status(p_project, p_revision, 'Provider', p.name, CASE
             WHEN v_nodes ? p.name THEN format('{"phase":"Ready","nodes":%s}', v_nodes -> p.name)
+            WHEN v_trouble IS NOT NULL THEN format('{"phase":"Pending","nodes":0,"reason":%s}', to_json(v_trouble))
             ELSE '{"phase":"Pending","nodes":0,"reason":"no node that is online matches its placement"}' END);
     END LOOP;
     RETURN v_changes;
@@ -191,7 +199,7 @@ BEGIN
     RETURN ARRAY(SELECT unnest(p_sessions) EXCEPT SELECT session FROM machines WHERE session = ANY(p_sessions));
 END $$;
 
-CREATE TYPE node_state AS (machine uuid, generation bigint, version text, online boolean, providers text[], reason text);
+CREATE TYPE node_state AS (machine uuid, generation bigint, version text, online boolean, providers text[], troubles jsonb, reason text);
 
 -- Records what an edge says of its nodes. Word of an older connection than the one on record changes nothing.
 -- Says whether any resource changed.
@@ -205,9 +213,9 @@ BEGIN
     FOREACH n IN ARRAY p_nodes LOOP
         UPDATE machines SET node_generation = n.generation, version = left(n.version, 64),
             node_replica = CASE WHEN n.online THEN p_replica END,
-            node = CASE WHEN NOT n.online THEN offline(n.reason) ELSE jsonb_build_object(
-                'state', 'Online', 'providers', n.providers,
-                'since', CASE WHEN node_generation = n.generation AND node_replica IS NOT NULL THEN node ->> 'since' ELSE rfc3339(now()) END) END
+            node = CASE WHEN NOT n.online THEN offline(n.reason) ELSE jsonb_strip_nulls(jsonb_build_object(
+                'state', 'Online', 'providers', n.providers, 'troubles', nullif(n.troubles, '{}'),
+                'since', CASE WHEN node_generation = n.generation AND node_replica IS NOT NULL THEN node ->> 'since' ELSE rfc3339(now()) END)) END
         WHERE uid = n.machine AND project = p_project AND revoked_at IS NULL
           AND CASE WHEN node_replica IS NULL THEN n.online ELSE n.generation >= node_generation END
         RETURNING * INTO m;
@@ -218,6 +226,31 @@ BEGIN
     v_changes := v_changes || publish_providers(p_project, v_revision);
     PERFORM append_feed(p_project, v_changes);
     RETURN cardinality(v_changes) > 0;
+END $$;
+
+CREATE TYPE node_event AS (machine uuid, at timestamptz, event jsonb);
+
+-- Keeps each machine's last ten. An event that it has already changes nothing.
+CREATE FUNCTION record_node_events(p_project text, p_events node_event[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_revision bigint := next_revision(p_project);
+    v_changes change[] := '{}';
+    v_machine uuid;
+    m machines;
+BEGIN
+    FOR v_machine IN SELECT DISTINCT machine FROM unnest(p_events) LOOP
+        UPDATE machines SET node_events = (
+            SELECT jsonb_agg(event ORDER BY event ->> 'at') FROM (
+                SELECT event FROM (
+                    SELECT jsonb_array_elements(node_events)
+                    UNION SELECT e.event || jsonb_build_object('at', rfc3339(e.at)) FROM unnest(p_events) e WHERE e.machine = v_machine
+                ) known (event) ORDER BY event ->> 'at' DESC LIMIT 10) latest)
+        WHERE uid = v_machine AND project = p_project AND revoked_at IS NULL RETURNING * INTO m;
+        IF FOUND THEN
+            v_changes := v_changes || publish_machine(v_revision, m);
+        END IF;
+    END LOOP;
+    PERFORM append_feed(p_project, v_changes);
 END $$;
 
 -- Marks as offline the sides of up to `p_limit` machines that these replicas held.

@@ -19,6 +19,8 @@ pub const REVOCATION_HORIZON: Duration = Duration::from_secs(24 * 3600);
 pub struct LiveToken {
     pub token: v1::Token,
     pub parent: Option<String>,
+    /// The one thing that a lesser token reaches, if it is held to one.
+    pub target: String,
     pub digest: Digest,
     /// On the database's clock.
     pub ttl: Option<Duration>,
@@ -32,6 +34,8 @@ pub struct NewToken<'a> {
     pub cluster: &'a str,
     pub digest: &'a Digest,
     pub parent: Option<&'a str>,
+    pub limits: v1::CallerLimits,
+    pub target: &'a str,
     pub ttl: Option<Duration>,
 }
 
@@ -59,6 +63,11 @@ fn token(row: &Row) -> v1::Token {
         expires_at: time(row, "expires_at"),
         revoked_at: time(row, "revoked_at"),
         pepper: row.get("pepper"),
+        limits: Some(v1::CallerLimits {
+            models: row.get("models"),
+            rate: row.get::<_, i64>("rate") as u32,
+            rate_period_ms: row.get::<_, i64>("rate_ms") as u64,
+        }),
     }
 }
 
@@ -91,6 +100,7 @@ impl Batch for TokenLookup {
         let live = |row| LiveToken {
             token: token(row),
             parent: row.get("parent"),
+            target: row.get("target"),
             digest: digest(row),
             ttl: row.get::<_, Option<_>>("ttl").map(Duration::from_secs_f64),
         };
@@ -102,25 +112,51 @@ impl Batch for TokenLookup {
 impl Db {
     /// Gives nothing if the project does not exist, or the id does.
     pub async fn create_token(&self, new: NewToken<'_>, actor: &str) -> Result<Option<v1::Token>> {
-        let NewToken { id, project, name, role, cluster, digest, parent, ttl } = new;
+        let NewToken { id, project, name, role, cluster, digest, parent, limits, target, ttl } = new;
+        let (rate, rate_ms) = (i64::from(limits.rate), limits.rate_period_ms as i64);
         let sql = "
             WITH made AS (
-                INSERT INTO tokens (id, project, name, role, cluster, pepper, digest, parent, expires_at)
-                SELECT $1, name, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 second' FROM projects WHERE name = $2 AND NOT deleted FOR SHARE
+                INSERT INTO tokens (id, project, name, role, cluster, pepper, digest, parent, models, rate, rate_ms, target, expires_at)
+                SELECT $1, name, $3, $4, $5, $6, $7, $8, $11, $12, $13, $14,
+                       least(now() + $9 * interval '1 second', (SELECT expires_at FROM tokens WHERE id = $8))
+                FROM projects WHERE name = $2 AND NOT deleted FOR SHARE
                 ON CONFLICT DO NOTHING RETURNING *
             ), audited AS (
                 INSERT INTO audit (project, actor, action, targets, detail)
-                SELECT project, $10, CASE WHEN parent IS NULL THEN 'create' ELSE 'exchange' END, ARRAY['token/' || id], 'role ' || role FROM made
+                SELECT project, $10, CASE WHEN parent IS NULL THEN 'create' ELSE 'exchange' END, ARRAY['token/' || id], concat('role ', role, ' for ' || nullif(target, '')) FROM made
             )
             SELECT * FROM made";
         let ttl = ttl.map(|ttl| ttl.as_secs_f64());
         let row = self
             .query_opt(
                 sql,
-                &[&id, &project, &name, &role, &cluster, &digest.pepper, &digest.bytes, &parent, &ttl, &actor],
+                &[
+                    &id,
+                    &project,
+                    &name,
+                    &role,
+                    &cluster,
+                    &digest.pepper,
+                    &digest.bytes,
+                    &parent,
+                    &ttl,
+                    &actor,
+                    &limits.models,
+                    &rate,
+                    &rate_ms,
+                    &target,
+                ],
             )
             .await?;
         Ok(row.as_ref().map(token))
+    }
+
+    /// Deletes the token of a one-time link, and says whether this call did.
+    pub async fn spend_token(&self, id: &str) -> Result<bool> {
+        Ok(self
+            .query_opt("DELETE FROM tokens WHERE id = $1 AND parent IS NOT NULL RETURNING 1", &[&id])
+            .await?
+            .is_some())
     }
 
     pub async fn move_token_to_pepper(&self, id: &str, digest: &Digest) -> Result<()> {

@@ -43,6 +43,8 @@ const CONTROL_TABLES: &[(&str, &[&str])] = &[
     ("secrets", WRITE),
     ("tokens", WRITE),
     ("troubles", WRITE),
+    ("usage", WRITE),
+    ("usage_senders", WRITE),
 ];
 
 const CONTROL_FUNCTIONS: &[&str] = &[
@@ -70,6 +72,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "publish_providers(text,bigint)",
     "raise_alerts(text,bigint,bigint,bigint,trouble[],notice[])",
     "random_tag()",
+    "record_node_events(text,node_event[])",
     "record_nodes(text,uuid,node_state[])",
     "replica_heartbeat(uuid,bigint[])",
     "revoke_machine(text,uuid,text)",

@@ -26,7 +26,7 @@ const DEBOUNCE: Duration = Duration::from_millis(2);
 pub enum Hint<'a> {
     /// The feed of a project has a new change of this kind.
     Feed(&'a str, Kind),
-    /// Some project has a new change of a Machine, a Provider or a Project.
+    /// Some project has a new change of a Machine, a Provider, a Project or a Secret.
     Fleet,
     /// Runs were queued.
     Queue,
@@ -100,7 +100,7 @@ impl Hints {
     pub(crate) fn changed(&self, project: &str, kinds: impl IntoIterator<Item = Kind>) {
         self.send(kinds.into_iter().flat_map(|kind| {
             let wider = match kind {
-                Kind::Machine | Kind::Provider | Kind::Project => Some(Hint::Fleet),
+                Kind::Machine | Kind::Provider | Kind::Project | Kind::Secret => Some(Hint::Fleet),
                 Kind::Job => Some(Hint::Jobs),
                 _ => None,
             };

@@ -17,6 +17,7 @@ pub mod rollouts;
 pub mod schedules;
 pub mod secrets;
 pub mod sessions;
+pub mod usage;
 pub mod writes;
 
 mod batch;

@@ -1,6 +1,9 @@
 //! Control's side of machines: joining, revoking, and what their sessions show.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use outrigger_model::{
     Kind, Labels,
@@ -56,7 +59,16 @@ pub struct NodeState {
     pub version: String,
     pub online: bool,
     pub providers: Vec<String>,
+    pub troubles: Json<BTreeMap<String, String>>,
     pub reason: String,
+}
+
+#[derive(Debug, ToSql)]
+#[postgres(name = "node_event")]
+pub struct NodeEvent {
+    pub machine: Uuid,
+    pub at: SystemTime,
+    pub event: serde_json::Value,
 }
 
 /// By a Machine's spec.
@@ -138,6 +150,16 @@ impl Db {
             self.hints().changed(project, [Kind::Machine, Kind::Provider]);
         }
         Ok(())
+    }
+
+    pub async fn record_node_events(&self, project: &str, events: &[NodeEvent]) -> Result<()> {
+        self.execute("SELECT record_node_events($1, $2)", &[&project, &events]).await?;
+        self.hints().changed(project, [Kind::Machine]);
+        Ok(())
+    }
+
+    pub async fn sealing_key(&self, machine: Uuid) -> Result<Vec<u8>> {
+        Ok(self.query_one("SELECT sealing_key FROM machines WHERE uid = $1", &[&machine]).await?.get(0))
     }
 
     /// Marks as offline some machines whose replica has been silent for `patience`. Says whether it found any.

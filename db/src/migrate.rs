@@ -22,7 +22,8 @@ const MIGRATIONS: &[(&str, &str)] = migrations![
     "0005_rollouts",
     "0006_schedules",
     "0007_alerts",
-    "0008_apply"
+    "0008_apply",
+    "0009_usage"
 ];
 
 pub const SCHEMA_VERSION: i32 = MIGRATIONS.len() as i32;

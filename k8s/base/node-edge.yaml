@@ -4,8 +4,6 @@ metadata:
   name: node-edge
   labels: {app.kubernetes.io/name: node-edge}
 spec:
-  # All of a node's streams, and its callers, must reach the same replica.
-  replicas: 1
   selector:
     matchLabels: {app.kubernetes.io/name: node-edge}
   template:
@@ -22,6 +20,9 @@ spec:
             - {name: OUTRIGGER_NODE_EDGE__ADMIN__LISTEN, value: "0.0.0.0:7492"}
             - {name: OUTRIGGER_NODE_EDGE__CONTROL__ADDRESS, value: "control:7400"}
             - {name: OUTRIGGER_NODE_EDGE__WATCH__ADDRESS, value: "watch:7403"}
+            - {name: OUTRIGGER_NODE_EDGE__PEERS__ADDRESS, value: "node-edge-replicas:7402"}
+            # New connections come until every proxy has heard that the pod is going.
+            - {name: OUTRIGGER_NODE_EDGE__GATEWAY__LINGER, value: "5s"}
           ports:
             - {name: edge-grpc, containerPort: 7402}
             - {name: gateway, containerPort: 7481}
@@ -47,6 +48,18 @@ spec:
     - {name: gateway, port: 7481, targetPort: gateway}
     - {name: admin, port: 7492, targetPort: admin}
 ---
+# How the replicas find each other, also while one starts or drains.
+apiVersion: v1
+kind: Service
+metadata:
+  name: node-edge-replicas
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app.kubernetes.io/name: node-edge}
+  ports:
+    - {name: grpc, port: 7402, targetPort: edge-grpc}
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -54,7 +67,6 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: node-edge}
-  # With one replica, anything stricter would keep its node from ever being drained.
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
 ---
@@ -71,5 +83,7 @@ spec:
   egress:
     - to: [podSelector: {matchLabels: {app.kubernetes.io/name: control}}]
       ports: [port: 7400]
+    - to: [podSelector: {matchLabels: {app.kubernetes.io/name: node-edge}}]
+      ports: [port: 7402]
     - to: [podSelector: {matchLabels: {app.kubernetes.io/name: watch}}]
       ports: [port: 7403]

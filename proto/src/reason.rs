@@ -74,6 +74,8 @@ reasons! {
     DatabaseUnfit = "DATABASE_UNFIT", Unavailable;
     /// The service needs control for this call, and cannot reach it.
     ControlUnavailable = "CONTROL_UNAVAILABLE", Unavailable;
+    /// The machine's node is not connected, or did not answer.
+    NodeUnreachable = "NODE_UNREACHABLE", FailedPrecondition;
     /// A fault of the service. Its log has the cause.
     Internal = "INTERNAL", Internal;
 }

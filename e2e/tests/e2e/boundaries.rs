@@ -345,6 +345,7 @@ async fn the_edge_cannot_touch_runs_or_secrets_or_give_a_node_a_config_of_its_ow
         machine_uid,
         issued_at: i64::MAX,
         origins: vec![v1::Origin { provider: "mine".into(), url: "http://127.0.0.1:1".into(), ..Default::default() }],
+        ..Default::default()
     };
     let (_inbound, outbox) = in_time("a session", sessions.recv()).await.unwrap();
     let registered =

@@ -188,7 +188,7 @@ async fn each_refusal_has_its_status_and_says_why() {
         .await
         .ok();
     provide(&stack, "down", &format!("http://{}", closed.local_addr().unwrap()), "placement: {machine: local}").await;
-    provide(&stack, "barred", &origin.url, "placement: {machine: narrow}").await;
+    provide(&stack, "barred", &origin.url.replace("127.0.0.1", "localhost"), "placement: {machine: narrow}").await;
     provide(&stack, "open", &origin.url, "placement: {machine: local}, public: true").await;
 
     let bare = |path: &str| http::Request::get(stack.fact("/gateway") + path);
@@ -203,7 +203,7 @@ async fn each_refusal_has_its_status_and_says_why() {
         (stack.request("GET", "/p/unknown/"), 404, "no provider \"unknown\""),
         (stack.request("GET", "/p/nowhere/"), 503, "provider nowhere has no node: no node has gpu=true"),
         (stack.request("GET", "/p/down/"), 502, "Connection refused"),
-        (stack.request("GET", "/p/barred/"), 502, "the agent's --allow does not cover 127.0.0.1"),
+        (stack.request("GET", "/p/barred/"), 502, "the agent's --allow does not cover"),
     ] {
         let reply = send(request, "").await.unwrap();
         assert!(reply.status == status && reply.text().contains(saying), "expected {status} {saying}, got {reply:?}");

@@ -21,6 +21,6 @@ configMapGenerator:
       - OUTRIGGER_WATCH__LOG__FORMAT=json
       # - OTEL_EXPORTER_OTLP_ENDPOINT=http://otel-collector.monitoring:4317
 patches:
-  - {path: patches/replicated.yaml, target: {kind: Deployment, name: control|worker-ingress|watch}}
+  - {path: patches/replicated.yaml, target: {kind: Deployment}}
   - {path: patches/resources.yaml, target: {kind: Deployment}}
   - {path: patches/pull.yaml, target: {kind: Deployment|Job}}

@@ -2,19 +2,22 @@
 
 use std::time::Duration;
 
-use outrigger_db::access::{NewJoinToken, NewToken};
+use outrigger_db::{
+    access::{NewJoinToken, NewToken},
+    resources::Filter,
+};
 use outrigger_identity::{
     join::{self, JoinToken},
     token::Token,
 };
 use outrigger_model::{
-    Action, Role,
+    Action, Kind, Role,
     names::{self, quoted},
 };
 use outrigger_proto::{Reason, time::millis, v1::access_service_server::AccessService, v1::*};
 use tonic::{Request, Response, Status};
 
-use crate::Control;
+use crate::{Control, auth::Principal};
 
 const LESSER_TTL: Duration = Duration::from_secs(15 * 60);
 const JOIN_TTL: Duration = Duration::from_secs(3600);
@@ -36,6 +39,67 @@ fn ttl(millis: u64) -> Result<Option<Duration>, Status> {
 fn no_such(what: &str) -> Status {
     Reason::NotFound
         .status(format!("there is no {what} with that id; `outrigger {} list` shows the ids", what.replace(' ', "-")))
+}
+
+fn check_limits(role: Role, limits: &CallerLimits) -> Result<(), Status> {
+    if role != Role::Caller && *limits != CallerLimits::default() {
+        return Err(invalid("role")("only a caller's token can be held to models or a rate".into()));
+    }
+    if limits.rate > 0 && !(1000..=31 * 86_400_000).contains(&limits.rate_period_ms) {
+        return Err(invalid("rate")("its period must be from a second to 31 days".into()));
+    }
+    names::check_models(&limits.models).map_err(invalid("model"))
+}
+
+impl Control {
+    /// A token that ends with the one that `holder`'s is, or was traded for.
+    pub(crate) async fn lesser_token(
+        &self,
+        holder: &Principal,
+        role: Role,
+        target: &str,
+        ttl: Duration,
+    ) -> Result<ExchangeTokenResponse, Status> {
+        let (secret, live) = (Token::generate(), holder.token());
+        let new = NewToken {
+            id: secret.id(),
+            project: &live.token.project,
+            name: &live.token.name,
+            role: role.as_str(),
+            cluster: holder.cluster(),
+            digest: &self.keys.peppers.get().digest(secret.expose()),
+            parent: Some(live.parent.as_ref().unwrap_or(&live.token.id)),
+            limits: live.token.limits.clone().unwrap_or_default(),
+            target,
+            ttl: Some(ttl),
+        };
+        self.db.create_token(new, &holder.actor()).await?.ok_or_else(outrigger_runtime::grpc::unauthenticated)?;
+        Ok(ExchangeTokenResponse { secret: secret.expose().to_owned(), ttl_ms: millis(ttl) })
+    }
+
+    async fn check_target(&self, principal: &Principal, role: Role, target: &str) -> Result<(), Status> {
+        let is_port = |port: &str| port.parse::<std::num::NonZeroU16>().is_ok_and(|number| number.to_string() == port);
+        match target
+            .split_once('/')
+            .filter(|_| role == Role::Caller)
+            .map(|(kind, name)| (kind, name, name.split_once(':')))
+        {
+            _ if target.is_empty() => Ok(()),
+            Some(("provider" | "link", name, _)) => {
+                self.find_one(&Filter::all(principal.may(Action::Call, "")?, Kind::Provider), name).await.map(drop)
+            }
+            Some(("machine", _, Some((name, port)))) if is_port(port) => {
+                let refusal = |_| Reason::Forbidden.status("only an editor or an owner may reach a machine's port");
+                let project = principal.may(Action::Write, "").map_err(refusal)?;
+                let filter =
+                    Filter { confined_to: principal.cluster().to_owned(), ..Filter::all(project, Kind::Machine) };
+                self.find_one(&filter, name).await.map(drop)
+            }
+            _ => Err(invalid("target")(
+                "a caller's token may be held to provider/NAME, link/NAME or machine/NAME:PORT".into(),
+            )),
+        }
+    }
 }
 
 #[tonic::async_trait]
@@ -60,24 +124,15 @@ impl AccessService for Control {
             Role::Caller => Action::Call,
             _ => return Err(invalid("role")("a lesser token is a viewer's or a caller's".into())),
         };
-        let (project, parent) = (principal.may(action, "")?, principal.token());
+        principal.may(action, "")?;
+        let (parent, target) = (principal.token(), &request.get_ref().target);
         // Else a service that was shown one could keep it alive for ever.
         if parent.parent.is_some() {
             return Err(Reason::Refused.status("a lesser token cannot be traded again"));
         }
-        let (secret, ttl) = (Token::generate(), parent.ttl.map_or(LESSER_TTL, |ttl| ttl.min(LESSER_TTL)));
-        let new = NewToken {
-            id: secret.id(),
-            project,
-            name: &parent.token.name,
-            role: role.as_str(),
-            cluster: principal.cluster(),
-            digest: &self.keys.peppers.get().digest(secret.expose()),
-            parent: Some(&parent.token.id),
-            ttl: Some(ttl),
-        };
-        self.db.create_token(new, &principal.actor()).await?.ok_or_else(outrigger_runtime::grpc::unauthenticated)?;
-        Ok(Response::new(ExchangeTokenResponse { secret: secret.expose().to_owned(), ttl_ms: millis(ttl) }))
+        self.check_target(&principal, role, target).await?;
+        let ttl = parent.ttl.map_or(LESSER_TTL, |ttl| ttl.min(LESSER_TTL));
+        Ok(Response::new(self.lesser_token(&principal, role, target, ttl).await?))
     }
 
     async fn create_token(
@@ -85,9 +140,11 @@ impl AccessService for Control {
         request: Request<CreateTokenRequest>,
     ) -> Result<Response<CreateTokenResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let CreateTokenRequest { project, role, name, cluster, ttl_ms } = request.into_inner();
+        let CreateTokenRequest { project, role, name, cluster, ttl_ms, limits } = request.into_inner();
         let project = principal.may_manage_tokens(&project)?;
         let role: Role = role.parse().map_err(invalid("role"))?;
+        let limits = limits.unwrap_or_default();
+        check_limits(role, &limits)?;
         if name.len() > 128 || name.contains(char::is_control) {
             return Err(invalid("name")("use up to 128 bytes, with no control character".into()));
         }
@@ -106,6 +163,8 @@ impl AccessService for Control {
             cluster: &cluster,
             digest,
             parent: None,
+            limits,
+            target: "",
             ttl: ttl(ttl_ms)?,
         };
         let token = self.db.create_token(new, &principal.actor()).await?;

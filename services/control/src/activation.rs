@@ -83,6 +83,8 @@ impl Activation {
                 cluster: "",
                 digest,
                 parent: None,
+                limits: Default::default(),
+                target: "",
                 ttl: None,
             };
             journal.db.create_token(owner, &journal.actor).await?;

@@ -10,6 +10,7 @@ use outrigger_proto::{
     Reason,
     internal::v1::{authority_service_server::AuthorityService, *},
     time::millis,
+    v1::ExchangeTokenResponse,
 };
 use outrigger_runtime::grpc::{self, Replies};
 use tonic::{Request, Response, Status};
@@ -18,6 +19,9 @@ use crate::Control;
 
 /// A revocation must reach every service within two seconds, even if its hint is lost.
 const POLL: Duration = Duration::from_millis(1500);
+
+/// How long a browser stays signed in.
+const SESSION_TTL: Duration = Duration::from_secs(12 * 3600);
 
 /// `reporter` is the service that says so, if it is not control.
 pub async fn audit(db: Db, refusals: Vec<Refusal>, reporter: Option<PeerRole>) -> outrigger_db::Result<()> {
@@ -56,7 +60,26 @@ impl AuthorityService for Control {
             project: live.token.project,
             cluster: live.token.cluster,
             ttl_ms: live.ttl.map(millis),
+            limits: live.token.limits,
+            target: live.target,
         }))
+    }
+
+    async fn redeem_link(
+        &self,
+        request: Request<RedeemLinkRequest>,
+    ) -> Result<Response<ExchangeTokenResponse>, Status> {
+        let RedeemLinkRequest { secret, project, provider } = request.get_ref();
+        let refusal = || Reason::NotFound.status("there is no such link");
+        let holder = self.auth.check(&Token::parse(secret).ok_or_else(refusal)?).await?.ok_or_else(refusal)?;
+        let link = holder.token();
+        if link.token.project != *project
+            || link.target != format!("link/{provider}")
+            || !self.db.spend_token(&link.token.id).await?
+        {
+            return Err(refusal());
+        }
+        Ok(Response::new(self.lesser_token(&holder, Role::Caller, &format!("provider/{provider}"), SESSION_TTL).await?))
     }
 
     async fn record_refusals(

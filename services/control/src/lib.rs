@@ -9,9 +9,10 @@ mod authority;
 mod census;
 mod config;
 mod dispatch;
-mod edges;
+
 mod keys;
 mod machines;
+mod nodes;
 mod placement;
 mod recovery;
 mod resources;
@@ -83,14 +84,19 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.MachineService/Join", Bearer),
     Rule::new("/outrigger.v1.MachineService/Renew", Bearer),
     Rule::new("/outrigger.v1.MachineService/Revoke", Bearer),
+    Rule::new("/outrigger.v1.MachineService/PingNode", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Refresh", Bearer),
     Rule::new("/outrigger.v1.SecretService/SetSecret", Bearer),
     Rule::new("/outrigger.v1.SystemService/Status", Bearer),
     Rule::new("/outrigger.v1.SystemService/Audit", Bearer),
+    Rule::new("/outrigger.v1.SystemService/Usage", Bearer),
     Rule::new("/outrigger.internal.v1.DispatchService/Dispatch", Peers(&[WorkerIngress])),
     Rule::new("/outrigger.internal.v1.AuthorityService/CheckToken", Peers(&[NodeEdge, Watch])),
     Rule::new("/outrigger.internal.v1.AuthorityService/FollowRevocations", Peers(&[NodeEdge, Watch])),
     Rule::new("/outrigger.internal.v1.AuthorityService/RecordRefusals", Peers(&[NodeEdge, WorkerIngress])),
+    Rule::new("/outrigger.internal.v1.AuthorityService/RedeemLink", Peers(&[NodeEdge])),
     Rule::new("/outrigger.internal.v1.EdgeService/Link", Peers(&[NodeEdge])),
+    Rule::new("/outrigger.internal.v1.EdgeService/Record", Peers(&[NodeEdge])),
 ];
 
 /// What the handlers of calls share.
@@ -104,6 +110,7 @@ struct Control {
     placer: Arc<Placer>,
     secrets: Secrets,
     alerts: Arc<alerts::Sender>,
+    nodes: nodes::Nodes,
     services: Services,
     endpoints: Endpoints,
     certificate_ttl: std::time::Duration,
@@ -137,6 +144,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         writer: Batcher::new(&db),
         placer: Placer::start(lifecycle, &db, &keys, &secrets, config.limits.log_bytes),
         alerts: alerts.clone(),
+        nodes: nodes::Nodes { db: db.clone(), keys: keys.clone(), secrets: secrets.clone(), edge: services.edge() },
         secrets,
         db: db.clone(),
         keys: keys.clone(),

@@ -1,4 +1,4 @@
-//! Joining, renewing and revoking machines.
+//! Joining, renewing and revoking machines, and the calls for their nodes.
 
 use outrigger_db::{
     machines::{Joined, Joiner, Member},
@@ -16,7 +16,7 @@ use outrigger_proto::{
     time::millis,
     v1::{machine_service_server::MachineService, *},
 };
-use outrigger_runtime::grpc::{attribution, unauthenticated};
+use outrigger_runtime::grpc::{Replies, attribution, unauthenticated};
 use tonic::{Request, Response, Status};
 
 use crate::Control;
@@ -102,5 +102,24 @@ impl MachineService for Control {
         self.db.revoke_machine(project, found.uid, &principal.actor()).await?;
         tracing::info!(project, machine, "a machine was revoked");
         Ok(Response::new(RevokeResponse {}))
+    }
+
+    async fn ping_node(&self, request: Request<PingNodeRequest>) -> Result<Response<PingNodeResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let PingNodeRequest { project, machine } = request.get_ref();
+        let project = principal.may(Action::Read, project)?;
+        let filter = Filter { confined_to: principal.cluster().to_owned(), ..Filter::all(project, Kind::Machine) };
+        Ok(Response::new(self.nodes.ping(&self.find_one(&filter, machine).await?).await?))
+    }
+
+    type RefreshStream = Replies<RefreshResponse>;
+
+    async fn refresh(&self, request: Request<RefreshRequest>) -> Result<Response<Self::RefreshStream>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let RefreshRequest { project, machine, cluster } = request.into_inner();
+        let project = principal.may(Action::Write, &project)?;
+        let filter =
+            Filter { confined_to: principal.cluster().to_owned(), cluster, ..Filter::all(project, Kind::Machine) };
+        Ok(Response::new(self.nodes.refresh(&filter, &machine).await?))
     }
 }

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use outrigger_identity::PeerRole;
 use outrigger_model::Action;
+use outrigger_proto::Reason;
 use outrigger_proto::v1::{
-    AuditRequest, AuditResponse, ProbeRequest, ServiceStatus, StatusRequest, StatusResponse,
-    probe_service_client::ProbeServiceClient, service_status::State, system_service_server::SystemService,
+    AuditRequest, AuditResponse, ProbeRequest, ServiceStatus, StatusRequest, StatusResponse, UsageRequest,
+    UsageResponse, probe_service_client::ProbeServiceClient, service_status::State,
+    system_service_server::SystemService,
 };
 use outrigger_runtime::Credentials;
 use tonic::{Request, Response, Status, transport::Channel};
@@ -32,6 +34,11 @@ impl Services {
             .map(|(role, address)| Ok((role, credentials.dial(role, address)?)))
             .collect::<anyhow::Result<_>>()
             .map(Self)
+    }
+
+    /// To any replica of the edge.
+    pub fn edge(&self) -> Channel {
+        self.0[1].1.clone()
     }
 }
 
@@ -60,6 +67,20 @@ impl SystemService for Control {
             entries: self.db.audit_page(principal.may_administer(&project)?, before, size).await?,
         }))
     }
+    async fn usage(&self, request: Request<UsageRequest>) -> Result<Response<UsageResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let UsageRequest { project, by, since_ms } = request.get_ref();
+        let project = principal.may(Action::Read, project)?;
+        principal
+            .may_change("")
+            .map_err(|_| Reason::Forbidden.status("usage is of the whole project, and this token has a cluster"))?;
+        if !["token", "model", "provider"].contains(&by.as_str()) {
+            return Err(Reason::Invalid.status("usage is by token, model or provider"));
+        }
+        let since = Some(Duration::from_millis(*since_ms)).filter(|since| !since.is_zero());
+        Ok(Response::new(UsageResponse { totals: self.db.usage(project, by, since).await? }))
+    }
+
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
         self.auth.of(&request).await?.may(Action::Read, "")?;
         let mut services = vec![self.lifecycle.status()];

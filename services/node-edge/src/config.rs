@@ -1,14 +1,17 @@
 //! The edge's settings.
 
-use std::path::Path;
+use std::{net::SocketAddr, path::Path};
 
-use anyhow::ensure;
-use outrigger_runtime::config::{self, Duration, Listen, Log, Stop, Tls, Upstream, WebListen};
+use anyhow::{Context, ensure};
+use outrigger_runtime::config::{self, Duration, File, Listen, Log, Stop, Tls, Upstream, WebListen};
 use serde::Deserialize;
 
 const DEFAULTS: &str = "
-gateway.listen = '0.0.0.0:7481'
+gateway = {listen = '0.0.0.0:7481', linger = '1s'}
 heartbeat = {interval = '30s', wait = '45s'}
+commands.timeout = '30s'
+events.buffer = 4096
+peers.address = ''
 ";
 
 #[derive(Debug, Deserialize)]
@@ -16,15 +19,50 @@ heartbeat = {interval = '30s', wait = '45s'}
 pub struct Config {
     pub(crate) grpc: Listen,
     pub(crate) admin: Listen,
-    pub(crate) gateway: WebListen,
+    pub(crate) gateway: Gateway,
     pub(crate) tls: Tls,
     pub(crate) control: Upstream,
     pub(crate) watch: Upstream,
+    pub(crate) peers: Peers,
     pub(crate) heartbeat: Heartbeat,
+    pub(crate) commands: Commands,
+    pub(crate) events: Events,
     #[serde(default)]
     pub(crate) log: Log,
     #[serde(default)]
     pub stop: Stop,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gateway {
+    pub listen: SocketAddr,
+    certificate: Option<File>,
+    key: Option<File>,
+    /// Each provider has a host below it.
+    pub domain: Option<String>,
+    /// How long a stopping replica still takes requests, so that a load balancer has time to notice.
+    pub linger: Duration,
+}
+
+impl Gateway {
+    pub fn web(&self) -> WebListen {
+        WebListen { listen: self.listen, certificate: self.certificate.clone(), key: self.key.clone() }
+    }
+}
+
+/// The other replicas.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Peers {
+    /// `HOST:PORT`, or several with commas between them. Each address that a name has is a replica.
+    address: String,
+}
+
+impl Peers {
+    pub fn names(&self) -> Vec<String> {
+        self.address.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -35,6 +73,20 @@ pub struct Heartbeat {
     pub wait: Duration,
 }
 
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Commands {
+    /// How long a node has to answer a command or a config.
+    pub timeout: Duration,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Events {
+    /// So many wait for control. Any more are dropped.
+    pub buffer: usize,
+}
+
 impl Config {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let config: Self = config::load("node-edge", &(config::service_defaults(2) + DEFAULTS), file)?;
@@ -42,6 +94,16 @@ impl Config {
         ensure!(
             Duration::from_millis(10) <= interval && interval < wait,
             "heartbeat.interval must be 10ms at least, and less than heartbeat.wait"
+        );
+        for name in config.peers.names() {
+            outrigger_dial::parse_address(&name).context("peers.address")?;
+        }
+        let is_label = |label: &str| {
+            !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        };
+        ensure!(
+            config.gateway.domain.iter().flat_map(|domain| domain.split('.')).all(is_label),
+            "gateway.domain must be a bare DNS name, such as example.com"
         );
         Ok(config)
     }

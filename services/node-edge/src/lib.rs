@@ -4,69 +4,106 @@
 mod config;
 mod directory;
 mod gateway;
+mod handover;
 mod node;
+mod queue;
+mod records;
+mod replicas;
 mod routes;
 mod session;
+mod slots;
 mod uplink;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use outrigger_access::Access;
-use outrigger_identity::PeerRole;
-use outrigger_proto::v1::node_service_server::NodeServiceServer;
+use outrigger_identity::PeerRole::{self, Control, Machine, NodeEdge};
+use outrigger_proto::{
+    Reason, internal::v1::replica_service_server::ReplicaServiceServer, v1::node_service_server::NodeServiceServer,
+};
 use outrigger_runtime::{
     Arguments, Credentials, Evidence, Lack, Lifecycle, Listener, Readiness,
     grpc::{self, Rule, Who::Peers},
 };
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 use tonic::service::Routes;
+use uuid::Uuid;
 
 pub use crate::config::Config;
-use crate::{directory::Directory, gateway::Gateway, session::Nodes};
+use crate::{directory::Directory, gateway::Gateway, records::Records, replicas::Replicas, session::Nodes};
 
 /// A frame's data is 64 KiB at most, and a head is not much more.
 const MAX_FRAME_BYTES: usize = 512 * 1024;
 
-/// The requests that a stopping edge lets finish need their nodes.
+/// The requests that a stopping edge lets finish need their nodes, and those that began elsewhere need this replica.
 const RULES: &[Rule] = &[
-    Rule::new("/outrigger.v1.NodeService/Session", Peers(&[PeerRole::Machine])).outlasting_drain(),
-    Rule::new("/outrigger.v1.NodeService/Tunnel", Peers(&[PeerRole::Machine])).outlasting_drain(),
+    Rule::new("/outrigger.v1.NodeService/Session", Peers(&[Machine])).outlasting_drain(),
+    Rule::new("/outrigger.v1.NodeService/Tunnel", Peers(&[Machine])).also_in_drain(),
+    Rule::new("/outrigger.internal.v1.ReplicaService/Follow", Peers(&[NodeEdge])).also_in_drain(),
+    Rule::new("/outrigger.internal.v1.ReplicaService/Reserve", Peers(&[NodeEdge])).also_in_drain(),
+    Rule::new("/outrigger.internal.v1.ReplicaService/Relay", Peers(&[NodeEdge])).also_in_drain(),
+    Rule::new("/outrigger.internal.v1.ReplicaService/Ask", Peers(&[NodeEdge, Control])).also_in_drain(),
 ];
+
+/// What the parts of one replica share.
+struct Edge {
+    id: Uuid,
+    lifecycle: Lifecycle,
+    access: Access,
+    directory: Arc<Directory>,
+    records: Arc<Records>,
+    heartbeat: config::Heartbeat,
+    command_timeout: outrigger_model::Duration,
+    drain_timeout: Duration,
+}
+
+impl Edge {
+    /// When an upgraded connection must end. It may never end by itself, so it gets only half of a stop's time.
+    async fn last_call(&self) {
+        self.lifecycle.admission.withdrawn().await;
+        tokio::time::sleep(self.drain_timeout / 2).await;
+    }
+}
 
 pub fn main(arguments: Arguments) -> anyhow::Result<()> {
     let config = Config::load(arguments.config.as_deref())?;
-    outrigger_runtime::run_main(PeerRole::NodeEdge, &config.log, &config.stop, async |lifecycle| {
-        start(&config, lifecycle).await
-    })
+    outrigger_runtime::run_main(NodeEdge, &config.log, &config.stop, async |lifecycle| start(&config, lifecycle).await)
 }
 
 pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()> {
     let credentials = Credentials::load(lifecycle, &config.tls)?;
-    let gateway_tls = outrigger_runtime::web_tls(lifecycle, "gateway", &config.gateway)?;
-    let control = credentials.dial(PeerRole::Control, &config.control.address)?;
+    let gateway_tls = outrigger_runtime::web_tls(lifecycle, "gateway", &config.gateway.web())?;
+    let control = credentials.dial(Control, &config.control.address)?;
     let watch = credentials.dial(PeerRole::Watch, &config.watch.address)?;
     lifecycle.open_probes(config.admin.listen).await?;
 
-    let (access, directory) = (Access::start(lifecycle, control.clone()), Arc::new(Directory::default()));
-    let (projects, synced) = (watch::Sender::new(None), watch::Sender::new(false));
-    let first_sync = FirstSync { access: access.clone(), routes: synced.subscribe() };
-    lifecycle.tasks.spawn_loop("routes", routes::follow(watch, directory.clone(), projects.subscribe(), synced));
-    lifecycle.audit_refusals_at(control.clone());
-    lifecycle.tasks.spawn_loop("uplink", uplink::run(control, directory.clone(), projects));
-
-    let nodes = Nodes {
-        tasks: lifecycle.tasks.clone(),
-        access: access.clone(),
-        directory: directory.clone(),
+    let edge = Arc::new(Edge {
+        id: Uuid::new_v4(),
+        lifecycle: lifecycle.clone(),
+        access: Access::start(lifecycle, control.clone()),
+        directory: Directory::new(&lifecycle.metrics),
+        records: Records::start(lifecycle, control.clone(), config.events.buffer),
         heartbeat: config.heartbeat,
-        sessions: lifecycle.metrics.gauge("node_sessions", "Nodes that are connected to this replica"),
-    };
-    let service = NodeServiceServer::new(nodes).max_decoding_message_size(MAX_FRAME_BYTES);
-    grpc::serve(lifecycle, config.grpc.listen, &credentials, Routes::new(service), RULES).await?;
-    let gateway = Arc::new(Gateway::new(lifecycle, access, directory));
-    let listener = Listener::bind("gateway.listen", config.gateway.listen).await?.with_tls(gateway_tls);
+        command_timeout: config.commands.timeout,
+        drain_timeout: config.stop.drain_timeout.get(),
+    });
+    let (projects, synced) = (watch::Sender::new(None), watch::Sender::new(false));
+    let routes = synced.subscribe();
+    lifecycle.tasks.spawn_loop("routes", routes::follow(watch, edge.directory.clone(), projects.subscribe(), synced));
+    lifecycle.audit_refusals_at(control.clone());
+    lifecycle.tasks.spawn_loop("uplink", uplink::run(control, edge.directory.clone(), projects));
+
+    let services = Routes::new(NodeServiceServer::new(Nodes::new(&edge)).max_decoding_message_size(MAX_FRAME_BYTES))
+        .add_service(ReplicaServiceServer::new(Replicas(edge.clone())));
+    grpc::serve(lifecycle, config.grpc.listen, &credentials, services, RULES).await?;
+    let peers = replicas::discover(&edge, credentials, config.peers.names());
+
+    let gateway = Arc::new(Gateway::new(&edge, config.gateway.domain.as_deref()));
+    let mut listener = Listener::bind("gateway.listen", config.gateway.listen).await?.with_tls(gateway_tls);
+    let linger = if config.peers.names().is_empty() { Duration::ZERO } else { config.gateway.linger.get() };
+    lifecycle.hand_over(handover::run(edge.clone(), linger, listener.closer(lifecycle)));
     listener.serve(lifecycle, move |caller, request| gateway.clone().handle(caller, request));
-    lifecycle.admit_when(first_sync);
+    lifecycle.admit_when(FirstSync { access: edge.access.clone(), routes, peers });
     Ok(())
 }
 
@@ -74,18 +111,19 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
 struct FirstSync {
     access: Access,
     routes: watch::Receiver<bool>,
+    /// Whether it has tried each of the other replicas.
+    peers: watch::Receiver<bool>,
 }
 
 impl Readiness for FirstSync {
     async fn gather(&mut self) -> Result<Evidence, Lack> {
-        let patience = std::time::Duration::from_secs(2);
-        let waiting =
-            |what: &str| Lack::new(outrigger_proto::Reason::Starting, format!("the edge is waiting for {what}"));
-        tokio::time::timeout(patience, self.access.synced())
-            .await
-            .map_err(|_| waiting("its first revocations from control"))?;
-        let routes = tokio::time::timeout(patience, self.routes.wait_for(|synced| *synced)).await;
+        let patience = Duration::from_secs(2);
+        let waiting = |what: &str| Lack::new(Reason::Starting, format!("the edge is waiting for {what}"));
+        timeout(patience, self.access.synced()).await.map_err(|_| waiting("its first revocations from control"))?;
+        let routes = timeout(patience, self.routes.wait_for(|synced| *synced)).await;
         routes.map(drop).map_err(|_| waiting("its first routes from watch"))?;
+        // A replica that does not answer must not keep this one out of service.
+        drop(timeout(patience, self.peers.wait_for(|tried| *tried)).await);
         Ok(Evidence::from([("routes".into(), "synced".into()), ("revocations".into(), "synced".into())]))
     }
 

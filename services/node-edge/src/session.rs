@@ -1,9 +1,8 @@
 //! The node protocol: sessions and their tunnels.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream};
-use outrigger_access::Access;
+use futures::{StreamExt, future::join_all, stream};
 use outrigger_dial::explain;
 use outrigger_proto::{
     Reason,
@@ -13,39 +12,69 @@ use outrigger_proto::{
     },
 };
 use outrigger_runtime::{
-    Counted, Tasks,
+    Counted,
     grpc::{self, Replies, unauthenticated},
 };
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep_until, timeout},
-};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use uuid::Uuid;
 
-use crate::{config, directory::Directory, node::Node};
+use crate::{
+    Edge,
+    node::{Cause, End, Node, Question, Stage, plain},
+};
 
 const FIRST_MESSAGE: Duration = Duration::from_secs(10);
 /// For word of a machine that has only just joined, and for its config.
 const CONTROL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Nodes {
-    pub tasks: Tasks,
-    pub access: Access,
-    pub directory: Arc<Directory>,
-    pub heartbeat: config::Heartbeat,
-    pub sessions: Gauge,
+    edge: Arc<Edge>,
+    sessions: Gauge,
 }
 
-type Outbox = mpsc::Sender<Result<EdgeMessage, Status>>;
+pub fn replaced() -> End {
+    Cause::Replaced.with("it did not answer a probe, and a newer session replaced it")
+}
 
 impl Nodes {
+    pub fn new(edge: &Arc<Edge>) -> Self {
+        let sessions = edge.lifecycle.metrics.gauge("node_sessions", "Nodes that are connected to this replica");
+        Self { edge: edge.clone(), sessions }
+    }
+
     fn machine<T>(&self, request: &Request<T>) -> Result<Uuid, Status> {
         Some(grpc::peer(request)?.uid)
-            .filter(|uid| !self.access.is_revoked(&uid.to_string()))
+            .filter(|uid| !self.edge.access.is_revoked(&uid.to_string()))
             .ok_or_else(unauthenticated)
+    }
+
+    /// Makes a session the machine's own, unless it has one that answers. One that is refused has changed nothing.
+    async fn admit(&self, node: &Arc<Node>) -> Result<(), Status> {
+        let Edge { directory, records, lifecycle, .. } = &*self.edge;
+        let taken = || {
+            Reason::AlreadyExists
+                .status(format!("machine {} has a session that answers; is its directory in use twice?", node.name))
+        };
+        let (rival, replicas) = (directory.node(node.machine), directory.elsewhere(node.machine));
+        let here = join_all(rival.iter().map(|rival| rival.probe()));
+        let (here, elsewhere) =
+            tokio::join!(here, join_all(replicas.iter().map(|replica| replica.probe(node.machine))));
+        if here.contains(&true) || elsewhere.contains(&true) {
+            return Err(taken());
+        }
+        let was_held = directory.node(node.machine).is_some();
+        if !directory.connect(node, rival.as_ref()) {
+            return Err(lifecycle.admission.admit().map_or_else(|lack| lack.status(), |_| taken()));
+        }
+        if let Some(rival) = rival.filter(|_| was_held) {
+            rival.end(replaced());
+            records.event(&rival, Some(&replaced()));
+        }
+        records.event(node, None);
+        Ok(())
     }
 }
 
@@ -55,37 +84,40 @@ async fn first<T>(inbound: &mut Streaming<T>) -> Result<Option<T>, Status> {
 
 #[tonic::async_trait]
 impl NodeService for Nodes {
-    type SessionStream = ReceiverStream<Result<EdgeMessage, Status>>;
+    type SessionStream = Replies<EdgeMessage>;
 
     async fn session(&self, request: Request<Streaming<NodeMessage>>) -> Result<Response<Self::SessionStream>, Status> {
         let (machine, mut inbound) = (self.machine(&request)?, request.into_inner());
         let Some(Message::Register(register)) = first(&mut inbound).await?.and_then(|message| message.message) else {
             return Err(Reason::Invalid.status("a session starts with Register"));
         };
-        let known = timeout(CONTROL_PATIENCE, self.directory.machine(machine)).await;
-        let (project, name) =
+        let known = timeout(CONTROL_PATIENCE, self.edge.directory.machine(machine)).await;
+        let known =
             known.map_err(|_| Reason::ControlUnavailable.status("the edge has not heard of this machine yet"))?;
+        let (node, messages) = Node::new(machine, known, register);
+        self.admit(&node).await?;
+        tracing::info!(machine = node.name, project = node.project, "a node connected");
 
-        let node = Node::new(machine, register);
-        self.directory.connect(&node, project.clone());
-        tracing::info!(machine = name, project, "a node connected");
-        let (outbox, replies) = mpsc::channel(16);
-        let (access, directory, heartbeat) = (self.access.clone(), self.directory.clone(), self.heartbeat);
-        let counted = Counted::on(&self.sessions);
-        self.tasks.spawn(async move {
-            let (uid, _counted) = (machine.to_string(), counted);
+        let (edge, counted, own) = (self.edge.clone(), Counted::on(&self.sessions), node.clone());
+        self.edge.lifecycle.tasks.spawn(async move {
+            let (node, uid, _counted) = (own, machine.to_string(), counted);
             let uid = [uid.as_str()];
-            let reason = tokio::select! {
-                Err(reason) = converse(&node, &directory, heartbeat, inbound, &outbox) => reason,
-                () = access.revoked(&uid) => "it was revoked".to_owned(),
-                reason = node.ended() => reason,
+            let end = tokio::select! {
+                biased;
+                end = node.ended() => end,
+                () = edge.access.revoked(&uid) => Cause::Revoked.with("it was revoked"),
+                Err(end) = converse(&edge, &node, inbound) => end,
             };
-            tracing::info!(machine = name, project, reason, "a node disconnected");
-            directory.disconnect(&node, reason.clone());
-            node.end(&reason);
-            let _ = outbox.try_send(Err(Reason::Superseded.status(reason)));
+            // Its seats go first, so that the slots that its requests give back go to nobody.
+            let was_current = edge.directory.disconnect(&node, &end.error);
+            node.end(end.clone());
+            tracing::info!(machine = node.name, project = node.project, reason = end.error, "a node disconnected");
+            if was_current && !edge.lifecycle.admission.is_stopping() {
+                edge.records.event(&node, Some(&end));
+            }
         });
-        Ok(Response::new(ReceiverStream::new(replies)))
+        let last = stream::once(async move { Err(Reason::Superseded.status(node.ended().await.error)) });
+        Ok(Response::new(Box::pin(stream::select(ReceiverStream::new(messages), last))))
     }
 
     type TunnelStream = Replies<Frame>;
@@ -95,24 +127,22 @@ impl NodeService for Nodes {
         let Some(Kind::Attach(attach)) = first(&mut inbound).await?.and_then(|frame| frame.kind) else {
             return Err(Reason::Invalid.status("a tunnel starts with Attach"));
         };
-        let node = self.directory.node(machine).filter(|node| node.session[..] == attach.session);
+        let node = self.edge.directory.node(machine).filter(|node| node.session[..] == attach.session);
         let node = node.ok_or_else(|| Reason::Superseded.status("that is not this machine's session"))?;
         let frames =
             node.link.attach(attach.bulk).map_err(|violation| Reason::Invalid.status(violation.to_string()))?;
 
-        let own = node.clone();
-        self.tasks.spawn(async move {
+        self.edge.lifecycle.tasks.spawn(async move {
             let read = async {
-                while let Some(frame) =
-                    inbound.message().await.map_err(|status| format!("a tunnel broke: {}", explain(&status)))?
-                {
-                    own.link.receive(frame).map_err(|violation| violation.to_string())?;
+                let broke = |status| Cause::Broken.with(format!("a tunnel broke: {}", explain(&status)));
+                while let Some(frame) = inbound.message().await.map_err(broke)? {
+                    node.link.receive(frame).map_err(|violation| Cause::Violation.with(violation.to_string()))?;
                 }
-                Err::<std::convert::Infallible, _>("a tunnel closed".to_owned())
+                Err::<Infallible, _>(Cause::Closed.with("it closed a tunnel"))
             };
             tokio::select! {
-                Err(reason) = read => own.end(&reason),
-                _ = own.ended() => {}
+                Err(end) = read => node.end(end),
+                _ = node.ended() => {}
             }
         });
         let attached = Frame { kind: Some(Kind::Attach(Attach::default())), ..Frame::default() };
@@ -120,45 +150,54 @@ impl NodeService for Nodes {
     }
 }
 
-/// Runs until the session fails, and gives the reason.
-async fn converse(
-    node: &Arc<Node>,
-    directory: &Directory,
-    heartbeat: config::Heartbeat,
-    mut inbound: Streaming<NodeMessage>,
-    outbox: &Outbox,
-) -> Result<std::convert::Infallible, String> {
-    let send = |reply| {
-        outbox.try_send(Ok(EdgeMessage { message: Some(reply) })).map_err(|_| "it does not read its session".to_owned())
-    };
+/// Runs until the session fails.
+async fn converse(edge: &Edge, node: &Arc<Node>, mut inbound: Streaming<NodeMessage>) -> Result<Infallible, End> {
     let mut configs = node.config.subscribe();
     let _ = timeout(CONTROL_PATIENCE, configs.wait_for(Option::is_some)).await;
-    let config = configs.borrow_and_update().clone();
-    let session = node.session.to_vec().into();
-    send(Reply::Registered(Registered {
-        session,
+    let config = configs.borrow_and_update().clone().inspect(|config| node.starts_with(config));
+    node.send(Reply::Registered(Registered {
+        session: node.session.to_vec().into(),
         config,
-        heartbeat_ms: heartbeat.interval.millis(),
-        heartbeat_wait_ms: heartbeat.wait.millis(),
+        heartbeat_ms: edge.heartbeat.interval.millis(),
+        heartbeat_wait_ms: edge.heartbeat.wait.millis(),
     }))?;
+    node.stage.send_replace(Stage::Registered);
 
     let mut heard = Instant::now();
     loop {
+        let (wait, is_ready) =
+            (node.heartbeat_wait().unwrap_or(edge.heartbeat.wait), *node.stage.borrow() == Stage::Ready);
         let message = tokio::select! {
             biased;
-            message = inbound.message() => message.map_err(|status| format!("its connection broke: {}", explain(&status)))?,
-            _ = configs.changed() => {
+            _ = configs.changed(), if is_ready => {
                 let config = configs.borrow_and_update().clone();
-                send(Reply::Config(config.unwrap_or_default()))?;
+                node.put(Question::Config(config.unwrap_or_default()), None)?;
                 continue;
             }
-            () = sleep_until(heard + heartbeat.wait.get()) => return Err(format!("it was silent for {}", heartbeat.wait)),
+            message = inbound.message() => message.map_err(|status| Cause::Broken.with(format!("its connection broke: {}", explain(&status))))?,
+            () = sleep_until(heard + wait.get()) => return Err(Cause::Silent.with(format!("it was silent for {wait}"))),
         };
         heard = Instant::now();
-        match message.ok_or("it closed its session")?.message {
-            Some(Message::Ready(ready)) => directory.ready(node, ready.providers),
-            Some(Message::Heartbeat(_)) => send(Reply::Heartbeat(Heartbeat {}))?,
-            Some(Message::Register(_)) => return Err("it registered twice".into()),
+        match message.ok_or_else(|| Cause::Closed.with("it closed its session"))?.message {
+            Some(Message::Ready(ready)) => {
+                node.stage.send_replace(Stage::Ready);
+                edge.directory.ready(node, ready.providers);
+            }
+            // If its queue is full, the node has enough to hear.
+            Some(Message::Heartbeat(_)) => drop(node.send(Reply::Heartbeat(Heartbeat {}))),
+            Some(Message::ConfigResult(result)) => {
+                if !result.error.is_empty() {
+                    tracing::info!(
+                        machine = node.name,
+                        project = node.project,
+                        error = plain(&result.error),
+                        "a node could not apply all of a config"
+                    );
+                }
+                node.answered(result.request_id, &result.error, &result.restart_paths);
+            }
+            Some(Message::CommandResult(result)) => node.answered(result.request_id, &result.error, &[]),
+            Some(Message::Register(_)) => return Err(Cause::Violation.with("it registered twice")),
             // From a newer node.
             None => {}
         }

@@ -11,7 +11,11 @@ use outrigger_dial::{Backoff, explain};
 use outrigger_identity::{sha256, token::Token};
 use outrigger_proto::{
     Reason,
-    internal::v1::{CheckTokenRequest, FollowRevocationsRequest, authority_service_client::AuthorityServiceClient},
+    internal::v1::{
+        CheckTokenRequest, FollowRevocationsRequest, RedeemLinkRequest,
+        authority_service_client::AuthorityServiceClient,
+    },
+    v1::CallerLimits,
 };
 use outrigger_runtime::{Lifecycle, Tasks, grpc::unauthenticated};
 use parking_lot::Mutex;
@@ -32,9 +36,19 @@ pub struct Grant {
     pub project: String,
     /// If not empty, the only cluster that it may see or use.
     pub cluster: String,
+    pub limits: CallerLimits,
+    /// If not empty, the one thing that it reaches.
+    pub target: String,
     parent: String,
     /// When it expires, or the answer is too old to trust.
     until: Instant,
+}
+
+impl Grant {
+    /// The token whose use it counts as: the one that it was traded for, if any.
+    pub fn account(&self) -> &str {
+        if self.parent.is_empty() { &self.id } else { &self.parent }
+    }
 }
 
 struct Cached {
@@ -106,7 +120,22 @@ impl Access {
 
     /// Waits until a grant is revoked or has expired.
     pub async fn ended(&self, grant: &Grant) {
-        let _ = tokio::time::timeout_at(grant.until, self.revoked(&[&grant.id, &grant.parent])).await;
+        let _ = tokio::time::timeout_at(grant.until, self.withdrawn(grant)).await;
+    }
+
+    /// Waits until a grant is revoked. Its expiry does not count.
+    pub async fn withdrawn(&self, grant: &Grant) {
+        self.revoked(&[&grant.id, &grant.parent]).await;
+    }
+
+    /// Spends a one-time link, and gives a token for its provider with how long that lasts.
+    pub async fn redeem(&self, secret: &str, project: &str, provider: &str) -> Result<(String, Duration), Status> {
+        let request = RedeemLinkRequest { secret: secret.into(), project: project.into(), provider: provider.into() };
+        match tokio::time::timeout(CHECK_TIMEOUT, self.0.control.clone().redeem_link(request)).await {
+            Ok(Ok(answer)) => Ok((answer.get_ref().secret.clone(), Duration::from_millis(answer.get_ref().ttl_ms))),
+            Ok(Err(status)) if status.code() == Code::NotFound => Err(unauthenticated()),
+            _ => Err(Reason::ControlUnavailable.status("the link cannot be checked while control is unavailable")),
+        }
     }
 
     /// The grant of a token that control has vouched for before, and that still holds.
@@ -155,6 +184,8 @@ impl Access {
             id: answer.id,
             project: answer.project,
             cluster: answer.cluster,
+            limits: answer.limits.unwrap_or_default(),
+            target: answer.target,
             parent: answer.parent,
             until,
         });

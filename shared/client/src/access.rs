@@ -22,12 +22,16 @@ pub struct NewToken {
     pub cluster: String,
     /// It never expires by default.
     pub ttl: Option<Duration>,
+    /// For a caller's: if any are given, the only models that it may use.
+    pub models: Vec<String>,
+    /// For a caller's: so many requests in each such period.
+    pub rate: Option<(u32, Duration)>,
 }
 
 impl NewToken {
     /// One with no name, no cluster and no expiry.
     pub fn new(role: Role) -> Self {
-        Self { role, name: String::new(), cluster: String::new(), ttl: None }
+        Self { role, name: String::new(), cluster: String::new(), ttl: None, models: Vec::new(), rate: None }
     }
 }
 
@@ -104,15 +108,26 @@ impl Client {
 
     /// A short-lived token with the role viewer or caller, and how long it lasts.
     pub async fn exchange_token(&self, role: Role) -> Result<(String, Duration)> {
-        let response =
-            answer(self.access().exchange_token(self.request(v1::ExchangeTokenRequest { role: role.to_string() })))
-                .await?;
+        self.exchange(role, String::new()).await
+    }
+
+    /// A short-lived caller's token that reaches only `target`: `provider/NAME`, `machine/NAME:PORT`, or `link/NAME` for a
+    /// one-time link to a provider.
+    pub async fn token_for(&self, target: &str) -> Result<(String, Duration)> {
+        self.exchange(Role::Caller, target.to_owned()).await
+    }
+
+    async fn exchange(&self, role: Role, target: String) -> Result<(String, Duration)> {
+        let request = v1::ExchangeTokenRequest { role: role.to_string(), target };
+        let response = answer(self.access().exchange_token(self.request(request))).await?;
         Ok((response.secret, Duration::from_millis(response.ttl_ms)))
     }
 
     /// Gives the token and its secret, which is never shown again.
     pub async fn create_token(&self, new: NewToken) -> Result<(Token, String)> {
+        let (rate, period) = new.rate.unwrap_or_default();
         let request = v1::CreateTokenRequest {
+            limits: Some(v1::CallerLimits { models: new.models, rate, rate_period_ms: millis(period) }),
             project: self.project.clone(),
             role: new.role.to_string(),
             name: new.name,

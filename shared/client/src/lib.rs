@@ -24,6 +24,7 @@ mod access;
 mod alerts;
 mod config;
 mod error;
+mod nodes;
 mod resources;
 mod runs;
 mod status;
@@ -39,7 +40,8 @@ pub use outrigger_model::{Kind, Labels, Metadata, Resource, Role, kinds};
 pub use outrigger_proto::{
     Reason,
     v1::{
-        AuditEntry, Endpoints, JoinToken, ServiceStatus, Submitted, TestedTarget, Token,
+        AuditEntry, CallerLimits, Endpoints, JoinToken, RefreshResponse as Refreshed, ServiceStatus, Submitted,
+        TestedTarget, Token, UsageTotal, refresh_response::Outcome as RefreshOutcome,
         service_status::State as ServiceState,
     },
 };

@@ -28,9 +28,8 @@ pub async fn fetch(web: &str, path: &str, route: Route, tls: ClientConfig) -> io
         io::read_to_string(&body.to_bytes()[..])
     };
     let fetch = async {
-        let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
         let request = Request::get(&uri).body(String::new()).map_err(io::Error::other)?;
-        exchange(route.connect(uri.host().unwrap_or_default(), port).await?, request, Arc::new(tls), read).await
+        exchange(route.connect_to(&uri).await?, request, Arc::new(tls), read).await
     };
     within_timeout(fetch).await.map_err(|error| io::Error::new(error.kind(), format!("cannot fetch {uri}: {error}")))
 }
@@ -40,7 +39,8 @@ pub async fn status_of(stream: TcpStream, request: Request<String>, tls: Arc<Cli
     exchange(stream, request, tls, |response| std::future::ready(Ok(response.status()))).await
 }
 
-async fn exchange<T, F: Future<Output = io::Result<T>>>(
+/// The same, and has `read` take the answer, which may be an upgrade.
+pub async fn exchange<T, F: Future<Output = io::Result<T>>>(
     stream: TcpStream,
     mut request: Request<String>,
     tls: Arc<ClientConfig>,
@@ -57,5 +57,5 @@ async fn exchange<T, F: Future<Output = io::Result<T>>>(
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
     let exchange = async move { read(sender.send_request(request).await.map_err(io::Error::other)?).await };
-    tokio::join!(exchange, connection).0
+    tokio::join!(exchange, connection.with_upgrades()).0
 }

@@ -6,7 +6,7 @@ mod retry;
 
 use std::{error::Error, io, sync::Arc, time::Duration};
 
-pub use fetch::{fetch, status_of};
+pub use fetch::{exchange, fetch, status_of};
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
 pub use proxy::{Route, is_loopback};
@@ -27,13 +27,30 @@ pub const PING_TIMEOUT: Duration = Duration::from_secs(15);
 pub const WINDOW: u32 = 16 * 1024 * 1024;
 pub const FRAME: u32 = 64 * 1024;
 
+/// How a channel connects. A route alone gives the usual.
+#[derive(Clone, Copy, Debug)]
+pub struct Dialling {
+    pub route: Route,
+    /// HTTP/2's, for the whole connection.
+    pub window: u32,
+    /// What the server's certificate must name, if not the host that is dialled.
+    pub name: Option<&'static str>,
+}
+
+impl From<Route> for Dialling {
+    fn from(route: Route) -> Self {
+        Self { route, window: 2 * WINDOW, name: None }
+    }
+}
+
 /// A channel to `HOST:PORT` with a connection of its own, made on first use and again after a break.
 /// `tls` is asked for each connection, so that a renewed certificate is used from then on.
 pub fn channel(
     address: &str,
-    route: Route,
+    how: impl Into<Dialling>,
     tls: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static,
 ) -> io::Result<Channel> {
+    let Dialling { route, window, name } = how.into();
     let authority = parse_address(address)?;
     let uri = |scheme| {
         Uri::builder().scheme(scheme).authority(authority.clone()).path_and_query("/").build().map_err(io::Error::other)
@@ -42,7 +59,7 @@ pub fn channel(
     let endpoint = Endpoint::from(uri("http")?)
         .origin(uri("https")?)
         .initial_stream_window_size(WINDOW)
-        .initial_connection_window_size(2 * WINDOW)
+        .initial_connection_window_size(window)
         .max_frame_size(FRAME)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
@@ -51,7 +68,7 @@ pub fn channel(
         let (authority, tls) = (authority.clone(), tls());
         async move {
             let (host, port) = (authority.host(), authority.port_u16().unwrap_or(443));
-            let connect = async { secure(route.connect(host, port).await?, host, tls).await };
+            let connect = async { secure(route.connect(host, port).await?, name.unwrap_or(host), tls).await };
             let connected = within_timeout(connect).await.map(TokioIo::new);
             connected.map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot connect to {authority}: {}", advised(&error)))
@@ -75,7 +92,7 @@ pub fn parse_address(address: &str) -> io::Result<Authority> {
     authority.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, format!("{address:?} is not HOST:PORT")))
 }
 
-async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
+pub async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
     let name = ServerName::try_from(bare(host).to_owned()).map_err(io::Error::other)?;
     TlsConnector::from(tls).connect(name, stream).await
 }

@@ -1,13 +1,17 @@
 //! The way to a service: straight there, or through the CONNECT proxy that `HTTPS_PROXY` names.
 
-use std::{io, net::IpAddr};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::atomic::{AtomicUsize, Ordering},
+};
 
 use http::Uri;
 use hyper_util::client::{
     legacy::connect::{HttpConnector, proxy::Tunnel},
     proxy::matcher::{Intercept, Matcher},
 };
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
 use tower::ServiceExt;
 
 use crate::{bare, root_cause};
@@ -30,15 +34,32 @@ fn proxy_for(matcher: &Matcher, target: &Uri) -> Option<Intercept> {
     matcher.intercept(target).filter(|proxy| !on_loopback(target) || on_loopback(proxy.uri()))
 }
 
+/// The addresses of a name take turns, so that a replica that is stopping is not dialled again and again. Those of
+/// the family that the resolver prefers stay ahead.
+async fn addresses(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    static TURN: AtomicUsize = AtomicUsize::new(0);
+    let mut found: Vec<_> = lookup_host((bare(host), port)).await?.collect();
+    let preferred = found.iter().take_while(|address| address.is_ipv4() == found[0].is_ipv4()).count();
+    if preferred > 1 {
+        found[..preferred].rotate_left(TURN.fetch_add(1, Ordering::Relaxed) % preferred);
+    }
+    Ok(found)
+}
+
 impl Route {
-    pub(crate) async fn connect(self, host: &str, port: u16) -> io::Result<TcpStream> {
+    /// Connects to the host of an `http://` or `https://` URL.
+    pub async fn connect_to(self, url: &Uri) -> io::Result<TcpStream> {
+        let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 });
+        self.connect(url.host().unwrap_or_default(), port).await
+    }
+    pub async fn connect(self, host: &str, port: u16) -> io::Result<TcpStream> {
         let target: Uri = format!("https://{host}:{port}").parse().map_err(io::Error::other)?;
         let proxy = match self {
             Self::Direct => None,
             Self::Environment => proxy_for(&Matcher::from_env(), &target),
         };
         let stream = match proxy {
-            None => TcpStream::connect((bare(host), port)).await?,
+            None => TcpStream::connect(&*addresses(host, port).await?).await?,
             Some(proxy) => through(&proxy, target).await?,
         };
         stream.set_nodelay(true)?;

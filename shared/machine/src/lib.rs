@@ -192,12 +192,14 @@ impl Machine {
     }
 
     /// A channel, with a connection of its own, to the ingress or to the edge.
-    pub fn dial(&self, role: PeerRole) -> Result<Channel, Error> {
+    pub fn dial(&self, role: PeerRole, window: Option<u32>) -> Result<Channel, Error> {
+        let usual = outrigger_dial::Dialling::from(outrigger_dial::Route::Environment);
+        let how = outrigger_dial::Dialling { window: window.unwrap_or(usual.window), ..usual };
         let record = self.record();
         let own = KeyedCertificate { certificate: record.certificate.clone(), key: self.0.directory.key.clone() };
         let config = Arc::new(tls::client(&record.ca_bundle, role, Some(&own))?);
         let address = if role == PeerRole::NodeEdge { &record.node_edge } else { &record.worker_ingress };
-        Ok(outrigger_dial::channel(address, outrigger_dial::Route::Environment, move || config.clone())?)
+        Ok(outrigger_dial::channel(address, how, move || config.clone())?)
     }
 
     async fn renew(&self) -> Result<(), Error> {

@@ -218,6 +218,12 @@ mod tests {
             ),
             (Kind::Secret, r#"{"value": "hunter2"}"#, "spec.value"),
             (Kind::Provider, r#"{"url": "localhost:80"}"#, "spec.url"),
+            (Kind::Provider, r#"{"url": "tcp://localhost"}"#, "spec.url"),
+            (Kind::Provider, r#"{"url": "tcp://a:1", "models": "auto"}"#, "spec.models"),
+            (Kind::Provider, r#"{"url": "http://a", "models": "all"}"#, "spec.models"),
+            (Kind::Provider, r#"{"url": "http://a", "capacity": 0}"#, "spec.capacity"),
+            (Kind::Provider, r#"{"url": "http://a", "health": {"path": "up"}}"#, "spec.health.path"),
+            (Kind::Machine, r#"{"node": {"heartbeat": {"interval": "2s", "wait": "1s"}}}"#, "spec.node.heartbeat"),
             (Kind::Provider, r#"{"url": "http://user:password@localhost"}"#, "spec.url"),
         ] {
             assert_eq!(kind.canonical_spec(spec).unwrap_err().field, field, "{spec}");

@@ -59,6 +59,29 @@ pub fn check_object_name(name: &str) -> Result<(), String> {
     require(fits && plain, name, "is not a valid name: use 1 to 253 bytes without \"/\", \"%\" or control characters")
 }
 
+pub const MAX_MODELS: usize = 1024;
+
+pub fn is_model(name: &str) -> bool {
+    (1..=256).contains(&name.len()) && !name.contains(char::is_control)
+}
+
+pub fn check_models(names: &[String]) -> Result<(), String> {
+    if names.len() > MAX_MODELS {
+        return Err(format!("{} models are more than the limit of {MAX_MODELS}", names.len()));
+    }
+    names.iter().try_for_each(|name| {
+        require(is_model(name), name, "is not a model's name: use 1 to 256 bytes, and no control character")
+    })
+}
+
+/// The domain under which each provider has a host of its own, for a gateway on `host`.
+pub fn gateway_domain(host: &str) -> Option<&str> {
+    match host.trim_matches(['[', ']']).parse::<std::net::IpAddr>() {
+        Ok(address) => address.is_loopback().then_some("localhost"),
+        Err(_) => Some(host.strip_prefix("gateway.").unwrap_or(host)),
+    }
+}
+
 pub fn check_label_key(key: &str) -> Result<(), String> {
     let valid = match key.split_once('/') {
         Some((prefix, name)) => prefix.len() <= 253 && prefix.split('.').all(is_dns_label) && is_label_word(name),

@@ -76,6 +76,16 @@ impl Admission {
         self.state.borrow().refusal().map_or(Ok(permit), Err)
     }
 
+    /// As `admit`, for a call that is still taken while the service drains.
+    pub fn admit_even_if_stopping(&self) -> Result<CallPermit, Lack> {
+        let permit = CallPermit(self.calls.token());
+        self.state.borrow().ready.as_ref().map(|_| permit).map_err(Lack::clone)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.state.borrow().stopping
+    }
+
     pub(crate) fn in_flight(&self) -> usize {
         self.calls.len()
     }
@@ -114,9 +124,10 @@ impl Admission {
         self.until(|state| state.refusal().is_none().then_some(())).await;
     }
 
-    /// Withdraws admission for good, and says whether the calls in flight ended in time.
-    pub(crate) async fn drain(&self, deadline: Duration) -> bool {
+    /// Withdraws admission for good, waits for `handover`, and says whether the calls in flight then ended in time.
+    pub(crate) async fn drain(&self, handover: impl Future<Output = ()>, deadline: Duration) -> bool {
         self.state.send_modify(|state| state.stopping = true);
+        handover.await;
         self.calls.close();
         tokio::time::timeout(deadline, self.calls.wait()).await.is_ok()
     }

@@ -1,8 +1,9 @@
 //! A service's own certificate, for listening and for dialling the others.
 
-use std::{collections::HashMap, sync::Arc, time::SystemTime};
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::SystemTime};
 
 use anyhow::{Context, ensure};
+use outrigger_dial::{Dialling, Route};
 use outrigger_identity::{Peer, PeerRole, authority::KeyedCertificate, expiry, tls};
 use rustls::{ClientConfig, ServerConfig};
 use tonic::transport::Channel;
@@ -70,8 +71,17 @@ impl Credentials {
 
     /// A channel to another service.
     pub fn dial(&self, role: PeerRole, address: &str) -> anyhow::Result<Channel> {
+        self.channel(role, address, Route::Direct.into())
+    }
+
+    /// A channel to one replica of a service. Its certificate names the role, but need not name this address.
+    pub fn dial_replica(&self, role: PeerRole, address: SocketAddr) -> anyhow::Result<Channel> {
+        self.channel(role, &address.to_string(), Dialling { name: Some(role.as_str()), ..Route::Direct.into() })
+    }
+
+    fn channel(&self, role: PeerRole, address: &str, how: Dialling) -> anyhow::Result<Channel> {
         let loaded = self.0.clone();
-        outrigger_dial::channel(address, outrigger_dial::Route::Direct, move || loaded.get().clients[&role].clone())
+        outrigger_dial::channel(address, how, move || loaded.get().clients[&role].clone())
             .with_context(|| format!("the address of {role}"))
     }
 }

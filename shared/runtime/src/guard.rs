@@ -38,17 +38,23 @@ pub struct Rule {
     pub path: &'static str,
     who: Who,
     outlasts_drain: bool,
+    begins_in_drain: bool,
 }
 
 impl Rule {
     /// If the method streams, its stream ends when admission is withdrawn, and its caller resumes elsewhere.
     pub const fn new(path: &'static str, who: Who) -> Self {
-        Self { path, who, outlasts_drain: false }
+        Self { path, who, outlasts_drain: false, begins_in_drain: false }
     }
 
     /// For a stream that calls in flight depend on.
     pub const fn outlasting_drain(self) -> Self {
         Self { outlasts_drain: true, ..self }
+    }
+
+    /// The same, and one that may also begin while the service drains.
+    pub const fn also_in_drain(self) -> Self {
+        Self { begins_in_drain: true, ..self.outlasting_drain() }
     }
 
     fn check(&self, caller: Caller) -> Result<(), Status> {
@@ -104,7 +110,8 @@ impl Guard {
         mut request: Request<Incoming>,
     ) -> Result<Response<Body>, Status> {
         let Lifecycle { admission, throttle, .. } = &self.lifecycle;
-        let _permit = admission.admit().map_err(|lack| lack.status())?;
+        let admitted = if rule.begins_in_drain { admission.admit_even_if_stopping() } else { admission.admit() };
+        let _permit = admitted.map_err(|lack| lack.status())?;
         let (header, attribution) =
             (request.headers().get(http::header::AUTHORIZATION).cloned(), Attribution::default());
         let credential = header.as_ref().map_or(&[][..], |header| header.as_bytes());

@@ -3,6 +3,10 @@
 use std::{net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use outrigger_identity::PeerRole;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -29,6 +33,7 @@ pub struct Lifecycle {
     pub(crate) closing: CancellationToken,
     drain_timeout: Duration,
     closers: Arc<Mutex<Vec<Closer>>>,
+    handover: Arc<Mutex<Option<BoxFuture<'static, ()>>>>,
     witnesses: Arc<Mutex<Vec<Witness>>>,
     stopped: Arc<tokio::sync::OnceCell<Result<(), String>>>,
 }
@@ -47,6 +52,7 @@ impl Lifecycle {
             closing: CancellationToken::new(),
             drain_timeout: stop.drain_timeout.get(),
             closers: Arc::default(),
+            handover: Arc::default(),
             witnesses: Arc::default(),
             stopped: Arc::default(),
         }
@@ -75,6 +81,11 @@ impl Lifecycle {
         Ok(evidence)
     }
 
+    /// Has `handover` done once admission is withdrawn, before the drain. It must bound itself.
+    pub fn hand_over(&self, handover: impl Future<Output = ()> + Send + 'static) {
+        *self.handover.lock() = Some(handover.boxed());
+    }
+
     /// Has something closed after the loops and before the listeners, the latest first. It is told of any failure.
     pub fn on_stop<F: Future<Output = ()> + Send + 'static>(
         &self,
@@ -87,7 +98,8 @@ impl Lifecycle {
     /// Every call gives the first error: `cause`, else that of a loop or of the drain.
     pub async fn stop(&self, cause: Option<String>) -> anyhow::Result<()> {
         let stop = async || {
-            let drained = self.admission.drain(self.drain_timeout).await;
+            let handover = OptionFuture::from(self.handover.lock().take()).map(drop);
+            let drained = self.admission.drain(handover, self.drain_timeout).await;
             let late = || (!drained).then(|| format!("calls were still in flight after {:?}", self.drain_timeout));
             let failure = cause.or_else(|| self.tasks.failure()).or_else(late);
             self.tasks.stop(Duration::ZERO).await;

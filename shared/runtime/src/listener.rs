@@ -45,6 +45,7 @@ pub struct Listener {
     tls: Option<TlsSource>,
     /// gRPC's streams are few and bound themselves; a stranger's request bodies get HTTP/2's smaller default.
     wide_windows: bool,
+    closing: Option<CancellationToken>,
 }
 
 impl Listener {
@@ -60,7 +61,7 @@ impl Listener {
             io::ErrorKind::AddrInUse => anyhow!("{address} is in use; stop what listens there, or change {setting}"),
             _ => anyhow!("cannot listen on {address} ({setting}): {error}"),
         })?;
-        Ok(Self { socket, tls: None, wide_windows: false })
+        Ok(Self { socket, tls: None, wide_windows: false, closing: None })
     }
 
     /// `tls` is asked for each connection.
@@ -72,6 +73,11 @@ impl Listener {
         Self { wide_windows: true, ..self }
     }
 
+    /// Gives what closes it ahead of the stop's last step. Requests in flight still finish.
+    pub fn closer(&mut self, lifecycle: &Lifecycle) -> CancellationToken {
+        self.closing.get_or_insert_with(|| lifecycle.closing.child_token()).clone()
+    }
+
     pub fn serve_router(self, lifecycle: &Lifecycle, router: axum::Router) {
         self.serve(lifecycle, move |_, request| {
             let router = router.clone();
@@ -80,13 +86,14 @@ impl Listener {
     }
 
     /// Answers requests until the last step of the service's stop.
-    pub fn serve<H, F, B>(self, lifecycle: &Lifecycle, handle: H)
+    pub fn serve<H, F, B>(mut self, lifecycle: &Lifecycle, handle: H)
     where
         H: Fn(Caller, Request<Incoming>) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = Response<B>> + Send + 'static,
         B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
     {
-        let (connections, closing) = (lifecycle.connections.clone(), lifecycle.closing.clone());
+        let (connections, closing) = (lifecycle.connections.clone(), self.closer(lifecycle));
+        let closed = closing.clone();
         let http = Arc::new(protocols(self.wide_windows));
         let accept = async move {
             loop {
@@ -120,8 +127,7 @@ impl Listener {
                 });
             }
         };
-        let closing = lifecycle.closing.clone();
-        lifecycle.connections.spawn(async move { _ = closing.run_until_cancelled(accept).await });
+        lifecycle.connections.spawn(async move { _ = closed.run_until_cancelled(accept).await });
     }
 }
 
@@ -173,5 +179,7 @@ async fn converse<H, F, B>(
         _ = connection.as_mut() => return,
         () = unwanted => connection.as_mut().graceful_shutdown(),
     }
-    let _ = tokio::time::timeout(PATIENCE, connection).await;
+    // The stop's last step bounds the others.
+    let patience = if closing.is_cancelled() { Duration::MAX } else { PATIENCE };
+    let _ = tokio::time::timeout(patience, connection).await;
 }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame as BodyFrame};
 use http_body_util::BodyExt;
-use outrigger_proto::v1::{BodyEnd, Frame, Header, RequestHead, ResponseHead, frame::Kind};
+use outrigger_proto::v1::{BodyEnd, Frame, Header, Refusal, RequestHead, ResponseHead, frame::Kind};
 use parking_lot::Mutex;
 
 use crate::{
@@ -27,12 +27,30 @@ const FRAME_COST: usize = 256;
 
 /// Why a request did not reach its end.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Broken(Arc<str>);
+#[error("{reason}")]
+pub struct Broken {
+    reason: Arc<str>,
+    pub seen: Seen,
+}
+
+/// Whether an origin has seen a request that broke.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seen {
+    Perhaps,
+    /// No, and its node cannot bring it there.
+    Never,
+    /// No, but its node may take it in a moment.
+    NotYet,
+}
 
 impl Broken {
-    pub(crate) fn new(reason: &str) -> Self {
-        Self(reason.chars().take(500).collect::<String>().into())
+    pub fn new(reason: &str) -> Self {
+        let plain = reason.chars().take(500).map(|letter| if letter.is_control() { ' ' } else { letter });
+        Self { reason: plain.collect::<String>().into(), seen: Seen::Perhaps }
+    }
+
+    pub fn seen(self, seen: Seen) -> Self {
+        Self { seen, ..self }
     }
 }
 
@@ -70,7 +88,7 @@ impl Exchange {
             return Ok(());
         }
         state.inbound.push(sequence, kind)?;
-        match state.inbound.cancelled.as_deref().map(Broken::new) {
+        match state.inbound.cancelled.clone() {
             Some(broken) => {
                 state.broken.get_or_insert(broken);
                 state.wake_all();
@@ -101,10 +119,15 @@ pub(crate) fn halves(link: Arc<Link>, id: u64, exchange: Arc<Exchange>, home: Ou
 }
 
 impl Handle {
-    fn cancel(&self, state: &mut State, reason: &str) {
+    fn cancel(&self, state: &mut State, why: &Broken) {
         if state.broken.is_none() && !std::mem::replace(&mut state.sent_cancel, true) {
-            let frame =
-                Frame { request: self.id, sequence: state.next_sequence, kind: Some(Kind::Cancel(reason.to_owned())) };
+            let kind = match (why.seen, why.to_string()) {
+                (seen @ (Seen::Never | Seen::NotYet), reason) if state.next_sequence == 0 => {
+                    Kind::Refusal(Refusal { reason, busy: seen == Seen::NotYet })
+                }
+                (_, reason) => Kind::Cancel(reason),
+            };
+            let frame = Frame { request: self.id, sequence: state.next_sequence, kind: Some(kind) };
             let _ = self.home.frames.send((frame, None));
         }
     }
@@ -116,7 +139,7 @@ impl Drop for Handle {
         let mut state = self.exchange.0.lock();
         self.link.budget.fetch_add(state.inbound.growth(), Ordering::Relaxed);
         if !(state.sent_end && state.inbound.ended) {
-            self.cancel(&mut state, "the request was given up");
+            self.cancel(&mut state, &Broken::new("the request was given up"));
         }
     }
 }
@@ -142,7 +165,7 @@ impl Sender {
         sent.ok_or_else(|| Broken::new("the tunnel closed"))
     }
 
-    pub async fn request(&mut self, head: RequestHead) -> Result<(), Broken> {
+    pub(crate) async fn request(&mut self, head: RequestHead) -> Result<(), Broken> {
         let bytes = head.target.len() + size(&head.headers);
         self.send(Kind::RequestHead(head), bytes).await
     }
@@ -192,7 +215,7 @@ impl Sender {
                 match body.frame().await.map(|frame| frame.map_err(|error| format!("the body broke off: {error}"))) {
                     None => return self.finish(&HeaderMap::new()).await,
                     Some(Ok(frame)) => frame,
-                    Some(Err(reason)) => return Err(self.cancel(&reason)),
+                    Some(Err(reason)) => return Err(self.cancel(Broken::new(&reason))),
                 };
             match frame.into_data() {
                 Ok(data) => self.write(data).await?,
@@ -201,10 +224,9 @@ impl Sender {
         }
     }
 
-    /// Breaks the request off on both sides.
-    pub fn cancel(&mut self, reason: &str) -> Broken {
-        let broken = Broken::new(reason);
-        self.handle.cancel(&mut self.handle.exchange.0.lock(), reason);
+    /// Breaks the request off on both sides. The other learns whether an origin has seen it.
+    pub fn cancel(&mut self, broken: Broken) -> Broken {
+        self.handle.cancel(&mut self.handle.exchange.0.lock(), &broken);
         self.handle.exchange.break_off(&broken);
         broken
     }

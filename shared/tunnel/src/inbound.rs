@@ -7,7 +7,7 @@ use std::{
 
 use outrigger_proto::v1::frame::Kind;
 
-use crate::{INITIAL_WINDOW, MAX_DATA, Violation};
+use crate::{Broken, INITIAL_WINDOW, MAX_DATA, Seen, Violation};
 
 const MAX_WINDOW: usize = 4 * 1024 * 1024;
 
@@ -21,7 +21,7 @@ pub struct Inbound {
     seen_cancel: bool,
     /// The end has arrived, with all before it.
     pub ended: bool,
-    pub cancelled: Option<String>,
+    pub cancelled: Option<Broken>,
     window: usize,
     /// What the other side may still send.
     allowance: usize,
@@ -58,7 +58,10 @@ impl Inbound {
     /// Only data may come more than once, and credit bounds that. So nothing here grows without limit.
     pub fn push(&mut self, sequence: u64, kind: Kind) -> Result<(), Violation> {
         let is_head = matches!(kind, Kind::RequestHead(_) | Kind::ResponseHead(_));
-        let is_cancel = matches!(kind, Kind::Cancel(_));
+        let is_cancel = matches!(kind, Kind::Cancel(_) | Kind::Refusal(_));
+        if sequence > 0 && matches!(kind, Kind::Refusal(_)) {
+            return Err(Violation("a refusal after a head"));
+        }
         if sequence < self.next || self.early.contains_key(&sequence) {
             return Err(Violation("a frame twice"));
         }
@@ -80,7 +83,11 @@ impl Inbound {
         let mut due = if sequence == self.next { Some(kind) } else { self.early.insert(sequence, kind) };
         while let Some(kind) = due {
             match kind {
-                Kind::Cancel(reason) => self.cancelled = Some(reason),
+                Kind::Cancel(reason) => self.cancelled = Some(Broken::new(&reason)),
+                Kind::Refusal(refusal) => {
+                    self.cancelled =
+                        Some(Broken::new(&refusal.reason).seen(if refusal.busy { Seen::NotYet } else { Seen::Never }));
+                }
                 _ if self.ended || self.cancelled.is_some() => return Err(Violation("data after the end")),
                 kind => {
                     self.ended = is_end(&kind);

@@ -5,11 +5,13 @@
 
 pub mod headers;
 
+mod bridge;
 mod exchange;
 mod inbound;
 mod link;
 
-pub use exchange::{Broken, Receiver, Sender};
+pub use bridge::{TCP, WEBSOCKET, bridge};
+pub use exchange::{Broken, Receiver, Seen, Sender};
 pub use link::{Accepted, Link, MAX_TUNNELS};
 
 /// What each direction of a request may send before it is given more.

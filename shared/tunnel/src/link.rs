@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::{
-    Broken, Receiver, Sender, Violation,
+    Broken, Receiver, Seen, Sender, Violation,
     exchange::{self, Exchange},
 };
 
@@ -83,8 +83,15 @@ impl Link {
         Some(choice[request as usize % choice.len()].clone())
     }
 
-    /// Starts a request.
-    pub fn open(self: &Arc<Self>) -> Result<(Sender, Receiver), Broken> {
+    /// Starts a request. If that fails, nothing of it has left.
+    pub async fn request(self: &Arc<Self>, head: RequestHead) -> Result<(Sender, Receiver), Broken> {
+        let unseen = |broken: Broken| broken.seen(Seen::NotYet);
+        let (mut sender, receiver) = self.open().map_err(unseen)?;
+        sender.request(head).await.map_err(unseen)?;
+        Ok((sender, receiver))
+    }
+
+    pub(crate) fn open(self: &Arc<Self>) -> Result<(Sender, Receiver), Broken> {
         self.insert(None)
     }
 

@@ -35,7 +35,7 @@ pub struct Session {
 impl Session {
     pub async fn open(machine: &Machine) -> Result<Self, String> {
         let mut client =
-            WorkerServiceClient::new(machine.dial(PeerRole::WorkerIngress).map_err(|error| error.to_string())?);
+            WorkerServiceClient::new(machine.dial(PeerRole::WorkerIngress, None).map_err(|error| error.to_string())?);
         let open = async {
             // Doing so again is harmless, and a restored database may have forgotten it.
             client.enrol(EnrolRequest { credential: machine.worker_credential().to_owned() }).await?;

@@ -116,7 +116,7 @@ async fn allows_only_the_connections_of_the_trust_table(api: &KubeApiServer) {
         [
             "control -> node-edge:7402 watch:7403 worker-ingress:7401 dns:53 monitoring:4317 outside:5432",
             "migrate -> dns:53 monitoring:4317 outside:5432",
-            "node-edge -> control:7400 watch:7403 dns:53 monitoring:4317",
+            "node-edge -> control:7400 node-edge:7402 watch:7403 dns:53 monitoring:4317",
             "watch -> control:7400 dns:53 monitoring:4317 outside:5432",
             "worker-ingress -> control:7400 dns:53 monitoring:4317 outside:5432",
         ]
@@ -140,8 +140,8 @@ async fn a_restricted_cluster_accepts_the_manifests_and_they_keep_the_trust_tabl
     .await;
 }
 
-/// Two of each service but the edge.
-const PODS: usize = 7;
+/// Two of each service.
+const PODS: usize = 8;
 
 const ORIGIN: &str = r#"
     temporary=$(printf '%s_temp_path .; ' client_body proxy fastcgi uwsgi scgi)
@@ -174,6 +174,11 @@ async fn the_manual_installs_renews_and_upgrades_a_deployment_that_works() {
         assert!(!pod.volumes.iter().flat_map(|volume| volume.files.values()).any(|file| kept_back.contains(file)));
         assert_eq!(pod.host.connects(&node.database.address, 5432).await, !name.starts_with("node-edge"), "{name}");
     }
+
+    let have_met = async |node: &node::Node| {
+        node.pods.values().filter(|pod| pod.log().contains("following a replica")).count() == 2
+    };
+    site.node.until("the edges follow each other", have_met).await;
 
     // More than watch keeps of an initial list in memory.
     let padding = format!("padding: {}", "x".repeat(16 * 1024));

@@ -95,7 +95,7 @@ impl Network {
     pub async fn route(&mut self, services: &[Value], slices: &[Value], policies: &[Value], peers: &[(&Host, Peer)]) {
         let mut rules = vec!["flush table cluster".to_owned()];
         let mut add = |chain: &str, rule: String| rules.push(format!("add rule cluster {chain} {rule}"));
-        for service in services {
+        for service in services.iter().filter(|service| service["spec"]["clusterIP"] != "None") {
             let spec = &service["spec"];
             let front = if spec["type"] == "LoadBalancer" { BALANCER } else { text(&spec["clusterIP"]) };
             for port in items(&spec["ports"]) {
@@ -126,7 +126,7 @@ impl Network {
 }
 
 /// The ready endpoints of one port of a Service, as `ADDRESS:PORT`.
-fn backends(service: &Value, port: &Value, slices: &[Value]) -> Vec<String> {
+pub fn backends(service: &Value, port: &Value, slices: &[Value]) -> Vec<String> {
     let own = |slice: &&Value| slice["metadata"]["labels"]["kubernetes.io/service-name"] == service["metadata"]["name"];
     let mut backends = Vec::new();
     for slice in slices.iter().filter(own) {

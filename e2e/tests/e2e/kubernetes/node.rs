@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     POLICIES,
-    network::{Host, Network},
+    network::{Host, Network, backends},
     pod::Pod,
     policy::Peer,
     text,
@@ -53,12 +53,21 @@ impl Node {
         process.finish().await
     }
 
-    fn hosts_file(&self, services: &[Value]) -> String {
-        let line = |service: &Value| {
-            let (address, name) = (text(&service["spec"]["clusterIP"]), text(&service["metadata"]["name"]));
-            format!("{address} {name}.outrigger.svc.cluster.local {name}.outrigger.svc {name}.outrigger {name}\n")
+    /// It stands in for the cluster's DNS.
+    fn hosts_file(&self, services: &[Value], slices: &[Value]) -> String {
+        let lines = |service: &Value| {
+            let (address, name) = (&service["spec"]["clusterIP"], text(&service["metadata"]["name"]));
+            let addresses = match text(address) {
+                "None" => backends(service, &service["spec"]["ports"][0], slices),
+                address => vec![address.to_owned()],
+            };
+            let names = format!("{name}.outrigger.svc.cluster.local {name}.outrigger.svc {name}.outrigger {name}");
+            addresses
+                .iter()
+                .map(|address| format!("{} {names}\n", address.split(':').next().unwrap()))
+                .collect::<String>()
         };
-        services.iter().map(line).collect::<String>() + &format!("{} db.example.com\n", self.database.address)
+        services.iter().map(lines).collect::<String>() + &format!("{} db.example.com\n", self.database.address)
     }
 
     async fn sync(&mut self) {
@@ -76,7 +85,7 @@ impl Node {
             } else if object["spec"]["nodeName"].is_null() {
                 let binding = json!({"metadata": {"name": name}, "target": {"name": "node"}});
                 api.call("POST", &format!("{CORE}/pods/{name}/binding"), &binding).await;
-                let pod = Pod::new(object, self.network.attach().await, &self.hosts_file(&services));
+                let pod = Pod::new(object, self.network.attach().await);
                 self.pods.insert(name, pod);
             }
         }
@@ -85,8 +94,9 @@ impl Node {
         peers.extend(self.pods.values().map(|pod| (&pod.host, Peer::of(&pod.object))));
         self.network.route(&services, &slices, &api.list(POLICIES).await, &peers).await;
 
-        let mut ended = Vec::new();
+        let (hosts_file, mut ended) = (self.hosts_file(&services, &slices), Vec::new());
         for (name, pod) in &mut self.pods {
+            pod.resolve_by(&hosts_file);
             let Some(status) = pod.advance(&sources, &self.network.router).await else { continue };
             let path = format!("{CORE}/pods/{name}");
             api.call("PATCH", &format!("{path}/status"), &json!({"status": status})).await;

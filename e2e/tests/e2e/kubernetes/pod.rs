@@ -52,7 +52,7 @@ fn api_variables() -> Vec<(String, String)> {
 }
 
 impl Pod {
-    pub fn new(object: Value, host: Host, hosts_file: &str) -> Self {
+    pub fn new(object: Value, host: Host) -> Self {
         let spec = &object["spec"];
         let is_plain = items(&spec["containers"]).len() == 1
             && spec["initContainers"].is_null()
@@ -60,11 +60,17 @@ impl Pod {
             && spec["enableServiceLinks"] == false;
         assert!(is_plain, "this pod needs more of a kubelet than there is here: {spec}");
         let dir = TempDir::with_prefix("outrigger-pod-").unwrap();
-        fs::write(dir.path().join("etc-hosts"), hosts_file).unwrap();
+        fs::write(dir.path().join("etc-hosts"), "").unwrap();
         fs::set_permissions(dir.path().join("etc-hosts"), Permissions::from_mode(0o644)).unwrap();
         let volume = |spec: &Value| Volume::new(dir.path().join(text(&spec["name"])), spec, &object);
         let volumes = items(&spec["volumes"]).iter().map(volume).collect();
         Self { process: None, object, host, volumes, ready: false, deleted: None, signalled: false, dir }
+    }
+
+    /// The file is written in place and never shortened, so that a running pod sees it, and never sees it empty.
+    pub fn resolve_by(&self, hosts_file: &str) {
+        let mut file = fs::File::options().write(true).open(self.dir.path().join("etc-hosts")).unwrap();
+        std::io::Write::write_all(&mut file, format!("{hosts_file:\n<4096}").as_bytes()).unwrap();
     }
 
     pub fn name(&self) -> &str {
@@ -104,6 +110,8 @@ impl Pod {
         let built = Path::new(outrigger().get_program()).with_file_name(&program);
         bwrap.args(["--tmpfs", "/usr/local/bin", "--ro-bind"]).arg(built).arg(format!("/usr/local/bin/{program}"));
         bwrap.arg("--ro-bind").arg(self.dir.path().join("etc-hosts")).arg("/etc/hosts");
+        // Without this, glibc gives only the first address that the file has for a name.
+        bwrap.args(["--setenv", "RESOLV_MULTI", "on"]);
         for mount in items(&container["volumeMounts"]) {
             assert!(mount["subPath"].is_null(), "a subPath never gets a renewed file");
             bwrap.arg(if mount["readOnly"] == true { "--ro-bind" } else { "--bind" });

@@ -1,87 +1,188 @@
 //! Carrying one request to its origin, and the reply back.
 
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use bytes::Bytes;
 use http::{
-    Request, Uri,
-    header::{HOST, LOCATION},
+    HeaderValue, Method, Request, StatusCode, Uri,
+    header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
 };
-use hyper::body::Body;
+use http_body_util::{Either, Empty};
+use hyper::body::{Body, Incoming};
+use hyper_rustls::HttpsConnector;
 use hyper_util::{
     client::legacy::Client,
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
-use outrigger_dial::{bare, root_cause, within_timeout};
+use outrigger_dial::root_cause;
+use outrigger_identity::{sealing::SealingKey, tls};
 use outrigger_proto::v1::{self, RequestHead, ResponseHead};
 use outrigger_telemetry::{parent_in, step};
-use outrigger_tunnel::{Accepted, Receiver, Sender, headers};
-use parking_lot::RwLock;
-use tokio::net::{TcpStream, lookup_host};
+use outrigger_tunnel::{Broken, Receiver, Seen, Sender, TCP, WEBSOCKET, bridge, headers};
+use tokio::net::TcpStream;
 
-use super::allow::{Allowed, allows};
+use super::dialler::Dialler;
 
 /// Shorter than the 5 seconds after which many servers close an idle connection, so that we rarely race them.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long an origin has to take the last bytes of a connection that has broken.
+pub const LAST_BYTES: Duration = Duration::from_secs(5);
 
-pub struct Origins {
-    by_provider: RwLock<HashMap<String, Arc<v1::Origin>>>,
-    client: Client<Dialler, Receiver>,
+type Upload = Either<Receiver, Empty<Bytes>>;
+
+pub struct Origin {
+    provider: String,
+    /// With no slash at its end.
+    base: String,
+    url: Uri,
+    preserve_host: bool,
+    authorization: Option<HeaderValue>,
+    dialler: Dialler,
+    client: Client<HttpsConnector<Dialler>, Upload>,
 }
 
-impl Origins {
-    pub fn new(allowed: Vec<Allowed>) -> Self {
-        let mut builder = Client::builder(TokioExecutor::new());
-        let client = builder
+fn unseen(why: &str) -> Broken {
+    Broken::new(why).seen(Seen::Never)
+}
+
+/// Makes a request the connection that was dialled for it.
+pub async fn connect(dialled: io::Result<TcpStream>, body: Receiver, reply: &mut Sender) -> Result<(), Broken> {
+    let stream = dialled.map_err(|error| unseen(&format!("the origin failed: {error}")))?;
+    reply.respond(ResponseHead { status: 101, ..ResponseHead::default() }).await?;
+    bridge(stream, reply, body).await
+}
+
+impl Origin {
+    /// Or why it cannot be served.
+    pub fn new(given: &v1::Origin, sealed_token: &[u8], key: &SealingKey, dialler: &Dialler) -> Result<Self, String> {
+        if !given.error.is_empty() {
+            return Err(given.error.clone());
+        }
+        let url: Uri = given.url.parse().map_err(|error| format!("its URL cannot be read: {error}"))?;
+        dialler.check(&url).map_err(|error| error.to_string())?;
+        let roots = match url.scheme_str() {
+            Some("https") if given.ca.is_empty() => tls::system_roots(),
+            Some("https") => tls::roots(&given.ca).map_err(|error| format!("spec.ca: {error}"))?,
+            _ => Arc::new(rustls::RootCertStore::empty()),
+        };
+        let tls = tls::web_client(roots).map_err(|error| error.to_string())?;
+        let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
             .pool_max_idle_per_host(256)
-            .build(Dialler(allowed.into()));
-        Self { by_provider: RwLock::default(), client }
+            .build(HttpsConnector::from((dialler.clone(), tls)));
+        let authorization = (!sealed_token.is_empty()).then(|| {
+            let token = key
+                .open(sealed_token, &format!("provider/{}", given.provider))
+                .map_err(|error| format!("its token: {error}"))?;
+            HeaderValue::from_bytes(&[b"Bearer ", token.trim_ascii()].concat())
+                .map_err(|_| "its token has a control character in it".to_owned())
+        });
+        Ok(Self {
+            provider: given.provider.clone(),
+            base: given.url.trim_end_matches('/').to_owned(),
+            url,
+            preserve_host: given.preserve_host,
+            authorization: authorization.transpose()?,
+            dialler: dialler.clone(),
+            client,
+        })
     }
 
-    pub fn set(&self, origins: Vec<v1::Origin>) {
-        *self.by_provider.write() =
-            origins.into_iter().map(|origin| (origin.provider.clone(), Arc::new(origin))).collect();
+    pub async fn reach(&self) -> io::Result<()> {
+        self.dialler.dial(&self.url).await.map(drop)
     }
 
-    pub fn names(&self) -> Vec<String> {
-        self.by_provider.read().keys().cloned().collect()
-    }
-
-    /// When the caller leaves, the request to the origin is dropped.
-    pub async fn serve(self: Arc<Self>, request: Accepted) {
-        let Accepted { head, body, mut reply } = request;
-        let broken = reply.broken();
-        tokio::select! {
-            biased;
-            result = self.exchange(head, body, &mut reply) => drop(result.map_err(|reason| reply.cancel(&reason))),
-            () = broken => {}
+    /// The node's own request. It fails unless the status is 2xx or 3xx.
+    pub async fn get(&self, path: &str) -> Result<Incoming, String> {
+        let head = RequestHead { method: "GET".into(), target: path.into(), end: true, ..RequestHead::default() };
+        let request = self.request(head, Either::Right(Empty::new()))?;
+        let response = self.client.request(request).await.map_err(|error| root_cause(&error))?;
+        match response.status().as_u16() {
+            200..400 => Ok(response.into_body()),
+            status => Err(format!("GET {path} gave {status}")),
         }
     }
 
-    async fn exchange(&self, head: RequestHead, body: Receiver, reply: &mut Sender) -> Result<(), String> {
-        let origin = self.by_provider.read().get(&head.provider).cloned().ok_or("the node does not serve it")?;
-        let mut request = request(&origin, head, body)?;
+    pub async fn exchange(&self, head: RequestHead, body: Receiver, reply: &mut Sender) -> Result<(), Broken> {
+        let (upload, connection) = match head.upgrade.as_str() {
+            // Plain bytes could ask for any path.
+            TCP if self.url.path() != "/" => {
+                return Err(unseen("a provider whose URL has a path is reached only over HTTP"));
+            }
+            TCP => return connect(self.dialler.dial(&self.url).await, body, reply).await,
+            WEBSOCKET => (Either::Right(Empty::new()), Some(body)),
+            "" => (Either::Left(body), None),
+            _ => return Err(unseen("the node does not know that upgrade")),
+        };
+        let mut request = self.request(head, upload).map_err(|why| Broken::new(&why))?;
         let step =
-            step!(parent_in(request.headers()), "origin", otel.kind = "client", outrigger.provider = origin.provider);
+            step!(parent_in(request.headers()), "origin", otel.kind = "client", outrigger.provider = self.provider);
         step.pass_on(request.headers_mut());
-        let response =
-            self.client.request(request).await.map_err(|error| format!("the origin failed: {}", root_cause(&error)));
-        let response = response.inspect_err(|why| step.fail(why))?;
+        let response = self.client.request(request).await.map_err(|error| {
+            let seen = if error.is_connect() { Seen::Never } else { Seen::Perhaps };
+            Broken::new(&format!("the origin failed: {}", root_cause(&error))).seen(seen)
+        });
+        let mut response = response.inspect_err(|why| step.fail(why))?;
         step.set("http.response.status_code", || i64::from(response.status().as_u16()));
         drop(step);
-        let (mut parts, body) = response.into_parts();
-        if let Some(location) =
-            parts.headers.get(LOCATION).and_then(|location| below(&origin.url, location.to_str().ok()?)?.parse().ok())
-        {
-            parts.headers.insert(LOCATION, location);
+
+        let location = response
+            .headers()
+            .get(LOCATION)
+            .and_then(|location| below(&self.base, location.to_str().ok()?)?.parse().ok());
+        response.headers_mut().extend(location.map(|location| (LOCATION, location)));
+        let connection = connection.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        let end = connection.is_none() && response.body().is_end_stream();
+        reply
+            .respond(ResponseHead {
+                status: response.status().as_u16().into(),
+                headers: headers::to_wire(response.headers()),
+                end,
+            })
+            .await?;
+        match connection {
+            Some(body) => {
+                let upgraded = hyper::upgrade::on(response).await.map_err(|error| Broken::new(&root_cause(&error)))?;
+                bridge(TokioIo::new(upgraded), reply, body).await
+            }
+            None if end => Ok(()),
+            None => reply.pipe(response.into_body()).await,
         }
-        let end = body.is_end_stream();
-        let head =
-            ResponseHead { status: parts.status.as_u16().into(), headers: headers::to_wire(&parts.headers), end };
-        reply.respond(head).await.map_err(|broken| broken.to_string())?;
-        if end { Ok(()) } else { reply.pipe(body).await.map_err(|broken| broken.to_string()) }
+    }
+
+    fn request(&self, head: RequestHead, body: Upload) -> Result<Request<Upload>, String> {
+        let mut request = Request::new(body);
+        *request.uri_mut() = target(&self.base, &head.target)?;
+        *request.method_mut() = head
+            .method
+            .parse()
+            .ok()
+            .filter(|method| method != Method::CONNECT)
+            .ok_or("the method cannot be passed on")?;
+        // The origin would say the token back.
+        if request.method() == Method::TRACE && self.authorization.is_some() {
+            return Err("TRACE is not passed on with a provider's token".into());
+        }
+        let headers = request.headers_mut();
+        *headers = headers::from_wire(head.headers).map_err(|broken| broken.to_string())?;
+        if !self.preserve_host {
+            headers.remove(HOST);
+        }
+        headers.extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        let mut set = |name, value| headers.append(name, HeaderValue::from_static(value));
+        if head.wants_trailers {
+            set(TE, "trailers");
+            set(CONNECTION, "te");
+        }
+        if head.upgrade == WEBSOCKET {
+            set(UPGRADE, WEBSOCKET);
+            set(CONNECTION, "upgrade");
+        } else if !head.end && !headers.contains_key(CONTENT_LENGTH) {
+            // Without this, hyper takes it that a GET has no body.
+            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        Ok(request)
     }
 }
 
@@ -90,22 +191,6 @@ fn below<'a>(url: &str, location: &'a str) -> Option<&'a str> {
     let base = url.trim_end_matches('/');
     let path = base.match_indices('/').nth(2).map_or("", |(start, _)| &base[start..]);
     [base, path].into_iter().find_map(|prefix| location.strip_prefix(prefix).filter(|rest| rest.starts_with('/')))
-}
-
-fn request(origin: &v1::Origin, head: RequestHead, body: Receiver) -> Result<Request<Receiver>, String> {
-    let mut request = Request::new(body);
-    *request.uri_mut() = target(&origin.url, &head.target)?;
-    *request.method_mut() = head
-        .method
-        .parse()
-        .ok()
-        .filter(|method| method != http::Method::CONNECT)
-        .ok_or("the method cannot be passed on")?;
-    *request.headers_mut() = headers::from_wire(head.headers).map_err(|broken| broken.to_string())?;
-    if !origin.preserve_host {
-        request.headers_mut().remove(HOST);
-    }
-    Ok(request)
 }
 
 /// A provider's URL may end in a path, and no request may climb out of that.
@@ -126,38 +211,6 @@ fn target(url: &str, below: &str) -> Result<Uri, &'static str> {
         return Err("the path leaves the provider's URL");
     }
     Uri::try_from([base, below].concat()).map_err(|_| "the path is malformed")
-}
-
-#[derive(Clone)]
-struct Dialler(Arc<[Allowed]>);
-
-impl Dialler {
-    /// The rule is applied to the addresses that are dialled, so a name cannot resolve its way past it.
-    async fn dial(self, uri: Uri) -> io::Result<TcpStream> {
-        let (host, port) = (bare(uri.host().unwrap_or_default()), uri.port_u16().unwrap_or(80));
-        let addresses: Vec<_> =
-            lookup_host((host, port)).await?.filter(|address| allows(&self.0, host, *address)).collect();
-        if addresses.is_empty() {
-            return Err(io::Error::other(format!("the agent's --allow does not cover {host}:{port}")));
-        }
-        let stream = TcpStream::connect(&addresses[..]).await?;
-        stream.set_nodelay(true)?;
-        Ok(stream)
-    }
-}
-
-impl tower::Service<Uri> for Dialler {
-    type Response = TokioIo<TcpStream>;
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> std::task::Poll<io::Result<()>> {
-        std::task::Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, uri: Uri) -> Self::Future {
-        within_timeout(self.clone().dial(uri)).map(|stream| stream.map(TokioIo::new)).boxed()
-    }
 }
 
 #[cfg(test)]

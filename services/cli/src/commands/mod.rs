@@ -5,16 +5,20 @@ pub mod apply;
 pub mod audit;
 pub mod describe;
 pub mod edit;
+pub mod forward;
 pub mod get;
 pub mod init;
 pub mod join_token;
 pub mod login;
 pub mod migrate;
+pub mod node;
+pub mod open;
 pub mod run;
 pub mod schedule;
 pub mod secret;
 pub mod status;
 pub mod token;
+pub mod usage;
 pub mod watch;
 
 use clap::Args;
@@ -62,4 +66,9 @@ fn name_of(kind: Kind) -> impl Fn(&str) -> Result<String, std::convert::Infallib
     move |text| {
         Ok(text.split_once('/').filter(|(given, _)| given.parse() == Ok(kind)).map_or(text, |(_, name)| name).into())
     }
+}
+
+fn gateway(client: &outrigger_client::Client) -> anyhow::Result<url::Url> {
+    let url = client.config().endpoints.gateway.parse();
+    url.map_err(|_| anyhow::anyhow!("the config has no URL of the gateway; `outrigger login` learns it"))
 }

@@ -16,7 +16,7 @@ use crate::{
 pub enum Token {
     /// Prints a new token, once. With --cluster it sees and changes only that cluster.
     #[command(
-        after_help = "Examples:\n  outrigger token create --role viewer --name dashboard\n  outrigger token create --role owner --project shop"
+        after_help = "Examples:\n  outrigger token create --role viewer --name dashboard\n  outrigger token create --role caller --model smollm2 --rate 60/m\n  outrigger token create --role owner --project shop"
     )]
     Create {
         /// viewer, approver, editor, owner, caller or operator.
@@ -28,6 +28,12 @@ pub enum Token {
         /// How long it lasts [default: until it is revoked]
         #[arg(long, value_name = "D")]
         ttl: Option<Duration>,
+        /// For a caller's: a model that it may use. It then works only under /v1/. [default: all]
+        #[arg(long = "model", value_name = "M")]
+        models: Vec<String>,
+        /// For a caller's: how many requests it may make, as in 60/m, 5/s or 1000/24h [default: no limit]
+        #[arg(long, value_name = "N/PERIOD", value_parser = rate)]
+        rate: Option<(u32, Duration)>,
         #[command(flatten)]
         output: Output,
     },
@@ -45,9 +51,23 @@ pub enum Token {
     },
 }
 
+fn rate(text: &str) -> Result<(u32, Duration), &'static str> {
+    let parse = || {
+        let (count, period) = text.split_once('/')?;
+        Some((
+            count.parse().ok().filter(|count| *count > 0)?,
+            period.parse().or_else(|_| format!("1{period}").parse()).ok()?,
+        ))
+    };
+    parse().ok_or("write it like 60/m, 5/s or 1000/24h")
+}
+
 fn data(token: &outrigger_client::Token) -> Value {
+    let limits = token.limits.clone().unwrap_or_default();
+    let rate = (limits.rate > 0).then(|| format!("{}/{}", limits.rate, Duration::from_millis(limits.rate_period_ms)));
     json!({
         "id": token.id, "name": token.name, "project": token.project, "role": token.role, "cluster": token.cluster, "pepper": token.pepper,
+        "models": limits.models, "rate": rate,
         "createdAt": timestamp(token.created_at), "expiresAt": timestamp(token.expires_at), "revokedAt": timestamp(token.revoked_at),
     })
 }
@@ -68,8 +88,9 @@ impl Token {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client()?;
         match self {
-            Self::Create { role, name, ttl, output } => {
+            Self::Create { role, name, ttl, models, rate, output } => {
                 let mut new = NewToken::new(role);
+                (new.models, new.rate) = (models, rate.map(|(count, period)| (count, period.get())));
                 (new.name, new.cluster, new.ttl) =
                     (name.unwrap_or_default(), scope.cluster.clone().unwrap_or_default(), ttl.map(Duration::get));
                 let (token, secret) = client.create_token(new).await?;

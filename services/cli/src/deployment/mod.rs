@@ -86,6 +86,11 @@ impl Deployment {
         for role in PeerRole::SERVICES {
             let local = ["localhost", "127.0.0.1", role.as_str()].map(str::to_owned);
             let mut hosts = [&hosts_of(role, endpoints), more_hosts, &local].concat();
+            hosts.extend(
+                site::provider_domain(endpoints)
+                    .filter(|_| role == PeerRole::NodeEdge)
+                    .map(|domain| format!("*.{domain}")),
+            );
             hosts.sort();
             hosts.dedup();
             let issued = authority.issue(Some(Peer { role, uid: uuid::Uuid::new_v4() }), &hosts, SERVICE_LIFETIME)?;
@@ -120,6 +125,8 @@ impl Deployment {
             "control = \"{}\"\nworker_ingress = \"{worker_ingress}\"\nnode_edge = \"{node_edge}\"\nwatch = \"{}\"\nweb = \"{web}\"\ngateway = \"{gateway}\"\n",
             endpoints.control, endpoints.watch
         );
+        let domain =
+            site::provider_domain(&endpoints).map(|domain| format!("domain = \"{domain}\"\n")).unwrap_or_default();
         let own_sections = [
             vec![
                 http("web", ports.web, site.https[0]),
@@ -128,7 +135,7 @@ impl Deployment {
                 format!("[peers]\nworker_ingress = \"127.0.0.1:{ingress}\"\nnode_edge = \"127.0.0.1:{edge}\"\nwatch = \"127.0.0.1:{watch}\"\n"),
             ],
             vec![upstream("control", control), "[keys]\nworker_pepper_file = \"worker.pepper\"\n".into()],
-            vec![http("gateway", ports.gateway, site.https[1]), upstream("control", control), upstream("watch", watch)],
+            vec![http("gateway", ports.gateway, site.https[1]) + &domain, upstream("control", control), upstream("watch", watch)],
             vec![upstream("control", control)],
         ];
 

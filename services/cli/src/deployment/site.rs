@@ -69,8 +69,13 @@ impl Site {
 
     /// A whole nginx config. It routes by the name in the handshake, and ends no TLS, since services check certificates.
     pub fn router(&self) -> Option<String> {
-        let routes: String =
-            self.listeners().iter().map(|(host, port)| format!("        {host} 127.0.0.1:{port};\n")).collect();
+        // Any other name is a provider's.
+        let routes: String = self
+            .listeners()
+            .into_iter()
+            .chain([("default".into(), self.ports.gateway)])
+            .map(|(host, port)| format!("        {host} 127.0.0.1:{port};\n"))
+            .collect();
         Some(include_str!("router.conf").replace("ROUTES\n", &routes).replace("PORT", &self.shared_port?.to_string()))
     }
 }
@@ -84,4 +89,9 @@ pub fn hosts_of(role: PeerRole, endpoints: &Endpoints) -> Vec<String> {
         PeerRole::Watch | PeerRole::Machine => vec![&endpoints.watch],
     };
     addresses.into_iter().filter_map(|address| Some(address.parse::<http::Uri>().ok()?.host()?.to_owned())).collect()
+}
+
+/// The domain below which each provider has a host.
+pub fn provider_domain(endpoints: &Endpoints) -> Option<String> {
+    outrigger_model::names::gateway_domain(endpoints.gateway.parse::<http::Uri>().ok()?.host()?).map(str::to_owned)
 }

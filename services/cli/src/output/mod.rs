@@ -26,6 +26,9 @@ pub enum Format {
 }
 
 impl Output {
+    pub fn is_table(&self) -> bool {
+        self.format == Format::Table
+    }
     /// Prints `data`, or for a table whatever `text` gives.
     pub fn print(&self, data: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
         let text = match self.format {

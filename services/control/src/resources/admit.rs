@@ -111,9 +111,15 @@ fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitte
     }
     let timing =
         job.schedule.filter(|schedule| !schedule.suspend).map(|schedule| to_json(&(schedule.cron, schedule.time_zone)));
+    let provider = (kind == Kind::Provider).then(|| parse_spec::<ProviderSpec>(&spec)).transpose()?;
+    if let Some(pem) = provider.as_ref().and_then(|provider| provider.ca.as_ref()) {
+        outrigger_identity::tls::roots(pem).map_err(|error| Invalid::new("spec.ca", error.to_string()))?;
+    }
+    let names_secrets =
+        !job.secrets.is_empty() || provider.as_ref().is_some_and(|it| it.upstream_token_secret_ref.is_some());
     let scope = match kind {
         Kind::Job => job.placement.cluster.unwrap_or_default(),
-        Kind::Provider => parse_spec::<ProviderSpec>(&spec)?.placement.cluster.unwrap_or_default(),
+        Kind::Provider => provider.and_then(|provider| provider.placement.cluster).unwrap_or_default(),
         Kind::Cluster => name.clone(),
         _ => cluster.clone(),
     };
@@ -134,7 +140,7 @@ fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitte
             timing,
         },
         need: None,
-        names_secrets: !job.secrets.is_empty(),
+        names_secrets,
     })
 }
 

@@ -2,28 +2,84 @@
 
 use std::{
     pin::Pin,
-    task::{Context, Poll},
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use http::{
-    HeaderValue, Response, StatusCode,
-    header::{CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
 };
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::Full;
 use outrigger_runtime::CallPermit;
 use outrigger_tunnel::{Broken, Receiver};
+use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::{meter::Meter, upload::Upload};
+use crate::{
+    queue::Slot,
+    records::{Account, Records},
+};
+
 pub enum Reply {
-    /// When the caller leaves, dropping this ends the request at the origin.
-    Tunnelled {
-        body: Receiver,
-        _upload: Option<AbortOnDropHandle<()>>,
-        _permit: CallPermit,
-    },
+    Tunnelled(Box<Tunnelled>),
     Own(Full<Bytes>),
+}
+
+/// When the caller leaves, dropping this ends the request at the origin, and then settles its slot.
+pub struct Tunnelled {
+    pub body: Receiver,
+    pub _upload: Option<AbortOnDropHandle<Option<Upload>>>,
+    pub _slot: Slot,
+    pub tally: Tally,
+    /// They wait here while what the meter held back goes first.
+    pub trailers: Option<HeaderMap>,
+    pub _permit: CallPermit,
+}
+
+/// Counts a request when it is dropped.
+pub struct Tally {
+    pub records: Arc<Records>,
+    pub account: Account,
+    pub meter: Option<Meter>,
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        self.records
+            .used(std::mem::take(&mut self.account), self.meter.as_ref().map(Meter::tokens).unwrap_or_default());
+    }
+}
+
+impl Tunnelled {
+    fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
+        let Some(meter) = &mut self.tally.meter else { return Pin::new(&mut self.body).poll_frame(context) };
+        while let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(context)) {
+            match frame?.into_data().map(|data| meter.pass(data)) {
+                Ok(data) if data.is_empty() => {}
+                Ok(data) => return Poll::Ready(Some(Ok(Frame::data(data)))),
+                Err(last) => self.trailers = last.into_trailers().ok(),
+            }
+        }
+        let rest = Some(meter.rest()).filter(|rest| !rest.is_empty());
+        Poll::Ready(rest.map(Frame::data).or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))
+    }
+}
+
+impl Reply {
+    pub fn own(body: impl Into<Bytes>) -> Self {
+        Self::Own(Full::new(body.into()))
+    }
+
+    pub fn json(value: &serde_json::Value) -> Response<Self> {
+        let mut response = Response::new(Self::own(format!("{value}\n")));
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        response
+    }
 }
 
 impl Body for Reply {
@@ -32,21 +88,21 @@ impl Body for Reply {
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
         match self.get_mut() {
-            Self::Tunnelled { body, .. } => Pin::new(body).poll_frame(context),
+            Self::Tunnelled(reply) => reply.poll_frame(context),
             Self::Own(body) => Pin::new(body).poll_frame(context).map_err(|never| match never {}),
         }
     }
 
     fn is_end_stream(&self) -> bool {
         match self {
-            Self::Tunnelled { body, .. } => body.is_end_stream(),
+            Self::Tunnelled(reply) => reply.body.is_end_stream() && reply.trailers.is_none(),
             Self::Own(body) => body.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match self {
-            Self::Tunnelled { .. } => SizeHint::default(),
+            Self::Tunnelled(_) => SizeHint::default(),
             Self::Own(body) => body.size_hint(),
         }
     }
@@ -55,25 +111,46 @@ impl Body for Reply {
 pub struct Refusal {
     status: StatusCode,
     why: String,
-    retry_after: Option<std::time::Duration>,
+    /// For OpenAI's clients.
+    code: Option<&'static str>,
+    retry_after: Option<Duration>,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, why: impl Into<String>) -> Self {
-        Self { status, why: why.into(), retry_after: None }
+        Self { status, why: why.into(), code: None, retry_after: None }
     }
 
-    pub fn too_many(why: &str, wait: std::time::Duration) -> Self {
+    pub fn unavailable(why: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, why)
+    }
+
+    pub fn too_many(why: impl Into<String>, wait: Duration) -> Self {
         Self { retry_after: Some(wait), ..Self::new(StatusCode::TOO_MANY_REQUESTS, why) }
     }
 
-    pub fn into_response(self) -> Response<Reply> {
-        let mut response = Response::new(Reply::Own(Full::from(self.why + "\n")));
+    pub fn code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn into_response(self, is_openai: bool) -> Response<Reply> {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            429 => "rate_limit_error",
+            500.. => "server_error",
+            _ => "invalid_request_error",
+        };
+        let mut response = if is_openai {
+            Reply::json(&json!({"error": {"message": self.why, "type": kind, "param": null, "code": self.code}}))
+        } else {
+            Response::new(Reply::own(self.why + "\n"))
+        };
         *response.status_mut() = self.status;
         let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("text/plain; charset=utf-8"));
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        headers.extend(self.retry_after.map(|wait| (http::header::RETRY_AFTER, HeaderValue::from(wait.as_secs() + 1))));
+        headers.extend(self.retry_after.map(|wait| (RETRY_AFTER, HeaderValue::from(wait.as_secs() + 1))));
         if self.status == StatusCode::UNAUTHORIZED {
             headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }

@@ -1,4 +1,4 @@
-//! Which provider a request is for.
+//! What a request is for, by its host and its path.
 
 use http::{StatusCode, Uri};
 use outrigger_model::{DEFAULT_PROJECT, names::quoted};
@@ -6,42 +6,71 @@ use outrigger_model::{DEFAULT_PROJECT, names::quoted};
 use super::reply::Refusal;
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Route<'a> {
-    pub project: &'a str,
-    pub provider: &'a str,
-    /// The part of the path that chose it.
-    pub prefix: &'a str,
+pub enum Route {
+    Provider(ToProvider),
+    /// OpenAI's routes, with the path below `/v1`.
+    Models(String),
+    Port {
+        machine: String,
+        port: u16,
+    },
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct ToProvider {
+    pub project: String,
+    pub provider: String,
+    /// The part of the path that chose it. Empty if the host did.
+    pub prefix: String,
     /// The rest of the path, and the query, as they were sent.
     pub target: String,
 }
 
-impl<'a> Route<'a> {
-    /// Reads `/p/NAME/…`, or `/p/NAME--PROJECT/…`.
-    pub fn of(uri: &'a Uri) -> Option<Self> {
-        let whole = uri.path_and_query()?.as_str();
-        let name = whole.strip_prefix("/p/")?.split(['/', '?']).next().filter(|name| !name.is_empty())?;
-        let (prefix, rest) = whole.split_at("/p/".len() + name.len());
+impl Route {
+    /// On a provider's own host, every path is that provider's. `domain` starts with a dot.
+    pub fn of(host: &str, domain: Option<&str>, uri: &Uri) -> Option<Self> {
+        let whole = uri.path_and_query().map(|whole| whole.as_str()).filter(|whole| whole.starts_with('/'))?;
+        let host = host.split(':').next().unwrap_or_default().trim_end_matches('.').to_ascii_lowercase();
+        let label = domain.and_then(|domain| host.strip_suffix(domain));
+        if let Some(name) = label.filter(|label| !label.contains('.') && *label != "gateway") {
+            return Some(ToProvider::named(name, "", whole));
+        }
+        let (first, rest) = uri.path()[1..].split_once('/')?;
+        match (first, rest.split('/').next()?) {
+            ("p", name) if !name.is_empty() => {
+                let (prefix, rest) = whole.split_at("/p/".len() + name.len());
+                Some(ToProvider::named(name, prefix, rest))
+            }
+            ("v1", _) => Some(Self::Models(rest.to_owned())),
+            ("m", machine) => {
+                Some(Self::Port { machine: machine.to_owned(), port: rest.split_once('/')?.1.parse().ok()? })
+            }
+            _ => None,
+        }
+    }
+}
+
+impl ToProvider {
+    /// Reads `NAME`, or `NAME--PROJECT`.
+    fn named(name: &str, prefix: &str, rest: &str) -> Route {
         let (provider, project) = name.split_once("--").unwrap_or((name, DEFAULT_PROJECT));
-        Some(Self {
-            project,
-            provider,
-            prefix,
-            target: if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") },
+        let target = if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") };
+        Route::Provider(Self {
+            project: project.to_owned(),
+            provider: provider.to_owned(),
+            prefix: prefix.to_owned(),
+            target,
         })
     }
 
-    /// Where a redirect to one of the origin's own paths leads through the gateway. An origin that honours
-    /// `X-Forwarded-Prefix` has done this itself.
-    pub fn relocate(&self, location: &str) -> Option<String> {
-        let has_prefix = location.strip_prefix(self.prefix).is_some_and(|rest| rest.starts_with('/'));
-        (location.starts_with('/') && !location.starts_with("//") && !has_prefix)
-            .then(|| [self.prefix, location].concat())
+    pub fn has_own_host(&self) -> bool {
+        self.prefix.is_empty()
     }
 
     pub fn unknown(&self) -> Refusal {
         Refusal::new(
             StatusCode::NOT_FOUND,
-            format!("this token has no provider {} in project {}", quoted(self.provider), quoted(self.project)),
+            format!("this token has no provider {} in project {}", quoted(&self.provider), quoted(&self.project)),
         )
     }
 }
@@ -51,16 +80,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_rest_of_the_path_passes_as_it_was_sent() {
-        for (uri, expected) in [
-            ("/p/web/a%2Fb//c?x=1&y=%20", Some(("default", "web", "/a%2Fb//c?x=1&y=%20"))),
-            ("/p/web--shop", Some(("shop", "web", "/"))),
-            ("/p/web?x=/", Some(("default", "web", "/?x=/"))),
-            ("/p/", None),
-            ("/web/", None),
+    fn the_host_goes_first_and_the_rest_of_the_path_passes_as_it_was_sent() {
+        for (host, uri, expected) in [
+            ("example.com", "/p/web/a%2Fb//c?x=1&y=%20", "default web /a%2Fb//c?x=1&y=%20"),
+            ("gateway.example.com", "/p/web--shop", "shop web /"),
+            ("a.b.example.com", "/p/web?x=/", "default web /?x=/"),
+            ("Web--Shop.EXAMPLE.com.:443", "/p/other/?a", "shop web /p/other/?a"),
+            ("web.example.com", "/v1/models", "default web /v1/models"),
+            ("webexample.com", "/v1/models/a/b?x", "models models/a/b"),
+            ("[::1]:7481", "/m/box/22", "box:22"),
+            ("", "/m/box/70000", ""),
+            ("", "/p/", ""),
+            ("", "/web/", ""),
+            ("web.example.com", "*", ""),
         ] {
-            let uri = uri.parse().unwrap();
-            assert_eq!(Route::of(&uri).as_ref().map(|route| (route.project, route.provider, &*route.target)), expected);
+            let found = match Route::of(host, Some(".example.com"), &uri.parse().unwrap()) {
+                Some(Route::Provider(route)) => format!("{} {} {}", route.project, route.provider, route.target),
+                Some(Route::Models(path)) => format!("models {path}"),
+                Some(Route::Port { machine, port }) => format!("{machine}:{port}"),
+                None => String::new(),
+            };
+            assert_eq!(found, expected, "{host} {uri}");
         }
     }
 }

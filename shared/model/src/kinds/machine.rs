@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Work, is_default};
-use crate::Spec;
+use crate::{Duration, Invalid, Spec};
 
 /// A machine that has joined. `apply` can change its labels and its spec.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -17,9 +17,55 @@ pub struct MachineSpec {
     /// A drained machine finishes the runs that it has, and is given no more.
     #[serde(default, skip_serializing_if = "is_default")]
     pub drained: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: NodeSpec,
 }
 
-impl Spec for MachineSpec {}
+/// The settings of a machine's node, beside its providers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct NodeSpec {
+    /// In place of the edge's own settings.
+    #[serde(skip_serializing_if = "is_default")]
+    pub heartbeat: Option<NodeHeartbeat>,
+    /// How many bytes may be on their way to the node on one connection: 32 MiB by default. It needs a restart of the agent.
+    #[serde(skip_serializing_if = "is_default")]
+    pub connection_window: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct NodeHeartbeat {
+    pub interval: Duration,
+    /// A node that is silent for this long loses its session.
+    pub wait: Duration,
+}
+
+impl NodeHeartbeat {
+    /// Not public.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), String> {
+        let is_sound = Duration::from_millis(10) <= self.interval
+            && self.interval < self.wait
+            && self.wait <= Duration::from_secs(86_400);
+        if is_sound {
+            Ok(())
+        } else {
+            Err("interval must be 10ms at least and less than wait, and wait 24h at most".into())
+        }
+    }
+}
+
+impl Spec for MachineSpec {
+    fn check(&self) -> Result<(), Invalid> {
+        if self.node.connection_window.is_some_and(|bytes| !(1 << 16..=1 << 30).contains(&bytes)) {
+            return Err(Invalid::new("spec.node.connectionWindow", "must be from 65536 to 1073741824 bytes"));
+        }
+        self.node.heartbeat.as_ref().map_or(Ok(()), NodeHeartbeat::check).map_err(Invalid::at("spec.node.heartbeat"))
+    }
+}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -82,6 +128,23 @@ pub struct NodeStatus {
     pub state: SideState,
     pub since: Option<Timestamp>,
     pub providers: Vec<String>,
+    /// Why it cannot take requests for its other providers.
+    pub troubles: std::collections::BTreeMap<String, String>,
     /// Why it went offline.
     pub reason: String,
+    /// The latest, oldest first. Some may be missing.
+    pub events: Vec<NodeEvent>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NodeEvent {
+    /// Connected or Disconnected.
+    pub r#type: String,
+    pub machine: String,
+    pub at: Timestamp,
+    /// Of a disconnect: one word, and what went wrong.
+    pub reason: String,
+    pub error: String,
 }

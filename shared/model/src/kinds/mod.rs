@@ -13,10 +13,12 @@ mod run_status;
 mod schedule;
 
 pub use alert::{AlertEvent, AlertRuleSpec, Target, TargetKind, target_url};
-pub use machine::{MachinePhase, MachineSpec, MachineStatus, NodeStatus, SideState, WorkerStatus};
+pub use machine::{
+    MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
+};
 pub use placement::{Placement, Site};
 pub use plain::{ClusterSpec, ObjectSpec, ProjectSpec, SecretSpec};
-pub use provider::{HostHeader, ProviderPhase, ProviderSpec, ProviderStatus};
+pub use provider::{Health, HostHeader, Models, ProviderPhase, ProviderSpec, ProviderStatus, Queue};
 pub use rollout::{Offline, Progress, Rollout};
 pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work};
 pub use run_status::{Attempt, Phase, RunStatus};

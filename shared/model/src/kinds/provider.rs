@@ -1,26 +1,131 @@
 //! Provider: a service on some machines that the gateway makes reachable.
 
-use schemars::JsonSchema;
+use std::borrow::Cow;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use url::Url;
 
 use super::{Placement, is_default};
-use crate::{Invalid, Spec, names::quoted};
+use crate::{
+    Duration, Invalid, Spec,
+    names::{self, quoted},
+};
+
+const MAX_QUEUE: u32 = 10_000;
 
 /// A service that the gateway reaches through the nodes that its placement matches.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ProviderSpec {
-    /// The origin, as the node sees it.
+    /// The origin, as the node sees it: `http://`, `https://` or `tcp://`.
     pub url: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub placement: Placement,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub models: Models,
+    /// Requests at once on each node. There is no limit by default.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capacity: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub queue: Queue,
+    /// Without it, the origin counts as healthy.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub health: Option<Health>,
+    /// A Secret whose value the node sends as `Authorization: Bearer`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub upstream_token_secret_ref: Option<String>,
+    /// In PEM: the CAs of an `https://` origin, in place of the machine's own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ca: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub host_header: HostHeader,
     /// Callers need no token.
     #[serde(default, skip_serializing_if = "is_default")]
     pub public: bool,
+}
+
+/// What OpenAI's routes find it by.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "Value")]
+pub enum Models {
+    Named(Vec<String>),
+    /// Those that the origin lists, on each node.
+    Auto,
+}
+
+impl Default for Models {
+    fn default() -> Self {
+        Self::Named(Vec::new())
+    }
+}
+
+impl TryFrom<Value> for Models {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match value {
+            Value::String(word) if word.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            other => serde_json::from_value(other)
+                .map(Self::Named)
+                .map_err(|_| "give a list of names, as in [a, b], or auto"),
+        }
+    }
+}
+
+impl From<Models> for Value {
+    fn from(models: Models) -> Self {
+        match models {
+            Models::Named(names) => names.into(),
+            Models::Auto => "auto".into(),
+        }
+    }
+}
+
+impl JsonSchema for Models {
+    fn schema_name() -> Cow<'static, str> {
+        "Models".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [{"const": "auto"}, {"type": "array"}], "items": {"type": "string"}})
+    }
+}
+
+/// Where requests wait while every node is at its capacity.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Queue {
+    /// At each replica of the edge.
+    pub limit: u32,
+    pub timeout: Duration,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self { limit: 100, timeout: Duration::from_secs(30) }
+    }
+}
+
+/// What each node asks its origin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Health {
+    /// A GET of it must give 2xx or 3xx. Without it, the origin need only take a connection.
+    #[serde(skip_serializing_if = "is_default")]
+    pub path: Option<String>,
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        Self { path: None, interval: Duration::from_secs(10), timeout: Duration::from_secs(5) }
+    }
 }
 
 /// Which `Host` the origin sees: that of `url` (`upstream`), or the caller's (`preserve`).
@@ -32,9 +137,53 @@ pub enum HostHeader {
     Preserve,
 }
 
+impl ProviderSpec {
+    /// Whether it is reached with `forward`, and not over HTTP.
+    pub fn is_tcp(&self) -> bool {
+        self.has_scheme("tcp://")
+    }
+
+    fn has_scheme(&self, scheme: &str) -> bool {
+        self.url.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme))
+    }
+}
+
 impl Spec for ProviderSpec {
     fn check(&self) -> Result<(), Invalid> {
         check_url(&self.url).map_err(Invalid::at("spec.url"))?;
+        if let Models::Named(names) = &self.models {
+            names::check_models(names).map_err(Invalid::at("spec.models"))?;
+        }
+        let (health, least) = (self.health.clone().unwrap_or_default(), Duration::from_millis(100));
+        let is_path = |path: &String| {
+            path.starts_with('/') && path.len() <= 2048 && path.bytes().all(|byte| byte.is_ascii_graphic())
+        };
+        let (secret, for_http) = (&self.upstream_token_secret_ref, "is not for a tcp:// provider");
+        let faults = [
+            (self.capacity == Some(0), "capacity", "must be 1 at least; leave it out for no limit"),
+            (self.queue.limit > MAX_QUEUE, "queue.limit", "must be 10000 at most"),
+            (self.queue.timeout < least, "queue.timeout", "must be 100ms at least; for no queue, set its limit to 0"),
+            (health.interval < least, "health.interval", "must be 100ms at least"),
+            (health.timeout < least, "health.timeout", "must be 100ms at least"),
+            (!health.path.iter().all(is_path), "health.path", "write it like /health"),
+            (
+                secret.as_ref().is_some_and(|name| names::check_name(name).is_err()),
+                "upstreamTokenSecretRef",
+                names::NAME_A_SECRET,
+            ),
+            (self.ca.is_some() && !self.has_scheme("https://"), "ca", "is only for an https:// provider"),
+            (
+                self.ca.as_ref().is_some_and(|pem| pem.contains("PRIVATE KEY")),
+                "ca",
+                "holds a private key; give only certificates",
+            ),
+            (self.is_tcp() && health.path.is_some(), "health.path", for_http),
+            (self.is_tcp() && secret.is_some(), "upstreamTokenSecretRef", for_http),
+            (self.is_tcp() && !is_default(&self.models), "models", for_http),
+        ];
+        if let Some((_, field, why)) = faults.into_iter().find(|(is_wrong, ..)| *is_wrong) {
+            return Err(Invalid::new(format!("spec.{field}"), why));
+        }
         self.placement.check()
     }
 }
@@ -49,10 +198,13 @@ fn check_url(text: &str) -> Result<(), String> {
         return Err("a URL here may not have a query or a fragment".into());
     }
     let url = Url::parse(text).map_err(|cause| format!("{} is not a URL ({cause}); {example}", quoted(text)))?;
-    if url.scheme() != "http" {
-        return Err(format!("{} does not start with http://; {example}", quoted(text)));
+    let is_plain = text.contains("://") && text.bytes().all(|byte| byte.is_ascii_graphic());
+    match url.scheme() {
+        "http" | "https" if is_plain => Ok(()),
+        "tcp" if is_plain && url.port().is_some() && url.path().len() <= 1 => Ok(()),
+        "tcp" => Err(format!("{} is not tcp://HOST:PORT", quoted(text))),
+        _ => Err(format!("{} is not a plain http://, https:// or tcp:// URL; {example}", quoted(text))),
     }
-    Ok(())
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

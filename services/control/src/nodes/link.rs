@@ -1,4 +1,4 @@
-//! The stream of an edge: up comes the state of its nodes, and down go their configs.
+//! What an edge calls: up come the state of its nodes, events and usage, and down go configs.
 
 use std::{
     collections::HashMap,
@@ -6,32 +6,27 @@ use std::{
 };
 
 use futures::StreamExt;
-use outrigger_db::{
-    Db, Hint, machines,
-    resources::{Filter, Stored},
-};
-use outrigger_model::{
-    Kind,
-    kinds::{HostHeader, ProviderSpec, Site},
-};
+use outrigger_db::{Error, Hint, Json, machines, resources::Filter};
+use outrigger_model::Kind;
 use outrigger_proto::{
+    Reason,
     internal::v1::{
-        ConfigForNode, LinkRequest, LinkResponse, NodeState, Projects, edge_service_server::EdgeService,
-        link_response::Message,
+        ConfigForNode, LinkRequest, LinkResponse, NodeEvent, NodeState, Projects, RecordRequest, RecordResponse,
+        edge_service_server::EdgeService, link_response::Message,
     },
-    v1::{NodeConfig, Origin},
+    v1::NodeConfig,
 };
 use outrigger_runtime::grpc::Replies;
 use tonic::{Request, Response, Status, Streaming};
 use uuid::Uuid;
 
-use crate::{Control, keys::Keys};
+use super::Nodes;
+use crate::Control;
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
 struct Link {
-    db: Db,
-    keys: Keys,
+    nodes: Nodes,
     /// New for each stream. The nodes that an edge does not name again go offline with the old one.
     replica: Uuid,
     projects: HashMap<String, Project>,
@@ -40,22 +35,22 @@ struct Link {
 #[derive(Default)]
 struct Project {
     /// Each connected node, with its generation and what it was last sent.
-    nodes: HashMap<Uuid, (u64, Option<Vec<Origin>>)>,
+    nodes: HashMap<Uuid, (u64, Option<NodeConfig>)>,
     news: Vec<machines::NodeState>,
     providers: Vec<Uuid>,
     /// The project's revision when the configs were last made.
     configured_at: i64,
 }
 
-fn origins(providers: &[(String, ProviderSpec)], site: &Site) -> Vec<Origin> {
-    let placed = providers.iter().filter(|(_, spec)| spec.placement.matches(site));
-    placed
-        .map(|(name, spec)| Origin {
-            provider: name.clone(),
-            url: spec.url.clone(),
-            preserve_host: spec.host_header == HostHeader::Preserve,
-        })
-        .collect()
+fn event(event: NodeEvent) -> Option<machines::NodeEvent> {
+    let mut json = serde_json::json!({"type": if event.connected { "Connected" } else { "Disconnected" }, "machine": event.machine});
+    for (key, text) in
+        [("reason", event.reason), ("error", event.error)].into_iter().filter(|(_, text)| !text.is_empty())
+    {
+        json[key] = text.into();
+    }
+    let at = SystemTime::UNIX_EPOCH + Duration::from_micros(event.at.try_into().ok()?);
+    Some(machines::NodeEvent { machine: event.machine_uid.parse().ok()?, at, event: json })
 }
 
 impl Link {
@@ -70,12 +65,13 @@ impl Link {
         }
         // A node that has only registered is neither online nor offline yet.
         if state.ready || !state.connected {
-            let NodeState { version, providers, reason, .. } = state;
+            let NodeState { version, providers, troubles, reason, .. } = state;
             project.news.push(machines::NodeState {
                 machine,
                 generation: state.generation as i64,
                 version,
                 online: state.ready,
+                troubles: Json(troubles),
                 providers,
                 reason,
             });
@@ -84,7 +80,7 @@ impl Link {
 
     /// The list of projects, if it has changed.
     async fn list_projects(&mut self) -> Result<Option<Message>, Status> {
-        let names = self.db.projects().await?;
+        let names = self.nodes.db.projects().await?;
         let same = names.len() == self.projects.len() && names.iter().all(|name| self.projects.contains_key(name));
         self.projects =
             names.iter().map(|name| (name.clone(), self.projects.remove(name).unwrap_or_default())).collect();
@@ -93,40 +89,31 @@ impl Link {
 
     /// Records the news, and gives the configs that have changed.
     async fn reconcile(&mut self) -> Result<Vec<Message>, Status> {
-        let mut configs = Vec::new();
+        let (db, mut configs) = (&self.nodes.db, Vec::new());
         for (name, project) in
             self.projects.iter_mut().filter(|(_, project)| !project.nodes.is_empty() || !project.news.is_empty())
         {
             if !project.news.is_empty() {
-                self.db.record_nodes(name, self.replica, &std::mem::take(&mut project.news)).await?;
+                db.record_nodes(name, self.replica, &std::mem::take(&mut project.news)).await?;
             }
-            let revision = self.db.head(name).await?.revision;
+            let revision = db.head(name).await?.revision;
             if revision == project.configured_at && project.nodes.values().all(|(_, sent)| sent.is_some()) {
                 continue;
             }
             project.configured_at = revision;
-            let issued_at =
-                self.db.now().await?.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
-            let stored = self.db.list_all(&Filter::all(name, Kind::Provider)).await?;
-            let uids: Vec<_> = stored.iter().map(|provider| provider.uid).collect();
+            let catalogue = self.nodes.catalogue(name).await?;
             // One that was deleted and made again has a fresh status, though no node has anything new to say.
-            if std::mem::replace(&mut project.providers, uids) != project.providers {
-                self.db.record_nodes(name, self.replica, &[]).await?;
+            if std::mem::replace(&mut project.providers, catalogue.uids()) != project.providers {
+                db.record_nodes(name, self.replica, &[]).await?;
             }
-            let providers: Vec<_> = stored
-                .into_iter()
-                .filter_map(|Stored { name, spec, .. }| Some((name, serde_json::from_str(&spec).ok()?)))
-                .collect();
-            for machine in self.db.list_all(&Filter::all(name, Kind::Machine)).await? {
-                let uid = machine.uid;
-                let Some((_, sent)) = project.nodes.get_mut(&uid) else { continue };
-                let origins = origins(&providers, &machine.into_machine().0);
-                if sent.as_ref() != Some(&origins) {
-                    let config =
-                        NodeConfig { machine_uid: uid.to_string(), issued_at, origins: sent.insert(origins).clone() };
+            for machine in db.list_all(&Filter::all(name, Kind::Machine)).await? {
+                let Some((_, sent)) = project.nodes.get_mut(&machine.uid) else { continue };
+                let draft = catalogue.draft(machine.clone());
+                if sent.as_ref() != Some(&draft) {
+                    let config = self.nodes.issue(&catalogue, &machine, sent.insert(draft).clone()).await?;
                     configs.push(Message::Config(ConfigForNode {
-                        machine_uid: uid.to_string(),
-                        config: Some(self.keys.signer.get().sign(&config)),
+                        machine_uid: machine.uid.to_string(),
+                        config: Some(config),
                     }));
                 }
             }
@@ -137,14 +124,31 @@ impl Link {
 
 #[tonic::async_trait]
 impl EdgeService for Control {
+    async fn record(&self, request: Request<RecordRequest>) -> Result<Response<RecordResponse>, Status> {
+        let RecordRequest { sender, batch, events, uses } = request.into_inner();
+        if !uses.is_empty() {
+            self.db
+                .record_usage(sender.parse().map_err(|_| Reason::Invalid.status("a sender is a UUID"))?, batch, &uses)
+                .await?;
+        }
+        let mut by_project: HashMap<String, Vec<_>> = HashMap::new();
+        events.into_iter().for_each(|one| by_project.entry(one.project.clone()).or_default().extend(event(one)));
+        for (project, events) in by_project {
+            match self.db.record_node_events(&project, &events).await {
+                Ok(()) | Err(Error::NotFound(_)) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(Response::new(RecordResponse {}))
+    }
+
     type LinkStream = Replies<LinkResponse>;
 
     async fn link(&self, request: Request<Streaming<LinkRequest>>) -> Result<Response<Self::LinkStream>, Status> {
-        let mut link =
-            Link { db: self.db.clone(), keys: self.keys.clone(), replica: Uuid::new_v4(), projects: HashMap::new() };
+        let mut link = Link { nodes: self.nodes.clone(), replica: Uuid::new_v4(), projects: HashMap::new() };
         let mut requests = request.into_inner().ready_chunks(16);
         Ok(Response::new(Box::pin(async_stream::try_stream! {
-            let (mut fleet, mut heartbeat) = (link.db.hints().subscribe(Hint::Fleet), tokio::time::interval(HEARTBEAT));
+            let (mut fleet, mut heartbeat) = (link.nodes.db.hints().subscribe(Hint::Fleet), tokio::time::interval(HEARTBEAT));
             heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
             loop {
                 let (heard, beat) = tokio::select! {
@@ -157,7 +161,7 @@ impl EdgeService for Control {
                     () = fleet.next() => (Vec::new(), false),
                 };
                 if beat {
-                    link.db.heartbeat(link.replica, &[]).await?;
+                    link.nodes.db.heartbeat(link.replica, &[]).await?;
                 }
                 if let Some(projects) = link.list_projects().await? {
                     yield LinkResponse { message: Some(projects) };

@@ -1,0 +1,86 @@
+//! Every connection to an origin is made here.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use http::Uri;
+use hyper_util::rt::TokioIo;
+use outrigger_dial::{bare, within_timeout};
+use tokio::net::{TcpStream, lookup_host};
+
+use super::allow::{Allowed, allows};
+
+#[derive(Clone)]
+pub struct Dialler(Arc<[Allowed]>);
+
+fn host_and_port(url: &Uri) -> (&str, u16) {
+    let usual = if url.scheme_str() == Some("https") { 443 } else { 80 };
+    (bare(url.host().unwrap_or_default()), url.port_u16().unwrap_or(usual))
+}
+
+impl Dialler {
+    pub fn new(allowed: Vec<Allowed>) -> Self {
+        Self(allowed.into())
+    }
+
+    /// The rule is applied to the addresses that are dialled, so a name cannot resolve its way past it.
+    fn allowed(
+        &self,
+        host: &str,
+        port: u16,
+        addresses: impl IntoIterator<Item = SocketAddr>,
+    ) -> io::Result<Vec<SocketAddr>> {
+        let addresses: Vec<_> = addresses.into_iter().filter(|address| allows(&self.0, host, *address)).collect();
+        if addresses.is_empty() {
+            return Err(io::Error::other(format!("the agent's --allow does not cover {host}:{port}")));
+        }
+        Ok(addresses)
+    }
+
+    /// Fails for a URL that can never be dialled. That is known only if its host is an address.
+    pub fn check(&self, url: &Uri) -> io::Result<()> {
+        let (host, port) = host_and_port(url);
+        host.parse::<IpAddr>().map_or(Ok(()), |ip| self.allowed(host, port, [(ip, port).into()]).map(drop))
+    }
+
+    pub async fn dial(&self, url: &Uri) -> io::Result<TcpStream> {
+        let (host, port) = host_and_port(url);
+        within_timeout(async { connect(self.allowed(host, port, lookup_host((host, port)).await?)?).await }).await
+    }
+
+    pub async fn loopback(&self, port: u16) -> io::Result<TcpStream> {
+        let addresses = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
+        within_timeout(connect(self.allowed("localhost", port, addresses)?)).await
+    }
+}
+
+/// Gives the first address's error, since a machine without IPv6 says only that about the last.
+async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let mut first = None;
+    for address in addresses {
+        match TcpStream::connect(address).await {
+            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
+            Err(error) => _ = first.get_or_insert(error),
+        }
+    }
+    Err(first.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()))
+}
+
+impl tower::Service<Uri> for Dialler {
+    type Response = TokioIo<TcpStream>;
+    type Error = io::Error;
+    type Future = BoxFuture<'static, io::Result<Self::Response>>;
+
+    fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> std::task::Poll<io::Result<()>> {
+        std::task::Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, url: Uri) -> Self::Future {
+        let dialler = self.clone();
+        async move { dialler.dial(&url).await.map(TokioIo::new) }.boxed()
+    }
+}

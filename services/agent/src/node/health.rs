@@ -1,0 +1,71 @@
+//! Asking an origin, again and again, whether it is well and which models it has.
+
+use std::{sync::Arc, time::Duration};
+
+use http_body_util::{BodyExt, Limited};
+use outrigger_model::names::{MAX_MODELS, is_model};
+use outrigger_proto::v1::{self, HealthCheck, ProviderState};
+use serde::Deserialize;
+use tokio::sync::watch;
+
+use super::{origin::Origin, providers::States};
+
+/// For models, where the provider asks for no health check.
+const USUAL: HealthCheck = HealthCheck { path: String::new(), interval_ms: 10_000, timeout_ms: 5000 };
+/// The longest pause after a failure.
+const SOON: Duration = Duration::from_secs(2);
+/// A healthy origin is given up after so many failures in a row.
+const FAILURES: u32 = 2;
+const MAX_LIST_BYTES: usize = 4 * 1024 * 1024;
+
+#[derive(Deserialize)]
+struct List {
+    /// Some servers write null for none.
+    data: Option<Vec<Model>>,
+}
+
+#[derive(Deserialize)]
+struct Model {
+    id: String,
+}
+
+pub async fn monitor(origin: Arc<Origin>, given: v1::Origin, states: watch::Sender<States>) {
+    let HealthCheck { interval_ms, timeout_ms, .. } = *given.health.as_ref().unwrap_or(&USUAL);
+    let (interval, patience) = (Duration::from_millis(interval_ms.max(100)), Duration::from_millis(timeout_ms));
+    let mut failures = 0;
+    loop {
+        let checked = tokio::time::timeout(patience, check(&origin, &given)).await;
+        let checked = checked.unwrap_or_else(|_| Err(format!("no answer within {patience:?}")));
+        failures = if checked.is_ok() { 0 } else { failures + 1 };
+        states.send_if_modified(|states| {
+            let Some(state) = states.get_mut(&given.provider) else { return false };
+            let (trouble, models) = match checked {
+                Ok(models) => (String::new(), models),
+                Err(_) if state.trouble.is_empty() && failures < FAILURES => return false,
+                Err(why) => (format!("its origin is unhealthy: {why}"), Vec::new()),
+            };
+            std::mem::replace(state, ProviderState { provider: given.provider.clone(), trouble, models }) != *state
+        });
+        tokio::time::sleep(if failures == 0 { interval } else { interval.min(SOON) }).await;
+    }
+}
+
+/// Gives the origin's models, if they are wanted.
+async fn check(origin: &Origin, given: &v1::Origin) -> Result<Vec<String>, String> {
+    match given.health.as_ref().map(|health| health.path.as_str()) {
+        None => {}
+        Some("") => origin.reach().await.map_err(|error| error.to_string())?,
+        Some(path) => _ = origin.get(path).await?,
+    }
+    if !given.discover_models {
+        return Ok(Vec::new());
+    }
+    let path = if given.url.trim_end_matches('/').ends_with("/v1") { "/models" } else { "/v1/models" };
+    let body = Limited::new(origin.get(path).await?, MAX_LIST_BYTES).collect().await;
+    let body = body.map_err(|error| format!("GET {path}: {error}"))?.to_bytes();
+    let list: List = serde_json::from_slice(&body).map_err(|_| format!("GET {path} gave no list of models"))?;
+    let mut models: Vec<_> =
+        list.data.into_iter().flatten().map(|model| model.id).filter(|id| is_model(id)).take(MAX_MODELS).collect();
+    models.sort();
+    Ok(models)
+}

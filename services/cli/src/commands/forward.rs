@@ -1,0 +1,191 @@
+//! `forward`.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal},
+    net::{IpAddr, Ipv4Addr, Shutdown},
+    os::{fd::AsFd, unix::net::UnixStream},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use clap::Args;
+use http::{
+    Request, StatusCode,
+    header::{AUTHORIZATION, CONNECTION, UPGRADE},
+};
+use http_body_util::{BodyExt, Limited};
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use outrigger_client::{Client, Kind};
+use outrigger_dial::{Route, within_timeout};
+use outrigger_identity::tls;
+use outrigger_model::names;
+use tokio::{
+    io::{AsyncWriteExt, copy_bidirectional_with_sizes},
+    net::TcpListener,
+    sync::Mutex,
+    time::Instant,
+};
+
+use crate::{
+    Scope,
+    output::{note, print},
+};
+
+const BUFFER: usize = 64 * 1024;
+
+/// Connects a local port, or stdin and stdout, to a provider or to a port of a machine.
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  outrigger forward db 5432\n  ssh -o ProxyCommand='outrigger forward machine/%h:22 --stdio' berlin-1"
+)]
+pub struct Forward {
+    /// PROVIDER, or machine/NAME:PORT for a port of that machine's loopback.
+    #[arg(value_parser = target)]
+    target: Target,
+    /// The local port. With 0, any that is free.
+    #[arg(required_unless_present = "stdio")]
+    port: Option<u16>,
+    /// Makes one connection, on stdin and stdout.
+    #[arg(long, conflicts_with_all = ["port", "address"])]
+    stdio: bool,
+    /// Where to listen. Whoever can reach it needs no token.
+    #[arg(long, default_value_t = Ipv4Addr::LOCALHOST.into())]
+    address: IpAddr,
+}
+
+#[derive(Clone)]
+enum Target {
+    Provider(String),
+    Port(String, u16),
+}
+
+fn target(text: &str) -> Result<Target, String> {
+    let usage = "give PROVIDER, or machine/NAME:PORT";
+    match text.split_once('/').map_or((Ok(Kind::Provider), text), |(kind, name)| (kind.parse(), name)) {
+        (Ok(Kind::Provider), name) => names::check_name(name).map(|()| Target::Provider(name.into())),
+        (Ok(Kind::Machine), rest) => {
+            let (name, port) = rest.split_once(':').ok_or(usage)?;
+            let port = port.parse().ok().filter(|port| *port > 0).ok_or("a port is from 1 to 65535")?;
+            names::check_name(name).map(|()| Target::Port(name.into(), port))
+        }
+        _ => Err(usage.into()),
+    }
+}
+
+struct Dialler {
+    client: Client,
+    /// What the token is for.
+    target: String,
+    url: http::Uri,
+    tls: Arc<rustls::ClientConfig>,
+    /// With when it was got, and how long it lasts.
+    token: Mutex<(String, Instant, Duration)>,
+}
+
+impl Dialler {
+    async fn new(client: Client, target: Target) -> anyhow::Result<Self> {
+        let (target, path) = match target {
+            Target::Provider(name) => {
+                (format!("provider/{name}"), format!("/p/{name}--{}/", client.who_am_i().await?.token.project))
+            }
+            Target::Port(name, port) => (format!("machine/{name}:{port}"), format!("/m/{name}/{port}")),
+        };
+        let (secret, ttl) = client.token_for(&target).await?;
+        let mut roots = Arc::unwrap_or_clone(tls::system_roots());
+        roots.add_parsable_certificates(tls::certificates(&client.config().ca)?);
+        Ok(Self {
+            url: format!("{}{path}", super::gateway(&client)?.as_str().trim_end_matches('/')).parse()?,
+            tls: Arc::new(tls::web_client(Arc::new(roots))?),
+            token: Mutex::new((secret, Instant::now(), ttl)),
+            client,
+            target,
+        })
+    }
+
+    /// While control is away, the last token serves until it expires.
+    async fn token(&self) -> anyhow::Result<String> {
+        let (secret, got, ttl) = &mut *self.token.lock().await;
+        if got.elapsed() > *ttl / 2 {
+            match self.client.token_for(&self.target).await {
+                Ok(fresh) => ((*secret, *ttl), *got) = (fresh, Instant::now()),
+                Err(error) if got.elapsed() > *ttl => return Err(error.into()),
+                Err(_) => {}
+            }
+        }
+        Ok(secret.clone())
+    }
+
+    async fn connect(&self) -> anyhow::Result<TokioIo<Upgraded>> {
+        let request = Request::get(&self.url).header(CONNECTION, "upgrade").header(UPGRADE, "outrigger-tcp");
+        let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token().await?)).body(String::new())?;
+        let read = async |response: http::Response<hyper::body::Incoming>| {
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+                return hyper::upgrade::on(response).await.map(Ok).map_err(io::Error::other);
+            }
+            let why = Limited::new(response.into_body(), BUFFER).collect().await.map_err(io::Error::other)?;
+            Ok(Err(why.to_bytes()))
+        };
+        let exchange = async {
+            let stream = within_timeout(Route::Environment.connect_to(&self.url)).await?;
+            outrigger_dial::exchange(stream, request, self.tls.clone(), read).await
+        };
+        match exchange
+            .await
+            .with_context(|| format!("cannot reach the gateway at {}", self.client.config().endpoints.gateway))?
+        {
+            Ok(upgraded) => Ok(TokioIo::new(upgraded)),
+            Err(why) => bail!("{}", String::from_utf8_lossy(&why).trim()),
+        }
+    }
+}
+
+impl Forward {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let dialler = Arc::new(Dialler::new(scope.client()?, self.target).await?);
+        let Some(port) = self.port else {
+            return stdio(dialler.connect().await?).await.context("the connection broke");
+        };
+        let listener =
+            TcpListener::bind((self.address, port)).await.with_context(|| format!("cannot listen on port {port}"))?;
+        print(format!("Forwarding {} to {}\n", listener.local_addr()?, dialler.target))?;
+        loop {
+            let ((mut local, _), dialler) = (listener.accept().await?, dialler.clone());
+            tokio::spawn(async move {
+                let forward = async {
+                    local.set_nodelay(true)?;
+                    let mut remote = dialler.connect().await?;
+                    copy_bidirectional_with_sizes(&mut local, &mut remote, BUFFER, BUFFER)
+                        .await
+                        .context("a connection broke")
+                };
+                if let Err(error) = forward.await {
+                    note(format_args!("error: {error:#}"));
+                    // With a reset, the program at this end does not take it for an end.
+                    let _ = local.set_zero_linger();
+                }
+            });
+        }
+    }
+}
+
+/// Each direction ends on its own. At a terminal, the other side's end is enough.
+async fn stdio(connection: TokioIo<Upgraded>) -> io::Result<()> {
+    let (mut reader, mut writer) = tokio::io::split(connection);
+    let mut outward = std::pin::pin!(async {
+        tokio::io::copy(&mut tokio::io::stdin(), &mut writer).await?;
+        writer.shutdown().await
+    });
+    let mut inward = std::pin::pin!(async {
+        tokio::io::copy(&mut reader, &mut tokio::io::stdout()).await?;
+        // If stdout is a socket, stdin may be the same one, and would keep it open.
+        let _ = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?).shutdown(Shutdown::Write);
+        io::Result::Ok(nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?)
+    });
+    tokio::select! {
+        sent = &mut outward => inward.await.and(sent),
+        received = &mut inward => if received.is_err() || io::stdin().is_terminal() { received } else { outward.await },
+    }
+}

@@ -1,0 +1,58 @@
+//! `usage`.
+
+use clap::{Args, ValueEnum};
+use outrigger_client::UsageTotal;
+use outrigger_model::Duration;
+use serde_json::json;
+
+use crate::{
+    Scope,
+    output::{Output, listing},
+};
+
+/// Shows what callers have used through the gateway: requests, and the tokens that origins reported.
+#[derive(Args)]
+#[command(after_help = "Examples:\n  outrigger usage\n  outrigger usage --by model --since 24h")]
+pub struct Usage {
+    /// What to sum by.
+    #[arg(long, value_enum, default_value_t = By::Token, ignore_case = true)]
+    by: By,
+    /// Only from the start of the hour that this long ago falls in [default: all that is kept]
+    #[arg(long, value_name = "D")]
+    since: Option<Duration>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum By {
+    Token,
+    Model,
+    Provider,
+}
+
+impl Usage {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let (by, headings) = match self.by {
+            By::Token => ("token", "TOKEN NAME"),
+            By::Model => ("model", "MODEL"),
+            By::Provider => ("provider", "PROVIDER"),
+        };
+        let totals = scope.client()?.usage(by, self.since.map(Duration::get)).await?;
+        let data = |total: &UsageTotal| {
+            let mut data = json!({by: total.key, "requests": total.requests, "inputTokens": total.input_tokens, "outputTokens": total.output_tokens});
+            if self.by == By::Token {
+                data["name"] = json!(total.name);
+            }
+            data
+        };
+        let row = |total: &UsageTotal| {
+            let names = [&total.key, &total.name].map(|name| if name.is_empty() { "-".into() } else { name.clone() });
+            let counts = [total.requests, total.input_tokens, total.output_tokens].map(|count| count.to_string());
+            names.into_iter().take(headings.split(' ').count()).chain(counts).collect::<Vec<_>>()
+        };
+        let table =
+            || listing("requests", &format!("{headings} REQUESTS INPUT-TOKENS OUTPUT-TOKENS"), totals.iter().map(row));
+        self.output.print(&json!({"items": totals.iter().map(data).collect::<Vec<_>>()}), table)
+    }
+}

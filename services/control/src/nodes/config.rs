@@ -1,0 +1,119 @@
+//! Each node's config: what goes into it, its sealed tokens, and its signature.
+
+use std::time::SystemTime;
+
+use outrigger_db::{
+    Result,
+    audit::NewEntry,
+    resources::{Filter, Stored},
+};
+use outrigger_identity::sealing;
+use outrigger_model::{
+    Kind,
+    kinds::{HostHeader, MachineSpec, Models, ProviderSpec},
+};
+use outrigger_proto::v1::{HealthCheck, NodeConfig, Origin, Signed};
+use uuid::Uuid;
+
+use super::Nodes;
+
+/// A project's providers, as they were at one time.
+pub struct Catalogue {
+    project: String,
+    issued_at: i64,
+    providers: Vec<(Uuid, ProviderSpec, Origin)>,
+}
+
+fn origin(provider: String, spec: &ProviderSpec, token_revision: i64) -> Origin {
+    Origin {
+        provider,
+        url: spec.url.clone(),
+        preserve_host: spec.host_header == HostHeader::Preserve,
+        capacity: spec.capacity.unwrap_or_default(),
+        health: spec.health.as_ref().map(|health| HealthCheck {
+            path: health.path.clone().unwrap_or_default(),
+            interval_ms: health.interval.millis(),
+            timeout_ms: health.timeout.millis(),
+        }),
+        discover_models: spec.models == Models::Auto,
+        token_revision,
+        ca: spec.ca.clone().unwrap_or_default(),
+        ..Origin::default()
+    }
+}
+
+impl Catalogue {
+    pub fn uids(&self) -> Vec<Uuid> {
+        self.providers.iter().map(|(uid, ..)| *uid).collect()
+    }
+
+    /// A machine's config, with no time and no token, so that it is equal to the last unless something has changed.
+    pub fn draft(&self, machine: Stored) -> NodeConfig {
+        let node = serde_json::from_str::<MachineSpec>(&machine.spec).unwrap_or_default().node;
+        let (uid, (site, _)) = (machine.uid, machine.into_machine());
+        let placed = self.providers.iter().filter(|(_, spec, _)| spec.placement.matches(&site));
+        NodeConfig {
+            machine_uid: uid.to_string(),
+            issued_at: 0,
+            origins: placed.map(|(.., origin)| origin.clone()).collect(),
+            heartbeat_ms: node.heartbeat.map_or(0, |heartbeat| heartbeat.interval.millis()),
+            heartbeat_wait_ms: node.heartbeat.map_or(0, |heartbeat| heartbeat.wait.millis()),
+            connection_window: node.connection_window.unwrap_or_default(),
+        }
+    }
+}
+
+impl Nodes {
+    /// Read it before the machines, so that a later config never holds an earlier state.
+    pub async fn catalogue(&self, project: &str) -> Result<Catalogue> {
+        let issued_at =
+            self.db.now().await?.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+        let mut providers = Vec::new();
+        for Stored { uid, name, spec, .. } in self.db.list_all(&Filter::all(project, Kind::Provider)).await? {
+            let Ok(spec) = serde_json::from_str::<ProviderSpec>(&spec) else { continue };
+            let token_revision = match &spec.upstream_token_secret_ref {
+                Some(secret) => self
+                    .db
+                    .find(&Filter::all(project, Kind::Secret), secret)
+                    .await?
+                    .pop()
+                    .map_or(-1, |found| found.revision),
+                None => 0,
+            };
+            let origin = origin(name, &spec, token_revision);
+            providers.push((uid, spec, origin));
+        }
+        Ok(Catalogue { project: project.to_owned(), issued_at, providers })
+    }
+
+    /// A secret is audited before it is sent.
+    pub async fn issue(&self, catalogue: &Catalogue, machine: &Stored, mut draft: NodeConfig) -> Result<Signed> {
+        let mut delivered = Vec::new();
+        for origin in draft.origins.iter_mut().filter(|origin| origin.token_revision != 0) {
+            let spec = catalogue.providers.iter().find(|(.., known)| known.provider == origin.provider);
+            let secret = spec.and_then(|(_, spec, _)| spec.upstream_token_secret_ref.as_deref()).unwrap_or_default();
+            let (value, key) =
+                (self.secrets.text(&catalogue.project, secret).await?, self.db.sealing_key(machine.uid).await?);
+            let seal = |value: String| sealing::seal(&key, value.as_bytes(), &format!("provider/{}", origin.provider));
+            match value.and_then(|value| seal(value).map_err(|error| error.to_string())) {
+                Ok(sealed) => {
+                    origin.sealed_token = sealed.into();
+                    delivered.push(format!("secret/{secret}"));
+                }
+                Err(why) => origin.error = why,
+            }
+        }
+        if !delivered.is_empty() {
+            let entry = NewEntry {
+                project: catalogue.project.clone(),
+                actor: "control".into(),
+                action: "deliver".into(),
+                targets: delivered,
+                refused: false,
+                detail: format!("to the node of machine/{}", machine.name),
+            };
+            self.db.audit(&[entry]).await?;
+        }
+        Ok(self.keys.signer.get().sign(&NodeConfig { issued_at: catalogue.issued_at, ..draft }))
+    }
+}

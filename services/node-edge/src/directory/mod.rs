@@ -1,0 +1,287 @@
+//! What the edge knows: providers, machines, where each node is, and so which seats there are.
+//!
+//! One lock covers it all. Each hook settles the seats and serves the queue before it returns, so no slot depends on
+//! an event.
+
+mod holders;
+mod requests;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use outrigger_model::kinds::{Models, ProviderSpec, Site};
+use outrigger_proto::internal::v1::NodeState;
+use outrigger_runtime::Metrics;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use self::holders::Holders;
+pub use self::{
+    holders::Place,
+    requests::{Prospect, Ticket},
+};
+use crate::slots::{Seat, Slots};
+
+const STATES_PER_MESSAGE: usize = 256;
+
+#[derive(Default)]
+pub struct Directory {
+    state: Mutex<State>,
+    /// Changes with each machine, node and provider, and not with loads.
+    changed: watch::Sender<()>,
+    has_news: Notify,
+    /// From then on, other replicas get no slot here.
+    pub retired: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    projects: HashMap<String, Project>,
+    machines: HashMap<Uuid, (String, Site)>,
+    holders: HashMap<Uuid, Holders>,
+    /// The other replicas that this one follows.
+    replicas: HashSet<String>,
+    is_stopping: bool,
+    /// The latest state of each node that control has not been told. So it is bounded by the number of machines.
+    news: HashMap<Uuid, NodeState>,
+}
+
+#[derive(Default)]
+struct Project {
+    providers: HashMap<String, Provider>,
+    slots: Slots<Place>,
+}
+
+struct Provider {
+    spec: Arc<ProviderSpec>,
+    /// What each machine's origin last listed. A model whose machine is away is unavailable, and not unknown.
+    models: HashMap<Uuid, Vec<String>>,
+    /// When it last lost a seat.
+    vacated: Option<Instant>,
+}
+
+impl State {
+    /// Works out again which seats a machine has. A node's word alone gets it none: the placement must match too.
+    fn reseat(&mut self, project: &str, machine: Uuid) {
+        let Project { providers, slots } = self.projects.entry(project.to_owned()).or_default();
+        let site = self.machines.get(&machine).filter(|(own, _)| own == project).map(|(_, site)| site);
+        let is_placed = |provider: &Provider| site.is_some_and(|site| provider.spec.placement.matches(site));
+        providers
+            .values_mut()
+            .filter(|provider| !is_placed(provider))
+            .for_each(|provider| _ = provider.models.remove(&machine));
+        let holders = self.holders.get_mut(&machine);
+
+        let mut seats = Vec::new();
+        if let Some((holder, site)) = holders.as_ref().and_then(|holders| holders.active(self.is_stopping)).zip(site) {
+            for (state, load) in holder.offers().filter(|(state, _)| state.trouble.is_empty()) {
+                let Some(provider) = providers.get_mut(&state.provider).filter(|provider| is_placed(provider)) else {
+                    continue;
+                };
+                let models = (provider.spec.models == Models::Auto).then(|| state.models.clone());
+                provider.models.extend(models.clone().map(|models| (machine, models)));
+                let (place, cluster, capacity) = (holder.place.clone(), site.cluster.clone(), provider.spec.capacity);
+                let is_here = matches!(place, Place::Here(_));
+                seats.push((
+                    state.provider.clone(),
+                    Seat { place, is_here, cluster, models, capacity, load: load.clone(), used: 0 },
+                ));
+            }
+        }
+        for name in slots.seat(machine, seats) {
+            providers.entry(name).and_modify(|provider| provider.vacated = Some(Instant::now()));
+        }
+        let news = holders.and_then(|holders| holders.news(|name| providers.get(name).is_some_and(is_placed)));
+        self.news.extend(news.map(|news| (machine, news)));
+        if self.holders.get(&machine).is_some_and(Holders::is_empty) {
+            self.holders.remove(&machine);
+        }
+    }
+
+    /// Those of the machines that this replica or another holds, each with its project.
+    fn held(&self, chosen: impl Fn(&Holders) -> bool) -> Vec<(String, Uuid)> {
+        let held = self.holders.iter().filter(|(_, holders)| chosen(holders));
+        held.map(|(machine, holders)| (holders.project.clone(), *machine)).collect()
+    }
+
+    fn reseat_all(&mut self, chosen: impl Fn(&Holders) -> bool) {
+        self.held(chosen).into_iter().for_each(|(project, machine)| self.reseat(&project, machine));
+    }
+}
+
+impl Directory {
+    pub fn new(metrics: &Metrics) -> Arc<Self> {
+        let directory = Arc::new(Self::default());
+        let gauges = [
+            metrics.gauge("gateway_slots_in_use", "Requests in flight on this replica's nodes"),
+            metrics.gauge("gateway_queued_requests", "Requests that wait here for a slot"),
+            metrics.gauge("edge_replicas", "Other replicas that this one follows"),
+        ];
+        let own = directory.clone();
+        metrics.on_scrape(move || {
+            let state = own.state.lock();
+            let counts = state.projects.values().map(|project| project.slots.census());
+            let (in_use, queued) = counts.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+            gauges
+                .iter()
+                .zip([in_use, queued, state.replicas.len()])
+                .for_each(|(gauge, count)| _ = gauge.set(count as i64));
+            async {}
+        });
+        directory
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        if !state.news.is_empty() {
+            self.has_news.notify_one();
+        }
+        self.changed.send_replace(());
+        result
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    async fn until<T>(&self, found: impl Fn(&State) -> Option<T>) -> T {
+        let mut changes = self.changes();
+        loop {
+            if let Some(found) = found(&self.state.lock()) {
+                return found;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
+    /// Sets or, with `None`, removes providers of a project. If `whole`, the project has no others.
+    pub fn set_providers(&self, project: &str, changes: Vec<(String, Option<ProviderSpec>)>, whole: bool) {
+        self.change(|state| {
+            let providers = &mut state.projects.entry(project.to_owned()).or_default().providers;
+            let mut differs = whole;
+            providers.retain(|name, _| !whole || changes.iter().any(|(listed, _)| listed == name));
+            for (name, spec) in changes {
+                if providers.get(&name).map(|provider| &*provider.spec) != spec.as_ref() {
+                    differs = true;
+                    providers.remove(&name);
+                    providers.extend(
+                        spec.map(|spec| {
+                            (name, Provider { spec: Arc::new(spec), models: HashMap::new(), vacated: None })
+                        }),
+                    );
+                }
+            }
+            if differs {
+                state.reseat_all(|holders| holders.project == project);
+            }
+        });
+    }
+
+    /// The same, for machines.
+    pub fn set_machines(&self, project: &str, mut changes: Vec<(Uuid, Option<Site>)>, whole: bool) {
+        self.change(|state| {
+            if whole {
+                let listed: HashSet<_> = changes.iter().map(|(machine, _)| *machine).collect();
+                let gone =
+                    state.machines.iter().filter(|(machine, (own, _))| own == project && !listed.contains(machine));
+                changes.extend(gone.map(|(machine, _)| (*machine, None)));
+            }
+            for (machine, site) in changes {
+                if state.machines.get(&machine).map(|(_, site)| site) != site.as_ref() {
+                    state.machines.remove(&machine);
+                    state.machines.extend(site.map(|site| (machine, (project.to_owned(), site))));
+                    state.reseat(project, machine);
+                }
+            }
+        });
+    }
+
+    /// Waits until a machine is known, and gives its project and its name.
+    pub async fn machine(&self, machine: Uuid) -> (String, String) {
+        self.until(|state| state.machines.get(&machine).map(|(project, site)| (project.clone(), site.name.clone())))
+            .await
+    }
+
+    /// For a new stream to control, which knows of no node.
+    pub fn retell(&self) {
+        self.change(|state| {
+            state
+                .news
+                .extend(state.holders.iter().filter_map(|(machine, holders)| Some((*machine, holders.told.clone()?))))
+        });
+    }
+
+    /// Waits until there is something to tell control.
+    pub async fn news(&self) -> Vec<NodeState> {
+        loop {
+            let news: Vec<_> = self
+                .state
+                .lock()
+                .news
+                .extract_if(|_, _| true)
+                .take(STATES_PER_MESSAGE)
+                .map(|(_, state)| state)
+                .collect();
+            if !news.is_empty() {
+                return news;
+            }
+            self.has_news.notified().await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outrigger_proto::v1::{ProviderState, Register};
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::{node::Node, slots::Want};
+
+    #[test]
+    fn only_a_ready_current_healthy_and_matching_node_gets_requests() {
+        let (directory, machine) = (Arc::new(Directory::default()), Uuid::new_v4());
+        let provider = |name: &str, cluster: &str| {
+            let spec = json!({"url": "http://a", "capacity": 1, "placement": {"cluster": cluster}});
+            (name.to_owned(), Some(from_value(spec).unwrap()))
+        };
+        directory.set_providers(
+            "p",
+            vec![provider("here", "berlin"), provider("sick", "berlin"), provider("far", "paris")],
+            true,
+        );
+        directory.set_machines("p", vec![(machine, Some(Site { cluster: "berlin".into(), ..Site::default() }))], true);
+        let take = |name: &str| directory.take("p", &Want { providers: vec![name.into()], ..Want::default() }, false);
+        let offers = || {
+            let offer = |(name, trouble): (&str, &str)| ProviderState {
+                provider: name.into(),
+                trouble: trouble.into(),
+                models: Vec::new(),
+            };
+            [("here", ""), ("sick", "it is down"), ("far", "")].map(offer).to_vec()
+        };
+        let [old, new, refused] = [(); 3].map(|()| Node::new(machine, ("p".into(), "m".into()), Register::default()).0);
+
+        assert!(directory.connect(&old, None));
+        assert!(take("here").is_none());
+        directory.ready(&old, offers());
+        let held = take("here").unwrap();
+        assert!(directory.connect(&new, Some(&old)) && !directory.connect(&refused, Some(&old)));
+        directory.ready(&old, offers());
+        assert!(take("here").is_none());
+
+        directory.ready(&new, offers());
+        assert!(!directory.disconnect(&old, ""));
+        let again = take("here").unwrap();
+        drop(held);
+        assert!(["here", "sick", "far"].iter().all(|name| take(name).is_none()));
+        drop(again);
+        assert!(directory.disconnect(&new, "") && take("here").is_none());
+    }
+}

@@ -1,0 +1,132 @@
+//! Who a caller is, and what its token allows.
+
+use std::{
+    collections::HashMap,
+    num::NonZeroU32,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use governor::{DefaultDirectRateLimiter, Quota, clock::Clock};
+use http::{HeaderName, StatusCode, header::AUTHORIZATION};
+use outrigger_access::Grant;
+use outrigger_identity::token::{Token, bearer};
+use outrigger_runtime::{Attribution, Caller};
+use parking_lot::Mutex;
+use tonic::Code;
+
+use super::{Call, Gateway, browser, reply::Refusal, route::ToProvider};
+
+const OWN_AUTHORIZATION: HeaderName = HeaderName::from_static("outrigger-authorization");
+
+/// One for each token that has a rate. A token's limits never change.
+#[derive(Default)]
+pub struct Rates(Mutex<HashMap<String, DefaultDirectRateLimiter>>);
+
+impl Rates {
+    /// Counts a request, unless it is one too many.
+    pub fn spend(&self, grant: &Grant) -> Result<(), Refusal> {
+        let Some(rate) = NonZeroU32::new(grant.limits.rate) else { return Ok(()) };
+        let period = outrigger_model::Duration::from_millis(grant.limits.rate_period_ms);
+        let Some(quota) = Quota::with_period(period.get() / rate.get()) else { return Ok(()) };
+        let mut limiters = self.0.lock();
+        let limiter = limiters
+            .entry(grant.account().to_owned())
+            .or_insert_with(|| DefaultDirectRateLimiter::direct(quota.allow_burst(rate)));
+        limiter.check().map_err(|not_until| {
+            let wait: Duration = not_until.wait_time_from(limiter.clock().now());
+            Refusal::too_many(format!("this token's rate is {rate} in {period}"), wait).code("rate_limit_exceeded")
+        })
+    }
+}
+
+/// Whether a token that may be held to one thing reaches a provider.
+pub fn reaches(grant: &Grant, provider: &str) -> bool {
+    grant.target.is_empty() || grant.target.strip_prefix("provider/") == Some(provider)
+}
+
+impl Gateway {
+    /// Takes the caller's token out of the request, and checks it. `session` is from a browser's cookie.
+    pub(super) async fn authenticate(&self, call: &mut Call, session: Option<String>) -> Result<Arc<Grant>, Refusal> {
+        let headers = &mut call.parts.headers;
+        let value =
+            headers.remove(OWN_AUTHORIZATION).or_else(|| session.is_none().then(|| headers.remove(AUTHORIZATION))?);
+        let secret = match (&value, &session) {
+            (None, Some(session)) => browser::check_origin(&call.parts).map(|()| session.as_str())?,
+            _ => value.as_ref().and_then(|value| bearer(value.as_bytes())).unwrap_or_default(),
+        };
+        if let Some(grant) = self.edge.access.cached(secret) {
+            return Ok(grant);
+        }
+        let advice = "authentication failed; send a token with the role caller, as Authorization: Bearer TOKEN, or sign a browser in with `outrigger open`";
+        Box::pin(self.ask_control(call.caller, secret, advice, self.edge.access.check(secret))).await
+    }
+
+    /// For a secret that is not known to be good.
+    pub(super) async fn ask_control<T>(
+        &self,
+        caller: Caller,
+        secret: &str,
+        advice: &str,
+        check: impl Future<Output = Result<T, tonic::Status>>,
+    ) -> Result<T, Refusal> {
+        let lifecycle = &self.edge.lifecycle;
+        if let Some(wait) = lifecycle.throttle.wait(caller, secret.as_bytes(), Instant::now()) {
+            return Err(Refusal::too_many("too many failed authentications", wait));
+        }
+        check.await.map_err(|status| {
+            if status.code() != Code::Unauthenticated {
+                return Refusal::unavailable(status.message());
+            }
+            lifecycle.throttle.failed(caller, secret.as_bytes(), Instant::now());
+            lifecycle.refused(caller, &Attribution::default(), "gateway", status.message());
+            Refusal::new(StatusCode::UNAUTHORIZED, advice).code("invalid_api_key")
+        })
+    }
+
+    /// Audits a refusal.
+    pub(super) fn forbidden(&self, call: &Call, grant: &Grant, why: &str) -> Refusal {
+        let attribution = Attribution::default();
+        attribution.set(&grant.project, format!("token/{}", grant.account()));
+        self.edge.lifecycle.refused(call.caller, &attribution, "gateway", why);
+        Refusal::new(StatusCode::FORBIDDEN, why)
+    }
+
+    /// Lets a request through to a provider that it names. A public one needs no token.
+    pub(super) async fn admit_to(
+        &self,
+        call: &mut Call,
+        route: &ToProvider,
+        is_public: bool,
+    ) -> Result<Option<Arc<Grant>>, Refusal> {
+        let session =
+            browser::take_session(&mut call.parts.headers, call.caller.secure).filter(|_| route.has_own_host());
+        if is_public {
+            // Any other Authorization is the origin's business, but one of our tokens must not reach it.
+            let headers = &mut call.parts.headers;
+            if headers.remove(OWN_AUTHORIZATION).is_none()
+                && headers
+                    .get(AUTHORIZATION)
+                    .and_then(|value| bearer(value.as_bytes()))
+                    .and_then(Token::parse)
+                    .is_some()
+            {
+                headers.remove(AUTHORIZATION);
+            }
+            return Ok(None);
+        }
+        let grant = self.authenticate(call, session).await?;
+        if grant.project != route.project {
+            self.forbidden(call, &grant, "the provider is in another project");
+            return Err(route.unknown());
+        }
+        if !reaches(&grant, &route.provider) {
+            return Err(self.forbidden(call, &grant, "this token is for something else"));
+        }
+        if !grant.limits.models.is_empty() {
+            return Err(self.forbidden(call, &grant, "this token is held to some models, so it works only under /v1/"));
+        }
+        self.rates.spend(&grant)?;
+        Ok(Some(grant))
+    }
+}

@@ -1,0 +1,70 @@
+//! A browser's session with one provider, on that provider's own host.
+
+use http::{
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{CACHE_CONTROL, COOKIE, LOCATION, ORIGIN, REFERRER_POLICY, SET_COOKIE},
+    request::Parts,
+};
+
+use super::{
+    Answer, Call, Gateway, heads,
+    reply::{Refusal, Reply},
+    route::ToProvider,
+};
+
+/// Where a one-time link leads.
+pub const OPEN: &str = "/.outrigger/open";
+
+/// With this prefix, a provider on a sibling host cannot set it. Browsers take that only over TLS.
+fn cookie_name(is_secure: bool) -> &'static str {
+    if is_secure { "__Host-outrigger_session" } else { "outrigger_session" }
+}
+
+/// Takes the gateway's own cookie out, and leaves the others on one line, as HTTP/1.1 wants them.
+pub fn take_session(headers: &mut HeaderMap, is_secure: bool) -> Option<String> {
+    let prefix = headers.contains_key(COOKIE).then(|| format!("{}=", cookie_name(is_secure)))?;
+    let cookies = headers
+        .get_all(COOKIE)
+        .iter()
+        .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'))
+        .map(<[u8]>::trim_ascii);
+    let (own, others): (Vec<_>, Vec<_>) = cookies.partition(|cookie| cookie.starts_with(prefix.as_bytes()));
+    let session = own.first().map(|cookie| String::from_utf8_lossy(&cookie[prefix.len()..]).into_owned());
+    let rest = HeaderValue::from_bytes(&others.join(&b"; "[..])).ok().filter(|rest| !rest.is_empty());
+    headers.remove(COOKIE);
+    headers.extend(rest.map(|rest| (COOKIE, rest)));
+    session
+}
+
+/// Providers' hosts are one site to a browser, so `SameSite` does not keep one from acting on another.
+pub fn check_origin(parts: &Parts) -> Result<(), Refusal> {
+    let is_own = |origin: &HeaderValue| {
+        let authority = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+        authority.is_some_and(|(_, authority)| authority.eq_ignore_ascii_case(heads::host(parts)))
+    };
+    if parts.headers.get(ORIGIN).is_none_or(is_own) {
+        return Ok(());
+    }
+    Err(Refusal::new(StatusCode::FORBIDDEN, "a browser's session works only for the provider's own pages"))
+}
+
+impl Gateway {
+    pub(super) async fn sign_in(&self, call: &Call, route: &ToProvider) -> Answer {
+        let query = call.parts.uri.query().unwrap_or_default();
+        let code = query.split('&').find_map(|pair| pair.strip_prefix("code=")).unwrap_or_default();
+        let redeem = self.edge.access.redeem(code, &route.project, &route.provider);
+        let advice = "this link was used already, or has expired; `outrigger open` makes a new one";
+        let (secret, ttl) = self.ask_control(call.caller, code, advice, redeem).await?;
+        let (name, secure) = (cookie_name(call.caller.secure), if call.caller.secure { "; Secure" } else { "" });
+        let response = Response::builder()
+            .status(StatusCode::SEE_OTHER)
+            .header(
+                SET_COOKIE,
+                format!("{name}={secret}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax{secure}", ttl.as_secs()),
+            )
+            .header(LOCATION, "/")
+            .header(CACHE_CONTROL, "no-store")
+            .header(REFERRER_POLICY, "no-referrer");
+        response.body(Reply::own("")).map_err(|_| Refusal::unavailable("control's answer cannot be a cookie"))
+    }
+}

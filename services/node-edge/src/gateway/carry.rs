@@ -1,0 +1,238 @@
+//! Bringing a request to an origin, by another node if need be, and its reply back.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use http::{
+    StatusCode,
+    header::{CONTENT_LENGTH, CONTENT_TYPE},
+};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use outrigger_access::Grant;
+use outrigger_model::kinds::{ProviderSpec, Queue};
+use outrigger_proto::v1::{RequestHead, ResponseHead};
+use outrigger_tunnel::{Broken, Receiver, Seen, Sender, bridge};
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
+
+use super::{
+    Answer, Call, Gateway, heads,
+    meter::Meter,
+    reply::{Refusal, Reply, Tally, Tunnelled},
+    upload::Upload,
+};
+use crate::{
+    queue::{self, NoSlot, Slot},
+    records::Account,
+    slots::{Standing, Want},
+};
+
+/// The pauses before a busy node is asked again.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+pub enum Destination {
+    /// Any of them. The first one's queue applies.
+    Providers {
+        all: BTreeMap<String, Arc<ProviderSpec>>,
+        model: String,
+    },
+    Machine {
+        machine: Uuid,
+        name: String,
+    },
+}
+
+pub struct Journey {
+    pub project: String,
+    /// Absent for a public provider.
+    pub grant: Option<Arc<Grant>>,
+    pub destination: Destination,
+    pub head: RequestHead,
+    pub upload: Upload,
+    /// The part of the path that chose the provider.
+    pub prefix: String,
+    /// For OpenAI's routes.
+    pub meter: Option<Meter>,
+}
+
+/// A request that an origin has answered.
+struct Answered {
+    head: ResponseHead,
+    body: Receiver,
+    /// For a request that may become a connection.
+    sender: Option<Sender>,
+    upload: Option<AbortOnDropHandle<Option<Upload>>>,
+}
+
+impl Destination {
+    fn describe(&self) -> String {
+        match self {
+            Self::Providers { all, model } if model.is_empty() => {
+                format!("provider {}", all.keys().next().map_or("", |name| name))
+            }
+            Self::Providers { model, .. } => format!("model {model}"),
+            Self::Machine { name, .. } => format!("machine {name}"),
+        }
+    }
+
+    fn failed(&self, broken: &Broken) -> Refusal {
+        Refusal::new(StatusCode::BAD_GATEWAY, format!("{}: {broken}", self.describe()))
+    }
+}
+
+/// If it fails, the upload comes back where it can be sent again.
+async fn attempt(slot: &Slot, head: RequestHead, upload: Upload) -> Result<Answered, (Broken, Option<Upload>)> {
+    let has_body = !head.end && head.upgrade.is_empty();
+    let (sender, mut body) = match slot.request(head).await {
+        Ok(halves) => halves,
+        Err(broken) => return Err((broken, Some(upload))),
+    };
+    if !has_body {
+        return match body.response().await {
+            Ok(head) => Ok(Answered { head, body, sender: Some(sender), upload: None }),
+            Err(broken) => Err((broken, Some(upload))),
+        };
+    }
+    // It goes on beside the reply, and ends with it.
+    let upload = AbortOnDropHandle::new(tokio::spawn(upload.send(sender)));
+    match body.response().await {
+        Ok(head) => {
+            Ok(Answered { head, body, sender: None, upload: Some(upload).filter(|upload| !upload.is_finished()) })
+        }
+        Err(broken) if broken.seen == Seen::Perhaps => Err((broken, None)),
+        Err(broken) => Err((broken, upload.await.ok().flatten())),
+    }
+}
+
+impl Gateway {
+    /// Only a request that no origin has seen is tried again.
+    async fn deliver(&self, call: &mut Call, journey: &mut Journey) -> Result<(Slot, Answered), Refusal> {
+        let Journey { project, grant, destination, head, upload, meter, .. } = journey;
+        let (directory, mut upload) = (&self.edge.directory, std::mem::take(upload));
+        let (providers, model, queue) = match &*destination {
+            Destination::Providers { all, model } => {
+                (all.keys().cloned().collect(), model.clone(), all.values().next().map(|spec| spec.queue.clone()))
+            }
+            Destination::Machine { .. } => Default::default(),
+        };
+        let Queue { limit, timeout, .. } = queue.unwrap_or_default();
+        let mut want = Arc::new(Want {
+            providers,
+            model,
+            cluster: grant.as_ref().map(|grant| grant.cluster.clone()).unwrap_or_default(),
+            caller: grant
+                .as_ref()
+                .map_or_else(|| call.caller.address.ip().to_string(), |grant| grant.account().to_owned()),
+            except: Vec::new(),
+        });
+        let (deadline, mut standing, mut pause, mut failure) =
+            (Instant::now() + timeout.get(), Standing::New(limit), FIRST_PAUSE, None);
+        let timed_out = || {
+            Refusal::unavailable(format!("{} had no free slot within {timeout}", destination.describe()))
+                .code("queue_timeout")
+        };
+        loop {
+            let slot = match &*destination {
+                Destination::Providers { .. } => queue::slot(directory, project, &want, standing, deadline).await,
+                Destination::Machine { machine, .. } => {
+                    let place = directory.place(*machine).filter(|_| failure.is_none());
+                    place.map(|place| Slot::free(&place, *machine, String::new())).ok_or(NoSlot::NoNode)
+                }
+            };
+            let slot = slot.map_err(|no_slot| match (no_slot, &failure) {
+                (_, Some(broken)) => destination.failed(broken),
+                (NoSlot::QueueFull, _) => Refusal::too_many(
+                    format!("{} is at its capacity, and its queue is full", destination.describe()),
+                    Duration::ZERO,
+                )
+                .code("queue_full"),
+                (NoSlot::TimedOut, _) => timed_out(),
+                (NoSlot::NoNode, _) => {
+                    let why = if want.providers.is_empty() {
+                        "it is not connected".into()
+                    } else {
+                        directory.why_none(project, &want)
+                    };
+                    Refusal::unavailable(format!("{} has no node: {why}", destination.describe())).code("no_node")
+                }
+            })?;
+            let mut head = head.clone();
+            // OpenAI's own clients take a URL that ends in /v1, so people give providers one too.
+            if let (Destination::Providers { all, .. }, Some(_)) = (&*destination, &meter)
+                && all.get(&slot.provider).is_some_and(|spec| spec.url.trim_end_matches('/').ends_with("/v1"))
+            {
+                head.target.drain(.."/v1".len());
+            }
+            let broken;
+            (broken, upload) = match attempt(&slot, head, upload).await {
+                Ok(answered) => return Ok((slot, answered)),
+                Err((broken, Some(upload))) if broken.seen != Seen::Perhaps => (broken, upload),
+                Err((broken, _)) => return Err(destination.failed(&broken)),
+            };
+            standing = Standing::Returning;
+            if broken.seen == Seen::Never {
+                Arc::make_mut(&mut want).except.push(slot.machine);
+                failure = Some(broken);
+            } else if Instant::now() + pause < deadline {
+                // The slot is kept meanwhile, so that the next in line does not ask the same node.
+                sleep(pause).await;
+                pause = LONGEST_PAUSE.min(2 * pause);
+            } else {
+                return Err(timed_out());
+            }
+        }
+    }
+
+    pub(super) async fn carry(&self, mut call: Call, mut journey: Journey) -> Answer {
+        let (slot, Answered { head, body, sender, upload }) = self.deliver(&mut call, &mut journey).await?;
+        let Journey { project, grant, destination, head: RequestHead { upgrade, .. }, prefix, mut meter, .. } = journey;
+        call.step.set("outrigger.provider", || slot.provider.clone());
+        let is_shared = !prefix.is_empty() || meter.is_some();
+        let mut response =
+            heads::response(head, &upgrade, &prefix, is_shared).map_err(|broken| destination.failed(&broken))?;
+        if let Some(meter) = &mut meter {
+            let kind = response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+            if meter.begin(kind.to_ascii_lowercase().starts_with("text/event-stream")) {
+                response.headers_mut().remove(CONTENT_LENGTH);
+            }
+        }
+        let model = match destination {
+            Destination::Providers { model, .. } => model,
+            Destination::Machine { .. } => String::new(),
+        };
+        let token = grant.as_ref().map(|grant| grant.account().to_owned()).unwrap_or_default();
+        let tally = Tally {
+            records: self.edge.records.clone(),
+            account: Account { project, token, provider: slot.provider.clone(), model },
+            meter,
+        };
+
+        let switch = sender
+            .zip(call.parts.extensions.remove::<OnUpgrade>())
+            .filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        let Some((mut sender, upgraded)) = switch else {
+            let reply = Tunnelled { body, _upload: upload, _slot: slot, tally, trailers: None, _permit: call.permit };
+            return Ok(response.map(|()| Reply::Tunnelled(Box::new(reply))));
+        };
+        drop(tally);
+        let (edge, permit) = (self.edge.clone(), call.permit);
+        self.edge.lifecycle.tasks.spawn(async move {
+            let _held = (slot, permit);
+            let Ok(connection) = upgraded.await else { return };
+            let revoked = async {
+                match grant {
+                    Some(grant) => edge.access.withdrawn(&grant).await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                _ = bridge(TokioIo::new(connection), &mut sender, body) => {}
+                () = revoked => {}
+                () = edge.last_call() => {}
+            }
+        });
+        Ok(response.map(|()| Reply::own("")))
+    }
+}

@@ -1,0 +1,69 @@
+//! A request's body, whose start is kept so that it can be sent to another node.
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use outrigger_tunnel::{Broken, Sender};
+use tokio::sync::OwnedSemaphorePermit;
+
+/// A node that refuses a request has given it no credit, so far less than this has been read by then.
+const MAX_KEPT: usize = 1024 * 1024;
+
+#[derive(Default)]
+pub struct Upload {
+    kept: Vec<Bytes>,
+    /// How much of a streamed body has been read.
+    read: usize,
+    rest: Option<Incoming>,
+    trailers: HeaderMap,
+    has_failed: bool,
+    _memory: Option<OwnedSemaphorePermit>,
+}
+
+impl Upload {
+    pub fn streamed(body: Incoming) -> Self {
+        Self { rest: Some(body), ..Self::default() }
+    }
+
+    pub fn whole(body: Bytes, memory: OwnedSemaphorePermit) -> Self {
+        Self { kept: vec![body], _memory: Some(memory), ..Self::default() }
+    }
+
+    /// Sends it from its start, until it ends or the request breaks. It comes back if it can be sent again.
+    pub async fn send(mut self, mut sender: Sender) -> Option<Self> {
+        let broken = sender.broken();
+        tokio::select! {
+            biased;
+            _ = self.pipe(&mut sender) => {}
+            () = broken => {}
+        }
+        (self.read <= MAX_KEPT && !self.has_failed).then_some(self)
+    }
+
+    async fn pipe(&mut self, sender: &mut Sender) -> Result<(), Broken> {
+        for data in self.kept.clone() {
+            sender.write(data).await?;
+        }
+        while let Some(rest) = &mut self.rest {
+            match rest.frame().await.map(|frame| frame.map(hyper::body::Frame::into_data)) {
+                Some(Ok(Ok(data))) => {
+                    self.read += data.len();
+                    if self.read <= MAX_KEPT {
+                        self.kept.push(data.clone())
+                    } else {
+                        self.kept.clear()
+                    }
+                    sender.write(data).await?;
+                }
+                Some(Ok(Err(last))) => (self.trailers, self.rest) = (last.into_trailers().unwrap_or_default(), None),
+                Some(Err(error)) => {
+                    self.has_failed = true;
+                    return Err(sender.cancel(Broken::new(&format!("the request's body broke off: {error}"))));
+                }
+                None => self.rest = None,
+            }
+        }
+        sender.finish(&self.trailers).await
+    }
+}

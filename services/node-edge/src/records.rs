@@ -1,0 +1,154 @@
+//! Events and usage, on their way to control. They wait in bounded buffers, and nothing waits for them.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use outrigger_dial::explain;
+use outrigger_proto::internal::v1::{NodeEvent, RecordRequest, Use, edge_service_client::EdgeServiceClient};
+use outrigger_runtime::Lifecycle;
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use tokio::{sync::Notify, time::timeout};
+use tonic::{Status, transport::Channel};
+use uuid::Uuid;
+
+use crate::node::{End, Node};
+
+const MAX_ACCOUNTS: usize = 100_000;
+const PER_BATCH: usize = 1000;
+const PAUSE: Duration = Duration::from_millis(500);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const LAST_FLUSH: Duration = Duration::from_secs(2);
+
+/// What usage is summed by.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Account {
+    pub project: String,
+    pub token: String,
+    pub provider: String,
+    pub model: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tokens {
+    pub input: u32,
+    pub output: u32,
+}
+
+#[derive(Default)]
+struct Buffers {
+    events: VecDeque<NodeEvent>,
+    /// Requests, input tokens and output tokens.
+    uses: HashMap<Account, [u64; 3]>,
+    batches: u64,
+    /// It is sent again, unchanged, until control has it.
+    unacknowledged: Option<RecordRequest>,
+}
+
+pub struct Records {
+    control: EdgeServiceClient<Channel>,
+    sender: Uuid,
+    buffers: Mutex<Buffers>,
+    max_events: usize,
+    has_more: Notify,
+    dropped: Counter,
+}
+
+impl Records {
+    pub fn start(lifecycle: &Lifecycle, control: Channel, max_events: usize) -> Arc<Self> {
+        let records = Arc::new(Self {
+            control: EdgeServiceClient::new(control),
+            sender: Uuid::new_v4(),
+            buffers: Mutex::default(),
+            max_events,
+            has_more: Notify::new(),
+            dropped: lifecycle.metrics.register(
+                "edge_records_dropped",
+                "Events and usage for which the buffer had no room",
+                Counter::default(),
+            ),
+        });
+        let own = records.clone();
+        lifecycle.tasks.spawn_loop("records", async move {
+            loop {
+                own.has_more.notified().await;
+                if let Err(status) = own.send_one().await {
+                    tracing::debug!("cannot record events and usage: {}", explain(&status));
+                }
+                tokio::time::sleep(PAUSE).await;
+                if own.next_batch().is_some() {
+                    own.has_more.notify_one();
+                }
+            }
+        });
+        let own = records.clone();
+        lifecycle.on_stop(async move |_| {
+            drop(timeout(LAST_FLUSH, async { while let Ok(true) = own.send_one().await {} }).await)
+        });
+        records
+    }
+
+    /// A node has connected or, with an end, disconnected.
+    pub fn event(&self, node: &Node, end: Option<&End>) {
+        let events = &mut self.buffers.lock().events;
+        events.push_back(NodeEvent {
+            project: node.project.clone(),
+            machine_uid: node.machine.to_string(),
+            machine: node.name.clone(),
+            generation: node.generation,
+            connected: end.is_none(),
+            at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64,
+            reason: end.map(|end| format!("{:?}", end.cause)).unwrap_or_default(),
+            error: end.map(|end| end.error.clone()).unwrap_or_default(),
+        });
+        if events.len() > self.max_events {
+            events.pop_front();
+            self.dropped.inc();
+        }
+        self.has_more.notify_one();
+    }
+
+    /// Counts one request.
+    pub fn used(&self, account: Account, tokens: Tokens) {
+        let uses = &mut self.buffers.lock().uses;
+        if uses.len() >= MAX_ACCOUNTS && !uses.contains_key(&account) {
+            self.dropped.inc();
+            return;
+        }
+        if uses.is_empty() {
+            self.has_more.notify_one();
+        }
+        let sums = uses.entry(account).or_default();
+        sums.iter_mut().zip([1, tokens.input, tokens.output]).for_each(|(sum, more)| *sum += u64::from(more));
+    }
+
+    fn next_batch(&self) -> Option<RecordRequest> {
+        let Buffers { events, uses, batches, unacknowledged } = &mut *self.buffers.lock();
+        if unacknowledged.is_none() && !(events.is_empty() && uses.is_empty()) {
+            *batches += 1;
+            let uses = uses.extract_if(|_, _| true).take(PER_BATCH).map(
+                |(account, [requests, input_tokens, output_tokens])| {
+                    let Account { project, token, provider, model } = account;
+                    Use { project, token, provider, model, requests, input_tokens, output_tokens }
+                },
+            );
+            let events = events.drain(..events.len().min(PER_BATCH)).collect();
+            *unacknowledged =
+                Some(RecordRequest { sender: self.sender.to_string(), batch: *batches, events, uses: uses.collect() });
+        }
+        unacknowledged.clone()
+    }
+
+    /// Says whether there was one to send.
+    async fn send_one(&self) -> Result<bool, Status> {
+        let Some(batch) = self.next_batch() else { return Ok(false) };
+        timeout(CALL_TIMEOUT, self.control.clone().record(batch))
+            .await
+            .map_err(|_| Status::deadline_exceeded("control did not answer"))??;
+        self.buffers.lock().unacknowledged = None;
+        Ok(true)
+    }
+}

@@ -1,0 +1,123 @@
+//! What other replicas, and control, call.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+use outrigger_proto::{
+    Reason,
+    internal::v1::{
+        AskRequest, AskResponse, FollowRequest, FollowResponse, ReserveRequest, ReserveResponse, ask_request::What,
+        replica_service_server::ReplicaService,
+    },
+    v1::Frame,
+};
+use outrigger_runtime::grpc::Replies;
+use outrigger_tunnel::Link;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::relay;
+use crate::{
+    Edge,
+    directory::Place,
+    node::{Question, Stage},
+    session::replaced,
+    slots::{Standing, Want},
+};
+
+/// How often loads are told, if they have changed.
+const LOADS_EVERY: Duration = Duration::from_millis(200);
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// When many nodes come at once, they are told together.
+const LEAST_PAUSE: Duration = Duration::from_millis(20);
+const NODES_PER_MESSAGE: usize = 100;
+
+pub struct Replicas(pub Arc<Edge>);
+
+#[tonic::async_trait]
+impl ReplicaService for Replicas {
+    type FollowStream = Replies<FollowResponse>;
+
+    async fn follow(&self, _: Request<FollowRequest>) -> Result<Response<Self::FollowStream>, Status> {
+        let (directory, replica) = (self.0.directory.clone(), self.0.id.to_string());
+        Ok(Response::new(Box::pin(async_stream::stream! {
+            let (mut told, mut changes, mut due) = (Default::default(), directory.changes(), Instant::now());
+            loop {
+                let mut nodes = directory.untold(&mut told);
+                while !nodes.is_empty() || due <= Instant::now() {
+                    due = Instant::now() + HEARTBEAT;
+                    let nodes = nodes.split_off(nodes.len().saturating_sub(NODES_PER_MESSAGE));
+                    yield Ok(FollowResponse { replica: replica.clone(), nodes });
+                }
+                sleep(LEAST_PAUSE).await;
+                let _ = timeout(LOADS_EVERY, changes.changed()).await;
+            }
+        })))
+    }
+
+    type ReserveStream = Replies<ReserveResponse>;
+
+    async fn reserve(&self, request: Request<ReserveRequest>) -> Result<Response<Self::ReserveStream>, Status> {
+        let ReserveRequest { project, providers, model, cluster, caller, except, wait } = request.into_inner();
+        let except = except.iter().filter_map(|machine| machine.parse().ok()).collect();
+        let (want, directory) = (Arc::new(Want { providers, model, cluster, caller, except }), &self.0.directory);
+        let permit = self.0.lifecycle.admission.admit_even_if_stopping().map_err(|lack| lack.status())?;
+        let take = async {
+            if wait {
+                directory.wait(&project, &want, Standing::Relayed).ticket().await
+            } else {
+                directory.take(&project, &want, true)
+            }
+        };
+        let Some(Some(ticket)) = directory.retired.run_until_cancelled(take).await else {
+            return Ok(Response::new(Box::pin(stream::empty())));
+        };
+        let granted =
+            ReserveResponse { machine_uid: ticket.claim.machine.to_string(), provider: ticket.claim.provider.clone() };
+        let held = stream::once(async move {
+            let _held = (ticket, permit);
+            std::future::pending().await
+        });
+        Ok(Response::new(Box::pin(stream::iter([Ok(granted)]).chain(held))))
+    }
+
+    type RelayStream = Replies<Frame>;
+
+    async fn relay(&self, request: Request<Streaming<Frame>>) -> Result<Response<Self::RelayStream>, Status> {
+        let link = Link::for_node();
+        let frames = link.attach(false).map_err(|violation| Reason::Internal.status(violation.to_string()))?;
+        self.0.lifecycle.tasks.spawn(relay::run(self.0.clone(), link, request.into_inner()));
+        Ok(Response::new(Box::pin(frames.map(Ok))))
+    }
+
+    async fn ask(&self, request: Request<AskRequest>) -> Result<Response<AskResponse>, Status> {
+        let (request, edge) = (request.into_inner(), &self.0);
+        let absent = || Reason::NotFound.status("its node is not connected");
+        let machine = request.machine_uid.parse().map_err(|_| absent())?;
+        let question = match request.what.clone().ok_or_else(|| Reason::Invalid.status("nothing is asked"))? {
+            What::Command(command) => Question::Command(command),
+            What::Config(config) => Question::Config(config),
+            // A session that was told to move yields to the next.
+            What::Probe(_) => {
+                let node = edge
+                    .directory
+                    .node(machine)
+                    .filter(|_| !edge.lifecycle.admission.is_stopping())
+                    .ok_or_else(absent)?;
+                if node.probe().await {
+                    return Ok(Response::new(AskResponse::default()));
+                }
+                node.end(replaced());
+                return Err(absent());
+            }
+        };
+        match (edge.directory.place(machine), edge.directory.node(machine)) {
+            (Some(Place::At(replica)), _) if !request.forwarded => replica.ask(request).await.map(Response::new),
+            (_, Some(node)) if *node.stage.borrow() == Stage::Ready => {
+                Ok(Response::new(node.ask(question, edge.command_timeout).await))
+            }
+            (_, Some(_)) => Err(Reason::NotFound.status("its node is not ready")),
+            (_, None) => Err(absent()),
+        }
+    }
+}
