@@ -73,11 +73,11 @@ unpack_debian() {
   (cd "$2" && apt-get download -qq "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb && ln -s usr/bin bin)
 }
 
-# Sets WORKER_PYTHON to a Python that has the example worker's libraries, and any packages that are named.
+# Sets WORKER_PYTHON to a Python that has the examples' libraries, and any packages that are named.
 need_python() {
   need python3 python3
   python3 -c 'import ensurepip' 2>/dev/null || install python3-venv
   [[ -x $tools/python/bin/pip ]] || python3 -m venv "$tools/python"
-  "$tools/python/bin/pip" install --quiet --disable-pip-version-check -r examples/python-worker/requirements.txt "$@"
+  "$tools/python/bin/pip" install --quiet --disable-pip-version-check -r examples/python-node/requirements.txt "$@"
   export WORKER_PYTHON=$tools/python/bin/python
 }

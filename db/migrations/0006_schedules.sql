@@ -17,7 +17,7 @@ CREATE TABLE schedules (
 );
 CREATE INDEX schedules_by_due ON schedules (due);
 
--- The runs of those jobs that may not have ended, also the ones started by hand. No index of `runs` could find them
+-- The runs of jobs that may not have stopped, also the ones started by hand. No index of `runs` could find them
 -- without slowing each change of phase.
 CREATE TABLE scheduled_runs (
     run      bigint PRIMARY KEY,
@@ -31,6 +31,10 @@ CREATE TABLE scheduled_runs (
 CREATE INDEX scheduled_runs_by_job ON scheduled_runs (project, job, run);
 CREATE INDEX scheduled_runs_held ON scheduled_runs (run) WHERE held;
 CREATE INDEX scheduled_runs_to_check ON scheduled_runs (check_at) WHERE check_at IS NOT NULL;
+
+-- A run that was cancelled without its machine may still be at work, until its lease ends.
+CREATE FUNCTION may_be_at_work(p_run bigint) RETURNS boolean LANGUAGE sql STABLE
+    RETURN (SELECT phase IN ('Queued', 'Running') FROM runs WHERE id = p_run) OR EXISTS (SELECT FROM leases WHERE run = p_run);
 
 -- With no timing, the job has no due times from now on.
 CREATE FUNCTION set_schedule(p_project text, p_job text, p_scope text, p_timing text) RETURNS void LANGUAGE plpgsql AS $$
@@ -60,8 +64,7 @@ BEGIN
     FOREACH f IN ARRAY p_firings LOOP
         UPDATE schedules SET after = f.after, due = f.due, version = DEFAULT WHERE (project, job, version) = (p_project, f.job, f.version);
         CONTINUE WHEN NOT FOUND;
-        DELETE FROM scheduled_runs s
-        WHERE (project, job) = (p_project, f.job) AND (SELECT phase NOT IN ('Queued', 'Running') FROM runs WHERE id = s.run);
+        DELETE FROM scheduled_runs WHERE (project, job) = (p_project, f.job) AND NOT may_be_at_work(run);
 
         n := f.template;
         FOREACH o IN ARRAY f.occurrences LOOP
@@ -86,7 +89,7 @@ BEGIN
 END $$;
 
 -- Releases held runs, and looks at those whose time to start is up. One that has not started ends Skipped if it has a
--- deadline, and is marked late if it has none.
+-- deadline, and is marked late if it has none, as is a rollout's child whose machine is off.
 CREATE FUNCTION advance_scheduled(p_project text, p_release bigint[], p_check bigint[]) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
@@ -96,6 +99,12 @@ DECLARE
     r runs;
 BEGIN
     FOR v_run IN UPDATE scheduled_runs SET check_at = NULL WHERE run = ANY(p_check) AND check_at IS NOT NULL RETURNING run LOOP
+        FOR r IN UPDATE runs SET late = true, revision = v_revision
+                 WHERE phase = 'Queued' AND attempt = 0 AND deadline IS NULL AND id = ANY(ARRAY(
+                     SELECT run FROM children c WHERE parent = v_run AND (SELECT worker_replica IS NULL FROM machines WHERE uid = c.machine)))
+                 RETURNING * LOOP
+            v_changes := v_changes || ROW('MODIFIED', resource_of(r), NULL, NULL)::change;
+        END LOOP;
         SELECT * INTO r FROM runs WHERE id = v_run AND phase = 'Queued' AND attempt = 0;
         CONTINUE WHEN NOT FOUND;
         IF r.deadline IS NULL THEN

@@ -81,7 +81,8 @@ BEGIN
         ), by_hand AS (
             INSERT INTO scheduled_runs (run, project, job)
             SELECT id, p_project, m.job
-            FROM made m, LATERAL (SELECT scope FROM schedules s WHERE (s.project, s.job) = (p_project, m.job) OFFSET 0) s
+            FROM made m, LATERAL (
+                SELECT scope FROM resources s WHERE (s.project, s.kind, s.cluster, s.namespace, s.name) = (p_project, 'Job', '', '', m.job) OFFSET 0) s
             WHERE m.job IS NOT NULL AND s.scope = m.scope
         )
         INSERT INTO queue SELECT lane, due, id FROM made WHERE lane IS NOT NULL;
@@ -106,6 +107,7 @@ BEGIN
                 PERFORM set_schedule(p_project, planned.name, planned.scope, planned.timing);
             WHEN 'AlertRule' THEN
                 INSERT INTO alert_cursors SELECT name, revision, tag FROM projects WHERE name = p_project ON CONFLICT DO NOTHING;
+                UPDATE outbox SET next_at = now() WHERE (project, rule) = (p_project, planned.name) AND next_at > now() + interval '30 seconds';
             END CASE;
         END LOOP;
 

@@ -63,6 +63,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "join_machine(text,text,jsonb,text,bytea,bytea)",
     "machine_status(machines)",
     "make_run(text,bigint,new_run,runs)",
+    "may_be_at_work(bigint)",
     "next_revision(text)",
     "offline(text)",
     "open_project(text)",

@@ -92,7 +92,7 @@ impl Db {
         let sql = "
             (SELECT project, run, true FROM scheduled_runs s WHERE held AND NOT EXISTS (
                  SELECT FROM scheduled_runs e WHERE (e.project, e.job) = (s.project, s.job) AND e.run < s.run
-                 AND (SELECT phase FROM runs WHERE id = e.run) IN ('Queued', 'Running') OFFSET 0) LIMIT $1)
+                 AND may_be_at_work(e.run) OFFSET 0) LIMIT $1)
             UNION ALL (SELECT project, run, false FROM scheduled_runs WHERE check_at < now() LIMIT $1)";
         let rows = self.query(sql, &[&PAGE]).await?;
         let mut work: BTreeMap<&str, (Vec<i64>, Vec<i64>)> = BTreeMap::new();

@@ -2,6 +2,7 @@
 
 mod kube;
 mod origin;
+mod pair;
 mod peers;
 mod process;
 mod stack;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use kube::KubeApiServer;
 pub use origin::{Origin, Reply, pattern, send, sha256_hex};
+pub use pair::Pair;
 pub use peers::{Impostor, call};
 pub use process::{Finished, Process, is_alive, outrigger, processes_with, signal};
 pub use stack::{SERVICES, Stack};

@@ -104,6 +104,15 @@ impl Impostor {
     pub fn serve(&mut self, stack: &Stack, own: &KeyedCertificate, routes: Routes) {
         let config =
             tls::server(own, &stack.read("ca.pem"), &stack.read("control/machines-ca.pem")).expect("a TLS config");
+        self.listen(config, routes.into_axum_router());
+    }
+
+    /// Serves HTTPS, to anyone.
+    pub fn serve_web(&mut self, own: &KeyedCertificate, router: axum::Router) {
+        self.listen(tls::web_server(own).expect("a TLS config"), router);
+    }
+
+    fn listen(&mut self, config: tokio_rustls::rustls::ServerConfig, routes: axum::Router) {
         let (tls, listener) =
             (tokio_rustls::TlsAcceptor::from(Arc::new(config)), self.listener.take().expect("it serves once"));
         self.server.spawn(async move {
@@ -112,7 +121,7 @@ impl Impostor {
                 let (handshake, service) = (tls.accept(stream), TowerToHyperService::new(routes.clone()));
                 connections.spawn(async move {
                     let Ok(stream) = handshake.await else { return };
-                    let _ = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+                    let _ = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new())
                         .serve_connection(TokioIo::new(stream), service)
                         .await;
                 });

@@ -23,7 +23,7 @@ pub struct Stack {
     /// Those of `dev`.
     pub flags: Vec<String>,
     home: TempDir,
-    settings: Vec<(String, String)>,
+    pub(crate) settings: Vec<(String, String)>,
 }
 
 async fn launch(home: &Path, flags: &[String], settings: &[(String, String)]) -> (Process, Client) {
@@ -33,6 +33,12 @@ async fn launch(home: &Path, flags: &[String], settings: &[(String, String)]) ->
     );
     dev.printed("Outrigger is ready").await;
     (dev, Client::new(Config::read(dir.join("cli.toml")).expect("dev's config")).expect("a client"))
+}
+
+pub(crate) async fn metric(admin: &str, name: &str) -> f64 {
+    let metrics = send(http::Request::get(format!("{admin}/metrics")), "").await.expect("metrics").text();
+    let value = |line: &str| line.strip_prefix("outrigger_")?.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
+    metrics.lines().find_map(value).unwrap_or_else(|| panic!("{admin} has no metric {name}"))
 }
 
 impl Stack {
@@ -109,10 +115,7 @@ impl Stack {
 
     /// The value of one of a service's metrics that has no labels.
     pub async fn metric(&self, service: &str, name: &str) -> f64 {
-        let request = http::Request::get(self.fact(&format!("/processes/{service}/admin")) + "/metrics");
-        let metrics = send(request, "").await.expect("metrics").text();
-        let value = |line: &str| line.strip_prefix("outrigger_")?.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
-        metrics.lines().find_map(value).unwrap_or_else(|| panic!("{service} has no metric {name}"))
+        metric(&self.fact(&format!("/processes/{service}/admin")), name).await
     }
 
     pub async fn ready(&self) {

@@ -210,6 +210,10 @@ async fn a_machine_that_is_off_is_told_of_once_and_so_is_each_job_that_misses_it
     for (name, spec) in [
         ("tied", "placement: {machine: branch}, schedule: {cron: '* * * * * *'}"),
         ("fleet", "placement: {cluster: berlin}, rollout: {}, schedule: {cron: '* * * * * *', overlap: allow}"),
+        (
+            "waiting",
+            "placement: {cluster: berlin}, rollout: {offline: wait}, schedule: {cron: '* * * * * *', overlap: allow}",
+        ),
         ("patient", "placement: {machine: branch}, schedule: {cron: '* * * * * *', overlap: allow}"),
     ] {
         manifests +=
@@ -227,7 +231,7 @@ async fn a_machine_that_is_off_is_told_of_once_and_so_is_each_job_that_misses_it
         .batch_execute("UPDATE scheduled_runs SET check_at = now()")
         .await
         .unwrap();
-    for path in ["/machines", "/tied", "/fleet", "/patient"] {
+    for path in ["/machines", "/tied", "/fleet", "/waiting", "/patient"] {
         inbox.at(path, 1).await;
     }
 
@@ -248,4 +252,23 @@ async fn a_private_target_is_refused_unless_control_allows_it() {
     let refused = stack.cli(&["alert", "test", "near", "-o", "json"]).await;
     assert!(refused.code == Some(1) && String::from_utf8(refused.stdout).unwrap().contains("alerts.allow_private"));
     assert!(inbox.so_far("/near").is_empty());
+}
+
+#[tokio::test]
+async fn an_alert_follows_its_corrected_target_and_a_retried_child_recovers() {
+    let (inbox, stack) = (Inbox::start().await, Stack::start_with(&[], &[ALLOW]).await);
+    let (rule, cure) = (inbox.rule("hook", "events: [Failed, Recovered]"), stack.scratch("cure"));
+    inbox.status.store(503, Ordering::SeqCst);
+    let job = manifest("Job", "name: fleet", &format!("command: [cat, {cure}], rollout: {{}}"));
+    stack.apply(&(rule.replace("/hook", "/typo") + &job)).await.ok();
+    stack.cli(&["run", "job/fleet"]).await.failed(1, "");
+    inbox.at("/typo", 1).await;
+    stack.apply(&rule).await.ok();
+    inbox.at("/hook", 1).await;
+    inbox.status.store(200, Ordering::SeqCst);
+
+    fs::write(cure, "").unwrap();
+    stack.cli(&["retry", &stack.runs("outrigger.dev/parent").await[0].0.metadata.name]).await.ok();
+    let recovery = async || inbox.so_far("/hook").into_iter().find(|alert| alert.json["event"] == "Recovered");
+    assert_eq!(eventually("it recovers", recovery).await.json["subject"], "job/fleet/local");
 }

@@ -355,6 +355,62 @@ async fn the_edge_cannot_touch_runs_or_secrets_or_give_a_node_a_config_of_its_ow
 }
 
 #[tokio::test]
+async fn the_edge_cannot_open_a_providers_token_or_widen_what_a_node_allows() {
+    use outrigger_proto::internal::v1::{
+        LinkRequest, NodeState, edge_service_client::EdgeServiceClient, link_response,
+        replica_service_client::ReplicaServiceClient,
+    };
+
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (allowed, other) = (Origin::serve(Router::new()).await, Origin::serve(Router::new()).await);
+    let _agent = stack.agent("narrow", &["--allow", &allowed.url[7..]]).await;
+    stack.set_secret("key", "value of key").await;
+    provide(&stack, "web", &allowed.url, "upstreamTokenSecretRef: key").await;
+    let (edge, uid) = (stack.service_keys(NodeEdge), stack.get(Kind::Machine, "narrow").await.metadata.uid);
+
+    // It can have any machine's config, in which a token is sealed to that machine.
+    let node =
+        NodeState { project: "default".into(), machine_uid: uid.clone(), connected: true, ..NodeState::default() };
+    let claim = futures::stream::iter([LinkRequest { nodes: vec![node] }]).chain(futures::stream::pending());
+    let mut link = EdgeServiceClient::new(stack.dial(Control, Some(&edge))).link(claim).await.unwrap().into_inner();
+    let signed = eventually("a config", async || match link.message().await.unwrap().unwrap().message {
+        Some(link_response::Message::Config(config)) => config.config,
+        _ => None,
+    })
+    .await;
+    assert!(!String::from_utf8_lossy(&signed.payload).contains("value of"));
+    let key = SealingKey::parse(&std::fs::read_to_string(stack.scratch("narrow/sealing.key")).unwrap()).unwrap();
+    let sealed = &NodeConfig::decode(signed.payload).unwrap().origins[0].sealed_token;
+    assert_eq!(key.open(sealed, "provider/web").unwrap()[..], b"value of key"[..]);
+
+    // As a replica it can put any head on a node's tunnel, but the node still has its say.
+    let port = |origin: &Origin| origin.url.rsplit(':').next().unwrap().parse().unwrap();
+    for (provider, port, target, expected) in [
+        ("", port(&allowed), "/", "status: 101"),
+        ("", port(&other), "/", "--allow does not cover"),
+        ("made-up", 0, "/", "does not serve it"),
+        ("web", 0, &*format!("@{}/", &other.url[7..]), "leaves the provider's URL"),
+    ] {
+        let upgrade = if port == 0 { "" } else { "tcp" }.to_owned();
+        let head = RequestHead {
+            provider: format!("{uid}/{provider}"),
+            method: "GET".into(),
+            target: target.into(),
+            port,
+            upgrade,
+            ..RequestHead::default()
+        };
+        let frames =
+            futures::stream::iter([Frame { request: 1, sequence: 0, kind: Some(frame::Kind::RequestHead(head)) }]);
+        let relay = ReplicaServiceClient::new(stack.dial(NodeEdge, Some(&edge)))
+            .relay(frames.chain(futures::stream::pending()))
+            .await;
+        let answer = format!("{:?}", in_time("an answer", relay.unwrap().into_inner().message()).await);
+        assert!(answer.contains(expected), "{answer}");
+    }
+}
+
+#[tokio::test]
 async fn watch_cannot_write_or_read_a_secret_or_a_credential() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
     let reads = ["secrets", "tokens", "join_tokens", "machines", "leases"].map(|table| format!("SELECT FROM {table}"));

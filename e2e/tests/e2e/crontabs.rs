@@ -60,6 +60,28 @@ async fn an_imported_crontab_runs_as_cron_would_run_it_and_what_cannot_carry_ove
 }
 
 #[tokio::test]
+async fn two_users_crontabs_keep_their_jobs_apart_and_a_zone_is_never_guessed() {
+    let import = async |line: &str, zone: &str, flags: &[&str]| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, line).unwrap();
+        let mut command = outrigger();
+        command
+            .args(["import", "crontab", "-", "-o", "json"])
+            .args(flags)
+            .env("TZ", zone)
+            .stdin(file.reopen().unwrap());
+        Process::start(&mut command).finish().await
+    };
+    let (alices, bobs) =
+        (import("@daily /alice/backup.sh", "UTC", &[]).await, import("@daily /bob/backup.sh", "UTC", &[]).await);
+    assert_ne!(alices.json()["items"][0]["metadata"], bobs.json()["items"][0]["metadata"]);
+    bobs.failed(0, "the jobs name no user");
+    let job = &import("@daily /bob/backup.sh", "UTC", &["--user", "bob"]).await.json()["items"][0];
+    assert_eq!([&job["metadata"]["name"], &job["spec"]["user"]], ["bob-backup", "bob"]);
+    import("@daily true", "CET-1CEST,M3.5.0,M10.5.0/3", &[]).await.failed(1, "give --tz");
+}
+
+#[tokio::test]
 async fn preview_prints_due_times_with_no_server() {
     let preview = async |rule, flags: &[&str]| offline(&[&["schedule", "preview", rule], flags].concat()).await;
     let spring = preview("30 2 * * *", &["--tz", "Europe/Berlin", "--after", "2027-03-27", "-n", "2"]).await;

@@ -176,9 +176,7 @@ async fn each_refusal_has_its_status_and_says_why() {
     let stack = Stack::start().await;
     let origin = Origin::serve(Router::new().fallback(get("hello"))).await;
     let _narrow = stack.agent("narrow", &["--allow", "127.0.0.1:1"]).await;
-    // It is bound but does not listen, so it refuses connections.
-    let closed = tokio::net::TcpSocket::new_v4().unwrap();
-    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let (_socket, closed) = crate::slots::closed_port();
     stack
         .apply(&manifest(
             "Provider",
@@ -187,7 +185,7 @@ async fn each_refusal_has_its_status_and_says_why() {
         ))
         .await
         .ok();
-    provide(&stack, "down", &format!("http://{}", closed.local_addr().unwrap()), "placement: {machine: local}").await;
+    provide(&stack, "down", &closed, "placement: {machine: local}").await;
     provide(&stack, "barred", &origin.url.replace("127.0.0.1", "localhost"), "placement: {machine: narrow}").await;
     provide(&stack, "open", &origin.url, "placement: {machine: local}, public: true").await;
 

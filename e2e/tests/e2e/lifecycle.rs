@@ -260,7 +260,10 @@ async fn sigterm_finishes_the_calls_in_flight_and_takes_no_new_one() {
             not_ready(&stack, service, "stopping").await;
         }
         assert_eq!(stack.client.who_am_i().await.unwrap_err().reason(), Some(Reason::Stopping));
-        until("the gateway is closed", async || tokio::net::TcpStream::connect(&stack.fact("/gateway")[7..]).await.is_err()).await;
+        until("the gateway is closed", async || {
+            tokio::net::TcpStream::connect(&stack.fact("/gateway")[7..]).await.is_err()
+        })
+        .await;
         assert_eq!(String::from_utf8_lossy(&stack.cli(&["status"]).await.stdout).matches(" stopped ").count(), 4);
         sql.batch_execute("COMMIT").await.unwrap();
         release.cancel();

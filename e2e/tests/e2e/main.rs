@@ -6,6 +6,7 @@ mod alerts;
 mod authorisation;
 mod backup;
 mod boundaries;
+mod connections;
 mod crontabs;
 mod deploy;
 mod dev;
@@ -13,9 +14,12 @@ mod gateway;
 mod kubernetes;
 mod lifecycle;
 mod machines;
+mod models;
+mod nodes;
 mod placement;
 mod python_worker;
 mod recovery;
+mod replicas;
 mod resources;
 mod rollouts;
 mod rotation;
@@ -23,8 +27,10 @@ mod run_states;
 mod runs;
 mod schedules;
 mod secrets;
+mod slots;
 mod telemetry;
 mod watch;
+mod web_apps;
 
 /// One document of a manifest, with `metadata` and `spec` in YAML's flow style.
 fn manifest(kind: &str, metadata: &str, spec: &str) -> String {

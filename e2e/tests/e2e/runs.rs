@@ -228,3 +228,9 @@ async fn handlers_of_two_workers_finish_each_of_many_runs_once() {
         "{events:?}"
     );
 }
+
+#[tokio::test]
+async fn the_time_to_end_what_a_command_left_behind_is_not_part_of_its_timeout() {
+    let script = "trap '' TERM; sleep 300 & echo started";
+    assert_eq!(Stack::start().await.cli(&["run", "--timeout", "8s", "--", "sh", "-c", script]).await.ok(), "started\n");
+}

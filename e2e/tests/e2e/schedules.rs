@@ -157,3 +157,26 @@ async fn a_run_whose_deadline_passed_while_control_was_away_is_not_placed() {
     let runs = runs_until(&stack, "tick", |runs| count(runs, Phase::Succeeded) >= 1).await;
     assert_eq!((runs[0].phase, runs[0].attempts.len()), (Phase::Skipped, 0));
 }
+
+#[tokio::test]
+async fn a_run_from_before_the_schedule_counts_and_one_that_may_still_be_at_work_is_not_replaced() {
+    let stack = Stack::start_with(&[], &[("CONTROL__RECOVERY__AWAY_AFTER", "0s")]).await;
+    let mut branch = stack.agent("branch", &[]).await;
+    let spec = "command: [sleep, '600'], placement: {cluster: berlin}";
+    every_second(&stack, "sync", spec, "suspend: true").await;
+    let by_hand = stack.cli(&["run", "job/sync", "--detach"]).await.ok();
+    stack.reaches(Kind::Run, by_hand.trim(), "Running").await;
+    every_second(&stack, "sync", spec, "").await;
+    let runs = runs_until(&stack, "sync", |runs| runs.len() >= 3).await;
+    assert_eq!(count(&runs, Phase::Skipped), runs.len() - 1);
+
+    // For all that control knows, the machine is only cut off.
+    let _other = stack.agent("other", &[]).await;
+    branch.stop(Signal::SIGKILL).await;
+    every_second(&stack, "sync", spec, "overlap: replace").await;
+    let then = runs_until(&stack, "sync", |runs| runs[0].phase == Phase::Cancelled).await.len();
+    let runs = runs_until(&stack, "sync", |runs| runs.len() >= then + 3).await;
+    assert!(runs[1..].iter().all(|run| run.attempts.is_empty()));
+    let _back = stack.spawn(&["agent", "--dir", &stack.scratch("branch")]);
+    runs_until(&stack, "sync", |runs| runs[1..].iter().any(|run| !run.attempts.is_empty())).await;
+}

@@ -6,7 +6,6 @@ use outrigger_proto::{
     time::millis,
     v1::{self, access_service_client::AccessServiceClient, machine_service_client::MachineServiceClient},
 };
-use tonic::transport::Channel;
 
 use crate::{Client, Endpoints, JoinToken, Result, Role, Token, answer};
 
@@ -72,7 +71,7 @@ fn ttl_ms(ttl: Option<Duration>) -> u64 {
 }
 
 impl Client {
-    fn access(&self) -> AccessServiceClient<Channel> {
+    fn access(&self) -> AccessServiceClient<crate::resend::Resending> {
         AccessServiceClient::new(self.control())
     }
 

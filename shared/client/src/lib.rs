@@ -25,6 +25,7 @@ mod alerts;
 mod config;
 mod error;
 mod nodes;
+mod resend;
 mod resources;
 mod runs;
 mod status;
@@ -115,8 +116,8 @@ impl Client {
         &self.shared.config
     }
 
-    fn control(&self) -> Channel {
-        self.shared.control.clone()
+    fn control(&self) -> resend::Resending {
+        resend::Resending(self.shared.control.clone())
     }
 
     fn request<T>(&self, message: T) -> Request<T> {

@@ -3,7 +3,6 @@
 use outrigger_proto::v1::{
     self, ApplyRequest, DeleteRequest, GetRequest, ListRequest, applied, resource_service_client::ResourceServiceClient,
 };
-use tonic::transport::Channel;
 
 use crate::{Client, Kind, Resource, Result, answer};
 
@@ -85,7 +84,7 @@ pub enum Outcome {
 }
 
 impl Client {
-    fn resources(&self) -> ResourceServiceClient<Channel> {
+    fn resources(&self) -> ResourceServiceClient<crate::resend::Resending> {
         ResourceServiceClient::new(self.control())
     }
 

@@ -19,7 +19,7 @@ use outrigger_telemetry::{parent_in, step};
 use tonic::{Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
-use crate::{Attribution, Caller, Lack, Lifecycle, grpc::unauthenticated};
+use crate::{Attribution, Caller, Lack, Lifecycle, grpc::unauthenticated, listener::Farewell};
 
 /// These tell of the service's state, so they must answer in every state, and to anyone.
 const ALWAYS_OPEN: [&str; 3] = ["/grpc.health.v1.", "/grpc.reflection.", "/outrigger.v1.ProbeService/"];
@@ -111,7 +111,14 @@ impl Guard {
     ) -> Result<Response<Body>, Status> {
         let Lifecycle { admission, throttle, .. } = &self.lifecycle;
         let admitted = if rule.begins_in_drain { admission.admit_even_if_stopping() } else { admission.admit() };
-        let _permit = admitted.map_err(|lack| lack.status())?;
+        let _permit = match admitted {
+            Err(lack) if lack.reason == Reason::Stopping => {
+                let mut response = lack.status().into_http();
+                response.extensions_mut().insert(Farewell);
+                return Ok(response);
+            }
+            admitted => admitted.map_err(|lack| lack.status())?,
+        };
         let (header, attribution) =
             (request.headers().get(http::header::AUTHORIZATION).cloned(), Attribution::default());
         let credential = header.as_ref().map_or(&[][..], |header| header.as_bytes());

@@ -38,6 +38,10 @@ pub struct Caller {
     pub secure: bool,
 }
 
+/// In a reply's extensions: its connection is to take no more requests, so that the caller dials another replica.
+#[derive(Clone, Copy)]
+pub(crate) struct Farewell;
+
 type TlsSource = Arc<dyn Fn() -> Arc<ServerConfig> + Send + Sync>;
 
 pub struct Listener {
@@ -159,13 +163,17 @@ async fn converse<H, F, B>(
     F: Future<Output = Response<B>> + Send + 'static,
     B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
 {
-    let asked = Arc::new(Notify::new());
+    let (asked, closing) = (Arc::new(Notify::new()), closing.child_token());
     let service = hyper::service::service_fn({
-        let asked = asked.clone();
+        let (asked, closing) = (asked.clone(), Arc::new(closing.clone()));
         move |request| {
             asked.notify_one();
-            let response = handle(caller, request);
-            async move { Ok::<_, Infallible>(response.await) }
+            let (response, closing) = (handle(caller, request), closing.clone());
+            async move {
+                let response = response.await;
+                response.extensions().get::<Farewell>().inspect(|_| closing.cancel());
+                Ok::<_, Infallible>(response)
+            }
         }
     });
     let mut connection = pin!(http.serve_connection_with_upgrades(TokioIo::new(stream), service));

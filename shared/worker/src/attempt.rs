@@ -156,6 +156,12 @@ impl Context {
         self.controls.lease.subscribe()
     }
 
+    /// Not public: the work itself had ended before any timeout, which only cut its cleaning up short.
+    #[doc(hidden)]
+    pub fn ended_in_time(&self) {
+        self.controls.stop.send_if_modified(|stop| stop.take_if(|stop| *stop == Stop::TimedOut).is_some());
+    }
+
     /// Adds to the run's output. What cannot be sent now goes to the worker's directory.
     pub async fn stdout(&self, data: impl Into<Bytes>) {
         self.write(Stream::Stdout, data.into()).await;

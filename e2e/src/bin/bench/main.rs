@@ -18,7 +18,7 @@ struct Options {
 enum Benchmark {
     /// Runs a second from submit to recorded result, beside a bare PostgreSQL queue.
     Runs,
-    /// Requests a second through the gateway, beside a pair of nginx proxies.
+    /// Latency, requests a second and MB/s through the gateway, beside a pair of nginx proxies.
     Gateway,
 }
 

@@ -1,6 +1,6 @@
 //! The manifests in `k8s/` and their manual, on a real control plane. There is no kubelet: `node` stands in for one.
 
-mod network;
+pub mod network;
 mod node;
 mod pod;
 mod policy;

@@ -49,8 +49,11 @@ impl Runner {
             forward(stderr, &ended, |data| context.stderr(data))
         );
 
-        let Outcome { exit_code, reason, lost, left_nothing } =
+        let Outcome { exit_code, reason, lost, left_nothing, ended_unasked } =
             outcome.map_err(|_| Failure::lost("its supervisor died"))?;
+        if ended_unasked {
+            context.ended_in_time();
+        }
         if left_nothing {
             self.pool.put_back(account, supervisor);
         }

@@ -67,6 +67,9 @@ pub struct Outcome {
     /// If not, the supervisor takes no other job.
     #[prost(bool)]
     pub left_nothing: bool,
+    /// The command had ended before it was told to.
+    #[prost(bool)]
+    pub ended_unasked: bool,
 }
 
 pub struct Link(Framed<UnixStream, LengthDelimitedCodec>);

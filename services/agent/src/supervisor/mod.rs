@@ -74,6 +74,7 @@ fn reap(first: Pid, status: &mut Option<ExitStatus>) -> bool {
 
 async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mut unix::Signal) -> Outcome {
     let (mut status, mut lost, mut term_at, mut kill_at) = (None, false, NEVER, NEVER);
+    let mut was_asked = false;
     let left_nothing = loop {
         if !reap(first, &mut status) {
             break true;
@@ -98,7 +99,10 @@ async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mu
         tokio::select! {
             biased;
             order = link.receive::<Order>(), if now < deadline => match order {
-                Ok(order) if order.terminate => (deadline, term_at) = (Duration::from_millis(order.deadline_ms), now),
+                Ok(order) if order.terminate => {
+                    (deadline, term_at) = (Duration::from_millis(order.deadline_ms), now);
+                    was_asked |= status.is_none();
+                }
                 Ok(order) => deadline = Duration::from_millis(order.deadline_ms),
                 Err(_) => deadline = Duration::ZERO,
             },
@@ -106,7 +110,7 @@ async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mu
             () = tokio::time::sleep(kill_at.min(deadline).saturating_sub(now).clamp(KILL_TICK, TICK)) => {}
         }
     };
-    outcome(status.filter(|_| !lost), left_nothing)
+    Outcome { ended_unasked: !was_asked, ..outcome(status.filter(|_| !lost), left_nothing) }
 }
 
 /// One with no status was given up.
@@ -120,5 +124,5 @@ fn outcome(status: Option<ExitStatus>, left_nothing: bool) -> Outcome {
         None if left_nothing => (0, "its worker was cut off for longer than lostAfter".into()),
         None => (0, "a process of it could not be killed".into()),
     };
-    Outcome { exit_code, reason, lost: status.is_none(), left_nothing }
+    Outcome { exit_code, reason, lost: status.is_none(), left_nothing, ended_unasked: false }
 }

@@ -42,7 +42,7 @@ pub enum Import {
 /// Prints a Job for each entry of a crontab. What cannot carry over is a warning with its line.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  crontab -l | outrigger import crontab - --machine berlin-1 > jobs.yaml\n  outrigger import crontab /etc/crontab --system --tz Europe/Berlin"
+    after_help = "Examples:\n  crontab -l | outrigger import crontab - --machine berlin-1 --user $USER > jobs.yaml\n  outrigger import crontab /etc/crontab --system --tz Europe/Berlin"
 )]
 pub struct Crontab {
     /// The crontab, or - for stdin.
@@ -53,6 +53,9 @@ pub struct Crontab {
     /// Each entry names a user, as in /etc/crontab and /etc/cron.d.
     #[arg(long)]
     system: bool,
+    /// Whose crontab it is. The agent's --run-as must name that user. [default: the agent's first]
+    #[arg(long, value_name = "NAME", conflicts_with = "system")]
+    user: Option<String>,
     /// The zone that cron ran in [default: this computer's]
     #[arg(long, value_name = "ZONE", value_parser = cron::zone)]
     tz: Option<TimeZone>,
@@ -62,11 +65,13 @@ pub struct Crontab {
 }
 
 impl Crontab {
-    /// From the machine, the file and the program, so that it stays when other lines change.
+    /// From the machine, the user, the file and the program, so that it stays when other lines change. With neither a user
+    /// nor a file, a hash of the command keeps one crontab's jobs from taking the place of another's.
     fn name(&self, entry: &Entry<'_>, taken: &mut HashSet<String>) -> String {
         let stem = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         let parts = [
             self.machine.clone().unwrap_or_default(),
+            self.user.clone().unwrap_or_default().to_ascii_lowercase(),
             stem(&self.file),
             stem(entry.program().unwrap_or("job".into()).as_ref()),
         ]
@@ -75,9 +80,10 @@ impl Crontab {
             parts.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         words.dedup();
         let mut name = if words.is_empty() { "job".into() } else { words.join("-") };
-        if name.len() > NAME_BYTES {
-            let [a, b, c, ..] = sha256(name.as_bytes());
-            name = format!("{}-{a:02x}{b:02x}{c:02x}", name[..NAME_BYTES].trim_end_matches('-'));
+        let command = if self.user.is_none() && self.file == Path::new("-") { entry.command } else { "" };
+        if name.len() > NAME_BYTES || !command.is_empty() {
+            let [a, b, c, ..] = sha256([&name, command].concat().as_bytes());
+            name = format!("{}-{a:02x}{b:02x}{c:02x}", name[..name.len().min(NAME_BYTES)].trim_end_matches('-'));
         }
         let numbered = (2..).map(|number| format!("{name}-{number}"));
         [name.clone()].into_iter().chain(numbered).find(|name| taken.insert(name.clone())).unwrap_or_default()
@@ -89,14 +95,15 @@ impl Crontab {
         }
         let own_zone = self.tz.clone().unwrap_or_else(TimeZone::system);
         let zone = variables.get("CRON_TZ").copied().filter(|zone| !zone.is_empty()).or(own_zone.iana_name());
+        let zone = zone.ok_or("this computer's time zone has no name; give --tz")?;
         let spec = json!({
             "command": entry.argv(variables),
             "env": variables,
-            "user": entry.user,
+            "user": entry.user.or(self.user.as_deref()),
             "workingDir": variables.get("HOME"),
             "placement": {"machine": self.machine, "cluster": scope.cluster},
             // cron never minds an earlier run, and never makes up for a time at which its machine was off.
-            "schedule": {"cron": entry.rule, "timeZone": zone.unwrap_or("UTC"), "overlap": "allow", "missed": "skip", "startDeadline": "15m"},
+            "schedule": {"cron": entry.rule, "timeZone": zone, "overlap": "allow", "missed": "skip", "startDeadline": "15m"},
         });
         let canonical = Kind::Job.canonical_spec(&spec.to_string()).map_err(|invalid| invalid.message)?;
         serde_json::from_str(&canonical).map_err(|error| error.to_string())
@@ -155,6 +162,9 @@ impl Import {
             note(format_args!("warning: {file} has no entries"));
         } else if import.machine.is_none() {
             note("warning: the jobs name no machine, so each may run on any; give --machine, or edit their placement");
+        }
+        if !jobs.is_empty() && !import.system && import.user.is_none() {
+            note("warning: the jobs name no user, so they run as the agent's first, in that user's home; give --user");
         }
         Ok(print(match import.format {
             Format::Json => serde_json::to_string_pretty(&json!({"items": jobs}))? + "\n",

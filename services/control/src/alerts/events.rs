@@ -13,6 +13,7 @@ use outrigger_model::{
 use super::format::Alert;
 
 /// Something that went wrong, or went well and so may be a recovery.
+#[derive(Clone)]
 pub struct Happening {
     event: AlertEvent,
     labels: Labels,
@@ -80,6 +81,16 @@ impl Happening {
             ..Alert::default()
         };
         Some(Self::new(event, run, alert.job.is_some(), alert))
+    }
+
+    /// A job's success on a machine also ends that machine's trouble in a rollout, as when a child is tried again.
+    pub fn with_its_machine(self) -> impl Iterator<Item = Self> {
+        let is_of_job = self.event == AlertEvent::Recovered && self.alert.subject.matches('/').count() == 1;
+        let own = self.alert.machine.as_ref().filter(|_| is_of_job).map(|machine| {
+            let [id, subject] = [&self.alert.id, &self.alert.subject].map(|whole| format!("{whole}/{machine}"));
+            Self { alert: Alert { id, subject, ..self.alert.clone() }, ..self.clone() }
+        });
+        [self].into_iter().chain(own)
     }
 
     pub fn of_machine(machine: Stored) -> Self {

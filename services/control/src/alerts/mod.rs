@@ -59,13 +59,17 @@ async fn raise(db: &Db, reading: &Reading, offline_after: Option<Duration>) -> R
     let project = &reading.project;
     let (changes, through, more) = match db.read_feed(project, Kind::Run, reading.cursor).await? {
         Read::Changes { changes, through, more, .. } => (changes, through, more),
-        Read::Expired | Read::Foreign => (Vec::new(), db.head(project).await?, false),
+        Read::Expired | Read::Foreign => {
+            tracing::warn!(project, "the feed no longer leads on from where alerts were read, so some may be missed");
+            (Vec::new(), db.head(project).await?, false)
+        }
     };
     let machines = db.machines_with_news(project, offline_after).await?;
     if through == reading.cursor && machines.is_empty() {
         return Ok(false);
     }
-    let of_runs = changes.into_iter().filter_map(|(_, change)| Happening::of_run(change));
+    let of_runs =
+        changes.into_iter().filter_map(|(_, change)| Happening::of_run(change)).flat_map(Happening::with_its_machine);
     let happenings: Vec<_> = of_runs.chain(machines.into_iter().map(Happening::of_machine)).collect();
 
     let subjects: Vec<_> = happenings.iter().filter(|it| it.lasts).map(|it| it.alert.subject.as_str()).collect();

@@ -2,8 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use outrigger_db::{Db, Hint, Result, alerts::Claimed, audit::NewEntry};
-use outrigger_model::kinds::Target;
+use outrigger_db::{Db, Hint, Result, alerts::Claimed, audit::NewEntry, resources::Filter};
+use outrigger_model::{
+    Kind,
+    kinds::{AlertRuleSpec, Target, to_json},
+};
 use outrigger_runtime::{Labels, Lifecycle, Pace};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 use tokio::sync::Semaphore;
@@ -52,6 +55,12 @@ impl Outbox {
     async fn deliver(&self, Claimed { id, project, notice, attempts, age }: Claimed) -> anyhow::Result<()> {
         let (target, alert): (Target, Alert) =
             (serde_json::from_str(&notice.target)?, serde_json::from_str(&notice.alert)?);
+        let rule = self.db.find(&Filter::all(&project, Kind::AlertRule), &notice.rule).await?.pop();
+        let spec = rule.and_then(|rule| serde_json::from_str::<AlertRuleSpec>(&rule.spec).ok()).unwrap_or_default();
+        // A target that the rule no longer has was corrected, if one of its kind is left, and else removed.
+        let mut successors = spec.targets.into_iter().filter(|own| own.kind == target.kind).collect::<Vec<_>>();
+        successors.sort_by_key(|own| to_json(own) == notice.target);
+        let Some(target) = successors.pop() else { return Ok(self.db.drop_notice(id).await?) };
         let count = |outcome| self.tries.get_or_create(&[("outcome", outcome)]).inc();
         let Err(failure) = self.sender.send(&target, &alert).await else {
             count("delivered");
