@@ -1,4 +1,4 @@
-# One image for each target: control, worker-ingress, node-edge, watch, agent and cli.
+# One image for each target: control, worker-ingress, node-edge, watch, operator, agent and cli.
 #
 #   docker build --target control --tag outrigger/control .
 
@@ -60,6 +60,10 @@ ENTRYPOINT ["/usr/local/bin/outrigger-node-edge"]
 FROM service AS watch
 COPY --from=build /out/outrigger-watch /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/outrigger-watch"]
+
+FROM base AS operator
+COPY --from=build /out/outrigger-operator /usr/local/bin/
+ENTRYPOINT ["/usr/local/bin/outrigger-operator"]
 
 FROM base AS agent
 COPY --from=build /out/outrigger-agent /usr/local/bin/

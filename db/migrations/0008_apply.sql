@@ -31,6 +31,8 @@ BEGIN
                ROW(i.kind, i.cluster, i.namespace, i.name, coalesce(old.uid, i.uid), i.labels,
                    coalesce(old.generation + (old.spec <> i.spec)::integer, 1), v_revision, coalesce(old.created_at, at), i.spec,
                    coalesce(CASE WHEN i.kind = 'Job' AND i.timing IS NULL THEN '{}' END,
+                            CASE WHEN i.kind = 'Cluster' AND coalesce(old.status, '{}') = '{}' AND i.spec LIKE '%"mirror":[%'
+                                 THEN '{"phase":"Pending","reason":"no operator has reported; see `outrigger operator manifests --help`"}' END,
                             old.status, CASE i.kind WHEN 'Run' THEN '{"phase":"Queued","attempts":[]}'
                                                     WHEN 'Provider' THEN '{"phase":"Pending","nodes":0,"reason":"no node that is online matches its placement"}'
                                                     ELSE '{}' END),
@@ -195,6 +197,7 @@ BEGIN
         IF EXISTS (SELECT FROM resources WHERE project = p_project AND location = p_name) THEN
             RAISE object_in_use USING MESSAGE = format('cluster %s still has machines or objects; delete them first', p_name);
         END IF;
+        DELETE FROM operators WHERE (project, cluster) = (p_project, p_name);
     WHEN 'Project' THEN
         IF p_name = 'default' THEN
             RAISE object_in_use USING MESSAGE = 'the default project cannot be deleted';

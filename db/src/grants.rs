@@ -31,6 +31,7 @@ const CONTROL_TABLES: &[(&str, &[&str])] = &[
     ("leases", WRITE),
     ("logs", &["SELECT", "DELETE"]),
     ("machines", &["SELECT", "INSERT", "UPDATE"]),
+    ("operators", WRITE),
     ("outbox", WRITE),
     ("projects", &["SELECT", "INSERT", "UPDATE"]),
     ("queue", WRITE),
@@ -55,6 +56,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "cancel_run(text,bigint,text)",
     "delete_resource(text,text,text,text,text,uuid,text)",
     "drop_silent_machines(text,uuid[],integer)",
+    "drop_silent_operators(text,text[],interval)",
     "end_waiting(bigint,bigint,text,text)",
     "enqueue(bigint)",
     "expel_machine(bigint,uuid)",
@@ -76,6 +78,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "record_node_events(text,node_event[])",
     "record_nodes(text,uuid,node_state[])",
     "replica_heartbeat(uuid,bigint[])",
+    "report_cluster(text,text,text)",
     "revoke_machine(text,uuid,text)",
     "set_schedule(text,text,text,text)",
     "set_secret(text,text,text,bytea,text)",
@@ -88,6 +91,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "use_clusters(text,bigint,text[])",
     "worker_of(bigint)",
     "write_feed(text,change[])",
+    "write_mirrored(text,text,text,mirrored[])",
 ];
 
 /// Each of these is `SECURITY DEFINER`, with a fixed `search_path`. The ingress has no table but `migrations`.

@@ -8,6 +8,7 @@ pub mod census;
 pub mod feed;
 pub mod logs;
 pub mod machines;
+pub mod mirror;
 pub mod queue;
 pub mod reports;
 pub mod resources;

@@ -23,7 +23,8 @@ const MIGRATIONS: &[(&str, &str)] = migrations![
     "0006_schedules",
     "0007_alerts",
     "0008_apply",
-    "0009_usage"
+    "0009_usage",
+    "0010_mirror"
 ];
 
 pub const SCHEMA_VERSION: i32 = MIGRATIONS.len() as i32;

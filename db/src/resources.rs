@@ -59,14 +59,17 @@ impl Stored {
             generation,
             revision,
             created_at,
-            spec,
+            mut spec,
             status,
             ..
         } = self;
         let (project, uid, created_at) = (project.to_owned(), uid.to_string(), Some(created_at.into()));
         let metadata =
             v1::Metadata { name, project, cluster, namespace, uid, labels, generation, revision, created_at };
-        v1::Resource { kind, metadata: Some(metadata), spec, status }
+        // A mirrored object has the rest of itself after its spec.
+        let kubernetes =
+            kind.contains('.').then(|| spec.find('\n')).flatten().map(|end| spec.split_off(end)[1..].to_owned());
+        v1::Resource { kind, metadata: Some(metadata), spec, status, kubernetes: kubernetes.unwrap_or_default() }
     }
 }
 
@@ -187,11 +190,12 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
         query.conditions.push(format!("({found}) IS {}TRUE", if requirement.negated { "NOT " } else { "" }));
     }
 
+    let status_bytes = if filter.kind == Kind::Run { "0" } else { "octet_length(status)" };
     // A row past the limits comes back without its resource, and only shows that there is another page.
     // Not kept prepared: selectors give it no end of shapes, and the best plan depends on the values.
     let sql = format!(
         "SELECT id, CASE WHEN row_number() OVER w = 1 OR (row_number() OVER w <= {limit} AND sum(size) OVER w <= {PAGE_BYTES}) THEN resource END
-         FROM (SELECT {keys}, resource_of(r) AS resource, octet_length(spec) + octet_length(labels::text) + 1024 AS size
+         FROM (SELECT {keys}, resource_of(r) AS resource, octet_length(spec) + {status_bytes} + octet_length(labels::text) + 1024 AS size
                FROM {table} r WHERE {} ORDER BY {order} LIMIT {limit} + 1) found
          WINDOW w AS (ORDER BY {order} ROWS UNBOUNDED PRECEDING) ORDER BY {order}",
         query.conditions.join(" AND "),

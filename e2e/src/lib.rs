@@ -1,5 +1,6 @@
 //! What the black-box tests and the benchmarks share: real processes, started as a user starts them.
 
+mod history;
 mod kube;
 mod origin;
 mod pair;
@@ -9,6 +10,7 @@ mod stack;
 
 use std::time::{Duration, Instant};
 
+pub use history::{Watched, Write, check_watches};
 pub use kube::KubeApiServer;
 pub use origin::{Origin, Reply, pattern, send, sha256_hex};
 pub use pair::Pair;

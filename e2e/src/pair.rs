@@ -159,21 +159,23 @@ impl Pair {
         until("the edges follow each other", async || self.edge_metric("edge_replicas").await == [1.0; 2]).await;
     }
 
-    /// Stops one replica as an upgrade would, and waits until its successor takes traffic.
-    pub async fn restart(&mut self, service: &'static str, replica: usize) {
+    /// Ends one replica, which must stop cleanly unless it is killed, and waits until its successor takes traffic.
+    pub async fn restart(&mut self, service: &'static str, replica: usize, with: Signal) {
+        let is_killed = with == Signal::SIGKILL;
         if replica == 0 {
             let (old, clean_ends) = (self.stack.pid(service), format!("{service} ended (exit status: 0)"));
             let before = self.stack.dev.stderr().matches(&clean_ends).count();
-            signal(old, Signal::SIGTERM);
+            signal(old, with);
             until("dev starts it again", async || self.stack.pid(service) != old).await;
             assert_eq!(
                 self.stack.dev.stderr().matches(&clean_ends).count(),
-                before + 1,
+                before + usize::from(!is_killed),
                 "{service} did not stop cleanly"
             );
             self.stack.ready().await;
         } else {
-            self.seconds.get_mut(service).expect("a service").stop(Signal::SIGTERM).await.ok();
+            let ended = self.seconds.get_mut(service).expect("a service").stop(with).await;
+            assert!(is_killed || ended.code == Some(0), "{}", ended.stderr);
             self.start_second(service);
             self.seconds.get_mut(service).expect("a service").printed("admitting requests").await;
         }

@@ -47,6 +47,10 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
     let bytes = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();
     assert!(!bytes.contains("PRIVATE KEY") && !bytes.contains("PGDMP"));
     stack.apply(&manifest("Object", "name: later", "")).await.ok();
+    let (informer, calls) = crate::watch_faults::informed(&stack.client);
+    let _running = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(informer.run()));
+    assert!(informer.synced().await);
+    let later = stack.client.page(&outrigger_client::Filter::new(Kind::Object), 1, None).await.unwrap().cursor;
 
     // The server burns down. Only its address is left, and another PostgreSQL.
     stack.dev.stop(Signal::SIGTERM).await.ok();
@@ -86,7 +90,18 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
         let status = stack.get(Kind::Run, name).await.status;
         assert_eq!((&status["phase"], &status["reason"]), (&"Lost".into(), &"Restored".into()), "{name}");
     }
-    stack.cli(&["watch", "objects", "--since", &cursor]).await.failed(1, "cursor");
+    until("the informer has listed again", async || calls.lock().unwrap().len() >= 3).await;
+    assert_eq!(*calls.lock().unwrap(), ["list flag", "list later", "delete later"]);
+    let revision = outrigger_db::feed::Cursor::decode(&later).unwrap().revision;
+    for count in 0.. {
+        let written = stack.client.apply(&[outrigger_client::Resource::new(Kind::Object, "again", count.into())]).await;
+        if written.unwrap()[0].revision > revision {
+            break;
+        }
+    }
+    for cursor in [cursor, later] {
+        stack.cli(&["watch", "objects", "--since", &cursor]).await.failed(1, "cursor");
+    }
 
     let check = ["run", "--secret", "WORD=word", "--", "sh", "-c", "test $WORD = s3cret-value"];
     stack.cli(&check).await.ok();

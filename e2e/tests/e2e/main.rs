@@ -14,6 +14,7 @@ mod gateway;
 mod kubernetes;
 mod lifecycle;
 mod machines;
+mod mirror;
 mod models;
 mod nodes;
 mod placement;
@@ -30,6 +31,7 @@ mod secrets;
 mod slots;
 mod telemetry;
 mod watch;
+mod watch_faults;
 mod web_apps;
 
 /// One document of a manifest, with `metadata` and `spec` in YAML's flow style.

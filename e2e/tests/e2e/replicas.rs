@@ -153,7 +153,7 @@ async fn restarting_each_replica_in_turn_loses_no_run_and_fails_no_request() {
     };
     let upgrade = async {
         for (service, replica) in SERVICES.into_iter().flat_map(|service| [(service, 0), (service, 1)]) {
-            pair.restart(service, replica).await;
+            pair.restart(service, replica, Signal::SIGTERM).await;
             let then = (requests.get(), runs.get());
             until("work goes on", async || requests.get() > then.0 + 20 && runs.get() > then.1).await;
         }

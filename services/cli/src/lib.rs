@@ -12,6 +12,8 @@ use std::{io, process::ExitCode};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use outrigger_client::{Client, Config, Filter, Kind};
 
+use crate::commands::operator::Operator;
+
 /// One control plane for machines that nobody can dial into.
 #[derive(Parser)]
 #[command(
@@ -91,6 +93,8 @@ enum Command {
     Login(commands::login::Login),
     Audit(commands::audit::Audit),
     Agent(Box<outrigger_agent::Agent>),
+    #[command(subcommand)]
+    Operator(Operator),
     Status(commands::status::Status),
     Init(commands::init::Init),
     Migrate(commands::migrate::Migrate),
@@ -168,7 +172,14 @@ pub fn main() -> ExitCode {
 /// Runs a command as a span, under the `TRACEPARENT` that a script or a job may have.
 fn traced(mut cli: Cli, name: &str) -> anyhow::Result<()> {
     // These last, and the processes that they become or start have telemetry of their own.
-    if matches!(cli.command, Command::Agent(_) | Command::Serve { .. } | Command::Dev(_) | Command::DevExec(_)) {
+    if matches!(
+        cli.command,
+        Command::Agent(_)
+            | Command::Operator(Operator::Run(_))
+            | Command::Serve { .. }
+            | Command::Dev(_)
+            | Command::DevExec(_)
+    ) {
         return execute(cli);
     }
     let _telemetry = outrigger_telemetry::start("outrigger", None)?;
@@ -219,6 +230,8 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Audit(command) => block_on(command.execute(&scope)),
         Command::Login(command) => block_on(command.execute()),
         Command::Init(command) => command.execute(),
+        Command::Operator(Operator::Manifests(command)) => block_on(command.execute(&scope)),
+        Command::Operator(Operator::Run(arguments)) => outrigger_operator::main(arguments),
         Command::Agent(agent) => outrigger_agent::main(*agent, &["agent"]),
         Command::Serve { service: Service::Control, arguments } => outrigger_control::main(arguments),
         Command::Serve { service: Service::WorkerIngress, arguments } => outrigger_worker_ingress::main(arguments),

@@ -13,6 +13,7 @@ machines.certificate_ttl = '24h'
 recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s'}
 retention = {feed = '24h', runs = '30d'}
 limits.log_bytes = 67108864
+clusters.offline_after = '1m'
 alerts = {allow_private = false, offline_after = '1m'}
 ";
 
@@ -30,6 +31,7 @@ pub struct Config {
     #[serde(default)]
     pub(crate) peers: Peers,
     pub(crate) machines: Machines,
+    pub(crate) clusters: Clusters,
     pub(crate) recovery: Recovery,
     pub(crate) retention: Retention,
     pub(crate) limits: Limits,
@@ -44,6 +46,7 @@ impl Config {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let config: Self = config::load("control", &(config::service_defaults(0) + DEFAULTS), file)?;
         ensure!((1..=1 << 40).contains(&config.limits.log_bytes), "limits.log_bytes must be from 1 byte to 1 TiB");
+        ensure!(config.clusters.offline_after >= Duration::from_secs(1), "clusters.offline_after must be 1s at least");
         Ok(config)
     }
 }
@@ -107,6 +110,13 @@ pub struct Peers {
 #[serde(deny_unknown_fields)]
 pub struct Machines {
     pub certificate_ttl: Duration,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Clusters {
+    /// A cluster whose operator has been silent for this long is Offline.
+    pub offline_after: Duration,
 }
 
 #[derive(Clone, Debug, Deserialize)]

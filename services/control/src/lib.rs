@@ -12,6 +12,7 @@ mod dispatch;
 
 mod keys;
 mod machines;
+mod mirror;
 mod nodes;
 mod placement;
 mod recovery;
@@ -35,9 +36,9 @@ use outrigger_proto::{
     },
     v1::{
         Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
-        machine_service_server::MachineServiceServer, resource_service_server::ResourceServiceServer,
-        run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
-        system_service_server::SystemServiceServer,
+        machine_service_server::MachineServiceServer, mirror_service_server::MirrorServiceServer,
+        resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
+        secret_service_server::SecretServiceServer, system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -86,6 +87,10 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.MachineService/Revoke", Bearer),
     Rule::new("/outrigger.v1.MachineService/PingNode", Bearer),
     Rule::new("/outrigger.v1.MachineService/Refresh", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/Report", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/Write", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/ListDigests", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/ListKinds", Bearer),
     Rule::new("/outrigger.v1.SecretService/SetSecret", Bearer),
     Rule::new("/outrigger.v1.SystemService/Status", Bearer),
     Rule::new("/outrigger.v1.SystemService/Audit", Bearer),
@@ -114,6 +119,8 @@ struct Control {
     services: Services,
     endpoints: Endpoints,
     certificate_ttl: std::time::Duration,
+    /// For a cluster whose operator is silent.
+    offline_after: std::time::Duration,
 }
 
 pub fn main(arguments: Arguments) -> anyhow::Result<()> {
@@ -152,12 +159,14 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         services,
         endpoints,
         certificate_ttl: config.machines.certificate_ttl.get(),
+        offline_after: config.clusters.offline_after.get(),
     });
     let routes =
         Routes::new(ResourceServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(RunServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(AccessServiceServer::from_arc(control.clone()))
             .add_service(MachineServiceServer::from_arc(control.clone()))
+            .add_service(MirrorServiceServer::from_arc(control.clone()))
             .add_service(AlertServiceServer::from_arc(control.clone()))
             .add_service(SecretServiceServer::from_arc(control.clone()))
             .add_service(SystemServiceServer::from_arc(control.clone()))
@@ -173,6 +182,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     retention::start(lifecycle, &db, &config.retention);
     let recovery = Recovery::start(lifecycle, &db, &config.recovery);
     schedules::start(lifecycle, &db);
+    mirror::start(lifecycle, &db, recovery.clone(), config.clusters.offline_after.get());
     rollouts::start(lifecycle, &db, recovery.clone());
     alerts::start(lifecycle, &db, alerts, recovery.clone(), config.alerts.offline_after.get());
     lifecycle.audit_refusals(move |refusals| authority::audit(db.clone(), refusals, None));

@@ -41,7 +41,8 @@ impl Entry {
 
     /// The clusters whose watchers it may concern.
     pub fn clusters(&self) -> impl Iterator<Item = &str> {
-        [Some(&self.change.resource.location), self.change.previous_location.as_ref()]
+        let now = &self.change.resource.location;
+        [Some(now), self.change.previous_location.as_ref().filter(|before| *before != now)]
             .into_iter()
             .flatten()
             .map(String::as_str)

@@ -3,6 +3,7 @@
 mod config;
 mod event;
 mod initial;
+mod recent;
 mod service;
 mod topic;
 mod watcher;

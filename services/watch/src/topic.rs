@@ -1,8 +1,11 @@
 //! The recent changes of one kind in one project, read from the feed once for all who watch them.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
-    sync::{Arc, Weak},
+    collections::{HashMap, HashSet},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -16,11 +19,12 @@ use parking_lot::{Mutex, RwLock};
 use prometheus_client::metrics::histogram::Histogram;
 use tokio::sync::watch;
 
-use crate::event::Entry;
+use crate::{
+    event::Entry,
+    recent::{Recent, Step, lanes_of},
+};
 
 const POLL: Duration = Duration::from_secs(1);
-const RECENT_BYTES: usize = 16 * 1024 * 1024;
-const ENTRIES_PER_READ: usize = 1024;
 
 pub struct Topics {
     db: Db,
@@ -32,27 +36,15 @@ pub struct Topics {
 
 pub struct Topic {
     recent: RwLock<Recent>,
+    /// The feed no longer leads on from what it has.
+    is_broken: AtomicBool,
     /// By cluster; the empty one is for those who watch all.
     wakers: Mutex<HashMap<String, watch::Sender<()>>>,
 }
 
-/// Every change after `floor`, up to `through`.
-struct Recent {
-    floor: Cursor,
-    through: Cursor,
-    entries: VecDeque<Arc<Entry>>,
-    bytes: usize,
-    /// The feed no longer leads on from `through`.
-    broken: bool,
-}
-
 /// What memory has after a cursor.
 pub enum Found {
-    Entries {
-        entries: Vec<Arc<Entry>>,
-        through: Cursor,
-        more: bool,
-    },
+    Step(Step),
     /// The database has it.
     TooOld,
     Broken,
@@ -67,7 +59,7 @@ impl Topics {
 
     pub async fn get(&self, project: &str, kind: Kind) -> outrigger_db::Result<Arc<Topic>> {
         let key = (project.to_owned(), kind);
-        let usable = |topic: Option<&Weak<Topic>>| topic?.upgrade().filter(|topic| !topic.recent.read().broken);
+        let usable = |topic: Option<&Weak<Topic>>| topic?.upgrade().filter(|topic| !topic.is_broken.load(Relaxed));
         if let Some(topic) = usable(self.open.lock().get(&key)) {
             return Ok(topic);
         }
@@ -77,8 +69,11 @@ impl Topics {
         if let Some(topic) = usable(open.get(&key)) {
             return Ok(topic);
         }
-        let recent = Recent { floor: head, through: head, entries: VecDeque::new(), bytes: 0, broken: false };
-        let topic = Arc::new(Topic { recent: RwLock::new(recent), wakers: Mutex::default() });
+        let topic = Arc::new(Topic {
+            recent: RwLock::new(Recent::new(head)),
+            is_broken: AtomicBool::new(false),
+            wakers: Mutex::default(),
+        });
         open.retain(|_, topic| topic.strong_count() > 0);
         open.insert(key.clone(), Arc::downgrade(&topic));
         self.tasks.spawn(follow(self.db.clone(), key, Arc::downgrade(&topic), hint, self.lag.clone()));
@@ -99,7 +94,7 @@ async fn follow(db: Db, (project, kind): (String, Kind), topic: Weak<Topic>, mut
                 }
             }
             Ok(Read::Expired | Read::Foreign) => {
-                topic.recent.write().broken = true;
+                topic.is_broken.store(true, Relaxed);
                 return topic.wakers.lock().values().for_each(|waker| waker.send_replace(()));
             }
             Err(error) => tracing::debug!(%error, "cannot read the feed"),
@@ -111,18 +106,8 @@ async fn follow(db: Db, (project, kind): (String, Kind), topic: Weak<Topic>, mut
 
 impl Topic {
     fn append(&self, entries: Vec<Arc<Entry>>, through: Cursor) {
-        {
-            let mut recent = self.recent.write();
-            recent.through = through;
-            recent.bytes += entries.iter().map(|entry| entry.size()).sum::<usize>();
-            recent.entries.extend(entries.iter().cloned());
-            while recent.bytes > RECENT_BYTES
-                && let Some(oldest) = recent.entries.pop_front()
-            {
-                (recent.floor, recent.bytes) = (oldest.cursor, recent.bytes - oldest.size());
-            }
-        }
-        let clusters: HashSet<_> = entries.iter().flat_map(|entry| entry.clusters().chain([""])).collect();
+        self.recent.write().append(&entries, through);
+        let clusters: HashSet<_> = entries.iter().flat_map(|entry| lanes_of(entry)).collect();
         let wakers = self.wakers.lock();
         clusters.into_iter().filter_map(|cluster| wakers.get(cluster)).for_each(|waker| waker.send_replace(()));
     }
@@ -136,18 +121,10 @@ impl Topic {
         wakers.entry(cluster.to_owned()).or_default().subscribe()
     }
 
-    pub fn after(&self, cursor: Cursor) -> Found {
-        let recent = self.recent.read();
-        if recent.broken {
+    pub fn after(&self, cluster: &str, cursor: Cursor) -> Found {
+        if self.is_broken.load(Relaxed) {
             return Found::Broken;
         }
-        if cursor < recent.floor {
-            return Found::TooOld;
-        }
-        let start = recent.entries.partition_point(|entry| entry.cursor <= cursor);
-        let entries: Vec<_> = recent.entries.range(start..).take(ENTRIES_PER_READ).cloned().collect();
-        let more = start + entries.len() < recent.entries.len();
-        let through = entries.last().filter(|_| more).map_or(recent.through.max(cursor), |last| last.cursor);
-        Found::Entries { entries, through, more }
+        self.recent.read().after(cluster, cursor).map_or(Found::TooOld, Found::Step)
     }
 }

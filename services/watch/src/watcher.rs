@@ -16,6 +16,7 @@ use tonic::Status;
 use crate::{
     event::{self, Encoded, Entry, MESSAGE_BYTES},
     initial::List,
+    recent::Step,
     topic::{Found, Topic},
 };
 
@@ -31,12 +32,6 @@ pub enum Start {
     List(List, Cursor),
     /// The first changes after a cursor. Reading them from the database has shown the cursor to be good.
     Resume(Step),
-}
-
-pub struct Step {
-    entries: Vec<Arc<Entry>>,
-    through: Cursor,
-    more: bool,
 }
 
 impl Watcher {
@@ -55,8 +50,8 @@ impl Watcher {
     }
 
     async fn read(&self, after: Cursor) -> Result<Step, Status> {
-        match self.topic.after(after) {
-            Found::Entries { entries, through, more } => Ok(Step { entries, through, more }),
+        match self.topic.after(&self.filter.cluster, after) {
+            Found::Step(step) => Ok(step),
             Found::TooOld => self.read_stored(after).await,
             // On its next call the watcher gets a new topic, and hears whether its own cursor is still good.
             Found::Broken => Err(Reason::Starting.status("the feed has moved; resume from your cursor")),

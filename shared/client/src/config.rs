@@ -122,6 +122,11 @@ impl Config {
 
     /// Writes it, with its token, to a file that only its owner can read.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        files::write_private(path.as_ref(), self.to_toml()?).map_err(Error::config)
+    }
+
+    /// The text of such a file, with its token.
+    pub fn to_toml(&self) -> Result<String> {
         let Endpoints { control, worker_ingress, node_edge, watch, web, gateway } = self.endpoints.clone();
         let (token, ca) = (Some(self.token().to_owned()), Some(self.ca.clone()));
         let file = File {
@@ -136,6 +141,6 @@ impl Config {
             ca,
             ca_file: None,
         };
-        files::write_private(path.as_ref(), toml::to_string(&file).map_err(Error::config)?).map_err(Error::config)
+        toml::to_string(&file).map_err(Error::config)
     }
 }

@@ -24,6 +24,7 @@ mod access;
 mod alerts;
 mod config;
 mod error;
+mod mirror;
 mod nodes;
 mod resend;
 mod resources;
@@ -37,7 +38,7 @@ pub use access::{Identity, NewJoinToken, NewToken};
 pub use config::Config;
 pub use error::{Error, Result};
 use outrigger_identity::{PeerRole, tls};
-pub use outrigger_model::{Kind, Labels, Metadata, Resource, Role, kinds};
+pub use outrigger_model::{Kind, Labels, Metadata, MirroredKind, Resource, Role, kinds};
 pub use outrigger_proto::{
     Reason,
     v1::{

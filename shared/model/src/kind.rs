@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use schemars::{JsonSchema, Schema, generate::SchemaSettings};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Invalid, Resource, kinds::*, names, unknown_name};
+use crate::{Invalid, MirroredKind, Resource, kinds::*, names, unknown_name};
 
 /// The `spec` of a kind.
 pub trait Spec: Serialize + DeserializeOwned + JsonSchema {
@@ -22,27 +22,35 @@ macro_rules! kinds {
     ($($kind:ident($spec:ty), $plural:literal;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[non_exhaustive]
-        pub enum Kind { $($kind,)* }
+        pub enum Kind {
+            $($kind,)*
+            /// A Kubernetes kind that operators mirror. Parse its name, such as `deployments.apps`, to get one.
+            Mirrored(MirroredKind),
+        }
 
         impl Kind {
+            /// Outrigger's own.
             pub const ALL: &[Self] = &[$(Self::$kind,)*];
 
-            pub fn as_str(self) -> &'static str {
-                match self { $(Self::$kind => stringify!($kind),)* }
+            pub fn as_str(&self) -> &str {
+                match self { $(Self::$kind => stringify!($kind),)* Self::Mirrored(kind) => kind.as_str() }
             }
 
             /// In lower case, as in `outrigger get runs`.
-            pub fn plural(self) -> &'static str {
-                match self { $(Self::$kind => $plural,)* }
+            pub fn plural(&self) -> &str {
+                match self { $(Self::$kind => $plural,)* Self::Mirrored(kind) => kind.as_str() }
             }
 
             fn spec_schema(self) -> Schema {
-                match self { $(Self::$kind => schema_of::<$spec>(),)* }
+                match self { $(Self::$kind => schema_of::<$spec>(),)* Self::Mirrored(_) => schema_of::<ObjectSpec>() }
             }
 
             /// Checks a spec, and writes it in the one form that is stored, so that equal specs are equal text.
             pub fn canonical_spec(self, json: &str) -> Result<String, Invalid> {
-                match self { $(Self::$kind => parse_spec::<$spec>(json).map(|spec| to_json(&spec)),)* }
+                match self {
+                    $(Self::$kind => parse_spec::<$spec>(json).map(|spec| to_json(&spec)),)*
+                    Self::Mirrored(_) => Err(Invalid::new("kind", self.read_only())),
+                }
             }
         }
     };
@@ -72,7 +80,13 @@ impl Kind {
 
     /// Whether a cluster and a namespace are part of its key.
     pub fn is_namespaced(self) -> bool {
-        self == Self::Object
+        matches!(self, Self::Object | Self::Mirrored(_))
+    }
+
+    /// Not public: why a mirrored kind cannot be changed.
+    #[doc(hidden)]
+    pub fn read_only(self) -> String {
+        format!("{self} are mirrored from Kubernetes, and read-only here; change them with kubectl")
     }
 
     /// What its `status.phase` can be.
@@ -81,12 +95,17 @@ impl Kind {
             Self::Run => &["Queued", "Running", "Succeeded", "Failed", "Cancelled", "TimedOut", "Lost", "Skipped"],
             Self::Machine => &["Online", "Offline", "Revoked"],
             Self::Provider => &["Pending", "Ready"],
+            Self::Cluster => &["Pending", "Syncing", "Ready", "Degraded", "Offline"],
             _ => &[],
         }
     }
 
     pub fn check_name(self, name: &str) -> Result<(), String> {
-        if self == Self::Object { names::check_object_name(name) } else { names::check_name(name) }
+        if matches!(self, Self::Object | Self::Mirrored(_)) {
+            names::check_object_name(name)
+        } else {
+            names::check_name(name)
+        }
     }
 
     /// In lower case, as in `run/r-7f3k`.
@@ -102,7 +121,11 @@ impl FromStr for Kind {
     fn from_str(text: &str) -> Result<Self, String> {
         let named = |kind: &&Self| kind.as_str().eq_ignore_ascii_case(text) || kind.plural().eq_ignore_ascii_case(text);
         let known = || Self::ALL.iter().map(|kind| kind.as_str()).collect::<Vec<_>>();
-        Self::ALL.iter().find(named).copied().ok_or_else(|| unknown_name("kind", text, &known()))
+        let found = Self::ALL.iter().find(named).copied().or_else(|| MirroredKind::parse(text).map(Self::Mirrored));
+        found.ok_or_else(|| match unknown_name("kind", text, &known()) {
+            guess if guess.ends_with('?') => guess,
+            list => format!("{list}; a mirrored Kubernetes kind has its group after a dot, as in deployments.apps"),
+        })
     }
 }
 
@@ -216,6 +239,17 @@ mod tests {
                 r#"{"events": ["Failed"], "targets": [{"kind": "email", "url": "http://a"}]}"#,
                 "spec.targets[0].url",
             ),
+            (
+                Kind::Cluster,
+                r#"{"mirror": [{"apiVersion": "apps", "kind": "Deployment"}]}"#,
+                "spec.mirror[0].apiVersion",
+            ),
+            (
+                Kind::Cluster,
+                r#"{"mirror": [{"apiVersion": "v1", "kind": "Pod"}, {"apiVersion": "v1", "kind": "pods"}]}"#,
+                "spec.mirror[1].kind",
+            ),
+            ("pods".parse().unwrap(), "{}", "kind"),
             (Kind::Secret, r#"{"value": "hunter2"}"#, "spec.value"),
             (Kind::Provider, r#"{"url": "localhost:80"}"#, "spec.url"),
             (Kind::Provider, r#"{"url": "tcp://localhost"}"#, "spec.url"),

@@ -3,6 +3,7 @@
 pub mod cron;
 pub mod duration;
 pub mod kinds;
+pub mod mirrored;
 pub mod names;
 pub mod selector;
 
@@ -14,6 +15,7 @@ mod role;
 pub use duration::Duration;
 pub use invalid::{Invalid, nearest, unknown_name};
 pub use kind::{Kind, Spec, parse_spec};
+pub use mirrored::MirroredKind;
 pub use names::Labels;
 pub use resource::{API_VERSION, Metadata, Resource};
 pub use role::{Action, Role};

@@ -21,7 +21,7 @@ fn is_word(text: &str, limit: usize, allowed: impl Fn(u8) -> bool) -> bool {
         && edges.iter().all(|b| b.is_some_and(|b| b.is_ascii_alphanumeric()))
 }
 
-fn is_dns_label(text: &str) -> bool {
+pub(crate) fn is_dns_label(text: &str) -> bool {
     is_word(text, 63, |b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
 }
 

@@ -23,6 +23,9 @@ pub struct Resource {
     /// Written by Outrigger; `apply` ignores it.
     #[serde(default)]
     pub status: Value,
+    /// For a mirrored kind: all of the Kubernetes object but its spec and its status.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub kubernetes: Value,
 }
 
 /// What every kind has.
@@ -58,7 +61,14 @@ impl Resource {
     /// A resource to apply.
     pub fn new(kind: Kind, name: impl Into<String>, spec: Value) -> Self {
         let metadata = Metadata { name: name.into(), ..Metadata::default() };
-        Self { api_version: API_VERSION.into(), kind: kind.to_string(), metadata, spec, status: Value::Null }
+        Self {
+            api_version: API_VERSION.into(),
+            kind: kind.to_string(),
+            metadata,
+            spec,
+            status: Value::Null,
+            kubernetes: Value::Null,
+        }
     }
 
     /// The JSON Schema of a manifest of any kind.
@@ -124,6 +134,7 @@ impl TryFrom<v1::Resource> for Resource {
             metadata: wire.metadata.unwrap_or_default().into(),
             spec: serde_json::from_str(&wire.spec)?,
             status: serde_json::from_str(&wire.status)?,
+            kubernetes: if wire.kubernetes.is_empty() { Value::Null } else { serde_json::from_str(&wire.kubernetes)? },
         })
     }
 }
@@ -136,7 +147,7 @@ impl From<&Resource> for v1::Resource {
             kind: resource.kind.clone(),
             metadata: Some(v1::Metadata { name, project, cluster, namespace, labels, revision, ..Default::default() }),
             spec: if resource.spec.is_null() { String::new() } else { resource.spec.to_string() },
-            status: String::new(),
+            ..Self::default()
         }
     }
 }

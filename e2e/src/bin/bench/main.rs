@@ -1,7 +1,9 @@
 //! Measures Outrigger beside its peers. Only the ratios of one run mean anything.
 
+mod etcd;
 mod gateway;
 mod runs;
+mod watch;
 
 use clap::{Parser, ValueEnum};
 
@@ -20,6 +22,8 @@ enum Benchmark {
     Runs,
     /// Latency, requests a second and MB/s through the gateway, beside a pair of nginx proxies.
     Gateway,
+    /// Latency and deliveries a second to watchers, beside etcd; and the memory for each cluster.
+    Watch,
 }
 
 /// The rate of each round, for a peer and then for each way that Outrigger is measured.
@@ -73,6 +77,9 @@ async fn main() -> anyhow::Result<()> {
     }
     if wanted(Benchmark::Gateway) {
         gateway::measure(rounds).await?;
+    }
+    if wanted(Benchmark::Watch) {
+        watch::measure(rounds).await?;
     }
     Ok(())
 }

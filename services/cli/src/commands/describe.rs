@@ -39,8 +39,10 @@ fn describe(resource: &Resource) -> anyhow::Result<String> {
     if let Some(fields) = status.as_object_mut() {
         fields.retain(|key, _| key != "phase" && key != "reason");
     }
-    for (heading, value) in [("Spec:\n", &resource.spec), ("Status:\n", &status)] {
-        if value.as_object().is_none_or(|fields| !fields.is_empty()) {
+    for (heading, value) in
+        [("Spec:\n", &resource.spec), ("Status:\n", &status), ("Kubernetes:\n", &resource.kubernetes)]
+    {
+        if !value.is_null() && value.as_object().is_none_or(|fields| !fields.is_empty()) {
             text += heading;
             text.extend(yaml(value)?.lines().map(|line| format!("  {}\n", plain(line))));
         }

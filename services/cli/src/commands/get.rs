@@ -37,8 +37,11 @@ impl Get {
                 self.output.print(&resource, || table(std::slice::from_ref(&resource)))
             }
             (None, selector) => {
-                let page =
-                    scope.client()?.list(&scope.filter(kind).selector(selector.clone().unwrap_or_default())).await?;
+                let client = scope.client()?;
+                let page = client.list(&scope.filter(kind).selector(selector.clone().unwrap_or_default())).await?;
+                if page.items.is_empty() {
+                    super::note_if_unmirrored(&client, kind).await;
+                }
                 self.output.print(&json!({"items": page.items, "cursor": page.cursor}), || table(&page.items))
             }
         }

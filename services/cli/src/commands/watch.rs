@@ -15,10 +15,10 @@ use crate::{
 /// Prints the current resources, a bookmark, and then every change. It resumes by itself after a break.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  outrigger watch runs\n  outrigger watch objects --cluster berlin -l team=web -o json\n  outrigger watch runs --since CURSOR"
+    after_help = "Examples:\n  outrigger watch runs\n  outrigger watch objects --cluster berlin -l team=web -o json\n  outrigger watch deployments.apps --since CURSOR"
 )]
 pub struct Watch {
-    /// In any letter case, singular or plural.
+    /// In any letter case, singular or plural. A mirrored Kubernetes kind is like deployments.apps.
     kind: Kind,
     /// Only those whose labels match, like team=web,tier!=db or 'tier in (a,b)'.
     #[arg(short = 'l', long, value_parser = super::selector)]
@@ -56,9 +56,10 @@ impl Watch {
         if self.since.as_deref() == Some("") {
             return Err(Usage("--since is empty; give it a cursor, or leave it out".into()).into());
         }
-        let mut events = scope
-            .client()?
-            .watch(&scope.filter(self.kind).selector(self.selector.unwrap_or_default()), self.since.as_deref());
+        let client = scope.client()?;
+        super::note_if_unmirrored(&client, self.kind).await;
+        let mut events =
+            client.watch(&scope.filter(self.kind).selector(self.selector.unwrap_or_default()), self.since.as_deref());
         let (mut heading, mut last) = (headings(), self.since);
         while let Some(event) = events.try_next().await? {
             // A bookmark that only keeps the stream alive is not worth a line.

@@ -14,6 +14,7 @@ pub fn headings(kind: Kind) -> &'static str {
         Kind::AlertRule => "NAME EVENTS TARGETS AGE",
         Kind::Machine => "NAME CLUSTER PHASE WORKER NODE VERSION AGE LABELS",
         Kind::Provider => "NAME PHASE NODES URL PLACEMENT AGE",
+        Kind::Cluster => "NAME PHASE SYNCED MIRROR AGE LABELS",
         _ if kind.is_namespaced() => "CLUSTER NAMESPACE NAME AGE LABELS",
         _ => "NAME AGE LABELS",
     }
@@ -42,6 +43,8 @@ pub fn row(kind: Kind, resource: &Resource) -> Vec<String> {
             .parse()
             .map(|due| format!("in {}", age(due)))
             .unwrap_or_else(|_| text(&status["reason"])),
+        "SYNCED" => text(&status["lastSyncedAt"]).parse().map(|at| format!("{} ago", age(at))).unwrap_or_default(),
+        "MIRROR" => shortened(joined(&spec["mirror"], |source| &source["kind"])),
         "EVENTS" => joined(&spec["events"], |event| event),
         "TARGETS" => joined(&spec["targets"], |target| &target["kind"]),
         "WORKER" if spec["drained"] == true => text(&status["worker"]["state"]) + ",Drained",

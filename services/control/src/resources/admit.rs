@@ -39,8 +39,10 @@ pub fn within_limit(count: usize) -> Result<(), Status> {
 }
 
 pub fn may_write(principal: &Principal, kind: Kind, scope: &str) -> Result<(), Status> {
-    if kind == Kind::Project {
-        return principal.may_manage_projects();
+    match kind {
+        Kind::Project => return principal.may_manage_projects(),
+        Kind::Mirrored(_) => return Err(Reason::Refused.status(kind.read_only())),
+        _ => {}
     }
     principal.may(if kind.is_namespaced() { Action::WriteInCluster } else { Action::Write }, "")?;
     principal.may_change(scope)

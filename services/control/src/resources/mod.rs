@@ -165,6 +165,9 @@ impl ResourceService for Control {
             // Deleting a machine revokes it.
             principal.may(Action::Administer, "")?;
         }
+        if kind == Kind::Cluster {
+            self.clear_mirror(&project, &found.name).await?;
+        }
         let deleted = self
             .db
             .delete(&project, kind, &found, &principal.actor())

@@ -3,6 +3,7 @@
 //! Specs refuse unknown fields, since users write them. Statuses accept them, since a newer server writes those.
 
 mod alert;
+mod cluster;
 mod machine;
 mod placement;
 mod plain;
@@ -13,11 +14,12 @@ mod run_status;
 mod schedule;
 
 pub use alert::{AlertEvent, AlertRuleSpec, Target, TargetKind, target_url};
+pub use cluster::{ClusterSpec, ClusterStatus, KubernetesKind, MirrorStatus};
 pub use machine::{
     MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
 };
 pub use placement::{Placement, Site};
-pub use plain::{ClusterSpec, ObjectSpec, ProjectSpec, SecretSpec};
+pub use plain::{ObjectSpec, ProjectSpec, SecretSpec};
 pub use provider::{Health, HostHeader, Models, ProviderPhase, ProviderSpec, ProviderStatus, Queue};
 pub use rollout::{Offline, Progress, Rollout};
 pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work};

@@ -17,16 +17,6 @@ pub struct ProjectSpec {
 
 impl Spec for ProjectSpec {}
 
-/// A site or a Kubernetes cluster. It is made on first use, if it was not applied.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ClusterSpec {
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub description: String,
-}
-
-impl Spec for ClusterSpec {}
-
 /// A value that runs can be given. `outrigger secret set` stores it, and no manifest or event ever holds it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

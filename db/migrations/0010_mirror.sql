@@ -1,0 +1,74 @@
+-- Copies of Kubernetes objects. They are resources whose kind has a dot in it, and only their operator writes them.
+
+-- Of the object that its operator sent.
+ALTER TABLE resources ADD digest bytea;
+
+-- The clusters whose operator has not been given up.
+CREATE TABLE operators (
+    project text COLLATE "C" NOT NULL,
+    cluster text COLLATE "C" NOT NULL,
+    seen_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (project, cluster)
+);
+
+-- One with no digest is deleted.
+CREATE TYPE mirrored AS (
+    namespace text, name text, digest bytea, uid uuid, labels jsonb, generation bigint, created_at timestamptz, spec text, status text
+);
+
+CREATE FUNCTION write_mirrored(p_project text, p_kind text, p_cluster text, p_objects mirrored[]) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_revision bigint := next_revision(p_project);
+    v_changes change[] := use_clusters(p_project, v_revision, ARRAY[p_cluster]);
+    v_old record;
+    o mirrored;
+    r resources;
+BEGIN
+    FOREACH o IN ARRAY p_objects LOOP
+        SELECT uid, digest, labels INTO v_old FROM resources
+        WHERE (project, kind, cluster, namespace, name) = (p_project, p_kind, p_cluster, o.namespace, o.name);
+        CONTINUE WHEN v_old.digest IS NOT DISTINCT FROM o.digest;
+        -- One of the same name and another uid is another object.
+        IF v_old.uid IS NOT NULL AND (o.digest IS NULL OR v_old.uid <> o.uid) THEN
+            DELETE FROM resources WHERE (project, kind, cluster, namespace, name) = (p_project, p_kind, p_cluster, o.namespace, o.name)
+            RETURNING * INTO r;
+            r.revision := v_revision;
+            v_changes := v_changes || ROW('DELETED', resource_of(r), NULL, NULL)::change;
+        END IF;
+        CONTINUE WHEN o.digest IS NULL;
+        INSERT INTO resources
+        VALUES (p_project, p_kind, p_cluster, o.namespace, o.name, o.uid, o.labels, o.generation, v_revision,
+                coalesce(o.created_at, now()), o.spec, o.status, p_cluster, p_cluster, o.digest)
+        ON CONFLICT (project, kind, cluster, namespace, name) DO UPDATE
+        SET labels = o.labels, generation = o.generation, revision = v_revision, spec = o.spec, status = o.status, digest = o.digest
+        RETURNING * INTO r;
+        v_changes := v_changes || CASE WHEN v_old.uid = o.uid THEN ROW('MODIFIED', resource_of(r), nullif(v_old.labels, o.labels), NULL)::change
+                                       ELSE ROW('ADDED', resource_of(r), NULL, NULL)::change END;
+    END LOOP;
+    PERFORM append_feed(p_project, v_changes);
+END $$;
+
+CREATE FUNCTION report_cluster(p_project text, p_cluster text, p_status text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_revision bigint := next_revision(p_project);
+    v_changes change[] := use_clusters(p_project, v_revision, ARRAY[p_cluster]);
+BEGIN
+    INSERT INTO operators VALUES (p_project, p_cluster) ON CONFLICT (project, cluster) DO UPDATE SET seen_at = now();
+    PERFORM append_feed(p_project, v_changes || set_status(p_project, v_revision, 'Cluster', p_cluster, p_status));
+END $$;
+
+CREATE FUNCTION drop_silent_operators(p_project text, p_clusters text[], p_patience interval) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_revision bigint := next_revision(p_project);
+    v_changes change[] := '{}';
+    v_cluster text;
+BEGIN
+    FOR v_cluster IN DELETE FROM operators WHERE project = p_project AND cluster = ANY(p_clusters) AND seen_at < now() - p_patience
+                     RETURNING cluster LOOP
+        v_changes := v_changes || set_status(p_project, v_revision, 'Cluster', v_cluster, (
+            SELECT (status::jsonb || '{"phase": "Offline", "reason": "its operator has stopped reporting"}')::text FROM resources
+            WHERE (project, kind, cluster, namespace, name) = (p_project, 'Cluster', '', '', v_cluster)));
+    END LOOP;
+    PERFORM append_feed(p_project, v_changes);
+END $$;

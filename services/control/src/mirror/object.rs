@@ -1,0 +1,77 @@
+//! A Kubernetes object, as it is stored.
+
+use outrigger_db::{Json, mirror::Mirrored};
+use outrigger_identity::sha256;
+use outrigger_model::{Labels, Spec, kinds::ObjectSpec, names};
+use outrigger_proto::v1::ObjectChange;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use uuid::Uuid;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    uid: Option<Uuid>,
+    labels: Option<Labels>,
+    generation: Option<i64>,
+    creation_timestamp: Option<jiff::Timestamp>,
+}
+
+/// What to store, and why it was refused if it was. A copy that cannot be kept current is deleted.
+pub fn admit(ObjectChange { namespace, name, json }: ObjectChange) -> (Option<Mirrored>, String) {
+    let has_place = if namespace.is_empty() { Ok(()) } else { names::check_namespace(&namespace) };
+    if let Err(why) = has_place.and(names::check_object_name(&name)) {
+        return (None, why);
+    }
+    let (object, refusal) = if json.is_empty() { Ok(Mirrored::default()) } else { read(&json) }
+        .map_or_else(|why| (Mirrored::default(), why), |object| (object, String::new()));
+    (Some(Mirrored { namespace, name, ..object }), refusal)
+}
+
+fn read(json: &str) -> Result<Mirrored, String> {
+    if json.len() > ObjectSpec::MAX_BYTES {
+        return Err(format!("its {} bytes are more than the limit of 1.5 MiB", json.len()));
+    }
+    // serde's own words could quote it.
+    let mut rest: Map<String, Value> =
+        serde_json::from_str(json).map_err(|_| "it is not a JSON object, or is nested too deeply")?;
+    let metadata = rest
+        .get("metadata")
+        .and_then(|metadata| Metadata::deserialize(metadata).ok())
+        .ok_or("its metadata cannot be read")?;
+    let labels = metadata.labels.unwrap_or_default();
+    if labels.iter().any(|(key, value)| key.contains(char::is_control) || value.contains(char::is_control)) {
+        return Err("a label has a control character in it".into());
+    }
+    let [spec, status] = ["spec", "status"].map(|key| rest.shift_remove(key).unwrap_or_else(|| Map::new().into()));
+    Ok(Mirrored {
+        digest: Some(sha256(json.as_bytes()).to_vec()),
+        uid: metadata.uid.unwrap_or_default(),
+        labels: Json(labels),
+        generation: metadata.generation.unwrap_or_default(),
+        created_at: metadata.creation_timestamp.filter(|at| at.as_second() >= 0).and_then(|at| at.try_into().ok()),
+        spec: format!("{spec}\n{}", Value::Object(rest)),
+        status: status.to_string(),
+        ..Mirrored::default()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_object_that_cannot_be_stored_is_refused_and_its_copy_deleted() {
+        let admit = |name: &str, json: &str| {
+            admit(ObjectChange { namespace: String::new(), name: name.into(), json: json.into() })
+        };
+        let stored = admit("system:a", r#"{"kind":"K","metadata":{},"spec":{"a":"x\ny"},"data":1}"#).0.unwrap();
+        assert_eq!(stored.spec, "{\"a\":\"x\\ny\"}\n{\"kind\":\"K\",\"metadata\":{},\"data\":1}");
+        let large = format!(r#"{{"metadata":{{}},"data":"{}"}}"#, "x".repeat(1536 * 1024));
+        for json in [&large, "[]", r#"{"metadata":{"labels":{"a":"\u0000"}}}"#, r#"{"metadata":{"uid":7}}"#] {
+            let (copy, why) = admit("a", json);
+            assert!(copy.unwrap().digest.is_none() && !why.is_empty());
+        }
+        assert!(admit("a\0", "").0.is_none());
+    }
+}

@@ -1,0 +1,108 @@
+//! Control's copy of one kind: what of an object goes there, and writing it in batches.
+
+use std::collections::{BTreeMap, HashMap};
+
+use kube::api::{ApiResource, DynamicObject, TypeMeta};
+use outrigger_client::{Client, Result};
+use outrigger_identity::sha256;
+use outrigger_model::{Spec, kinds::ObjectSpec};
+use outrigger_proto::v1::{ObjectChange, WriteRequest};
+use serde_json::Value;
+
+const BATCH_CHANGES: usize = 250;
+const BATCH_BYTES: usize = 1024 * 1024;
+const REFUSALS_TOLD: usize = 10;
+
+/// A namespace and a name.
+pub type Key = (String, String);
+
+pub struct Change {
+    pub key: Key,
+    /// Empty if it is gone.
+    json: String,
+}
+
+impl Change {
+    pub fn away(object: &DynamicObject) -> Self {
+        let [namespace, name] =
+            [&object.metadata.namespace, &object.metadata.name].map(|part| part.clone().unwrap_or_default());
+        Self { key: (namespace, name), json: String::new() }
+    }
+
+    pub fn to(mut object: DynamicObject, resource: &ApiResource) -> Self {
+        // A list leaves these out, and a watch does not.
+        object.types = Some(TypeMeta { api_version: resource.api_version.clone(), kind: resource.kind.clone() });
+        object.metadata.managed_fields = None;
+        if (resource.group.as_str(), resource.kind.as_str()) == ("", "Secret") {
+            // kubectl and other tools keep a whole manifest in an annotation.
+            object.metadata.annotations = None;
+            object
+                .data
+                .as_object_mut()
+                .into_iter()
+                .for_each(|fields| fields.retain(|key, _| key == "type" || key == "immutable"));
+        }
+        let mut json = serde_json::to_value(&object).unwrap_or(Value::Null);
+        json.sort_all_objects();
+        Self { json: json.to_string(), ..Self::away(&object) }
+    }
+
+    pub fn digest(&self) -> Vec<u8> {
+        sha256(self.json.as_bytes()).to_vec()
+    }
+}
+
+pub struct Copy {
+    control: Client,
+    kind: String,
+    refused: BTreeMap<Key, String>,
+}
+
+impl Copy {
+    pub fn new(control: &Client, kind: String) -> Self {
+        Self { control: control.clone(), kind, refused: BTreeMap::new() }
+    }
+
+    /// The digest of each object that control has.
+    pub async fn stored(&self) -> Result<HashMap<Key, Vec<u8>>> {
+        let digests = self.control.mirror_digests(&self.kind).await?;
+        Ok(digests.into_iter().map(|object| ((object.namespace, object.name), object.sha256.to_vec())).collect())
+    }
+
+    pub fn refused(&self) -> Vec<String> {
+        let named = |((namespace, name), why): (&Key, &String)| {
+            format!("{} is not mirrored: {why}", format!("{namespace}/{name}").trim_start_matches('/'))
+        };
+        self.refused.iter().take(REFUSALS_TOLD).map(named).collect()
+    }
+
+    pub async fn delete(&mut self, keys: impl Iterator<Item = Key>) -> Result<()> {
+        self.write(keys.map(|key| Change { key, json: String::new() }).collect()).await
+    }
+
+    pub async fn write(&mut self, changes: Vec<Change>) -> Result<()> {
+        let mut changes = changes.into_iter().peekable();
+        while changes.peek().is_some() {
+            let (mut batch, mut keys, mut bytes) = (Vec::new(), Vec::new(), 0);
+            while let Some(Change { key, mut json }) =
+                changes.next_if(|_| batch.len() < BATCH_CHANGES && bytes < BATCH_BYTES)
+            {
+                // Control would refuse it too, but only after it had crossed the network.
+                let too_large = (json.len() > ObjectSpec::MAX_BYTES).then(|| {
+                    format!("its {} bytes are more than the limit of 1.5 MiB", std::mem::take(&mut json).len())
+                });
+                bytes += json.len();
+                keys.push((key.clone(), too_large, json.is_empty()));
+                batch.push(ObjectChange { namespace: key.0, name: key.1, json });
+            }
+            let refusals = self.control.write_mirror(WriteRequest { kind: self.kind.clone(), changes: batch }).await?;
+            for ((key, too_large, is_gone), refusal) in keys.into_iter().zip(refusals) {
+                self.refused.remove(&key);
+                self.refused.extend(
+                    too_large.or(Some(refusal).filter(|why| !why.is_empty() && !is_gone)).map(|why| (key, why)),
+                );
+            }
+        }
+        Ok(())
+    }
+}

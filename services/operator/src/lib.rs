@@ -1,0 +1,46 @@
+//! The operator: it runs in a Kubernetes cluster, dials out, and translates between the two APIs. This crate is not public.
+
+pub mod manifests;
+
+mod copy;
+mod follow;
+mod mirror;
+
+use anyhow::Context;
+use clap::Parser;
+use outrigger_client::Client;
+use outrigger_runtime::config::{self, Log};
+use serde::Deserialize;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Runs the operator. It finds Outrigger as the CLI does, and Kubernetes as kubectl or a pod does.
+#[derive(Clone, Debug, Parser)]
+#[command(
+    version,
+    after_help = "Example:\n  OUTRIGGER_CONFIG=cli.toml OUTRIGGER_TOKEN=$(cat operator.token) outrigger operator run"
+)]
+pub struct Arguments {}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    #[serde(default)]
+    log: Log,
+}
+
+pub fn main(_: Arguments) -> anyhow::Result<()> {
+    let settings: Settings = config::load("operator", "", None)?;
+    let _telemetry = outrigger_telemetry::start("outrigger-operator", Some(&settings.log))?;
+    let _ = std::sync::Arc::unwrap_or_clone(outrigger_identity::tls::provider()).install_default();
+    tokio::runtime::Runtime::new().context("cannot start threads")?.block_on(async {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let control = Client::from_env()?;
+        let kube = kube::Client::try_default().await.context("cannot find a Kubernetes cluster")?;
+        // A write that is cut off is made good by the next start.
+        tokio::select! {
+            Err(error) = mirror::run(control, kube) => Err(error),
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        }
+    })
+}

@@ -1,0 +1,106 @@
+//! Cluster: a site, or a Kubernetes cluster whose objects an operator mirrors.
+
+use std::collections::HashSet;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+use crate::{Invalid, MirroredKind, Spec, names::quoted};
+
+/// The most kinds that one cluster mirrors.
+const MAX_MIRRORED: usize = 64;
+
+/// A site or a Kubernetes cluster. It is made on first use, if it was not applied.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct ClusterSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub description: String,
+    /// The kinds of which its operator keeps a copy.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mirror: Vec<KubernetesKind>,
+}
+
+/// As in a Kubernetes manifest.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[non_exhaustive]
+pub struct KubernetesKind {
+    pub api_version: String,
+    pub kind: String,
+}
+
+impl KubernetesKind {
+    /// Empty for the core group.
+    pub fn group(&self) -> &str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+}
+
+impl Spec for ClusterSpec {
+    fn check(&self) -> Result<(), Invalid> {
+        if self.mirror.len() > MAX_MIRRORED {
+            return Err(Invalid::new(
+                "spec.mirror",
+                format!("{} kinds are more than the limit of {MAX_MIRRORED}", self.mirror.len()),
+            ));
+        }
+        let mut seen = HashSet::new();
+        for (index, source) in self.mirror.iter().enumerate() {
+            let wrong = |field: &str, why: String| Invalid::new(format!("spec.mirror[{index}].{field}"), why);
+            let version = source.api_version.split_once('/').map_or(&*source.api_version, |(_, version)| version);
+            let is_word = |text: &str| {
+                !text.is_empty() && text.len() <= 63 && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+            };
+            if !is_word(version) || (source.group().is_empty() && !source.api_version.eq_ignore_ascii_case("v1")) {
+                return Err(wrong("apiVersion", format!("{} is not like v1 or apps/v1", quoted(&source.api_version))));
+            }
+            let name = MirroredKind::new(&source.kind, source.group()).filter(|_| !source.kind.contains('.'));
+            let name = name.ok_or_else(|| {
+                wrong("kind", "write it like {apiVersion: apps/v1, kind: Deployment}, in 120 bytes at most".into())
+            })?;
+            if !seen.insert(name) {
+                return Err(wrong("kind", format!("{} is given twice", name.as_str())));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A cluster with no operator and nothing to mirror has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// Pending, Syncing, Ready, Degraded or Offline.
+    pub phase: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// When the mirror was last known to be current, in every kind that can be read.
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_synced_at: Option<Timestamp>,
+    pub operator_version: String,
+    pub kinds: Vec<MirrorStatus>,
+}
+
+/// How one kind of the spec is doing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct MirrorStatus {
+    pub api_version: String,
+    pub kind: String,
+    /// What to watch it by.
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: String,
+    /// Syncing, Synced, Forbidden, NotServed or Failed.
+    pub state: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// Some of the objects that are not mirrored, each with why.
+    #[serde(skip_serializing_if = "is_default")]
+    pub refused: Vec<String>,
+}

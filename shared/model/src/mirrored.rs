@@ -1,0 +1,91 @@
+//! The names of mirrored Kubernetes kinds.
+
+use std::fmt;
+
+const MAX_BYTES: usize = 127;
+/// The group of kinds whose `apiVersion` is `v1`.
+const CORE: &str = "core";
+/// These need no group. Kubernetes's Secrets are `secrets.core`, since ours have the bare name.
+const WELL_KNOWN: [&str; 10] = [
+    "configmaps",
+    "endpoints",
+    "events",
+    "namespaces",
+    "nodes",
+    "persistentvolumeclaims",
+    "persistentvolumes",
+    "pods",
+    "serviceaccounts",
+    "services",
+];
+
+/// A Kubernetes kind by its plural and its group, such as `deployments.apps`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct MirroredKind {
+    text: [u8; MAX_BYTES],
+    length: u8,
+}
+
+/// As Kubernetes guesses it. A plural stays as it is, so a name needs no cluster to be understood.
+pub fn plural(word: &str) -> String {
+    let word = word.to_ascii_lowercase();
+    match word.as_bytes() {
+        [.., b's' | b'u', b's'] | [.., b'x' | b'z'] | [.., b'c' | b's', b'h'] => word + "es",
+        [.., b's'] => word,
+        [.., before, b'y'] if !b"aeiou".contains(before) => format!("{}ies", &word[..word.len() - 1]),
+        _ => word + "s",
+    }
+}
+
+impl MirroredKind {
+    /// `resource` may be singular. The core group may be empty.
+    pub fn new(resource: &str, group: &str) -> Option<Self> {
+        let name = format!("{}.{}", plural(resource), if group.is_empty() { CORE } else { group }).to_ascii_lowercase();
+        let mut text = [0; MAX_BYTES];
+        text.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
+        (!resource.is_empty() && name.split('.').all(crate::names::is_dns_label))
+            .then_some(Self { text, length: name.len() as u8 })
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        match text.split_once('.') {
+            Some((resource, group)) => Self::new(resource, group),
+            None => Self::new(text, CORE).filter(|_| WELL_KNOWN.contains(&&*plural(text))),
+        }
+    }
+
+    /// Its name.
+    pub fn as_str(&self) -> &str {
+        std::str::from_utf8(&self.text[..self.length.into()]).unwrap_or_default()
+    }
+}
+
+impl fmt::Debug for MirroredKind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_str().fmt(out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Kind;
+
+    #[test]
+    fn singular_and_plural_name_one_kind() {
+        for (spellings, name) in [
+            ("Deployment.apps deployments.APPS", "deployments.apps"),
+            ("Ingress.networking.k8s.io ingresses.networking.k8s.io", "ingresses.networking.k8s.io"),
+            ("NetworkPolicy.x networkpolicies.x", "networkpolicies.x"),
+            ("Gateway.x gateways.x", "gateways.x"),
+            ("Prometheus.x prometheuses.x", "prometheuses.x"),
+            ("Pod pods pod.core pods.", "pods.core"),
+            ("secret.core", "secrets.core"),
+            ("secrets", "Secret"),
+        ] {
+            assert!(spellings.split(' ').all(|text| text.parse::<Kind>().unwrap().as_str() == name), "{name}");
+        }
+        for wrong in ["deployments", ".apps", "a..b", "a b.c", "é.x", &format!("a.{}", "b.".repeat(70))] {
+            assert!(wrong.parse::<Kind>().is_err(), "{wrong}");
+        }
+    }
+}
