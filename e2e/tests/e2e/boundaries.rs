@@ -389,7 +389,7 @@ async fn the_edge_cannot_open_a_providers_token_or_widen_what_a_node_allows() {
         ("", port(&allowed), "/", "status: 101"),
         ("", port(&other), "/", "--allow does not cover"),
         ("made-up", 0, "/", "does not serve it"),
-        ("web", 0, &*format!("@{}/", &other.url[7..]), "leaves the provider's URL"),
+        ("web", 0, &*format!("@{}/", &other.url[7..]), "status: 400"),
     ] {
         let upgrade = if port == 0 { "" } else { "tcp" }.to_owned();
         let head = RequestHead {

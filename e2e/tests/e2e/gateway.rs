@@ -151,6 +151,10 @@ async fn a_request_passes_as_a_proxy_should_pass_it() {
 
     assert_eq!(send(stack.request("GET", "/p/web/old"), "").await.unwrap().headers["location"], "/p/web/text");
 
+    let upgrade = stack.request("GET", "/p/web/x").header("connection", "upgrade").header("upgrade", "websocket");
+    let seen = send(upgrade, "a body").await.unwrap().text();
+    assert!(seen.contains("\"content-length\": \"6\"") && !seen.contains("websocket"), "{seen}");
+
     let mut connection = tokio::net::TcpStream::connect(&stack.fact("/gateway")[7..]).await.unwrap();
     for (line, last) in [
         ("HEAD /p/web/text", ""),
@@ -206,6 +210,7 @@ async fn each_refusal_has_its_status_and_says_why() {
         let reply = send(request, "").await.unwrap();
         assert!(reply.status == status && reply.text().contains(saying), "expected {status} {saying}, got {reply:?}");
     }
+    stack.cli(&["forward", "open", "--stdio"]).await.ok();
     stack.cli(&["delete", "provider", "open"]).await.ok();
     until("it is gone", async || send(stack.request("GET", "/p/open/"), "").await.unwrap().status == 404).await;
 }

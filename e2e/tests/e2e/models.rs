@@ -126,6 +126,7 @@ async fn each_refusal_has_openais_shape() {
     refused(&any, chat, model("none"), 404, "no model \"none\"").await;
     refused(&foreign, chat, model("a"), 404, "no model \"a\"").await;
     refused(&any, chat, "{\"model\":".into(), 400, "cannot be read as JSON").await;
+    refused(&stack.token(Role::Caller, "", "paris").await, chat, model("a"), 404, "no model").await;
     refused(&any, chat, "{}".into(), 400, "needs a model").await;
     refused(&any, "GET /v1/embeddings", Body::empty(), 405, "takes POST").await;
     refused(&any, "POST /v1/images", Body::empty(), 404, "/v1/embeddings").await;

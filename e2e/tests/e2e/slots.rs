@@ -88,7 +88,7 @@ async fn a_queue_is_bounded_in_length_and_time_and_a_reconnect_wakes_it() {
     let late = send(stack.request("GET", "/p/brief/"), "").await.unwrap();
     assert_eq!((late.status.as_u16(), &*late.text()), (503, "provider brief had no free slot within 200ms\n"));
 
-    let leaver = tokio::spawn(send(stack.request("GET", "/p/web/"), ""));
+    let leaver = tokio::spawn(send(stack.request("POST", "/p/web/"), pattern(100_000)));
     gauge_is(&stack, "gateway_queued_requests", 1.0).await;
     leaver.abort();
     gauge_is(&stack, "gateway_queued_requests", 0.0).await;
@@ -168,4 +168,27 @@ async fn an_unhealthy_origin_gets_no_request_until_it_is_well_again() {
     is_well.store(true, SeqCst);
     stack.reaches(Kind::Provider, "web", "Ready").await;
     assert_eq!(send(stack.request("GET", "/p/web/"), "").await.unwrap().text(), "served");
+}
+
+#[tokio::test]
+async fn a_request_that_is_given_up_at_its_origin_counts_and_one_whose_token_is_revoked_in_the_queue_never_starts() {
+    let (stack, origin) = (Stack::start().await, tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    provide(&stack, "web", &format!("http://{}", origin.local_addr().unwrap()), "capacity: 1, queue: {timeout: 80s}")
+        .await;
+    let (first, _held) = (tokio::spawn(send(stack.request("GET", "/p/web/"), "")), origin.accept().await.unwrap());
+    let (token, secret) =
+        stack.client.create_token(outrigger_client::NewToken::new(outrigger_client::Role::Caller)).await.unwrap();
+    let ask = |path: &str| {
+        send(http::Request::get(stack.fact("/gateway") + path).header("authorization", format!("Bearer {secret}")), "")
+    };
+    let second = tokio::spawn(ask("/p/web/"));
+    gauge_is(&stack, "gateway_queued_requests", 1.0).await;
+    stack.client.revoke_token(&token.id).await.unwrap();
+    until("the edge knows", async || ask("/p/none/").await.unwrap().status == 401).await;
+    first.abort();
+    assert_eq!(second.await.unwrap().unwrap().status, 401);
+    until("one is counted", async || {
+        stack.client.usage("provider", None).await.unwrap().iter().any(|total| total.requests == 1)
+    })
+    .await;
 }

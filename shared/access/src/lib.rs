@@ -108,6 +108,10 @@ impl Access {
         self.0.revoked.borrow().as_ref().is_some_and(|revoked| revoked.contains(id))
     }
 
+    pub fn is_withdrawn(&self, grant: &Grant) -> bool {
+        self.is_revoked(&grant.id) || self.is_revoked(&grant.parent)
+    }
+
     /// Waits until one of these tokens or machines is revoked.
     pub async fn revoked(&self, ids: &[&str]) {
         let _ = self
@@ -148,7 +152,7 @@ impl Access {
             let (access, secret) = (self.clone(), secret.to_owned());
             self.0.tasks.spawn(async move { _ = access.ask(&secret).await });
         }
-        Some(cached.grant.clone()).filter(|grant| !self.is_revoked(&grant.id) && !self.is_revoked(&grant.parent))
+        Some(cached.grant.clone()).filter(|grant| !self.is_withdrawn(grant))
     }
 
     pub async fn check(&self, secret: &str) -> Result<Arc<Grant>, Status> {

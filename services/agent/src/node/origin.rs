@@ -115,7 +115,14 @@ impl Origin {
             "" => (Either::Left(body), None),
             _ => return Err(unseen("the node does not know that upgrade")),
         };
-        let mut request = self.request(head, upload).map_err(|why| Broken::new(&why))?;
+        let mut request = match self.request(head, upload) {
+            Ok(request) => request,
+            Err(why) => {
+                let headers = vec![headers::header("content-type", "text/plain; charset=utf-8")];
+                reply.respond(ResponseHead { status: 400, headers, end: false }).await?;
+                return reply.pipe(http_body_util::Full::<Bytes>::from(why + "\n")).await;
+            }
+        };
         let step =
             step!(parent_in(request.headers()), "origin", otel.kind = "client", outrigger.provider = self.provider);
         step.pass_on(request.headers_mut());
@@ -166,6 +173,10 @@ impl Origin {
         }
         let headers = request.headers_mut();
         *headers = headers::from_wire(head.headers).map_err(|broken| broken.to_string())?;
+        // The origin would take the start of the connection's next request for a body that never comes.
+        if (head.end || head.upgrade == WEBSOCKET) && headers.get(CONTENT_LENGTH).is_some_and(|length| length != "0") {
+            headers.remove(CONTENT_LENGTH);
+        }
         if !self.preserve_host {
             headers.remove(HOST);
         }

@@ -59,8 +59,9 @@ struct Project {
 
 struct Provider {
     spec: Arc<ProviderSpec>,
-    /// What each machine's origin last listed. A model whose machine is away is unavailable, and not unknown.
-    models: HashMap<Uuid, Vec<String>>,
+    /// The cluster of each machine that has served it, and what its origin last listed. A model whose machine is away is
+    /// unavailable, and not unknown.
+    models: HashMap<Uuid, (String, Vec<String>)>,
     /// When it last lost a seat.
     vacated: Option<Instant>,
 }
@@ -84,7 +85,7 @@ impl State {
                     continue;
                 };
                 let models = (provider.spec.models == Models::Auto).then(|| state.models.clone());
-                provider.models.extend(models.clone().map(|models| (machine, models)));
+                provider.models.insert(machine, (site.cluster.clone(), models.clone().unwrap_or_default()));
                 let (place, cluster, capacity) = (holder.place.clone(), site.cluster.clone(), provider.spec.capacity);
                 let is_here = matches!(place, Place::Here(_));
                 seats.push((

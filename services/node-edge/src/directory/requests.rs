@@ -68,12 +68,16 @@ pub enum Prospect {
 }
 
 impl Provider {
-    fn models(&self) -> impl Iterator<Item = &String> {
+    /// Those in a cluster, unless that is empty.
+    fn models<'a>(&'a self, cluster: &'a str) -> impl Iterator<Item = &'a String> {
+        let there = move || self.models.values().filter(move |(own, _)| cluster.is_empty() || own == cluster);
+        let is_there =
+            cluster.is_empty() || self.spec.placement.cluster.as_deref() == Some(cluster) || there().next().is_some();
         let named = match &self.spec.models {
-            Models::Named(names) => &names[..],
-            Models::Auto => &[],
+            Models::Named(names) if is_there => &names[..],
+            _ => &[],
         };
-        named.iter().chain(self.models.values().flatten())
+        named.iter().chain(there().flat_map(|(_, listed)| listed))
     }
 }
 
@@ -97,17 +101,17 @@ impl Directory {
     }
 
     /// The providers that have a model.
-    pub fn providers_of(&self, project: &str, model: &str) -> BTreeMap<String, Arc<ProviderSpec>> {
+    pub fn providers_of(&self, project: &str, cluster: &str, model: &str) -> BTreeMap<String, Arc<ProviderSpec>> {
         let state = self.state.lock();
-        let found = state.providers(project).filter(|(_, provider)| provider.models().any(|name| name == model));
+        let found = state.providers(project).filter(|(_, provider)| provider.models(cluster).any(|name| name == model));
         found.map(|(name, provider)| (name.clone(), provider.spec.clone())).collect()
     }
 
     /// The models of the providers that are `shown`, each with the first that has it.
-    pub fn models(&self, project: &str, shown: impl Fn(&str, &ProviderSpec) -> bool) -> BTreeMap<String, String> {
+    pub fn models(&self, project: &str, cluster: &str, shown: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
         let (state, mut models) = (self.state.lock(), BTreeMap::<String, String>::new());
-        for (name, provider) in state.providers(project).filter(|(name, provider)| shown(name, &provider.spec)) {
-            for model in provider.models() {
+        for (name, provider) in state.providers(project).filter(|(name, _)| shown(name)) {
+            for model in provider.models(cluster) {
                 let first = models.entry(model.clone()).or_insert_with(|| name.clone());
                 if name < first {
                     first.clone_from(name);

@@ -15,7 +15,7 @@ use outrigger_runtime::{Attribution, Caller};
 use parking_lot::Mutex;
 use tonic::Code;
 
-use super::{Call, Gateway, browser, reply::Refusal, route::ToProvider};
+use super::{Call, Gateway, browser, heads, reply::Refusal, route::ToProvider};
 
 const OWN_AUTHORIZATION: HeaderName = HeaderName::from_static("outrigger-authorization");
 
@@ -101,17 +101,14 @@ impl Gateway {
     ) -> Result<Option<Arc<Grant>>, Refusal> {
         let session =
             browser::take_session(&mut call.parts.headers, call.caller.secure).filter(|_| route.has_own_host());
-        if is_public {
+        let headers = &call.parts.headers;
+        let has_token = headers.contains_key(OWN_AUTHORIZATION)
+            || headers.get(AUTHORIZATION).and_then(|value| bearer(value.as_bytes())).and_then(Token::parse).is_some();
+        // A token lets `forward` do more than the public may.
+        if is_public && !(has_token && heads::is_for_tcp(&call.parts)) {
             // Any other Authorization is the origin's business, but one of our tokens must not reach it.
-            let headers = &mut call.parts.headers;
-            if headers.remove(OWN_AUTHORIZATION).is_none()
-                && headers
-                    .get(AUTHORIZATION)
-                    .and_then(|value| bearer(value.as_bytes()))
-                    .and_then(Token::parse)
-                    .is_some()
-            {
-                headers.remove(AUTHORIZATION);
+            if has_token && call.parts.headers.remove(OWN_AUTHORIZATION).is_none() {
+                call.parts.headers.remove(AUTHORIZATION);
             }
             return Ok(None);
         }

@@ -108,7 +108,12 @@ async fn attempt(slot: &Slot, head: RequestHead, upload: Upload) -> Result<Answe
 
 impl Gateway {
     /// Only a request that no origin has seen is tried again.
-    async fn deliver(&self, call: &mut Call, journey: &mut Journey) -> Result<(Slot, Answered), Refusal> {
+    async fn deliver(
+        &self,
+        call: &mut Call,
+        journey: &mut Journey,
+        tally: &mut Tally,
+    ) -> Result<(Slot, Answered), Refusal> {
         let Journey { project, grant, destination, head, upload, meter, .. } = journey;
         let (directory, mut upload) = (&self.edge.directory, std::mem::take(upload));
         let (providers, model, queue) = match &*destination {
@@ -135,7 +140,11 @@ impl Gateway {
         };
         loop {
             let slot = match &*destination {
-                Destination::Providers { .. } => queue::slot(directory, project, &want, standing, deadline).await,
+                Destination::Providers { .. } => tokio::select! {
+                    biased;
+                    slot = queue::slot(directory, project, &want, standing, deadline) => slot,
+                    broken = upload.read_ahead() => return Err(Refusal::new(StatusCode::BAD_REQUEST, broken.to_string())),
+                },
                 Destination::Machine { machine, .. } => {
                     let place = directory.place(*machine).filter(|_| failure.is_none());
                     place.map(|place| Slot::free(&place, *machine, String::new())).ok_or(NoSlot::NoNode)
@@ -158,6 +167,11 @@ impl Gateway {
                     Refusal::unavailable(format!("{} has no node: {why}", destination.describe())).code("no_node")
                 }
             })?;
+            if grant.as_ref().is_some_and(|grant| self.edge.access.is_withdrawn(grant)) {
+                return Err(Refusal::new(StatusCode::UNAUTHORIZED, "the token was revoked while the request waited"));
+            }
+            tally.is_seen = true;
+            tally.account.provider.clone_from(&slot.provider);
             let mut head = head.clone();
             // OpenAI's own clients take a URL that ends in /v1, so people give providers one too.
             if let (Destination::Providers { all, .. }, Some(_)) = (&*destination, &meter)
@@ -171,7 +185,7 @@ impl Gateway {
                 Err((broken, Some(upload))) if broken.seen != Seen::Perhaps => (broken, upload),
                 Err((broken, _)) => return Err(destination.failed(&broken)),
             };
-            standing = Standing::Returning;
+            (standing, tally.is_seen) = (Standing::Returning, false);
             if broken.seen == Seen::Never {
                 Arc::make_mut(&mut want).except.push(slot.machine);
                 failure = Some(broken);
@@ -186,8 +200,15 @@ impl Gateway {
     }
 
     pub(super) async fn carry(&self, mut call: Call, mut journey: Journey) -> Answer {
-        let (slot, Answered { head, body, sender, upload }) = self.deliver(&mut call, &mut journey).await?;
-        let Journey { project, grant, destination, head: RequestHead { upgrade, .. }, prefix, mut meter, .. } = journey;
+        let model = match &journey.destination {
+            Destination::Providers { model, .. } => model.clone(),
+            Destination::Machine { .. } => String::new(),
+        };
+        let token = journey.grant.as_ref().map(|grant| grant.account().to_owned()).unwrap_or_default();
+        let account = Account { project: journey.project.clone(), token, provider: String::new(), model };
+        let mut tally = Tally { records: self.edge.records.clone(), account, is_seen: false, meter: None };
+        let (slot, Answered { head, body, sender, upload }) = self.deliver(&mut call, &mut journey, &mut tally).await?;
+        let Journey { grant, destination, head: RequestHead { upgrade, .. }, prefix, mut meter, .. } = journey;
         call.step.set("outrigger.provider", || slot.provider.clone());
         let is_shared = !prefix.is_empty() || meter.is_some();
         let mut response =
@@ -198,16 +219,7 @@ impl Gateway {
                 response.headers_mut().remove(CONTENT_LENGTH);
             }
         }
-        let model = match destination {
-            Destination::Providers { model, .. } => model,
-            Destination::Machine { .. } => String::new(),
-        };
-        let token = grant.as_ref().map(|grant| grant.account().to_owned()).unwrap_or_default();
-        let tally = Tally {
-            records: self.edge.records.clone(),
-            account: Account { project, token, provider: slot.provider.clone(), model },
-            meter,
-        };
+        tally.meter = meter;
 
         let switch = sender
             .zip(call.parts.extensions.remove::<OnUpgrade>())

@@ -40,6 +40,10 @@ fn upgrade(parts: &Parts) -> &'static str {
         .map_or("", |(_, upgrade)| upgrade)
 }
 
+pub fn is_for_tcp(parts: &Parts) -> bool {
+    upgrade(parts) == TCP
+}
+
 /// The head to send a node, but for its provider. `prefix` is the part of the path that chose that.
 pub fn request(call: &mut Call, target: String, prefix: &str, body: &impl Body) -> Result<RequestHead, Refusal> {
     let Call { caller, parts, step, .. } = call;
@@ -72,7 +76,8 @@ pub fn request(call: &mut Call, target: String, prefix: &str, body: &impl Body) 
         ),
     ]);
     headers.extend((!prefix.is_empty()).then(|| header("x-forwarded-prefix", prefix)));
-    let upgrade = upgrade(parts);
+    // A body would have to go before the switch, and an upgrade's head has none.
+    let upgrade = if body.is_end_stream() { upgrade(parts) } else { "" };
     Ok(RequestHead {
         method: parts.method.to_string(),
         target,

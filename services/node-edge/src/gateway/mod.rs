@@ -20,7 +20,6 @@ use outrigger_runtime::{CallPermit, Caller, Metrics};
 use outrigger_telemetry::{Step, parent_in, step};
 use outrigger_tunnel::TCP;
 use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
-use tokio::sync::Semaphore;
 
 use self::{
     access::Rates,
@@ -36,8 +35,7 @@ pub struct Gateway {
     /// With a dot before it.
     domain: Option<String>,
     rates: Rates,
-    /// For the bodies that are read before they are sent on, in bytes.
-    memory: Arc<Semaphore>,
+    memory: prompt::Memory,
     /// By the first digit of the status.
     requests: [Counter; 5],
     durations: Histogram,
@@ -65,7 +63,7 @@ impl Gateway {
             edge: edge.clone(),
             domain: domain.map(|domain| format!(".{}", domain.to_ascii_lowercase())),
             rates: Rates::default(),
-            memory: Arc::new(Semaphore::new(prompt::ALL_BODIES)),
+            memory: prompt::Memory::default(),
             requests: ["1xx", "2xx", "3xx", "4xx", "5xx"]
                 .map(|class| requests.get_or_create_owned(&[("status", class)])),
             durations: metrics.register(

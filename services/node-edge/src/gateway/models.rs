@@ -7,7 +7,7 @@ use http::{
 use http_body_util::Full;
 use hyper::body::Incoming;
 use outrigger_access::Grant;
-use outrigger_model::{kinds::ProviderSpec, names::quoted};
+use outrigger_model::names::quoted;
 use serde_json::{Value, json};
 
 use super::{
@@ -24,11 +24,6 @@ use super::{
 
 fn may_use(grant: &Grant, model: &str) -> bool {
     grant.limits.models.is_empty() || grant.limits.models.iter().any(|name| name == model)
-}
-
-fn is_shown(grant: &Grant, provider: &str, spec: &ProviderSpec) -> bool {
-    reaches(grant, provider)
-        && (grant.cluster.is_empty() || spec.placement.cluster.as_ref().is_none_or(|cluster| *cluster == grant.cluster))
 }
 
 /// A token is not told of models that it may not use.
@@ -71,11 +66,11 @@ impl Gateway {
         }
 
         self.rates.spend(&grant)?;
-        let (body, memory) = prompt::read(body, &self.memory).await?;
+        let (body, memory) = prompt::read(body, &self.memory, grant.account()).await?;
         let Prompt { model, body, hides_usage } = Prompt::parse(body, path.ends_with("completions"))
             .map_err(|why| Refusal::new(StatusCode::BAD_REQUEST, why))?;
-        let mut all = self.edge.directory.providers_of(&grant.project, &model);
-        all.retain(|name, spec| is_shown(&grant, name, spec));
+        let mut all = self.edge.directory.providers_of(&grant.project, &grant.cluster, &model);
+        all.retain(|name, _| reaches(&grant, name));
         if !all.is_empty() && !may_use(&grant, &model) {
             self.forbidden(&call, &grant, "the token is held to other models");
             all.clear();
@@ -100,7 +95,7 @@ impl Gateway {
     }
 
     fn list(&self, grant: &Grant, one: Option<&str>) -> Result<Value, Refusal> {
-        let mut models = self.edge.directory.models(&grant.project, |name, spec| is_shown(grant, name, spec));
+        let mut models = self.edge.directory.models(&grant.project, &grant.cluster, |name| reaches(grant, name));
         models.retain(|model, _| may_use(grant, model));
         let describe = |(model, provider)| json!({"id": model, "object": "model", "created": 0, "owned_by": provider});
         let Some(one) = one else {

@@ -1,6 +1,13 @@
 //! The body of a request to a model. No error quotes any of it but the names of fields.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
 
 use bytes::{Bytes, BytesMut};
 use http::StatusCode;
@@ -17,17 +24,46 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::reply::Refusal;
 
 const MAX_BODY: usize = 32 * 1024 * 1024;
-/// What a replica holds of all bodies together.
-pub const ALL_BODIES: usize = 512 * 1024 * 1024;
+/// What a replica holds of all bodies together, and of one token's.
+const ALL_BODIES: usize = 512 * 1024 * 1024;
+const ONE_TOKENS: usize = ALL_BODIES / 4;
 const MAX_FIELDS: usize = 1024;
 const MAX_OPTIONS_BYTES: usize = 64 * 1024;
 const IDLE: Duration = Duration::from_secs(30);
 
+/// For the bodies that are read before they are sent on, in bytes.
+pub struct Memory {
+    all: Arc<Semaphore>,
+    by_token: Mutex<HashMap<String, Weak<Semaphore>>>,
+}
+
+/// A body's part of both budgets.
+pub type Held = [OwnedSemaphorePermit; 2];
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { all: Arc::new(Semaphore::new(ALL_BODIES)), by_token: Mutex::default() }
+    }
+}
+
+impl Memory {
+    fn share(&self, token: &str) -> Arc<Semaphore> {
+        let mut shares = self.by_token.lock();
+        shares.get(token).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let share = Arc::new(Semaphore::new(ONE_TOKENS));
+            shares.retain(|_, share| share.strong_count() > 0);
+            shares.insert(token.to_owned(), Arc::downgrade(&share));
+            share
+        })
+    }
+}
+
 /// Memory is taken as bytes arrive, so that a caller cannot hold any with a mere `Content-Length`.
-pub async fn read(mut body: Incoming, memory: &Arc<Semaphore>) -> Result<(Bytes, OwnedSemaphorePermit), Refusal> {
-    let take = |bytes: usize| {
-        let taken = memory.clone().try_acquire_many_owned(bytes as u32);
-        taken.map_err(|_| Refusal::too_many("the gateway holds too many large requests", Duration::ZERO))
+pub async fn read(mut body: Incoming, memory: &Memory, token: &str) -> Result<(Bytes, Held), Refusal> {
+    let budgets = [memory.share(token), memory.all.clone()];
+    let take = |bytes: usize| match budgets.clone().map(|budget| budget.try_acquire_many_owned(bytes as u32)) {
+        [Ok(own), Ok(all)] => Ok([own, all]),
+        _ => Err(Refusal::too_many("the gateway holds too many large requests", Duration::ZERO)),
     };
     let (mut whole, mut taken) = (BytesMut::new(), take(0)?);
     loop {
@@ -43,7 +79,7 @@ pub async fn read(mut body: Incoming, memory: &Arc<Semaphore>) -> Result<(Bytes,
         let frame =
             frame.map_err(|error| Refusal::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
         let data = frame.into_data().unwrap_or_default();
-        taken.merge(take(data.len())?);
+        taken.iter_mut().zip(take(data.len())?).for_each(|(held, more)| held.merge(more));
         whole.extend_from_slice(&data);
     }
 }
@@ -99,7 +135,10 @@ impl Prompt {
             _ => Err(format!("give {name} once, in lower case")),
         };
         let model = serde_json::from_str(field("model")?).map_err(|_| "the body needs a model, as a string")?;
-        if !has_options || field("stream")? != "true" {
+        // An origin that took 1 for true would stream without reporting usage.
+        let is_stream =
+            serde_json::from_str::<Option<bool>>(field("stream")?).map_err(|_| "stream must be true or false")?;
+        if !has_options || is_stream != Some(true) {
             return Ok(Self { model, body: body.clone(), hides_usage: false });
         }
         let options = Some(field("stream_options")?).filter(|options| options.len() <= MAX_OPTIONS_BYTES);
@@ -148,6 +187,7 @@ mod tests {
             r#"{"model":"a","mod\u0065l":"secret"}"#,
             r#"{"model":"a"} {"model":"secret"}"#,
             r#"{"model":["secret"]}"#,
+            r#"{"model":"secret","stream":1}"#,
             r#"{"prompt":"secret""#,
             r#""secret""#,
         ] {

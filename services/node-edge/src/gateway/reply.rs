@@ -41,17 +41,20 @@ pub struct Tunnelled {
     pub _permit: CallPermit,
 }
 
-/// Counts a request when it is dropped.
+/// Counts a request when it is dropped, if an origin may have seen it.
 pub struct Tally {
     pub records: Arc<Records>,
     pub account: Account,
+    pub is_seen: bool,
     pub meter: Option<Meter>,
 }
 
 impl Drop for Tally {
     fn drop(&mut self) {
-        self.records
-            .used(std::mem::take(&mut self.account), self.meter.as_ref().map(Meter::tokens).unwrap_or_default());
+        if self.is_seen {
+            self.records
+                .used(std::mem::take(&mut self.account), self.meter.as_ref().map(Meter::tokens).unwrap_or_default());
+        }
     }
 }
 

@@ -1,11 +1,11 @@
 //! A request's body, whose start is kept so that it can be sent to another node.
 
+use super::prompt::Held;
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use outrigger_tunnel::{Broken, Sender};
-use tokio::sync::OwnedSemaphorePermit;
 
 /// A node that refuses a request has given it no credit, so far less than this has been read by then.
 const MAX_KEPT: usize = 1024 * 1024;
@@ -18,7 +18,7 @@ pub struct Upload {
     rest: Option<Incoming>,
     trailers: HeaderMap,
     has_failed: bool,
-    _memory: Option<OwnedSemaphorePermit>,
+    _memory: Option<Held>,
 }
 
 impl Upload {
@@ -26,7 +26,7 @@ impl Upload {
         Self { rest: Some(body), ..Self::default() }
     }
 
-    pub fn whole(body: Bytes, memory: OwnedSemaphorePermit) -> Self {
+    pub fn whole(body: Bytes, memory: Held) -> Self {
         Self { kept: vec![body], _memory: Some(memory), ..Self::default() }
     }
 
@@ -41,28 +41,47 @@ impl Upload {
         (self.read <= MAX_KEPT && !self.has_failed).then_some(self)
     }
 
+    /// Over HTTP/1.1 a caller's leaving is seen only once its body has been read, so a request that waits reads on a little.
+    /// It ends only if the body breaks off.
+    pub async fn read_ahead(&mut self) -> Broken {
+        while self.rest.is_some() && self.read < MAX_KEPT / 4 {
+            if let Err(broken) = self.read_more().await {
+                return broken;
+            }
+        }
+        std::future::pending().await
+    }
+
+    async fn read_more(&mut self) -> Result<Bytes, Broken> {
+        let Some(rest) = &mut self.rest else { return Ok(Bytes::new()) };
+        match rest.frame().await.map(|frame| frame.map(hyper::body::Frame::into_data)) {
+            Some(Ok(Ok(data))) => {
+                self.read += data.len();
+                if self.read <= MAX_KEPT {
+                    self.kept.push(data.clone())
+                } else {
+                    self.kept.clear()
+                }
+                return Ok(data);
+            }
+            Some(Ok(Err(last))) => self.trailers = last.into_trailers().unwrap_or_default(),
+            Some(Err(error)) => {
+                self.has_failed = true;
+                return Err(Broken::new(&format!("the request's body broke off: {error}")));
+            }
+            None => {}
+        }
+        self.rest = None;
+        Ok(Bytes::new())
+    }
+
     async fn pipe(&mut self, sender: &mut Sender) -> Result<(), Broken> {
         for data in self.kept.clone() {
             sender.write(data).await?;
         }
-        while let Some(rest) = &mut self.rest {
-            match rest.frame().await.map(|frame| frame.map(hyper::body::Frame::into_data)) {
-                Some(Ok(Ok(data))) => {
-                    self.read += data.len();
-                    if self.read <= MAX_KEPT {
-                        self.kept.push(data.clone())
-                    } else {
-                        self.kept.clear()
-                    }
-                    sender.write(data).await?;
-                }
-                Some(Ok(Err(last))) => (self.trailers, self.rest) = (last.into_trailers().unwrap_or_default(), None),
-                Some(Err(error)) => {
-                    self.has_failed = true;
-                    return Err(sender.cancel(Broken::new(&format!("the request's body broke off: {error}"))));
-                }
-                None => self.rest = None,
-            }
+        while self.rest.is_some() {
+            let data = self.read_more().await.map_err(|broken| sender.cancel(broken))?;
+            sender.write(data).await?;
         }
         sender.finish(&self.trailers).await
     }
