@@ -32,7 +32,9 @@ BEGIN
                    coalesce(old.generation + (old.spec <> i.spec)::integer, 1), v_revision, coalesce(old.created_at, at), i.spec,
                    coalesce(CASE WHEN i.kind = 'Job' AND i.timing IS NULL THEN '{}' END,
                             CASE WHEN i.kind = 'Cluster' AND coalesce(old.status, '{}') = '{}' AND i.spec LIKE '%"mirror":[%'
-                                 THEN '{"phase":"Pending","reason":"no operator has reported; see `outrigger operator manifests --help`"}' END,
+                                 THEN '{"phase":"Pending","reason":"no operator has reported; see `outrigger operator manifests --help`"}'
+                                 WHEN i.kind = 'Cluster' AND old.spec <> i.spec
+                                 THEN regexp_replace(old.status, '^\{"phase":"Ready"', '{"phase":"Syncing"') END,
                             old.status, CASE i.kind WHEN 'Run' THEN '{"phase":"Queued","attempts":[]}'
                                                     WHEN 'Provider' THEN '{"phase":"Pending","nodes":0,"reason":"no node that is online matches its placement"}'
                                                     ELSE '{}' END),

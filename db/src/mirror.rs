@@ -70,6 +70,13 @@ impl Db {
         Ok(self.query_one(sql, &[&project, &cluster]).await?.get(0))
     }
 
+    pub async fn revoke_operators(&self, project: &str, cluster: &str) -> Result<()> {
+        let sql = "UPDATE tokens SET revoked_at = now() WHERE (project, cluster, role) = ($1, $2, 'operator') AND revoked_at IS NULL";
+        self.execute(sql, &[&project, &cluster]).await?;
+        self.hints().send([crate::Hint::Revoked]);
+        Ok(())
+    }
+
     /// How long ago a cluster's status was last stored, unless its operator has been given up.
     pub async fn operator_seen(&self, project: &str, cluster: &str) -> Result<Option<Duration>> {
         let sql =

@@ -169,7 +169,11 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
             "resources",
             "NULL::bigint AS id, cluster, namespace, name",
             "cluster, namespace, name",
-            if filter.kind.is_namespaced() { "cluster" } else { "location" },
+            match filter.kind {
+                Kind::Cluster => "name",
+                kind if kind.is_namespaced() => "cluster",
+                _ => "location",
+            },
         )
     };
     if !filter.cluster.is_empty() {

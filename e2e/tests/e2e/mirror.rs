@@ -80,7 +80,7 @@ async fn one_watch_shows_what_kubectl_does_in_two_clusters_also_while_an_operato
     kubectl(&berlin, "create deployment web --image=web").await;
     let (mut in_berlin, mut in_paris) =
         (join(&stack, &berlin, "berlin", DEPLOYMENTS).await, join(&stack, &paris, "paris", DEPLOYMENTS).await);
-    let [mut operator, _other] = [&mut in_berlin, &mut in_paris].map(Process::start);
+    let [mut operator, mut other] = [&mut in_berlin, &mut in_paris].map(Process::start);
     for cluster in ["berlin", "paris"] {
         stack.reaches(Kind::Cluster, cluster, "Ready").await;
     }
@@ -140,7 +140,12 @@ async fn one_watch_shows_what_kubectl_does_in_two_clusters_also_while_an_operato
     }
     stack.apply(&found.to_string()).await.failed(1, "read-only here");
 
+    let confined = stack.client_as(&stack.token(Role::Viewer, "", "berlin").await);
+    let own = crate::watch::changes(&mut confined.watch(&Filter::new(Kind::Cluster), None), 2).await;
+    assert!(own.iter().all(|event| event.object.as_ref().unwrap().metadata.name == "berlin"));
+
     stack.cli(&["delete", "cluster", "paris"]).await.ok();
+    other.finish().await.failed(1, "needs a token");
     expected.push("DELETED paris web 2");
     shows(&watch, "/object/spec/replicas", &expected).await;
 }
@@ -219,6 +224,12 @@ async fn custom_kinds_are_mirrored_but_no_secrets_data_and_the_status_names_what
     assert!(left["items"].as_array().unwrap().iter().map(|item| &item["metadata"]["name"]).eq(["kept"]));
     assert!(!watch.stdout().contains("MODIFIED") && operator.stderr().contains("Syncing"), "{}", operator.stderr());
 
+    stack
+        .apply(&manifest("Cluster", "name: berlin", "mirror: [{apiVersion: example.com/v2, kind: Widget}]"))
+        .await
+        .ok();
+    assert!(states_are(&["Failed"]).await["reason"].to_string().contains("has it as example.com/v1"));
+    stack.cli(&["get", "widgets.example.com", "kept"]).await.ok();
     stack.apply(&manifest("Cluster", "name: berlin", "mirror: [{apiVersion: v1, kind: Namespace}]")).await.ok();
     until("a kind that is dropped is deleted", async || watch.stdout().matches("DELETED").count() == 3).await;
     assert_eq!(states_are(&["Synced"]).await["phase"], "Ready");

@@ -231,7 +231,10 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Login(command) => block_on(command.execute()),
         Command::Init(command) => command.execute(),
         Command::Operator(Operator::Manifests(command)) => block_on(command.execute(&scope)),
-        Command::Operator(Operator::Run(arguments)) => outrigger_operator::main(arguments),
+        Command::Operator(Operator::Run(_)) if scope.namespace.is_some() => {
+            Err(Usage("an operator follows all namespaces".into()).into())
+        }
+        Command::Operator(Operator::Run(arguments)) => outrigger_operator::main(arguments, scope.cluster.as_deref()),
         Command::Agent(agent) => outrigger_agent::main(*agent, &["agent"]),
         Command::Serve { service: Service::Control, arguments } => outrigger_control::main(arguments),
         Command::Serve { service: Service::WorkerIngress, arguments } => outrigger_worker_ingress::main(arguments),

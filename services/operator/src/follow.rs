@@ -31,16 +31,23 @@ pub struct Follower {
     pub kube: kube::Client,
     pub report: watch::Sender<KindReport>,
     pub has_news: Arc<Notify>,
+    /// When Kubernetes last answered.
+    pub heard: watch::Sender<Instant>,
 }
 
 async fn in_time<T>(call: impl Future<Output = T>) -> anyhow::Result<T> {
     timeout(PATIENCE, call).await.map_err(|_| anyhow!("Kubernetes did not answer within {PATIENCE:?}"))
 }
 
+/// In no version.
+#[derive(Debug, thiserror::Error)]
+#[error("the cluster has no such kind")]
+struct NotServed;
+
 fn code(error: &anyhow::Error) -> Option<u16> {
     match error.downcast_ref()? {
         kube::Error::Api(status) => Some(status.code),
-        kube::Error::Discovery(_) => Some(404),
+
         _ => None,
     }
 }
@@ -70,12 +77,14 @@ impl Follower {
             let began = Instant::now();
             let Err(error) = self.follow().await;
             let (state, reason) = match (code(&error), error.downcast_ref()) {
-                (Some(GONE), _) => (State::Syncing, String::new()),
+                _ if error.is::<NotServed>() => (State::NotServed, error.to_string()),
+                // After a 404, discovery says what has become of the kind.
+                (Some(GONE | 404), _) => (State::Syncing, String::new()),
                 (Some(403), _) => (
                     State::Forbidden,
                     "the operator may not list and watch it; apply `outrigger operator manifests --rbac-only`".into(),
                 ),
-                (Some(404), _) => (State::NotServed, "the cluster has no such kind".into()),
+
                 (_, Some(kube::Error::Api(status))) => (State::Failed, status.message.clone()),
                 // serde's words could quote a Secret.
                 (_, Some(kube::Error::SerdeError(_))) => {
@@ -100,12 +109,25 @@ impl Follower {
     async fn discover(&self) -> anyhow::Result<ApiResource> {
         let source = self.report.borrow().source.clone().unwrap_or_default();
         let version: GroupVersion = source.api_version.to_ascii_lowercase().parse()?;
-        let group = in_time(kube::discovery::pinned_group(&self.kube, &version)).await??;
-        let mut resources = group.versioned_resources(&version.version).into_iter().map(|(resource, _)| resource);
-        let found = resources.find(|resource| {
+        let group = match in_time(kube::discovery::group(&self.kube, &version.group)).await? {
+            Err(kube::Error::Discovery(_)) => return Err(NotServed.into()),
+            group => group?,
+        };
+        let resources =
+            group.versions().flat_map(|version| group.versioned_resources(version)).map(|(resource, _)| resource);
+        let is_named = |resource: &ApiResource| {
             [&resource.kind, &resource.plural].into_iter().any(|name| plural(name) == plural(&source.kind))
-        });
-        Ok(found.ok_or(kube::Error::Discovery(kube::error::DiscoveryError::MissingKind(source.kind)))?)
+        };
+        let found =
+            resources.filter(is_named).max_by_key(|resource| resource.version == version.version).ok_or(NotServed)?;
+        // Its objects are still there, so their copies stay.
+        anyhow::ensure!(
+            found.version == version.version,
+            "the cluster has it as {}, and not as {}",
+            found.api_version,
+            source.api_version
+        );
+        Ok(found)
     }
 
     async fn follow(&self) -> anyhow::Result<Infallible> {
@@ -140,6 +162,7 @@ impl Follower {
             // Those that come while a write is in flight go together in the next.
             let mut batches = pin!(events.ready_chunks(PAGE as usize));
             let mut is_doubted = false;
+            self.heard.send_replace(Instant::now());
             loop {
                 // A watch that is refused gives its error as its first event, so it counts only once it has lasted.
                 let batch = if std::mem::replace(&mut is_doubted, true) {
@@ -167,6 +190,7 @@ impl Follower {
                 });
                 copy.write(changes).await?;
                 read?;
+                self.heard.send_replace(Instant::now());
             }
             tokio::time::sleep_until(began + Duration::from_secs(1)).await;
         }

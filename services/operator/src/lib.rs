@@ -28,13 +28,19 @@ struct Settings {
     log: Log,
 }
 
-pub fn main(_: Arguments) -> anyhow::Result<()> {
-    let settings: Settings = config::load("operator", "", None)?;
+/// With `cluster`, it refuses a token that is for another.
+pub fn main(_: Arguments, cluster: Option<&str>) -> anyhow::Result<()> {
+    // kube logs each failed connection, and the Cluster's status has those.
+    let settings: Settings = config::load("operator", "log.level = 'info,kube_client=off'", None)?;
     let _telemetry = outrigger_telemetry::start("outrigger-operator", Some(&settings.log))?;
     let _ = std::sync::Arc::unwrap_or_clone(outrigger_identity::tls::provider()).install_default();
     tokio::runtime::Runtime::new().context("cannot start threads")?.block_on(async {
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let control = Client::from_env()?;
+        if let Some(cluster) = cluster {
+            let own = control.who_am_i().await?.token.cluster;
+            anyhow::ensure!(own == cluster, "the token is for cluster {own:?}, not {cluster:?}");
+        }
         let kube = kube::Client::try_default().await.context("cannot find a Kubernetes cluster")?;
         // A write that is cut off is made good by the next start.
         tokio::select! {

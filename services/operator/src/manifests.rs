@@ -8,7 +8,8 @@ const NAME: &str = "outrigger-operator";
 /// Leave to list and watch the mirrored kinds, and nothing else.
 pub fn rbac(namespace: &str, spec: &ClusterSpec) -> Vec<Value> {
     let rules = spec.mirror.iter().map(|source| {
-        json!({"apiGroups": [source.group().to_ascii_lowercase()], "resources": [plural(&source.kind)], "verbs": ["list", "watch"]})
+        let resource = source.plural.clone().unwrap_or_else(|| plural(&source.kind));
+        json!({"apiGroups": [source.group().to_ascii_lowercase()], "resources": [resource], "verbs": ["list", "watch"]})
     });
     // One Kubernetes cluster may join several Outriggers, each from a namespace of its own.
     let (version, name) = ("rbac.authorization.k8s.io/v1", format!("{NAME}:{namespace}"));

@@ -7,7 +7,7 @@ use outrigger_dial::Backoff;
 use outrigger_proto::v1::{KindReport, ReportRequest, kind_report::State};
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -18,6 +18,7 @@ const LEAST_PAUSE: Duration = Duration::from_millis(200);
 
 struct Followed {
     report: watch::Receiver<KindReport>,
+    heard: watch::Receiver<Instant>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -43,10 +44,16 @@ async fn keep(control: &Client, kube: &kube::Client, told: &mut String) -> outri
     let (mut followed, has_news) = (Vec::<Followed>::new(), Arc::new(Notify::new()));
     let (mut cluster_uid, mut pruned_for) = (String::new(), None);
     loop {
-        let kinds: Vec<_> = followed.iter().map(|one| one.report.borrow().clone()).collect();
+        let kinds: Vec<_> = followed
+            .iter()
+            .map(|one| KindReport {
+                heard_ms_ago: one.heard.borrow().elapsed().as_millis() as u64,
+                ..one.report.borrow().clone()
+            })
+            .collect();
         let answer = control.report_mirror(ReportRequest { version: env!("CARGO_PKG_VERSION").into(), kinds }).await?;
         if std::mem::replace(&mut cluster_uid, answer.cluster_uid) != cluster_uid {
-            tracing::info!("the operator is connected");
+            tracing::info!(cluster = answer.cluster, "the operator is connected");
             told.clear();
             followed.clear();
         }
@@ -58,10 +65,19 @@ async fn keep(control: &Client, kube: &kube::Client, told: &mut String) -> outri
                     state: State::Syncing.into(),
                     ..KindReport::default()
                 });
-                let follower =
-                    Follower { control: control.clone(), kube: kube.clone(), report, has_news: has_news.clone() };
-                followed
-                    .push(Followed { report: receiver, _task: AbortOnDropHandle::new(tokio::spawn(follower.run())) });
+                let (answered, heard) = watch::channel(Instant::now());
+                let follower = Follower {
+                    control: control.clone(),
+                    kube: kube.clone(),
+                    report,
+                    has_news: has_news.clone(),
+                    heard: answered,
+                };
+                followed.push(Followed {
+                    report: receiver,
+                    heard,
+                    _task: AbortOnDropHandle::new(tokio::spawn(follower.run())),
+                });
             }
         }
 

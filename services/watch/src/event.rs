@@ -39,9 +39,15 @@ impl Entry {
         2 * (self.change.resource.spec.len() + self.change.resource.status.len()) + 1024
     }
 
+    /// A Cluster's events carry no cluster, but those who watch it alone see it too.
+    fn location(&self) -> &String {
+        let resource = &self.change.resource;
+        if resource.kind == "Cluster" { &resource.name } else { &resource.location }
+    }
+
     /// The clusters whose watchers it may concern.
     pub fn clusters(&self) -> impl Iterator<Item = &str> {
-        let now = &self.change.resource.location;
+        let now = self.location();
         [Some(now), self.change.previous_location.as_ref().filter(|before| *before != now)]
             .into_iter()
             .flatten()
@@ -59,9 +65,9 @@ impl Entry {
         let before = op != "ADDED"
             && matches(
                 &previous_labels.as_ref().unwrap_or(&resource.labels).0,
-                previous_location.as_ref().unwrap_or(&resource.location),
+                previous_location.as_ref().unwrap_or(self.location()),
             );
-        let after = op != "DELETED" && matches(&resource.labels.0, &resource.location);
+        let after = op != "DELETED" && matches(&resource.labels.0, self.location());
         match (before, after) {
             (false, false) => None,
             (false, true) => Some(Type::Added),

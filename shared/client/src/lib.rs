@@ -64,7 +64,10 @@ pub struct Client {
     shared: Arc<Shared>,
     project: String,
     traceparent: Option<MetadataValue<Ascii>>,
+    on_watch_break: Option<OnBreak>,
 }
+
+type OnBreak = Arc<dyn Fn(Option<&Error>) + Send + Sync>;
 
 struct Shared {
     config: Config,
@@ -94,7 +97,7 @@ impl Client {
         let watch = dial(&config, PeerRole::Watch, &config.endpoints.watch)?;
         let shared =
             Shared { authorization: bearer(config.token())?, config, control, watch, viewer: Default::default() };
-        Ok(Self { shared: Arc::new(shared), project: String::new(), traceparent: None })
+        Ok(Self { shared: Arc::new(shared), project: String::new(), traceparent: None, on_watch_break: None })
     }
 
     /// With the config that [`Config::load`] finds.
@@ -110,6 +113,11 @@ impl Client {
     /// Puts its calls, and the runs that they start, into a trace. `traceparent` is as in W3C Trace Context.
     pub fn in_trace(self, traceparent: &str) -> Self {
         Self { traceparent: traceparent.parse().ok().filter(|_| !traceparent.is_empty()), ..self }
+    }
+
+    /// Has `notice` called with the error when a watch is cut off and cannot resume at once, and with none when it has.
+    pub fn on_watch_break(self, notice: impl Fn(Option<&Error>) + Send + Sync + 'static) -> Self {
+        Self { on_watch_break: Some(Arc::new(notice)), ..self }
     }
 
     /// What it was made from.

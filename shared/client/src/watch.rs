@@ -101,10 +101,22 @@ impl Client {
         let mut request = WatchRequest { filter: self.filter(filter), since: since.unwrap_or_default().to_owned() };
         let events = try_stream! {
             let (mut backoff, mut begun, mut renew) = (Backoff::up_to(Duration::from_secs(2)), false, false);
+            let mut is_cut_off = false;
+            let mut notice = |error: Option<&Error>| {
+                if std::mem::replace(&mut is_cut_off, error.is_some()) != is_cut_off {
+                    client.on_watch_break.iter().for_each(|notice| notice(error));
+                }
+            };
             loop {
                 let error = match client.open_watch(request.clone(), renew).await {
-                    Err(error) => error,
+                    Err(error) => {
+                        if begun && error.is_transient() {
+                            notice(Some(&error));
+                        }
+                        error
+                    }
                     Ok(mut responses) => {
+                        notice(None);
                         (begun, renew) = (true, false);
                         // A list cannot be resumed, so none of it is given until it is whole.
                         let mut pending = Vec::new();

@@ -26,7 +26,7 @@ pub enum Operator {
 )]
 pub struct Manifests {
     /// The operator's image. The default is a name that no registry can answer to, for an image that the nodes have already.
-    #[arg(long, default_value = concat!("localhost/outrigger/operator:", env!("CARGO_PKG_VERSION")))]
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new(), default_value = concat!("localhost/outrigger/operator:", env!("CARGO_PKG_VERSION")))]
     image: String,
     /// Only its role, for after a change of the Cluster's spec.mirror. It makes no token.
     #[arg(long, conflicts_with = "image")]

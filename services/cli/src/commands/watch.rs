@@ -56,7 +56,10 @@ impl Watch {
         if self.since.as_deref() == Some("") {
             return Err(Usage("--since is empty; give it a cursor, or leave it out".into()).into());
         }
-        let client = scope.client()?;
+        let client = scope.client()?.on_watch_break(|error| match error {
+            Some(error) => note(format_args!("The watch is cut off, and will resume: {error}")),
+            None => note("The watch has resumed."),
+        });
         super::note_if_unmirrored(&client, self.kind).await;
         let mut events =
             client.watch(&scope.filter(self.kind).selector(self.selector.unwrap_or_default()), self.since.as_deref());

@@ -60,11 +60,12 @@ fn mirrored(kind: &str) -> Result<Kind, Status> {
 }
 
 impl Control {
-    /// For a cluster that is about to be deleted. One that cannot be keeps its mirror.
+    /// For a cluster that is about to be deleted. One that cannot be keeps its mirror. Its operator would make it again.
     pub(crate) async fn clear_mirror(&self, project: &str, cluster: &str) -> Result<(), Status> {
         if self.db.has_own_resources(project, cluster).await? {
             return Ok(());
         }
+        self.db.revoke_operators(project, cluster).await?;
         for kind in self.db.mirrored_kinds(project, cluster).await? {
             let kind = mirrored(&kind)?;
             loop {
@@ -92,7 +93,7 @@ impl MirrorService for Control {
         let clusters = Filter::all(project, Kind::Cluster);
         let Some(stored) = self.db.find(&clusters, cluster).await?.pop() else {
             self.db.report_cluster(project, cluster, "{}").await?;
-            return Ok(Response::new(ReportResponse::default()));
+            return Ok(Response::new(ReportResponse { cluster: cluster.to_owned(), ..ReportResponse::default() }));
         };
         let spec: ClusterSpec = serde_json::from_str(&stored.spec).unwrap_or_default();
         let old: ClusterStatus = serde_json::from_str(&stored.status).unwrap_or_default();
@@ -101,7 +102,10 @@ impl MirrorService for Control {
         // A quiet cluster costs the feed one event in each third of the time after which it would be Offline.
         if new != old || self.db.operator_seen(project, cluster).await?.is_none_or(|ago| ago > self.offline_after / 3) {
             if is_current {
-                new.last_synced_at = self.db.now().await?.try_into().ok();
+                let synced = request.get_ref().kinds.iter().filter(|kind| kind.state() == kind_report::State::Synced);
+                let silence = Duration::from_millis(synced.map(|kind| kind.heard_ms_ago).max().unwrap_or_default());
+                let heard = self.db.now().await?.checked_sub(silence).and_then(|at| at.try_into().ok());
+                new.last_synced_at = new.last_synced_at.max(heard);
             }
             self.db.report_cluster(project, cluster, &to_json(&new)).await?;
         }
@@ -111,7 +115,12 @@ impl MirrorService for Control {
             .map(|source| KubernetesKind { api_version: source.api_version, kind: source.kind })
             .collect();
         let interval_ms = millis(LONGEST_INTERVAL.min(self.offline_after / 6));
-        Ok(Response::new(ReportResponse { mirror, cluster_uid: stored.uid.to_string(), interval_ms }))
+        Ok(Response::new(ReportResponse {
+            mirror,
+            cluster_uid: stored.uid.to_string(),
+            interval_ms,
+            cluster: cluster.to_owned(),
+        }))
     }
 
     async fn write(&self, request: Request<WriteRequest>) -> Result<Response<WriteResponse>, Status> {

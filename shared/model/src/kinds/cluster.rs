@@ -31,6 +31,9 @@ pub struct ClusterSpec {
 pub struct KubernetesKind {
     pub api_version: String,
     pub kind: String,
+    /// For the operator's role, where it is not regular.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub plural: Option<String>,
 }
 
 impl KubernetesKind {
@@ -62,6 +65,11 @@ impl Spec for ClusterSpec {
             let name = name.ok_or_else(|| {
                 wrong("kind", "write it like {apiVersion: apps/v1, kind: Deployment}, in 120 bytes at most".into())
             })?;
+            source
+                .plural
+                .as_deref()
+                .map_or(Ok(()), crate::names::check_namespace)
+                .map_err(|_| wrong("plural", "write it like mice".into()))?;
             if !seen.insert(name) {
                 return Err(wrong("kind", format!("{} is given twice", name.as_str())));
             }
