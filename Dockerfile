@@ -66,6 +66,12 @@ COPY --from=build /out/outrigger-operator /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/outrigger-operator"]
 
 FROM base AS agent
+# For architectures whose source is a repository.
+USER root
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends git openssh-client \
+ && rm -rf /var/lib/apt/lists/*
+USER 65532:65532
 COPY --from=build /out/outrigger-agent /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/outrigger-agent"]
 

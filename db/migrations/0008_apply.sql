@@ -8,7 +8,7 @@ CREATE TYPE apply_item AS (
     revision bigint, scope text, confined_to text, lane uuid, lost_after_ms bigint, timing text
 );
 
-CREATE TYPE planned_item AS (call integer, outcome text, lane uuid, lost_after_ms bigint, timing text, change change);
+CREATE TYPE planned_item AS (call integer, outcome text, lane uuid, lost_after_ms bigint, timing text, has_new_spec boolean, change change);
 
 -- No two items may have one key. An outcome is created, updated or unchanged; or, if it fails its request,
 -- conflict, missing, immutable or forbidden.
@@ -26,7 +26,7 @@ DECLARE
     planned record;
 BEGIN
     at := now();
-    SELECT array_agg(ROW(i.call, o.outcome, i.lane, i.lost_after_ms, i.timing, ROW(
+    SELECT array_agg(ROW(i.call, o.outcome, i.lane, i.lost_after_ms, i.timing, old.spec IS DISTINCT FROM i.spec, ROW(
                CASE o.outcome WHEN 'created' THEN 'ADDED' ELSE 'MODIFIED' END,
                ROW(i.kind, i.cluster, i.namespace, i.name, coalesce(old.uid, i.uid), i.labels,
                    coalesce(old.generation + (old.spec <> i.spec)::integer, 1), v_revision, coalesce(old.created_at, at), i.spec,
@@ -36,6 +36,7 @@ BEGIN
                                  WHEN i.kind = 'Cluster' AND old.spec <> i.spec
                                  THEN regexp_replace(old.status, '^\{"phase":"Ready"', '{"phase":"Syncing"') END,
                             old.status, CASE i.kind WHEN 'Run' THEN '{"phase":"Queued","attempts":[]}'
+                                                    WHEN 'Architecture' THEN '{"phase":"Pending"}'
                                                     WHEN 'Provider' THEN '{"phase":"Pending","nodes":0,"reason":"no node that is online matches its placement"}'
                                                     ELSE '{}' END),
                    coalesce(old.location, i.cluster), CASE i.kind WHEN 'Machine' THEN old.scope ELSE i.scope END)::resource,
@@ -115,6 +116,10 @@ BEGIN
             END CASE;
         END LOOP;
 
+        -- A change of labels alone keeps the generation, and stirs nothing.
+        PERFORM stir_architectures(p_project, (p.change).resource) FROM unnest(v_plan) p
+        WHERE ((p.change).resource).kind IN ('Architecture', 'RemediationPolicy', 'Dependency', 'Module', 'Gate') AND p.has_new_spec;
+
         v_changes := use_clusters(p_project, v_revision, ARRAY(
             SELECT DISTINCT (c.resource).cluster FROM unnest(v_changes) c WHERE (c.resource).cluster <> '')) || v_changes;
     END IF;
@@ -193,6 +198,8 @@ BEGIN
             DELETE FROM alert_cursors WHERE project = p_project;
             DELETE FROM troubles WHERE project = p_project;
         END IF;
+    WHEN 'RemediationPolicy', 'Dependency', 'Module', 'Gate' THEN
+        PERFORM stir_architectures(p_project, v_deleted);
     WHEN 'Secret' THEN
         DELETE FROM secrets WHERE (project, name) = (p_project, p_name);
     WHEN 'Cluster' THEN

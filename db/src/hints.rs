@@ -32,7 +32,7 @@ pub enum Hint<'a> {
     Queue,
     /// Some leases have ended, and wait for control's decision.
     Leases,
-    /// Some run has ended or begun that a rollout or a schedule may be waiting for.
+    /// Some run has ended or begun that a rollout, a schedule or an architecture may be waiting for; or an architecture is to step.
     Turns,
     /// Some runs were told to stop.
     Cancelled,
@@ -102,6 +102,9 @@ impl Hints {
             let wider = match kind {
                 Kind::Machine | Kind::Provider | Kind::Project | Kind::Secret => Some(Hint::Fleet),
                 Kind::Job => Some(Hint::Jobs),
+                Kind::Architecture | Kind::RemediationPolicy | Kind::Dependency | Kind::Module | Kind::Gate => {
+                    Some(Hint::Turns)
+                }
                 _ => None,
             };
             [Some(Hint::Feed(project, kind)), wider].into_iter().flatten()

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod alerts;
+pub mod architectures;
 pub mod audit;
 pub mod cancellation;
 pub mod census;

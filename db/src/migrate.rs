@@ -24,7 +24,8 @@ const MIGRATIONS: &[(&str, &str)] = migrations![
     "0007_alerts",
     "0008_apply",
     "0009_usage",
-    "0010_mirror"
+    "0010_mirror",
+    "0011_architectures"
 ];
 
 pub const SCHEMA_VERSION: i32 = MIGRATIONS.len() as i32;

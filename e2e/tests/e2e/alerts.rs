@@ -23,24 +23,24 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::manifest;
 
-const ALLOW: (&str, &str) = ("CONTROL__ALERTS__ALLOW_PRIVATE", "true");
+pub const ALLOW: (&str, &str) = ("CONTROL__ALERTS__ALLOW_PRIVATE", "true");
 
 #[derive(Clone)]
-struct Received {
+pub struct Received {
     path: String,
     headers: HeaderMap,
     text: String,
-    json: Value,
+    pub json: Value,
 }
 
-struct Inbox {
-    server: Origin,
+pub struct Inbox {
+    pub server: Origin,
     requests: Arc<Mutex<Vec<Received>>>,
     status: Arc<AtomicU16>,
 }
 
 impl Inbox {
-    async fn start() -> Self {
+    pub async fn start() -> Self {
         let (requests, status) = (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicU16::new(200)));
         let (log, answer) = (requests.clone(), status.clone());
         let keep = async move |uri: Uri, headers: HeaderMap, text: String| {
@@ -51,18 +51,18 @@ impl Inbox {
         Self { server: Origin::serve(Router::new().fallback(keep)).await, requests, status }
     }
 
-    fn so_far(&self, path: &str) -> Vec<Received> {
+    pub fn so_far(&self, path: &str) -> Vec<Received> {
         self.requests.lock().unwrap().iter().filter(|request| request.path == path).cloned().collect()
     }
 
-    async fn at(&self, path: &str, count: usize) -> Vec<Received> {
+    pub async fn at(&self, path: &str, count: usize) -> Vec<Received> {
         eventually(&format!("{path} has {count} alerts"), async || {
             Some(self.so_far(path)).filter(|all| all.len() >= count)
         })
         .await
     }
 
-    fn rule(&self, name: &str, fields: &str) -> String {
+    pub fn rule(&self, name: &str, fields: &str) -> String {
         manifest(
             "AlertRule",
             &format!("name: {name}"),
@@ -98,7 +98,7 @@ async fn mail_server() -> (String, Arc<Mutex<Vec<String>>>, AbortOnDropHandle<()
     (url, mails, AbortOnDropHandle::new(server))
 }
 
-fn field(requests: &[Received], pointer: &str) -> Value {
+pub fn field(requests: &[Received], pointer: &str) -> Value {
     requests.iter().map(|request| request.json.pointer(pointer).cloned().unwrap_or_default()).collect()
 }
 

@@ -61,6 +61,12 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         |key: &str| RenewRequest { machine_uid: uid.clone(), certificate_request: request(key) }.encode_to_vec();
     let secret = JoinToken::decode(&stack.join_token("berlin").await).unwrap().secret;
 
+    // Each request about an architecture begins with this.
+    let architecture = || {
+        ReconcileRequest { architecture: Some(Reference { project: "default".into(), ..Reference::default() }) }
+            .encode_to_vec()
+    };
+
     use Needs::{Certificate, Nothing, OwnToken, Proof, Token};
     vec![
         ("v1.ResourceService/Apply", Control, Token(WRITERS, of_default!(ApplyRequest, resources: [job]))),
@@ -114,6 +120,15 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         ("v1.MachineService/PingNode", Control, Token(READERS, of_default!(PingNodeRequest))),
         ("v1.MachineService/Refresh", Control, Token(WRITERS, of_default!(RefreshRequest))),
         ("v1.SystemService/Usage", Control, Token(&READERS[..4], of_default!(UsageRequest))),
+        (
+            "v1.ArchitectureService/Reconcile",
+            Control,
+            Token(&[Role::Editor, Role::Owner, Role::Operator], architecture()),
+        ),
+        ("v1.ArchitectureService/Approve", Control, Token(&[Role::Approver, Role::Owner], architecture())),
+        ("v1.ArchitectureService/Reject", Control, Token(&[Role::Approver, Role::Owner], architecture())),
+        ("v1.ArchitectureService/ExportReceipts", Control, Token(READERS, architecture())),
+        ("v1.ArchitectureService/ReceiptKeys", Control, OwnToken(READERS, Vec::new())),
         ("v1.MirrorService/Report", Control, OwnToken(&[Role::Operator], Vec::new())),
         ("v1.MirrorService/Write", Control, OwnToken(&[Role::Operator], Vec::new())),
         ("v1.MirrorService/ListDigests", Control, OwnToken(&[Role::Operator], Vec::new())),

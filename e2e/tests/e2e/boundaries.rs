@@ -38,7 +38,7 @@ const SCHEMA_CHANGES: &[&str] = &[
 ];
 
 /// Checks that each statement is refused for want of a privilege, and for no other reason.
-async fn denied(stack: &Stack, role: &str, statements: impl IntoIterator<Item = impl AsRef<str>>) {
+pub async fn denied(stack: &Stack, role: &str, statements: impl IntoIterator<Item = impl AsRef<str>>) {
     let (sql, _connection) = stack.sql(&format!("{role}/database.url")).await;
     for statement in statements {
         let error = sql.batch_execute(statement.as_ref()).await.expect_err(statement.as_ref());

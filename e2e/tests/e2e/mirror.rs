@@ -14,7 +14,7 @@ use crate::manifest;
 const DEPLOYMENTS: &str = "{apiVersion: apps/v1, kind: Deployment}";
 const WIDGETS: &str = "/apis/example.com/v1/widgets";
 
-async fn kubectl(api: &KubeApiServer, line: &str) -> String {
+pub async fn kubectl(api: &KubeApiServer, line: &str) -> String {
     api.kubectl(&line.split(' ').collect::<Vec<_>>()).await.ok()
 }
 
@@ -32,9 +32,9 @@ async fn apply_manifests(stack: &Stack, api: &KubeApiServer, cluster: &str, flag
 }
 
 /// Gives the command of its pod, with only the Secret and the ServiceAccount that the manifests made.
-async fn join(stack: &Stack, api: &KubeApiServer, cluster: &str, mirror: &str) -> Command {
+pub async fn join(stack: &Stack, api: &KubeApiServer, cluster: &str, mirror: &str) -> Command {
     stack.apply(&manifest("Cluster", &format!("name: {cluster}"), &format!("mirror: [{mirror}]"))).await.ok();
-    assert_eq!(stack.get(Kind::Cluster, cluster).await.phase(), "Pending");
+    assert_eq!(stack.get(Kind::Cluster, cluster).await.phase(), if mirror.is_empty() { "" } else { "Pending" });
     let strict =
         json!({"metadata": {"name": "outrigger-system", "labels": {"pod-security.kubernetes.io/warn": "restricted"}}});
     api.call("POST", "/api/v1/namespaces", &strict).await;

@@ -18,7 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    commands::{Accounts, Pool, Runner},
+    commands::{Accounts, Pool, Runner, engines},
     options::Role,
 };
 
@@ -40,6 +40,10 @@ enum Action {
     Install(Box<install::Install>),
     #[command(hide = true)]
     Supervise,
+    #[command(hide = true)]
+    Engine {
+        order: std::path::PathBuf,
+    },
 }
 
 /// `words` are what stands between this program and the agent's flags on a command line.
@@ -51,6 +55,7 @@ pub fn main(agent: Agent, words: &[&str]) -> anyhow::Result<()> {
             runtime.block_on(install.execute(words))
         }
         (Some(Action::Supervise), _) => Ok(runtime.block_on(supervisor::serve())?),
+        (Some(Action::Engine { order }), _) => runtime.block_on(engines::serve(&order)),
         (None, options) => {
             let _telemetry = start_telemetry(PROGRAM, Some(&options.log()))?;
             runtime.block_on(until_signalled(options, words))
@@ -93,6 +98,10 @@ async fn run(options: Options, words: &[&str], stop: &CancellationToken) -> anyh
     let work = async {
         if options.roles.contains(&Role::Worker) {
             let (worker, own) = (Worker::on(machine.clone()).slots(options.slots()), runner.clone());
+            let worker = engines::installed().fold(worker, |worker, engine| {
+                let (runner, machine) = (runner.clone(), machine.clone());
+                worker.handler(&engine.handler(), move |context| runner.clone().reconcile(machine.clone(), context))
+            });
             tokio::select! {
                 () = worker.commands(move |context| own.clone().run(context)).run(stop.cancelled()) => {}
                 never = runner.pool.dismiss_idle() => match never {},

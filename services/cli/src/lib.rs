@@ -88,6 +88,16 @@ enum Command {
     Usage(commands::usage::Usage),
     Ping(commands::node::Ping),
     Refresh(commands::node::Refresh),
+    Plan(commands::architecture::Plan),
+    /// Lets one plan of an architecture be applied. It needs the role approver or owner.
+    #[command(after_help = "Example:\n  outrigger approve motd --plan 3f9c1a7be02d4c55")]
+    Approve(commands::architecture::Decision),
+    /// Leaves one plan of an architecture standing, and ends its escalation.
+    #[command(after_help = "Example:\n  outrigger reject motd --plan 3f9c1a7be02d4c55")]
+    Reject(commands::architecture::Decision),
+    Reconcile(commands::architecture::Reconcile),
+    #[command(subcommand)]
+    Receipts(commands::receipts::Receipts),
     Drain(commands::edit::Drain),
     Revoke(commands::token::Revoke),
     Login(commands::login::Login),
@@ -211,6 +221,11 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Usage(command) => block_on(command.execute(&scope)),
         Command::Ping(command) => block_on(command.execute(&scope)),
         Command::Refresh(command) => block_on(command.execute(&scope)),
+        Command::Plan(command) => block_on(command.execute(&scope)),
+        Command::Approve(command) => block_on(command.execute(&scope, true)),
+        Command::Reject(command) => block_on(command.execute(&scope, false)),
+        Command::Reconcile(command) => block_on(command.execute(&scope)),
+        Command::Receipts(command) => block_on(command.execute(&scope)),
         Command::Schedule(command) => command.execute(),
         Command::Import(command) => command.execute(&scope),
         Command::Apply(command) => block_on(command.execute(&scope)),

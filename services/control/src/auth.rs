@@ -94,6 +94,7 @@ impl Principal {
                 Action::Read => "read",
                 Action::Write | Action::WriteInCluster => "change this",
                 Action::Call => "use providers",
+                Action::Approve => "decide on a plan; it takes an approver or an owner",
                 Action::Administer => "do this; it takes an owner",
             };
             return Err(Reason::Forbidden.status(format!("a token with the role {} may not {verb}", self.role)));

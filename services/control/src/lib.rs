@@ -4,6 +4,7 @@
 mod access;
 mod activation;
 mod alerts;
+mod architectures;
 mod auth;
 mod authority;
 mod census;
@@ -36,9 +37,10 @@ use outrigger_proto::{
     },
     v1::{
         Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
-        machine_service_server::MachineServiceServer, mirror_service_server::MirrorServiceServer,
-        resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
-        secret_service_server::SecretServiceServer, system_service_server::SystemServiceServer,
+        architecture_service_server::ArchitectureServiceServer, machine_service_server::MachineServiceServer,
+        mirror_service_server::MirrorServiceServer, resource_service_server::ResourceServiceServer,
+        run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
+        system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -87,6 +89,11 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.MachineService/Revoke", Bearer),
     Rule::new("/outrigger.v1.MachineService/PingNode", Bearer),
     Rule::new("/outrigger.v1.MachineService/Refresh", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/Reconcile", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/Approve", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/Reject", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/ExportReceipts", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/ReceiptKeys", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Report", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Write", Bearer),
     Rule::new("/outrigger.v1.MirrorService/ListDigests", Bearer),
@@ -152,7 +159,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         placer: Placer::start(lifecycle, &db, &keys, &secrets, config.limits.log_bytes),
         alerts: alerts.clone(),
         nodes: nodes::Nodes { db: db.clone(), keys: keys.clone(), secrets: secrets.clone(), edge: services.edge() },
-        secrets,
+        secrets: secrets.clone(),
         db: db.clone(),
         keys: keys.clone(),
         credentials: credentials.clone(),
@@ -167,6 +174,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
             .add_service(AccessServiceServer::from_arc(control.clone()))
             .add_service(MachineServiceServer::from_arc(control.clone()))
             .add_service(MirrorServiceServer::from_arc(control.clone()))
+            .add_service(ArchitectureServiceServer::from_arc(control.clone()))
             .add_service(AlertServiceServer::from_arc(control.clone()))
             .add_service(SecretServiceServer::from_arc(control.clone()))
             .add_service(SystemServiceServer::from_arc(control.clone()))
@@ -182,6 +190,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     retention::start(lifecycle, &db, &config.retention);
     let recovery = Recovery::start(lifecycle, &db, &config.recovery);
     schedules::start(lifecycle, &db);
+    architectures::Reconciler { db: db.clone(), keys: keys.clone(), secrets, recovery: recovery.clone() }
+        .start(lifecycle);
     mirror::start(lifecycle, &db, recovery.clone(), config.clusters.offline_after.get());
     rollouts::start(lifecycle, &db, recovery.clone());
     alerts::start(lifecycle, &db, alerts, recovery.clone(), config.alerts.offline_after.get());

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use outrigger_db::{Db, Result, secrets::StoredSecret};
-use outrigger_identity::vault::Vault;
+use outrigger_db::{Db, Result, architectures::KeptSecret, secrets::StoredSecret};
+use outrigger_identity::vault::{Encrypted, Vault};
 use outrigger_model::{Action, names};
 use outrigger_proto::{
     Reason,
@@ -72,6 +72,30 @@ impl Secrets {
         let found = self.for_run(project, &BTreeMap::from([(String::new(), name.to_owned())])).await?;
         Ok(found
             .map(|found| String::from_utf8_lossy(&found.values[""]).trim_start_matches('\u{feff}').trim().to_owned()))
+    }
+
+    /// A value of control's own, to be stored beside the secrets. Its name has a slash, so no run can name it.
+    pub fn keep(&self, project: &str, name: String, value: &[u8]) -> anyhow::Result<KeptSecret> {
+        let Encrypted { key, bytes } = self.vault.get().encrypt(value, &context(project, &name))?;
+        Ok(KeptSecret { name, key, ciphertext: bytes })
+    }
+
+    /// Those values, where there are any; or why one cannot be read.
+    pub async fn kept<const N: usize>(
+        &self,
+        project: &str,
+        names: [String; N],
+    ) -> Result<anyhow::Result<[Option<Vec<u8>>; N]>> {
+        let (stored, mut values) =
+            (self.db.secrets(project, &names.each_ref().map(String::as_str)).await?, [const { None }; N]);
+        for (name, value) in names.iter().zip(&mut values) {
+            let found = stored.iter().find(|secret| secret.name == *name);
+            match found.map(|found| self.vault.get().decrypt(&found.value, &context(project, name))).transpose() {
+                Ok(found) => *value = found,
+                Err(error) => return Ok(Err(anyhow::anyhow!("{name} cannot be read: {error}"))),
+            }
+        }
+        Ok(Ok(values))
     }
 
     async fn rotate(self) -> Result<Pace> {

@@ -3,8 +3,10 @@
 pub mod manifests;
 
 mod copy;
+mod crds;
 mod follow;
 mod mirror;
+mod translate;
 
 use anyhow::Context;
 use clap::Parser;
@@ -12,6 +14,8 @@ use outrigger_client::Client;
 use outrigger_runtime::config::{self, Log};
 use serde::Deserialize;
 use tokio::signal::unix::{SignalKind, signal};
+
+const NEEDS_TOKEN: &str = "the operator needs a token with the role operator, as `outrigger operator manifests` makes";
 
 /// Runs the operator. It finds Outrigger as the CLI does, and Kubernetes as kubectl or a pod does.
 #[derive(Clone, Debug, Parser)]
@@ -44,7 +48,8 @@ pub fn main(_: Arguments, cluster: Option<&str>) -> anyhow::Result<()> {
         let kube = kube::Client::try_default().await.context("cannot find a Kubernetes cluster")?;
         // A write that is cut off is made good by the next start.
         tokio::select! {
-            Err(error) = mirror::run(control, kube) => Err(error),
+            Err(error) = mirror::run(control.clone(), kube.clone()) => Err(error),
+            Err(error) = translate::run(control, kube) => Err(error),
             _ = interrupt.recv() => Ok(()),
             _ = terminate.recv() => Ok(()),
         }

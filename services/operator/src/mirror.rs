@@ -29,9 +29,7 @@ pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallib
         // Control may come back from a backup, so after any break every kind is compared anew.
         let Err(error) = keep(&control, &kube, &mut told).await;
         if matches!(error.reason(), Some(Reason::Unauthenticated | Reason::Forbidden)) {
-            return Err(anyhow::Error::from(error).context(
-                "the operator needs a token with the role operator, as `outrigger operator manifests` makes",
-            ));
+            return Err(anyhow::Error::from(error).context(crate::NEEDS_TOKEN));
         }
         if std::mem::replace(&mut told, error.to_string()) != told {
             tracing::warn!("the operator is not connected, and keeps trying: {error}");

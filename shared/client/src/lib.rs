@@ -22,6 +22,7 @@
 
 mod access;
 mod alerts;
+mod architectures;
 mod config;
 mod error;
 mod mirror;

@@ -92,7 +92,7 @@ impl Client {
         Some(v1::Filter { project: self.project.clone(), ..filter.0.clone() })
     }
 
-    fn reference(&self, reference: &Reference) -> Option<v1::Reference> {
+    pub(crate) fn reference(&self, reference: &Reference) -> Option<v1::Reference> {
         let v1::Filter { project, kind, cluster, namespace, .. } = self.filter(&reference.filter)?;
         Some(v1::Reference { project, kind, name: reference.name.clone(), cluster, namespace })
     }

@@ -20,8 +20,8 @@ impl Signable for NodeConfig {
     const NAME: &str = "outrigger.v1.NodeConfig";
 }
 
-fn signed_bytes<M: Signable>(payload: &[u8]) -> Vec<u8> {
-    [M::NAME.as_bytes(), &[0], payload].concat()
+fn signed_bytes(name: &str, payload: &[u8]) -> Vec<u8> {
+    [name.as_bytes(), &[0], payload].concat()
 }
 
 /// A ring of Ed25519 keys. The first signs, and machines are told to trust them all.
@@ -39,15 +39,23 @@ impl Signer {
 
     pub fn sign<M: Signable>(&self, message: &M) -> Signed {
         let payload = message.encode_to_vec();
-        let signature = Bytes::copy_from_slice(self.0[0].sign(&signed_bytes::<M>(&payload)).as_ref());
-        Signed { payload: payload.into(), signature }
+        Signed { signature: self.sign_bytes(M::NAME, &payload).into(), payload: payload.into() }
     }
+
+    /// `name` says what sort of thing it is.
+    pub fn sign_bytes(&self, name: &str, payload: &[u8]) -> Vec<u8> {
+        self.0[0].sign(&signed_bytes(name, payload)).as_ref().to_vec()
+    }
+}
+
+pub fn is_signed(name: &str, payload: &[u8], signature: &[u8], keys: &[impl AsRef<[u8]>]) -> bool {
+    let bytes = signed_bytes(name, payload);
+    keys.iter().any(|key| UnparsedPublicKey::new(&ED25519, key).verify(&bytes, signature).is_ok())
 }
 
 /// The message, if one of these keys signed it.
 pub fn verify<M: Signable>(signed: &Signed, keys: &[impl AsRef<[u8]>]) -> Result<M, Error> {
-    let bytes = signed_bytes::<M>(&signed.payload);
-    if !keys.iter().any(|key| UnparsedPublicKey::new(&ED25519, key).verify(&bytes, &signed.signature).is_ok()) {
+    if !is_signed(M::NAME, &signed.payload, &signed.signature, keys) {
         return Err(Error::new("control did not sign it"));
     }
     M::decode(signed.payload.clone()).map_err(Error::of("it cannot be decoded"))

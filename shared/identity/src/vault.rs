@@ -27,6 +27,11 @@ impl Vault {
         keyring::parse(text)?.into_iter().map(key).collect::<Result<_, _>>().map(Self)
     }
 
+    /// The id of the key that encrypts.
+    pub fn first_key(&self) -> &str {
+        &self.0[0].0
+    }
+
     /// The ids of the keys that only decrypt.
     pub fn older_keys(&self) -> Vec<&str> {
         self.0.iter().map(|(id, _)| id.as_str()).filter(|id| *id != self.0[0].0).collect()

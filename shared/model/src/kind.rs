@@ -66,6 +66,11 @@ kinds! {
     Provider(ProviderSpec), "providers";
     Object(ObjectSpec), "objects";
     Secret(SecretSpec), "secrets";
+    Architecture(ArchitectureSpec), "architectures";
+    RemediationPolicy(RemediationPolicySpec), "remediationpolicies";
+    Dependency(DependencySpec), "dependencies";
+    Module(ModuleSpec), "modules";
+    Gate(GateSpec), "gates";
 }
 
 impl Kind {
@@ -80,7 +85,10 @@ impl Kind {
 
     /// Whether a cluster and a namespace are part of its key.
     pub fn is_namespaced(self) -> bool {
-        matches!(self, Self::Object | Self::Mirrored(_))
+        matches!(
+            self,
+            Self::Object | Self::Mirrored(_) | Self::Architecture | Self::RemediationPolicy | Self::Dependency
+        )
     }
 
     /// Not public: why a mirrored kind cannot be changed.
@@ -95,6 +103,9 @@ impl Kind {
             Self::Run => &["Queued", "Running", "Succeeded", "Failed", "Cancelled", "TimedOut", "Lost", "Skipped"],
             Self::Machine => &["Online", "Offline", "Revoked"],
             Self::Provider => &["Pending", "Ready"],
+            Self::Architecture => {
+                &["Pending", "Synthesized", "Planned", "Applied", "Drifted", "Reconverging", "Finalizing", "Failed"]
+            }
             Self::Cluster => &["Pending", "Syncing", "Ready", "Degraded", "Offline"],
             _ => &[],
         }
@@ -250,6 +261,23 @@ mod tests {
                 "spec.mirror[1].kind",
             ),
             ("pods".parse().unwrap(), "{}", "kind"),
+            (Kind::Architecture, r#"{"source": {"inline": " \n"}}"#, "spec.source"),
+            (Kind::Architecture, r#"{"source": {"url": "u", "path": "."}}"#, "spec.source.rev"),
+            (
+                Kind::Architecture,
+                r#"{"source": {"url": "--upload-pack=x", "rev": "a", "path": "."}}"#,
+                "spec.source.url",
+            ),
+            (
+                Kind::Architecture,
+                r#"{"source": {"url": "https://token@h/r", "rev": "a", "path": "."}}"#,
+                "spec.source.url",
+            ),
+            (Kind::Architecture, r#"{"source": {"url": "u", "rev": "a", "path": "a/../.."}}"#, "spec.source.path"),
+            (Kind::Architecture, r#"{"source": {"name": "m"}, "interval": "999ms"}"#, "spec.interval"),
+            (Kind::RemediationPolicy, r#"{"critical": "Ignore"}"#, "spec.critical"),
+            (Kind::RemediationPolicy, r#"{"critical": "Escalate"}"#, "spec.escalation.tiers"),
+            (Kind::Dependency, r#"{"from": {"name": "a"}, "to": {"name": "b"}, "kind": "Needs"}"#, "spec.kind"),
             (Kind::Secret, r#"{"value": "hunter2"}"#, "spec.value"),
             (Kind::Provider, r#"{"url": "localhost:80"}"#, "spec.url"),
             (Kind::Provider, r#"{"url": "tcp://localhost"}"#, "spec.url"),

@@ -10,6 +10,8 @@ pub type Labels = BTreeMap<String, String>;
 pub const JOB_LABEL: &str = "outrigger.dev/job";
 /// The label that a rollout's children carry, with their parent's name.
 pub const PARENT_LABEL: &str = "outrigger.dev/parent";
+/// The label that an architecture's plans and applies carry.
+pub const ARCHITECTURE_LABEL: &str = "outrigger.dev/architecture";
 pub const MAX_LABELS: usize = 64;
 /// What was given is not quoted, since it may be the value itself, given by mistake.
 pub(crate) const NAME_A_SECRET: &str = "give the name of a Secret, in lower-case letters, digits and hyphens";

@@ -22,6 +22,8 @@ pub enum Action {
     WriteInCluster,
     /// Change anything else, and start or cancel runs.
     Write,
+    /// Approve and reject plans.
+    Approve,
     /// Use providers.
     Call,
     /// Manage tokens and machines' membership, and read the audit log.
@@ -45,8 +47,9 @@ impl Role {
     pub fn allows(self, action: Action) -> bool {
         match self {
             Self::Owner => true,
-            Self::Editor => action != Action::Administer,
-            Self::Viewer | Self::Approver => action == Action::Read,
+            Self::Editor => !matches!(action, Action::Administer | Action::Approve),
+            Self::Viewer => action == Action::Read,
+            Self::Approver => matches!(action, Action::Read | Action::Approve),
             Self::Operator => matches!(action, Action::Read | Action::WriteInCluster),
             Self::Caller => action == Action::Call,
         }

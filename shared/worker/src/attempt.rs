@@ -162,6 +162,14 @@ impl Context {
         self.controls.stop.send_if_modified(|stop| stop.take_if(|stop| *stop == Stop::TimedOut).is_some());
     }
 
+    /// Not public: an engine's reply, which reaches control however the attempt ends.
+    #[doc(hidden)]
+    pub fn tell_control(&self, sealed: &[u8]) {
+        for part in sealed.chunks(WRITE_BYTES) {
+            let _ = self.events.send(Event::Output(self.key, Stream::Sealed, Bytes::copy_from_slice(part)));
+        }
+    }
+
     /// Adds to the run's output. What cannot be sent now goes to the worker's directory.
     pub async fn stdout(&self, data: impl Into<Bytes>) {
         self.write(Stream::Stdout, data.into()).await;

@@ -37,7 +37,11 @@ impl Backlog {
 
     /// Keeps stdout and stderr up to `limit` bytes, if that is not 0, and marks where it cut them.
     pub fn write(&mut self, stream: Stream, data: &[u8], limit: u64) {
-        let room = if limit == 0 || stream == Stream::Result { u64::MAX } else { limit.saturating_sub(self.written) };
+        let room = if limit == 0 || matches!(stream, Stream::Result | Stream::Sealed) {
+            u64::MAX
+        } else {
+            limit.saturating_sub(self.written)
+        };
         let kept = &data[..room.min(data.len() as u64) as usize];
         self.push(stream, kept);
         self.freed += data.len() - kept.len();

@@ -1,5 +1,6 @@
 //! Measures Outrigger beside its peers. Only the ratios of one run mean anything.
 
+mod architectures;
 mod etcd;
 mod gateway;
 mod runs;
@@ -24,6 +25,8 @@ enum Benchmark {
     Gateway,
     /// Latency and deliveries a second to watchers, beside etcd; and the memory for each cluster.
     Watch,
+    /// Ticks a second of 1,500 embedded architectures on one agent. It has no peer.
+    Architectures,
 }
 
 /// The rate of each round, for a peer and then for each way that Outrigger is measured.
@@ -80,6 +83,9 @@ async fn main() -> anyhow::Result<()> {
     }
     if wanted(Benchmark::Watch) {
         watch::measure(rounds).await?;
+    }
+    if wanted(Benchmark::Architectures) {
+        architectures::measure(rounds).await?;
     }
     Ok(())
 }

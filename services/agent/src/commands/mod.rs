@@ -1,5 +1,7 @@
 //! Runs commands and scripts, each under a supervisor.
 
+pub mod engines;
+
 mod accounts;
 mod order;
 mod pool;
@@ -28,26 +30,34 @@ pub struct Runner {
 
 impl Runner {
     pub async fn run(self: Arc<Self>, context: Context) -> Result<(), Failure> {
+        let account = self.accounts.choose(&context.assignment().user)?;
+        self.supervise(&context, account, order::launch(&context, account), |data| context.stdout(data)).await
+    }
+
+    /// `write` gets its stdout.
+    async fn supervise<F: Future<Output = ()>>(
+        &self,
+        context: &Context,
+        account: &accounts::Account,
+        launch: Launch,
+        write: impl Fn(Bytes) -> F,
+    ) -> Result<(), Failure> {
         if context.stopped().now_or_never().is_some() {
             return Err(Failure::new("it was stopped before it began"));
         }
-        let account = self.accounts.choose(&context.assignment().user)?;
         let started = self.pool.take(account);
         let mut supervisor = started.map_err(|error| Failure::new(format!("cannot start a supervisor: {error}")))?;
         let (Supervisor { process, link, stdout, stderr }, ended) = (&mut supervisor, CancellationToken::new());
         let direct = async {
-            let outcome = direct(link, order::launch(&context, account), &context).await;
+            let outcome = direct(link, launch, context).await;
             if let (Err(_), Some(session)) = (&outcome, process.id()) {
                 tree::kill_session(session as i32).await;
             }
             ended.cancel();
             outcome
         };
-        let (outcome, (), ()) = tokio::join!(
-            direct,
-            forward(stdout, &ended, |data| context.stdout(data)),
-            forward(stderr, &ended, |data| context.stderr(data))
-        );
+        let (outcome, (), ()) =
+            tokio::join!(direct, forward(stdout, &ended, write), forward(stderr, &ended, |data| context.stderr(data)));
 
         let Outcome { exit_code, reason, lost, left_nothing, ended_unasked } =
             outcome.map_err(|_| Failure::lost("its supervisor died"))?;

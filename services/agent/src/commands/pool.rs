@@ -39,6 +39,10 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// What stands between this program and the agent's own subcommands.
+    pub fn words(&self) -> impl Iterator<Item = &str> {
+        self.words.iter().map(String::as_str)
+    }
     pub fn new(words: &[&str]) -> Self {
         Self { words: words.iter().map(|word| (*word).to_owned()).collect(), idle: Mutex::default() }
     }

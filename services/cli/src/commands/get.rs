@@ -1,6 +1,7 @@
 //! `get` and `delete`.
 
 use clap::Args;
+use outrigger_client::Kind;
 use serde_json::json;
 
 use super::Target;
@@ -54,12 +55,22 @@ impl Get {
 pub struct Delete {
     #[command(flatten)]
     target: Target,
+    /// For an architecture: returns while it is still Finalizing.
+    #[arg(long)]
+    no_wait: bool,
 }
 
 impl Delete {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (kind, name) = self.target.one()?;
-        scope.client()?.delete(&scope.filter(kind).named(name)).await?;
+        let (client, reference) = (scope.client()?, scope.filter(kind).named(name));
+        let last = client.delete(&reference).await?;
+        if kind == Kind::Architecture {
+            if self.no_wait {
+                return Ok(print(format!("architecture/{name} is being deleted\n"))?);
+            }
+            super::architecture::follow(&client, &reference, &last, false).await?;
+        }
         Ok(print(format!("{}/{name} deleted\n", kind.singular()))?)
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod alert;
 pub mod apply;
+pub mod architecture;
 pub mod audit;
 pub mod describe;
 pub mod edit;
@@ -14,6 +15,7 @@ pub mod migrate;
 pub mod node;
 pub mod open;
 pub mod operator;
+pub mod receipts;
 pub mod run;
 pub mod schedule;
 pub mod secret;
@@ -30,7 +32,7 @@ use crate::Usage;
 /// `KIND`, `KIND NAME` or `KIND/NAME`.
 #[derive(Args)]
 pub struct Target {
-    /// Run, Job, AlertRule, Machine, Provider, Object, Secret, Cluster or Project, in any letter case, singular or plural; or a mirrored kind, such as deployments.apps. Or KIND/NAME.
+    /// Such as Run, Job, Machine, Provider, Object, Cluster or Architecture, in any letter case, singular or plural; or a mirrored kind, such as deployments.apps. Or KIND/NAME.
     kind: String,
     /// The resource's name.
     name: Option<String>,

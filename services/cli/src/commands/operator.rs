@@ -11,7 +11,7 @@ use crate::{
     output::{Format, note, print, yaml},
 };
 
-/// Joins a Kubernetes cluster, whose objects are then mirrored.
+/// Joins a Kubernetes cluster, whose objects are then mirrored, and to which architectures can then be applied.
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  outrigger operator manifests --cluster berlin | kubectl apply -f -")]
 pub enum Operator {
@@ -28,8 +28,11 @@ pub struct Manifests {
     /// The operator's image. The default is a name that no registry can answer to, for an image that the nodes have already.
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new(), default_value = concat!("localhost/outrigger/operator:", env!("CARGO_PKG_VERSION")))]
     image: String,
+    /// The image of the agent that plans and applies in the cluster. Build on it to add tofu.
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new(), default_value = concat!("localhost/outrigger/agent:", env!("CARGO_PKG_VERSION")))]
+    agent_image: String,
     /// Only its role, for after a change of the Cluster's spec.mirror. It makes no token.
-    #[arg(long, conflicts_with = "image")]
+    #[arg(long, conflicts_with_all = ["image", "agent_image"])]
     rbac_only: bool,
     /// How to print. A table is YAML too.
     #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "yaml", ignore_case = true)]
@@ -47,7 +50,7 @@ impl Manifests {
         };
         if spec.mirror.is_empty() {
             note(format_args!(
-                "warning: cluster {cluster} has no spec.mirror, so the operator may read nothing; give it one, and then apply --rbac-only"
+                "warning: cluster {cluster} has no spec.mirror, so the operator mirrors nothing; give it one, and then apply --rbac-only"
             ));
         }
         let items = if self.rbac_only {
@@ -57,12 +60,23 @@ impl Manifests {
             (new.name, new.cluster) = (format!("operator of {cluster}"), cluster.clone());
             let (token, secret) = client.create_token(new).await?;
             note(format_args!("The Secret holds the new token {}. Revoke the one that it replaces, if any.", token.id));
+            let (config, mut join) = (
+                Config::new(server.endpoints, server.ca_bundle, &secret).to_toml()?,
+                outrigger_client::NewJoinToken::new(cluster),
+            );
+            join.ttl = Some(std::time::Duration::from_secs(24 * 3600));
+            let join_token = &client.create_join_token(join).await?.1;
             manifests::all(
                 namespace,
                 &spec,
-                &self.image,
-                &Config::new(server.endpoints, server.ca_bundle, &secret).to_toml()?,
-                &token.id,
+                &manifests::Joining {
+                    cluster,
+                    image: &self.image,
+                    agent_image: &self.agent_image,
+                    config: &config,
+                    token_id: &token.id,
+                    join_token,
+                },
             )
         };
         Ok(print(match self.format {

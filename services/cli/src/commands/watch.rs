@@ -118,7 +118,12 @@ impl Wait {
         let settled = |found: Option<&Resource>| match found {
             Some(found) => {
                 existed = true;
-                found.phase() == wanted || (kind == Kind::Run && found.phase().parse().is_ok_and(Phase::is_final))
+                // A status may still be about the spec before the last.
+                let is_current = kind != Kind::Architecture
+                    || wanted == "Pending"
+                    || found.status["observedGeneration"] == found.metadata.generation;
+                (found.phase() == wanted && is_current)
+                    || (kind == Kind::Run && found.phase().parse().is_ok_and(Phase::is_final))
             }
             // A machine may be about to join, but nothing makes a run of a name that is known beforehand.
             None if existed || kind == Kind::Run => true,

@@ -15,6 +15,9 @@ pub fn headings(kind: Kind) -> &'static str {
         Kind::Machine => "NAME CLUSTER PHASE WORKER NODE VERSION AGE LABELS",
         Kind::Provider => "NAME PHASE NODES URL PLACEMENT AGE",
         Kind::Cluster => "NAME PHASE SYNCED MIRROR AGE LABELS",
+        Kind::Architecture => "CLUSTER NAMESPACE NAME PHASE ENGINE MACHINE APPLIED AGE REASON",
+        Kind::RemediationPolicy => "CLUSTER NAMESPACE NAME COSMETIC FUNCTIONAL CRITICAL AGE",
+        Kind::Dependency => "CLUSTER NAMESPACE NAME FROM KIND TO AGE",
         _ if kind.is_namespaced() => "CLUSTER NAMESPACE NAME AGE LABELS",
         _ => "NAME AGE LABELS",
     }
@@ -22,7 +25,7 @@ pub fn headings(kind: Kind) -> &'static str {
 
 pub fn row(kind: Kind, resource: &Resource) -> Vec<String> {
     let Resource { metadata, spec, status, .. } = resource;
-    let cell = |heading| match heading {
+    let cell = |heading: &str| match heading {
         "NAME" => metadata.name.clone(),
         "CLUSTER" if kind == Kind::Machine => text(&status["cluster"]),
         "CLUSTER" => metadata.cluster.clone(),
@@ -45,6 +48,13 @@ pub fn row(kind: Kind, resource: &Resource) -> Vec<String> {
             .unwrap_or_else(|_| text(&status["reason"])),
         "SYNCED" => text(&status["lastSyncedAt"]).parse().map(|at| format!("{} ago", age(at))).unwrap_or_default(),
         "MIRROR" => shortened(joined(&spec["mirror"], |source| &source["kind"])),
+        "APPLIED" => text(&status["lastAppliedAt"]).parse().map(|at| format!("{} ago", age(at))).unwrap_or_default(),
+        "ENGINE" | "COSMETIC" | "FUNCTIONAL" | "CRITICAL" | "KIND" => text(&spec[heading.to_lowercase()]),
+        "FROM" | "TO" => ["cluster", "namespace", "name"]
+            .iter()
+            .filter_map(|part| spec[heading.to_lowercase()][part].as_str())
+            .collect::<Vec<_>>()
+            .join("/"),
         "EVENTS" => joined(&spec["events"], |event| event),
         "TARGETS" => joined(&spec["targets"], |target| &target["kind"]),
         "WORKER" if spec["drained"] == true => text(&status["worker"]["state"]) + ",Drained",

@@ -7,7 +7,7 @@ use outrigger_db::{alerts::Troubles, feed::Change, resources::Stored};
 use outrigger_model::{
     Labels,
     kinds::{AlertEvent, AlertRuleSpec, MachinePhase, Phase, RunSpec, RunStatus},
-    names::{JOB_LABEL, PARENT_LABEL},
+    names::{ARCHITECTURE_LABEL, JOB_LABEL, PARENT_LABEL},
 };
 
 use super::format::Alert;
@@ -48,7 +48,8 @@ impl Happening {
         let status: RunStatus =
             serde_json::from_str(&run.status).ok().filter(|_| op != "DELETED" && previous_labels.is_none())?;
         let (event, job) = (event_of(&status)?, run.labels.0.get(JOB_LABEL).cloned());
-        if event == AlertEvent::Recovered && job.is_none() {
+        // An architecture speaks for its own runs.
+        if (event == AlertEvent::Recovered && job.is_none()) || run.labels.0.contains_key(ARCHITECTURE_LABEL) {
             return None;
         }
         let tied_to = serde_json::from_str::<RunSpec>(&run.spec).ok()?.placement.machine;
@@ -124,13 +125,22 @@ impl Happening {
         is_news.then_some(self)
     }
 
-    /// A rule hears of a recovery only from what it would have heard of, unless it asks for nothing else.
     pub fn concerns(&self, rule: &AlertRuleSpec) -> bool {
-        let heard = self.ends.iter().any(|event| rule.events.contains(event)) || rule.events == [AlertEvent::Recovered];
-        rule.events.contains(&self.event)
-            && (self.event != AlertEvent::Recovered || heard)
-            && rule.selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+        concerns(rule, self.event, &self.ends, &self.labels)
     }
+}
+
+/// A rule hears of a recovery only from what it would have heard of, unless it asks for nothing else.
+pub fn concerns<'a>(
+    rule: &AlertRuleSpec,
+    event: AlertEvent,
+    ends: impl IntoIterator<Item = &'a AlertEvent>,
+    labels: &Labels,
+) -> bool {
+    let heard = ends.into_iter().any(|event| rule.events.contains(event)) || rule.events == [AlertEvent::Recovered];
+    rule.events.contains(&event)
+        && (event != AlertEvent::Recovered || heard)
+        && rule.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Alerts: reading them off each project's feed, and sending them through the outbox.
 
 mod address;
+mod architectures;
 mod events;
 mod format;
 mod outbox;
@@ -8,6 +9,7 @@ mod send;
 
 use std::{sync::Arc, time::Duration};
 
+pub use architectures::AboutArchitecture;
 use futures::future::join_all;
 use outrigger_db::{
     Db, Result,

@@ -59,6 +59,7 @@ impl Outbox {
         let spec = rule.and_then(|rule| serde_json::from_str::<AlertRuleSpec>(&rule.spec).ok()).unwrap_or_default();
         // A target that the rule no longer has was corrected, if one of its kind is left, and else removed.
         let mut successors = spec.targets.into_iter().filter(|own| own.kind == target.kind).collect::<Vec<_>>();
+        successors.extend(notice.rule.starts_with(super::architectures::OF_POLICY).then_some(target));
         successors.sort_by_key(|own| to_json(own) == notice.target);
         let Some(target) = successors.pop() else { return Ok(self.db.drop_notice(id).await?) };
         let count = |outcome| self.tries.get_or_create(&[("outcome", outcome)]).inc();

@@ -13,7 +13,7 @@ use outrigger_dial::bare;
 use outrigger_identity::tls;
 use outrigger_model::{
     Invalid,
-    kinds::{AlertRuleSpec, Target, TargetKind, target_url},
+    kinds::{Target, TargetKind, target_url},
 };
 use rustls::ClientConfig;
 use tokio::net::{TcpStream, lookup_host};
@@ -65,14 +65,12 @@ impl Sender {
     }
 
     /// Refuses at `apply` what is sure to be refused later. A name is checked only when it is looked up.
-    pub fn check(&self, rule: &AlertRuleSpec) -> Result<(), Invalid> {
-        for (index, target) in rule.targets.iter().enumerate() {
-            let at = |field: &str, why: String| Invalid::new(format!("spec.targets[{index}].{field}"), why);
-            let literal = target.url.as_ref().and_then(|url| bare(target_url(url).ok()?.host_str()?).parse().ok());
-            literal.map_or(Ok(()), |ip| address::check(ip, self.allow_private)).map_err(|why| at("url", why))?;
-            if target.address.as_ref().is_some_and(|address| address.parse::<Address>().is_err()) {
-                return Err(at("address", "give one address, such as ops@example.com".into()));
-            }
+    pub fn check(&self, target: &Target, path: &str) -> Result<(), Invalid> {
+        let at = |field: &str, why: String| Invalid::new(format!("{path}.{field}"), why);
+        let literal = target.url.as_ref().and_then(|url| bare(target_url(url).ok()?.host_str()?).parse().ok());
+        literal.map_or(Ok(()), |ip| address::check(ip, self.allow_private)).map_err(|why| at("url", why))?;
+        if target.address.as_ref().is_some_and(|address| address.parse::<Address>().is_err()) {
+            return Err(at("address", "give one address, such as ops@example.com".into()));
         }
         Ok(())
     }

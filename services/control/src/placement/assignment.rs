@@ -2,7 +2,7 @@
 
 use outrigger_db::{Db, Result, audit::NewEntry, machines::Worker, queue::Offer};
 use outrigger_identity::{sealing, signing::Signer};
-use outrigger_model::kinds::RunSpec;
+use outrigger_model::kinds::{ENGINE_HANDLERS, RunSpec};
 use outrigger_proto::{
     internal::v1::DispatchResponse,
     v1::{Assignment, Batch, Command, Handler, assignment::Work},
@@ -12,13 +12,14 @@ use prost::Message;
 use uuid::Uuid;
 
 use super::board::Delivery;
-use crate::secrets::Secrets;
+use crate::{architectures::order, secrets::Secrets};
 
 /// A batch ends once it has passed this.
 const BATCH_BYTES: usize = 1024 * 1024;
 
 /// The assignment for an offer and the audit entry for its secrets, or why the run cannot start.
 async fn assignment(
+    db: &Db,
     secrets: &Secrets,
     worker: &Worker,
     offer: &Offer,
@@ -32,6 +33,14 @@ async fn assignment(
         outrigger.run = offer.run,
         outrigger.machine = worker.site.name
     );
+    let input = match &spec.handler {
+        Some(name) if name.starts_with(ENGINE_HANDLERS) => order::sealed(db, secrets, worker, offer).await?,
+        _ => Ok(spec.input.to_string()),
+    };
+    let input = match input {
+        Ok(input) => input,
+        Err(why) => return Ok(Err(why)),
+    };
     let mut assignment = Assignment {
         traceparent: step.traceparent(),
         fence: Some(offer.fence),
@@ -42,7 +51,7 @@ async fn assignment(
         user: spec.user.unwrap_or_default(),
         env: spec.env,
         work: Some(match (spec.handler, spec.script) {
-            (Some(name), _) => Work::Handler(Handler { name, input: spec.input.to_string() }),
+            (Some(name), _) => Work::Handler(Handler { name, input }),
             (None, Some(script)) => Work::Script(script),
             (None, None) => Work::Command(Command { argv: spec.command }),
         }),
@@ -76,7 +85,7 @@ pub async fn prepare(
 ) -> Result<Vec<DispatchResponse>> {
     let (mut assignments, mut entries) = (Vec::new(), Vec::new());
     for offer in &delivery.offers {
-        match assignment(secrets, &delivery.worker, offer).await? {
+        match assignment(db, secrets, &delivery.worker, offer).await? {
             Ok((assignment, entry)) => {
                 assignments.push(Assignment { log_limit, ..assignment });
                 entries.extend(entry);

@@ -9,7 +9,7 @@ use outrigger_db::{
 };
 use outrigger_model::{
     Action, Invalid, Kind, Labels, Metadata,
-    kinds::{JobSpec, ProviderSpec, RunSpec, to_json},
+    kinds::{AlertRuleSpec, ArchitectureSpec, JobSpec, ProviderSpec, RemediationPolicySpec, RunSpec, to_json},
     parse_spec,
 };
 use outrigger_proto::{Reason, v1};
@@ -108,8 +108,25 @@ fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitte
     }
     let spec = kind.canonical_spec(&resource.spec)?;
     let job = (kind == Kind::Job).then(|| parse_spec::<JobSpec>(&spec)).transpose()?.unwrap_or_default();
-    if kind == Kind::AlertRule {
-        alerts.check(&parse_spec(&spec)?)?;
+    let (targets, names_own_secrets) = match kind {
+        Kind::AlertRule => (parse_spec::<AlertRuleSpec>(&spec)?.targets, false),
+        Kind::RemediationPolicy => (
+            parse_spec::<RemediationPolicySpec>(&spec)?.escalation.tiers.into_iter().map(|tier| tier.target).collect(),
+            false,
+        ),
+        Kind::Architecture => parse_spec::<ArchitectureSpec>(&spec)
+            .map(|own| (Vec::new(), !own.secrets.is_empty() || own.source.secret_ref.is_some()))?,
+        _ => Default::default(),
+    };
+    for (index, target) in targets.iter().enumerate() {
+        alerts.check(
+            target,
+            &if kind == Kind::AlertRule {
+                format!("spec.targets[{index}]")
+            } else {
+                format!("spec.escalation.tiers[{index}].target")
+            },
+        )?;
     }
     let timing =
         job.schedule.filter(|schedule| !schedule.suspend).map(|schedule| to_json(&(schedule.cron, schedule.time_zone)));
@@ -117,8 +134,10 @@ fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitte
     if let Some(pem) = provider.as_ref().and_then(|provider| provider.ca.as_ref()) {
         outrigger_identity::tls::roots(pem).map_err(|error| Invalid::new("spec.ca", error.to_string()))?;
     }
-    let names_secrets =
-        !job.secrets.is_empty() || provider.as_ref().is_some_and(|it| it.upstream_token_secret_ref.is_some());
+    let names_secrets = names_own_secrets
+        || targets.iter().any(|target| target.secret().is_some())
+        || !job.secrets.is_empty()
+        || provider.as_ref().is_some_and(|it| it.upstream_token_secret_ref.is_some());
     let scope = match kind {
         Kind::Job => job.placement.cluster.unwrap_or_default(),
         Kind::Provider => provider.and_then(|provider| provider.placement.cluster).unwrap_or_default(),

@@ -23,7 +23,7 @@ use crate::{Control, auth::Principal};
 const DEFAULT_PAGE: u32 = 500;
 const LARGEST_PAGE: u32 = 1000;
 
-fn filter_for(principal: &Principal, project: &str, wire: v1::Filter) -> Result<Filter, Status> {
+pub fn filter_for(principal: &Principal, project: &str, wire: v1::Filter) -> Result<Filter, Status> {
     Ok(Filter { confined_to: principal.cluster().to_owned(), ..Filter::parse(project, wire)? })
 }
 
@@ -50,7 +50,7 @@ impl Control {
         found.pop().ok_or_else(|| not_found(filter.kind, name))
     }
 
-    async fn resolve(
+    pub(crate) async fn resolve(
         &self,
         principal: &Principal,
         action: Action,
@@ -125,6 +125,7 @@ impl ResourceService for Control {
         let ApplyRequest { project, resources, dry_run } = request.into_inner();
         let project = principal.may(Action::WriteInCluster, &project)?;
         let admitted = admit::resources(&principal, project, resources, &self.alerts)?;
+        crate::architectures::admit::check(&self.db, project, principal.cluster(), &admitted).await?;
         Ok(Response::new(ApplyResponse { results: self.store(&principal, project, admitted, dry_run).await? }))
     }
 
@@ -164,6 +165,10 @@ impl ResourceService for Control {
         if kind == Kind::Machine {
             // Deleting a machine revokes it.
             principal.may(Action::Administer, "")?;
+        }
+        if kind == Kind::Architecture {
+            self.db.ask_architecture(&project, found.uid, "delete", None, &principal.actor()).await?;
+            return Ok(Response::new(DeleteResponse { resource: Some(found.into_wire(&project)) }));
         }
         if kind == Kind::Cluster {
             self.clear_mirror(&project, &found.name).await?;

@@ -3,17 +3,24 @@
 //! Specs refuse unknown fields, since users write them. Statuses accept them, since a newer server writes those.
 
 mod alert;
+mod architecture;
+mod architecture_status;
 mod cluster;
 mod machine;
 mod placement;
 mod plain;
 mod provider;
+mod remediation;
 mod rollout;
 mod run;
 mod run_status;
 mod schedule;
 
 pub use alert::{AlertEvent, AlertRuleSpec, Target, TargetKind, target_url};
+pub use architecture::{ArchitectureSpec, DeletionPolicy, ENGINE_HANDLERS, Engine, GateSpec, ModuleSpec, Source};
+pub use architecture_status::{
+    ArchitecturePhase, ArchitectureStatus, Change, ChangeAction, Class, Condition, Counts, Difference, Plan,
+};
 pub use cluster::{ClusterSpec, ClusterStatus, KubernetesKind, MirrorStatus};
 pub use machine::{
     MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
@@ -21,6 +28,9 @@ pub use machine::{
 pub use placement::{Placement, Site};
 pub use plain::{ObjectSpec, ProjectSpec, SecretSpec};
 pub use provider::{Health, HostHeader, Models, ProviderPhase, ProviderSpec, ProviderStatus, Queue};
+pub use remediation::{
+    ArchitectureRef, DependencyKind, DependencySpec, Escalation, RemediationPolicySpec, Remedy, Tier, tolerate,
+};
 pub use rollout::{Offline, Progress, Rollout};
 pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work};
 pub use run_status::{Attempt, Phase, RunStatus};

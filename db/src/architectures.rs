@@ -1,0 +1,189 @@
+//! Reading the architectures that are due, recording their steps, and their receipts.
+
+use std::time::{Duration, SystemTime};
+
+use outrigger_model::{Kind, kinds::ArchitectureRef};
+use outrigger_proto::v1::Stream;
+use postgres_types::ToSql;
+use uuid::Uuid;
+
+use crate::{Db, Hint, Result, alerts::Notice, resources::Stored, rollouts::NewRun};
+
+const PAGE: i64 = 64;
+const RECEIPTS_PER_PAGE: i64 = 256;
+
+pub struct Due {
+    pub project: String,
+    pub resource: Stored,
+    pub version: i64,
+    /// By the database's clock.
+    pub now: SystemTime,
+    pub is_asked: bool,
+    pub is_deleting: bool,
+    pub pending: Option<String>,
+    /// Whether that was approved or rejected, and by whom.
+    pub verdict: Option<(bool, String)>,
+    pub memory: String,
+    /// The one in flight, unless someone has deleted it.
+    pub run: Option<Stored>,
+    /// What that has told control.
+    pub reply: Vec<u8>,
+    /// The sequence number and the body of the latest.
+    pub receipt: Option<(i64, String)>,
+}
+
+#[derive(Debug, ToSql)]
+#[postgres(name = "kept_secret")]
+pub struct KeptSecret {
+    pub name: String,
+    pub key: String,
+    pub ciphertext: Vec<u8>,
+}
+
+#[derive(Debug, ToSql)]
+#[postgres(name = "dependant")]
+pub struct Dependant {
+    pub cluster: String,
+    pub namespace: String,
+    pub name: String,
+    /// It is to tick. Otherwise it only looks again whether it may.
+    pub is_influenced: bool,
+}
+
+#[derive(Debug, ToSql)]
+#[postgres(name = "new_receipt")]
+pub struct NewReceipt {
+    pub sequence: i64,
+    pub body: String,
+    pub signature: Vec<u8>,
+    pub key: Vec<u8>,
+}
+
+#[derive(Debug, ToSql)]
+#[postgres(name = "architecture_step")]
+pub struct Step {
+    pub uid: Uuid,
+    /// It does nothing if the architecture has changed since it was read.
+    pub version: i64,
+    pub due: SystemTime,
+    pub asked: bool,
+    pub pending: Option<String>,
+    pub uses: Vec<String>,
+    pub memory: String,
+    pub status: String,
+    /// keep, stop, leave or delete.
+    pub last_run: String,
+    pub next_run: Option<NewRun>,
+    pub order: Option<String>,
+    pub secrets: Vec<KeptSecret>,
+    pub receipt: Option<NewReceipt>,
+    pub notices: Vec<Notice>,
+    pub dependants: Vec<Dependant>,
+    pub is_gone: bool,
+}
+
+impl Db {
+    /// A page of those whose run has ended, and one of those whose time has come.
+    pub async fn due_architectures(&self) -> Result<Vec<Due>> {
+        let sql = "
+            SELECT a.project, (SELECT resource_of(r) FROM resources r
+                               WHERE (project, kind, cluster, namespace, name) = (a.project, 'Architecture', a.cluster, a.namespace, a.name)),
+                   version, now(), asked, deleting, pending, approved, decider, memory, (SELECT resource_of(u) FROM runs u WHERE id = a.run),
+                   ARRAY(SELECT through FROM logs WHERE run = a.run AND stream = $2 ORDER BY attempt, through),
+                   ARRAY(SELECT data FROM logs WHERE run = a.run AND stream = $2 ORDER BY attempt, through), last.sequence, last.body
+            FROM (SELECT * FROM architectures WHERE uid = ANY(ARRAY(
+                (SELECT uid FROM architectures a WHERE run IS NOT NULL AND (SELECT finished_at IS NOT NULL FROM runs WHERE id = a.run) LIMIT $1)
+                UNION ALL (SELECT uid FROM architectures WHERE due <= now() ORDER BY due LIMIT $1)))) a
+            LEFT JOIN LATERAL (
+                SELECT sequence, body FROM receipts WHERE (project, name, cluster, namespace) = (a.project, a.name, a.cluster, a.namespace)
+                ORDER BY sequence DESC LIMIT 1) last ON true";
+        let due = |row: &tokio_postgres::Row| {
+            // Chunks that were sent again may overlap.
+            let (mut reply, mut end) = (Vec::new(), 0);
+            for (through, data) in row.get::<_, Vec<i64>>(11).into_iter().zip(row.get::<_, Vec<&[u8]>>(12)) {
+                reply.extend_from_slice(&data[data.len().saturating_sub((through - end).max(0) as usize)..]);
+                end = through;
+            }
+            Due {
+                project: row.get(0),
+                resource: row.get(1),
+                version: row.get(2),
+                now: row.get(3),
+                is_asked: row.get(4),
+                is_deleting: row.get(5),
+                pending: row.get(6),
+                verdict: row.get::<_, Option<_>>(7).zip(row.get(8)),
+                memory: row.get(9),
+                run: row.get(10),
+                reply,
+                receipt: row.get::<_, Option<_>>(13).zip(row.get(14)),
+            }
+        };
+        Ok(self.query(sql, &[&PAGE, &(Stream::Sealed as i32)]).await?.iter().map(due).collect())
+    }
+
+    pub async fn until_next_architecture(&self) -> Result<Option<Duration>> {
+        let sql = "SELECT extract(epoch FROM min(due) - clock_timestamp())::float8 FROM architectures";
+        let seconds: Option<f64> = self.query_one(sql, &[]).await?.get(0);
+        Ok(seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default()))
+    }
+
+    pub async fn step_architectures(&self, project: &str, steps: &[Step]) -> Result<()> {
+        self.execute("SELECT step_architectures($1, $2)", &[&project, &steps]).await?;
+        self.runs_moved(project, []);
+        self.hints().changed(project, [Kind::Architecture]);
+        self.hints().send(steps.iter().any(|step| !step.notices.is_empty()).then_some(Hint::Outbox));
+        Ok(())
+    }
+
+    /// So that one that cannot be stepped holds up no other.
+    pub async fn postpone_architecture(&self, uid: Uuid) -> Result<()> {
+        self.execute("UPDATE architectures SET due = now() + interval '10 seconds' WHERE uid = $1", &[&uid]).await
+    }
+
+    /// `action` is reconcile or delete, or with a plan, approve or reject. Says whether it could be done.
+    pub async fn ask_architecture(
+        &self,
+        project: &str,
+        uid: Uuid,
+        action: &str,
+        plan: Option<&str>,
+        actor: &str,
+    ) -> Result<bool> {
+        let row = self
+            .query_one("SELECT ask_architecture($1, $2, $3, $4, $5)", &[&project, &uid, &action, &plan, &actor])
+            .await?;
+        self.hints().send([Hint::Turns]);
+        Ok(row.get(0))
+    }
+
+    /// What the machine of a run is to be told, if an architecture is waiting for that run.
+    pub async fn order_of(&self, run: i64) -> Result<Option<String>> {
+        Ok(self.query_opt("SELECT \"order\" FROM architectures WHERE run = $1", &[&run]).await?.map(|row| row.get(0)))
+    }
+
+    /// The places in which a name has receipts, as far as a filter's cluster and namespace allow.
+    pub async fn chains(&self, filter: &crate::resources::Filter, name: &str) -> Result<Vec<ArchitectureRef>> {
+        let sql = "SELECT cluster, namespace FROM receipts WHERE (project, name, sequence) = ($1, $2, 1)
+                   AND $3 IN ('', cluster) AND $4 IN ('', namespace) AND $5 IN ('', cluster) LIMIT 20";
+        let rows =
+            self.query(sql, &[&filter.project, &name, &filter.cluster, &filter.namespace, &filter.confined_to]).await?;
+        Ok(rows
+            .iter()
+            .map(|row| ArchitectureRef { cluster: row.get(0), namespace: row.get(1), name: name.to_owned() })
+            .collect())
+    }
+
+    /// The body and the signature of the next few.
+    pub async fn receipts(&self, project: &str, of: &ArchitectureRef, after: u64) -> Result<Vec<(String, Vec<u8>)>> {
+        let sql = "SELECT body, signature FROM receipts WHERE (project, name, cluster, namespace) = ($1, $2, $3, $4) AND sequence > $5 ORDER BY sequence LIMIT $6";
+        let rows = self
+            .query(sql, &[&project, &of.name, &of.cluster, &of.namespace, &(after as i64), &RECEIPTS_PER_PAGE])
+            .await?;
+        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    pub async fn receipt_keys(&self) -> Result<Vec<Vec<u8>>> {
+        Ok(self.query("SELECT key FROM receipt_keys", &[]).await?.iter().map(|row| row.get(0)).collect())
+    }
+}

@@ -1,0 +1,50 @@
+//! Architectures that are declared with kubectl, on a real Kubernetes API server.
+
+use std::{fs, path::Path};
+
+use outrigger_client::Kind;
+use outrigger_e2e::{KubeApiServer, Process, Stack};
+use serde_json::Value;
+
+use crate::{
+    architectures::{architecture, file, status_where},
+    manifest,
+    mirror::{join, kubectl},
+};
+
+#[tokio::test]
+async fn kubectl_applies_one_waits_for_it_and_deletes_it_and_idle_it_ticks_only_at_its_interval() {
+    let (stack, api) = tokio::join!(Stack::start_with(&["--no-agent"], &[]), KubeApiServer::start());
+    let _operator = Process::start(&mut join(&stack, &api, "berlin", "").await);
+    let _agent = stack.agent("pod", &[]).await;
+    kubectl(&api, "wait --for=condition=Established crd --all").await;
+    let path = stack.scratch("motd");
+    let declare = async |content: &str| {
+        let all = architecture(
+            "motd",
+            &file("f", &path, content),
+            "deletionPolicy: Destroy, interval: 3s, remediationPolicyRef: odd",
+        ) + &manifest("RemediationPolicy", "name: odd", "cosmetic: Shrug");
+        kubectl(&api, &format!("apply -f {}", stack.write("motd.yaml", all))).await;
+        kubectl(&api, "wait --for=condition=Ready --timeout=90s architecture/motd remediationpolicy/odd").await;
+        assert_eq!(fs::read_to_string(&path).unwrap(), content);
+    };
+    declare("hello").await;
+    declare("again").await;
+    assert!(kubectl(&api, "get architectures").await.contains("Applied"));
+    assert!(kubectl(&api, "get remediationpolicy odd -o yaml").await.contains("counts as Alert"));
+    assert_eq!(stack.get(Kind::RemediationPolicy, "odd").await.spec["cosmetic"], "Alert");
+
+    let seen = status_where(&stack, "motd", |_| true).await.receipts;
+    kubectl(&api, "annotate architecture motd note=idle").await;
+    status_where(&stack, "motd", |status| status.receipts >= seen + 3).await;
+    let export = stack.cli(&["receipts", "export", "motd", "--cluster", "berlin"]).await.ok();
+    let time =
+        |line: &str| line.parse::<Value>().unwrap()["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    let times: Vec<_> = export.lines().skip(seen as usize - 1).take(4).map(time).collect();
+    assert!(times.windows(2).all(|pair| pair[1].duration_since(pair[0]).as_secs() >= 3), "{times:?}");
+
+    kubectl(&api, "delete architecture motd --timeout=90s").await;
+    assert!(!Path::new(&path).exists());
+    stack.cli(&["get", "architecture", "motd", "--cluster", "berlin"]).await.failed(1, "motd");
+}

@@ -1,0 +1,168 @@
+//! `plan`, `approve`, `reject` and `reconcile`.
+
+use anyhow::bail;
+use clap::Args;
+use outrigger_client::{
+    Client, Kind, Reference, Resource,
+    kinds::{self, ArchitectureStatus, ChangeAction},
+};
+
+use crate::{
+    Scope,
+    output::{Output, note, plain, print},
+};
+
+#[derive(Args)]
+pub struct Named {
+    /// The architecture's name.
+    #[arg(value_parser = super::name_of(Kind::Architecture))]
+    pub name: String,
+}
+
+impl Named {
+    pub fn reference(&self, scope: &Scope) -> Reference {
+        scope.filter(Kind::Architecture).named(&self.name)
+    }
+}
+
+/// Shows the plan that waits for approval, or else the drift that is left standing. Sensitive values are hidden.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger plan motd")]
+pub struct Plan {
+    #[command(flatten)]
+    architecture: Named,
+    #[command(flatten)]
+    output: Output,
+}
+
+fn diff(plan: &kinds::Plan) -> String {
+    let mut lines = Vec::new();
+    for change in &plan.changes {
+        let sign = match change.action {
+            ChangeAction::Create => "+",
+            ChangeAction::Delete => "-",
+            ChangeAction::Replace => "-/+",
+            _ => "~",
+        };
+        lines.push(format!("{sign} {} ({})", change.address, format!("{:?}", change.action).to_lowercase()));
+        for difference in &change.attributes {
+            let path = if difference.path.is_empty() { "value" } else { &difference.path };
+            let sides = [("-", &difference.before), ("+", &difference.after)]
+                .into_iter()
+                .filter_map(|(sign, text)| Some((sign, text.as_ref()?)));
+            if sides.clone().any(|(_, text)| text.contains('\n')) {
+                lines.push(format!("    {path}:"));
+                lines.extend(
+                    sides.flat_map(|(sign, text)| text.lines().map(move |line| format!("      {sign} {line}"))),
+                );
+            } else {
+                lines.extend(sides.map(|(sign, text)| format!("    {sign} {path} = {text}")));
+            }
+        }
+    }
+    let kinds::Counts { create, update, replace, delete } = plan.counts;
+    let shown = plan.changes.iter().filter(|change| change.action != ChangeAction::Output).count();
+    let left_out = ((create + update + replace + delete) as usize).saturating_sub(shown);
+    lines.extend((left_out > 0).then(|| format!("… and {left_out} more, which are no graver")));
+    let class = plan.class.map(|class| format!(" is {class:?}").to_lowercase()).unwrap_or_default();
+    lines.push(format!("Plan {}{class}: {}.", plan.id, plan.counts));
+    lines.iter().map(|line| plain(line) + "\n").collect()
+}
+
+impl Plan {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let (name, found) = (&self.architecture.name, scope.client()?.get(&self.architecture.reference(scope)).await?);
+        let status: ArchitectureStatus = found.status_as()?;
+        let plan = status.pending_plan.as_ref().or(status.drift.as_ref());
+        self.output.print(&plan, || plan.map(diff).unwrap_or_default())?;
+        match &status.pending_plan {
+            Some(plan) => note(format_args!("To apply it: outrigger approve {name} --plan {}", plan.id)),
+            None => note(plain(
+                format!("No plan of {name} waits for approval. It is {}. {}", found.phase(), status.reason).trim(),
+            )),
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Decision {
+    #[command(flatten)]
+    architecture: Named,
+    /// The id that `outrigger plan` shows.
+    #[arg(long, value_name = "ID")]
+    plan: String,
+}
+
+impl Decision {
+    pub async fn execute(self, scope: &Scope, approves: bool) -> anyhow::Result<()> {
+        let (client, reference) = (scope.client()?, self.architecture.reference(scope));
+        if approves {
+            client.approve(&reference, &self.plan).await?
+        } else {
+            client.reject(&reference, &self.plan).await?
+        }
+        Ok(print(format!(
+            "architecture/{}: plan {} {}\n",
+            self.architecture.name,
+            self.plan.trim(),
+            if approves { "approved" } else { "rejected" }
+        ))?)
+    }
+}
+
+/// Has an architecture tick at once.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger reconcile motd --wait")]
+pub struct Reconcile {
+    #[command(flatten)]
+    architecture: Named,
+    /// Returns only once a tick has ended, and exits 1 if that failed.
+    #[arg(long)]
+    wait: bool,
+}
+
+/// Waits until it has more receipts than `before`, and for `enough`; or until it is gone. A failed tick is an error.
+pub async fn follow(
+    client: &Client,
+    reference: &Reference,
+    before: &Resource,
+    enough: bool,
+) -> anyhow::Result<Option<Resource>> {
+    let failure = |found: &Resource| {
+        let status: ArchitectureStatus = found.status_as().ok()?;
+        status
+            .conditions
+            .into_iter()
+            .find(|condition| condition.r#type.starts_with("Beat.") && condition.status == "False")
+    };
+    let receipts = |found: &Resource| found.status["receipts"].as_u64().unwrap_or_default();
+    let has_ended = |found: &Resource| {
+        receipts(found) > receipts(before) && (enough || (found.phase() == "Finalizing" && failure(found).is_some()))
+    };
+    let last = client
+        .wait(reference, |found| found.filter(|found| found.metadata.uid == before.metadata.uid).is_none_or(has_ended))
+        .await?;
+    let last = last.filter(|found| found.metadata.uid == before.metadata.uid);
+    match last.as_ref().and_then(failure) {
+        Some(beat) => bail!(
+            "a tick of architecture {} failed, and it keeps trying: {}",
+            before.metadata.name,
+            plain(&beat.message)
+        ),
+        None => Ok(last),
+    }
+}
+
+impl Reconcile {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let (client, reference, name) = (scope.client()?, self.architecture.reference(scope), &self.architecture.name);
+        let before = client.get(&reference).await?;
+        client.reconcile(&reference).await?;
+        if !self.wait {
+            return Ok(print(format!("architecture/{name} ticks now\n"))?);
+        }
+        let after = follow(&client, &reference, &before, true).await?;
+        Ok(print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)))?)
+    }
+}

@@ -1,0 +1,250 @@
+//! Drives architectures: gathers the facts of each that is due, and commits the step that follows. Every replica does so.
+
+pub mod admit;
+pub mod order;
+
+mod classify;
+mod memory;
+mod service;
+mod surroundings;
+mod tick;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use outrigger_db::{
+    Db, Hint,
+    architectures::{Dependant, Due, NewReceipt, Step},
+};
+use outrigger_model::{
+    Kind,
+    kinds::{ArchitectureRef, ArchitectureSpec, DependencyKind, DependencySpec, Phase, RunStatus, to_json},
+};
+use outrigger_receipts::{Link, Record, Signed, hash};
+use outrigger_runtime::{Lifecycle, Pace};
+
+use self::{
+    surroundings::Surroundings,
+    tick::{Facts, News, State},
+};
+use crate::{alerts, keys::Keys, recovery::Recovery, secrets::Secrets};
+
+const POLL: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Reconciler {
+    pub db: Db,
+    pub keys: Keys,
+    pub secrets: Secrets,
+    pub recovery: Arc<Recovery>,
+}
+
+impl Reconciler {
+    pub fn start(self, lifecycle: &Lifecycle) {
+        let turns = self.db.hints().receiver(Hint::Turns);
+        lifecycle
+            .tasks
+            .every("architectures", lifecycle.admission.clone(), POLL, Some(turns), move || self.clone().round());
+    }
+
+    /// A step sends the hint for the next round.
+    async fn round(self) -> outrigger_db::Result<Pace> {
+        let mut by_project = BTreeMap::<_, Vec<_>>::new();
+        self.db
+            .due_architectures()
+            .await?
+            .into_iter()
+            .for_each(|due| by_project.entry(due.project.clone()).or_default().push(due));
+        for (project, all) in by_project {
+            let (mut around, mut steps) = (Surroundings::new(&self.db, &project), Vec::new());
+            let dependencies: Vec<_> =
+                around.dependencies().await?.into_iter().map(|(_, spec, doubts)| (spec, doubts)).collect();
+            for due in all {
+                let (uid, name) = (due.resource.uid, due.resource.name.clone());
+                match self.step(&mut around, &dependencies, due).await {
+                    Ok(step) => steps.push(step),
+                    Err(error) => {
+                        tracing::warn!(project, architecture = name, "a step failed: {error:#}");
+                        self.db.postpone_architecture(uid).await?;
+                    }
+                }
+            }
+            if !steps.is_empty() {
+                self.db.step_architectures(&project, &steps).await?;
+            }
+        }
+        Ok(self.db.until_next_architecture().await?.map_or(Pace::Idle, Pace::Within))
+    }
+
+    async fn news(&self, due: &mut Due, is_machine_away: bool) -> outrigger_db::Result<News> {
+        let Some(run) = &due.run else {
+            return Ok(News::Ended { has_started: true, reason: "it was deleted".into(), reply: None });
+        };
+        let status: RunStatus = serde_json::from_str(&run.status).unwrap_or_default();
+        Ok(match status.phase {
+            Phase::Queued => News::Queued(is_machine_away),
+            Phase::Running => News::Running,
+            phase => {
+                let reply = order::open_reply(
+                    &self.secrets,
+                    &due.project,
+                    due.resource.uid,
+                    &run.name,
+                    std::mem::take(&mut due.reply),
+                )
+                .await?;
+                let reason = format!(
+                    "run {} ended {phase}{}{}",
+                    run.name,
+                    if status.reason.is_empty() { "" } else { ": " },
+                    status.reason
+                );
+                News::Ended { has_started: !status.attempts.is_empty(), reason, reply }
+            }
+        })
+    }
+
+    fn receipt(&self, due: &Due, own: &ArchitectureRef, record: Record) -> anyhow::Result<NewReceipt> {
+        let (sequence, previous) =
+            due.receipt.as_ref().map_or((1, String::new()), |(sequence, body)| (sequence + 1, hash(body)));
+        let link = Link {
+            architecture: format!("{}/{own}", due.project),
+            sequence: sequence as u64,
+            time: due.now.try_into()?,
+            previous,
+        };
+        let signer = self.keys.signer.get();
+        let Signed { body, signature } =
+            Signed::new(&signer, &link, Some(&Record { uid: due.resource.uid.to_string(), ..record }));
+        Ok(NewReceipt { sequence, body, signature, key: signer.public_keys()[0].to_vec() })
+    }
+
+    async fn step(
+        &self,
+        around: &mut Surroundings<'_>,
+        dependencies: &[(DependencySpec, Vec<String>)],
+        mut due: Due,
+    ) -> anyhow::Result<Step> {
+        let (stored, now) = (due.resource.clone(), due.now.try_into()?);
+        let own = ArchitectureRef {
+            cluster: stored.cluster.clone(),
+            namespace: stored.namespace.clone(),
+            name: stored.name.clone(),
+        };
+        let spec: ArchitectureSpec = serde_json::from_str(&stored.spec).context("this release cannot read its spec")?;
+        let (status, memory) = (serde_json::from_str(&stored.status)?, serde_json::from_str(&due.memory)?);
+        let mut state = State { status, memory, is_asked: due.is_asked, pending: due.pending.clone() };
+
+        let (policy, mut doubts) = around
+            .policy(&spec, &own)
+            .await?
+            .map_or_else(|fault| (Err(fault), Vec::new()), |(policy, doubts)| (Ok(policy), doubts));
+        let mut blocked = None;
+        for (dependency, own_doubts) in dependencies.iter().filter(|(dependency, _)| dependency.from == own) {
+            doubts.extend(own_doubts.clone());
+            blocked = if blocked.is_some() { blocked } else { around.holds(dependency).await? };
+        }
+        // After an outage of our own, machines have as long to return as after one of theirs.
+        let away_after = Some(self.recovery.away_after())
+            .filter(|after| self.recovery.active_for() >= *after)
+            .unwrap_or(Duration::MAX);
+        let machine = around.machine(&spec, &stored, &state.status.machine, now, away_after).await?;
+        let news = self.news(&mut due, machine.is_err()).await?;
+        // The embedded engine destroys by its state alone.
+        let needs_source = !(due.is_deleting && state.memory.owns == Some(true));
+        let source = if needs_source { around.source(&spec).await? } else { Ok(Default::default()) };
+        let gate =
+            if due.is_deleting || state.memory.tick.is_some() { Ok(()) } else { around.pass_gate(&spec).await? };
+        let machine = source.clone().and(gate).and(machine);
+        let facts = Facts {
+            spec,
+            generation: stored.generation,
+            now,
+            is_deleting: due.is_deleting,
+            verdict: due.verdict.clone(),
+            news,
+            blocked,
+            machine,
+            policy,
+        };
+
+        let seen_by_others = |state: &State| (state.status.phase, state.status.observed_generation);
+        let before = seen_by_others(&state);
+        let effects = tick::advance(&facts, &mut state);
+        let receipt = effects.receipt.clone().map(|record| self.receipt(&due, &own, record)).transpose()?;
+        state.status.receipts = receipt
+            .as_ref()
+            .map(|receipt| receipt.sequence)
+            .or(due.receipt.as_ref().map(|last| last.0))
+            .unwrap_or_default() as u64;
+        if doubts.is_empty() {
+            state.status.conditions.retain(|condition| condition.r#type != "UnknownValue");
+        } else {
+            state.status.set("UnknownValue", Some(true), "NotUnderstood", &doubts.join("; "), now);
+        }
+
+        let mut secrets = Vec::new();
+        if let News::Ended { reply: Some(reply), .. } = &facts.news {
+            secrets.extend(
+                reply
+                    .state
+                    .as_ref()
+                    .map(|state| order::keep_state(&self.secrets, &due.project, stored.uid, state))
+                    .transpose()?,
+            );
+        }
+        if effects.starts && !std::mem::replace(&mut state.memory.has_key, true) {
+            secrets.push(order::new_key(&self.secrets, &due.project, stored.uid)?);
+        }
+        let started = state.memory.tick.as_ref().filter(|_| effects.starts);
+        let (next_run, order) = started
+            .map(|tick| order::run(&due.project, &stored, &facts.spec, source.unwrap_or_default(), tick))
+            .unzip();
+
+        let dependants =
+            dependencies.iter().map(|(dependency, _)| dependency).filter(|dependency| dependency.to == own).filter_map(
+                |dependency| {
+                    let (ArchitectureRef { cluster, namespace, name }, is_influenced) =
+                        (dependency.from.clone(), dependency.kind == DependencyKind::Influences);
+                    let is_news = if is_influenced { effects.has_applied } else { seen_by_others(&state) != before };
+                    is_news.then_some(Dependant { cluster, namespace, name, is_influenced })
+                },
+            );
+        let rules = if effects.events.is_empty() { &[] } else { around.list(Kind::AlertRule).await? };
+        let about = alerts::AboutArchitecture {
+            project: &due.project,
+            architecture: &stored,
+            status: &state.status,
+            id: due.version,
+            now,
+        };
+        let named = [
+            (Kind::Module, facts.spec.source.module()),
+            (Kind::Gate, facts.spec.gate.as_deref()),
+            (Kind::RemediationPolicy, facts.spec.remediation_policy_ref.as_deref()),
+        ];
+        Ok(Step {
+            uid: stored.uid,
+            version: due.version,
+            due: effects.due.try_into()?,
+            asked: state.is_asked,
+            uses: named.into_iter().filter_map(|(kind, name)| Some(format!("{kind}/{}", name?))).collect(),
+            memory: to_json(&state.memory),
+            status: to_json(&state.status),
+            last_run: format!("{:?}", effects.last_run).to_lowercase(),
+            next_run,
+            order,
+            secrets,
+            receipt,
+            notices: about.notices(
+                rules,
+                &effects.events,
+                facts.spec.remediation_policy_ref.as_deref().unwrap_or_default(),
+                &effects.escalations,
+            ),
+            dependants: dependants.collect(),
+            is_gone: effects.is_gone,
+            pending: state.pending,
+        })
+    }
+}

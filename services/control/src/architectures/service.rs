@@ -1,0 +1,126 @@
+//! Ticking now, deciding on a plan, and exporting receipts.
+
+use std::collections::BTreeSet;
+
+use outrigger_model::{
+    Action, Kind,
+    kinds::{ArchitectureSpec, ArchitectureStatus},
+    names::quoted,
+};
+use outrigger_proto::{
+    Reason,
+    v1::{architecture_service_server::ArchitectureService, *},
+};
+use outrigger_receipts::{Link, Signed, hash};
+use outrigger_runtime::grpc::Replies;
+use tonic::{Request, Response, Status};
+
+use crate::{Control, auth::Principal, resources};
+
+fn of_architecture(reference: Option<Reference>) -> Reference {
+    Reference { kind: Kind::Architecture.to_string(), ..reference.unwrap_or_default() }
+}
+
+impl Control {
+    async fn decide(
+        &self,
+        principal: &Principal,
+        reference: Option<Reference>,
+        action: &str,
+        plan: &str,
+    ) -> Result<(), Status> {
+        let (filter, found) = self.resolve(principal, Action::Approve, Some(of_architecture(reference))).await?;
+        let plan = plan.trim().to_ascii_lowercase().replace('\0', "");
+        if self.db.ask_architecture(&filter.project, found.uid, action, Some(&plan), &principal.actor()).await? {
+            return Ok(());
+        }
+        let waiting = serde_json::from_str::<ArchitectureStatus>(&found.status).unwrap_or_default().pending_plan;
+        Err(Reason::Refused.status(match waiting {
+            Some(other) => format!(
+                "plan {} does not wait, but plan {} does; read it with `outrigger plan {}`",
+                quoted(&plan),
+                other.id,
+                found.name
+            ),
+            None => format!("no plan of architecture {} waits for approval", found.name),
+        }))
+    }
+}
+
+#[tonic::async_trait]
+impl ArchitectureService for Control {
+    async fn reconcile(&self, request: Request<ReconcileRequest>) -> Result<Response<ReconcileResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let (filter, found) = self
+            .resolve(&principal, Action::WriteInCluster, Some(of_architecture(request.into_inner().architecture)))
+            .await?;
+        if serde_json::from_str::<ArchitectureSpec>(&found.spec).is_ok_and(|spec| spec.suspend) {
+            return Err(Reason::Refused.status(format!("architecture {} is suspended", found.name)));
+        }
+        self.db.ask_architecture(&filter.project, found.uid, "reconcile", None, &principal.actor()).await?;
+        Ok(Response::new(ReconcileResponse {}))
+    }
+
+    async fn approve(&self, request: Request<ApproveRequest>) -> Result<Response<ApproveResponse>, Status> {
+        let (principal, ApproveRequest { architecture, plan }) = (self.auth.of(&request).await?, request.into_inner());
+        self.decide(&principal, architecture, "approve", &plan).await.map(|()| Response::new(ApproveResponse {}))
+    }
+
+    async fn reject(&self, request: Request<RejectRequest>) -> Result<Response<RejectResponse>, Status> {
+        let (principal, RejectRequest { architecture, plan }) = (self.auth.of(&request).await?, request.into_inner());
+        self.decide(&principal, architecture, "reject", &plan).await.map(|()| Response::new(RejectResponse {}))
+    }
+
+    type ExportReceiptsStream = Replies<ExportReceiptsResponse>;
+
+    async fn export_receipts(
+        &self,
+        request: Request<ExportReceiptsRequest>,
+    ) -> Result<Response<Self::ExportReceiptsStream>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let Reference { project, kind, name, cluster, namespace } = of_architecture(request.into_inner().architecture);
+        let filter = resources::filter_for(
+            &principal,
+            principal.may(Action::Read, &project)?,
+            Filter { kind, cluster, namespace, ..Filter::default() },
+        )?;
+        let none = || Reason::NotFound.status(format!("no architecture named {} has a receipt", quoted(&name)));
+        Kind::Architecture.check_name(&name).map_err(|_| none())?;
+        let mut chains = self.db.chains(&filter, &name).await?;
+        if chains.len() > 1 {
+            let places: Vec<_> = chains.iter().map(ToString::to_string).collect();
+            return Err(Reason::Ambiguous.status(format!(
+                "there are several ({}); name one with --cluster and --namespace",
+                places.join(", ")
+            )));
+        }
+        let (own, db, signer) = (chains.pop().ok_or_else(none)?, self.db.clone(), self.keys.signer.get());
+        Ok(Response::new(Box::pin(async_stream::try_stream! {
+            let mut head = Link { architecture: format!("{}/{own}", filter.project), sequence: 1, ..Link::default() };
+            loop {
+                let page = db.receipts(&filter.project, &own, head.sequence - 1).await?;
+                let Some((last, _)) = page.last() else { break };
+                (head.sequence, head.previous) = (head.sequence + page.len() as u64, hash(last));
+                yield ExportReceiptsResponse { lines: page.into_iter().map(|(body, signature)| Signed { body, signature }.line()).collect() };
+            }
+            head.time = db.now().await?.try_into().unwrap_or_default();
+            yield ExportReceiptsResponse { lines: vec![Signed::new(&signer, &head, None).line()] };
+        })))
+    }
+
+    async fn receipt_keys(
+        &self,
+        request: Request<ReceiptKeysRequest>,
+    ) -> Result<Response<ReceiptKeysResponse>, Status> {
+        self.auth.of(&request).await?.may(Action::Read, "")?;
+        let keys: BTreeSet<_> = self
+            .db
+            .receipt_keys()
+            .await?
+            .into_iter()
+            .map(Into::into)
+            .chain(self.keys.signer.get().public_keys())
+            .collect();
+        Ok(Response::new(ReceiptKeysResponse { keys: keys.into_iter().collect() }))
+    }
+}

@@ -1,0 +1,204 @@
+//! The other resources that architectures go by. Each is read once for all that are stepped or applied together.
+
+use std::{collections::HashMap, time::Duration};
+
+use jiff::Timestamp;
+use outrigger_db::{
+    Db, Result,
+    resources::{Filter, Stored},
+};
+use outrigger_model::{
+    Kind,
+    kinds::{
+        ArchitectureRef, ArchitectureSpec, ArchitectureStatus, DependencyKind, DependencySpec, GateSpec, MachinePhase,
+        MachineStatus, ModuleSpec, Placement, RemediationPolicySpec, SideState, Site, Source, Work, tolerate,
+    },
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::tick::Fault;
+
+/// A kind, a cluster, a namespace and a name.
+pub type Key = (Kind, String, String, String);
+
+pub struct Surroundings<'a> {
+    db: &'a Db,
+    pub project: &'a str,
+    /// The spec of each that has been asked for, or that is being applied.
+    pub specs: HashMap<Key, Option<String>>,
+    lists: HashMap<Kind, Vec<Stored>>,
+    machines: Option<Vec<(Site, MachineStatus)>>,
+}
+
+/// Also gives what in it was not understood.
+fn tolerated<S: DeserializeOwned>(kind: Kind, name: &str, spec: &str) -> Option<(S, Vec<String>)> {
+    let mut spec: Value = serde_json::from_str(spec).ok()?;
+    let doubts =
+        tolerate(kind, &mut spec).into_iter().map(|doubt| format!("{} {name}: {doubt}", kind.singular())).collect();
+    Some((serde_json::from_value(spec).ok()?, doubts))
+}
+
+pub fn validator(gate: &GateSpec) -> Result<jsonschema::Validator, String> {
+    jsonschema::validator_for(&gate.schema).map_err(|error| format!("it is not a JSON Schema: {error}"))
+}
+
+impl<'a> Surroundings<'a> {
+    pub fn new(db: &'a Db, project: &'a str) -> Self {
+        Self { db, project, specs: HashMap::new(), lists: HashMap::new(), machines: None }
+    }
+
+    async fn find(&self, kind: Kind, cluster: &str, namespace: &str, name: &str) -> Result<Option<Stored>> {
+        Ok(self
+            .db
+            .find(
+                &Filter { cluster: cluster.into(), namespace: namespace.into(), ..Filter::all(self.project, kind) },
+                name,
+            )
+            .await?
+            .pop())
+    }
+
+    async fn spec<S: DeserializeOwned>(
+        &mut self,
+        kind: Kind,
+        [cluster, namespace]: [&str; 2],
+        name: &str,
+    ) -> Result<Result<(S, Vec<String>), String>> {
+        let key = (kind, cluster.to_owned(), namespace.to_owned(), name.to_owned());
+        if !self.specs.contains_key(&key) {
+            let found = self.find(kind, cluster, namespace, name).await?;
+            self.specs.insert(key.clone(), found.map(|found| found.spec));
+        }
+        let place = if cluster.is_empty() { String::new() } else { format!(" in {cluster}/{namespace}") };
+        let spec = self.specs[&key].as_ref().ok_or_else(|| format!("there is no {kind} {name}{place}"));
+        Ok(spec.and_then(|spec| {
+            tolerated(kind, name, spec).ok_or_else(|| format!("this release cannot read {kind} {name}"))
+        }))
+    }
+
+    pub async fn list(&mut self, kind: Kind) -> Result<&[Stored]> {
+        if !self.lists.contains_key(&kind) {
+            self.lists.insert(kind, self.db.list_all(&Filter::all(self.project, kind)).await?);
+        }
+        Ok(&self.lists[&kind])
+    }
+
+    pub async fn source(&mut self, spec: &ArchitectureSpec) -> Result<Result<Source, Fault>> {
+        let Some(name) = spec.source.module() else { return Ok(Ok(spec.source.clone())) };
+        Ok(self
+            .spec::<ModuleSpec>(Kind::Module, [""; 2], name)
+            .await?
+            .map(|(module, _)| module.source)
+            .map_err(|why| ("ModuleMissing", why)))
+    }
+
+    /// No error quotes a binding, since the module may have marked it as sensitive.
+    pub async fn pass_gate(&mut self, spec: &ArchitectureSpec) -> Result<Result<(), Fault>> {
+        let Some(name) = &spec.gate else { return Ok(Ok(())) };
+        let validator = self.spec::<GateSpec>(Kind::Gate, [""; 2], name).await?.and_then(|(gate, _)| validator(&gate));
+        Ok(validator.map_err(|why| ("GateMissing", why)).and_then(|validator| {
+            let refusal = |error: jsonschema::ValidationError<'_>| {
+                format!(
+                    "gate {name} refuses bindings{}: {}",
+                    error.instance_path().to_string().replace('/', "."),
+                    error.masked()
+                )
+            };
+            validator.validate(&json!(spec.bindings)).map_err(|error| ("GateRefused", refusal(error)))
+        }))
+    }
+
+    pub async fn policy(
+        &mut self,
+        spec: &ArchitectureSpec,
+        own: &ArchitectureRef,
+    ) -> Result<Result<(RemediationPolicySpec, Vec<String>), Fault>> {
+        let Some(name) = &spec.remediation_policy_ref else { return Ok(Ok(Default::default())) };
+        Ok(self
+            .spec(Kind::RemediationPolicy, [&own.cluster, &own.namespace], name)
+            .await?
+            .map_err(|why| ("PolicyMissing", why)))
+    }
+
+    /// Each with its key, and with what in it was not understood.
+    pub async fn dependencies(&mut self) -> Result<Vec<(Key, DependencySpec, Vec<String>)>> {
+        let read = |stored: &Stored| {
+            let (spec, doubts): (DependencySpec, _) = tolerated(Kind::Dependency, &stored.name, &stored.spec)?;
+            let key = (Kind::Dependency, stored.cluster.clone(), stored.namespace.clone(), stored.name.clone());
+            Some((key, spec.completed(&stored.cluster, &stored.namespace), doubts))
+        };
+        Ok(self.list(Kind::Dependency).await?.iter().filter_map(read).collect())
+    }
+
+    /// What it waits for, if this holds it.
+    pub async fn holds(
+        &self,
+        DependencySpec { to, kind, require_phase, .. }: &DependencySpec,
+    ) -> Result<Option<String>> {
+        if *kind == DependencyKind::Influences {
+            return Ok(None);
+        }
+        let state = self.find(Kind::Architecture, &to.cluster, &to.namespace, &to.name).await?.map(|other| {
+            let status: ArchitectureStatus = serde_json::from_str(&other.status).unwrap_or_default();
+            if status.observed_generation == other.generation {
+                format!("{:?}", status.phase)
+            } else {
+                "Pending".into()
+            }
+        });
+        let state = state.map_or(Some("does not exist".into()), |phase| {
+            (!phase.eq_ignore_ascii_case(require_phase)).then(|| format!("is {phase}"))
+        });
+        Ok(state.map(|state| format!("it waits for architecture {to} to be {require_phase}; that {state}")))
+    }
+
+    /// It stays with `current` for as long as that is there and matches, since that has its working directory.
+    pub async fn machine(
+        &mut self,
+        spec: &ArchitectureSpec,
+        own: &Stored,
+        current: &str,
+        now: Timestamp,
+        away_after: Duration,
+    ) -> Result<Result<String, Fault>> {
+        if self.machines.is_none() {
+            self.machines = Some(self.list(Kind::Machine).await?.iter().cloned().map(Stored::into_machine).collect());
+        }
+        let mut placement: Placement = spec.placement.clone();
+        placement.cluster = Some(own.cluster.clone());
+        let mut matching: Vec<_> = self
+            .machines
+            .iter()
+            .flatten()
+            .filter(|(site, status)| status.phase != MachinePhase::Revoked && placement.matches(site))
+            .collect();
+        if matching.iter().any(|(site, _)| site.name == current) {
+            matching.retain(|(site, _)| site.name == current);
+        }
+        let is_there = |(site, status): &&(Site, MachineStatus)| {
+            let has_just_left =
+                status.worker.since.is_some_and(|since| now.duration_since(since).unsigned_abs() < away_after);
+            !site.drained && (status.worker.state == SideState::Online || has_just_left)
+        };
+        let there: Vec<_> = matching.iter().copied().filter(is_there).collect();
+        let able: Vec<_> =
+            there.iter().filter(|(_, status)| status.worker.can(&Work::Handler(spec.engine.handler()))).collect();
+        Ok(match (&able[..], &there[..], &matching[..]) {
+            ([_, ..], ..) => Ok(able[own.uid.as_u128() as usize % able.len()].0.name.clone()),
+            (_, [(site, _), ..], _) => Err((
+                "EngineMissing",
+                format!(
+                    "the agent of machine {} found no {} on its PATH when it started",
+                    site.name,
+                    spec.engine.name()
+                ),
+            )),
+            (.., [(site, _), ..]) => Err((
+                "MachineAway",
+                format!("machine {} is {}", site.name, if site.drained { "drained" } else { "offline" }),
+            )),
+            _ => Err(("NoMachine", placement.unmatched("worker"))),
+        })
+    }
+}

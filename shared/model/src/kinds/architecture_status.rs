@@ -1,0 +1,159 @@
+//! What Outrigger says of an Architecture, and of a plan.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::is_default;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct ArchitectureStatus {
+    pub phase: ArchitecturePhase,
+    /// Why it is not Applied.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// The generation of the spec that the rest is about.
+    pub observed_generation: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine: String,
+    /// Of the source, the bindings and the engine that were last planned.
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_synthesized_hash: String,
+    /// What a git source was last resolved to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub commit: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_applied_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_tick_at: Option<Timestamp>,
+    /// The sequence number of its latest receipt.
+    pub receipts: u64,
+    pub outputs: BTreeMap<String, Value>,
+    /// One that waits for approval.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pending_plan: Option<Plan>,
+    /// One that the policy or a rejection has left standing.
+    #[serde(skip_serializing_if = "is_default")]
+    pub drift: Option<Plan>,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ArchitecturePhase {
+    #[default]
+    Pending,
+    Synthesized,
+    Planned,
+    Applied,
+    Drifted,
+    Reconverging,
+    Finalizing,
+    Failed,
+}
+
+/// As in Kubernetes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct Condition {
+    pub r#type: String,
+    /// True, False or Unknown.
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+    pub last_transition_time: Timestamp,
+}
+
+impl ArchitectureStatus {
+    /// One of its conditions, such as `Ready` or `Beat.Act`.
+    pub fn condition(&self, r#type: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.r#type == r#type)
+    }
+
+    #[doc(hidden)]
+    pub fn set(&mut self, r#type: &str, holds: Option<bool>, reason: &str, message: &str, now: Timestamp) {
+        let status = holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
+        let since = self.condition(r#type).filter(|old| old.status == status).map(|old| old.last_transition_time);
+        let new = Condition {
+            r#type: r#type.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message: message.into(),
+            last_transition_time: since.unwrap_or(now),
+        };
+        match self.conditions.iter_mut().find(|old| old.r#type == r#type) {
+            Some(old) => *old = new,
+            None => self.conditions.push(new),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Plan {
+    pub id: String,
+    /// That of its worst change. Absent if only outputs change.
+    pub class: Option<Class>,
+    pub counts: Counts,
+    /// The worst first. A long plan is cut here, and whole in `counts`.
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Class {
+    Cosmetic,
+    Functional,
+    Critical,
+}
+
+/// Of resources.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counts {
+    pub create: u32,
+    pub update: u32,
+    pub replace: u32,
+    pub delete: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub address: String,
+    pub action: ChangeAction,
+    pub attributes: Vec<Difference>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ChangeAction {
+    Create,
+    Update,
+    Replace,
+    Delete,
+    /// Of an output, which is no resource.
+    Output,
+}
+
+/// For people: long values are cut, and sensitive ones hidden.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Difference {
+    pub path: String,
+    pub before: Option<String>,
+    pub after: Option<String>,
+}
+
+impl std::fmt::Display for Counts {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { create, update, replace, delete } = self;
+        write!(out, "{create} to create, {update} to update, {replace} to replace, {delete} to delete")
+    }
+}
