@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use outrigger_client::{
     Kind, Role,
-    kinds::{ArchitectureStatus, Class},
+    kinds::{ArchitecturePhase, ArchitectureStatus, Class},
 };
 use outrigger_e2e::{Process, Stack, eventually};
 use serde_json::{Value, json};
@@ -188,8 +188,12 @@ async fn bad_input_is_refused_or_fails_with_its_cause_and_destroys_nothing() {
     ] {
         stack.apply(&wrong).await.failed(1, cause);
     }
-    stack.apply(&architecture("other", "output \"a\" { value = 1 }", "engine: terraform")).await.ok();
-    assert!(settles(&stack, "other", "Failed").await.reason.contains("terraform"));
+    let token = stack.write("token", stack.join_token("local").await);
+let flags = ["agent", "--dir", &stack.scratch("bare"), "--name", "bare", "--join-file", &token];
+let _bare = Process::start(stack.command(&flags).env("PATH", "/nonexistent"));
+stack.apply(&architecture("other", "output \"a\" { value = 1 }", "engine: tofu, placement: {machine: bare}")).await.ok();
+let missing = status_where(&stack, "other", |status| status.reason.contains("found no tofu")).await;
+assert_eq!(missing.phase, ArchitecturePhase::Failed);
 
     stack.apply(&module(&(hcl.clone() + "variable \"more\" {}"))).await.ok();
     assert!(settles(&stack, "motd", "Failed").await.reason.contains("more"));
