@@ -163,6 +163,29 @@ async fn destroy_removes_what_a_failed_apply_made_and_waits_for_nothing_if_nothi
 }
 
 #[tokio::test]
+async fn a_plan_shows_the_file_that_is_in_its_way_and_a_failed_command_no_sensitive_value() {
+    let stack = Stack::start().await;
+    let path = stack.write("taken", "precious");
+    let command = "variable \"key\" { sensitive = true }\nresource \"command\" \"c\" { apply = \"echo ${var.key}; ${var.key}-tool\" }";
+    let all = [
+        architecture("taken", &file("f", &path, "new"), "remediationPolicyRef: ask"),
+        manifest("RemediationPolicy", "name: ask", "functional: RequireApproval"),
+        architecture("loud", command, "bindings: {key: hunter2}"),
+    ];
+    stack.apply(&all.concat()).await.ok();
+    held(&stack, "taken").await;
+    assert!(stack.cli(&["plan", "taken"]).await.ok().contains("- content = precious"));
+
+    assert!(settles(&stack, "loud", "Failed").await.reason.contains("127"));
+    let mut seen = stack.cli(&["receipts", "export", "loud"]).await.ok();
+    for (run, _) in stack.runs("outrigger.dev/architecture=loud").await {
+        let logs = stack.cli(&["logs", &run.metadata.name]).await;
+        seen += &format!("{}{}", String::from_utf8_lossy(&logs.stdout), logs.stderr);
+    }
+    assert!(seen.contains("error: command.c") && !seen.contains("hunter2"), "{seen}");
+}
+
+#[tokio::test]
 async fn bad_input_is_refused_or_fails_with_its_cause_and_destroys_nothing() {
     let stack = Stack::start().await;
     let path = stack.scratch("motd");
@@ -189,11 +212,14 @@ async fn bad_input_is_refused_or_fails_with_its_cause_and_destroys_nothing() {
         stack.apply(&wrong).await.failed(1, cause);
     }
     let token = stack.write("token", stack.join_token("local").await);
-let flags = ["agent", "--dir", &stack.scratch("bare"), "--name", "bare", "--join-file", &token];
-let _bare = Process::start(stack.command(&flags).env("PATH", "/nonexistent"));
-stack.apply(&architecture("other", "output \"a\" { value = 1 }", "engine: tofu, placement: {machine: bare}")).await.ok();
-let missing = status_where(&stack, "other", |status| status.reason.contains("found no tofu")).await;
-assert_eq!(missing.phase, ArchitecturePhase::Failed);
+    let flags = ["agent", "--dir", &stack.scratch("bare"), "--name", "bare", "--join-file", &token];
+    let _bare = Process::start(stack.command(&flags).env("PATH", "/nonexistent"));
+    stack
+        .apply(&architecture("other", "output \"a\" { value = 1 }", "engine: tofu, placement: {machine: bare}"))
+        .await
+        .ok();
+    let missing = status_where(&stack, "other", |status| status.reason.contains("found no tofu")).await;
+    assert_eq!(missing.phase, ArchitecturePhase::Failed);
 
     stack.apply(&module(&(hcl.clone() + "variable \"more\" {}"))).await.ok();
     assert!(settles(&stack, "motd", "Failed").await.reason.contains("more"));

@@ -19,17 +19,18 @@ async fn kubectl_applies_one_waits_for_it_and_deletes_it_and_idle_it_ticks_only_
     let _agent = stack.agent("pod", &[]).await;
     kubectl(&api, "wait --for=condition=Established crd --all").await;
     let odd = stack.write("odd.yaml", manifest("RemediationPolicy", "name: odd", "cosmetic: Shrug"));
-api.kubectl(&["apply", "-f", &odd]).await.failed(1, "Unsupported value");
-// As the CRD of a later release might.
-let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/cosmetic/enum/-";
-let patch = json!([{"op": "add", "path": path, "value": "Shrug"}]);
-kubectl(&api, &format!("patch crd remediationpolicies.outrigger.dev --type=json -p {patch}")).await;
-until("the new CRD is served", async || api.kubectl(&["apply", "-f", &odd]).await.stdout.ends_with(b"created\n")).await;
+    api.kubectl(&["apply", "-f", &odd]).await.failed(1, "Unsupported value");
+    // As the CRD of a later release might.
+    let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/cosmetic/enum/-";
+    let patch = json!([{"op": "add", "path": path, "value": "Shrug"}]);
+    kubectl(&api, &format!("patch crd remediationpolicies.outrigger.dev --type=json -p {patch}")).await;
+    until("the new CRD is served", async || api.kubectl(&["apply", "-f", &odd]).await.stdout.ends_with(b"created\n"))
+        .await;
 
-let path = stack.scratch("motd");
+    let path = stack.scratch("motd");
     let declare = async |content: &str| {
         let fields = "deletionPolicy: Destroy, interval: 3s, remediationPolicyRef: odd";
-let all = architecture("motd", &file("f", &path, content), fields);
+        let all = architecture("motd", &file("f", &path, content), fields);
         kubectl(&api, &format!("apply -f {}", stack.write("motd.yaml", all))).await;
         kubectl(&api, "wait --for=condition=Ready --timeout=90s architecture/motd remediationpolicy/odd").await;
         assert_eq!(fs::read_to_string(&path).unwrap(), content);

@@ -116,7 +116,7 @@ async fn only_a_request_that_no_origin_has_seen_is_tried_on_another_node() {
     let counter = seen.clone();
     let router = Router::new()
         .route("/echo", post(async |body: Body| body))
-        .route("/meet", get(async move || drop(pair.wait().await)))
+        .route("/meet", get(async move || _ = pair.wait().await))
         .fallback(async move || -> () {
             counter.fetch_add(1, SeqCst);
             std::panic::resume_unwind(Box::new("it drops the connection"))

@@ -181,7 +181,10 @@ impl Follower {
                     let (object, exists) = match event? {
                         WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, true),
                         WatchEvent::Deleted(object) => (object, false),
-                        WatchEvent::Bookmark(bookmark) => return Ok(version = bookmark.metadata.resource_version),
+                        WatchEvent::Bookmark(bookmark) => {
+                            version = bookmark.metadata.resource_version;
+                            return Ok(());
+                        }
                         WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
                     };
                     version = object.metadata.resource_version.clone().unwrap_or_default();

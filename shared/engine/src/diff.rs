@@ -106,26 +106,32 @@ fn mask_value(value: &mut Value, mask: &impl Fn(&mut String)) {
     match value {
         Value::String(text) => mask(text),
         Value::Array(items) => items.iter_mut().for_each(|item| mask_value(item, mask)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| mask_value(field, mask)),
+        Value::Object(fields) => {
+            for (mut key, mut field) in std::mem::take(fields) {
+                mask(&mut key);
+                mask_value(&mut field, mask);
+                fields.insert(key, field);
+            }
+        }
         _ => {}
     }
 }
 
 /// Hides the run's secrets in all that viewers will see. That comes before any cut, which could leave part of one.
 pub fn conceal(reply: &mut Reply, secrets: &[String]) {
-    let mask = |text: &mut String| {
-        secrets
-            .iter()
-            .map(|secret| secret.trim())
-            .filter(|secret| !secret.is_empty())
-            .for_each(|secret| *text = text.replace(secret, "***"));
-    };
+    // Also as they stand within JSON.
+    let forms = secrets.iter().map(|secret| secret.trim()).filter(|secret| !secret.is_empty()).flat_map(|secret| {
+        let json = Value::from(secret).to_string();
+        [json[1..json.len() - 1].to_owned(), secret.to_owned()]
+    });
+    let forms: Vec<_> = forms.collect();
+    let mask = |text: &mut String| forms.iter().for_each(|form| *text = text.replace(form, "***"));
     reply.error.iter_mut().for_each(mask);
     reply.outputs.iter_mut().flatten().for_each(|(_, value)| mask_value(value, &mask));
     for change in &mut reply.changes {
         mask(&mut change.address);
         for difference in &mut change.attributes {
-            difference.before.iter_mut().chain(&mut difference.after).for_each(mask);
+            difference.before.iter_mut().chain(&mut difference.after).chain([&mut difference.path]).for_each(mask);
             shorten(difference);
         }
     }
@@ -162,6 +168,14 @@ mod tests {
                 "was (sensitive) (sensitive)"
             ]
         );
+    }
+
+    #[test]
+    fn a_secret_is_hidden_in_keys_and_within_json() {
+        let output = json!({"a\"b": [json!({"k": "a\"b"}).to_string()]});
+        let mut reply = Reply { outputs: Some([("o".into(), output)].into()), ..Reply::default() };
+        conceal(&mut reply, &["a\"b\n".into()]);
+        assert_eq!(reply.outputs.unwrap()["o"], json!({"***": ["{\"k\":\"***\"}"]}));
     }
 
     #[test]

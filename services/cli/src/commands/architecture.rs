@@ -162,6 +162,11 @@ impl Reconcile {
         if !self.wait {
             return Ok(print(format!("architecture/{name} ticks now\n"))?);
         }
+        if let Some(reason) = before.status["reason"].as_str() {
+            note(plain(&format!("Waiting for a tick. It is {}: {reason}", before.phase())));
+        } else if before.spec["suspend"] == true {
+            note("Waiting for a tick. It is suspended.");
+        }
         let after = follow(&client, &reference, &before, true).await?;
         Ok(print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)))?)
     }

@@ -34,7 +34,9 @@ impl Control {
         if self.db.ask_architecture(&filter.project, found.uid, action, Some(&plan), &principal.actor()).await? {
             return Ok(());
         }
-        let waiting = serde_json::from_str::<ArchitectureStatus>(&found.status).unwrap_or_default().pending_plan;
+        let status = serde_json::from_str::<ArchitectureStatus>(&found.status).unwrap_or_default();
+        let is_rejected = status.condition("Ready").is_some_and(|ready| ready.reason == "Rejected");
+        let waiting = status.pending_plan.or(status.drift.filter(|_| is_rejected));
         Err(Reason::Refused.status(match waiting {
             Some(other) => format!(
                 "plan {} does not wait, but plan {} does; read it with `outrigger plan {}`",

@@ -163,7 +163,7 @@ impl Step<'_> {
             return;
         }
         let is_new = std::mem::replace(&mut status.observed_generation, *generation) != *generation;
-        let hold = spec.suspend.then(|| ("Suspended", "it is suspended")).or(self
+        let hold = spec.suspend.then_some(("Suspended", "it is suspended")).or(self
             .facts
             .blocked
             .as_deref()

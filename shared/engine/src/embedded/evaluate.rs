@@ -1,6 +1,9 @@
 //! From a module and its bindings to the resources and outputs that should be.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 use anyhow::{Context as _, anyhow, bail};
 use hcl::eval::{Context, Evaluate};
@@ -11,6 +14,7 @@ use super::{
     Module, functions,
     module::{Declaration, Formula},
     resource::Resource,
+    types::Type,
 };
 use crate::{Order, Outputs, diff::SENSITIVE};
 
@@ -53,7 +57,11 @@ impl Scope {
         for (root, value) in roots {
             context.declare_var(root, hcl::to_value(value)?);
         }
-        match formula.expression.evaluate(&context) {
+        // The library panics on a number that is not finite.
+        let Ok(outcome) = catch_unwind(AssertUnwindSafe(|| formula.expression.evaluate(&context))) else {
+            bail!("{}: it divides by zero, or gives a number that is too large", formula.place);
+        };
+        match outcome {
             Ok(value) => Ok(serde_json::to_value(value)?),
             // The cause would quote the value.
             Err(_) if self.is_sensitive(formula) => {
@@ -80,17 +88,10 @@ impl Scope {
             (.., Some(default)) => self.value(default, None)?,
             _ => bail!("{}: variable {name:?} has no binding", own.place),
         };
-        let value = match (r#type.split('(').next().unwrap_or_default(), value) {
-            ("" | "any", value) | (_, value @ Value::Null) => Some(value),
-            ("string", value) => functions::text(&value).ok().map(Value::from),
-            ("number", value) => {
-                functions::text(&value).ok().and_then(|text| text.parse::<serde_json::Number>().ok()).map(Value::from)
-            }
-            ("bool", value) => functions::text(&value).ok().and_then(|text| text.parse::<bool>().ok()).map(Value::from),
-            ("list" | "set" | "tuple", value) => Some(value).filter(Value::is_array),
-            (_, value) => Some(value).filter(Value::is_object),
-        };
-        let value = value.with_context(|| format!("{}: variable {name:?} must be a {type}", own.place))?;
+        let wanted = own.formulas.get("type").map_or(Some(Type::Any), |formula| Type::of(&formula.expression));
+        let wanted = wanted.with_context(|| format!("{}: there is no type {type}", own.place))?;
+        let value =
+            wanted.convert(&value).with_context(|| format!("{}: variable {name:?} must be a {type}", own.place))?;
         Ok((value, self.is_marked(own)? || order.secrets.contains(&variable)))
     }
 
@@ -100,7 +101,10 @@ impl Scope {
         let sensitive: BTreeMap<_, _> =
             formulas().filter(|(_, formula)| self.is_sensitive(formula)).map(|(key, _)| (key.clone(), true)).collect();
         self.sensitive.extend(sensitive.keys().map(|key| format!("{}.{key}", own.address())));
-        self.partly_sensitive.extend((!sensitive.is_empty()).then(|| own.address()));
+        // With for_each, the name after its address is a key and no attribute.
+        let marked =
+            if own.formulas.contains_key("for_each") { &mut self.sensitive } else { &mut self.partly_sensitive };
+        marked.extend((!sensitive.is_empty()).then(|| own.address()));
         let mut instance = |address: String, each: Option<&Value>| {
             let given = formulas()
                 .map(|(key, formula)| Ok((key.clone(), self.value(formula, each)?)))
@@ -166,6 +170,8 @@ mod tests {
     fn functions_give_what_terraforms_do() {
         for (expression, expected) in [
             (r#"[-1.46, var.n + 1, "a${var.n}"]"#, json!([-1.46, 4, "a3"])),
+            (r#""%{ for x in range(var.n) }${x},%{ endfor }""#, json!("0,1,2,")),
+            ("<<EOT\n%{ for x in range(var.n) ~}\n  - ${x}\n%{ endfor ~}\nEOT\n", json!("  - 0\n  - 1\n  - 2\n")),
             (r#"format("%s=%03d %q %v%%", "a", 7, "b", true)"#, json!("a=007 \"b\" true%")),
             (r#"join("-", sort(distinct(concat(["b", "a"], flatten([["b"], []])))))"#, json!("a-b")),
             (
@@ -189,8 +195,42 @@ mod tests {
                 json!(["{\"a\":[true],\"b\":1}", "é", 1.5, ["a", "b"]]),
             ),
         ] {
-            let text = format!("variable \"n\" {{ type = number }}\noutput \"o\" {{ value = {expression} }}");
+            let text = format!("variable \"n\" {{ type = number }}\noutput \"o\" {{\nvalue = {expression}\n}}");
             assert_eq!(desired(&text).unwrap().outputs["o"], expected, "{expression}");
+        }
+    }
+
+    #[test]
+    fn a_variable_takes_its_type_and_what_cannot_be_worked_out_has_its_line() {
+        for (r#type, default, expected) in [
+            ("set(string)", r#"["b", "a", "a", 1]"#, Ok(json!(["1", "a", "b"]))),
+            (
+                "map(object({a = string, b = optional(number, 5)}))",
+                "{k = {a = 1}}",
+                Ok(json!({"k": {"a": "1", "b": 5}})),
+            ),
+            ("tuple([bool, any])", r#"["true", {}]"#, Ok(json!([true, {}]))),
+            ("list(number)", r#"["x"]"#, Err("line 1: variable \"v\" must be a list(number)")),
+            ("strng", "{}", Err("line 1: there is no type strng")),
+            ("number", "1 / 0", Err("line 3: it divides by zero")),
+            ("string", "<<-EOT\n  %{ if true }a%{ endif }\n  EOT", Err("line 3: the embedded engine has no %{ }")),
+        ] {
+            let text =
+                format!("variable \"v\" {{\ntype = {type}\ndefault = {default}\n}}\noutput \"o\" {{ value = var.v }}");
+            match (desired(&text), expected) {
+                (Err(error), Err(saying)) => assert!(error.to_string().contains(saying), "{error}"),
+                (found, expected) => assert_eq!(found.unwrap().outputs["o"], expected.unwrap()),
+            }
+        }
+    }
+
+    #[test]
+    fn no_way_to_name_an_instance_shows_its_sensitive_value() {
+        for reference in ["file.x.a.content", "file.x[\"a\"].content", "file.x.a", "values(file.x)"] {
+            let resource = "resource \"file\" \"x\" {\nfor_each = {a = 1}\npath = \"/a\"\ncontent = var.key\n}";
+            let text =
+                format!("variable \"key\" {{ sensitive = true }}\n{resource}\noutput \"o\" {{ value = {reference} }}");
+            assert_eq!(desired(&text).unwrap().outputs["o"], SENSITIVE, "{reference}");
         }
     }
 

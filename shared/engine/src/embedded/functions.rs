@@ -76,6 +76,12 @@ fn distinct(list: Vec<Value>) -> Vec<Value> {
     list.into_iter().filter(|item| seen.insert(item.to_string())).collect()
 }
 
+pub fn set(list: Vec<Value>) -> Vec<Value> {
+    let mut set = distinct(list);
+    set.sort_by_key(|item| (item.as_i64(), item.as_str().map(str::to_owned)));
+    set
+}
+
 fn flatten(list: Vec<Value>) -> Vec<Value> {
     list.into_iter().flat_map(|item| if let Value::Array(inner) = item { flatten(inner) } else { vec![item] }).collect()
 }
@@ -202,7 +208,7 @@ functions! { a;
     "tolist" => a.list(0)?,
     "tomap" => a.map(0)?,
     "tonumber" => whole(a.number(0)?),
-    "toset" => { let mut set = distinct(a.list(0)?); set.sort_by_key(|item| (item.as_i64(), item.as_str().map(str::to_owned))); set },
+    "toset" => set(a.list(0)?),
     "tostring" => a.text(0)?,
     "trim" => { let cut = a.text(1)?; a.text(0)?.trim_matches(|letter| cut.contains(letter)).to_owned() },
     "trimprefix" => a.text(0)?.strip_prefix(&a.text(1)?).unwrap_or(&a.text(0)?),

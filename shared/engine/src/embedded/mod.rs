@@ -4,6 +4,7 @@ mod evaluate;
 mod functions;
 mod module;
 mod resource;
+mod types;
 
 use std::{collections::HashMap, fs};
 
@@ -114,7 +115,11 @@ impl Engine for Embedded<'_> {
         }
         for new in &desired.resources {
             let old = known.get(&new.address);
-            let actual = old.map(|old| new.observe(old)).transpose().with_context(|| new.address.clone())?.flatten();
+            // A path that is new to the state may be taken, and the plan then shows what is there.
+            let seen_as = old.copied().or(new.path().map(|_| new));
+            let actual =
+                seen_as.map(|old| new.observe(old)).transpose().with_context(|| new.address.clone())?.flatten();
+            let actual = actual.filter(|actual| old.is_some() || *actual != new.attributes);
             let action = match (old, &actual) {
                 (Some(old), _) if old.path() != new.path() => ChangeAction::Replace,
                 (_, None) => ChangeAction::Create,

@@ -6,6 +6,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use hcl::edit::{
     expr::{Expression, FuncCall, Traversal, TraversalOperator},
     structure::{Attribute, Block},
+    template::{ForTemplateExpr, HeredocTemplate},
     visit::{Visit, visit_func_call, visit_traversal},
 };
 use petgraph::{algo::toposort, graphmap::DiGraphMap};
@@ -20,6 +21,8 @@ pub struct Formula {
     /// Each as its declaration's address, and the name after that if there is one.
     pub references: BTreeSet<(String, Option<String>)>,
     pub functions: BTreeSet<String>,
+    /// The library would indent its lines in another way than Terraform does.
+    has_indented_directive: bool,
 }
 
 /// A variable, a local, an output or a resource.
@@ -48,6 +51,18 @@ impl Visit for Formula {
         visit_traversal(self, node);
     }
 
+    /// The library's own walk leaves out the collection.
+    fn visit_for_template_expr(&mut self, node: &ForTemplateExpr) {
+        self.visit_expr(&node.collection_expr);
+        self.visit_template(&node.template);
+    }
+
+    fn visit_heredoc_template(&mut self, node: &HeredocTemplate) {
+        self.has_indented_directive |= node.indent().is_some_and(|indent| indent > 0)
+            && node.template.iter().any(|element| element.is_directive());
+        self.visit_template(&node.template);
+    }
+
     fn visit_func_call(&mut self, node: &FuncCall) {
         self.functions.insert(node.name.name.as_str().to_owned());
         visit_func_call(self, node);
@@ -56,10 +71,20 @@ impl Visit for Formula {
 
 impl Formula {
     fn of(file: &File, attribute: &Attribute) -> anyhow::Result<Self> {
-        let (references, functions) = Default::default();
-        let mut formula =
-            Self { place: file.place(attribute), expression: attribute.value.clone().into(), references, functions };
+        let (references, functions, has_indented_directive) = Default::default();
+        let mut formula = Self {
+            place: file.place(attribute),
+            expression: attribute.value.clone().into(),
+            references,
+            functions,
+            has_indented_directive,
+        };
         formula.visit_expr(&attribute.value);
+        ensure!(
+            !formula.has_indented_directive,
+            "{}: the embedded engine has no %{{ }} in an indented heredoc; write << for <<-, and do not indent it",
+            formula.place
+        );
         Ok(formula)
     }
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::functions;
-use crate::{GIT_SECRET, program};
+use crate::{GIT_SECRET, diff::SENSITIVE, program};
 
 /// A file that is longer than this, and than it should be, is not read.
 const MAX_READ: u64 = 1024 * 1024;
@@ -132,15 +132,23 @@ impl Resource {
         Some(shell)
     }
 
+    /// What a command with a sensitive value prints may have that value in it.
+    fn run(&self, mut command: Command, what: &str) -> anyhow::Result<()> {
+        if self.sensitive.is_empty() {
+            return program::run(&mut command, what);
+        }
+        let status = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
+        ensure!(status.success(), "{what} failed ({status}); its output is hidden, since it has a sensitive value");
+        Ok(())
+    }
+
     /// Absent if it has no check.
     fn passes_check(&self) -> Option<bool> {
-        Some(
-            self.shell("check")?
-                .stdin(Stdio::null())
-                .stdout(io::stderr())
-                .status()
-                .is_ok_and(|status| status.success()),
-        )
+        Some(self.run(self.shell("check")?, "its check").is_ok())
+    }
+
+    fn shown_path(&self) -> &str {
+        self.get("path").filter(|_| !self.sensitive.contains_key("path")).unwrap_or(SENSITIVE)
     }
 
     fn is_own_type(&self, found: &Metadata) -> bool {
@@ -207,7 +215,7 @@ impl Resource {
                         .all(|key| old.attributes[key] == self.attributes[key])
             });
             let apply = self.shell("apply").filter(|_| !self.passes_check().unwrap_or(was_run));
-            return apply.map_or(Ok(()), |mut apply| program::run(&mut apply, "its apply"));
+            return apply.map_or(Ok(()), |apply| self.run(apply, "its apply"));
         };
         let write = || {
             fs::create_dir_all(parent)?;
@@ -233,13 +241,13 @@ impl Resource {
             }
             Ok(fs::File::open(parent)?.sync_all()?)
         };
-        write().with_context(|| format!("cannot make {}", path.display()))
+        write().with_context(|| format!("cannot make {}", self.shown_path()))
     }
 
     /// A directory with other things in it is left, and so is whatever has taken its place.
     pub fn remove(&self) -> anyhow::Result<()> {
         let Some(path) = self.path() else {
-            return self.shell("destroy").map_or(Ok(()), |mut destroy| program::run(&mut destroy, "its destroy"));
+            return self.shell("destroy").map_or(Ok(()), |destroy| self.run(destroy, "its destroy"));
         };
         let removed = match path.symlink_metadata() {
             Ok(found) if !self.is_own_type(&found) => Ok(()),
@@ -256,7 +264,7 @@ impl Resource {
             {
                 Ok(())
             }
-            removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+            removed => removed.with_context(|| format!("cannot remove {}", self.shown_path())),
         }
     }
 }
