@@ -230,6 +230,7 @@ services:
   restore:
     <<: *archive
     entrypoint: [/compose/restore]
+    tmpfs: ["/tmp:mode=1777"]
     depends_on:
       postgres: {condition: service_healthy}
 

@@ -209,7 +209,8 @@ async fn custom_kinds_are_mirrored_but_no_secrets_data_and_the_status_names_what
     shows(&watch, "/object/spec/size", &expected).await;
     signal(operator.pid(), Signal::SIGSTOP);
     let versions = schema(json!({"type": "string", "default": "y".repeat(700_000)}));
-    let mut witness = Process::start(api.command("kubectl").args(["get", "--raw", &format!("{WIDGETS}?watch=1")]));
+    let mut witness =
+        Process::start(api.command("kubectl").args(["get", "--raw", &format!("{WIDGETS}?watch=1&resourceVersion=0")]));
     witness.printed("kept").await;
     api.call("PATCH", &format!("{definitions}/widgets.example.com"), &json!({"spec": {"versions": versions}})).await;
     witness.finish().await;

@@ -51,7 +51,15 @@ async fn what_get_prints_can_be_applied_again_unless_it_is_stale() {
     stack.cli(&["run", "job/hello"]).await.ok();
     stack.reaches(Kind::Provider, "files", "Ready").await;
     let rule = "selector: {a: b}, events: [Failed], targets: [{kind: email, address: ops@example.com}]";
-    stack.apply(&manifest("AlertRule", "name: rule", rule)).await.ok();
+    let more = [
+        manifest("AlertRule", "name: rule", rule),
+        manifest("Module", "name: module", "source: {url: /srv/repo, rev: main, path: .}"),
+        manifest("Gate", "name: gate", "schema: {required: [dir]}"),
+        manifest("RemediationPolicy", "name: policy", "cosmetic: NoOp"),
+        manifest("Dependency", "name: dependency", "from: {name: app}, to: {name: vpc}"),
+    ];
+    stack.apply(&more.concat()).await.ok();
+    crate::architectures::status_where(&stack, "motd", |status| status.receipts == 2).await;
     outrigger_e2e::until("its status has settled", async || {
         stack.get(Kind::Job, "nightly").await.status["nextDueAt"].is_string()
     })
