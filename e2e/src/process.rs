@@ -19,7 +19,7 @@ use crate::eventually;
 pub fn outrigger() -> Command {
     let own = std::env::current_exe().expect("a program knows its path");
     let built = own.ancestors().skip(1).take(2).map(|dir| dir.join("outrigger")).find(|path| path.is_file());
-    let mut command = Command::new(built.expect("outrigger is not built; run `cargo test --workspace`"));
+    let mut command = Command::new(built.expect("outrigger is not built; run `scripts/test`"));
     let is_setting = |name: &str| ["OUTRIGGER_", "OTEL_", "TRACEPARENT"].iter().any(|start| name.starts_with(start));
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_setting)) {
         command.env_remove(name);

@@ -1,4 +1,4 @@
-//! What the CLI does with no server. This test also makes cargo build the program that the e2e tests run.
+//! What the CLI does with no server.
 
 use std::process::Command;
 
