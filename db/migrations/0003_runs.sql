@@ -48,6 +48,7 @@ CREATE TABLE runs (
 -- The expression keeps the planner from using this index for any query but a list, and scanning a whole project.
 CREATE INDEX runs_by_age ON runs ((project || ''), id);
 CREATE INDEX runs_by_parent ON runs (parent, id) WHERE parent IS NOT NULL;
+CREATE INDEX runs_by_job ON runs ((labels ->> 'outrigger.dev/job'), id) WHERE labels ->> 'outrigger.dev/job' IS NOT NULL;
 CALL compress_cheaply('runs', 'spec');
 
 CREATE TABLE queue (

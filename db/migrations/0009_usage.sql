@@ -10,6 +10,7 @@ CREATE TABLE usage (
     -- An origin may report any number.
     input_tokens  numeric NOT NULL,
     output_tokens numeric NOT NULL,
+    latency_us    numeric NOT NULL,
     PRIMARY KEY (project, hour, token, provider, model)
 ) WITH (fillfactor = 70);
 CREATE INDEX usage_by_hour ON usage (hour);
@@ -21,4 +22,4 @@ CREATE TABLE usage_senders (
     seen_at timestamptz NOT NULL
 );
 
-CREATE TYPE used AS (project text, token text, provider text, model text, requests bigint, input_tokens bigint, output_tokens bigint);
+CREATE TYPE used AS (project text, token text, provider text, model text, requests bigint, input_tokens bigint, output_tokens bigint, latency_us bigint);

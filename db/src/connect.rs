@@ -6,6 +6,7 @@ use anyhow::{Context, anyhow, bail};
 use outrigger_identity::{files, tls};
 use outrigger_runtime::config::{self, File};
 use rustls::RootCertStore;
+use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use tokio_postgres::{
@@ -21,13 +22,17 @@ use crate::Result;
 const SESSION_OPTIONS: &str = "-c search_path=outrigger -c jit=off -c idle_in_transaction_session_timeout=5min";
 
 /// The `[database]` section.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Config {
+    /// As the service's own role.
+    #[schemars(with = "Option<String>")]
     pub url: Option<SecretString>,
+    /// A file that holds it.
     pub url_file: Option<File>,
     /// The CAs that the server's certificate must come from. By default the URL's `sslrootcert`, else the system's.
     pub ca_file: Option<File>,
+    /// The most connections.
     pub pool_size: usize,
     /// A database that takes longer to answer a trivial query counts as gone.
     pub probe_timeout: config::Duration,

@@ -29,6 +29,7 @@ mod evidence;
 mod grants;
 mod hints;
 mod migrate;
+mod overview;
 mod pool;
 mod readiness;
 

@@ -83,6 +83,9 @@ pub struct Filter {
     pub selector: Selector,
     /// The cluster of the caller's token.
     pub confined_to: String,
+    /// These two are for runs.
+    pub phase: String,
+    pub machine: String,
 }
 
 impl Filter {
@@ -94,6 +97,8 @@ impl Filter {
             namespace: String::new(),
             selector: Selector::default(),
             confined_to: String::new(),
+            phase: String::new(),
+            machine: String::new(),
         }
     }
 
@@ -119,6 +124,13 @@ impl Filter {
 pub struct After {
     run: Option<i64>,
     key: [String; 3],
+}
+
+impl After {
+    /// Whether PostgreSQL can take it. It comes from a caller.
+    pub fn is_sound(&self) -> bool {
+        !self.key.iter().any(|part| part.contains('\0'))
+    }
 }
 
 pub struct Page {
@@ -150,11 +162,20 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
     let (mut query, kind) = (Query::default(), filter.kind.as_str());
     let (table, keys, order, location) = if filter.kind == Kind::Run {
         query.require("project || '' = ?", &filter.project);
-        // Of all labels, only a rollout's has an index.
-        let requirements = filter.selector.requirements();
-        let of_parent = requirements.iter().find(|it| it.key == names::PARENT_LABEL && !it.negated);
-        if let Some([parent]) = of_parent.and_then(|it| it.values.as_deref()) {
+        // Of all labels, only these two have an index.
+        let only_value = |key| {
+            let found = filter.selector.requirements().iter().find(|it| it.key == key && !it.negated)?;
+            found.values.as_deref().filter(|values| values.len() == 1)?.first()
+        };
+        if let Some(parent) = only_value(names::PARENT_LABEL) {
             query.require("parent = (SELECT id FROM runs WHERE (name, project) = (?, $1))", parent);
+        } else if let Some(job) = only_value(names::JOB_LABEL) {
+            query.require("labels ->> 'outrigger.dev/job' = ?", job);
+        }
+        for (condition, value) in [("phase = ?", &filter.phase), ("machine = ?", &filter.machine)] {
+            if !value.is_empty() {
+                query.require(condition, value);
+            }
         }
         if let Some(run) = &after.run {
             query.require("id < ?", run);

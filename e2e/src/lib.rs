@@ -1,18 +1,21 @@
 //! What the black-box tests and the benchmarks share: real processes, started as a user starts them.
 
+mod browser;
 mod history;
 mod kube;
 mod origin;
 mod pair;
 mod peers;
 mod process;
+mod rest;
 mod stack;
 
 use std::time::{Duration, Instant};
 
+pub use browser::Browser;
 pub use history::{Watched, Write, check_watches};
 pub use kube::KubeApiServer;
-pub use origin::{Origin, Reply, pattern, send, sha256_hex};
+pub use origin::{Origin, Reply, pattern, send, sha256_hex, status_of};
 pub use pair::Pair;
 pub use peers::{Impostor, call};
 pub use process::{Finished, Process, is_alive, outrigger, processes_with, signal};

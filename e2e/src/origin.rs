@@ -62,6 +62,13 @@ pub async fn send(request: http::request::Builder, body: impl Into<Body>) -> any
     .await
 }
 
+/// The same, for a reply that may never end.
+pub async fn status_of(request: http::request::Builder, body: impl Into<Body>) -> StatusCode {
+    let reply =
+        Client::builder(TokioExecutor::new()).build_http().request(request.body(body.into()).expect("a request"));
+    in_time("a reply", reply).await.expect("a reply").status()
+}
+
 /// Bytes of every value, in which no block of a frame's size repeats.
 pub fn pattern(length: usize) -> Bytes {
     let block: Vec<u8> = (0..1_000_003_u64)

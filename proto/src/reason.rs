@@ -15,6 +15,9 @@ macro_rules! reasons {
         pub enum Reason { $($(#[$doc])* $variant,)* }
 
         impl Reason {
+            /// Those that this version knows.
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
             /// The code as it travels.
             pub fn as_str(self) -> &'static str {
                 match self { $(Self::$variant => $text,)* }
@@ -74,6 +77,8 @@ reasons! {
     DatabaseUnfit = "DATABASE_UNFIT", Unavailable;
     /// The service needs control for this call, and cannot reach it.
     ControlUnavailable = "CONTROL_UNAVAILABLE", Unavailable;
+    /// Control needs another service for this call, and cannot reach it.
+    ServiceUnavailable = "SERVICE_UNAVAILABLE", Unavailable;
     /// The machine's node is not connected, or did not answer.
     NodeUnreachable = "NODE_UNREACHABLE", FailedPrecondition;
     /// A fault of the service. Its log has the cause.

@@ -1,4 +1,4 @@
-//! Every method, against every wrong credential. A method that has no case here fails the test.
+//! Every method and every route, against every wrong credential. One that has no case here fails the test.
 
 use std::collections::BTreeSet;
 
@@ -11,6 +11,7 @@ use outrigger_identity::{
 };
 use outrigger_proto::{DESCRIPTORS, v1::*};
 use prost::Message;
+use serde_json::{Value, json};
 use tonic::Code::{self, PermissionDenied, Unauthenticated};
 
 enum Needs {
@@ -135,6 +136,10 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         ("v1.MirrorService/ListKinds", Control, OwnToken(&[Role::Operator], Vec::new())),
         ("v1.SystemService/Status", Control, OwnToken(READERS, Vec::new())),
         ("v1.SystemService/Audit", Control, Token(OWNERS, of_default!(AuditRequest))),
+        ("v1.OverviewService/Fleet", Control, Token(READERS, of_default!(FleetRequest))),
+        ("v1.OverviewService/RunHistory", Control, Token(READERS, of_default!(RunHistoryRequest))),
+        ("v1.OverviewService/JobResults", Control, Token(READERS, of_default!(JobResultsRequest))),
+        ("v1.OverviewService/ProviderLoad", Control, Token(&READERS[..4], of_default!(ProviderLoadRequest))),
         ("v1.ProbeService/Probe", WorkerIngress, Nothing),
         (
             "v1.WatchService/Watch",
@@ -155,8 +160,100 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         ("internal.v1.ReplicaService/Follow", NodeEdge, Certificate(&[NodeEdge])),
         ("internal.v1.ReplicaService/Reserve", NodeEdge, Certificate(&[NodeEdge])),
         ("internal.v1.ReplicaService/Relay", NodeEdge, Certificate(&[NodeEdge])),
+        ("internal.v1.ReplicaService/Load", NodeEdge, Certificate(&[NodeEdge, Control])),
         ("internal.v1.ReplicaService/Ask", NodeEdge, Certificate(&[NodeEdge, Control])),
     ]
+}
+
+struct Route {
+    route: String,
+    body: Value,
+    roles: &'static [Role],
+}
+
+/// Each route of the served document, with the roles of the method that it stands for.
+async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> Vec<Route> {
+    let roles_of = |method: &str| match cases.iter().find(|(path, ..)| path.ends_with(&format!("/{method}"))) {
+        Some((_, _, Needs::Token(roles, _) | Needs::OwnToken(roles, _))) => *roles,
+        _ => panic!("{method} takes no token"),
+    };
+    let (document, mut routes) = (stack.rest("GET /openapi.json", Value::Null).await.json(200), Vec::new());
+    for (path, operations) in document["paths"].as_object().unwrap() {
+        for (verb, operation) in operations.as_object().unwrap() {
+            let (id, tag) = (operation["operationId"].as_str().unwrap(), operation["tags"][0].as_str().unwrap());
+            let spec = match tag {
+                "Job" | "Run" => json!({"command": ["true"]}),
+                "Provider" => json!({"url": "http://127.0.0.1:9"}),
+                "AlertRule" => {
+                    json!({"events": ["Drifted"], "targets": [{"kind": "webhook", "url": "http://127.0.0.1:9"}]})
+                }
+                "Architecture" => json!({"source": {"inline": "#"}}),
+                "Module" => json!({"inline": "#"}),
+                "Gate" => json!({"schema": {}}),
+                "Dependency" => json!({"from": {"name": "a"}, "to": {"name": "b"}}),
+                _ => json!({}),
+            };
+            let manifest = json!({"metadata": {"name": "x"}, "spec": spec});
+            let (method, query, body) = match id.replace(tag, "{}").as_str() {
+                "list{}" | "list{}InNamespace" | "listKind" | "listKindInNamespace" => ("List", "", Value::Null),
+                "watchChanges" => ("List", "?kinds=runs", Value::Null),
+                "get{}" | "getKind" | "listDueTimes" => ("Get", "", Value::Null),
+                "create{}" | "put{}" | "patch{}" => ("Apply", "", manifest),
+                "apply" => (
+                    "Apply",
+                    "",
+                    json!({"apiVersion": "outrigger.dev/v1", "kind": "Secret", "metadata": {"name": "y"}}),
+                ),
+                "delete{}" => ("Delete", "", Value::Null),
+                "start{}" => ("Submit", "", json!({})),
+                "cancel{}" => ("Cancel", "", Value::Null),
+                "retry{}" => ("Retry", "", json!({})),
+                "getLogs" => ("Logs", "", Value::Null),
+                "revoke{}" => ("Revoke", "", Value::Null),
+                "ping{}" => ("PingNode", "", Value::Null),
+                "refresh{}" => ("Refresh", "", Value::Null),
+                "set{}" => ("SetSecret", "", json!(1)),
+                "test{}" => ("TestAlertRule", "", Value::Null),
+                "approvePlan" => ("Approve", "", json!({"plan": "p"})),
+                "rejectPlan" => ("Reject", "", json!({"plan": "p"})),
+                "reconcile" => ("Reconcile", "", Value::Null),
+                "exportReceipts" => ("ExportReceipts", "", Value::Null),
+                "listReceiptKeys" => ("ReceiptKeys", "", Value::Null),
+                "whoAmI" => ("WhoAmI", "", Value::Null),
+                "getStatus" => ("Status", "", Value::Null),
+                "listTokens" => ("ListTokens", "", Value::Null),
+                "createToken" => ("CreateToken", "", json!({"role": "viewer"})),
+                "revokeToken" => ("RevokeToken", "", Value::Null),
+                "listJoinTokens" => ("ListJoinTokens", "", Value::Null),
+                "createJoinToken" => ("CreateJoinToken", "", json!({"cluster": "berlin"})),
+                "revokeJoinToken" => ("RevokeJoinToken", "", Value::Null),
+                "listAudit" => ("Audit", "", Value::Null),
+                "getUsage" => ("Usage", "", Value::Null),
+                "getFleet" => ("Fleet", "", Value::Null),
+                "getRunHistory" => ("RunHistory", "", Value::Null),
+                "getJobResults" => ("JobResults", "?names=x", Value::Null),
+                "getProviderLoad" => ("ProviderLoad", "", Value::Null),
+                _ => panic!("the route {id} has no case"),
+            };
+            let roles = match method {
+                "Apply" | "Delete" if path.contains("{cluster}") => &[Role::Editor, Role::Owner, Role::Operator],
+                "Apply" | "Delete" if tag == "Project" => OWNERS,
+                _ => roles_of(method),
+            };
+            let parts = [
+                ("/api/v1", ""),
+                ("{project}", "default"),
+                ("{cluster}", "berlin"),
+                ("{namespace}", "n"),
+                ("{kind}", "Object"),
+                ("{name}", "x"),
+                ("{id}", "x"),
+            ];
+            let path = parts.iter().fold(path.clone(), |path, (name, value)| path.replace(name, value));
+            routes.push(Route { route: format!("{} {path}{query}", verb.to_uppercase()), body, roles });
+        }
+    }
+    routes
 }
 
 fn methods() -> BTreeSet<String> {
@@ -186,6 +283,7 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
 
     let cases = cases(&stack, &foreign[5].1).await;
     assert_eq!(cases.iter().map(|(path, ..)| format!("/outrigger.{path}")).collect::<BTreeSet<_>>(), methods());
+    let routes = routes(&stack, &cases).await;
     for (path, service, needs) in cases {
         let path = format!("/outrigger.{path}");
         let attempt = async |own, token, request: &[u8]| call(stack.dial(service, own), &path, token, request).await;
@@ -253,6 +351,29 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
                     );
                 }
             }
+        }
+    }
+
+    for Route { route, body, roles } in routes {
+        let status = async |token: &str| {
+            let request = stack.rest_as(token, &route).header("content-type", "application/json");
+            outrigger_e2e::status_of(request, body.to_string()).await.as_u16()
+        };
+        for nothing in ["", "nonsense", credential.trim()] {
+            assert_eq!(status(nothing).await, 401, "{route} with no token");
+        }
+        for (role, token) in foreign.iter().filter(|_| route.contains("/projects/default")) {
+            assert_eq!(status(token).await, 403, "{route} as {role} of another project");
+        }
+        for (role, token) in &tokens {
+            let status = status(token).await;
+            let is_right = match (roles.contains(role), role) {
+                // What lies outside an operator's cluster is hidden from it.
+                (_, Role::Operator) if status == 404 => true,
+                (true, _) => matches!(status, 200..300 | 404 | 409 | 422),
+                (false, _) => status == 403,
+            };
+            assert!(is_right, "{route} as {role}: {status}");
         }
     }
 }

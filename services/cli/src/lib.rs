@@ -6,6 +6,7 @@ mod deployment;
 mod dev;
 mod import;
 mod output;
+mod reference;
 
 use std::{io, process::ExitCode};
 
@@ -117,6 +118,9 @@ enum Command {
         #[command(flatten)]
         arguments: outrigger_runtime::Arguments,
     },
+    Completions(reference::Completions),
+    #[command(hide = true)]
+    Reference(reference::Reference),
     #[command(hide = true)]
     DevExec(dev::Exec),
 }
@@ -255,6 +259,8 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Serve { service: Service::WorkerIngress, arguments } => outrigger_worker_ingress::main(arguments),
         Command::Serve { service: Service::NodeEdge, arguments } => outrigger_node_edge::main(arguments),
         Command::Serve { service: Service::Watch, arguments } => outrigger_watch::main(arguments),
+        Command::Completions(command) => command.execute(),
+        Command::Reference(command) => command.execute(),
         Command::DevExec(command) => command.execute(),
     }
 }

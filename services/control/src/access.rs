@@ -24,7 +24,7 @@ const JOIN_TTL: Duration = Duration::from_secs(3600);
 const LONGEST_TTL: Duration = Duration::from_secs(3650 * 86_400);
 
 fn invalid(what: &str) -> impl Fn(String) -> Status + '_ {
-    move |message| Reason::Invalid.status(format!("{what}: {message}"))
+    move |message| crate::runs::invalid(outrigger_model::Invalid::new(what, message))
 }
 
 fn ttl(millis: u64) -> Result<Option<Duration>, Status> {
@@ -48,7 +48,7 @@ fn check_limits(role: Role, limits: &CallerLimits) -> Result<(), Status> {
     if limits.rate > 0 && !(1000..=31 * 86_400_000).contains(&limits.rate_period_ms) {
         return Err(invalid("rate")("its period must be from a second to 31 days".into()));
     }
-    names::check_models(&limits.models).map_err(invalid("model"))
+    names::check_models(&limits.models).map_err(invalid("models"))
 }
 
 impl Control {

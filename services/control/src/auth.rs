@@ -115,6 +115,13 @@ impl Principal {
         })
     }
 
+    /// Gives the project, if the token may see what its callers use.
+    pub fn may_read_usage(&self, project: &str) -> Result<&str, Status> {
+        let own = self.may(Action::Read, project)?;
+        let refusal = |_| Reason::Forbidden.status("usage is of the whole project, and this token has a cluster");
+        self.may_change("").map(|()| own).map_err(refusal)
+    }
+
     pub fn out_of_cluster(&self) -> Status {
         Reason::Forbidden.status(format!(
             "this token may change only what is in cluster {0}, or has placement.cluster {0}",

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use outrigger_proto::v1::Endpoints;
 use outrigger_runtime::config::{self, Duration, File, Listen, Log, Stop, Tls, WebListen};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const DEFAULTS: &str = "
@@ -17,11 +18,13 @@ clusters.offline_after = '1m'
 alerts = {allow_private = false, offline_after = '1m'}
 ";
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub(crate) grpc: Listen,
+    /// `/livez`, `/readyz` and `/metrics`, with no authentication.
     pub(crate) admin: Listen,
+    /// The console, the REST API and `/ca.pem`.
     pub(crate) web: WebListen,
     pub(crate) tls: Tls,
     #[serde(default)]
@@ -43,34 +46,49 @@ pub struct Config {
 }
 
 impl Config {
+    /// As TOML.
+    pub fn defaults() -> String {
+        config::service_defaults(0) + DEFAULTS
+    }
+
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        let config: Self = config::load("control", &(config::service_defaults(0) + DEFAULTS), file)?;
+        let config: Self = config::load("control", &Self::defaults(), file)?;
         ensure!((1..=1 << 40).contains(&config.limits.log_bytes), "limits.log_bytes must be from 1 byte to 1 TiB");
         ensure!(config.clusters.offline_after >= Duration::from_secs(1), "clusters.offline_after must be 1s at least");
         Ok(config)
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KeyFiles {
+    /// The peppers of tokens' digests. security.md says how to rotate each of these keys.
     pub api_pepper_file: File,
+    /// Signs work, configs and receipts.
     pub signing_key_file: File,
+    /// Encrypts stored secrets.
     pub secret_key_file: File,
+    /// Signs machines' certificates.
     pub machines_ca_key_file: File,
     /// The digest of the first owner's token, which control stores if it has never seen that token.
     pub first_owner_file: Option<File>,
 }
 
 /// Where the world reaches the services.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Advertise {
+    /// Where machines and users reach it: `HOST:PORT`.
     pub control: String,
+    /// The same.
     pub worker_ingress: String,
+    /// The same.
     pub node_edge: String,
+    /// The same.
     pub watch: String,
+    /// A URL.
     pub web: String,
+    /// A URL.
     pub gateway: String,
 }
 
@@ -98,28 +116,32 @@ impl Advertise {
 }
 
 /// Where control reaches the other services, if not where the world does.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Peers {
+    /// Where control reaches it, if not as advertised.
     pub worker_ingress: Option<String>,
+    /// The same.
     pub node_edge: Option<String>,
+    /// The same.
     pub watch: Option<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Machines {
+    /// A machine renews after a third of it.
     pub certificate_ttl: Duration,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Clusters {
     /// A cluster whose operator has been silent for this long is Offline.
     pub offline_after: Duration,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Recovery {
     /// After control's or the database's outage, how long workers have to return before anything is called lost.
@@ -130,22 +152,23 @@ pub struct Recovery {
     pub away_after: Duration,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Retention {
+    /// How long a cursor lasts.
     pub feed: Duration,
-    /// From a run's end. Its logs go with it.
+    /// How long a run and its logs are kept after it ends.
     pub runs: Duration,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
     /// How much of each attempt's output is kept.
     pub log_bytes: u64,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Alerts {
     /// Whether a target may be on loopback or in a private network.
@@ -155,11 +178,14 @@ pub struct Alerts {
     pub smtp: Option<Smtp>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Smtp {
+    /// `smtps://USER:PASSWORD@HOST`; for STARTTLS, `smtp://USER:PASSWORD@HOST:587?tls=required`; with no TLS, `smtp://HOST`.
     pub url: Option<String>,
+    /// A file that holds it.
     pub url_file: Option<File>,
+    /// Such as `Outrigger <alerts@example.com>`.
     pub from: String,
 }
 

@@ -10,14 +10,15 @@ mod authority;
 mod census;
 mod config;
 mod dispatch;
-
 mod keys;
 mod machines;
 mod mirror;
 mod nodes;
+mod overview;
 mod placement;
 mod recovery;
 mod resources;
+mod rest;
 mod retention;
 mod rollouts;
 mod runs;
@@ -38,9 +39,9 @@ use outrigger_proto::{
     v1::{
         Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
         architecture_service_server::ArchitectureServiceServer, machine_service_server::MachineServiceServer,
-        mirror_service_server::MirrorServiceServer, resource_service_server::ResourceServiceServer,
-        run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
-        system_service_server::SystemServiceServer,
+        mirror_service_server::MirrorServiceServer, overview_service_server::OverviewServiceServer,
+        resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
+        secret_service_server::SecretServiceServer, system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -52,7 +53,6 @@ use outrigger_runtime::{
 };
 use tonic::service::Routes;
 
-pub use crate::config::Config;
 use crate::{
     activation::{Activation, Journal},
     auth::Authenticator,
@@ -62,6 +62,7 @@ use crate::{
     secrets::Secrets,
     system::Services,
 };
+pub use crate::{config::Config, rest::document as openapi};
 
 /// The most that one call may hold.
 const MAX_REQUEST_BYTES: usize = 16 * 1024 * 1024;
@@ -98,6 +99,10 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.MirrorService/Write", Bearer),
     Rule::new("/outrigger.v1.MirrorService/ListDigests", Bearer),
     Rule::new("/outrigger.v1.MirrorService/ListKinds", Bearer),
+    Rule::new("/outrigger.v1.OverviewService/Fleet", Bearer),
+    Rule::new("/outrigger.v1.OverviewService/RunHistory", Bearer),
+    Rule::new("/outrigger.v1.OverviewService/JobResults", Bearer),
+    Rule::new("/outrigger.v1.OverviewService/ProviderLoad", Bearer),
     Rule::new("/outrigger.v1.SecretService/SetSecret", Bearer),
     Rule::new("/outrigger.v1.SystemService/Status", Bearer),
     Rule::new("/outrigger.v1.SystemService/Audit", Bearer),
@@ -150,7 +155,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
 
     let secrets = Secrets::start(lifecycle, &db, keys.vault.clone());
     let alerts = alerts::Sender::new(&config.alerts, &secrets)?;
-    let web = web::router(credentials.clone(), &endpoints.control);
+    let (own_address, watch) = (endpoints.control.clone(), services.watch());
 
     let control = Arc::new(Control {
         lifecycle: lifecycle.clone(),
@@ -176,12 +181,14 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
             .add_service(MirrorServiceServer::from_arc(control.clone()))
             .add_service(ArchitectureServiceServer::from_arc(control.clone()))
             .add_service(AlertServiceServer::from_arc(control.clone()))
+            .add_service(OverviewServiceServer::from_arc(control.clone()))
             .add_service(SecretServiceServer::from_arc(control.clone()))
             .add_service(SystemServiceServer::from_arc(control.clone()))
             .add_service(DispatchServiceServer::from_arc(control.clone()))
             .add_service(AuthorityServiceServer::from_arc(control.clone()))
             .add_service(EdgeServiceServer::from_arc(control));
-    grpc::serve(lifecycle, config.grpc.listen, &credentials, routes, RULES).await?;
+    let door = grpc::serve(lifecycle, config.grpc.listen, &credentials, routes, RULES).await?;
+    let web = web::router(credentials, &own_address, rest::Api { door, watch, admission: lifecycle.admission.clone() });
     outrigger_runtime::Listener::bind("web.listen", config.web.listen)
         .await?
         .with_tls(web_tls)

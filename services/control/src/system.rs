@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outrigger_identity::PeerRole;
-use outrigger_model::Action;
+use outrigger_model::{Action, names};
 use outrigger_proto::Reason;
 use outrigger_proto::v1::{
     AuditRequest, AuditResponse, ProbeRequest, ServiceStatus, StatusRequest, StatusResponse, UsageRequest,
@@ -40,6 +40,11 @@ impl Services {
     pub fn edge(&self) -> Channel {
         self.0[1].1.clone()
     }
+
+    /// To any replica of watch.
+    pub fn watch(&self) -> Channel {
+        self.0[2].1.clone()
+    }
 }
 
 async fn probe((role, channel): &(PeerRole, Channel)) -> ServiceStatus {
@@ -69,16 +74,16 @@ impl SystemService for Control {
     }
     async fn usage(&self, request: Request<UsageRequest>) -> Result<Response<UsageResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let UsageRequest { project, by, since_ms } = request.get_ref();
-        let project = principal.may(Action::Read, project)?;
-        principal
-            .may_change("")
-            .map_err(|_| Reason::Forbidden.status("usage is of the whole project, and this token has a cluster"))?;
+        let UsageRequest { project, by, since_ms, provider } = request.get_ref();
+        let project = principal.may_read_usage(project)?;
+        if !provider.is_empty() {
+            names::check_name(provider).map_err(|why| Reason::Invalid.status(format!("provider {why}")))?;
+        }
         if !["token", "model", "provider"].contains(&by.as_str()) {
             return Err(Reason::Invalid.status("usage is by token, model or provider"));
         }
         let since = Some(Duration::from_millis(*since_ms)).filter(|since| !since.is_zero());
-        Ok(Response::new(UsageResponse { totals: self.db.usage(project, by, since).await? }))
+        Ok(Response::new(UsageResponse { totals: self.db.usage(project, by, since, provider).await? }))
     }
 
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {

@@ -4,6 +4,7 @@ use std::{net::SocketAddr, path::Path};
 
 use anyhow::{Context, ensure};
 use outrigger_runtime::config::{self, Duration, File, Listen, Log, Stop, Tls, Upstream, WebListen};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const DEFAULTS: &str = "
@@ -14,10 +15,11 @@ events.buffer = 4096
 peers.address = ''
 ";
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub(crate) grpc: Listen,
+    /// `/livez`, `/readyz` and `/metrics`, with no authentication.
     pub(crate) admin: Listen,
     pub(crate) gateway: Gateway,
     pub(crate) tls: Tls,
@@ -33,15 +35,17 @@ pub struct Config {
     pub stop: Stop,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Gateway {
+    /// Where callers reach providers.
     pub listen: SocketAddr,
+    /// With this and the key, it speaks TLS.
     certificate: Option<File>,
     key: Option<File>,
     /// Each provider has a host below it.
     pub domain: Option<String>,
-    /// How long a stopping replica still takes requests, so that a load balancer has time to notice.
+    /// With `peers.address`, how long a stopping replica still takes requests, so that a load balancer has time to notice.
     pub linger: Duration,
 }
 
@@ -52,10 +56,10 @@ impl Gateway {
 }
 
 /// The other replicas.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Peers {
-    /// `HOST:PORT`, or several with commas between them. Each address that a name has is a replica.
+    /// `HOST:PORT`, or several with commas between them. Each address that a name has is a replica; its own may be among them.
     address: String,
 }
 
@@ -65,31 +69,37 @@ impl Peers {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Heartbeat {
+    /// How often a node is asked whether it is there.
     pub interval: Duration,
     /// A node that is silent for this long loses its session.
     pub wait: Duration,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Commands {
     /// How long a node has to answer a command or a config.
     pub timeout: Duration,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Events {
-    /// So many wait for control. Any more are dropped.
+    /// So many connects and disconnects wait for control. Past that the oldest are dropped.
     pub buffer: usize,
 }
 
 impl Config {
+    /// As TOML.
+    pub fn defaults() -> String {
+        config::service_defaults(2) + DEFAULTS
+    }
+
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        let config: Self = config::load("node-edge", &(config::service_defaults(2) + DEFAULTS), file)?;
+        let config: Self = config::load("node-edge", &Self::defaults(), file)?;
         let Heartbeat { interval, wait } = config.heartbeat;
         ensure!(
             Duration::from_millis(10) <= interval && interval < wait,

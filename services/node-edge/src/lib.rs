@@ -43,6 +43,7 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.internal.v1.ReplicaService/Reserve", Peers(&[NodeEdge])).also_in_drain(),
     Rule::new("/outrigger.internal.v1.ReplicaService/Relay", Peers(&[NodeEdge])).also_in_drain(),
     Rule::new("/outrigger.internal.v1.ReplicaService/Ask", Peers(&[NodeEdge, Control])).also_in_drain(),
+    Rule::new("/outrigger.internal.v1.ReplicaService/Load", Peers(&[NodeEdge, Control])).also_in_drain(),
 ];
 
 /// What the parts of one replica share.

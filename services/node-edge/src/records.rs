@@ -41,8 +41,8 @@ pub struct Tokens {
 #[derive(Default)]
 struct Buffers {
     events: VecDeque<NodeEvent>,
-    /// Requests, input tokens and output tokens.
-    uses: HashMap<Account, [u64; 3]>,
+    /// Requests, input tokens, output tokens and microseconds of latency.
+    uses: HashMap<Account, [u64; 4]>,
     batches: u64,
     /// It is sent again, unchanged, until control has it.
     unacknowledged: Option<RecordRequest>,
@@ -112,7 +112,7 @@ impl Records {
     }
 
     /// Counts one request.
-    pub fn used(&self, account: Account, tokens: Tokens) {
+    pub fn used(&self, account: Account, tokens: Tokens, latency: Duration) {
         let uses = &mut self.buffers.lock().uses;
         if uses.len() >= MAX_ACCOUNTS && !uses.contains_key(&account) {
             self.dropped.inc();
@@ -122,7 +122,8 @@ impl Records {
             self.has_more.notify_one();
         }
         let sums = uses.entry(account).or_default();
-        sums.iter_mut().zip([1, tokens.input, tokens.output]).for_each(|(sum, more)| *sum += u64::from(more));
+        let more = [1, tokens.input.into(), tokens.output.into(), latency.as_micros() as u64];
+        sums.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
     }
 
     fn next_batch(&self) -> Option<RecordRequest> {
@@ -130,9 +131,9 @@ impl Records {
         if unacknowledged.is_none() && !(events.is_empty() && uses.is_empty()) {
             *batches += 1;
             let uses = uses.extract_if(|_, _| true).take(PER_BATCH).map(
-                |(account, [requests, input_tokens, output_tokens])| {
+                |(account, [requests, input_tokens, output_tokens, latency_us])| {
                     let Account { project, token, provider, model } = account;
-                    Use { project, token, provider, model, requests, input_tokens, output_tokens }
+                    Use { project, token, provider, model, requests, input_tokens, output_tokens, latency_us }
                 },
             );
             let events = events.drain(..events.len().min(PER_BATCH)).collect();

@@ -228,9 +228,14 @@ impl<P: Clone> Slots<P> {
     }
 
     /// The slots in use here, and the requests that wait.
-    pub fn census(&self) -> (usize, usize) {
-        let here = self.seats.values().flat_map(BTreeMap::values).filter(|seat| seat.is_here);
-        (here.map(|seat| seat.load.get() as usize).sum(), self.lines.iter().map(|line| line.waiters.len()).sum())
+    pub fn census(&self) -> BTreeMap<&str, (usize, usize)> {
+        let mut counts = BTreeMap::<_, (usize, usize)>::new();
+        for (provider, seats) in &self.seats {
+            let here = seats.values().filter(|seat| seat.is_here);
+            counts.entry(&**provider).or_default().0 = here.map(|seat| seat.load.get() as usize).sum();
+        }
+        self.lines.iter().for_each(|line| counts.entry(&line.provider).or_default().1 += line.waiters.len());
+        counts
     }
 }
 
@@ -289,7 +294,7 @@ mod tests {
             order.push(name);
         }
         assert_eq!(order, ["greedy 1", "modest 1", "greedy 2", "greedy 3"]);
-        assert_eq!(slots.census(), (1, 0));
+        assert_eq!(slots.census().into_values().collect::<Vec<_>>(), [(1, 0)]);
     }
 
     proptest! {
@@ -311,7 +316,7 @@ mod tests {
                     _ => waiting.push(slots.wait(&want(which), Standing::New(5))),
                 }
                 waiting.retain_mut(|(_, granted)| granted.try_recv().map(|claim| held.push(claim)) == Err(TryRecvError::Empty));
-                prop_assert!(waiting.len() <= 5 && waiting.len() == slots.census().1);
+                prop_assert!(waiting.len() <= 5 && waiting.len() == slots.census().values().map(|counts| counts.1).sum::<usize>());
                 for load in loads.values() {
                     prop_assert_eq!(load.get() as usize, held.iter().filter(|claim| Arc::ptr_eq(&claim.load, load)).count());
                     prop_assert!(load.get() == 2 || (load.get() < 2 && waiting.is_empty()));

@@ -4,12 +4,14 @@ use std::path::Path;
 
 use anyhow::ensure;
 use outrigger_runtime::config::{self, Duration, Listen, Log, Stop, Tls, Upstream};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub(crate) grpc: Listen,
+    /// `/livez`, `/readyz` and `/metrics`, with no authentication.
     pub(crate) admin: Listen,
     pub(crate) tls: Tls,
     #[serde(default)]
@@ -22,7 +24,7 @@ pub struct Config {
     pub stop: Stop,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Bookmarks {
     /// A watch that has had nothing to send for this long sends a bookmark.
@@ -30,8 +32,13 @@ pub struct Bookmarks {
 }
 
 impl Config {
+    /// As TOML.
+    pub fn defaults() -> String {
+        config::service_defaults(3) + "bookmarks.interval = '10s'"
+    }
+
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        let config: Self = config::load("watch", &(config::service_defaults(3) + "bookmarks.interval = '10s'"), file)?;
+        let config: Self = config::load("watch", &Self::defaults(), file)?;
         ensure!(config.bookmarks.interval >= Duration::from_millis(100), "bookmarks.interval must be 100ms at least");
         Ok(config)
     }

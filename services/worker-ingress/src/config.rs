@@ -4,14 +4,16 @@ use std::path::Path;
 
 use anyhow::ensure;
 use outrigger_runtime::config::{self, File, Listen, Log, Stop, Tls, Upstream};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const DEFAULTS: &str = "limits = {message_bytes = 65536, calls_in_progress = 64}";
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub(crate) grpc: Listen,
+    /// `/livez`, `/readyz` and `/metrics`, with no authentication.
     pub(crate) admin: Listen,
     pub(crate) tls: Tls,
     #[serde(default)]
@@ -25,24 +27,30 @@ pub struct Config {
     pub stop: Stop,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KeyFiles {
+    /// The peppers of workers' credentials.
     pub worker_pepper_file: File,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
-    /// The largest message that a worker may send.
+    /// The largest message that a worker may send: 1024 to 65536. A reply is 256 KiB at most.
     pub message_bytes: usize,
-    /// How many workers' calls may be at the database at once. An idle stream is none.
+    /// How many workers' calls may be at the database at once: 1 to 256. An idle stream is none, and those over it wait.
     pub calls_in_progress: usize,
 }
 
 impl Config {
+    /// As TOML.
+    pub fn defaults() -> String {
+        config::service_defaults(1) + DEFAULTS
+    }
+
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        let config: Self = config::load("worker-ingress", &(config::service_defaults(1) + DEFAULTS), file)?;
+        let config: Self = config::load("worker-ingress", &Self::defaults(), file)?;
         let Limits { message_bytes, calls_in_progress } = config.limits;
         ensure!(
             (1024..=65_536).contains(&message_bytes),

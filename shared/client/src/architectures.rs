@@ -33,7 +33,7 @@ impl Client {
 
     /// The lines of an export: all its receipts, and then a signed head.
     pub async fn receipts(&self, architecture: &Reference) -> Result<BoxStream<'static, Result<String>>> {
-        let request = self.request(ExportReceiptsRequest { architecture: self.reference(architecture) });
+        let request = self.request(ExportReceiptsRequest { after: 0, architecture: self.reference(architecture) });
         let pages = answer(ArchitectureServiceClient::new(self.control()).export_receipts(request)).await?;
         Ok(pages.err_into::<crate::Error>().map_ok(|page| stream::iter(page.lines).map(Ok)).try_flatten().boxed())
     }

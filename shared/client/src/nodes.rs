@@ -35,6 +35,7 @@ impl Client {
             project: self.project.clone(),
             by: by.to_owned(),
             since_ms: since.map_or(0, |since| millis(since).max(1)),
+            provider: String::new(),
         };
         Ok(answer(SystemServiceClient::new(self.control()).usage(self.request(request))).await?.totals)
     }

@@ -1,7 +1,8 @@
 //! Applying, reading and deleting resources.
 
+pub use outrigger_model::views::Outcome;
 use outrigger_proto::v1::{
-    self, ApplyRequest, DeleteRequest, GetRequest, ListRequest, applied, resource_service_client::ResourceServiceClient,
+    self, ApplyRequest, DeleteRequest, GetRequest, ListRequest, resource_service_client::ResourceServiceClient,
 };
 
 use crate::{Client, Kind, Resource, Result, answer};
@@ -73,16 +74,6 @@ pub struct Applied {
     pub revision: i64,
 }
 
-/// See [`Applied`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum Outcome {
-    Created,
-    Updated,
-    Unchanged,
-}
-
 impl Client {
     fn resources(&self) -> ResourceServiceClient<crate::resend::Resending> {
         ResourceServiceClient::new(self.control())
@@ -111,17 +102,12 @@ impl Client {
         let request = ApplyRequest {
             project: self.project.clone(),
             resources: resources.iter().map(Into::into).collect(),
+            create_only: false,
             dry_run,
         };
         let results = answer(self.resources().apply(self.request(request))).await?.results;
-        let applied = results.iter().map(|result| Applied {
-            outcome: match result.outcome() {
-                applied::Outcome::Created => Outcome::Created,
-                applied::Outcome::Unchanged => Outcome::Unchanged,
-                _ => Outcome::Updated,
-            },
-            revision: result.revision,
-        });
+        let applied =
+            results.iter().map(|result| Applied { outcome: result.outcome().into(), revision: result.revision });
         Ok(applied.collect())
     }
 
@@ -137,6 +123,8 @@ impl Client {
         let request = ListRequest {
             filter: self.filter(filter),
             page_size: size,
+            phase: String::new(),
+            machine: String::new(),
             page_token: after.unwrap_or_default().to_owned(),
         };
         let response = answer(self.resources().list(self.request(request))).await?;

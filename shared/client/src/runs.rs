@@ -84,7 +84,8 @@ impl Client {
     /// Starts a new run with the spec and labels of one that has ended. With `failed`, a rollout runs only on the
     /// machines where it did not succeed.
     pub async fn retry(&self, run: &str, failed: bool) -> Result<Submitted> {
-        let request = RetryRequest { project: self.project.clone(), run: run.to_owned(), failed };
+        let request =
+            RetryRequest { project: self.project.clone(), run: run.to_owned(), failed, idempotency_key: String::new() };
         Ok(answer(RunServiceClient::new(self.control()).retry(self.request(request))).await?.run.unwrap_or_default())
     }
 

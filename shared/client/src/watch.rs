@@ -5,71 +5,12 @@ use std::time::Duration;
 use async_stream::try_stream;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use outrigger_dial::Backoff;
-use outrigger_proto::v1::{self, WatchRequest, WatchResponse, event::Type, watch_service_client::WatchServiceClient};
-use serde::Serialize;
+pub use outrigger_model::views::{Event, EventType};
+use outrigger_proto::v1::{WatchRequest, WatchResponse, watch_service_client::WatchServiceClient};
 use tokio::time::Instant;
 use tonic::{Request, Streaming};
 
 use crate::{Client, Error, Filter, Reason, Reference, Resource, Result, Role, answer, bearer};
-
-/// One event of a watch. As JSON it is what `outrigger watch -o json` prints.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct Event {
-    /// What happened.
-    pub r#type: EventType,
-    /// Where to resume after it. Initial events have none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cursor: Option<String>,
-    /// The project's revision.
-    pub revision: i64,
-    /// The object's cluster, which may be empty. A bookmark has none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cluster: Option<String>,
-    /// Whether it is from the initial list.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub initial: bool,
-    /// Whether it is the bookmark that ends the initial list.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub initial_events_end: bool,
-    /// A bookmark has none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub object: Option<Resource>,
-}
-
-/// See [`Event`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "UPPERCASE")]
-#[non_exhaustive]
-pub enum EventType {
-    /// It was created, or began to match the filter.
-    Added,
-    /// It changed.
-    Modified,
-    /// It was deleted, or no longer matches the filter.
-    Deleted,
-    /// Every matching change up to the cursor has been given.
-    Bookmark,
-}
-
-fn event(wire: v1::Event) -> Result<Event> {
-    let r#type = match wire.r#type() {
-        Type::Added => EventType::Added,
-        Type::Modified => EventType::Modified,
-        Type::Deleted => EventType::Deleted,
-        Type::Bookmark | Type::Unspecified => EventType::Bookmark,
-    };
-    Ok(Event {
-        r#type,
-        cursor: Some(wire.cursor).filter(|cursor| !cursor.is_empty()),
-        revision: wire.revision,
-        cluster: wire.object.is_some().then_some(wire.cluster),
-        initial: wire.initial,
-        initial_events_end: wire.initial_events_end,
-        object: wire.object.map(Resource::try_from).transpose()?,
-    })
-}
 
 impl Client {
     /// Watch is shown only a viewer's token. `renew` drops the one that was last traded for.
@@ -129,7 +70,7 @@ impl Client {
                             if let Some(last) = pending.last().filter(|last| !last.cursor.is_empty()) {
                                 request.since.clone_from(&last.cursor);
                                 for wire in std::mem::take(&mut pending) {
-                                    yield event(wire)?;
+                                    yield Event::try_from(wire)?;
                                 }
                             }
                         }

@@ -19,6 +19,9 @@ pub const MAX_FILE_BYTES: usize = 16 * 1024 * 1024;
 pub struct Error {
     pub file: String,
     pub line: u64,
+    /// Absent if the text is no YAML or JSON at all.
+    pub field: Option<String>,
+    /// It begins with the field.
     pub message: String,
 }
 
@@ -38,14 +41,21 @@ impl Document {
     }
 }
 
+/// Places a fault that the server found in some documents, such as one in `resources[2].spec`.
+pub fn locate_in(documents: &[Document], field: &str, message: &str) -> Option<Error> {
+    let (index, field) = field.strip_prefix("resources[")?.split_once("].")?;
+    Some(documents.get(index.parse::<usize>().ok()?)?.error(&Invalid::new(field, message)))
+}
+
 fn locate(file: &str, tree: &Node, invalid: &Invalid) -> Error {
     let message = if invalid.field.is_empty() { invalid.message.clone() } else { invalid.to_string() };
-    Error { file: file.to_owned(), line: tree.line_of(&invalid.field), message }
+    Error { file: file.to_owned(), line: tree.line_of(&invalid.field), field: Some(invalid.field.clone()), message }
 }
 
 /// Reads every document of a file. If any is wrong, returns the first fault of each one that is.
 pub fn read(file: &str, text: &str) -> Result<Vec<Document>, Vec<Error>> {
-    let trees = tree::parse(text).map_err(|(line, message)| vec![Error { file: file.to_owned(), line, message }])?;
+    let trees = tree::parse(text)
+        .map_err(|(line, message)| vec![Error { file: file.to_owned(), line, field: None, message }])?;
     let (mut documents, mut errors) = (Vec::new(), Vec::new());
     for tree in trees.into_iter().flat_map(Node::into_documents) {
         match resource(&tree) {
@@ -54,6 +64,11 @@ pub fn read(file: &str, text: &str) -> Result<Vec<Document>, Vec<Error>> {
         }
     }
     if errors.is_empty() { Ok(documents) } else { Err(errors) }
+}
+
+/// Checks one manifest that has been parsed already.
+pub fn from_json(manifest: Value) -> Result<Resource, Invalid> {
+    resource(&manifest.into()).map(|(_, resource)| resource)
 }
 
 fn resource(tree: &Node) -> Result<(Kind, Resource), Invalid> {

@@ -105,6 +105,18 @@ impl Node {
     }
 }
 
+impl From<Value> for Node {
+    fn from(value: Value) -> Self {
+        let content = match value {
+            Value::Array(items) => Content::List(items.into_iter().map(Self::from).collect()),
+            Value::Object(fields) => Content::Map(fields.into_iter().map(|(key, value)| (key, value.into())).collect()),
+            Value::String(_) => Content::Scalar { value, spelling: String::new() },
+            value => Content::Scalar { spelling: value.to_string(), value },
+        };
+        Self { line: 1, content }
+    }
+}
+
 enum Raw {
     Scalar(Value),
     List(Vec<Spanned<Raw>>),

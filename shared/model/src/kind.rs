@@ -41,7 +41,8 @@ macro_rules! kinds {
                 match self { $(Self::$kind => $plural,)* Self::Mirrored(kind) => kind.as_str() }
             }
 
-            fn spec_schema(self) -> Schema {
+            /// The JSON Schema of its spec.
+pub fn spec_schema(self) -> Schema {
                 match self { $(Self::$kind => schema_of::<$spec>(),)* Self::Mirrored(_) => schema_of::<ObjectSpec>() }
             }
 
@@ -81,6 +82,20 @@ impl Kind {
             *spec = self.spec_schema().to_value();
         }
         schema
+    }
+
+    /// The JSON Schema of its status.
+    pub fn status_schema(self) -> Schema {
+        match self {
+            Self::Run => schema_of::<RunStatus>(),
+            Self::Job => schema_of::<JobStatus>(),
+            Self::Machine => schema_of::<MachineStatus>(),
+            Self::Provider => schema_of::<ProviderStatus>(),
+            Self::Cluster => schema_of::<ClusterStatus>(),
+            Self::Architecture => schema_of::<ArchitectureStatus>(),
+            Self::Secret => schema_of::<SecretStatus>(),
+            _ => schema_of::<serde_json::Value>(),
+        }
     }
 
     /// Whether a cluster and a namespace are part of its key.
@@ -159,15 +174,22 @@ pub fn parse_spec<S: Spec>(json: &str) -> Result<S, Invalid> {
         let message = format!("its {} bytes are more than the limit of {} KiB", json.len(), S::MAX_BYTES / 1024);
         return Err(Invalid::new("spec", message));
     }
-    let json = if json.is_empty() { "{}" } else { json };
-    let mut reader = serde_json::Deserializer::from_str(json);
-    let spec: S = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
-        let path = error.path().to_string();
-        Invalid::new(if path == "." { "spec".to_owned() } else { format!("spec.{path}") }, reword(error.inner()))
-    })?;
-    reader.end().map_err(|error| Invalid::new("spec", reword(&error)))?;
+    let spec: S = parse_json(if json.is_empty() { "{}" } else { json }, "spec")?;
     spec.check()?;
     Ok(spec)
+}
+
+/// Reads JSON that a user wrote. A fault's field begins with `root`, unless that is empty.
+pub fn parse_json<T: DeserializeOwned>(json: &str, root: &str) -> Result<T, Invalid> {
+    let mut reader = serde_json::Deserializer::from_str(json);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        let (path, message) = (error.path().to_string(), reword(error.inner()));
+        let missing = message.strip_prefix("missing field `").map(|name| name.trim_end_matches('`'));
+        let parts = [root, &path, missing.unwrap_or_default()].into_iter().filter(|part| !["", "."].contains(part));
+        Invalid::new(parts.collect::<Vec<_>>().join("."), if missing.is_some() { "is required" } else { &message })
+    })?;
+    reader.end().map_err(|error| Invalid::new(root, reword(&error)))?;
+    Ok(value)
 }
 
 /// Drops serde's position, which is in JSON that the user never saw, and turns its lists into suggestions.

@@ -6,6 +6,7 @@ pub mod kinds;
 pub mod mirrored;
 pub mod names;
 pub mod selector;
+pub mod views;
 
 mod invalid;
 mod kind;
@@ -14,7 +15,7 @@ mod role;
 
 pub use duration::Duration;
 pub use invalid::{Invalid, nearest, unknown_name};
-pub use kind::{Kind, Spec, parse_spec};
+pub use kind::{Kind, Spec, parse_json, parse_spec};
 pub use mirrored::MirroredKind;
 pub use names::Labels;
 pub use resource::{API_VERSION, Metadata, Resource};

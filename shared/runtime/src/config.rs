@@ -3,17 +3,30 @@
 use std::{net::SocketAddr, path::Path};
 
 use anyhow::{anyhow, bail};
-pub use figment::value::magic::RelativePathBuf as File;
+
 use figment::{
     Figment,
     error::Kind,
     providers::{Env, Format, Toml},
+    value::magic::RelativePathBuf,
 };
 use outrigger_identity::files;
 pub use outrigger_model::Duration;
 use outrigger_model::unknown_name;
 pub use outrigger_telemetry::Log;
+use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
+
+// Not a doc comment, which the reference would repeat for each key: a path that is relative to the file that gives it.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct File(#[schemars(with = "String")] RelativePathBuf);
+
+impl File {
+    pub fn relative(&self) -> std::path::PathBuf {
+        self.0.relative()
+    }
+}
 
 /// Reads the settings of the program called `name`. `defaults` is TOML.
 pub fn load<C: DeserializeOwned>(name: &str, defaults: &str, file: Option<&Path>) -> anyhow::Result<C> {
@@ -64,40 +77,44 @@ pub fn service_defaults(digit: u8) -> String {
     format!("grpc.listen = '0.0.0.0:740{digit}'\nadmin.listen = '127.0.0.1:749{digit}'\n")
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Listen {
     pub listen: SocketAddr,
 }
 
 /// A listener for HTTP, which speaks TLS if it is given a certificate.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WebListen {
     pub listen: SocketAddr,
+    /// With this and the key, it speaks TLS.
     pub certificate: Option<File>,
     pub key: Option<File>,
 }
 
 /// A service's certificate, and whom it trusts. All four files reload while it runs.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
+    /// Its own. It and the key may be one file.
     pub certificate: File,
     pub key: File,
+    /// The CA bundle of the services.
     pub services_ca: File,
+    /// The CA bundle of the machines.
     pub machines_ca: File,
 }
 
 /// Another service.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Upstream {
     /// `HOST:PORT`.
     pub address: String,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Stop {
     /// How long calls in flight have to finish.

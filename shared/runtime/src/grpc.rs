@@ -1,8 +1,15 @@
 //! A service's gRPC listener: its own methods behind the guard, and health, reflection and the probe beside them.
 
-use std::{net::SocketAddr, pin::Pin, sync::Arc};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
-use futures::Stream;
+use futures::{FutureExt, Stream, future::BoxFuture};
+use http::HeaderMap;
 use outrigger_identity::{Peer, PeerRole, token};
 use outrigger_proto::{
     DESCRIPTORS, Reason,
@@ -12,7 +19,7 @@ use outrigger_proto::{
         service_status::State,
     },
 };
-use tonic::{Request, Response, Status, service::Routes};
+use tonic::{Request, Response, Status, body::Body, service::Routes};
 use tonic_health::ServingStatus;
 
 pub use crate::guard::{Rule, Who};
@@ -28,7 +35,7 @@ pub async fn serve(
     credentials: &Credentials,
     routes: Routes,
     rules: &'static [Rule],
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Door> {
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_service_status("", ServingStatus::NotServing).await;
     let admission = lifecycle.admission.clone();
@@ -59,8 +66,47 @@ pub async fn serve(
     let guard = Arc::new(Guard::new(lifecycle, routes.prepare(), rules));
     let credentials = credentials.clone();
     let listener = Listener::bind("grpc.listen", address).await?.with_tls(Some(move || credentials.server()));
-    listener.with_wide_windows().serve(lifecycle, move |caller, request| guard.clone().call(caller, request));
-    Ok(())
+    let door = Door(guard.clone());
+    listener
+        .with_wide_windows()
+        .serve(lifecycle, move |caller, request| guard.clone().call(caller, request.map(Body::new)));
+    Ok(door)
+}
+
+/// A way to a service's methods from inside its own process. Calls through it pass the guard, as all others do.
+#[derive(Clone)]
+pub struct Door(Arc<Guard>);
+
+impl Door {
+    /// A channel whose calls come from `caller`, with the credential and the trace that are in `headers`.
+    pub fn channel(&self, caller: Caller, headers: &HeaderMap) -> Local {
+        let passed = [http::header::AUTHORIZATION, http::HeaderName::from_static("traceparent")];
+        let headers = passed.into_iter().filter_map(|name| headers.get(&name).cloned().map(|value| (name, value)));
+        Local { guard: self.0.clone(), caller, headers: headers.collect() }
+    }
+}
+
+/// See [`Door::channel`].
+#[derive(Clone)]
+pub struct Local {
+    guard: Arc<Guard>,
+    caller: Caller,
+    headers: HeaderMap,
+}
+
+impl tower::Service<http::Request<Body>> for Local {
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        request.headers_mut().extend(self.headers.clone());
+        self.guard.clone().call(self.caller, request).map(Ok).boxed()
+    }
 }
 
 /// Who made a call.

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
 use http::{HeaderMap, Request, Response};
 use http_body::{Body as HttpBody, Frame};
-use hyper::body::Incoming;
+
 use outrigger_identity::PeerRole;
 use outrigger_proto::Reason;
 use outrigger_telemetry::{parent_in, step};
@@ -81,7 +81,7 @@ impl Guard {
         Self { routes, rules, lifecycle: lifecycle.clone() }
     }
 
-    pub async fn call(self: Arc<Self>, caller: Caller, mut request: Request<Incoming>) -> Response<Body> {
+    pub async fn call(self: Arc<Self>, caller: Caller, mut request: Request<Body>) -> Response<Body> {
         let path = request.uri().path();
         let Some(rule) = self.rules.get(path) else {
             if ALWAYS_OPEN.iter().any(|prefix| path.starts_with(prefix)) {
@@ -103,12 +103,7 @@ impl Guard {
         response
     }
 
-    async fn admit(
-        &self,
-        rule: &Rule,
-        caller: Caller,
-        mut request: Request<Incoming>,
-    ) -> Result<Response<Body>, Status> {
+    async fn admit(&self, rule: &Rule, caller: Caller, mut request: Request<Body>) -> Result<Response<Body>, Status> {
         let Lifecycle { admission, throttle, .. } = &self.lifecycle;
         let admitted = if rule.begins_in_drain { admission.admit_even_if_stopping() } else { admission.admit() };
         let _permit = match admitted {
@@ -159,7 +154,7 @@ impl Guard {
         Ok(response.map(|body| Body::new(Admitted { body: Some(body), withdrawn })))
     }
 
-    async fn route(&self, caller: Caller, mut request: Request<Incoming>) -> Response<Body> {
+    async fn route(&self, caller: Caller, mut request: Request<Body>) -> Response<Body> {
         request.extensions_mut().insert(caller);
         self.routes.clone().oneshot(request).await.unwrap_or_else(|never| match never {})
     }

@@ -83,7 +83,8 @@ impl Listener {
     }
 
     pub fn serve_router(self, lifecycle: &Lifecycle, router: axum::Router) {
-        self.serve(lifecycle, move |_, request| {
+        self.serve(lifecycle, move |caller, mut request| {
+            request.extensions_mut().insert(caller);
             let router = router.clone();
             async move { router.oneshot(request).await.unwrap_or_else(|never| match never {}) }
         });

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::Context as _;
 use opentelemetry::{Context, trace::TraceContextExt};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::{
@@ -16,11 +17,12 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Log {
     /// A level, or several as in `info,outrigger_db=debug`.
     pub level: String,
+    /// `text` by default, or `json`.
     pub format: LogFormat,
 }
 
@@ -30,7 +32,7 @@ impl Default for Log {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
     Text,

@@ -144,6 +144,7 @@ impl Backup {
             "--strict-names",
             "--exclude-table-data=outrigger.feed",
         ]);
+        let spinner = crate::output::style::spinner("Backing up");
         let mut dump = spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()))?;
         let output = dump.stdout.take().context("pg_dump has no output")?;
         let written = archive::write(BufWriter::new(file.as_file()), passphrase, &kept, output);
@@ -157,6 +158,7 @@ impl Backup {
         let bytes =
             file.persist(&target).with_context(|| format!("cannot write {}", self.file.display()))?.metadata()?.len();
         fs::File::open(parent)?.sync_all()?;
+        drop(spinner);
         Ok(print(format!("Wrote {} from {} ({} KiB).\n", self.file.display(), dir.display(), bytes.div_ceil(1024)))?)
     }
 }

@@ -91,6 +91,7 @@ impl Restore {
         outrigger_db::restore::begin(&owner).await?;
 
         note(format_args!("Restoring the backup of {:.0}.", label.created_at));
+        let spinner = crate::output::style::spinner("Restoring");
         let mut command = client_program("pg_restore", &owner);
         // Without --dbname it would print a script. An empty one leaves the name to the environment.
         let mut restore = spawn(command.args(["--single-transaction", "--dbname="]).stdin(Stdio::piped()))?;
@@ -102,6 +103,7 @@ impl Restore {
         );
         fed.context(name)?;
         outrigger_db::migrate(&owner).await?;
+        drop(spinner);
         Ok(print(format!("Restored. Start the services with their folders in {}.\n", self.dir.display()))?)
     }
 }

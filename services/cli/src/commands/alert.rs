@@ -2,7 +2,7 @@
 
 use clap::Subcommand;
 use outrigger_client::Kind;
-use serde_json::json;
+use outrigger_model::views::{Items, TestedTarget};
 
 use super::name_of;
 use crate::{
@@ -29,8 +29,7 @@ impl Alert {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let Self::Test { name, output } = self;
         let targets = scope.client()?.test_alert_rule(&name).await?;
-        let items =
-            targets.iter().map(|it| json!({"kind": it.kind, "delivered": it.error.is_empty(), "error": it.error}));
+
         let rows = targets.iter().enumerate().map(|(index, it)| {
             [
                 index.to_string(),
@@ -38,8 +37,9 @@ impl Alert {
                 if it.error.is_empty() { "delivered".into() } else { format!("failed: {}", it.error) },
             ]
         });
-        output
-            .print(&json!({"items": items.collect::<Vec<_>>()}), || listing("targets", "TARGET KIND RESULT", rows))?;
+        output.print(&Items::<TestedTarget>::from_iter(targets.clone()), || {
+            listing("targets", "TARGET KIND RESULT", rows)
+        })?;
         if targets.iter().all(|target| target.error.is_empty()) { Ok(()) } else { Err(Exit(1).into()) }
     }
 }

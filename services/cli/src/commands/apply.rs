@@ -8,10 +8,12 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
-use outrigger_client::Outcome;
-use outrigger_manifest::{Document, MAX_FILE_BYTES};
-use outrigger_model::Invalid;
-use serde_json::json;
+
+use outrigger_manifest::{Document, MAX_FILE_BYTES, locate_in};
+use outrigger_model::{
+    Invalid,
+    views::{Applied, Items},
+};
 
 use crate::{
     Exit, Scope,
@@ -94,12 +96,6 @@ fn narrow(document: &mut Document, scope: &Scope) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Places a fault such as `resources[2].spec` in its document.
-fn locate(documents: &[Document], (field, message): &(String, String)) -> Option<outrigger_manifest::Error> {
-    let (index, field) = field.strip_prefix("resources[")?.split_once("].")?;
-    Some(documents.get(index.parse::<usize>().ok()?)?.error(&Invalid::new(field, message)))
-}
-
 impl Apply {
     fn documents(&self, scope: &Scope) -> anyhow::Result<Vec<Document>> {
         let (mut documents, mut errors) = (Vec::new(), Vec::new());
@@ -134,28 +130,27 @@ impl Apply {
         let resources: Vec<_> = documents.iter().map(|document| document.resource.clone()).collect();
         let applied = if self.dry_run { client.dry_run(&resources).await } else { client.apply(&resources).await };
         let applied = applied.map_err(|error| {
-            match error.fields().iter().filter_map(|fault| locate(&documents, fault)).collect::<Vec<_>>() {
+            match error.fields().iter().filter_map(|(field, why)| locate_in(&documents, field, why)).collect::<Vec<_>>()
+            {
                 located if located.is_empty() => error.into(),
                 located => refuse(located),
             }
         })?;
 
-        let results = documents.iter().zip(applied).map(|(document, applied)| {
-            let outcome = match applied.outcome {
-                Outcome::Created => "created",
-                Outcome::Unchanged => "unchanged",
-                _ => "configured",
-            };
-            (document.kind, &document.resource.metadata.name, outcome, applied.revision)
-        });
-        let results: Vec<_> = results.collect();
-        let items = results.iter().map(|(kind, name, outcome, revision)| json!({"kind": kind.as_str(), "name": name, "outcome": outcome, "revision": revision}));
+        let results: Items<Applied> = documents
+            .iter()
+            .zip(applied)
+            .map(|(Document { resource, .. }, applied)| Applied {
+                kind: resource.kind.clone(),
+                name: resource.metadata.name.clone(),
+                outcome: applied.outcome,
+                revision: applied.revision,
+            })
+            .collect();
         let suffix = if self.dry_run { " (dry run)" } else { "" };
-        self.output.print(&json!({"items": items.collect::<Vec<_>>()}), || {
-            results
-                .iter()
-                .map(|(kind, name, outcome, _)| format!("{}/{name} {outcome}{suffix}\n", kind.singular()))
-                .collect()
-        })
+        let line = |Applied { kind, name, outcome, .. }: &Applied| {
+            format!("{}/{name} {outcome}{suffix}\n", kind.to_lowercase())
+        };
+        self.output.print(&results, || results.items.iter().map(line).collect())
     }
 }

@@ -9,7 +9,7 @@ use outrigger_client::{
 
 use crate::{
     Scope,
-    output::{Output, note, plain, print},
+    output::{Output, note, plain, print, style},
 };
 
 #[derive(Args)]
@@ -66,7 +66,14 @@ fn diff(plan: &kinds::Plan) -> String {
     lines.extend((left_out > 0).then(|| format!("… and {left_out} more, which are no graver")));
     let class = plan.class.map(|class| format!(" is {class:?}").to_lowercase()).unwrap_or_default();
     lines.push(format!("Plan {}{class}: {}.", plan.id, plan.counts));
-    lines.iter().map(|line| plain(line) + "\n").collect()
+    let has_colour = style::has_colour(&std::io::stdout());
+    let paint = |line: String| match line.trim_start().split(' ').next() {
+        Some("+") if has_colour => style::paint(style::GOOD, &line),
+        Some("~") if has_colour => style::paint(style::WARNING, &line),
+        Some("-" | "-/+") if has_colour => style::paint(style::BAD, &line),
+        _ => line,
+    };
+    lines.iter().map(|line| paint(plain(line)) + "\n").collect()
 }
 
 impl Plan {
@@ -140,6 +147,7 @@ pub async fn follow(
     let has_ended = |found: &Resource| {
         receipts(found) > receipts(before) && (enough || (found.phase() == "Finalizing" && failure(found).is_some()))
     };
+    let _spinner = style::spinner("Waiting for its tick");
     let last = client
         .wait(reference, |found| found.filter(|found| found.metadata.uid == before.metadata.uid).is_none_or(has_ended))
         .await?;

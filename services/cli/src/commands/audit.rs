@@ -2,7 +2,7 @@
 
 use clap::Args;
 use outrigger_client::AuditEntry;
-use serde_json::json;
+use outrigger_model::views::{self, Items};
 
 use crate::{
     Scope,
@@ -53,10 +53,7 @@ impl Audit {
             entries.extend(page);
         }
         entries.reverse();
-        let items = entries.iter().map(|entry| {
-            json!({"id": entry.id, "at": timestamp(entry.at), "actor": entry.actor, "action": entry.action, "targets": entry.targets, "refused": entry.refused, "detail": entry.detail})
-        });
-        self.output.print(&json!({"items": items.collect::<Vec<_>>()}), || {
+        self.output.print(&Items::<views::AuditEntry>::from_iter(entries.clone()), || {
             listing("entries", "TIME ACTOR ACTION RESULT TARGETS DETAIL", entries.iter().map(row))
         })
     }

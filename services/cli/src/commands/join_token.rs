@@ -2,8 +2,10 @@
 
 use clap::Subcommand;
 use outrigger_client::NewJoinToken;
-use outrigger_model::Duration;
-use serde_json::{Value, json};
+use outrigger_model::{
+    Duration,
+    views::{self, Items},
+};
 
 use crate::{
     Scope, Usage,
@@ -40,10 +42,6 @@ pub enum JoinToken {
     },
 }
 
-fn data(token: &outrigger_client::JoinToken) -> Value {
-    json!({"id": token.id, "cluster": token.cluster, "usesLeft": token.uses_left, "createdAt": timestamp(token.created_at), "expiresAt": timestamp(token.expires_at)})
-}
-
 impl JoinToken {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         match self {
@@ -53,12 +51,11 @@ impl JoinToken {
                 );
                 (new.ttl, new.uses) = (Some(ttl.get()), uses);
                 let (token, secret) = scope.client()?.create_join_token(new).await?;
-                let mut data = data(&token);
-                data["token"] = json!(secret);
+                let data = views::JoinToken { token: Some(secret.clone()), ..token.into() };
                 output.print(&data, || format!("{secret}\n"))?;
                 note(format_args!(
                     "Join token {} lasts {ttl}. On the machine: outrigger agent --dir DIR --join-file FILE",
-                    token.id
+                    data.id
                 ));
                 Ok(())
             }
@@ -73,7 +70,7 @@ impl JoinToken {
                         timestamp(token.expires_at).map(age).unwrap_or_default(),
                     ]
                 };
-                output.print(&json!({"items": tokens.iter().map(data).collect::<Vec<_>>()}), || {
+                output.print(&Items::<views::JoinToken>::from_iter(tokens.clone()), || {
                     listing("join tokens", "ID CLUSTER USES EXPIRES-IN", tokens.iter().map(row))
                 })
             }

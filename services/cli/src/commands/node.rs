@@ -2,8 +2,8 @@
 
 use clap::Args;
 use futures::TryStreamExt;
-use outrigger_client::{Kind, RefreshOutcome, Refreshed};
-use serde_json::json;
+use outrigger_client::Kind;
+use outrigger_model::views::{Items, Pinged, Refreshed};
 
 use crate::{
     Exit, Scope,
@@ -24,7 +24,7 @@ pub struct Ping {
 impl Ping {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (millis, machine) = (scope.client()?.ping(&self.machine).await?.as_micros() as f64 / 1000.0, &self.machine);
-        self.output.print(&json!({"machine": machine, "roundTripMs": millis}), || {
+        self.output.print(&Pinged { machine: machine.clone(), round_trip_ms: millis }, || {
             format!("machine/{machine} answered in {millis:.1} ms\n")
         })
     }
@@ -41,14 +41,11 @@ pub struct Refresh {
     output: Output,
 }
 
-/// For programs, and for people.
-fn result(refreshed: &Refreshed) -> (&'static str, String) {
-    let Refreshed { paths, reason, .. } = refreshed;
-    match refreshed.outcome() {
-        RefreshOutcome::Applied => ("Applied", "applied".into()),
-        RefreshOutcome::RestartRequired => ("RestartRequired", format!("restart required: {}", paths.join(", "))),
-        RefreshOutcome::Skipped => ("Skipped", format!("skipped: {reason}")),
-        _ => ("Failed", format!("failed: {reason}")),
+fn in_words(Refreshed { result, paths, reason, .. }: &Refreshed) -> String {
+    match *result {
+        "Applied" => "applied".into(),
+        "RestartRequired" => format!("restart required: {}", paths.join(", ")),
+        other => format!("{}: {reason}", other.to_lowercase()),
     }
 }
 
@@ -56,17 +53,17 @@ impl Refresh {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (machine, cluster) = (self.machine.unwrap_or_default(), scope.cluster.clone().unwrap_or_default());
         let (mut results, mut items) = (scope.client()?.refresh(&machine, &cluster).await?, Vec::new());
-        while let Some(refreshed) = results.try_next().await? {
-            let (word, text) = result(&refreshed);
+        while let Some(refreshed) = results.try_next().await?.map(Refreshed::from) {
             if self.output.is_table() {
-                print(plain(&format!("machine/{} {text}", refreshed.machine)) + "\n")?;
+                print(plain(&format!("machine/{} {}", refreshed.machine, in_words(&refreshed))) + "\n")?;
             }
-            items.push(json!({"machine": refreshed.machine, "result": word, "paths": refreshed.paths, "reason": refreshed.reason}));
+            items.push(refreshed);
         }
         if items.is_empty() {
             note("No machines found.");
         }
-        self.output.print(&json!({"items": items}), String::new)?;
-        if items.iter().any(|item| item["result"] == "Failed") { Err(Exit(1).into()) } else { Ok(()) }
+        let has_failed = items.iter().any(|item| item.result == "Failed");
+        self.output.print(&Items { items }, String::new)?;
+        if has_failed { Err(Exit(1).into()) } else { Ok(()) }
     }
 }

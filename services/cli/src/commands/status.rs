@@ -1,7 +1,7 @@
 //! `status`.
 
 use clap::Args;
-use outrigger_client::{ServiceState, ServiceStatus};
+use outrigger_model::views::Service;
 use serde_json::json;
 
 use crate::{
@@ -17,16 +17,8 @@ pub struct Status {
     output: Output,
 }
 
-fn state(service: &ServiceStatus) -> &'static str {
-    match service.state() {
-        ServiceState::Ready => "ready",
-        ServiceState::Stopped => "stopped",
-        _ => "unavailable",
-    }
-}
-
-fn rows(service: &ServiceStatus) -> impl Iterator<Item = [String; 3]> {
-    let mut lead = [service.service.clone(), state(service).to_owned()];
+fn rows(service: &Service) -> impl Iterator<Item = [String; 3]> {
+    let mut lead = [service.name.clone(), service.state.to_owned()];
     let evidence = service.evidence.iter().map(|(name, value)| format!("{name}: {value}"));
     let reason = service.evidence.is_empty().then(|| service.reason.clone());
     reason.into_iter().chain(evidence).map(move |line| {
@@ -37,14 +29,13 @@ fn rows(service: &ServiceStatus) -> impl Iterator<Item = [String; 3]> {
 
 impl Status {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let services = scope.client()?.status().await?;
-        let data = services.iter().map(|service| json!({"name": service.service, "state": state(service), "reason": service.reason, "evidence": service.evidence}));
-        self.output.print(&json!({"services": data.collect::<Vec<_>>()}), || {
+        let services: Vec<_> = scope.client()?.status().await?.into_iter().map(Service::from).collect();
+        self.output.print(&json!({"services": services}), || {
             listing("services", "SERVICE STATE EVIDENCE", services.iter().flat_map(rows))
         })?;
-        if services.iter().all(|service| service.state() == ServiceState::Stopped) {
+        if services.iter().all(|service| service.state == "stopped") {
             note("No service answers. `outrigger dev` starts a local stack.");
         }
-        if services.iter().all(|service| service.state() == ServiceState::Ready) { Ok(()) } else { Err(Exit(1).into()) }
+        if services.iter().all(|service| service.state == "ready") { Ok(()) } else { Err(Exit(1).into()) }
     }
 }

@@ -2,8 +2,10 @@
 
 use clap::{Args, Subcommand};
 use outrigger_client::{NewToken, Role};
-use outrigger_model::Duration;
-use serde_json::{Value, json};
+use outrigger_model::{
+    Duration,
+    views::{self, Items, Rate},
+};
 
 use crate::{
     Scope,
@@ -32,8 +34,8 @@ pub enum Token {
         #[arg(long = "model", value_name = "M")]
         models: Vec<String>,
         /// For a caller's: how many requests it may make, as in 60/m, 5/s or 1000/24h [default: no limit]
-        #[arg(long, value_name = "N/PERIOD", value_parser = rate)]
-        rate: Option<(u32, Duration)>,
+        #[arg(long, value_name = "N/PERIOD")]
+        rate: Option<Rate>,
         #[command(flatten)]
         output: Output,
     },
@@ -49,27 +51,6 @@ pub enum Token {
         /// As `list` shows it.
         id: String,
     },
-}
-
-fn rate(text: &str) -> Result<(u32, Duration), &'static str> {
-    let parse = || {
-        let (count, period) = text.split_once('/')?;
-        Some((
-            count.parse().ok().filter(|count| *count > 0)?,
-            period.parse().or_else(|_| format!("1{period}").parse()).ok()?,
-        ))
-    };
-    parse().ok_or("write it like 60/m, 5/s or 1000/24h")
-}
-
-fn data(token: &outrigger_client::Token) -> Value {
-    let limits = token.limits.clone().unwrap_or_default();
-    let rate = (limits.rate > 0).then(|| format!("{}/{}", limits.rate, Duration::from_millis(limits.rate_period_ms)));
-    json!({
-        "id": token.id, "name": token.name, "project": token.project, "role": token.role, "cluster": token.cluster, "pepper": token.pepper,
-        "models": limits.models, "rate": rate,
-        "createdAt": timestamp(token.created_at), "expiresAt": timestamp(token.expires_at), "revokedAt": timestamp(token.revoked_at),
-    })
 }
 
 fn row(token: &outrigger_client::Token) -> [String; 7] {
@@ -90,21 +71,20 @@ impl Token {
         match self {
             Self::Create { role, name, ttl, models, rate, output } => {
                 let mut new = NewToken::new(role);
-                (new.models, new.rate) = (models, rate.map(|(count, period)| (count, period.get())));
+                (new.models, new.rate) = (models, rate.map(|Rate { count, period }| (count, period.get())));
                 (new.name, new.cluster, new.ttl) =
                     (name.unwrap_or_default(), scope.cluster.clone().unwrap_or_default(), ttl.map(Duration::get));
                 let (token, secret) = client.create_token(new).await?;
-                let mut data = data(&token);
-                data["token"] = json!(secret);
+                let data = views::Token { token: Some(secret.clone()), ..token.into() };
                 output.print(&data, || format!("{secret}\n"))?;
-                note(format_args!("Token {} is not shown again.", token.id));
+                note(format_args!("Token {} is not shown again.", data.id));
                 Ok(())
             }
             Self::List { output } => {
                 let mut tokens = client.tokens().await?;
                 tokens.retain(|token| scope.cluster.as_ref().is_none_or(|cluster| *cluster == token.cluster));
                 let table = || listing("tokens", "ID NAME ROLE CLUSTER EXPIRES AGE PEPPER", tokens.iter().map(row));
-                output.print(&json!({"items": tokens.iter().map(data).collect::<Vec<_>>()}), table)
+                output.print(&Items::<views::Token>::from_iter(tokens.clone()), table)
             }
             Self::Revoke { id } => {
                 client.revoke_token(&id).await?;

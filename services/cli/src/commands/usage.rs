@@ -2,8 +2,10 @@
 
 use clap::{Args, ValueEnum};
 use outrigger_client::UsageTotal;
-use outrigger_model::Duration;
-use serde_json::json;
+use outrigger_model::{
+    Duration,
+    views::{self, Items},
+};
 
 use crate::{
     Scope,
@@ -39,13 +41,7 @@ impl Usage {
             By::Provider => ("provider", "PROVIDER"),
         };
         let totals = scope.client()?.usage(by, self.since.map(Duration::get)).await?;
-        let data = |total: &UsageTotal| {
-            let mut data = json!({by: total.key, "requests": total.requests, "inputTokens": total.input_tokens, "outputTokens": total.output_tokens});
-            if self.by == By::Token {
-                data["name"] = json!(total.name);
-            }
-            data
-        };
+        let items = totals.iter().map(|total| views::Usage::new(by, total.clone())).collect();
         let row = |total: &UsageTotal| {
             let names = [&total.key, &total.name].map(|name| if name.is_empty() { "-".into() } else { name.clone() });
             let counts = [total.requests, total.input_tokens, total.output_tokens].map(|count| count.to_string());
@@ -53,6 +49,6 @@ impl Usage {
         };
         let table =
             || listing("requests", &format!("{headings} REQUESTS INPUT-TOKENS OUTPUT-TOKENS"), totals.iter().map(row));
-        self.output.print(&json!({"items": totals.iter().map(data).collect::<Vec<_>>()}), table)
+        self.output.print(&Items { items }, table)
     }
 }

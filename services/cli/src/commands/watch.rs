@@ -115,6 +115,7 @@ impl Wait {
         let (wanted, client, reference) = (self.phase(kind)?, scope.client()?, scope.filter(kind).named(name));
         let subject = format!("{} {name}", kind.singular());
         let mut existed = false;
+        let spinner = crate::output::style::spinner("Waiting");
         let settled = |found: Option<&Resource>| match found {
             Some(found) => {
                 existed = true;
@@ -128,7 +129,7 @@ impl Wait {
             // A machine may be about to join, but nothing makes a run of a name that is known beforehand.
             None if existed || kind == Kind::Run => true,
             None => {
-                note(format_args!("{subject} does not exist yet; waiting for it"));
+                spinner.suspend(|| note(format_args!("{subject} does not exist yet; waiting for it")));
                 false
             }
         };
@@ -144,6 +145,7 @@ impl Wait {
                 found => bail!("timed out: {subject} is still {}", state(&found)),
             },
         };
+        drop(spinner);
         if found.phase() != wanted {
             bail!("{subject} ended {}", state(&found));
         }

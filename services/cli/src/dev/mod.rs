@@ -119,7 +119,7 @@ impl Dev {
             write_private(&deployment.path("dev.json"), serde_json::to_string_pretty(&state)? + "\n")?;
             if std::mem::take(&mut first) {
                 // The stack goes on whether or not anyone reads this.
-                let _ = print(self.next_steps(deployment, &client)?);
+                let _ = print(self.next_steps(deployment, &client, state["console"].as_str().unwrap_or_default())?);
             }
             pids.changed().await?;
         }
@@ -184,10 +184,14 @@ impl Dev {
         }
 
         let endpoints = site.endpoints();
+        // The link is printed, and may stay in a browser's history.
+        let mut for_a_browser = NewToken::new(Role::Owner);
+        for_a_browser.ttl = Some(Duration::from_secs(7 * 86_400));
         let state = json!({
             "config": deployment.path("cli.toml"),
             "token": files::read(&deployment.path("owner.token"))?.trim(),
             "gatewayToken": gateway_token(deployment, &client).await?,
+            "console": format!("{}/#token={}", endpoints.web, kept_token(deployment, &client, "console", for_a_browser).await?),
             "ca": deployment.path("ca.pem"),
             "web": endpoints.web,
             "gateway": endpoints.gateway,
@@ -197,7 +201,7 @@ impl Dev {
     }
 
     /// Commands that work when they are pasted into another terminal.
-    fn next_steps(&self, deployment: &Deployment, client: &Client) -> anyhow::Result<String> {
+    fn next_steps(&self, deployment: &Deployment, client: &Client, console: &str) -> anyhow::Result<String> {
         let quote =
             |path: &std::path::Path| shlex::try_quote(&path.to_string_lossy()).map(|quoted| quoted.into_owned());
         let own = std::env::current_exe()?;
@@ -223,7 +227,7 @@ impl Dev {
             ));
         }
         Ok(format!(
-            "\nOutrigger is ready. In another terminal, try:\n\n  {}\n\nLogs are in {}. Ctrl-C stops it all.\n",
+            "\nOutrigger is ready. This link signs in to its console:\n\n  {console}\n\nIn another terminal, try:\n\n  {}\n\nLogs are in {}. Ctrl-C stops it all.\n",
             steps.join("\n  "),
             deployment.path("logs").display()
         ))
@@ -272,17 +276,20 @@ async fn start_agent(deployment: &Deployment, client: &Client, children: &Childr
     Ok(())
 }
 
-/// A caller's token, which is kept for as long as it works.
 async fn gateway_token(deployment: &Deployment, client: &Client) -> anyhow::Result<String> {
+    kept_token(deployment, client, "gateway", NewToken::new(Role::Caller)).await
+}
+
+/// A token that is kept in `NAME.header` for as long as it works.
+async fn kept_token(deployment: &Deployment, client: &Client, name: &str, mut new: NewToken) -> anyhow::Result<String> {
     const PREFIX: &str = "Authorization: Bearer ";
-    let file = deployment.path("gateway.header");
+    let file = deployment.path(&format!("{name}.header"));
     if let Some(token) = files::read(&file).unwrap_or_default().trim().strip_prefix(PREFIX)
         && Client::new(client.config().clone().with_token(token))?.who_am_i().await.is_ok()
     {
         return Ok(token.to_owned());
     }
-    let mut new = NewToken::new(Role::Caller);
-    new.name = "dev gateway".into();
+    new.name = format!("dev {name}");
     let (_, token) = client.create_token(new).await?;
     write_private(&file, format!("{PREFIX}{token}\n"))?;
     Ok(token)

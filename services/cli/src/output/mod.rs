@@ -1,6 +1,7 @@
 //! Printing: data on stdout, and everything else on stderr.
 
 pub mod columns;
+pub mod style;
 
 use std::{
     fmt::Display,
@@ -53,7 +54,13 @@ pub fn print(data: impl AsRef<[u8]>) -> io::Result<()> {
 /// A line on stderr. It may hold what a user or a machine wrote.
 pub fn note(line: impl Display) {
     let lines: Vec<_> = line.to_string().lines().map(plain).collect();
-    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
+    let mut text = lines.join("\n");
+    for (word, style) in [("error:", style::BAD), ("warning:", style::WARNING)] {
+        if text.starts_with(word) && style::has_colour(&io::stderr()) {
+            text.replace_range(..word.len(), &style::paint(style.bold(), word));
+        }
+    }
+    let _ = writeln!(io::stderr(), "{text}");
 }
 
 /// Shows control characters, so that they cannot act on a terminal.
@@ -63,9 +70,13 @@ pub fn plain(text: &str) -> String {
 
 /// Rows as aligned columns.
 pub fn table<R: AsRef<[String]>>(rows: impl IntoIterator<Item = R>) -> String {
-    let mut writer = tabwriter::TabWriter::new(Vec::new()).padding(3);
+    align(rows.into_iter().map(|row| row.as_ref().iter().map(|cell| plain(cell)).collect()))
+}
+
+fn align(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut writer = tabwriter::TabWriter::new(Vec::new()).padding(3).ansi(true);
     for row in rows {
-        let _ = writeln!(writer, "{}", row.as_ref().iter().map(|cell| plain(cell)).collect::<Vec<_>>().join("\t"));
+        let _ = writeln!(writer, "{}", row.join("\t"));
     }
     String::from_utf8_lossy(&writer.into_inner().unwrap_or_default())
         .lines()
@@ -80,7 +91,14 @@ pub fn listing<R: AsRef<[String]>>(what: &str, headings: &str, rows: impl IntoIt
         note(format_args!("No {what} found."));
         return String::new();
     }
-    table([headings.split(' ').map(str::to_owned).collect()].into_iter().chain(rows))
+    let (headings, has_colour): (Vec<_>, _) = (headings.split(' ').collect(), style::has_colour(&io::stdout()));
+    let paint = |style, text: &str| if has_colour { style::paint(style, text) } else { text.to_owned() };
+    let cell = |(heading, text): (&&str, String)| match *heading {
+        "PHASE" | "STATE" | "RESULT" | "WORKER" | "NODE" => paint(style::of_state(&text), &plain(&text)),
+        _ => plain(&text),
+    };
+    let rows = rows.into_iter().map(|row| headings.iter().zip(row).map(cell).collect());
+    align([headings.iter().map(|heading| paint(style::HEADING, heading)).collect()].into_iter().chain(rows))
 }
 
 /// How long ago, or how long until, in its largest unit.

@@ -80,7 +80,8 @@ impl ArchitectureService for Control {
         request: Request<ExportReceiptsRequest>,
     ) -> Result<Response<Self::ExportReceiptsStream>, Status> {
         let principal = self.auth.of(&request).await?;
-        let Reference { project, kind, name, cluster, namespace } = of_architecture(request.into_inner().architecture);
+        let ExportReceiptsRequest { architecture, after } = request.into_inner();
+        let Reference { project, kind, name, cluster, namespace } = of_architecture(architecture);
         let filter = resources::filter_for(
             &principal,
             principal.may(Action::Read, &project)?,
@@ -99,11 +100,17 @@ impl ArchitectureService for Control {
         let (own, db, signer) = (chains.pop().ok_or_else(none)?, self.db.clone(), self.keys.signer.get());
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             let mut head = Link { architecture: format!("{}/{own}", filter.project), sequence: 1, ..Link::default() };
+            // The head needs the hash of the last receipt, so that of number `after` is read too.
+            let mut skipped = after.min(1) as usize;
+            head.sequence = after.clamp(1, i64::MAX as u64);
             loop {
                 let page = db.receipts(&filter.project, &own, head.sequence - 1).await?;
                 let Some((last, _)) = page.last() else { break };
                 (head.sequence, head.previous) = (head.sequence + page.len() as u64, hash(last));
-                yield ExportReceiptsResponse { lines: page.into_iter().map(|(body, signature)| Signed { body, signature }.line()).collect() };
+                yield ExportReceiptsResponse { lines: page.into_iter().skip(std::mem::take(&mut skipped)).map(|(body, signature)| Signed { body, signature }.line()).collect() };
+            }
+            if skipped > 0 {
+                Err(Reason::NotFound.status(format!("it has no receipt number {after}")))?;
             }
             head.time = db.now().await?.try_into().unwrap_or_default();
             yield ExportReceiptsResponse { lines: vec![Signed::new(&signer, &head, None).line()] };

@@ -5,9 +5,9 @@ pub mod admit;
 use data_encoding::BASE64URL_NOPAD;
 use outrigger_db::{
     resources::{After, Filter, Stored},
-    writes::{Apply, Outcome},
+    writes::{Apply, Mode, Outcome},
 };
-use outrigger_model::{Action, Kind, names::quoted};
+use outrigger_model::{Action, Kind, kinds::Phase, names::quoted};
 use outrigger_proto::{
     Reason,
     v1::{
@@ -25,6 +25,20 @@ const LARGEST_PAGE: u32 = 1000;
 
 pub fn filter_for(principal: &Principal, project: &str, wire: v1::Filter) -> Result<Filter, Status> {
     Ok(Filter { confined_to: principal.cluster().to_owned(), ..Filter::parse(project, wire)? })
+}
+
+fn narrow_runs(mut filter: Filter, phase: &str, machine: String) -> Result<Filter, Status> {
+    let invalid = |why| Reason::Invalid.status(why);
+    if filter.kind != Kind::Run && !(phase.is_empty() && machine.is_empty()) {
+        return Err(invalid("only runs can be listed by phase or by machine".into()));
+    }
+    if !phase.is_empty() {
+        filter.phase = phase.parse::<Phase>().map_err(invalid)?.to_string();
+    }
+    if !machine.is_empty() {
+        Kind::Machine.check_name(&machine).map_err(|why| invalid(format!("machine {why}")))?;
+    }
+    Ok(Filter { machine, ..filter })
 }
 
 pub fn not_found(kind: Kind, name: &str) -> Status {
@@ -122,9 +136,15 @@ impl Control {
 impl ResourceService for Control {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let ApplyRequest { project, resources, dry_run } = request.into_inner();
+        let ApplyRequest { project, resources, dry_run, create_only } = request.into_inner();
         let project = principal.may(Action::WriteInCluster, &project)?;
-        let admitted = admit::resources(&principal, project, resources, &self.alerts)?;
+        let mut admitted = admit::resources(&principal, project, resources, &self.alerts)?;
+        for Admitted { item, .. } in admitted.iter_mut().filter(|_| create_only) {
+            if item.kind == Kind::Machine {
+                return Err(Reason::Refused.status("a machine is made by joining, with a join token"));
+            }
+            item.mode = Mode::Create;
+        }
         crate::architectures::admit::check(&self.db, project, principal.cluster(), &admitted).await?;
         Ok(Response::new(ApplyResponse { results: self.store(&principal, project, admitted, dry_run).await? }))
     }
@@ -138,15 +158,17 @@ impl ResourceService for Control {
 
     async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let ListRequest { filter, page_size, page_token } = request.into_inner();
+        let ListRequest { filter, page_size, page_token, phase, machine } = request.into_inner();
         let filter = filter.unwrap_or_default();
         let filter = filter_for(&principal, principal.may(Action::Read, &filter.project)?, filter)?;
+        let filter = narrow_runs(filter, &phase, machine)?;
         let (cursor, after): (String, After) = if page_token.is_empty() {
             (self.db.head(&filter.project).await?.encode(), After::default())
         } else {
             let read =
                 BASE64URL_NOPAD.decode(page_token.as_bytes()).ok().and_then(|json| serde_json::from_slice(&json).ok());
-            read.ok_or_else(|| Reason::Invalid.status("that is not a page token; take one from a list"))?
+            read.filter(|(_, after): &(_, After)| after.is_sound())
+                .ok_or_else(|| Reason::Invalid.status("that is not a page token; take one from a list"))?
         };
         let size = if page_size == 0 { DEFAULT_PAGE } else { page_size.min(LARGEST_PAGE) };
         let page = self.db.list(&filter, &after, size as usize).await?;

@@ -39,7 +39,7 @@ use crate::{
 };
 
 /// Applies a JSON merge patch (RFC 7396).
-fn merge(base: &mut Value, patch: Value) {
+pub fn merge(base: &mut Value, patch: Value) {
     match (base, patch) {
         (Value::Object(fields), Value::Object(changes)) => {
             for (key, change) in changes {
@@ -54,8 +54,9 @@ fn merge(base: &mut Value, patch: Value) {
     }
 }
 
-fn invalid(invalid: Invalid) -> Status {
-    Reason::Invalid.status(invalid.to_string().chars().take(500).collect::<String>())
+pub fn invalid(invalid: Invalid) -> Status {
+    let [field, why] = [&invalid.field, &invalid.message].map(|text| text.chars().take(300).collect::<String>());
+    Reason::Invalid.with_fields(format!("{field}: {why}"), [(field, why)])
 }
 
 fn runs_for(principal: &Principal, project: &str, kind: Kind) -> Filter {
@@ -152,15 +153,15 @@ impl RunService for Control {
 
     async fn retry(&self, request: Request<RetryRequest>) -> Result<Response<RetryResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let RetryRequest { project, run, failed } = request.get_ref();
+        let RetryRequest { project, run, failed, idempotency_key } = request.get_ref();
         let project = principal.may(Action::Write, project)?;
         let (again, job) = self.again(project, self.run(&principal, project, run).await?.1, *failed).await?;
+        let key = if idempotency_key.is_empty() { String::new() } else { format!("{run}\0{idempotency_key}") };
         let ((template, _), name) =
-            (self.template(&principal, project, "", &again.spec).await?, naming::name(&job, ""));
-        self.store(&principal, project, vec![template.run(Mode::Create, name.clone(), again.labels)], false).await?;
-        Ok(Response::new(RetryResponse {
-            run: Some(Submitted { name, created: true, rollout: template.is_rollout() }),
-        }))
+            (self.template(&principal, project, "", &again.spec).await?, naming::name(&job, &key));
+        let new = vec![template.run(Mode::Create, name.clone(), again.labels)];
+        let created = self.store(&principal, project, new, false).await?[0].outcome() == Outcome::Created;
+        Ok(Response::new(RetryResponse { run: Some(Submitted { name, created, rollout: template.is_rollout() }) }))
     }
 
     async fn cancel(&self, request: Request<CancelRequest>) -> Result<Response<CancelResponse>, Status> {

@@ -235,8 +235,8 @@ impl Directory {
     }
 
     /// Says whether the replica is new. One may have several addresses.
-    pub fn meet(&self, replica: &Replica) -> bool {
-        self.change(|state| state.replicas.insert(replica.id.clone()))
+    pub fn meet(&self, replica: &Arc<Replica>) -> bool {
+        self.change(|state| Arc::ptr_eq(state.replicas.entry(replica.id.clone()).or_insert(replica.clone()), replica))
     }
 
     /// Takes what another replica says of its nodes.

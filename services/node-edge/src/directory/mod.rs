@@ -13,7 +13,7 @@ use std::{
 };
 
 use outrigger_model::kinds::{Models, ProviderSpec, Site};
-use outrigger_proto::internal::v1::NodeState;
+use outrigger_proto::{internal::v1::NodeState, v1::ProviderLoad};
 use outrigger_runtime::Metrics;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -25,7 +25,10 @@ pub use self::{
     holders::Place,
     requests::{Prospect, Ticket},
 };
-use crate::slots::{Seat, Slots};
+use crate::{
+    replicas::Replica,
+    slots::{Seat, Slots},
+};
 
 const STATES_PER_MESSAGE: usize = 256;
 
@@ -45,7 +48,7 @@ struct State {
     machines: HashMap<Uuid, (String, Site)>,
     holders: HashMap<Uuid, Holders>,
     /// The other replicas that this one follows.
-    replicas: HashSet<String>,
+    replicas: HashMap<String, Arc<Replica>>,
     is_stopping: bool,
     /// The latest state of each node that control has not been told. So it is bounded by the number of machines.
     news: HashMap<Uuid, NodeState>,
@@ -126,7 +129,7 @@ impl Directory {
         let own = directory.clone();
         metrics.on_scrape(move || {
             let state = own.state.lock();
-            let counts = state.projects.values().map(|project| project.slots.census());
+            let counts = state.projects.values().flat_map(|project| project.slots.census().into_values());
             let (in_use, queued) = counts.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
             gauges
                 .iter()
@@ -145,6 +148,18 @@ impl Directory {
         }
         self.changed.send_replace(());
         result
+    }
+
+    /// What this replica carries for a project, and whom to ask for the rest.
+    pub fn load(&self, project: &str) -> (Vec<ProviderLoad>, Vec<Arc<Replica>>) {
+        let state = self.state.lock();
+        let counts = state.projects.get(project).into_iter().flat_map(|project| project.slots.census());
+        let loads = counts.map(|(provider, (in_flight, queued))| ProviderLoad {
+            provider: provider.to_owned(),
+            in_flight: in_flight as u64,
+            queued: queued as u64,
+        });
+        (loads.collect(), state.replicas.values().cloned().collect())
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {

@@ -206,7 +206,8 @@ impl Gateway {
         };
         let token = journey.grant.as_ref().map(|grant| grant.account().to_owned()).unwrap_or_default();
         let account = Account { project: journey.project.clone(), token, provider: String::new(), model };
-        let mut tally = Tally { records: self.edge.records.clone(), account, is_seen: false, meter: None };
+        let (records, began) = (self.edge.records.clone(), std::time::Instant::now());
+        let mut tally = Tally { records, account, is_seen: false, meter: None, began, latency: None };
         let (slot, Answered { head, body, sender, upload }) = self.deliver(&mut call, &mut journey, &mut tally).await?;
         let Journey { grant, destination, head: RequestHead { upgrade, .. }, prefix, mut meter, .. } = journey;
         call.step.set("outrigger.provider", || slot.provider.clone());
@@ -219,7 +220,7 @@ impl Gateway {
                 response.headers_mut().remove(CONTENT_LENGTH);
             }
         }
-        tally.meter = meter;
+        (tally.meter, tally.latency) = (meter, Some(began.elapsed()));
 
         let switch = sender
             .zip(call.parts.extensions.remove::<OnUpgrade>())

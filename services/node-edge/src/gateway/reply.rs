@@ -4,7 +4,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -47,13 +47,17 @@ pub struct Tally {
     pub account: Account,
     pub is_seen: bool,
     pub meter: Option<Meter>,
+    pub began: Instant,
+    /// Until the head of its reply, if that has come.
+    pub latency: Option<Duration>,
 }
 
 impl Drop for Tally {
     fn drop(&mut self) {
         if self.is_seen {
-            self.records
-                .used(std::mem::take(&mut self.account), self.meter.as_ref().map(Meter::tokens).unwrap_or_default());
+            let tokens = self.meter.as_ref().map(Meter::tokens).unwrap_or_default();
+            let latency = self.latency.unwrap_or_else(|| self.began.elapsed());
+            self.records.used(std::mem::take(&mut self.account), tokens, latency);
         }
     }
 }

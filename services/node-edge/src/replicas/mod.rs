@@ -17,10 +17,10 @@ use outrigger_dial::Backoff;
 use outrigger_identity::PeerRole;
 use outrigger_proto::{
     internal::v1::{
-        AskRequest, AskResponse, FollowRequest, FollowResponse, ReserveRequest, ReserveResponse, ask_request::What,
-        replica_service_client::ReplicaServiceClient,
+        AskRequest, AskResponse, FollowRequest, FollowResponse, LoadRequest, ReserveRequest, ReserveResponse,
+        ask_request::What, replica_service_client::ReplicaServiceClient,
     },
-    v1::Ping,
+    v1::{Ping, ProviderLoad},
 };
 use outrigger_runtime::Credentials;
 use outrigger_tunnel::Link;
@@ -71,6 +71,15 @@ impl Replica {
 
     async fn ask(&self, request: AskRequest) -> Result<AskResponse, Status> {
         self.questions.clone().ask(AskRequest { forwarded: true, ..request }).await.map(tonic::Response::into_inner)
+    }
+
+    /// Nothing, if it does not answer.
+    async fn load(&self, project: &str) -> Vec<ProviderLoad> {
+        let request = LoadRequest { project: project.to_owned(), forwarded: true };
+        match timeout(Duration::from_secs(1), self.questions.clone().load(request)).await {
+            Ok(Ok(load)) => load.into_inner().providers,
+            _ => Vec::new(),
+        }
     }
 
     /// Whether a machine's session there answers. If it does not, it is ended.

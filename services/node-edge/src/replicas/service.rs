@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::join_all, stream};
 use outrigger_proto::{
     Reason,
     internal::v1::{
-        AskRequest, AskResponse, FollowRequest, FollowResponse, ReserveRequest, ReserveResponse, ask_request::What,
-        replica_service_server::ReplicaService,
+        AskRequest, AskResponse, FollowRequest, FollowResponse, LoadRequest, ReserveRequest, ReserveResponse,
+        ask_request::What, replica_service_server::ReplicaService,
     },
-    v1::Frame,
+    v1::{Frame, ProviderLoadResponse},
 };
 use outrigger_runtime::grpc::Replies;
 use outrigger_tunnel::Link;
@@ -88,6 +88,23 @@ impl ReplicaService for Replicas {
         let frames = link.attach(false).map_err(|violation| Reason::Internal.status(violation.to_string()))?;
         self.0.lifecycle.tasks.spawn(relay::run(self.0.clone(), link, request.into_inner()));
         Ok(Response::new(Box::pin(frames.map(Ok))))
+    }
+
+    async fn load(&self, request: Request<LoadRequest>) -> Result<Response<ProviderLoadResponse>, Status> {
+        let LoadRequest { project, forwarded } = request.into_inner();
+        let (mut providers, others) = self.0.directory.load(&project);
+        if !forwarded {
+            providers.extend(join_all(others.iter().map(|other| other.load(&project))).await.into_iter().flatten());
+        }
+        providers.sort_by(|one, other| one.provider.cmp(&other.provider));
+        providers.dedup_by(|more, sum| {
+            let is_same = more.provider == sum.provider;
+            if is_same {
+                (sum.in_flight, sum.queued) = (sum.in_flight + more.in_flight, sum.queued + more.queued);
+            }
+            is_same
+        });
+        Ok(Response::new(ProviderLoadResponse { providers }))
     }
 
     async fn ask(&self, request: Request<AskRequest>) -> Result<Response<AskResponse>, Status> {

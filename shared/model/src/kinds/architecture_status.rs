@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::is_default;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct ArchitectureStatus {
@@ -28,8 +28,10 @@ pub struct ArchitectureStatus {
     #[serde(skip_serializing_if = "is_default")]
     pub commit: String,
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub last_applied_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub last_tick_at: Option<Timestamp>,
     /// The sequence number of its latest receipt.
     pub receipts: u64,
@@ -43,7 +45,7 @@ pub struct ArchitectureStatus {
     pub conditions: Vec<Condition>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub enum ArchitecturePhase {
     #[default]
@@ -58,7 +60,7 @@ pub enum ArchitecturePhase {
 }
 
 /// As in Kubernetes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct Condition {
@@ -67,6 +69,7 @@ pub struct Condition {
     pub status: String,
     pub reason: String,
     pub message: String,
+    #[schemars(with = "String")]
     pub last_transition_time: Timestamp,
 }
 
@@ -94,7 +97,7 @@ impl ArchitectureStatus {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Plan {
@@ -115,7 +118,7 @@ pub enum Class {
 }
 
 /// Of resources.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Counts {
     pub create: u32,
@@ -124,14 +127,14 @@ pub struct Counts {
     pub delete: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
     pub address: String,
     pub action: ChangeAction,
     pub attributes: Vec<Difference>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum ChangeAction {
@@ -144,7 +147,7 @@ pub enum ChangeAction {
 }
 
 /// For people: long values are cut, and sensitive ones hidden.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Difference {
     pub path: String,
     pub before: Option<String>,

@@ -79,7 +79,7 @@ impl Spec for ClusterSpec {
 }
 
 /// A cluster with no operator and nothing to mirror has none.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct ClusterStatus {
@@ -89,13 +89,14 @@ pub struct ClusterStatus {
     pub reason: String,
     /// When the mirror was last known to be current, in every kind that can be read.
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub last_synced_at: Option<Timestamp>,
     pub operator_version: String,
     pub kinds: Vec<MirrorStatus>,
 }
 
 /// How one kind of the spec is doing.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct MirrorStatus {

@@ -67,7 +67,7 @@ impl Spec for MachineSpec {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct MachineStatus {
@@ -79,7 +79,7 @@ pub struct MachineStatus {
     pub node: NodeStatus,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub enum MachinePhase {
     /// Its worker or its node is.
@@ -89,7 +89,7 @@ pub enum MachinePhase {
     Revoked,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub enum SideState {
     Online,
@@ -98,11 +98,12 @@ pub enum SideState {
 }
 
 /// The side of a machine that takes runs. While it is offline, this is what it last said.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct WorkerStatus {
     pub state: SideState,
+    #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     pub slots: u32,
     /// How many runs it holds. A watch does not show this.
@@ -121,11 +122,12 @@ impl WorkerStatus {
 }
 
 /// The side of a machine that carries tunnels.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct NodeStatus {
     pub state: SideState,
+    #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     pub providers: Vec<String>,
     /// Why it cannot take requests for its other providers.
@@ -136,13 +138,14 @@ pub struct NodeStatus {
     pub events: Vec<NodeEvent>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct NodeEvent {
     /// Connected or Disconnected.
     pub r#type: String,
     pub machine: String,
+    #[schemars(with = "String")]
     pub at: Timestamp,
     /// Of a disconnect: one word, and what went wrong.
     pub reason: String,

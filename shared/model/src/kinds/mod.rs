@@ -26,7 +26,7 @@ pub use machine::{
     MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
 };
 pub use placement::{Placement, Site};
-pub use plain::{ObjectSpec, ProjectSpec, SecretSpec};
+pub use plain::{ObjectSpec, ProjectSpec, SecretSpec, SecretStatus};
 pub use provider::{Health, HostHeader, Models, ProviderPhase, ProviderSpec, ProviderStatus, Queue};
 pub use remediation::{
     ArchitectureRef, DependencyKind, DependencySpec, Escalation, RemediationPolicySpec, Remedy, Tier, tolerate,

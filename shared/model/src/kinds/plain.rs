@@ -27,6 +27,15 @@ pub struct SecretSpec {
 
 impl Spec for SecretSpec {}
 
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct SecretStatus {
+    /// When its value was last set. Absent if it has none.
+    #[schemars(with = "Option<String>")]
+    pub updated_at: Option<jiff::Timestamp>,
+}
+
 /// Any JSON of the user's. Keys are stored sorted.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(from = "Value")]

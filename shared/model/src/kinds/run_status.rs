@@ -3,12 +3,13 @@
 use std::{fmt, str::FromStr};
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Progress, is_default};
 use crate::unknown_name;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub enum Phase {
     #[default]
@@ -73,7 +74,7 @@ impl fmt::Display for Phase {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct RunStatus {
@@ -87,9 +88,11 @@ pub struct RunStatus {
     #[serde(skip_serializing_if = "is_default")]
     pub machine: String,
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub finished_at: Option<Timestamp>,
     /// The time of its job's schedule that it stands for.
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub scheduled_at: Option<Timestamp>,
     /// Whether it had not started five minutes after that time, though no `startDeadline` ends it.
     #[serde(skip_serializing_if = "is_default")]
@@ -102,7 +105,7 @@ pub struct RunStatus {
 }
 
 /// One try of a run on one machine.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct Attempt {
@@ -113,7 +116,9 @@ pub struct Attempt {
     pub reason: String,
     #[serde(skip_serializing_if = "is_default")]
     pub exit_code: Option<i32>,
+    #[schemars(with = "String")]
     pub started_at: Timestamp,
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub finished_at: Option<Timestamp>,
 }

@@ -75,11 +75,12 @@ impl Schedule {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct JobStatus {
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
     pub next_due_at: Option<Timestamp>,
     /// Why its schedule cannot be followed.
     #[serde(skip_serializing_if = "is_default")]

@@ -1,0 +1,117 @@
+// The REST API, and who is signed in.
+
+const STORED = "outrigger.token";
+
+const RIGHTS = {
+  run: ["editor", "owner"],
+  reconcile: ["editor", "owner", "operator"],
+  approve: ["approver", "owner"],
+  administer: ["owner"],
+};
+
+export const session = { secret: localStorage.getItem(STORED), token: null, gateway: "", project: "" };
+
+/** A token that is confined to a cluster cannot touch what belongs to the whole project. */
+export function may(right) {
+  const { role, cluster } = session.token;
+  if (right === "seeProject") return !cluster;
+  if (right === "write") return may("run") && !cluster;
+  return RIGHTS[right].includes(role) && !(right === "administer" && cluster);
+}
+
+export class Problem extends Error {
+  constructor({ detail, status, code, errors }) {
+    super(detail);
+    Object.assign(this, { status, code, errors: errors ?? [] });
+  }
+}
+
+/** Encodes each part that is put into a path. */
+export const path = (texts, ...parts) => String.raw(texts, ...parts.map(encodeURIComponent));
+
+export function queryString(query) {
+  const text = String(new URLSearchParams(Object.entries(query ?? {}).filter(([, value]) => value)));
+  return text && `?${text}`;
+}
+
+/** A route that does not begin with a slash is the project's. */
+export async function request(method, route, { query, json, body, headers, signal } = {}) {
+  const base = route.startsWith("/") ? "/api/v1" : path`/api/v1/projects/${session.project}/`;
+  const type = method === "PATCH" ? "application/merge-patch+json" : "application/json";
+  const response = await fetch(base + route + queryString(query), {
+    method,
+    signal,
+    body: json ? JSON.stringify(json) : body,
+    headers: { authorization: `Bearer ${session.secret}`, ...(json && { "content-type": type }), ...headers },
+  }).catch(() => {
+    throw new Problem({ detail: "Outrigger cannot be reached." });
+  });
+  if (response.ok) return response;
+  const { status } = response;
+  throw new Problem(await response.json().catch(() => ({ status, detail: `The server answered ${status}.` })));
+}
+
+export async function call(method, route, options) {
+  const response = await request(method, route, options);
+  return response.status === 204 ? null : response.json();
+}
+
+export const get = (route, query) => call("GET", route, { query });
+export const items = async (route, query) => (await get(route, query)).items;
+export const post = (route, json) => call("POST", route, { json });
+export const patch = (route, json) => call("PATCH", route, { json });
+
+/** Every page, up to 10,000 items. */
+export async function all(route, query) {
+  const found = [];
+  let pageToken;
+  do {
+    const page = await get(route, { ...query, limit: 1000, pageToken });
+    found.push(...page.items);
+    pageToken = page.nextPageToken;
+  } while (pageToken && found.length < 10_000);
+  return found;
+}
+
+export async function signIn(secret) {
+  session.secret = secret;
+  if (!/^[!-~]+$/.test(secret)) throw new Problem({ status: 401, detail: "That is not a token." });
+  const { token, gateway } = await get("/whoami");
+  if (token.role === "caller") throw new Problem({ status: 403, detail: "A caller's token is for the gateway alone." });
+  Object.assign(session, { token, gateway, project: token.project });
+  localStorage.setItem(STORED, secret);
+}
+
+export function signOut() {
+  localStorage.removeItem(STORED);
+  Object.assign(session, { secret: null, token: null });
+}
+
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** Until `signal`, tells which kinds changed. It tells `null` when any may have, and `false` when it is cut off. */
+export async function followChanges(kinds, signal, tell) {
+  for (let wait = 500; !signal.aborted; wait = Math.min(wait * 2, 5000)) {
+    const attempt = new AbortController();
+    let silence;
+    try {
+      const options = { query: { kinds: kinds.join() }, signal: AbortSignal.any([signal, attempt.signal]) };
+      const reader = (await request("GET", "changes", options)).body.pipeThrough(new TextDecoderStream()).getReader();
+      for (let rest = "", isFirst = true, read; !(read = await reader.read()).done; ) {
+        clearTimeout(silence);
+        silence = setTimeout(() => attempt.abort(), 45_000);
+        const events = (rest + read.value).split("\n\n");
+        rest = events.pop();
+        for (const event of events.filter((event) => event.startsWith("data: "))) {
+          tell(isFirst ? null : JSON.parse(event.slice(6)).kinds);
+          [isFirst, wait] = [false, 500];
+        }
+      }
+    } catch {
+      // The page reads its data again, and shows why it cannot.
+    }
+    clearTimeout(silence);
+    if (!signal.aborted) tell(false);
+    await pause(wait);
+  }
+}

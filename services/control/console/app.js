@@ -1,0 +1,164 @@
+// Signs in, picks the page, and keeps its data current.
+//
+// A page is a function of its address that gives `title`, `load` and `view`. It is loaded again when one of its
+// `kinds` changes, and `every` so many milliseconds if it shows what no watch tells of. `leave` ends it.
+
+import { followChanges, may, pause, session, signIn, signOut } from "./api.js";
+import { draw, h } from "./dom.js";
+import { audit, secrets, tokens } from "./pages/access.js";
+import { architecture, architectures } from "./pages/architectures.js";
+import { job, jobs } from "./pages/jobs.js";
+import { machine, machines } from "./pages/machines.js";
+import { overview } from "./pages/overview.js";
+import { provider, providers } from "./pages/providers.js";
+import { run } from "./pages/run.js";
+import { runs } from "./pages/runs.js";
+import { empty, field, href, input, outcome, problem, values } from "./parts.js";
+
+const SECTIONS = [
+  { name: "Overview", list: overview },
+  { name: "Runs", list: runs, one: run },
+  { name: "Jobs", list: jobs, one: job },
+  { name: "Machines", list: machines, one: machine },
+  { name: "Providers", list: providers, one: provider },
+  { name: "Architectures", list: architectures, one: architecture },
+  { name: "Tokens", list: tokens, needs: "administer" },
+  { name: "Secrets", list: secrets },
+  { name: "Audit", list: audit, needs: "administer" },
+];
+const KINDS = ["Run", "Job", "Machine", "Provider", "Architecture", "Dependency", "Secret"];
+const THEME = "outrigger.theme";
+
+const root = document.getElementById("app");
+let [shown, changes, isLive, refusal] = [null, null, true, null];
+
+const sections = () => SECTIONS.filter(({ needs }) => !needs || may(needs));
+const brand = () => [h("img", { src: "/console/icon.svg", alt: "", width: 26, height: 26 }), "Outrigger"];
+
+function signInForm() {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    enter(values(event.target).token.trim());
+  };
+  return h("main.sign-in", h("form.card", { onsubmit },
+    h("h1.brand", brand()),
+    field("Token", input("token", { type: "password", required: true, autofocus: true }), ["An owner makes one with ", h("code", "outrigger token create"), "."]),
+    problem(refusal),
+    h("button.primary", "Sign in")));
+}
+
+function switchTheme() {
+  const isDark = (document.documentElement.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches && "dark")) === "dark";
+  localStorage.setItem(THEME, (document.documentElement.dataset.theme = isDark ? "light" : "dark"));
+}
+
+function frame({ section, page, data, error, isStale }) {
+  const { name, role, cluster } = session.token;
+  const entry = ({ name }) => h("a", { href: href([name.toLowerCase()]), "aria-current": name === section?.name && "page" }, name);
+  const isGone = error?.status === 404;
+  return [
+    h("button.skip", { onclick: () => root.querySelector("h1")?.focus() }, "Skip to the page"),
+    h("aside",
+      h("a.brand", { href: "#/" }, brand()),
+      h("nav", { "aria-label": "Sections" }, sections().map(entry)),
+      h("footer",
+        h("div.who", h("strong", session.project, cluster && ` / ${cluster}`), h("span.muted", name && name !== role && `${name}, `, role)),
+        h("span.live", { class: isLive ? "good" : "warn", role: "status" }, isLive ? "Live" : "Reconnecting"),
+        h("div.actions", h("button", { onclick: switchTheme }, "Theme"), h("button", { onclick: () => leave() }, "Sign out")))),
+    h("main", { key: shown.path, "aria-busy": String(Boolean(isStale)) },
+      !isGone && (outcome.error ?? error) && h("div.pinned", { key: "problem" }, problem(outcome.error ?? error)),
+      isGone ? h("section.card", empty("Not found", error.message, h("a.button", { href: href([section?.name.toLowerCase() ?? ""]) }, "Go back")))
+        : data && page.view(data)),
+  ];
+}
+
+function show() {
+  draw(root, session.token ? frame(shown) : signInForm());
+}
+
+/** One load at a time, with a rest in proportion to its cost, so that a busy project cannot be made busier. */
+async function load(own = shown) {
+  if (!own) return;
+  own.isDue = true;
+  if (own.isLoading) return;
+  own.isLoading = true;
+  while (own.isDue && own === shown && !document.hidden) {
+    own.isDue = false;
+    const [began, isFirst] = [performance.now(), !own.data];
+    const result = await own.page.load().then((data) => ({ data, error: null }), (error) => ({ error }));
+    if (own !== shown) return;
+    if (result.error?.status === 401) return leave(result.error);
+    Object.assign(own, result, { isStale: false, loadedAt: Date.now() });
+    show();
+    if (isFirst && document.activeElement === document.body) root.querySelector("h1")?.focus({ preventScroll: true });
+    await pause(Math.min(3 * (performance.now() - began), 3000));
+  }
+  own.isLoading = false;
+}
+
+function navigate() {
+  const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
+  if (path.startsWith("token=")) {
+    history.replaceState(null, "", "#/");
+    return enter(new URLSearchParams(path).get("token"));
+  }
+  if (!session.token) return show();
+  const [first, ...names] = path.split("/").map((part) => new URLSearchParams(`part=${part}`).get("part"));
+  const section = sections().find(({ name }) => name.toLowerCase() === (first || "overview"));
+  const missing = () => ({ title: "Not found", load: () => Promise.reject({ status: 404, message: "There is no such page for this token." }) });
+  const page = (section?.[names.length ? "one" : "list"] ?? missing)(Object.fromEntries(new URLSearchParams(search)), ...names);
+  const isSame = shown?.path === path;
+  shown?.page.leave?.();
+  outcome.error = null;
+  shown = { path, section, page, data: isSame && shown.data, isStale: true };
+  document.title = `${page.title} · Outrigger`;
+  if (!isSame) scrollTo(0, 0);
+  show();
+  load();
+}
+
+/** A hidden tab holds no stream, since a browser has few connections to a host. */
+function follow() {
+  changes?.abort();
+  if (!session.token || document.hidden) return;
+  changes = new AbortController();
+  followChanges(KINDS, changes.signal, (kinds) => {
+    isLive = kinds !== false;
+    if (!kinds || kinds.some((kind) => shown.page.kinds?.includes(kind))) load();
+  });
+  load();
+}
+
+async function enter(secret) {
+  try {
+    await signIn(secret);
+  } catch (error) {
+    if (error.status < 500) return leave(error);
+    refusal = error;
+    return show();
+  }
+  navigate();
+  follow();
+}
+
+function leave(why) {
+  signOut();
+  shown?.page.leave?.();
+  document.querySelector("dialog")?.close();
+  [shown, refusal] = [null, why];
+  follow();
+  show();
+}
+
+if (localStorage.getItem(THEME)) document.documentElement.dataset.theme = localStorage.getItem(THEME);
+addEventListener("hashchange", navigate);
+addEventListener("visibilitychange", follow);
+addEventListener("reload", () => load());
+addEventListener("redraw", show);
+setInterval(() => {
+  if (!shown || document.hidden) return;
+  if (Date.now() - shown.loadedAt >= (shown.error ? 5000 : shown.page.every)) load();
+  show();
+}, 1000);
+if (session.secret && !location.hash.startsWith("#token=")) enter(session.secret);
+else navigate();

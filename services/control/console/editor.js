@@ -1,0 +1,41 @@
+// Edits a manifest, which the server checks before anything is stored.
+
+import { call, request, session } from "./api.js";
+import { dialog, opens } from "./dialogs.js";
+import { h } from "./dom.js";
+import { action } from "./parts.js";
+
+const WOULD = { created: "will be created", configured: "will be changed", unchanged: "stays as it is" };
+
+function open(title, text) {
+  const area = Object.assign(document.createElement("textarea"), { name: "manifest", value: text, spellcheck: false, wrap: "off" });
+  area.ariaLabel = "Manifest";
+  const select = (line) => {
+    const lines = area.value.split("\n");
+    const start = lines.slice(0, line - 1).reduce((sum, text) => sum + text.length + 1, 0);
+    area.focus();
+    area.setSelectionRange(start, start + (lines[line - 1]?.length ?? 0));
+  };
+  const submit = async ({ manifest, pressed }) => {
+    const options = { query: { dryRun: pressed === "check" }, body: manifest, headers: { "content-type": "application/yaml" } };
+    const { items } = await call("POST", "apply", options).catch((error) => {
+      if (error.errors[0]?.line) select(error.errors[0].line);
+      throw error;
+    });
+    return pressed === "check" && { note: items.map(({ kind, name, outcome }) => h("div", `${kind} ${name} ${WOULD[outcome]}.`)) };
+  };
+  const buttons = [h("button", { value: "check" }, "Check"), h("button.primary", { value: "apply" }, "Apply")];
+  dialog({ title, content: area, buttons, submit, wide: true });
+  area.setSelectionRange(0, 0);
+}
+
+export const create = (kind, rest) => opens("button.primary", `New ${kind.toLowerCase()}`, () => {
+  open(`New ${kind.toLowerCase()} in project ${session.project}`, `apiVersion: outrigger.dev/v1\nkind: ${kind}\n${rest}`);
+});
+
+/** The text keeps its revision, so that another person's change is never overwritten. */
+export const edit = (route, { kind, metadata }) => action("button", "Edit", async () => {
+  const text = await (await request("GET", route, { headers: { accept: "application/yaml" } })).text();
+  const own = /^status:.*\n(?: .*\n|\n)*|(?<=^metadata:\n(?: .*\n)*)  (?:uid|generation|createdAt|project):.*\n/gm;
+  open(`Edit ${kind.toLowerCase()} ${metadata.name}`, text.replace(own, ""));
+});

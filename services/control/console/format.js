@@ -1,0 +1,36 @@
+// Numbers, times and commands as people read them.
+
+export const count = (number) => number.toLocaleString("en");
+
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export function duration(ms) {
+  if (ms < 1000) return `${ms < 10 ? +Math.max(ms, 0).toFixed(1) : Math.round(ms)} ms`;
+  if (ms < 59_950) return `${+(ms / 1000).toFixed(1)} s`;
+  const seconds = Math.round(ms / 1000);
+  const [big, bigName, small, smallName] = seconds < 3600 ? [60, "m", 1, "s"] : seconds < 86_400 ? [3600, "h", 60, "m"] : [86_400, "d", 3600, "h"];
+  return `${Math.floor(seconds / big)}${bigName} ${Math.floor((seconds % big) / small)}${smallName}`;
+}
+
+export function age(time) {
+  const seconds = (Date.parse(time) - Date.now()) / 1000;
+  const units = [[86_400, "d"], [3600, "h"], [60, "m"], [1, "s"]];
+  const [size, unit] = units.find(([size]) => Math.abs(seconds) >= Math.max(size, 5)) ?? [];
+  if (!size) return "now";
+  const span = Math.floor(Math.abs(seconds) / size) + unit;
+  return seconds < 0 ? `${span} ago` : `in ${span}`;
+}
+
+export const dateTime = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
+const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+
+/** What a job or a run does. */
+export const work = (spec) => spec.command?.map(quote).join(" ") ?? spec.script ?? `handler ${spec.handler}`;
+
+export const pairs = (labels) => Object.entries(labels ?? {}).map(([key, value]) => `${key}=${value}`);
+
+export function placement({ placement = {} }) {
+  const { machine, cluster, labels } = placement;
+  return [machine, cluster && `cluster ${cluster}`, ...pairs(labels)].filter(Boolean).join(", ") || "any machine";
+}

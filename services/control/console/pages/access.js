@@ -1,0 +1,89 @@
+// Tokens, secrets and the audit log.
+
+import { all, call, items, may, path, post, session } from "../api.js";
+import { confirmed, dialog, opens } from "../dialogs.js";
+import { h } from "../dom.js";
+import { badge, card, command, empty, field, heading, input, muted, pager, select, table, when } from "../parts.js";
+
+const ROLES = ["viewer", "approver", "editor", "owner", "caller", "operator"];
+const AUDIT_PAGE = 100;
+
+const newToken = () => opens("button.primary", "New token", () => dialog({
+  title: "New token",
+  content: [
+    field("Name", input("name", { required: true }), "Who or what uses it. The audit log shows this."),
+    field("Role", select("role", ROLES), "A caller uses the gateway alone. An operator needs a cluster."),
+    field("Cluster", input("cluster"), "If given, it sees and changes only this one."),
+    field("Lasts", input("ttl", { placeholder: "30d" }), "Until it is revoked, if this is left empty."),
+  ],
+  buttons: h("button.primary", "Create"),
+  submit: async ({ name, role, cluster, ttl }) => {
+    const { token } = await post("tokens", { name, role, cluster: cluster.trim(), ttl: ttl.trim() || undefined });
+    return { result: [h("p", "Copy it now. It is not shown again."), command(token)] };
+  },
+}));
+
+const revoke = (route, what, then) => h("div.actions", confirmed("Revoke", `Revoke ${what}?`, then, () => call("DELETE", route)));
+
+export function tokens() {
+  const standing = ({ revokedAt, expiresAt }) => (revokedAt ? "Revoked" : Date.parse(expiresAt) < Date.now() ? "Expired" : "Active");
+  const view = ([tokens, joinTokens]) => [
+    heading({ title: "Tokens" }, newToken()),
+    card("", table(tokens, {
+      Name: ({ id, name }) => [name || h("code", id), id === session.token.id && muted(" (yours)")],
+      Role: ({ role }) => role,
+      Limits: ({ cluster, models, rate }) => [cluster && `cluster ${cluster}`, ...models, rate].filter(Boolean).join(", "),
+      State: (token) => badge(standing(token)),
+      Created: ({ createdAt }) => when(createdAt),
+      Expires: ({ expiresAt }) => when(expiresAt) ?? muted("never"),
+      "": (token) => standing(token) === "Active" && revoke(path`tokens/${token.id}`, token.name || token.id, "Whatever uses it is refused from now on."),
+    })),
+    card("Join tokens", table(joinTokens, {
+      Id: ({ id }) => h("code", id),
+      Cluster: ({ cluster }) => cluster,
+      "Uses left": ({ usesLeft }) => usesLeft,
+      Expires: ({ expiresAt }) => when(expiresAt),
+      "": ({ id }) => revoke(path`join-tokens/${id}`, "this join token", "Machines that have joined with it stay."),
+    }, empty("None can be used now", "Adding a machine makes one."))),
+  ];
+  return { title: "Tokens", every: 10_000, load: () => Promise.all([items("tokens"), items("join-tokens")]), view };
+}
+
+const setSecret = (selector, label, known) => opens(selector, label, () => dialog({
+  title: known ? `Replace ${known}` : "New secret",
+  content: [
+    !known && field("Name", input("name", { required: true })),
+    field("Value", h("textarea.secret", { name: "value", required: true, rows: 3, spellcheck: "false", autocomplete: "off" }), "It can be replaced, but never read back."),
+  ],
+  buttons: h("button.primary", "Store"),
+  submit: ({ name = known, value }) => call("PUT", path`secrets/${name.trim()}/value`, { body: value, headers: { "content-type": "application/octet-stream" } }),
+}));
+
+export function secrets() {
+  const remove = (name) => confirmed("Delete", `Delete secret ${name}?`, "What names it cannot start until it is set again.", () => call("DELETE", path`secrets/${name}`));
+  const view = (secrets) => [
+    heading({ title: "Secrets", about: "Only their names are shown." }, may("write") && setSecret("button.primary", "New secret")),
+    card("", table(secrets, {
+      Secret: ({ metadata }) => metadata.name,
+      Created: ({ metadata }) => when(metadata.createdAt),
+      "Last set": ({ status }) => when(status?.updatedAt) ?? muted("it has no value"),
+      "": may("write") && (({ metadata: { name } }) => h("div.actions", setSecret("button", "Replace", name), remove(name))),
+    }, empty("No secrets yet", "Jobs get them as environment variables, and providers as their origin's token.", command("outrigger secret set db-password < password.txt")))),
+  ];
+  return { title: "Secrets", kinds: ["Secret"], load: () => all("secrets"), view };
+}
+
+export function audit(query) {
+  const view = (entries) => [
+    heading({ title: "Audit log", about: "Every change, and every refusal." }),
+    card("", table(entries, {
+      When: ({ at }) => when(at),
+      Who: ({ actor }) => actor,
+      Action: ({ action, refused }) => [action, refused && [" ", badge("Refused")]],
+      What: ({ targets }) => targets.slice(0, 3).join(", ") + (targets.length > 3 ? ` and ${targets.length - 3} more` : ""),
+      Detail: ({ detail }) => muted(detail),
+    }, empty("Nothing has happened yet"))),
+    pager(["audit"], query, entries.length === AUDIT_PAGE && entries.at(-1).id, "before"),
+  ];
+  return { title: "Audit log", every: 5000, load: () => items("audit", { before: query.before, limit: AUDIT_PAGE }), view };
+}

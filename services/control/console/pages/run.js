@@ -1,0 +1,66 @@
+// One run: its attempts and its log, or its rollout.
+
+import { all, get, may, path, post } from "../api.js";
+import { confirmed } from "../dialogs.js";
+import { h, redraw } from "../dom.js";
+import { count, duration, placement, work } from "../format.js";
+import { logView } from "../log-view.js";
+import { action, badge, card, empty, facts, go, heading, href, labels, link, muted, tone, when } from "../parts.js";
+import { JOB, PARENT, took } from "./runs.js";
+
+function timeline({ metadata, status }, chosen, choose) {
+  const at = (time) => (time ? Date.parse(time) : Date.now());
+  const [start, end] = [at(metadata.createdAt), at(status.finishedAt)];
+  const share = (ms) => `${Math.min((100 * ms) / Math.max(end - start, 1), 100)}%`;
+  return h("ol.timeline", status.attempts.map(({ number, machine, phase, reason, exitCode, startedAt, finishedAt }) => h("li",
+    h("button", { "aria-pressed": String(number === chosen), title: "Show its log", onclick: () => choose(number) }, `Attempt ${number}`),
+    badge(phase),
+    h("span.track", h("span", { class: tone(phase), style: { left: share(at(startedAt) - start), width: share(at(finishedAt) - at(startedAt)) } })),
+    h("span.about", duration(at(finishedAt) - at(startedAt)), " on ", link("machines", machine), muted(reason ? `, ${reason}` : exitCode > 0 && `, exit code ${exitCode}`)))));
+}
+
+function rollout({ total, ...ended }, children) {
+  const name = ({ spec, status, metadata }) => status.machine || spec.placement?.machine || metadata.name;
+  const tile = (child) => h("a.tile", { key: child.metadata.uid, href: href(["runs", child.metadata.name]), class: tone(child.status.phase), title: child.status.reason },
+    h("strong", name(child)), h("span", child.status.phase));
+  const tally = Object.entries(ended).filter(([, number]) => number).map(([how, number]) => `${count(number)} ${how}`);
+  return card("Rollout", h("div.tiles", children.toSorted((a, b) => name(a).localeCompare(name(b), "en", { numeric: true })).map(tile)),
+    muted([`${count(total)} in all`, ...tally].join(", ")));
+}
+
+export function run(_, name) {
+  const route = path`runs/${name}`;
+  let [log, chosen] = [null, 0];
+  const load = async () => {
+    const run = await get(route);
+    return { run, children: run.status.rollout && (await all("runs", { labelSelector: `${PARENT}=${name}` })) };
+  };
+  const retry = (label, failed) => action("button", label, async () => go(["runs", (await post(`${route}/retry`, { failed })).metadata.name]));
+  const view = ({ run, children }) => {
+    const { metadata, spec, status } = run;
+    const { [JOB]: job, [PARENT]: parent, ...own } = metadata.labels ?? {};
+    const attempt = chosen || status.attempts?.length;
+    if (attempt && log?.attempt !== attempt) {
+      log?.stop();
+      log = logView(name, attempt);
+    }
+    const isOpen = ["Queued", "Running"].includes(status.phase);
+    return [
+      heading({ title: name, up: "Runs", state: badge(status.phase), about: status.reason }, may("run") && (isOpen
+        ? confirmed("Cancel run", `Cancel ${name}?`, "Its processes get SIGTERM, and SIGKILL ten seconds later.", () => post(`${route}/cancel`))
+        : [status.rollout && status.phase !== "Succeeded" && retry("Retry failed", true), retry("Retry", false)])),
+      card("", [
+        facts({
+          Job: link("jobs", job), Rollout: link("runs", parent), Placement: placement(spec), Created: when(metadata.createdAt),
+          Due: [when(status.scheduledAt), status.late && " (late)"], Took: took(status), "Exit code": status.exitCode, Labels: labels(own),
+        }),
+        h("pre.source", { tabindex: 0 }, work(spec)),
+      ]),
+      children ? rollout(status.rollout, children) : log ? [
+        card("Attempts", timeline(run, attempt, (number) => [(chosen = number), redraw()])),
+        card("Log", log.element),
+      ] : card("Log", empty(isOpen ? "It has not started" : "It never started", isOpen && "Its output shows here once a machine takes it.")),
+    ];
+  };
+  return { title: name, kinds: ["Run"], load, view, leave: () => log?.stop() };
+}

@@ -1,0 +1,99 @@
+//! What can be done with machines, secrets, alert rules and architectures.
+
+use bytes::Bytes;
+use data_encoding::HEXLOWER;
+use futures::{StreamExt, TryStreamExt, stream};
+use outrigger_model::views::{Items, Pinged, Refreshed, TestedTarget};
+use outrigger_proto::v1::{
+    ApproveRequest, ExportReceiptsRequest, ExportReceiptsResponse, PingNodeRequest, ReceiptKeysRequest,
+    ReconcileRequest, RefreshRequest, RejectRequest, RevokeRequest, SetSecretRequest, TestAlertRuleRequest,
+    alert_service_client::AlertServiceClient, architecture_service_client::ArchitectureServiceClient,
+    machine_service_client::MachineServiceClient, secret_service_client::SecretServiceClient,
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    call::Call,
+    input::{Json, NoQuery},
+    output::Text,
+    problem::Result,
+};
+
+pub async fn revoke(call: Call, _: NoQuery, _: ()) -> Result<()> {
+    MachineServiceClient::new(call.rpc).revoke(RevokeRequest { project: call.project, machine: call.name }).await?;
+    Ok(())
+}
+
+pub async fn ping(call: Call, _: NoQuery, _: ()) -> Result<Json<Pinged>> {
+    let request = PingNodeRequest { project: call.project, machine: call.name.clone() };
+    let micros = MachineServiceClient::new(call.rpc).ping_node(request).await?.into_inner().round_trip_us;
+    Ok(Json(Pinged { machine: call.name, round_trip_ms: micros as f64 / 1000.0 }))
+}
+
+pub async fn refresh(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Refreshed>>> {
+    let request = RefreshRequest { project: call.project, machine: call.name, cluster: String::new() };
+    let results: Vec<_> =
+        MachineServiceClient::new(call.rpc).refresh(request).await?.into_inner().try_collect().await?;
+    Ok(Json(results.into_iter().collect()))
+}
+
+pub async fn set_secret(call: Call, _: NoQuery, value: Bytes) -> Result<()> {
+    SecretServiceClient::new(call.rpc)
+        .set_secret(SetSecretRequest { project: call.project, name: call.name, value })
+        .await?;
+    Ok(())
+}
+
+pub async fn test_alert_rule(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<TestedTarget>>> {
+    let request = TestAlertRuleRequest { project: call.project, rule: call.name };
+    Ok(Json(
+        AlertServiceClient::new(call.rpc).test_alert_rule(request).await?.into_inner().targets.into_iter().collect(),
+    ))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Decision {
+    /// As in `status.pendingPlan.id`.
+    plan: String,
+}
+
+pub async fn approve(call: Call, _: NoQuery, Json(Decision { plan }): Json<Decision>) -> Result<()> {
+    let architecture = call.reference();
+    ArchitectureServiceClient::new(call.rpc).approve(ApproveRequest { architecture, plan }).await?;
+    Ok(())
+}
+
+pub async fn reject(call: Call, _: NoQuery, Json(Decision { plan }): Json<Decision>) -> Result<()> {
+    let architecture = call.reference();
+    ArchitectureServiceClient::new(call.rpc).reject(RejectRequest { architecture, plan }).await?;
+    Ok(())
+}
+
+pub async fn reconcile(call: Call, _: NoQuery, _: ()) -> Result<()> {
+    let architecture = call.reference();
+    ArchitectureServiceClient::new(call.rpc).reconcile(ReconcileRequest { architecture }).await?;
+    Ok(())
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct ReceiptsQuery {
+    /// Only those with a higher sequence number. Such an export cannot be verified by itself.
+    after: u64,
+}
+
+pub async fn receipts(call: Call, ReceiptsQuery { after }: ReceiptsQuery, _: ()) -> Result<Text> {
+    let request = ExportReceiptsRequest { architecture: call.reference(), after };
+    let mut pages = ArchitectureServiceClient::new(call.rpc).export_receipts(request).await?.into_inner();
+    // An error up to here can still be told as one.
+    let first = pages.message().await?;
+    let text = |page: ExportReceiptsResponse| page.lines.into_iter().map(|line| line + "\n").collect::<String>().into();
+    Ok(Text(stream::iter(first.map(Ok)).chain(pages).map_ok(text).boxed()))
+}
+
+pub async fn receipt_keys(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<String>>> {
+    let keys = ArchitectureServiceClient::new(call.rpc).receipt_keys(ReceiptKeysRequest {}).await?.into_inner().keys;
+    Ok(Json(keys.iter().map(|key| HEXLOWER.encode(key)).collect()))
+}

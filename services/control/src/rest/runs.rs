@@ -1,0 +1,161 @@
+//! Starting, cancelling and retrying runs, and reading their output.
+
+use async_stream::try_stream;
+use axum::http::StatusCode;
+use outrigger_model::{
+    Kind, Labels, Resource,
+    kinds::JobSpec,
+    views::{Items, Time},
+};
+use outrigger_proto::v1::{
+    CancelRequest, LogsRequest, RetryRequest, Stream, Submission, SubmitRequest, Submitted,
+    run_service_client::RunServiceClient,
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{
+    call::{Call, decode},
+    input::{Json, Keyed, Manifest, NoQuery},
+    output::{Made, Run, Text},
+    problem::{Problem, Result},
+    resources::{self, is_same},
+};
+
+async fn started(call: Call, run: Option<Submitted>) -> Result<Made<Run>> {
+    let Submitted { name, created, .. } = run.unwrap_or_default();
+    Ok(Made { is_new: created, output: Run(Call { kind: Kind::Run.to_string(), name, ..call }.get().await?) })
+}
+
+/// `expected` says what the request would have made, given the run that its key stands for.
+async fn submit(call: Call, submission: Submission, expected: impl FnOnce(&Resource) -> Resource) -> Result<Made<Run>> {
+    let request = SubmitRequest { project: call.project.clone(), runs: vec![submission] };
+    let run = RunServiceClient::new(call.rpc.clone()).submit(request).await?.into_inner().runs.pop();
+    let made = started(call, run).await?;
+    let Run(run) = &made.output;
+    // Labels can be changed later, so they show nothing.
+    if made.is_new
+        || is_same(&Resource::new(Kind::Run, "", expected(run).spec), &Resource::new(Kind::Run, "", run.spec.clone()))
+    {
+        return Ok(made);
+    }
+    let detail = format!("this Idempotency-Key started run {}, whose spec differs", run.metadata.name);
+    Err(Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "IDEMPOTENCY_KEY_REUSED", detail))
+}
+
+pub async fn create(call: Call, query: NoQuery, input: Keyed<Manifest>) -> Result<Made<Run>> {
+    if !input.1.0["metadata"]["name"].is_null() {
+        let Made { is_new, output } = resources::create(call, query, input).await?;
+        return Ok(Made { is_new, output: Run(output) });
+    }
+    let Keyed(idempotency_key, Manifest(manifest)) = input;
+    let wanted = resources::complete(&Call { name: "unnamed".into(), ..call.clone() }, manifest)?;
+    let (spec, labels) = (wanted.spec.to_string(), wanted.metadata.labels.clone());
+    submit(call, Submission { spec, job: String::new(), labels, idempotency_key }, |_| wanted).await
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Start {
+    /// A JSON merge patch for the job's spec, for this run alone.
+    spec: Map<String, Value>,
+    labels: Labels,
+}
+
+pub async fn start(
+    call: Call,
+    _: NoQuery,
+    Keyed(idempotency_key, Json(start)): Keyed<Json<Start>>,
+) -> Result<Made<Run>> {
+    let patch = Value::from(start.spec);
+    let submission =
+        Submission { spec: patch.to_string(), job: call.name.clone(), labels: start.labels, idempotency_key };
+    submit(call, submission, |run| {
+        let mut patched = run.clone();
+        crate::runs::merge(&mut patched.spec, patch);
+        patched
+    })
+    .await
+}
+
+pub async fn cancel(call: Call, _: NoQuery, _: ()) -> Result<Resource> {
+    let request = CancelRequest { project: call.project, run: call.name };
+    decode(RunServiceClient::new(call.rpc).cancel(request).await?.into_inner().run)
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct RetryOptions {
+    /// Only what did not succeed: of a rollout, only those machines.
+    failed: bool,
+}
+
+pub async fn retry(call: Call, _: NoQuery, Keyed(key, Json(options)): Keyed<Json<RetryOptions>>) -> Result<Made<Run>> {
+    let request = RetryRequest {
+        project: call.project.clone(),
+        run: call.name.clone(),
+        failed: options.failed,
+        idempotency_key: key,
+    };
+    let run = RunServiceClient::new(call.rpc.clone()).retry(request).await?.into_inner().run;
+    started(call, run).await
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct LogsQuery {
+    /// Goes on until the run has ended.
+    follow: bool,
+    /// Only this attempt, counted from 1. All by default.
+    attempt: u32,
+    /// With `attempt` and all streams: leaves out so many bytes, which have been read already.
+    offset: u64,
+    stream: Streams,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(inline)]
+enum Streams {
+    #[default]
+    All,
+    Stdout,
+    Stderr,
+    Result,
+}
+
+pub async fn logs(call: Call, LogsQuery { follow, attempt, offset, stream }: LogsQuery, _: ()) -> Result<Text> {
+    if offset > 0 && (attempt == 0 || stream != Streams::All) {
+        return Err(Problem::malformed("offset needs an attempt, and all streams"));
+    }
+    let request = LogsRequest { project: call.project, run: call.name, follow, attempt, offset };
+    let mut responses = RunServiceClient::new(call.rpc).logs(request).await?.into_inner();
+    let is_wanted = move |of| {
+        matches!(
+            (stream, of),
+            (Streams::All | Streams::Stdout, Stream::Stdout)
+                | (Streams::All | Streams::Stderr, Stream::Stderr)
+                | (Streams::All | Streams::Result, Stream::Result)
+        )
+    };
+    Ok(Text(Box::pin(try_stream! {
+        while let Some(response) = responses.message().await? {
+            for chunk in response.chunks {
+                if attempt > 0 && chunk.attempt > attempt {
+                    return;
+                }
+                if is_wanted(chunk.stream()) {
+                    yield chunk.data;
+                }
+            }
+        }
+    })))
+}
+
+pub async fn due_times(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Time>>> {
+    let spec: JobSpec = serde_json::from_value(call.get().await?.spec)?;
+    let rule = spec.schedule.filter(|schedule| !schedule.suspend).map(|schedule| schedule.rule()).transpose();
+
+    Ok(Json(rule?.iter().flat_map(|rule| rule.after(jiff::Timestamp::now())).take(10).map(Time).collect()))
+}
