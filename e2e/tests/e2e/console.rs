@@ -42,7 +42,7 @@ async fn a_user_signs_in_writes_a_job_runs_it_reads_its_log_as_it_comes_and_canc
     browser.fill("manifest", &manifest("Job", "name: greet", &format!("script: {}", json!(script)))).await;
     browser.click("Check").await;
     browser.shows("dialog .note", "Job greet will be created").await;
-    stack.cli(&["get", "job", "greet"]).await.failed(1, "not found");
+    stack.cli(&["get", "job", "greet"]).await.failed(1, "no job named");
     browser.click("Apply").await;
 
     browser.click("Run now").await;

@@ -65,7 +65,7 @@ async fn bad_input_gets_a_problem_that_names_its_cause() {
     let silent = axum::body::Body::from_stream(futures::stream::pending::<std::io::Result<Vec<u8>>>());
     send(declared, silent).await.unwrap().problem(413, "TOO_LARGE");
     for (route, body, field) in [
-        ("PUT jobs/a", json!({"spec": {"command": ["true", 1]}}), "spec.command[1]"),
+        ("PUT jobs/a", json!({"spec": {"command": ["true", {}]}}), "spec.command[1]"),
         ("PUT jobs/a", json!({"spec": {"command": ["true"], "timeout": "soon"}}), "spec.timeout"),
         ("PUT jobs/a", job("b", "web"), "metadata.name"),
         ("POST jobs", job("<b>", "web"), "metadata.name"),
@@ -96,7 +96,9 @@ async fn a_key_starts_one_run_whose_log_is_plain_text() {
     let run = keyed("POST jobs/a/start", "one", json!({})).await.json(201);
     let name = run["metadata"]["name"].as_str().unwrap();
     assert_eq!(keyed("POST jobs/a/start", "one", json!({})).await.json(200)["metadata"]["name"], name);
-    keyed("POST runs", "one", json!({"spec": {"command": ["false"]}})).await.problem(422, "IDEMPOTENCY_KEY_REUSED");
+    keyed("POST jobs/a/start", "one", json!({"spec": {"command": ["false"]}}))
+        .await
+        .problem(422, "IDEMPOTENCY_KEY_REUSED");
     let log = stack.rest(&format!("GET runs/{name}/logs?follow=true"), NONE).await;
     assert_eq!(
         (log.text().as_str(), &log.headers["content-type"]),

@@ -145,7 +145,7 @@ function leave(why) {
   signOut();
   shown?.page.leave?.();
   document.querySelector("dialog")?.close();
-  [shown, refusal] = [null, why];
+  [shown, refusal] = [null, why?.status === 401 ? new Error("This token is wrong, has expired, or was revoked.") : why];
   follow();
   show();
 }

@@ -30,7 +30,7 @@ export const work = (spec) => spec.command?.map(quote).join(" ") ?? spec.script 
 
 export const pairs = (labels) => Object.entries(labels ?? {}).map(([key, value]) => `${key}=${value}`);
 
-export function placement({ placement = {} }) {
+export function placement({ placement = {}, rollout }) {
   const { machine, cluster, labels } = placement;
-  return [machine, cluster && `cluster ${cluster}`, ...pairs(labels)].filter(Boolean).join(", ") || "any machine";
+  return [machine, cluster && `cluster ${cluster}`, ...pairs(labels)].filter(Boolean).join(", ") || (rollout ? "every machine" : "any machine");
 }

@@ -42,7 +42,7 @@ export function card(title, content, ...tools) {
   return h("section.card", { key: title }, title && h("header", h("h2", title), h("div.actions", tools)), content);
 }
 
-export const command = (text) => h("div.command", h("pre", { tabindex: 0 }, text), navigator.clipboard && h("button", {
+export const command = (text) => h("div.command", h("pre", text), navigator.clipboard && h("button", {
   type: "button",
   onclick: async ({ target }) => {
     await navigator.clipboard.writeText(text);

@@ -30,7 +30,8 @@ fn fields(schema: &Value, prefix: &str) -> Vec<Field> {
             items => fields(items, &format!("{path}[].")),
         };
         let is_required = schema["required"].as_array().is_some_and(|names| names.contains(&name.as_str().into()));
-        let is_alone = schema["properties"].as_object().is_some_and(|all| all.len() == 1) || name == "listen";
+        let is_alone =
+            prefix != "spec." && schema["properties"].as_object().is_some_and(|all| all.len() == 1) || name == "listen";
         let context = if is_alone { text(&schema["description"]) } else { String::new() };
         all.push(Field { path, schema: own.clone(), is_required, context, has_parts: !parts.is_empty() });
         all.extend(parts);

@@ -78,7 +78,7 @@ export function audit(query) {
     heading({ title: "Audit log", about: "Every change, and every refusal." }),
     card("", table(entries, {
       When: ({ at }) => when(at),
-      Who: ({ actor }) => actor,
+      Who: ({ actor }) => h("span", { title: actor }, actor.match(/^token\/\w+ \((.+)\)$/s)?.[1] ?? actor),
       Action: ({ action, refused }) => [action, refused && [" ", badge("Refused")]],
       What: ({ targets }) => targets.slice(0, 3).join(", ") + (targets.length > 3 ? ` and ${targets.length - 3} more` : ""),
       Detail: ({ detail }) => muted(detail),

@@ -57,7 +57,7 @@ export function machines(query) {
       : empty("No machines yet", "A machine runs one agent, which dials out. An owner can add one here."))),
     pager(["machines"], query, nextPageToken),
   ];
-  return { title: "Machines", kinds: ["Machine"], load, view };
+  return { title: "Machines", kinds: ["Machine", "Run"], load, view };
 }
 
 export function machine(_, name) {

@@ -60,10 +60,10 @@ export function overview(query) {
     const span = (name) => h("a", { href: href(["overview"], { since: name }), "aria-current": name === since && "true" }, name);
     return [
       heading({ title: "Overview", about: `The last ${SPANS[since]}` }, h("nav.tabs", { "aria-label": "Period" }, Object.keys(SPANS).map(span))),
-      card("Needs a person", needs.length
+      (needs.length > 0 || data.fleet.length > 0) && card("Needs a person", needs.length
         ? h("ul.attention", needs.slice(0, MOST), needs.length > MOST && h("li.more", muted(`and ${needs.length - MOST} more`)))
         : h("p.calm", badge("Ready", "All is well"), muted("No plan waits, no machine is away, and no run has failed."))),
-      charts(data.history),
+      (data.fleet.length > 0 || data.history.periods.some(({ runs }) => runs)) && charts(data.history),
       card("Machines by cluster", table(data.fleet, {
         Cluster: ({ cluster }) => h("a", { href: href(["machines"], { cluster }) }, cluster),
         Online: ({ online }) => count(online),

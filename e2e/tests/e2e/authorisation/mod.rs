@@ -1,5 +1,7 @@
 //! Every method and every route, against every wrong credential. One that has no case here fails the test.
 
+mod routes;
+
 use std::collections::BTreeSet;
 
 use outrigger_client::{Kind, Resource, Role};
@@ -11,8 +13,9 @@ use outrigger_identity::{
 };
 use outrigger_proto::{DESCRIPTORS, v1::*};
 use prost::Message;
-use serde_json::{Value, json};
 use tonic::Code::{self, PermissionDenied, Unauthenticated};
+
+use self::routes::{Route, routes};
 
 enum Needs {
     /// A token with one of these roles, of the project that the request names.
@@ -165,97 +168,6 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
     ]
 }
 
-struct Route {
-    route: String,
-    body: Value,
-    roles: &'static [Role],
-}
-
-/// Each route of the served document, with the roles of the method that it stands for.
-async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> Vec<Route> {
-    let roles_of = |method: &str| match cases.iter().find(|(path, ..)| path.ends_with(&format!("/{method}"))) {
-        Some((_, _, Needs::Token(roles, _) | Needs::OwnToken(roles, _))) => *roles,
-        _ => panic!("{method} takes no token"),
-    };
-    let (document, mut routes) = (stack.rest("GET /openapi.json", Value::Null).await.json(200), Vec::new());
-    for (path, operations) in document["paths"].as_object().unwrap() {
-        for (verb, operation) in operations.as_object().unwrap() {
-            let (id, tag) = (operation["operationId"].as_str().unwrap(), operation["tags"][0].as_str().unwrap());
-            let spec = match tag {
-                "Job" | "Run" => json!({"command": ["true"]}),
-                "Provider" => json!({"url": "http://127.0.0.1:9"}),
-                "AlertRule" => {
-                    json!({"events": ["Drifted"], "targets": [{"kind": "webhook", "url": "http://127.0.0.1:9"}]})
-                }
-                "Architecture" => json!({"source": {"inline": "#"}}),
-                "Module" => json!({"inline": "#"}),
-                "Gate" => json!({"schema": {}}),
-                "Dependency" => json!({"from": {"name": "a"}, "to": {"name": "b"}}),
-                _ => json!({}),
-            };
-            let manifest = json!({"metadata": {"name": "x"}, "spec": spec});
-            let (method, query, body) = match id.replace(tag, "{}").as_str() {
-                "list{}" | "list{}InNamespace" | "listKind" | "listKindInNamespace" => ("List", "", Value::Null),
-                "watchChanges" => ("List", "?kinds=runs", Value::Null),
-                "get{}" | "getKind" | "listDueTimes" => ("Get", "", Value::Null),
-                "create{}" | "put{}" | "patch{}" => ("Apply", "", manifest),
-                "apply" => (
-                    "Apply",
-                    "",
-                    json!({"apiVersion": "outrigger.dev/v1", "kind": "Secret", "metadata": {"name": "y"}}),
-                ),
-                "delete{}" => ("Delete", "", Value::Null),
-                "start{}" => ("Submit", "", json!({})),
-                "cancel{}" => ("Cancel", "", Value::Null),
-                "retry{}" => ("Retry", "", json!({})),
-                "getLogs" => ("Logs", "", Value::Null),
-                "revoke{}" => ("Revoke", "", Value::Null),
-                "ping{}" => ("PingNode", "", Value::Null),
-                "refresh{}" => ("Refresh", "", Value::Null),
-                "set{}" => ("SetSecret", "", json!(1)),
-                "test{}" => ("TestAlertRule", "", Value::Null),
-                "approvePlan" => ("Approve", "", json!({"plan": "p"})),
-                "rejectPlan" => ("Reject", "", json!({"plan": "p"})),
-                "reconcile" => ("Reconcile", "", Value::Null),
-                "exportReceipts" => ("ExportReceipts", "", Value::Null),
-                "listReceiptKeys" => ("ReceiptKeys", "", Value::Null),
-                "whoAmI" => ("WhoAmI", "", Value::Null),
-                "getStatus" => ("Status", "", Value::Null),
-                "listTokens" => ("ListTokens", "", Value::Null),
-                "createToken" => ("CreateToken", "", json!({"role": "viewer"})),
-                "revokeToken" => ("RevokeToken", "", Value::Null),
-                "listJoinTokens" => ("ListJoinTokens", "", Value::Null),
-                "createJoinToken" => ("CreateJoinToken", "", json!({"cluster": "berlin"})),
-                "revokeJoinToken" => ("RevokeJoinToken", "", Value::Null),
-                "listAudit" => ("Audit", "", Value::Null),
-                "getUsage" => ("Usage", "", Value::Null),
-                "getFleet" => ("Fleet", "", Value::Null),
-                "getRunHistory" => ("RunHistory", "", Value::Null),
-                "getJobResults" => ("JobResults", "?names=x", Value::Null),
-                "getProviderLoad" => ("ProviderLoad", "", Value::Null),
-                _ => panic!("the route {id} has no case"),
-            };
-            let roles = match method {
-                "Apply" | "Delete" if path.contains("{cluster}") => &[Role::Editor, Role::Owner, Role::Operator],
-                "Apply" | "Delete" if tag == "Project" => OWNERS,
-                _ => roles_of(method),
-            };
-            let parts = [
-                ("/api/v1", ""),
-                ("{project}", "default"),
-                ("{cluster}", "berlin"),
-                ("{namespace}", "n"),
-                ("{kind}", "Object"),
-                ("{name}", "x"),
-                ("{id}", "x"),
-            ];
-            let path = parts.iter().fold(path.clone(), |path, (name, value)| path.replace(name, value));
-            routes.push(Route { route: format!("{} {path}{query}", verb.to_uppercase()), body, roles });
-        }
-    }
-    routes
-}
-
 fn methods() -> BTreeSet<String> {
     let files = prost_types::FileDescriptorSet::decode(DESCRIPTORS).unwrap().file;
     let services = files.iter().flat_map(|file| file.service.iter().map(move |service| (file.package(), service)));
@@ -283,7 +195,7 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
 
     let cases = cases(&stack, &foreign[5].1).await;
     assert_eq!(cases.iter().map(|(path, ..)| format!("/outrigger.{path}")).collect::<BTreeSet<_>>(), methods());
-    let routes = routes(&stack, &cases).await;
+    let (routes, _agent) = (routes(&stack, &cases).await, stack.agent("other", &[]).await);
     for (path, service, needs) in cases {
         let path = format!("/outrigger.{path}");
         let attempt = async |own, token, request: &[u8]| call(stack.dial(service, own), &path, token, request).await;
@@ -355,6 +267,11 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
     }
 
     for Route { route, body, roles } in routes {
+        // A patch reads first, so there must be something to read.
+        if let Some(path) = route.strip_prefix("PATCH ") {
+            let made = stack.rest(&format!("PUT {path}"), body.clone()).await;
+            assert!(made.status.is_success() || path.ends_with("projects/x"), "{path}: {}", made.text());
+        }
         let status = async |token: &str| {
             let request = stack.rest_as(token, &route).header("content-type", "application/json");
             outrigger_e2e::status_of(request, body.to_string()).await.as_u16()
