@@ -266,7 +266,11 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
         }
     }
 
-    for Route { route, body, roles } in routes {
+    for (index, Route { route, body, roles }) in routes.into_iter().enumerate() {
+        // Control would otherwise throttle this address for its failures.
+        if index % 80 == 0 {
+            stack.restart("control", nix::sys::signal::Signal::SIGTERM).await;
+        }
         // A patch reads first, so there must be something to read.
         if let Some(path) = route.strip_prefix("PATCH ") {
             let made = stack.rest(&format!("PUT {path}"), body.clone()).await;

@@ -29,7 +29,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 "AlertRule" => {
                     json!({"events": ["Drifted"], "targets": [{"kind": "slack", "webhookSecretRef": "none"}]})
                 }
-                "Architecture" | "Module" => json!({"source": {"inline": "variable \"unused\" {}"}}),
+                "Architecture" | "Module" => json!({"source": {"inline": "locals {}"}}),
 
                 "Gate" => json!({"schema": {}}),
                 "Dependency" => json!({"from": {"name": "a"}, "to": {"name": "b"}}),
