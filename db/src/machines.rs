@@ -12,7 +12,7 @@ use outrigger_model::{
 use postgres_types::{Json, ToSql};
 use uuid::Uuid;
 
-use crate::{Db, Hint, Result};
+use crate::{Db, Hint, Result, resources::Stored};
 
 const MACHINES_PER_CALL: i32 = 256;
 
@@ -140,6 +140,13 @@ impl Db {
             (row.get("session"), worker)
         });
         Ok(workers.collect())
+    }
+
+    /// The Machines that have changed since a revision of their project, and these others.
+    pub async fn machines_changed(&self, project: &str, since: i64, also: &[Uuid]) -> Result<Vec<Stored>> {
+        let sql = "SELECT resource_of(r) FROM resources r
+                   WHERE project = $1 AND kind = 'Machine' AND (revision > $2 OR uid IN (SELECT unnest($3::uuid[])))";
+        Ok(self.query(sql, &[&project, &since, &also]).await?.iter().map(|row| row.get(0)).collect())
     }
 
     /// Records what an edge says of nodes, and brings the project's Providers in line.

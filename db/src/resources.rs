@@ -83,6 +83,8 @@ pub struct Filter {
     pub selector: Selector,
     /// The cluster of the caller's token.
     pub confined_to: String,
+    /// For kinds that have no cluster in their key.
+    pub names: Option<Vec<String>>,
     /// These two are for runs.
     pub phase: String,
     pub machine: String,
@@ -97,6 +99,7 @@ impl Filter {
             namespace: String::new(),
             selector: Selector::default(),
             confined_to: String::new(),
+            names: None,
             phase: String::new(),
             machine: String::new(),
         }
@@ -199,6 +202,9 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
     };
     if !filter.cluster.is_empty() {
         query.require(&format!("{location} = ?"), &filter.cluster);
+    }
+    if let Some(names) = &filter.names {
+        query.require("cluster = '' AND namespace = '' AND name = ANY(?)", names);
     }
     if !filter.namespace.is_empty() {
         query.require("namespace = ?", &filter.namespace);

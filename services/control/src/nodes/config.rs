@@ -43,8 +43,9 @@ fn origin(provider: String, spec: &ProviderSpec, token_revision: i64) -> Origin 
 }
 
 impl Catalogue {
-    pub fn uids(&self) -> Vec<Uuid> {
-        self.providers.iter().map(|(uid, ..)| *uid).collect()
+    /// Whether they give the same configs.
+    pub fn has_providers_of(&self, other: &Self) -> bool {
+        self.providers == other.providers
     }
 
     /// A machine's config, with no time and no token, so that it is equal to the last unless something has changed.

@@ -6,8 +6,7 @@ use std::{
 };
 
 use futures::StreamExt;
-use outrigger_db::{Error, Hint, Json, machines, resources::Filter};
-use outrigger_model::Kind;
+use outrigger_db::{Error, Hint, Json, machines};
 use outrigger_proto::{
     Reason,
     internal::v1::{
@@ -20,7 +19,7 @@ use outrigger_runtime::grpc::Replies;
 use tonic::{Request, Response, Status, Streaming};
 use uuid::Uuid;
 
-use super::Nodes;
+use super::{Nodes, config::Catalogue};
 use crate::Control;
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
@@ -37,8 +36,8 @@ struct Project {
     /// Each connected node, with its generation and what it was last sent.
     nodes: HashMap<Uuid, (u64, Option<NodeConfig>)>,
     news: Vec<machines::NodeState>,
-    providers: Vec<Uuid>,
-    /// The project's revision when the configs were last made.
+    /// What the configs were last made of, and the project's revision then.
+    catalogue: Option<Catalogue>,
     configured_at: i64,
 }
 
@@ -100,17 +99,21 @@ impl Link {
             if revision == project.configured_at && project.nodes.values().all(|(_, sent)| sent.is_some()) {
                 continue;
             }
-            project.configured_at = revision;
-            let catalogue = self.nodes.catalogue(name).await?;
-            // One that was deleted and made again has a fresh status, though no node has anything new to say.
-            if std::mem::replace(&mut project.providers, catalogue.uids()) != project.providers {
+            let (mut since, catalogue) =
+                (std::mem::replace(&mut project.configured_at, revision), self.nodes.catalogue(name).await?);
+            if project.catalogue.as_ref().is_none_or(|last| !last.has_providers_of(&catalogue)) {
+                // One that was deleted and made again has a fresh status, though no node has anything new to say.
                 db.record_nodes(name, self.replica, &[]).await?;
+                since = 0;
             }
-            for machine in db.list_all(&Filter::all(name, Kind::Machine)).await? {
+            let catalogue = &*project.catalogue.insert(catalogue);
+            let new: Vec<_> =
+                project.nodes.iter().filter(|(_, (_, sent))| sent.is_none()).map(|(uid, _)| *uid).collect();
+            for machine in db.machines_changed(name, since, &new).await? {
                 let Some((_, sent)) = project.nodes.get_mut(&machine.uid) else { continue };
                 let draft = catalogue.draft(machine.clone());
                 if sent.as_ref() != Some(&draft) {
-                    let config = self.nodes.issue(&catalogue, &machine, sent.insert(draft).clone()).await?;
+                    let config = self.nodes.issue(catalogue, &machine, sent.insert(draft).clone()).await?;
                     configs.push(Message::Config(ConfigForNode {
                         machine_uid: machine.uid.to_string(),
                         config: Some(config),

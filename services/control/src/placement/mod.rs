@@ -30,6 +30,9 @@ const OFFER_LASTS: Duration = Duration::from_secs(15);
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// Finds new labels whose hint was lost.
 const WORKERS_INTERVAL: Duration = Duration::from_secs(10);
+/// After a hint, the workers are read again no sooner than this for each of them. So a fleet that connects does not
+/// keep placement reading.
+const PAUSE_FOR_EACH_WORKER: Duration = Duration::from_micros(100);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 pub type Outlet = mpsc::Sender<Result<DispatchResponse, Status>>;
@@ -91,16 +94,22 @@ impl Placer {
 
     async fn run(self: Arc<Self>, admission: outrigger_runtime::Admission) {
         let (mut queue, mut fleet) = (self.db.hints().receiver(Hint::Queue), self.db.hints().receiver(Hint::Fleet));
-        let (mut survey_at, mut workers_at) = (Instant::now(), Instant::now());
+        let [mut survey_at, mut workers_at, mut rested_at] = [Instant::now(); 3];
         loop {
             admission.working().await;
             let now = Instant::now();
             let survey = queue.borrow_and_update().has_changed() || now >= survey_at;
-            let all_workers = fleet.borrow_and_update().has_changed() || now >= workers_at;
+            if fleet.borrow_and_update().has_changed() {
+                workers_at = rested_at;
+            }
+            let all_workers = now >= workers_at;
             match self.round(survey, all_workers).await {
                 Ok(more) => {
                     survey_at = if survey { now + SURVEY_INTERVAL } else { survey_at };
-                    workers_at = if all_workers { now + WORKERS_INTERVAL } else { workers_at };
+                    if all_workers {
+                        let pause = PAUSE_FOR_EACH_WORKER * self.board.lock().sessions() as u32;
+                        (workers_at, rested_at) = (now + WORKERS_INTERVAL, now + pause);
+                    }
                     if more {
                         continue;
                     }
@@ -114,8 +123,8 @@ impl Placer {
             tokio::select! {
                 () = self.changed.notified() => {}
                 _ = queue.changed() => survey_at = now,
-                _ = fleet.changed() => workers_at = now,
-                () = sleep_until(survey_at) => {}
+                _ = fleet.changed() => workers_at = rested_at,
+                () = sleep_until(survey_at.min(workers_at)) => {}
             }
         }
     }

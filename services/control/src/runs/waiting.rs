@@ -25,30 +25,38 @@ pub async fn present(db: &Db, filter: &Filter, mut found: Vec<Stored>) -> outrig
             }
         }
     }
-    let mut fleet = None;
-    for run in found.iter_mut().filter(|_| filter.kind == Kind::Run) {
-        let Ok(mut status) = serde_json::from_str::<RunStatus>(&run.status) else { continue };
-        if status.phase != Phase::Queued {
-            continue;
+    if filter.kind == Kind::Run {
+        explain(db, filter, &mut found).await?;
+    }
+    Ok(found.into_iter().map(|stored| stored.into_wire(&filter.project)).collect())
+}
+
+async fn explain(db: &Db, filter: &Filter, runs: &mut [Stored]) -> outrigger_db::Result<()> {
+    let queued = runs.iter_mut().filter_map(|run| {
+        let status = serde_json::from_str::<RunStatus>(&run.status).ok().filter(|it| it.phase == Phase::Queued)?;
+        Some((serde_json::from_str::<RunSpec>(&run.spec).ok()?, status, run))
+    });
+    let queued: Vec<_> = queued.collect();
+    // A rollout's children each name their machine, and need no look at the rest of a large fleet.
+    let placed = queued.iter().filter(|(spec, ..)| spec.rollout.is_none());
+    let names: Option<Vec<_>> = placed.map(|(spec, ..)| spec.placement.machine.clone()).collect();
+    let machines = match names {
+        Some(names) if names.is_empty() => Vec::new(),
+        names => {
+            let confined_to = filter.confined_to.clone();
+            db.list_all(&Filter { confined_to, names, ..Filter::all(&filter.project, Kind::Machine) }).await?
         }
-        let Ok(spec) = serde_json::from_str(&run.spec) else { continue };
-        if fleet.is_none() {
-            let machines = db
-                .list_all(&Filter {
-                    confined_to: filter.confined_to.clone(),
-                    ..Filter::all(&filter.project, Kind::Machine)
-                })
-                .await?;
-            fleet = Some(machines.into_iter().map(Stored::into_machine).collect::<Vec<_>>());
-        }
-        status.reason = match (obstacle(&spec, fleet.as_deref().unwrap_or_default()), status.reason) {
+    };
+    let fleet: Vec<_> = machines.into_iter().map(Stored::into_machine).collect();
+    for (spec, mut status, run) in queued {
+        status.reason = match (obstacle(&spec, &fleet), status.reason) {
             (Some(obstacle), _) => obstacle,
             (None, reason) if reason.is_empty() => awaited(&spec, run.labels.0.contains_key(PARENT_LABEL)),
             (None, stored) => stored,
         };
         run.status = to_json(&status);
     }
-    Ok(found.into_iter().map(|stored| stored.into_wire(&filter.project)).collect())
+    Ok(())
 }
 
 fn awaited(spec: &RunSpec, is_child: bool) -> String {
@@ -73,20 +81,20 @@ fn obstacle(spec: &RunSpec, fleet: &[(Site, MachineStatus)]) -> Option<String> {
         }
     }
     let online = fleet.iter().filter(|(_, status)| is_online(status));
-    let matching: Vec<_> = online.clone().filter(|(site, _)| spec.placement.matches(site)).collect();
+    let matching = online.clone().filter(|(site, _)| spec.placement.matches(site));
     let work = spec.work();
-    let mut able = matching.iter().filter(|(_, status)| status.worker.can(&work));
+    let mut able = matching.clone().filter(|(_, status)| status.worker.can(&work));
     if able.clone().any(|(site, _)| !site.drained) {
         return None;
     }
     let obstacle = match work {
-        _ if matching.is_empty() => spec.placement.unmatched("worker"),
+        _ if matching.clone().next().is_none() => spec.placement.unmatched("worker"),
         _ if able.next().is_some() => "every matching machine is drained".into(),
         Work::Commands => "no matching worker runs commands".into(),
         Work::Handler(name) => format!("no matching worker has the handler {name}"),
     };
     Some(match online.count() {
-        0 => obstacle,
+        count if count == 0 || spec.placement.machine.is_some() => obstacle,
         1 => format!("{obstacle} (1 is online)"),
         count => format!("{obstacle} ({count} are online)"),
     })
