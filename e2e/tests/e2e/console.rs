@@ -66,6 +66,17 @@ async fn a_user_signs_in_writes_a_job_runs_it_reads_its_log_as_it_comes_and_canc
     browser.shows("dialog", "Edit job greet").await;
     browser.click("Check").await;
     browser.shows("dialog .note", "stays as it is").await;
+    stack.apply(&manifest("Job", "name: greet", "command: [theirs]")).await.ok();
+    browser.click("Apply").await;
+    browser.shows("dialog [role=alert]", "Someone has changed it").await;
+    browser.click("Close").await;
+
+    browser.click("Jobs").await;
+    browser.click("New job").await;
+    browser.fill("manifest", &manifest("Job", "name: greet", "command: [mine]")).await;
+    browser.click("Apply").await;
+    browser.shows("dialog [role=alert]", "Job greet exists already").await;
+    assert_eq!(stack.get(Kind::Job, "greet").await.spec["command"], json!(["theirs"]));
     browser.had_no_errors().await;
 }
 

@@ -36,6 +36,8 @@ async fn a_resource_is_made_listed_in_pages_changed_by_revision_and_deleted() {
     assert_eq!((&patched["spec"]["priority"], &patched["spec"]["command"]), (&json!(3), &old["spec"]["command"]));
     old["spec"]["priority"] = json!(4);
     stack.rest("PUT jobs/a", old.clone()).await.problem(409, "CONFLICT");
+    let gone = json!({"metadata": {"revision": old["metadata"]["revision"]}, "spec": old["spec"]});
+    stack.rest("PUT jobs/gone", gone).await.problem(404, "NOT_FOUND");
     old["metadata"]["revision"] = patched["metadata"]["revision"].clone();
     assert_eq!(stack.rest("PUT jobs/a", old).await.json(200)["spec"]["priority"], 4);
     stack.rest("DELETE jobs/a", NONE).await.json(200);
@@ -113,6 +115,7 @@ async fn a_key_starts_one_run_whose_log_is_plain_text() {
     let queued =
         stack.rest("POST runs", json!({"spec": {"handler": "nobody-has-it"}})).await.json(201)["metadata"]["name"]
             .take();
+    stack.rest("GET runs?phase=bogus", NONE).await.problem(400, "MALFORMED");
     assert_eq!(names(&stack.rest("GET runs?phase=Queued", NONE).await.json(200)), [queued.as_str().unwrap()]);
     assert_eq!(
         stack.rest(&format!("POST runs/{}/cancel", queued.as_str().unwrap()), NONE).await.json(200)["status"]["phase"],

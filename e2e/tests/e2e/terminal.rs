@@ -31,6 +31,9 @@ async fn colour_is_for_terminals_unless_refused_and_a_closed_pipe_is_no_error() 
         let table = shell(script).await.ok();
         assert!(table.contains("Online") && !table.contains('\u{1b}'), "{table}");
     }
+    let loud = stack.detach(&[], r"printf '\033[1;31mré\033[0m\033]0;title\007\033[2J\033[6n\302\233d\n'").await;
+    assert_eq!(shell(&format!("script -qec '$O logs -f {loud}' /dev/null")).await.ok(), "\u{1b}[1;31mré\u{1b}[0md\r\n");
+    assert!(shell(&format!("$O logs {loud}")).await.ok().contains("\u{1b}]0;title\u{7}"));
     let cut = shell(&format!("$O logs -f {run} | head -1")).await;
     assert_eq!((cut.ok().as_str(), cut.stderr.as_str()), ("1\n", ""));
     let complete = "source <($O completions bash); COMP_WORDS=(outrigger join) COMP_CWORD=1; _outrigger outrigger join outrigger; echo $COMPREPLY";

@@ -17,6 +17,9 @@ function set(element, name, value) {
   else if (name === "style") for (const property in value) element.style.setProperty(property, value[property]);
   else if (value == null || value === false) element.removeAttribute(name);
   else element.setAttribute(name, value === true ? "" : value);
+  // What was typed or chosen would hide the new value.
+  if (name === "value" && element.localName === "input") element.value = value ?? "";
+  if (name === "selected") element.selected = Boolean(value);
 }
 
 function update(node, wanted, parent) {

@@ -16,6 +16,9 @@ function marked(text, needle) {
   return [text.slice(0, at), h("mark", text.slice(at, at + needle.length)), ...marked(text.slice(at + needle.length), needle)];
 }
 
+/** The sixteen colours are light, to be read on the dark screen. As a background, one needs dark text. */
+const legible = (style) => (style["background-color"]?.startsWith("var") ? { ...style, color: "#10151a" } : style);
+
 export function logView(run, attempt) {
   const [element, lines, stopped] = [document.createElement("div"), new Lines(), new AbortController()];
   let [top, follows, isWhole, error, isDue, placed] = [0, true, false, null, false, 0];
@@ -81,7 +84,7 @@ export function logView(run, attempt) {
   function show() {
     const { needle, rows, index, isBusy } = search;
     const found = isBusy ? "searching" : rows.length ? `${count(index + 1)} of ${count(rows.length)}` : "no match";
-    const span = ({ text, style }) => text && h("span", { key: JSON.stringify(style), style }, marked(text, needle));
+    const span = ({ text, style }) => text && h("span", { key: JSON.stringify(style), style: legible(style) }, marked(text, needle));
     const row = (spans, offset) => h("div.row", { class: rows[index] === top + offset && "current", "data-number": top + offset + 1 }, spans.map(span));
     const jump = (event) => event.key === "Enter" && step(event.shiftKey ? -1 : 1);
     draw(element, [
@@ -114,8 +117,13 @@ export function logView(run, attempt) {
   async function read() {
     const decoder = new TextDecoder();
     for (let offset = 0; !isWhole && !stopped.signal.aborted; showSoon()) {
+      // A hidden tab holds no stream, since a browser has few connections to a host.
+      while (document.hidden) await new Promise((resolve) => addEventListener("visibilitychange", resolve, { once: true }));
+      const hidden = new AbortController();
+      const signal = AbortSignal.any([stopped.signal, hidden.signal]);
+      addEventListener("visibilitychange", () => hidden.abort(), { signal });
       try {
-        const options = { query: { follow: true, attempt, offset }, signal: stopped.signal };
+        const options = { query: { follow: true, attempt, offset }, signal };
         const reader = (await request("GET", path`runs/${run}/logs`, options)).body.getReader();
         error = null;
         for (let read; !(read = await reader.read()).done; showSoon()) {
@@ -124,6 +132,7 @@ export function logView(run, attempt) {
         }
         isWhole = true;
       } catch (cause) {
+        if (signal.aborted) continue;
         error = cause.status ? cause : new Error("The log was cut off. It goes on when Outrigger can be reached.");
         showSoon();
         await pause(1000);

@@ -103,6 +103,7 @@ impl Client {
             project: self.project.clone(),
             resources: resources.iter().map(Into::into).collect(),
             create_only: false,
+            update_only: false,
             dry_run,
         };
         let results = answer(self.resources().apply(self.request(request))).await?.results;

@@ -1,6 +1,7 @@
 //! Printing: data on stdout, and everything else on stderr.
 
 pub mod columns;
+pub mod relay;
 pub mod style;
 
 use std::{

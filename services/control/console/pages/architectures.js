@@ -69,13 +69,15 @@ function diff({ changes = [] }) {
     attributes.map(attribute))));
 }
 
-function plan(route, { pendingPlan, drift }) {
+function plan(route, status) {
+  const { pendingPlan, drift } = status;
+  const isRejected = status.conditions?.some(({ type, reason }) => type === "Ready" && reason === "Rejected");
   const shown = pendingPlan ?? drift;
   if (!shown) return null;
   const decide = (selector, label) => action(selector, label, () => post(`${route}/${label.toLowerCase()}`, { plan: shown.id }));
   const counts = Object.entries(shown.counts).filter(([, number]) => number).map(([what, number]) => `${number} to ${what}`);
-  return card(pendingPlan ? "The plan that waits" : "Drift", [h("p.calm", shown.class && badge(shown.class), counts.join(", "), muted("plan ", h("code", shown.id))), diff(shown)],
-    pendingPlan && may("approve") && [decide("button.danger", "Reject"), decide("button.primary", "Approve")]);
+  return card(pendingPlan ? "The plan that waits" : isRejected ? "The plan that was rejected" : "Drift", [h("p.calm", shown.class && badge(shown.class), counts.join(", "), muted("plan ", h("code", shown.id))), diff(shown)],
+    (pendingPlan || isRejected) && may("approve") && [pendingPlan && decide("button.danger", "Reject"), decide("button.primary", "Approve")]);
 }
 
 async function receipts(route, { receipts = 0 }) {

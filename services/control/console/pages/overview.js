@@ -61,7 +61,8 @@ export function overview(query) {
     return [
       heading({ title: "Overview", about: `The last ${SPANS[since]}` }, h("nav.tabs", { "aria-label": "Period" }, Object.keys(SPANS).map(span))),
       (needs.length > 0 || data.fleet.length > 0) && card("Needs a person", needs.length
-        ? h("ul.attention", needs.slice(0, MOST), needs.length > MOST && h("li.more", muted(`and ${needs.length - MOST} more`)))
+        ? h("ul.attention", needs.slice(0, MOST), needs.length > MOST && h("li.more", muted(`and ${needs.length - MOST} more`)),
+          data.history.failures.length > 0 && h("li.more", h("a", { href: href(["runs"], { phase: "Failed" }) }, "All failed runs")))
         : h("p.calm", badge("Ready", "All is well"), muted("No plan waits, no machine is away, and no run has failed."))),
       (data.fleet.length > 0 || data.history.periods.some(({ runs }) => runs)) && charts(data.history),
       card("Machines by cluster", table(data.fleet, {

@@ -116,6 +116,7 @@ impl Control {
                 Outcome::Conflict => {
                     return refuse(Reason::Conflict, "metadata.revision", format!("conflict: it has changed, and its revision is now {revision}; get it again, or leave the revision out"));
                 }
+                Outcome::Missing if reference.kind != Kind::Machine.as_str() => return refuse(Reason::NotFound, "metadata.name", "it does not exist, or no longer does".into()),
                 Outcome::Missing => return refuse(Reason::NotFound, "metadata.name", "no such machine has joined; see `outrigger join-token create --help`".into()),
                 Outcome::Immutable => return refuse(Reason::Refused, "spec", "a run's spec never changes; give the new run another name".into()),
                 Outcome::Forbidden => return Err(principal.out_of_cluster()),
@@ -136,9 +137,13 @@ impl Control {
 impl ResourceService for Control {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let ApplyRequest { project, resources, dry_run, create_only } = request.into_inner();
+        let ApplyRequest { project, resources, dry_run, create_only, update_only } = request.into_inner();
         let project = principal.may(Action::WriteInCluster, &project)?;
         let mut admitted = admit::resources(&principal, project, resources, &self.alerts)?;
+        if create_only && update_only {
+            return Err(Reason::Invalid.status("an apply cannot both only create and only update"));
+        }
+        admitted.iter_mut().filter(|_| update_only).for_each(|one| one.item.mode = Mode::Update);
         for Admitted { item, .. } in admitted.iter_mut().filter(|_| create_only) {
             if item.kind == Kind::Machine {
                 return Err(Reason::Refused.status("a machine is made by joining, with a join token"));

@@ -66,7 +66,16 @@ pub async fn list(call: Call, query: ListQuery, _: ()) -> Result<Listed> {
         return watch::events(call, filter, since).await.map(Listed::Watch);
     }
     let request = ListRequest { filter: Some(filter), page_size: limit, page_token, phase, machine };
-    let page = call.resources().list(request).await?.into_inner();
+    // A list has no body, so whatever is invalid is a parameter.
+    let page = call
+        .resources()
+        .list(request)
+        .await
+        .map_err(|status| match Reason::of(&status) {
+            Some(Reason::Invalid) => Problem::malformed(status.message()),
+            _ => status.into(),
+        })?
+        .into_inner();
     let items = page.resources.into_iter().map(Resource::try_from).collect::<Result<_, _>>()?;
     Ok(Listed::Page(Page { items, cursor: page.cursor, next_page_token: page.next_page_token }))
 }
@@ -106,8 +115,8 @@ pub fn complete(call: &Call, mut manifest: Value) -> Result<Resource> {
 
 /// Gives it as it is then.
 async fn store(call: &Call, resource: &Resource, create_only: bool) -> Result<Made<Resource>> {
-    let request =
-        ApplyRequest { project: call.project.clone(), resources: vec![resource.into()], dry_run: false, create_only };
+    let (project, update_only) = (call.project.clone(), !create_only && resource.metadata.revision != 0);
+    let request = ApplyRequest { project, resources: vec![resource.into()], dry_run: false, create_only, update_only };
     let results =
         call.resources().apply(request).await.map_err(|status| Problem::from(status).of_one())?.into_inner().results;
     let output = Call { name: resource.metadata.name.clone(), ..call.clone() }.get().await?;
@@ -155,6 +164,10 @@ pub async fn delete(call: Call, _: NoQuery, _: ()) -> Result<Resource> {
 pub struct ApplyQuery {
     /// Checks everything and says what would happen, but stores nothing.
     dry_run: bool,
+    /// Leaves those that exist as they are. Their outcome is `unchanged`.
+    create_only: bool,
+    /// Refuses one that does not exist.
+    update_only: bool,
 }
 
 pub async fn apply(call: Call, query: ApplyQuery, Manifests(documents): Manifests) -> Result<Json<Items<Applied>>> {
@@ -162,7 +175,8 @@ pub async fn apply(call: Call, query: ApplyQuery, Manifests(documents): Manifest
         return Err(Reason::Invalid.status("there is no resource in the body").into());
     }
     let resources = documents.iter().map(|document| (&document.resource).into()).collect();
-    let request = ApplyRequest { project: call.project.clone(), resources, dry_run: query.dry_run, create_only: false };
+    let ApplyQuery { dry_run, create_only, update_only } = query;
+    let request = ApplyRequest { project: call.project.clone(), resources, dry_run, create_only, update_only };
     let applied = call.resources().apply(request).await.map_err(|status| {
         let problem = Problem::from(status);
         let locate = |fault: &Fault| outrigger_manifest::locate_in(&documents, &fault.field, &fault.message);

@@ -1,6 +1,6 @@
 //! Following a run that was just started, as if it ran here.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 
 use anyhow::Context;
 use clap::Args;
@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::rollout;
 use crate::{
     Exit,
-    output::{note, print},
+    output::{note, print, relay::Relay},
 };
 
 #[derive(Args)]
@@ -68,12 +68,12 @@ impl Attendance {
 
 /// Prints a run's output, each stream on its own, and gives the run.
 pub async fn show(client: &Client, name: &str, follow: bool) -> anyhow::Result<Resource> {
-    let mut events = client.logs(name, follow);
+    let (mut events, mut stdout, mut stderr) = (client.logs(name, follow), Relay::stdout(), Relay::stderr());
     loop {
         match events.try_next().await?.context("the output ended early")? {
-            LogEvent::Stdout(data) => print(data)?,
-            LogEvent::Result(value) => print(format!("{value}\n"))?,
-            LogEvent::Stderr(data) => io::stderr().write_all(&data)?,
+            LogEvent::Stdout(data) => stdout.pass(&data)?,
+            LogEvent::Result(value) => stdout.pass(format!("{value}\n").as_bytes())?,
+            LogEvent::Stderr(data) => stderr.pass(&data)?,
             LogEvent::Attempt(number) => note(format_args!("--- attempt {number} of run {name} ---")),
             LogEvent::Waiting(reason) => note(format_args!("run {name} is still queued: {reason}")),
             LogEvent::Interrupted(error) => note(format_args!("lost the connection, and will resume: {error}")),

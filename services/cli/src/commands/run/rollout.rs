@@ -1,9 +1,6 @@
 //! Showing a rollout: each line with its machine's name, a bar of progress, and a closing table.
 
-use std::{
-    collections::HashSet,
-    io::{self, Write},
-};
+use std::collections::HashSet;
 
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, future::ready, stream};
@@ -14,7 +11,7 @@ use outrigger_client::{
 };
 use outrigger_model::{Duration, names::PARENT_LABEL};
 
-use crate::output::{columns::text, note, print, table};
+use crate::output::{columns::text, note, relay::Relay, table};
 
 /// How many children's output is read at once. That of the others waits at the server.
 const STREAMS: usize = 64;
@@ -51,6 +48,7 @@ fn machine_of(child: &Resource) -> String {
 async fn show_child(client: &Client, child: Resource, follow: bool, bar: &ProgressBar) -> anyhow::Result<()> {
     let (machine, mut events) = (machine_of(&child), client.logs(&child.metadata.name, follow));
     let [mut stdout, mut stderr] = [(); 2].map(|()| Lines { machine: &machine, unfinished: Vec::new() });
+    let (mut own_out, mut own_err) = (Relay::stdout(), Relay::stderr());
     loop {
         let event = events.try_next().await?.context("the output ended early")?;
         let (out, err) = match &event {
@@ -66,7 +64,7 @@ async fn show_child(client: &Client, child: Resource, follow: bool, bar: &Progre
             LogEvent::Ended(_) => (stdout.take(b"", true), stderr.take(b"", true)),
             _ => continue,
         };
-        bar.suspend(|| print(out).and_then(|()| io::stderr().write_all(&err)))?;
+        bar.suspend(|| own_out.pass(&out).and_then(|()| own_err.pass(&err)))?;
         if matches!(event, LogEvent::Ended(_)) {
             return Ok(());
         }
