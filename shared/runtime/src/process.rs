@@ -10,6 +10,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{Lifecycle, config, run};
 
+/// glibc's gives each freed buffer back to the kernel, which costs a large body a third of its speed in page faults.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs one of Outrigger's services.
 #[derive(Clone, Debug, Parser)]
 #[command(version)]

@@ -9,7 +9,7 @@ use anyhow::Context as _;
 use opentelemetry::{Context, trace::TraceContextExt};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tracing::{Event, Subscriber};
+use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::{
     Layer,
     filter::{FilterExt, Targets, filter_fn},
@@ -46,7 +46,8 @@ impl Log {
     {
         let levels: Targets = self.level.parse().context("the log's level")?;
         // Spans are for the collector. In a line of the log their fields would only be noise.
-        let filter = levels.and(filter_fn(|metadata| metadata.is_event()));
+        // Without a hint on both sides there is none at all, and every span of a library is made only to be dropped.
+        let filter = levels.and(filter_fn(|metadata| metadata.is_event()).with_max_level_hint(Level::TRACE));
         let layer = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
         Ok(match self.format {
             LogFormat::Text => layer.with_ansi(stderr().is_terminal()).with_filter(filter).boxed(),
@@ -73,5 +74,21 @@ where
         self.0.format_event(context, Writer::new(&mut line), event)?;
         let fields = line.trim_end().strip_suffix('}').ok_or(fmt::Error)?;
         writeln!(out, r#"{fields},"trace_id":"{}","span_id":"{}"}}"#, span.trace_id(), span.span_id())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::level_filters::LevelFilter;
+    use tracing_subscriber::Registry;
+
+    use super::*;
+
+    #[test]
+    fn what_is_below_the_level_is_never_made() {
+        let hint =
+            |level: &str| Log { level: level.into(), ..Log::default() }.layer::<Registry>().unwrap().max_level_hint();
+        assert_eq!(hint("info"), Some(LevelFilter::INFO));
+        assert_eq!(hint("warn,outrigger_db=debug"), Some(LevelFilter::DEBUG));
     }
 }

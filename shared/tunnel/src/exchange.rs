@@ -137,7 +137,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.link.forget(self.id);
         let mut state = self.exchange.0.lock();
-        self.link.budget.fetch_add(state.inbound.growth(), Ordering::Relaxed);
+        self.link.budget.fetch_add(state.inbound.window.growth(), Ordering::Relaxed);
         if !(state.sent_end && state.inbound.ended) {
             self.cancel(&mut state, &Broken::new("the request was given up"));
         }

@@ -1,16 +1,16 @@
-//! The receiving half of one request: putting its frames in order, and deciding on its credit.
+//! The receiving half of one request: putting its frames in order.
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::atomic::AtomicUsize,
+    time::Instant,
 };
 
 use outrigger_proto::v1::frame::Kind;
 
-use crate::{Broken, INITIAL_WINDOW, MAX_DATA, Seen, Violation};
+use crate::{Broken, MAX_DATA, Seen, Violation, window::Window};
 
-const MAX_WINDOW: usize = 4 * 1024 * 1024;
-
+#[derive(Default)]
 pub struct Inbound {
     /// In order, and not yet read. A cancel is never among them.
     ready: VecDeque<Kind>,
@@ -22,28 +22,7 @@ pub struct Inbound {
     /// The end has arrived, with all before it.
     pub ended: bool,
     pub cancelled: Option<Broken>,
-    window: usize,
-    /// What the other side may still send.
-    allowance: usize,
-    /// Read, but not yet given back as credit.
-    consumed: usize,
-}
-
-impl Default for Inbound {
-    fn default() -> Self {
-        Self {
-            ready: VecDeque::new(),
-            early: BTreeMap::new(),
-            next: 0,
-            seen_end: false,
-            seen_cancel: false,
-            ended: false,
-            cancelled: None,
-            window: INITIAL_WINDOW,
-            allowance: INITIAL_WINDOW,
-            consumed: 0,
-        }
-    }
+    pub window: Window,
 }
 
 pub fn is_end(kind: &Kind) -> bool {
@@ -77,7 +56,7 @@ impl Inbound {
             if !(1..=MAX_DATA).contains(&data.len()) {
                 return Err(Violation("data of no bytes, or of more than 64 KiB"));
             }
-            self.allowance = self.allowance.checked_sub(data.len()).ok_or(Violation("more than its credit"))?;
+            self.window.arrive(data.len(), Instant::now())?;
         }
 
         let mut due = if sequence == self.next { Some(kind) } else { self.early.insert(sequence, kind) };
@@ -101,31 +80,12 @@ impl Inbound {
     }
 
     /// The next frame, and any credit to send now that it is read.
-    ///
-    /// A window doubles while its reader keeps up, out of a `budget` that all requests of the session share.
     pub fn pop(&mut self, budget: &AtomicUsize) -> Option<(Kind, Option<u32>)> {
         let kind = self.ready.pop_front()?;
-        if let Kind::Data(data) = &kind {
-            self.consumed += data.len();
-        }
-        if self.ended || self.consumed < self.window / 2 {
-            return Some((kind, None));
-        }
-        let mut credit = std::mem::take(&mut self.consumed);
-        let keeps_up = self.window - self.allowance - credit <= self.window / 2;
-        if keeps_up
-            && self.window < MAX_WINDOW
-            && budget.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(self.window)).is_ok()
-        {
-            credit += self.window;
-            self.window *= 2;
-        }
-        self.allowance += credit;
-        Some((kind, Some(credit as u32)))
-    }
-
-    /// What it has taken from the budget.
-    pub fn growth(&self) -> usize {
-        self.window - INITIAL_WINDOW
+        let credit = match &kind {
+            Kind::Data(data) if !self.ended => self.window.consume(data.len(), budget, Instant::now()),
+            _ => None,
+        };
+        Some((kind, credit))
     }
 }

@@ -9,6 +9,7 @@ mod bridge;
 mod exchange;
 mod inbound;
 mod link;
+mod window;
 
 pub use bridge::{TCP, WEBSOCKET, bridge};
 pub use exchange::{Broken, Receiver, Seen, Sender};

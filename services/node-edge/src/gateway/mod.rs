@@ -11,7 +11,7 @@ mod reply;
 mod route;
 mod upload;
 
-use std::{sync::Arc, time::Instant};
+use std::{pin::pin, sync::Arc, time::Instant};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION, request::Parts};
 use hyper::body::Incoming;
@@ -94,7 +94,7 @@ impl Gateway {
                 None => Err(Refusal::new(StatusCode::NOT_FOUND, "providers are at /p/NAME/, and models at /v1/")),
             }
         };
-        let mut response = step.over(answer).await.unwrap_or_else(|refusal| refusal.into_response(is_openai));
+        let mut response = step.over(pin!(answer)).await.unwrap_or_else(|refusal| refusal.into_response(is_openai));
         // The caller's next request then goes to another replica, and cannot cross this one's close.
         if version != Version::HTTP_2 && !response.status().is_informational() && admission.is_stopping() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
