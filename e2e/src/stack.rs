@@ -160,13 +160,17 @@ impl Stack {
         runs.into_iter().rev().map(|run| (run.clone(), run.status_as().expect("a status"))).collect()
     }
 
-    /// Starts one more replica of control, which only does its background work.
-    pub async fn second_control(&self) -> Process {
+    /// For one more replica of control, which only does its background work.
+    pub fn second_control_command(&self) -> Command {
         let mut command = self.command(&["serve", "control", "--config"]);
         command.arg(self.path("control/config.toml")).envs(self.settings.iter().cloned());
         command
             .envs(["GRPC", "ADMIN", "WEB"].map(|name| (format!("OUTRIGGER_CONTROL__{name}__LISTEN"), "127.0.0.1:0")));
-        let mut control = Process::start(&mut command);
+        command
+    }
+
+    pub async fn second_control(&self) -> Process {
+        let mut control = Process::start(&mut self.second_control_command());
         control.printed("admitting requests").await;
         control
     }

@@ -11,7 +11,7 @@ use outrigger_client::{Filter, Kind, Resource};
 use outrigger_e2e::Stack;
 use serde_json::json;
 
-use crate::Rates;
+use crate::report::Report;
 
 const COUNT: usize = 1500;
 const MODULE: &str = "variable \"path\" {}\nresource \"file\" \"own\" {\n path = var.path\n content = \"right\"\n}";
@@ -27,7 +27,7 @@ async fn ticks(sql: &tokio_postgres::Client, seen: &mut usize, more: usize, star
     Ok(more as f64 / start.elapsed().as_secs_f64())
 }
 
-pub async fn measure(rounds: u32) -> anyhow::Result<()> {
+pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
     let stack = Stack::start().await;
     let ((sql, _connection), mut seen) = (stack.sql("database-owner.url").await, 0);
     let names: Vec<_> = (0..COUNT).map(|index| format!("a{index}")).collect();
@@ -41,20 +41,21 @@ pub async fn measure(rounds: u32) -> anyhow::Result<()> {
     }
     // Each applies, and soon ticks once more to see that this has held.
     ticks(&sql, &mut seen, 2 * COUNT, start).await?;
-    println!("\n{COUNT} new architectures were applied and checked again in {:.0?}.", start.elapsed());
+    report
+        .of(format!("{COUNT} new architectures are applied and checked again"), "s")
+        .is(start.elapsed().as_secs_f64());
     for name in &names {
         ensure!(fs::read_to_string(stack.scratch(name))? == "right", "{name} has not made its file");
     }
 
-    let mut rates = Rates::new(["Ticks that find no drift"]);
     for _ in 0..rounds {
         let start = Instant::now();
         let ask = async |name| stack.client.reconcile(&Filter::new(Kind::Architecture).named(name)).await.map(drop);
         stream::iter(&names).map(ask).buffer_unordered(16).try_collect::<()>().await?;
-        rates.record([ticks(&sql, &mut seen, COUNT, start).await?]);
+        report.of("Ticks that find no drift", "a second").is(ticks(&sql, &mut seen, COUNT, start).await?);
     }
     let failed = sql.query_one("SELECT count(*) FROM outrigger.receipts WHERE body LIKE '%\"Failed\"%'", &[]).await?;
     ensure!(failed.get::<_, i64>(0) == 0, "some ticks failed");
-    rates.print("A second");
+
     Ok(())
 }

@@ -1,132 +1,176 @@
 //! The gateway and its tunnel, beside two nginx proxies with TLS 1.3 between them.
 
-use std::{fs, net::TcpListener, process::Command};
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+    process::Command,
+    thread,
+    time::Duration,
+};
 
-use anyhow::ensure;
-use http::Request;
+use anyhow::{anyhow, ensure};
+use axum::{Router, body::Body, routing::put};
+use futures::TryStreamExt;
+use http::{Request, Uri};
 use outrigger_client::{Kind, Resource};
-use outrigger_e2e::{Process, Stack, send, until};
+use outrigger_e2e::{Origin, Process, Stack, send, until};
 use serde_json::json;
 
-use crate::{Rates, figure};
+use crate::{
+    distance::Relay,
+    figure, free_port, nginx,
+    paced::{Arrivals, millis},
+    report::{Report, percentile},
+};
 
+const PEER: &str = "the nginx pair";
 const BODY: [u8; 100] = [b'x'; 100];
 const LARGE: u64 = 1 << 30;
-const PERCENTILES: &str =
-    "done = function(_, latency) print('p50: ' .. latency:percentile(50) .. ' p99: ' .. latency:percentile(99)) end";
-const PROXY: &str = "proxy_http_version 1.1; proxy_set_header Connection ''; proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 4 64k;";
 
-/// One nginx with one worker.
-fn nginx(stack: &Stack, name: &str, http: &str) -> anyhow::Result<Process> {
-    let dir = stack.scratch(name);
-    fs::create_dir(&dir)?;
-    let user = if nix::unistd::geteuid().is_root() { "user root;" } else { "" };
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|kind| format!("{kind}_temp_path {dir}/{kind};"))
-        .concat();
-    let config = format!(
-        "{user} daemon off; worker_processes 1; pid {dir}/pid; events {{ worker_connections 1024; }}
-         http {{ access_log off; keepalive_requests 10000000; {temporary} {http} }}"
-    );
-    Ok(Process::start(Command::new("nginx").args([
-        "-e",
-        "stderr",
-        "-c",
-        &stack.write(&format!("{name}.conf"), config),
-    ])))
+const SECONDS: u32 = 4;
+
+/// Two ways to the same origins: side 0 is the pair, and side 1 is Outrigger.
+struct Paths<'a> {
+    stack: &'a Stack,
+    outer: u16,
+    authorization: String,
+    _servers: (Origin, [Process; 2], [Process; 2]),
 }
 
-/// What is under `/bulk/` may go to another port than the rest.
-fn proxy(listen: &str, [small, bulk]: [u16; 2], scheme: &str) -> String {
-    let upstream = |name, port| {
-        format!("upstream {name} {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 10000000; }}")
-    };
-    let location = |path, name| {
-        format!("location {path} {{ proxy_pass {scheme}://{name}; proxy_ssl_protocols TLSv1.3; {PROXY} }}")
-    };
-    let (upstreams, locations) =
-        (upstream("small", small) + &upstream("bulk", bulk), location("/", "small") + &location("/bulk/", "bulk"));
-    format!("{upstreams} server {{ listen 127.0.0.1:{listen}; {locations} }}")
+async fn count(body: Body) -> String {
+    let bytes = body.into_data_stream().try_fold(0, async |sum, data| Ok(sum + data.len())).await;
+    format!("size: {}\n", bytes.unwrap_or_default())
 }
 
-pub async fn measure(rounds: u32) -> anyhow::Result<()> {
-    let stack = Stack::start().await;
-    let [origin, bulk, inner, outer] = [(); 4]
-        .map(|()| TcpListener::bind("127.0.0.1:0"))
-        .map(|listener| listener.and_then(|listener| listener.local_addr()));
-    let [origin, bulk, inner, outer] = [origin?.port(), bulk?.port(), inner?.port(), outer?.port()];
-    stack.write("small", BODY);
-    fs::create_dir(stack.scratch("bulk"))?;
-    fs::File::create(stack.scratch("bulk/large"))?.set_len(LARGE)?;
-    let files = |port| {
-        format!(
-            "sendfile on; open_file_cache max=10; server {{ listen 127.0.0.1:{port}; root {}; }}",
-            stack.scratch("")
-        )
-    };
-    let pem = stack.path("node-edge/tls.pem").display().to_string();
-    let tls = format!(
-        "ssl_protocols TLSv1.3; ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256; ssl_certificate {pem}; ssl_certificate_key {pem};"
-    );
-    let _servers = [
-        // Two origins, so that a download does not hold up small requests there.
-        nginx(&stack, "small-origin", &files(origin).replace("sendfile on;", ""))?,
-        nginx(&stack, "bulk-origin", &files(bulk))?,
-        nginx(&stack, "inner", &(tls + &proxy(&format!("{inner} ssl"), [origin, bulk], "http")))?,
-        nginx(&stack, "outer", &proxy(&outer.to_string(), [inner; 2], "https"))?,
-    ];
-    let provider =
-        |(name, port)| Resource::new(Kind::Provider, name, json!({"url": format!("http://127.0.0.1:{port}")}));
-    stack.client.apply(&[("web", origin), ("bulk", bulk)].map(provider)).await?;
+impl<'a> Paths<'a> {
+    async fn start(stack: &'a Stack, between: u16, inner: u16) -> anyhow::Result<Self> {
+        let (small, large, outer) = (free_port()?, free_port()?, free_port()?);
+        stack.write("small", BODY);
+        fs::File::create(stack.scratch("large"))?.set_len(LARGE)?;
+        let sink = Origin::serve(Router::new().route("/sink", put(count))).await;
+        // An origin for each, so that a download does not hold up small requests there.
+        let routes = [("small", small), ("large", large), ("sink", sink.url.parse::<Uri>()?.port_u16().unwrap_or(80))];
+        let origins = [nginx::origin(stack, small, "off")?, nginx::origin(stack, large, "on")?];
+        let _servers = (sink, origins, nginx::pair(stack, [outer, between, inner], &routes)?);
+        let provider =
+            |(name, port)| Resource::new(Kind::Provider, name, json!({"url": format!("http://127.0.0.1:{port}")}));
+        stack.client.apply(&routes.map(provider)).await?;
 
-    let authorization = format!("Bearer {}", stack.fact("/gatewayToken"));
-    let script = stack.write("token.lua", format!("wrk.headers['Authorization'] = '{authorization}'\n{PERCENTILES}"));
-    let large = [format!("http://127.0.0.1:{outer}/bulk/large"), stack.fact("/gateway") + "/p/bulk/bulk/large"];
-    let urls = [format!("http://127.0.0.1:{outer}/small"), stack.fact("/gateway") + "/p/web/small"];
-    for url in &urls {
-        until("it serves the file", async || {
-            send(Request::get(url).header("authorization", &authorization), "")
-                .await
-                .is_ok_and(|reply| reply.body == BODY[..])
+        let paths = Self { stack, outer, authorization: format!("Bearer {}", stack.fact("/gatewayToken")), _servers };
+        for side in 0..2 {
+            let request = || Request::get(paths.url(side, "small")).header("authorization", &paths.authorization);
+            until("it serves the file", async || send(request(), "").await.is_ok_and(|it| it.body == BODY[..])).await;
+        }
+        Ok(paths)
+    }
+
+    fn url(&self, side: usize, name: &str) -> String {
+        match side {
+            0 => format!("http://127.0.0.1:{}/{name}", self.outer),
+            _ => format!("{}/p/{name}/{name}", self.stack.fact("/gateway")),
+        }
+    }
+
+    /// In ms, of small requests at a rate on each of some connections.
+    fn latencies(&self, side: usize, connections: u32, rate: u32) -> anyhow::Result<Vec<f64>> {
+        let (url, authorization): (Uri, _) = (self.url(side, "small").parse()?, &self.authorization);
+        thread::scope(|scope| {
+            let start = |_| {
+                thread::sleep(Duration::from_secs(1) / rate / connections);
+                scope.spawn(|| paced_requests(&url, authorization, rate))
+            };
+            let threads: Vec<_> = (0..connections).map(start).collect();
+            let results = threads.into_iter().map(|thread| thread.join().map_err(|_| anyhow!("a caller panicked"))?);
+            Ok(results.collect::<anyhow::Result<Vec<_>>>()?.concat())
         })
-        .await;
     }
-    let wrk = async |side: usize, connections: &str, label: &str| {
-        let report = Process::start(Command::new("wrk").args(["-t1", connections, "-d4s", "-s", &script, &urls[side]]))
-            .finish()
-            .await
-            .ok();
+
+    async fn requests(&self, side: usize) -> anyhow::Result<f64> {
+        let script = self.stack.write("token.lua", format!("wrk.headers['Authorization'] = '{}'", self.authorization));
+        let arguments = ["-t1", "-c64", &format!("-d{SECONDS}s"), "-s", &script, &self.url(side, "small")];
+        let report = Process::start(Command::new("wrk").args(arguments)).finish().await.ok();
         ensure!(!report.contains("Non-2xx") && !report.contains("Socket errors"), "some requests failed:\n{report}");
-        figure(&report, label)
-    };
-    let download = |side: usize, times: usize| {
-        let mut curl = Command::new("curl");
-        curl.args(["-fsS", "--noproxy", "*", "-w", "size: %{size_download} speed: %{speed_download}\n", "-H"]);
-        curl.arg(format!("@{}", stack.path("gateway.header").display()));
-        Process::start(curl.args(["-o", "/dev/null", &large[side]].repeat(times)))
-    };
-    let megabytes = async |side| {
-        let report = download(side, 1).finish().await.ok();
-        ensure!(figure(&report, "size:")? == LARGE as f64, "the download was cut short: {report}");
-        Ok(figure(&report, "speed:")? / 1e6)
-    };
-    let beside_a_download = async |side| {
-        let mut download = download(side, 100);
-        let p99 = wrk(side, "-c1", "p99:").await;
-        ensure!(download.ended().is_none(), "the download ended early: {}", download.stderr());
-        p99
-    };
-    let [mut latency, mut requests, mut speed, mut tail] =
-        [(); 4].map(|()| Rates::new(["The nginx pair", "Outrigger"]));
-    for _ in 0..rounds {
-        latency.record([wrk(0, "-c1", "p50:").await?, wrk(1, "-c1", "p50:").await?]);
-        requests.record([wrk(0, "-c64", "Requests/sec:").await?, wrk(1, "-c64", "Requests/sec:").await?]);
-        speed.record([megabytes(0).await?, megabytes(1).await?]);
-        tail.record([beside_a_download(0).await?, beside_a_download(1).await?]);
+        figure(&report, "Requests/sec:")
     }
-    latency.print("p50 at one connection, in µs");
-    requests.print("Requests a second at 64 connections");
-    speed.print("MB/s of one download");
-    tail.print("p99 at one connection during a download, in µs");
+
+    fn curl(&self, write_out: &str, arguments: &[&str]) -> Process {
+        let token = format!("@{}", self.stack.path("gateway.header").display());
+        let common = ["-fsS", "--noproxy", "*", "-H", &token, "-H", "Expect:", "-w", write_out];
+        Process::start(Command::new("curl").args(common).args(arguments))
+    }
+
+    fn downloads(&self, side: usize, times: usize) -> Process {
+        let one = ["-o", "/dev/null", &self.url(side, "large")];
+        self.curl("size: %{size_download} speed: %{speed_download}\n", &one.repeat(times))
+    }
+
+    fn upload(&self, side: usize) -> Process {
+        self.curl("speed: %{speed_upload}\n", &["-T", &self.stack.scratch("large"), &self.url(side, "sink")])
+    }
+
+    fn p99_in_a_download(&self, side: usize) -> anyhow::Result<f64> {
+        let mut download = self.downloads(side, 100);
+        let latencies = self.latencies(side, 16, 16)?;
+        ensure!(download.ended().is_none(), "the download ended early: {}", download.stderr());
+        Ok(percentile(&latencies, 99))
+    }
+}
+
+fn paced_requests(url: &Uri, authorization: &str, rate: u32) -> anyhow::Result<Vec<f64>> {
+    let host = url.authority().map_or("", |host| host.as_str());
+    let request = format!("GET {} HTTP/1.1\r\nhost: {host}\r\nauthorization: {authorization}\r\n\r\n", url.path());
+    let (mut connection, mut reply, mut arrivals) = (TcpStream::connect(host)?, [0; 4096], Arrivals::a_second(rate));
+    connection.set_nodelay(true)?;
+    connection.set_read_timeout(Some(outrigger_e2e::PATIENCE))?;
+    let one = |_| {
+        let (due, mut length) = (arrivals.next_blocking(), 0);
+        connection.write_all(request.as_bytes())?;
+        while !reply[..length].ends_with(&BODY) {
+            let more = connection.read(&mut reply[length..])?;
+            length += more;
+            ensure!(more > 0 && reply.starts_with(b"HTTP/1.1 200"), "a request failed");
+        }
+        Ok(millis(due.elapsed()))
+    };
+    (0..rate * SECONDS).map(one).collect()
+}
+
+async fn megabytes(mut curl: Process) -> anyhow::Result<f64> {
+    let report = curl.finish().await.ok();
+    ensure!(figure(&report, "size:")? == LARGE as f64, "the transfer was cut short: {report}");
+    Ok(figure(&report, "speed:")? / 1e6)
+}
+
+pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
+    let (stack, inner) = (Stack::start().await, free_port()?);
+    let paths = Paths::start(&stack, inner, inner).await?;
+    for _ in 0..rounds {
+        let requests = [paths.requests(0).await?, paths.requests(1).await?];
+        report.of("Tunnel, requests at 64 connections", "a second").beside(PEER, requests).at_least(1.25);
+        let down = [megabytes(paths.downloads(0, 1)).await?, megabytes(paths.downloads(1, 1)).await?];
+        report.of("Tunnel, a download", "MB/s").beside(PEER, down).at_least(1.0);
+        let up = [megabytes(paths.upload(0)).await?, megabytes(paths.upload(1)).await?];
+        report.of("Tunnel, an upload", "MB/s").beside(PEER, up).at_least(1.0);
+        let p50 = [percentile(&paths.latencies(0, 1, 500)?, 50), percentile(&paths.latencies(1, 1, 500)?, 50)];
+        report.of("Tunnel, p50 at one connection", "ms").beside(PEER, p50).at_most(1.25);
+        let p99 = [paths.p99_in_a_download(0)?, paths.p99_in_a_download(1)?];
+        report.of("Tunnel, p99 during a download", "ms").beside(PEER, p99).at_most(0.5);
+    }
+    Ok(())
+}
+
+pub async fn at_a_distance(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
+    let (to_inner, to_edge, inner) = (Relay::start()?, Relay::start()?, free_port()?);
+    let advertised = format!("127.0.0.1:{}", to_edge.port);
+    let stack = Stack::start_with(&["--no-agent"], &[("CONTROL__ADVERTISE__NODE_EDGE", &advertised)]).await;
+    to_edge.target.get_or_init(|| stack.fact("/processes/node-edge/grpc"));
+    to_inner.target.get_or_init(|| format!("127.0.0.1:{inner}"));
+    let _agent = stack.agent("far", &[]).await;
+    let paths = Paths::start(&stack, to_inner.port, inner).await?;
+    for _ in 0..rounds {
+        let down = [megabytes(paths.downloads(0, 1)).await?, megabytes(paths.downloads(1, 1)).await?];
+        report.of("Tunnel, a download over 50 ms", "MB/s").beside(PEER, down);
+    }
     Ok(())
 }

@@ -1,12 +1,29 @@
 //! Measures Outrigger beside its peers. Only the ratios of one run mean anything.
 
 mod architectures;
+mod chart;
+mod console;
+mod dead_rows;
+mod distance;
 mod etcd;
+mod footprint;
 mod gateway;
+mod growth;
+mod machines;
+mod nginx;
+mod paced;
+mod report;
 mod runs;
+mod simulated;
+mod spawn;
+mod start;
 mod watch;
 
+use std::path::PathBuf;
+
 use clap::{Parser, ValueEnum};
+
+use crate::report::Report;
 
 /// Measures Outrigger beside its peers, in alternating rounds on this machine.
 #[derive(Parser)]
@@ -15,53 +32,47 @@ struct Options {
     names: Vec<Benchmark>,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=20))]
     rounds: u32,
+    /// How many machines `machines` simulates.
+    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(2..=10_000))]
+    machines: u32,
+    /// How long `dead-rows` keeps its transaction open.
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=60))]
+    minutes: u32,
+    /// Where each benchmark's JSON goes, and a chart of all that are there.
+    #[arg(long, value_name = "DIR", default_value = "target/bench")]
+    out: PathBuf,
+    #[arg(long, hide = true)]
+    simulate: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Benchmark {
-    /// Runs a second from submit to recorded result, beside a bare PostgreSQL queue.
-    Runs,
-    /// Latency, requests a second and MB/s through the gateway, beside a pair of nginx proxies.
-    Gateway,
     /// Latency and deliveries a second to watchers, beside etcd; and the memory for each cluster.
     Watch,
-    /// Ticks a second of 1,500 embedded architectures on one agent. It has no peer.
+    /// Runs a second from submit to recorded result, beside a bare PostgreSQL queue.
+    Runs,
+    /// The same, where a commit takes 2 ms.
+    SlowCommits,
+    /// Runs a second of /bin/true under the supervisor, beside bare spawns.
+    Spawn,
+    /// From submit to start on an idle system, beside Nomad and Temporal.
+    Start,
+    /// Latency, requests a second and MB/s through the gateway, beside a pair of nginx proxies.
+    Gateway,
+    /// A download with 50 ms of round trip between node and edge, beside the same pair.
+    Distance,
+    /// The agent's size, and the memory and CPU of idle processes.
+    Footprint,
+    /// Memory, reconnecting and one rollout, with 10,000 simulated machines.
+    Machines,
+    /// Placing, listing and starting with ten times the history, queue and schedules.
+    Growth,
+    /// Runs at half the best rate while another transaction stays open.
+    DeadRows,
+    /// Ticks a second of 1,500 embedded architectures on one agent.
     Architectures,
-}
-
-/// The rate of each round, for a peer and then for each way that Outrigger is measured.
-struct Rates<const N: usize> {
-    names: [&'static str; N],
-    rounds: Vec<[f64; N]>,
-}
-
-impl<const N: usize> Rates<N> {
-    fn new(names: [&'static str; N]) -> Self {
-        Self { names, rounds: Vec::new() }
-    }
-
-    fn record(&mut self, rates: [f64; N]) {
-        eprintln!("round {}: {rates:.0?}", self.rounds.len() + 1);
-        self.rounds.push(rates);
-    }
-
-    fn print(&self, unit: &str) {
-        let summary = |value: &dyn Fn(&[f64; N]) -> f64, digits: usize| {
-            let mut values: Vec<_> = self.rounds.iter().map(value).collect();
-            values.sort_by(f64::total_cmp);
-            format!(
-                "{:.digits$} ({:.digits$} to {:.digits$})",
-                values[values.len() / 2],
-                values[0],
-                values[values.len() - 1]
-            )
-        };
-        println!("\n| | {unit}: median (range) | Times the peer |\n|---|---|---|");
-        for (index, name) in self.names.iter().enumerate() {
-            let ratio = if index == 0 { String::new() } else { summary(&|round| round[index] / round[0], 2) };
-            println!("| {name} | {} | {ratio} |", summary(&|round| round[index], 0));
-        }
-    }
+    /// The runs page with 100,000 runs and the log view with 50 MB, in Chromium.
+    Console,
 }
 
 /// The number that follows `label` in a program's report.
@@ -70,22 +81,45 @@ fn figure(report: &str, label: &str) -> anyhow::Result<f64> {
     found.ok_or_else(|| anyhow::anyhow!("there is no {label:?} in:\n{report}"))
 }
 
+/// A port that was free just now.
+fn free_port() -> std::io::Result<u16> {
+    Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    let Options { names, rounds } = Options::parse();
-    anyhow::ensure!(!cfg!(debug_assertions), "a debug build measures nothing useful; run scripts/bench");
-    let wanted = |name| names.is_empty() || names.contains(&name);
-    if wanted(Benchmark::Runs) {
-        runs::measure(rounds).await?;
+    let Options { mut names, rounds, machines, minutes, out, simulate } = Options::parse();
+    if let Some(plan) = simulate {
+        return simulated::run(&plan).await;
     }
-    if wanted(Benchmark::Gateway) {
-        gateway::measure(rounds).await?;
+    if cfg!(debug_assertions) {
+        eprintln!("warning: a debug build measures nothing useful; run scripts/bench");
     }
-    if wanted(Benchmark::Watch) {
-        watch::measure(rounds).await?;
+    if names.is_empty() {
+        names = Benchmark::value_variants().into();
     }
-    if wanted(Benchmark::Architectures) {
-        architectures::measure(rounds).await?;
+    for name in names {
+        let report = &mut Report::default();
+        match name {
+            Benchmark::Watch => watch::measure(report, rounds).await,
+            Benchmark::Runs => runs::measure(report, rounds).await,
+            Benchmark::SlowCommits => runs::with_slow_commits(report, rounds).await,
+            Benchmark::Spawn => spawn::measure(report, rounds).await,
+            Benchmark::Start => start::measure(report, rounds).await,
+            Benchmark::Gateway => gateway::measure(report, rounds).await,
+            Benchmark::Distance => gateway::at_a_distance(report, rounds).await,
+            Benchmark::Footprint => footprint::measure(report, rounds).await,
+            Benchmark::Machines => machines::measure(report, machines as usize).await,
+            Benchmark::Growth => growth::measure(report, rounds).await,
+            Benchmark::DeadRows => dead_rows::measure(report, minutes).await,
+            Benchmark::Architectures => architectures::measure(report, rounds).await,
+            Benchmark::Console => console::measure(report, rounds).await,
+        }?;
+        println!("\n{report}");
+        report.save(&out, name.to_possible_value().unwrap_or_default().get_name())?;
     }
+    let chart = out.join("chart.svg");
+    std::fs::write(&chart, chart::draw(&Report::all_in(&out)?))?;
+    println!("The figures are in {}, and their chart is {}.", out.display(), chart.display());
     Ok(())
 }

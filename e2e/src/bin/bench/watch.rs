@@ -25,10 +25,17 @@ use tokio::{sync::mpsc, task::JoinSet};
 use tonic::{Request, Status, client::Grpc, transport::Channel};
 use tonic_prost::ProstCodec;
 
-use crate::{Rates, etcd::Etcd, figure};
+use crate::{
+    etcd::Etcd,
+    footprint::memory,
+    paced::{Arrivals, millis},
+    report::{Report, Target, percentile},
+};
 
 const CONNECTIONS: usize = 10;
 const WRITERS: usize = 64;
+/// Of the writes whose latency is taken.
+const RATE: u32 = 20;
 const CLUSTERS: usize = 1000;
 const OBJECTS: usize = 100;
 
@@ -95,7 +102,7 @@ fn value() -> String {
     format!("{:0256}", COUNT.fetch_add(1, Relaxed))
 }
 
-/// p50 and p99 in µs of one write at a time, and then deliveries a second under many writers.
+/// p50 and p99 in ms of writes at a fixed rate, and then deliveries a second under many writers.
 async fn round(store: &impl Store, watchers: usize, writes: usize) -> anyhow::Result<[f64; 3]> {
     const SINGLE_WRITES: usize = 100;
     let ((arrived, mut arrivals), mut tasks, surplus) =
@@ -105,29 +112,26 @@ async fn round(store: &impl Store, watchers: usize, writes: usize) -> anyhow::Re
         tasks.spawn(async move {
             let mut count = 0;
             while let Some(Ok(more)) = deliveries.next().await {
-                count += more;
-                if count > SINGLE_WRITES + writes {
-                    surplus.fetch_add(1, Relaxed);
-                } else if more > 0 && (count <= SINGLE_WRITES || count == SINGLE_WRITES + writes) {
-                    let _ = arrived.send(Instant::now());
+                for write in
+                    (count..count + more).filter(|write| *write < SINGLE_WRITES || write + 1 == SINGLE_WRITES + writes)
+                {
+                    let _ = arrived.send((write, Instant::now()));
                 }
+                count += more;
+                surplus.fetch_add(usize::from(count > SINGLE_WRITES + writes), Relaxed);
             }
         });
     }
-    let mut all_have_it = async || {
-        in_time(
-            "every watcher",
-            stream::poll_fn(|context| arrivals.poll_recv(context)).take(watchers).collect::<Vec<_>>(),
-        )
-        .await
+    let mut all_have = async |events| {
+        let arrivals = stream::poll_fn(|context| arrivals.poll_recv(context));
+        in_time("every watcher", arrivals.take(watchers * events).collect::<Vec<_>>()).await
     };
-    let mut latencies = Vec::new();
+    let (mut pace, mut due) = (Arrivals::a_second(RATE), Vec::new());
     for key in 0..SINGLE_WRITES {
-        let began = Instant::now();
+        due.push(pace.next().await);
         store.put(key, &value()).await?;
-        latencies.extend(all_have_it().await.into_iter().map(|at| (at - began).as_secs_f64() * 1e6));
     }
-    latencies.sort_by(f64::total_cmp);
+    let latencies: Vec<_> = all_have(SINGLE_WRITES).await.iter().map(|(write, at)| millis(*at - due[*write])).collect();
 
     let began = Instant::now();
     try_join_all((0..WRITERS).map(async |key| {
@@ -137,17 +141,17 @@ async fn round(store: &impl Store, watchers: usize, writes: usize) -> anyhow::Re
         anyhow::Ok(())
     }))
     .await?;
-    all_have_it().await;
+    all_have(1).await;
     let rate = (watchers * writes) as f64 / began.elapsed().as_secs_f64();
     ensure!(surplus.load(Relaxed) == 0, "a watcher got more events than there were writes");
-    Ok([latencies[latencies.len() / 2], latencies[latencies.len() * 99 / 100], rate])
+    Ok([percentile(&latencies, 50), percentile(&latencies, 99), rate])
 }
 
 fn resident_kb(pid: u32) -> anyhow::Result<f64> {
-    figure(&std::fs::read_to_string(format!("/proc/{pid}/status"))?, "VmRSS:")
+    Ok(memory(pid, "Rss:")? / 1024.0)
 }
 
-async fn memory() -> anyhow::Result<()> {
+async fn clusters(report: &mut Report) -> anyhow::Result<()> {
     let (stack, ours) = Ours::start().await;
     let (sql, _connection) = stack.sql("database-superuser.url").await;
     let table_kb = async || {
@@ -198,31 +202,33 @@ async fn memory() -> anyhow::Result<()> {
     }));
     tokio::try_join!(fill(), read)?;
     let [control_after, watch_after] = resident();
-    println!("\n| {CLUSTERS} clusters of {OBJECTS} objects | KiB for each cluster |\n|---|---|");
+
     for (what, kb) in [
         ("control's memory", control_after? - control?),
         ("watch's memory, with a watcher for each cluster", watch_after? - watch?),
-        ("An informer's memory", cache),
+        ("an informer's memory", cache),
         ("PostgreSQL's table and indexes, without the feed", table),
     ] {
-        println!("| {what} | {:.1} |", kb / CLUSTERS as f64);
+        report.of(format!("A cluster of {OBJECTS} objects in {what}"), "KiB").is(kb / CLUSTERS as f64);
     }
     Ok(())
 }
 
-pub async fn measure(rounds: u32) -> anyhow::Result<()> {
+pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
     // First, while this process has freed no memory that an informer could use again.
-    memory().await?;
+    clusters(report).await?;
     let (stack, ours) = Ours::start().await;
     let etcd = Etcd::start(&stack, CONNECTIONS).await?;
     for (watchers, writes) in [(1, 256 * WRITERS), (1000, 16 * WRITERS)] {
-        let mut figures = [(); 3].map(|()| Rates::new(["etcd", "Outrigger"]));
         for _ in 0..rounds {
             let (theirs, own) = (round(&etcd, watchers, writes).await?, round(&ours, watchers, writes).await?);
-            figures.iter_mut().enumerate().for_each(|(index, rates)| rates.record([theirs[index], own[index]]));
-        }
-        for (rates, unit) in figures.iter().zip(["p50 in µs", "p99 in µs", "deliveries a second"]) {
-            rates.print(&format!("{watchers} watching, {unit}"));
+            let targets = [None, Some(Target::AtMost(0.5)), Some(Target::AtLeast(3.0))];
+            for (index, (what, unit)) in
+                [("p50", "ms"), ("p99", "ms"), ("deliveries", "a second")].into_iter().enumerate()
+            {
+                let figure = report.of(format!("Watch, {watchers} watching, {what}"), unit);
+                figure.beside("etcd", [theirs[index], own[index]]).target = targets[index].filter(|_| watchers > 1);
+            }
         }
     }
     Ok(())
