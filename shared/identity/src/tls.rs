@@ -20,13 +20,14 @@ use rustls::{
 
 use crate::{Error, Peer, PeerRole, authority::KeyedCertificate};
 
-/// ring, with AES-128 first: it is the quickest where the processor has AES.
+/// ring, with AES-128 and X25519 first. Those are the quickest; P-384 makes a handshake several times dearer.
 pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         // Deprecated for lacking post-quantum key exchange. The provider that has it is a far larger C build.
         #[allow(deprecated)]
         let mut provider = crypto::ring::default_provider();
         provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+        provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
         Arc::new(provider)
     });
     PROVIDER.clone()
