@@ -228,3 +228,21 @@ async fn a_node_that_falls_silent_loses_its_session_and_comes_back() {
     signal(stack.pid("agent"), Signal::SIGCONT);
     stack.reaches(Kind::Provider, "web", "Ready").await;
 }
+
+/// How many connections a process has to an address.
+fn connections(pid: u32, address: &str) -> usize {
+    let listed = std::process::Command::new("ss").args(["-Htnp", "dst", address]).output().unwrap().stdout;
+    String::from_utf8(listed).unwrap().matches(&format!("pid={pid},")).count()
+}
+
+#[tokio::test]
+async fn a_node_opens_its_bulk_tunnel_at_its_first_request() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (agent, edge) = (stack.agent("late", &[]).await, stack.fact("/processes/node-edge/grpc"));
+    let origin = Origin::serve(Router::new().route("/", get(async || "here"))).await;
+    provide(&stack, "site", &origin.url, "").await;
+    assert_eq!(connections(agent.pid(), &edge), 2);
+
+    assert_eq!(send(stack.request("GET", "/p/site/"), "").await.unwrap().text(), "here");
+    until("it has a third", async || connections(agent.pid(), &edge) == 3).await;
+}

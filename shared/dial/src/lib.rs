@@ -1,11 +1,13 @@
 //! Outbound connections: gRPC channels over our own TLS, and how soon to try again. This crate is not public.
 
+mod failure;
 mod fetch;
 mod proxy;
 mod retry;
 
 use std::{error::Error, io, sync::Arc, time::Duration};
 
+pub use failure::Failure;
 pub use fetch::{exchange, fetch, status_of};
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;

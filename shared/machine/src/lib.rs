@@ -1,6 +1,7 @@
 //! A machine's identity: the directory that holds it, its join, and its renewals. This crate is not public.
 
 mod directory;
+mod outage;
 
 use std::{
     path::Path,
@@ -8,7 +9,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use outrigger_dial::{Backoff, explain, is_transient};
+use outrigger_dial::{Backoff, Failure, explain, is_transient};
 use outrigger_identity::{
     PeerRole,
     authority::{KeyedCertificate, certificate_request},
@@ -24,7 +25,10 @@ use outrigger_proto::v1::{
 use parking_lot::Mutex;
 use tonic::{Code, Status, transport::Channel};
 
-use crate::directory::{Directory, Record};
+use crate::{
+    directory::{Directory, Record},
+    outage::Outage,
+};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -75,6 +79,7 @@ struct Shared {
     /// In place of the address that it remembers.
     control: Option<String>,
     next_refresh: tokio::sync::Mutex<Option<Instant>>,
+    outage: Mutex<Outage>,
 }
 
 async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
@@ -154,6 +159,7 @@ impl Machine {
             record: Mutex::new(Arc::new(record)),
             control,
             next_refresh: Default::default(),
+            outage: Mutex::default(),
         })))
     }
 
@@ -220,8 +226,15 @@ impl Machine {
         Ok(())
     }
 
-    /// For after a failure that a new certificate, CA, signing key or address may mend.
-    pub async fn refresh(&self) {
+    /// A new certificate, CA, signing key or address may mend a failure. An outage must last first, or a fleet that
+    /// has lost one service would all call on control at once.
+    pub async fn refresh_after(&self, failure: &Failure) {
+        if !failure.is_outage || self.0.outage.lock().has_lasted(Instant::now()) {
+            self.refresh().await;
+        }
+    }
+
+    async fn refresh(&self) {
         let Ok(mut next) = self.0.next_refresh.try_lock() else { return };
         if next.is_none_or(|next| Instant::now() >= next) {
             let mut pause = REFRESH_INTERVAL;

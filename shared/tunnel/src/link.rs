@@ -77,10 +77,8 @@ impl Link {
     }
 
     pub(crate) fn outlet(&self, request: u64, bulk: bool) -> Option<Outlet> {
-        let outlets = self.outlets.read();
-        let choice =
-            [bulk, !bulk].into_iter().map(|bulk| &outlets[usize::from(bulk)]).find(|choice| !choice.is_empty())?;
-        Some(choice[request as usize % choice.len()].clone())
+        let choice = &self.outlets.read()[usize::from(bulk)];
+        Some(choice[(request as usize).checked_rem(choice.len())?].clone())
     }
 
     /// Starts a request. If that fails, nothing of it has left.
@@ -104,7 +102,10 @@ impl Link {
             return Err(Broken::new("the node has too many requests in flight"));
         }
         let id = given.unwrap_or(requests.last + 1);
-        let outlet = self.outlet(id, false).ok_or_else(|| Broken::new("the node has no tunnel"))?;
+        let outlet = self
+            .outlet(id, false)
+            .or_else(|| self.outlet(id, true))
+            .ok_or_else(|| Broken::new("the node has no tunnel"))?;
         requests.last += u64::from(given.is_none());
         let exchange = Arc::new(Exchange::default());
         requests.open.insert(id, exchange.clone());

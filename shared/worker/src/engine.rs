@@ -3,7 +3,7 @@
 use std::{pin::pin, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use outrigger_dial::{Backoff, explain};
+use outrigger_dial::{Backoff, Failure};
 use outrigger_machine::{Machine, VERSION};
 use outrigger_proto::v1::{
     Hello, IngressMessage, assignment::Work, ingress_message::Message as Reply, worker_message::Message,
@@ -58,16 +58,16 @@ impl Link {
 }
 
 /// `failure` is why the last session ended, if there was one.
-fn connect(machine: Machine, mut backoff: Backoff, mut failure: Option<String>) -> Link {
+fn connect(machine: Machine, mut backoff: Backoff, mut failure: Option<Failure>) -> Link {
     Link::Connecting(Box::pin(async move {
         let mut told = String::new();
         loop {
             if let Some(failure) = failure {
-                if failure != told {
-                    tracing::warn!("the worker is not connected, and keeps trying: {failure}");
+                if failure.reason != told {
+                    tracing::warn!("the worker is not connected, and keeps trying: {}", failure.reason);
                 }
-                told = failure;
-                tokio::join!(backoff.wait(), machine.refresh());
+                tokio::join!(backoff.wait(), machine.refresh_after(&failure));
+                told = failure.reason;
             }
             match Session::open(&machine).await {
                 Ok(session) => return (Box::new(session), backoff),
@@ -95,20 +95,20 @@ pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
     loop {
         let tick = ticked + if engine.ledger.is_empty() && !engine.stopping { CHALLENGE_INTERVAL / 4 } else { TICK };
         tokio::select! {
-                    news = engine.link.next() => engine.hear(news),
-                    Some(event) = inbox.recv() => engine.note(event),
-                    () = &mut shutdown => {
-                        engine.stopping = true;
-                        engine.ledger.stop_all(&Stop::Shutdown);
-                    }
-                    () = sleep_until(tick) => {
-                        ticked = Instant::now();
-                        engine.ledger.renew(clock::now(), false);
-        if matches!(engine.link, Link::Connecting(_)) || engine.ledger.is_stalled(clock::now(), STALLED) {
-        engine.ledger.spill();
-        }
-                    }
+            news = engine.link.next() => engine.hear(news),
+            Some(event) = inbox.recv() => engine.note(event),
+            () = &mut shutdown => {
+                engine.stopping = true;
+                engine.ledger.stop_all(&Stop::Shutdown);
+            }
+            () = sleep_until(tick) => {
+                ticked = Instant::now();
+                engine.ledger.renew(clock::now(), false);
+                if matches!(engine.link, Link::Connecting(_)) || engine.ledger.is_stalled(clock::now(), STALLED) {
+                    engine.ledger.spill();
                 }
+            }
+        }
         // Let the attempts that can run now do so, and take all that has arrived: it goes into one report.
         tokio::task::yield_now().await;
         std::iter::from_fn(|| inbox.try_recv().ok()).for_each(|event| engine.note(event));
@@ -150,9 +150,9 @@ impl Engine {
                 self.link = Link::Open(session, backoff);
                 Ok(())
             }
-            News::Message(Ok(Some(message))) => self.handle(message),
-            News::Message(Ok(None)) => Err("the ingress ended the session".to_owned()),
-            News::Message(Err(status)) => Err(explain(&status)),
+            News::Message(Ok(Some(message))) => self.handle(message).map_err(Failure::other),
+            News::Message(Ok(None)) => Err(Failure::outage("the ingress ended the session")),
+            News::Message(Err(status)) => Err(status.into()),
         };
         if let (Err(failure), Link::Open(_, backoff)) = (result, &mut self.link) {
             let backoff = std::mem::replace(backoff, Backoff::up_to(LONGEST_BACKOFF));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::BytesMut;
-use outrigger_dial::explain;
+use outrigger_dial::Failure;
 use outrigger_identity::PeerRole;
 use outrigger_machine::Machine;
 use outrigger_proto::v1::{
@@ -33,18 +33,15 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn open(machine: &Machine) -> Result<Self, String> {
-        let mut client =
-            WorkerServiceClient::new(machine.dial(PeerRole::WorkerIngress, None).map_err(|error| error.to_string())?);
+    pub async fn open(machine: &Machine) -> Result<Self, Failure> {
+        let mut client = WorkerServiceClient::new(machine.dial(PeerRole::WorkerIngress, None).map_err(Failure::other)?);
         let open = async {
             // Doing so again is harmless, and a restored database may have forgotten it.
             client.enrol(EnrolRequest { credential: machine.worker_credential().to_owned() }).await?;
             Self::try_open(client, machine).await
         };
-        tokio::time::timeout(CONNECT_TIMEOUT, open)
-            .await
-            .map_err(|_| "the ingress did not answer")?
-            .map_err(|status| explain(&status))
+        let opened = tokio::time::timeout(CONNECT_TIMEOUT, open).await;
+        Ok(opened.map_err(|_| Failure::outage("the ingress did not answer"))??)
     }
 
     async fn try_open(

@@ -18,7 +18,7 @@ use crate::{
     simulated::Plan,
 };
 
-/// Each machine has five files open.
+/// Each machine has four files open.
 const PER_PROCESS: usize = 2500;
 const LONGEST_STEP: Duration = Duration::from_secs(900);
 
@@ -43,7 +43,7 @@ async fn replica(stack: &Stack, service: &str, settings: &[(&str, &str)]) -> Pro
 }
 
 pub async fn measure(report: &mut Report, count: usize) -> anyhow::Result<()> {
-    // A node keeps three connections, so the limit on open files asks for two edges. A second control advertises the
+    // An idle node keeps two connections, so the limit on open files asks for two edges. A second control advertises the
     // second edge to the half of the machines that join there.
     let [control, edge] = [free_port()?, free_port()?].map(|port| format!("127.0.0.1:{port}"));
     let stack = Stack::start_with(&["--no-agent"], &[("NODE_EDGE__PEERS__ADDRESS", &edge)]).await;

@@ -6,6 +6,7 @@ mod health;
 mod origin;
 mod providers;
 mod session;
+mod tunnels;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -17,10 +18,7 @@ use outrigger_dial::Backoff;
 use outrigger_machine::Machine;
 use tokio::{sync::mpsc, task::JoinSet};
 
-use self::{
-    providers::Providers,
-    session::{Ended, Progress},
-};
+use self::{providers::Providers, session::Progress};
 
 /// What outlasts a session.
 struct Node {
@@ -42,7 +40,7 @@ pub async fn run(machine: Machine, allowed: Vec<Allowed>) {
         let mut session = Box::pin(session::run(node.clone(), generation, report));
         let ended = loop {
             tokio::select! {
-                Ended(reason) = &mut session => break Some(reason),
+                failure = &mut session => break Some(failure),
                 Some(progress) = progress.recv() => match progress {
                     Progress::Ready => {
                         tracing::info!("the node is connected");
@@ -53,19 +51,19 @@ pub async fn run(machine: Machine, allowed: Vec<Allowed>) {
             }
         };
         while leaving.try_join_next().is_some() {}
-        let Some(reason) = ended else {
+        let Some(failure) = ended else {
             tracing::info!("the edge is stopping, so the node moves");
             leaving.spawn(session);
             backoff = new_backoff();
             backoff.wait().await;
             continue;
         };
-        if reason != told && leaving.is_empty() {
-            tracing::warn!("the node is not connected, and keeps trying: {reason}");
-            told = reason;
+        if failure.reason != told && leaving.is_empty() {
+            tracing::warn!("the node is not connected, and keeps trying: {}", failure.reason);
+            told.clone_from(&failure.reason);
         }
         if leaving.is_empty() {
-            tokio::join!(backoff.wait(), node.machine.refresh());
+            tokio::join!(backoff.wait(), node.machine.refresh_after(&failure));
         } else {
             // The old edge waits for only a few seconds.
             new_backoff().wait().await;

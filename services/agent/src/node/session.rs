@@ -1,52 +1,33 @@
-//! One session with one edge, and its tunnels.
+//! One session with one edge.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures::{Stream, StreamExt, stream};
-use outrigger_dial::explain;
-use outrigger_identity::PeerRole;
+use outrigger_dial::Failure;
 use outrigger_machine::VERSION;
 use outrigger_proto::v1::{
-    Attach, ConfigPush, ConfigResult, Frame, Heartbeat, NodeCommand, NodeCommandResult, NodeConfig, NodeMessage, Ready,
-    Register, Registered, Signed, edge_message::Message as Reply, frame::Kind, node_command, node_message::Message,
-    node_service_client::NodeServiceClient,
+    ConfigPush, ConfigResult, Heartbeat, NodeCommand, NodeCommandResult, NodeConfig, NodeMessage, Ready, Register,
+    Registered, Signed, edge_message::Message as Reply, node_command, node_message::Message,
 };
 use outrigger_tunnel::Link;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::mpsc,
     task::JoinSet,
     time::{Instant, sleep_until, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Status, Streaming, transport::Channel};
 
-use super::Node;
+use super::{
+    Node,
+    tunnels::{self, Tunnels},
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-/// Behind a load balancer, a new connection may reach a replica that does not hold the session.
-const TUNNEL_DIALS: usize = 12;
-const LONGEST_WAIT_MS: u64 = 86_400_000;
 
-type Client = NodeServiceClient<Channel>;
+const LONGEST_WAIT_MS: u64 = 86_400_000;
 
 pub enum Progress {
     Ready,
     ToldToMove,
-}
-
-/// Why a session ended.
-pub struct Ended(pub String);
-
-impl From<Status> for Ended {
-    fn from(status: Status) -> Self {
-        Self(explain(&status))
-    }
-}
-
-impl From<&str> for Ended {
-    fn from(reason: &str) -> Self {
-        Self(reason.to_owned())
-    }
 }
 
 struct Session {
@@ -58,7 +39,7 @@ struct Session {
     config: NodeConfig,
 }
 
-pub async fn run(node: Arc<Node>, generation: u64, report: mpsc::Sender<Progress>) -> Ended {
+pub async fn run(node: Arc<Node>, generation: u64, report: mpsc::Sender<Progress>) -> Failure {
     let (outbox, messages) = mpsc::channel(256);
     let mut session = Session {
         node,
@@ -68,20 +49,15 @@ pub async fn run(node: Arc<Node>, generation: u64, report: mpsc::Sender<Progress
         config: NodeConfig::default(),
     };
     let Err(ended) = session.converse(generation, messages, report).await;
-    session.link.close(&ended.0);
+    session.link.close(&ended.reason);
     ended
 }
 
 impl Session {
-    fn send(&self, message: Message) -> Result<(), Ended> {
+    fn send(&self, message: Message) -> Result<(), Failure> {
         self.outbox
             .try_send(NodeMessage { message: Some(message) })
-            .map_err(|_| "the edge does not read the session".into())
-    }
-
-    fn dial(&self) -> Result<Client, Ended> {
-        let window = self.node.window.get().copied().filter(|bytes| *bytes > 0);
-        self.node.machine.dial(PeerRole::NodeEdge, window).map(Client::new).map_err(|error| Ended(error.to_string()))
+            .map_err(|_| Failure::outage("the edge does not read the session"))
     }
 
     /// How often to send one, and how long to wait for the edge.
@@ -92,11 +68,11 @@ impl Session {
     }
 
     /// The edge only carries a config, so one that control did not sign for this machine is refused.
-    fn configure(&mut self, signed: &Signed) -> Result<(), Ended> {
+    fn configure(&mut self, signed: &Signed) -> Result<(), Failure> {
         let mut config: NodeConfig =
-            self.node.machine.verify(signed).map_err(|error| Ended(format!("refused a config: {error}")))?;
+            self.node.machine.verify(signed).map_err(|error| Failure::other(format!("refused a config: {error}")))?;
         if config.machine_uid != self.node.machine.uid() {
-            return Err("refused a config: it is for another machine".into());
+            return Err(Failure::other("refused a config: it is for another machine"));
         }
         self.node.providers.set(config.issued_at, std::mem::take(&mut config.origins));
         if config.issued_at >= self.config.issued_at {
@@ -106,7 +82,7 @@ impl Session {
     }
 
     /// A config that cannot be verified ends the session too, since a renewal may bring the key that signed it.
-    fn apply(&mut self, push: ConfigPush) -> Result<ConfigResult, Ended> {
+    fn apply(&mut self, push: ConfigPush) -> Result<ConfigResult, Failure> {
         self.configure(&push.config.unwrap_or_default())?;
         tracing::debug!(changed = ?push.changed_paths, "applied a config");
         let needs_restart = self.node.window.get() != Some(&self.config.connection_window);
@@ -117,54 +93,30 @@ impl Session {
         })
     }
 
-    async fn open_tunnel(&self, own: Client, bulk: bool) -> Result<Streaming<Frame>, Ended> {
-        let attach = Attach { session: self.registered.session.clone(), bulk };
-        let attach = Frame { kind: Some(Kind::Attach(attach)), ..Frame::default() };
-        let mut dials = 0..TUNNEL_DIALS;
-        loop {
-            let is_last = dials.next().is_none();
-            let mut client = if is_last { own.clone() } else { self.dial()? };
-            let (attached, frames) = oneshot::channel();
-            match client.tunnel(outbound(attach.clone(), frames)).await {
-                Err(status) if !is_last && matches!(status.code(), Code::Aborted | Code::Unavailable) => {}
-                opened => {
-                    let mut inbound = opened?.into_inner();
-                    inbound.message().await?.ok_or("the edge closed a tunnel")?;
-                    let _ = attached.send(self.link.attach(bulk).map_err(|violation| Ended(violation.to_string()))?);
-                    return Ok(inbound);
-                }
-            }
-        }
-    }
-
     async fn converse(
         &mut self,
         generation: u64,
         messages: mpsc::Receiver<NodeMessage>,
         report: mpsc::Sender<Progress>,
-    ) -> Result<Infallible, Ended> {
+    ) -> Result<Infallible, Failure> {
         let mut tunnels = JoinSet::new();
         let connect = async {
             self.send(Message::Register(Register { version: VERSION.into(), generation }))?;
-            let mut client = self.dial()?;
+            let mut client = tunnels::dial(&self.node)?;
             let mut inbox = client.session(ReceiverStream::new(messages)).await?.into_inner();
             let Some(Reply::Registered(mut registered)) = inbox.message().await?.and_then(|message| message.message)
             else {
-                return Err(Ended::from("the edge did not register the node"));
+                return Err(Failure::other("the edge did not register the node"));
             };
             registered.config.take().iter().try_for_each(|config| self.configure(config))?;
             self.registered = registered;
             self.node.window.get_or_init(|| self.config.connection_window);
-            for bulk in [false, true] {
-                tunnels.spawn(carry(
-                    self.open_tunnel(client.clone(), bulk).await?,
-                    self.link.clone(),
-                    self.node.clone(),
-                ));
-            }
+            let (node, link, session) = (self.node.clone(), self.link.clone(), self.registered.session.clone());
+            tunnels.spawn(Tunnels { node, link, session, own: client }.open().await?);
             Ok(inbox)
         };
-        let mut inbox = timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| "the edge did not answer")??;
+        let mut inbox =
+            timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| Failure::outage("the edge did not answer"))??;
         let mut states = self.node.providers.states();
         states.mark_changed();
         let _ = report.try_send(Progress::Ready);
@@ -179,8 +131,8 @@ impl Session {
             let [interval, wait] = self.heartbeat();
             let message = tokio::select! {
                 biased;
-                message = inbox.message() => message?.ok_or("the edge ended the session")?.message,
-                Some(ended) = tunnels.join_next() => return ended.unwrap_or_else(|_| Err("a tunnel failed".into())),
+                message = inbox.message() => message?.ok_or_else(|| Failure::outage("the edge ended the session"))?.message,
+                Some(ended) = tunnels.join_next() => return ended.unwrap_or_else(|error| Err(Failure::other(error))),
                 Ok(()) = states.changed() => {
                     states.mark_changed();
                     continue;
@@ -189,7 +141,7 @@ impl Session {
                     (beat, result) = (Instant::now(), Some(Message::Heartbeat(Heartbeat {})));
                     continue;
                 }
-                () = sleep_until(heard + wait) => return Err("the edge fell silent".into()),
+                () = sleep_until(heard + wait) => return Err(Failure::outage("the edge fell silent")),
             };
             heard = Instant::now();
             match message {
@@ -202,30 +154,10 @@ impl Session {
     }
 }
 
-/// A tunnel carries nothing more until the edge has taken it.
-fn outbound<S: Stream<Item = Frame>>(attach: Frame, frames: oneshot::Receiver<S>) -> impl Stream<Item = Frame> {
-    stream::iter([attach]).chain(stream::once(frames).flat_map(stream::iter).flatten())
-}
-
 fn carry_out(NodeCommand { request_id, kind }: NodeCommand) -> NodeCommandResult {
     let error = match kind {
         Some(node_command::Kind::Ping(_)) => String::new(),
         None => format!("an agent of version {VERSION} does not know this command"),
     };
     NodeCommandResult { request_id, error }
-}
-
-/// Reads one tunnel. The requests that it began end with it.
-async fn carry(mut inbound: Streaming<Frame>, link: Arc<Link>, node: Arc<Node>) -> Result<Infallible, Ended> {
-    let mut requests = JoinSet::new();
-    loop {
-        let frame = inbound.message().await?.ok_or("the edge closed a tunnel")?;
-        if let Some(request) =
-            link.receive(frame).map_err(|violation| Ended(format!("the edge broke the protocol: {violation}")))?
-        {
-            while requests.try_join_next().is_some() {}
-            let node = node.clone();
-            requests.spawn(async move { node.providers.serve(request).await });
-        }
-    }
 }
