@@ -45,7 +45,7 @@ use outrigger_proto::{
     },
 };
 use outrigger_runtime::{
-    Arguments, Credentials, Lifecycle,
+    Arguments, Credentials, Lifecycle, Listener,
     grpc::{
         self, Rule,
         Who::{Bearer, Peers},
@@ -187,12 +187,10 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
             .add_service(DispatchServiceServer::from_arc(control.clone()))
             .add_service(AuthorityServiceServer::from_arc(control.clone()))
             .add_service(EdgeServiceServer::from_arc(control));
-    let door = grpc::serve(lifecycle, config.grpc.listen, &credentials, routes, RULES).await?;
+    let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
+    let door = grpc::serve(lifecycle, listener, &credentials, routes, RULES).await?;
     let web = web::router(credentials, &own_address, rest::Api { door, watch, admission: lifecycle.admission.clone() });
-    outrigger_runtime::Listener::bind("web.listen", config.web.listen)
-        .await?
-        .with_tls(web_tls)
-        .serve_router(lifecycle, web);
+    Listener::bind("web.listen", config.web.listen).await?.with_tls(web_tls).serve_router(lifecycle, web);
 
     retention::start(lifecycle, &db, &config.retention);
     let recovery = Recovery::start(lifecycle, &db, &config.recovery);

@@ -96,7 +96,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
 
     let services = Routes::new(NodeServiceServer::new(Nodes::new(&edge)).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ReplicaServiceServer::new(Replicas(edge.clone())));
-    grpc::serve(lifecycle, config.grpc.listen, &credentials, services, RULES).await?;
+    let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
+    grpc::serve(lifecycle, listener, &credentials, services, RULES).await?;
     let peers = replicas::discover(&edge, credentials, config.peers.names());
 
     let gateway = Arc::new(Gateway::new(&edge, config.gateway.domain.as_deref()));

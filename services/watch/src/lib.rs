@@ -14,7 +14,7 @@ use outrigger_access::Access;
 use outrigger_db::{Db, Gate, Role};
 use outrigger_identity::PeerRole;
 use outrigger_runtime::{
-    Arguments, Credentials, Lifecycle,
+    Arguments, Credentials, Lifecycle, Listener,
     grpc::{self, Rule, Who},
 };
 use tonic::service::Routes;
@@ -49,7 +49,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         db: db.clone(),
         bookmark_interval: config.bookmarks.interval.get(),
     };
-    grpc::serve(lifecycle, config.grpc.listen, &credentials, Routes::new(WatchServer(Arc::new(watch))), RULES).await?;
+    let listener = Listener::bind("grpc.listen", config.grpc.listen).await?.gathering();
+    grpc::serve(lifecycle, listener, &credentials, Routes::new(WatchServer(Arc::new(watch))), RULES).await?;
     lifecycle.admit_when(Gate::new(&db));
     Ok(())
 }

@@ -18,7 +18,7 @@ use outrigger_proto::v1::{
     worker_service_server::{WorkerService, WorkerServiceServer},
 };
 use outrigger_runtime::{
-    Arguments, Credentials, Evidence, Lack, Lifecycle, Readiness, Reloading,
+    Arguments, Credentials, Evidence, Lack, Lifecycle, Listener, Readiness, Reloading,
     grpc::{self, Rule, Who::Peers},
 };
 use tokio::sync::mpsc;
@@ -81,7 +81,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let service = WorkerServiceServer::new(ingress)
         .max_decoding_message_size(config.limits.message_bytes)
         .max_encoding_message_size(MAX_REPLY_BYTES);
-    grpc::serve(lifecycle, config.grpc.listen, &credentials, Routes::new(service), RULES).await?;
+    let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
+    grpc::serve(lifecycle, listener, &credentials, Routes::new(service), RULES).await?;
 
     lifecycle.admit_when(Afresh { gate: Gate::new(&db), registry });
     Ok(())

@@ -2,7 +2,6 @@
 
 use std::{
     convert::Infallible,
-    net::SocketAddr,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -31,7 +30,7 @@ pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 /// Listens for gRPC. A method that has no rule cannot be called.
 pub async fn serve(
     lifecycle: &Lifecycle,
-    address: SocketAddr,
+    listener: Listener,
     credentials: &Credentials,
     routes: Routes,
     rules: &'static [Rule],
@@ -65,7 +64,7 @@ pub async fn serve(
 
     let guard = Arc::new(Guard::new(lifecycle, routes.prepare(), rules));
     let credentials = credentials.clone();
-    let listener = Listener::bind("grpc.listen", address).await?.with_tls(Some(move || credentials.server()));
+    let listener = listener.with_tls(Some(move || credentials.server()));
     let door = Door(guard.clone());
     listener
         .with_wide_windows()

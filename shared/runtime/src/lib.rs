@@ -6,6 +6,7 @@ pub mod grpc;
 
 mod admission;
 mod credentials;
+mod gather;
 mod guard;
 mod lifecycle;
 mod listener;

@@ -21,7 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use crate::Lifecycle;
+use crate::{Lifecycle, gather::Gathering};
 
 /// How long a connection may take over its handshake, or over the head of a request.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -49,6 +49,7 @@ pub struct Listener {
     tls: Option<TlsSource>,
     /// gRPC's streams are few and bound themselves; a stranger's request bodies get HTTP/2's smaller default.
     wide_windows: bool,
+    gathers: bool,
     closing: Option<CancellationToken>,
 }
 
@@ -65,12 +66,17 @@ impl Listener {
             io::ErrorKind::AddrInUse => anyhow!("{address} is in use; stop what listens there, or change {setting}"),
             _ => anyhow!("cannot listen on {address} ({setting}): {error}"),
         })?;
-        Ok(Self { socket, tls: None, wide_windows: false, closing: None })
+        Ok(Self { socket, tls: None, wide_windows: false, gathers: false, closing: None })
     }
 
     /// `tls` is asked for each connection.
     pub fn with_tls(self, tls: Option<impl Fn() -> Arc<ServerConfig> + Send + Sync + 'static>) -> Self {
         Self { tls: tls.map(|tls| Arc::new(tls) as TlsSource), ..self }
+    }
+
+    /// For TLS connections on which many streams each send a little at the same time.
+    pub fn gathering(self) -> Self {
+        Self { gathers: true, ..self }
     }
 
     pub(crate) fn with_wide_windows(self) -> Self {
@@ -113,7 +119,7 @@ impl Listener {
                 };
                 let _ = stream.set_nodelay(true);
                 let (http, handle, closing) = (http.clone(), handle.clone(), closing.clone());
-                let tls = self.tls.as_ref().map(|tls| TlsAcceptor::from(tls()));
+                let (tls, gathers) = (self.tls.as_ref().map(|tls| TlsAcceptor::from(tls())), self.gathers);
                 connections.spawn(async move {
                     let Some(tls) = tls else {
                         return converse(&http, stream, Caller { address, peer: None, secure: false }, handle, closing)
@@ -124,7 +130,7 @@ impl Listener {
                             let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
                             let caller =
                                 Caller { address, peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)), secure: true };
-                            converse(&http, stream, caller, handle, closing).await;
+                            converse(&http, Gathering::new(stream, gathers), caller, handle, closing).await;
                         }
                         Ok(Err(error)) => tracing::debug!(%address, %error, "a handshake failed"),
                         Err(_) => tracing::debug!(%address, "a handshake took too long"),
