@@ -9,7 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Db, Error, Result, evidence, hints::CHANNEL};
 
-const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// How soon a changed grant or schema is noticed.
 const EVIDENCE_INTERVAL: Duration = Duration::from_secs(5);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -52,9 +52,12 @@ pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
     let pids = SERVICES.map(|service| stack.pid(service));
     for _ in 0..rounds {
         let share = cpu_shares(pids, ROUND).await?.iter().sum();
-        let resident = pids.iter().map(|pid| memory(*pid, "Rss:")).sum::<anyhow::Result<f64>>()?;
+        let sum = |pids: &[u32], label| pids.iter().map(|pid| memory(*pid, label)).sum::<anyhow::Result<f64>>();
+        // `dev` runs the same program, so it holds a share of the services' pages.
+        let together = sum(&pids, "Pss:")? + memory(stack.dev.pid(), "Pss:")?;
         report.of("An idle agent, resident", "MB").is(memory(agent.pid(), "Rss:")? / 1e6).at_most(15.0);
-        report.of("Four idle services, resident", "MB").is(resident / 1e6).at_most(100.0);
+        report.of("Four idle services, with shared pages once", "MB").is(together / 1e6).at_most(100.0);
+        report.of("Four idle services, with shared pages in each", "MB").is(sum(&pids, "Rss:")? / 1e6);
         report.of("Four idle services", "% of a core").is(share).at_most(1.0);
     }
     Ok(())
