@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use deadpool::managed::QueueMode;
 use deadpool_postgres::{Manager, Object, Pool, PoolError};
 use outrigger_runtime::{Lifecycle, Tasks};
 use parking_lot::Mutex;
@@ -36,6 +37,8 @@ impl Db {
         let target = config.target("database")?;
         let pool = Pool::builder(Manager::new(target.postgres.clone(), target.tls.clone()))
             .max_size(config.pool_size)
+            // The connection that was used last has its plans made, and its memory in the processor's cache.
+            .queue_mode(QueueMode::Lifo)
             .build()?;
         let db = Self(Arc::new(Shared {
             role,
