@@ -2,8 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use deadpool::managed::QueueMode;
-use deadpool_postgres::{Manager, Object, Pool, PoolError};
+use deadpool_postgres::{Manager, Object, Pool, PoolError, QueueMode};
 use outrigger_runtime::{Lifecycle, Tasks};
 use parking_lot::Mutex;
 use tokio_postgres::{Row, types::ToSql};

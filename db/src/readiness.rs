@@ -9,7 +9,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Db, Error, Result, evidence, hints::CHANNEL};
 
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// With the usual `probe_timeout`, callers hear of a silent database within 2 seconds.
+const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 /// How soon a changed grant or schema is noticed.
 const EVIDENCE_INTERVAL: Duration = Duration::from_secs(5);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(10);
