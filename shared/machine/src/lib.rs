@@ -25,10 +25,8 @@ use outrigger_proto::v1::{
 use parking_lot::Mutex;
 use tonic::{Code, Status, transport::Channel};
 
-use crate::{
-    directory::{Directory, Record},
-    outage::Outage,
-};
+use crate::directory::{Directory, Record};
+pub use crate::outage::Outage;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -79,7 +77,6 @@ struct Shared {
     /// In place of the address that it remembers.
     control: Option<String>,
     next_refresh: tokio::sync::Mutex<Option<Instant>>,
-    outage: Mutex<Outage>,
 }
 
 async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
@@ -159,7 +156,6 @@ impl Machine {
             record: Mutex::new(Arc::new(record)),
             control,
             next_refresh: Default::default(),
-            outage: Mutex::default(),
         })))
     }
 
@@ -228,8 +224,8 @@ impl Machine {
 
     /// A new certificate, CA, signing key or address may mend a failure. An outage must last first, or a fleet that
     /// has lost one service would all call on control at once.
-    pub async fn refresh_after(&self, failure: &Failure) {
-        if !failure.is_outage || self.0.outage.lock().has_lasted(Instant::now()) {
+    pub async fn refresh_after(&self, failure: &Failure, outage: &mut Outage) {
+        if !failure.is_outage || outage.has_lasted(Instant::now()) {
             self.refresh().await;
         }
     }

@@ -4,7 +4,7 @@ use std::{pin::pin, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use outrigger_dial::{Backoff, Failure};
-use outrigger_machine::{Machine, VERSION};
+use outrigger_machine::{Machine, Outage, VERSION};
 use outrigger_proto::v1::{
     Hello, IngressMessage, assignment::Work, ingress_message::Message as Reply, worker_message::Message,
 };
@@ -60,13 +60,13 @@ impl Link {
 /// `failure` is why the last session ended, if there was one.
 fn connect(machine: Machine, mut backoff: Backoff, mut failure: Option<Failure>) -> Link {
     Link::Connecting(Box::pin(async move {
-        let mut told = String::new();
+        let (mut told, mut outage) = (String::new(), Outage::default());
         loop {
             if let Some(failure) = failure {
                 if failure.reason != told {
                     tracing::warn!("the worker is not connected, and keeps trying: {}", failure.reason);
                 }
-                tokio::join!(backoff.wait(), machine.refresh_after(&failure));
+                tokio::join!(backoff.wait(), machine.refresh_after(&failure, &mut outage));
                 told = failure.reason;
             }
             match Session::open(&machine).await {

@@ -15,7 +15,7 @@ use std::{
 
 pub use allow::Allowed;
 use outrigger_dial::Backoff;
-use outrigger_machine::Machine;
+use outrigger_machine::{Machine, Outage};
 use tokio::{sync::mpsc, task::JoinSet};
 
 use self::{providers::Providers, session::Progress};
@@ -32,7 +32,7 @@ pub async fn run(machine: Machine, allowed: Vec<Allowed>) {
     let providers = Providers::new(allowed, machine.sealing_key().clone());
     let node = Arc::new(Node { machine, providers, window: OnceLock::new() });
     let new_backoff = || Backoff::up_to(Duration::from_secs(5));
-    let (mut backoff, mut told) = (new_backoff(), String::new());
+    let (mut backoff, mut told, mut outage) = (new_backoff(), String::new(), Outage::default());
     // Sessions that were told to move. They serve until their edge ends them.
     let mut leaving = JoinSet::new();
     for generation in u64::from(node.machine.starts()) << 32.. {
@@ -44,7 +44,7 @@ pub async fn run(machine: Machine, allowed: Vec<Allowed>) {
                 Some(progress) = progress.recv() => match progress {
                     Progress::Ready => {
                         tracing::info!("the node is connected");
-                        told.clear();
+                        (told, outage) = Default::default();
                     }
                     Progress::ToldToMove => break None,
                 },
@@ -63,7 +63,7 @@ pub async fn run(machine: Machine, allowed: Vec<Allowed>) {
             told.clone_from(&failure.reason);
         }
         if leaving.is_empty() {
-            tokio::join!(backoff.wait(), node.machine.refresh_after(&failure));
+            tokio::join!(backoff.wait(), node.machine.refresh_after(&failure, &mut outage));
         } else {
             // The old edge waits for only a few seconds.
             new_backoff().wait().await;

@@ -1,10 +1,10 @@
 //! The tunnels of one session.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
-use outrigger_dial::Failure;
+use outrigger_dial::{Backoff, Failure};
 use outrigger_identity::PeerRole;
 use outrigger_proto::v1::{Attach, Frame, frame::Kind, node_service_client::NodeServiceClient};
 use outrigger_tunnel::Link;
@@ -41,16 +41,19 @@ impl Tunnels {
             let mut both = JoinSet::new();
             both.spawn(self.clone().carry(first, Some(used)));
             both.spawn(async move {
-                if is_used.await.is_ok() {
+                if is_used.await.is_err() {
+                    // The first tunnel has failed, and says why.
+                    return std::future::pending().await;
+                }
+                let mut backoff = Backoff::up_to(Duration::from_secs(60));
+                loop {
                     match self.attach(true).await {
                         Ok(bulk) => return self.carry(bulk, None).await,
-                        // An edge that stops takes no new tunnel, but still finishes its requests.
-                        Err(Failure { reason, .. }) => {
-                            tracing::warn!(reason, "this session has no tunnel for large bodies")
-                        }
+                        // The session goes on: an edge that stops takes no new tunnel, but finishes its requests.
+                        Err(Failure { reason, .. }) => tracing::warn!(reason, "cannot open the bulk tunnel yet"),
                     }
+                    backoff.wait().await;
                 }
-                std::future::pending().await
             });
             both.join_next().await.and_then(Result::ok).unwrap_or_else(|| Err(Failure::other("a tunnel failed")))
         })
