@@ -11,6 +11,9 @@ use crate::{INITIAL_WINDOW, Violation};
 const NEAR_WINDOW: usize = 1024 * 1024;
 const MAX_WINDOW: usize = 16 * 1024 * 1024;
 
+/// No window passes `NEAR_WINDOW` on the last of a budget, so that a few long downloads do not starve all other bodies.
+const RESERVE: usize = 8 * 1024 * 1024;
+
 pub struct Window {
     size: usize,
     /// What the other side may still send.
@@ -52,9 +55,10 @@ impl Window {
             return None;
         }
         let mut credit = std::mem::take(&mut self.consumed);
-        if self.is_too_small(credit, now)
-            && budget.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(self.size)).is_ok()
-        {
+        let is_too_small = self.is_too_small(credit, now);
+        let reserve = if self.size < NEAR_WINDOW { 0 } else { RESERVE };
+        let take = |left: usize| left.checked_sub(self.size).filter(|left| *left >= reserve);
+        if is_too_small && budget.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok() {
             credit += self.size;
             self.size *= 2;
             self.lap = None;
@@ -115,7 +119,8 @@ mod tests {
                 (500_000_000, near, 32 * MIB, MIB, 490e6),
                 (500_000_000, far, 32 * MIB, 16 * MIB, 180e6),
                 (25_000_000, far, 32 * MIB, 4 * MIB, 24e6),
-                (500_000_000, far, 3 * MIB, 2 * MIB, 28e6),
+                (500_000_000, far, 11 * MIB, 2 * MIB, 28e6),
+                (500_000_000, far, 3 * MIB, MIB, 14e6),
             ] {
                 let found = download(frame, rate, round_trip, budget);
                 assert!(found.0 == size && found.1 >= least, "{frame} {rate} {round_trip:?} {budget}: {found:?}");
