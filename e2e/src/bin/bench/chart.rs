@@ -1,8 +1,8 @@
-//! One picture of every ratio that has a target.
+//! One picture of every figure that has a peer or a target.
 
 use crate::report::{Report, Target, rounded};
 
-const ROW: usize = 30;
+const ROW: usize = 22;
 const TOP: usize = 64;
 
 /// Where a ratio stands. The scale is logarithmic, and better is to the right.
@@ -11,25 +11,28 @@ fn place(times_better: f64) -> f64 {
 }
 
 pub fn draw(report: &Report) -> String {
-    let figures = report.figures.iter().filter_map(|figure| Some((figure, figure.peer.as_ref()?, figure.target?)));
     let (mut shapes, mut bottom) = (String::new(), TOP);
-    for (figure, peer, target) in figures {
-        let (bound, power) = match target {
-            Target::AtLeast(bound) => (bound, 1),
-            Target::AtMost(bound) => (bound, -1),
+    for figure in &report.figures {
+        let bound = figure.target.map(|(Target::AtLeast(bound) | Target::AtMost(bound))| bound);
+        let (beside, spread, whole) = match (&figure.peer, bound) {
+            (Some(peer), _) => (format!("beside {}", peer.name), peer.ratio.spread, 1.0),
+            (None, Some(bound)) => (format!("in {}", figure.unit), figure.outrigger.spread, bound),
+            (None, None) => continue,
         };
-        let (spread, y) = (peer.ratio.spread, bottom + ROW / 2);
-        let [even, goal, median, least, most] =
-            [1.0, bound, spread.median, spread.least, spread.most].map(|ratio| place(ratio.powi(power)));
+        let less_is_better = matches!(figure.target, Some(Target::AtMost(_))) || figure.unit == "ms";
+        let x = |value: f64| place(if less_is_better { whole / value } else { value / whole });
+        let ([median, least, most], even, y) =
+            ([spread.median, spread.least, spread.most].map(x), place(1.0), bottom + ROW / 2);
+        let mark = |bound| format!(r##"<path d="M{:.1} {y}m0 -9v18" stroke="#223" stroke-width="3"/>"##, x(bound));
+        let (mark, target) = bound.map(mark).zip(figure.target.map(|it| it.to_string())).unwrap_or_default();
+        let colour = figure.target.map_or("#aab", |_| if figure.is_met() { "#5bb98b" } else { "#f0a058" });
         shapes += &format!(
-            r##"<text x="505" y="{y}" dy="4" text-anchor="end">{} <tspan fill="#667">beside {}</tspan></text>
-<path d="M{even} {y}H{median:.1}" stroke="{}" stroke-width="16"/>
-<path d="M{least:.1} {y}H{most:.1}" stroke="#223"/><path d="M{goal:.1} {y}m0 -12v24" stroke="#223" stroke-width="3"/>
+            r##"<text x="505" y="{y}" dy="4" text-anchor="end">{} <tspan fill="#667">{beside}</tspan></text>
+<path d="M{even} {y}H{median:.1}" stroke="{colour}" stroke-width="12"/>
+<path d="M{least:.1} {y}H{most:.1}" stroke="#223"/>{mark}
 <text x="955" y="{y}" dy="4">{} <tspan fill="#667">{target}</tspan></text>
 "##,
             figure.work,
-            peer.name,
-            if figure.is_met() { "#5bb98b" } else { "#f0a058" },
             rounded(spread.median),
         );
         bottom += ROW;
@@ -41,7 +44,7 @@ pub fn draw(report: &Report) -> String {
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 1060 {}" font-family="sans-serif" font-size="13" fill="#223">
 <rect width="100%" height="100%" fill="#fff"/>
-<text x="16" y="26" font-size="15">Outrigger over its peer: the median as a bar, the range as a line, the target as a mark. Orange is a miss.</text>
+<text x="16" y="26" font-size="15">Outrigger beside its peer or its limit: the median as a bar, the range as a line, the target as a mark. Orange is a miss.</text>
 {}
 {shapes}</svg>
 "##,

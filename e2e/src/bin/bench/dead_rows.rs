@@ -21,6 +21,7 @@ pub async fn measure(report: &mut Report, minutes: u32) -> anyhow::Result<()> {
     report.of("The best rate", "a second").is(best);
 
     let (other, _connection) = ours.stack.sql("database-superuser.url").await;
+    other.batch_execute("SET idle_in_transaction_session_timeout = 0").await?;
     other.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM projects").await?;
     let arrivals =
         stream::unfold(Arrivals::a_second(calls_a_second as u32), async |mut all| Some((all.next().await, all)));

@@ -96,7 +96,7 @@ impl<'a> Paths<'a> {
 
     fn curl(&self, write_out: &str, arguments: &[&str]) -> Process {
         let token = format!("@{}", self.stack.path("gateway.header").display());
-        let common = ["-fsS", "--noproxy", "*", "-H", &token, "-H", "Expect:", "-w", write_out];
+        let common = ["-fsS", "--fail-early", "--noproxy", "*", "-H", &token, "-H", "Expect:", "-w", write_out];
         Process::start(Command::new("curl").args(common).args(arguments))
     }
 
@@ -113,6 +113,8 @@ impl<'a> Paths<'a> {
         let mut download = self.downloads(side, 100);
         let latencies = self.latencies(side, 16, 16)?;
         ensure!(download.ended().is_none(), "the download ended early: {}", download.stderr());
+        let written = figure(&fs::read_to_string(format!("/proc/{}/io", download.pid()))?, "wchar:")?;
+        ensure!(written > LARGE as f64 / 4.0, "the download stalled after {written} bytes");
         Ok(percentile(&latencies, 99))
     }
 }

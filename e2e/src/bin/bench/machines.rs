@@ -102,6 +102,7 @@ pub async fn measure(report: &mut Report, count: usize) -> anyhow::Result<()> {
     // A node's generation grows with each connection.
     sql.batch_execute("CREATE TEMPORARY TABLE before AS SELECT uid, node_generation FROM machines").await?;
     let moved = stack.metric("node-edge", "node_sessions").await as usize;
+    ensure!(moved > 0, "the first edge holds no node");
     let back = format!("{online} AND (uid, node_generation) NOT IN (TABLE before)");
     signal(pids[1], Signal::SIGKILL);
     let took =

@@ -30,6 +30,7 @@ use crate::report::Report;
 struct Options {
     /// Which benchmarks to run [default: all]
     names: Vec<Benchmark>,
+    /// How many turns peer and product take. `machines` and `dead-rows` run once.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=20))]
     rounds: u32,
     /// How many machines `machines` simulates.

@@ -29,8 +29,8 @@ pub struct Rounds {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Figure {
     pub work: String,
-    unit: String,
-    outrigger: Rounds,
+    pub unit: String,
+    pub outrigger: Rounds,
     pub peer: Option<Peer>,
     pub target: Option<Target>,
 }
@@ -63,7 +63,10 @@ pub fn rounded(value: f64) -> String {
 impl Rounds {
     fn add(&mut self, value: f64) {
         self.values.push(value);
-        let [least, median, most] = [0, 50, 100].map(|percent| percentile(&self.values, percent));
+        let mut sorted = self.values.clone();
+        sorted.sort_by(f64::total_cmp);
+        let last = sorted.len() - 1;
+        let (least, median, most) = (sorted[0], sorted[last / 2].midpoint(sorted[last.div_ceil(2)]), sorted[last]);
         self.spread = Spread { median, least, most };
     }
 }
@@ -170,12 +173,12 @@ mod tests {
         for round in [[10.0, 30.0], [100.0, 50.0], [20.0, 18.0]] {
             report.of("Work", "a second").beside("Peer", round).at_least(1.0);
         }
-        report.of("Size", "MB").is(1234.6).at_most(2000.0);
+        report.of("Size", "MB").is(1000.0).is(1469.2).at_most(2000.0);
         let table = report.to_string();
         assert!(
             table.contains("| 30.0 (18.0 to 50.0) | Peer: 20.0 | 0.900 (0.500 to 3.00) | ≥ 1, **missed** |"),
             "{table}"
         );
-        assert!(table.contains("| Size, MB | 1235 |  |  | ≤ 2000, met |"), "{table}");
+        assert!(table.contains("| Size, MB | 1235 (1000 to 1469) |  |  | ≤ 2000, met |"), "{table}");
     }
 }
