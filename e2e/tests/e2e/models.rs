@@ -84,7 +84,11 @@ async fn requests_find_their_model_and_usage_is_counted_but_no_prompt_is_kept() 
     until("all is counted", async || usage("token").await[0]["requests"] == 10).await;
     assert_eq!(usage("token").await[0]["name"], "app");
     let total = |model, requests: u32| json!({"model": model, "requests": requests, "inputTokens": 3 * requests, "outputTokens": 5 * requests});
-    assert_eq!(usage("model").await, json!([total("b", 4), total("org/found", 4), total("a", 2)]));
+    let mut by_model = usage("model").await;
+    for row in by_model.as_array_mut().unwrap() {
+        assert!(row.as_object_mut().unwrap().remove("latencyMs").unwrap().as_f64().unwrap() > 0.0);
+    }
+    assert_eq!(by_model, json!([total("b", 4), total("org/found", 4), total("a", 2)]));
     let mut grep = std::process::Command::new("grep");
     grep.args(["-rlE", "a-private-(prompt|reply)|the-origins-key"]).arg(stack.path(""));
     assert_eq!(String::from_utf8_lossy(&grep.output().unwrap().stdout), "");

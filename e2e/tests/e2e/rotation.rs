@@ -68,6 +68,8 @@ async fn certificates_peppers_and_keys_rotate_under_load_with_no_failed_call() {
             "{events:?}"
         );
         client.watch(&Filter::new(Kind::Machine), None).next().await.unwrap().unwrap();
+        // A token moves to a new pepper only when it is used.
+        stack.client_as(stack.fact("/console").split_once("#token=").unwrap().1).status().await.unwrap();
         assert_eq!(send(stack.request("GET", "/p/web/"), "").await.unwrap().text(), "hello");
         rounds.set(rounds.get() + 1);
     };
