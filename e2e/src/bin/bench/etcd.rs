@@ -4,7 +4,7 @@ use std::{net::TcpListener, process::Command};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use outrigger_e2e::{Process, Stack, eventually};
+use outrigger_e2e::{Process, eventually};
 use prost::Message;
 use tonic::{
     Request,
@@ -43,14 +43,13 @@ pub struct Etcd {
 }
 
 impl Etcd {
-    pub async fn start(stack: &Stack, connections: usize) -> anyhow::Result<Self> {
+    pub async fn start(dir: &str, connections: usize) -> anyhow::Result<Self> {
         let [client, peer] = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?]
             .map(|listener| listener.local_addr().map(|address| format!("http://{address}")));
         let (client, peer) = (client?, peer?);
         let flags = format!(
-            "--data-dir={} --listen-client-urls={client} --advertise-client-urls={client} --listen-peer-urls={peer}
-             --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}",
-            stack.scratch("etcd")
+            "--data-dir={dir} --listen-client-urls={client} --advertise-client-urls={client} --listen-peer-urls={peer}
+             --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}"
         );
         let process = Process::start(Command::new("etcd").args(flags.split_whitespace()));
         let endpoint = Endpoint::from_shared(client)?

@@ -218,10 +218,14 @@ pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
     // First, while this process has freed no memory that an informer could use again.
     clusters(report).await?;
     let (stack, ours) = Ours::start().await;
-    let etcd = Etcd::start(&stack, CONNECTIONS).await?;
+
     for (watchers, writes) in [(1, 256 * WRITERS), (1000, 16 * WRITERS)] {
-        for _ in 0..rounds {
-            let (theirs, own) = (round(&etcd, watchers, writes).await?, round(&ours, watchers, writes).await?);
+        for turn in 0..rounds {
+            // A watcher of etcd lasts as long as its request, so one etcd would also serve those of earlier rounds.
+            let etcd = Etcd::start(&stack.scratch(&format!("etcd-{watchers}-{turn}")), CONNECTIONS).await?;
+            let theirs = round(&etcd, watchers, writes).await?;
+            drop(etcd);
+            let own = round(&ours, watchers, writes).await?;
             let targets = [None, Some(Target::AtMost(0.5)), Some(Target::AtLeast(3.0))];
             for (index, (what, unit)) in
                 [("p50", "ms"), ("p99", "ms"), ("deliveries", "a second")].into_iter().enumerate()
