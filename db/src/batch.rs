@@ -10,12 +10,17 @@ use tokio::sync::oneshot;
 
 use crate::{Db, Error, Result};
 
-/// How many calls may wait in one queue.
-const MAX_WAITING: usize = 16_384;
+/// A queue with this much [weight](Batch::weight) takes no more.
+const MAX_WAITING: usize = 32_768;
 
 /// A write, or a read, that can be done for many callers in one statement.
 pub trait Batch: Sized + Send + Sync + 'static {
     type Output: Send;
+
+    /// How many items it has.
+    fn weight(&self) -> usize {
+        1
+    }
 
     /// How many of the calls at the front of the queue go into one statement. One always does.
     fn take<'a>(waiting: impl Iterator<Item = &'a Self>) -> usize {
@@ -27,7 +32,12 @@ pub trait Batch: Sized + Send + Sync + 'static {
 }
 
 type Reply<B> = oneshot::Sender<Result<<B as Batch>::Output>>;
-type Queues<B> = Mutex<HashMap<String, VecDeque<(B, Reply<B>)>>>;
+type Queues<B> = Mutex<HashMap<String, Queue<B>>>;
+
+struct Queue<B: Batch> {
+    calls: VecDeque<(B, Reply<B>)>,
+    weight: usize,
+}
 
 /// One queue for each project, since a project's writers take turns at its counter anyway.
 pub struct Batcher<B: Batch> {
@@ -42,14 +52,17 @@ impl<B: Batch> Batcher<B> {
     }
 
     pub async fn call(&self, project: &str, call: B) -> Result<B::Output> {
-        let (reply, replied) = oneshot::channel();
+        let ((reply, replied), weight) = (oneshot::channel(), call.weight());
         {
             let mut queues = self.queues.lock();
             match queues.get_mut(project) {
-                Some(queue) if queue.len() >= MAX_WAITING => return Err(Error::Overloaded),
-                Some(queue) => queue.push_back((call, reply)),
+                Some(queue) if queue.weight >= MAX_WAITING => return Err(Error::Overloaded),
+                Some(queue) => {
+                    queue.calls.push_back((call, reply));
+                    queue.weight += weight;
+                }
                 None => {
-                    queues.insert(project.to_owned(), VecDeque::from([(call, reply)]));
+                    queues.insert(project.to_owned(), Queue { calls: VecDeque::from([(call, reply)]), weight });
                     self.db.0.tasks.spawn(
                         Worker {
                             db: self.db.clone(),
@@ -77,13 +90,13 @@ impl<B: Batch> Worker<B> {
     fn next(&mut self) -> Option<(Vec<B>, Vec<Reply<B>>)> {
         let mut queues = self.queues.lock();
         let queue = queues.get_mut(&self.project)?;
-        if queue.is_empty() {
+        if queue.calls.is_empty() {
             queues.remove(&self.project);
             self.done = true;
             return None;
         }
-        let count = B::take(queue.iter().map(|(call, _)| call)).max(1);
-        Some(queue.drain(..count).unzip())
+        let count = B::take(queue.calls.iter().map(|(call, _)| call)).max(1);
+        Some(queue.calls.drain(..count).inspect(|(call, _)| queue.weight -= call.weight()).unzip())
     }
 
     async fn run(mut self) {

@@ -64,7 +64,7 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
             Error::Unavailable(_) => error.lack().status(),
-            Error::Overloaded => Reason::TooManyRequests.status(error.to_string()),
+            Error::Overloaded => outrigger_proto::retry_later(error, std::time::Duration::from_secs(1)),
             Error::NotFound(message) => Reason::NotFound.status(message),
             Error::Refused(message) => Reason::Refused.status(message),
             Error::ZeroByte => Reason::Invalid.status(error.to_string()),

@@ -10,9 +10,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{Config, Error, Hints, Result, Role, Target};
 
-/// Far more than any of our statements needs.
-const STATEMENT_TIMEOUT: Duration = Duration::from_secs(60);
-
 pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 #[derive(Clone)]
@@ -22,6 +19,7 @@ pub(crate) struct Shared {
     pub role: Role,
     pub target: Target,
     pub probe_timeout: Duration,
+    statement_timeout: Duration,
     pub tasks: Tasks,
     pool: Pool,
     hints: Hints,
@@ -43,6 +41,7 @@ impl Db {
             role,
             target,
             probe_timeout: config.probe_timeout.get(),
+            statement_timeout: config.statement_timeout.get(),
             tasks: lifecycle.tasks.clone(),
             pool: pool.clone(),
             hints: Hints::default(),
@@ -74,7 +73,7 @@ impl Db {
             })?;
             work(lent.insert(connection)).await
         };
-        let result = match outage.run_until_cancelled(tokio::time::timeout(STATEMENT_TIMEOUT, attempt)).await {
+        let result = match outage.run_until_cancelled(tokio::time::timeout(self.0.statement_timeout, attempt)).await {
             Some(Ok(result)) => result,
             _ => Err(Error::Unavailable("it stopped answering".into())),
         };

@@ -155,6 +155,12 @@ impl Db {
         Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
+    /// How many runs wait in a lane, up to `most`.
+    pub async fn queued_in(&self, lane: Uuid, most: u64) -> Result<u64> {
+        let sql = "SELECT count(*) FROM (SELECT FROM queue WHERE lane = $1 LIMIT $2) waiting";
+        Ok(self.query_one(sql, &[&lane, &(most as i64)]).await?.get::<_, i64>(0) as u64)
+    }
+
     /// How many runs are queued, and how many are on a machine.
     pub async fn open_runs(&self) -> Result<(i64, i64)> {
         let row = self.query_one("SELECT (SELECT count(*) FROM queue), (SELECT count(*) FROM leases)", &[]).await?;

@@ -103,6 +103,10 @@ struct Row<'a> {
 impl Batch for Apply {
     type Output = Applied;
 
+    fn weight(&self) -> usize {
+        self.items.len().max(1)
+    }
+
     /// Two calls that write one key go in different statements, so that the second sees the first.
     fn take<'a>(waiting: impl Iterator<Item = &'a Self>) -> usize {
         let (mut keys, mut bytes) = (HashSet::new(), 0);

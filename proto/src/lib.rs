@@ -3,7 +3,7 @@
 mod reason;
 pub mod time;
 
-pub use reason::{Reason, field_violations};
+pub use reason::{Reason, field_violations, retry_after, retry_later};
 
 /// The public API, `outrigger.v1`.
 #[allow(clippy::large_enum_variant)]

@@ -1,6 +1,6 @@
 //! The stable code that every error carries, as the `reason` of a `google.rpc.ErrorInfo`.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use tonic::{Code, Status};
 use tonic_types::{ErrorDetails, FieldViolation, StatusExt};
@@ -63,7 +63,7 @@ reasons! {
     Unauthenticated = "UNAUTHENTICATED", Unauthenticated;
     /// The credential does not allow this.
     Forbidden = "FORBIDDEN", PermissionDenied;
-    /// The caller is over a limit, and may try again later.
+    /// The caller is over a limit. A `google.rpc.RetryInfo` says when to try again.
     TooManyRequests = "TOO_MANY_REQUESTS", ResourceExhausted;
     /// A newer session of the same machine replaced this one.
     Superseded = "SUPERSEDED", Aborted;
@@ -105,4 +105,17 @@ impl Reason {
 pub fn field_violations(status: &Status) -> Vec<(String, String)> {
     let violations = status.get_details_bad_request().map(|request| request.field_violations).unwrap_or_default();
     violations.into_iter().map(|FieldViolation { field, description, .. }| (field, description)).collect()
+}
+
+/// A refusal for [`Reason::TooManyRequests`], which says when to try again.
+pub fn retry_later(why: impl std::fmt::Display, after: Duration) -> Status {
+    let (reason, seconds) = (Reason::TooManyRequests, after.as_secs_f64().ceil().max(1.0) as u64);
+    let mut details = ErrorDetails::with_error_info(reason.as_str(), DOMAIN, HashMap::new());
+    details.set_retry_info(Some(Duration::from_secs(seconds)));
+    Status::with_error_details(reason.code(), format!("{why}; try again in {seconds}s"), details)
+}
+
+/// When an error says to try again.
+pub fn retry_after(status: &Status) -> Option<Duration> {
+    status.get_details_retry_info()?.retry_delay
 }

@@ -281,7 +281,8 @@ async fn sigterm_finishes_the_calls_in_flight_and_takes_no_new_one() {
 
 /// In this process, since the exit of one of its own would close everything whatever the service did.
 async fn start_here(service: PeerRole, file: &str) -> (Lifecycle, anyhow::Result<()>) {
-    let (lifecycle, file) = (Lifecycle::new(service, &Stop::default()), Some(std::path::Path::new(file)));
+    let (lifecycle, file) =
+        (Lifecycle::new(service, &Stop::default(), &Default::default()).unwrap(), Some(std::path::Path::new(file)));
     let start = async |lifecycle: &Lifecycle| match service {
         Control => outrigger_control::start(&outrigger_control::Config::load(file)?, lifecycle).await,
         WorkerIngress => {

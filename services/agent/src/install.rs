@@ -51,7 +51,7 @@ impl Install {
         let accounts = Accounts::new(&options.run_as)?;
         // An installed agent that runs holds its directory, and has joined already.
         if !Machine::has_joined(options.dir())? {
-            Machine::open(options.dir(), options.control.clone(), || options.joining()).await?;
+            Machine::open(options.dir(), options.reach(), || options.joining()).await?;
         }
         // A proxy's URL or a collector's headers may hold a password, and anyone can read a unit.
         let kept = env::vars_os().filter_map(|(name, value)| {

@@ -84,7 +84,7 @@ async fn until_signalled(options: Options, words: &[&str]) -> anyhow::Result<()>
 async fn run(options: Options, words: &[&str], stop: &CancellationToken) -> anyhow::Result<()> {
     let accounts = Accounts::new(&options.run_as)?;
     let Some(machine) =
-        stop.run_until_cancelled(Machine::open(options.dir(), options.control.clone(), || options.joining())).await
+        stop.run_until_cancelled(Machine::open(options.dir(), options.reach(), || options.joining())).await
     else {
         return Ok(());
     };

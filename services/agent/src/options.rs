@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use outrigger_dial::Patience;
 use outrigger_identity::files;
-use outrigger_machine::{Error, Joining};
+use outrigger_machine::{Error, Joining, Reach};
 use outrigger_model::names;
 use outrigger_telemetry::{Log, LogFormat};
 use outrigger_worker::MAX_SLOTS;
@@ -42,7 +43,10 @@ pub struct Options {
     pub(crate) run_as: Vec<String>,
     /// Where control is, if it has moved since the agent last reached it.
     #[arg(long, value_name = "HOST:PORT")]
-    pub(crate) control: Option<String>,
+    control: Option<String>,
+    /// A connection that has answered nothing for this long counts as dead. It is pinged after half of that.
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_patience)]
+    connection_timeout: Patience,
     /// How much to log: error, warn, info or debug.
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: String,
@@ -59,6 +63,11 @@ pub enum Role {
 
 pub fn parse_name(text: &str) -> Result<String, String> {
     names::check_name(text).map(|()| text.to_owned())
+}
+
+fn parse_patience(text: &str) -> Result<Patience, String> {
+    let timeout = text.parse::<outrigger_model::Duration>().map_err(|error| error.to_string())?;
+    Ok(Patience::new(timeout.get())?)
 }
 
 /// Reads `K=V`.
@@ -79,6 +88,10 @@ impl Options {
     pub(crate) fn dir(&self) -> &std::path::Path {
         self.dir.as_deref().expect("clap requires --dir")
     }
+    pub(crate) fn reach(&self) -> Reach {
+        Reach { control: self.control.clone(), patience: self.connection_timeout }
+    }
+
     pub(crate) fn log(&self) -> Log {
         Log {
             level: self.log.clone(),
@@ -99,6 +112,9 @@ impl Options {
         let single = [
             self.slots.map(|slots| format!("--slots={slots}")),
             self.control.as_ref().map(|control| format!("--control={control}")),
+            Some(self.connection_timeout.get())
+                .filter(|timeout| *timeout != Patience::USUAL)
+                .map(|timeout| format!("--connection-timeout={}ms", timeout.as_millis())),
             Some(format!("--log={}", self.log)),
             Some(format!("--log-format={}", self.log_format)),
         ];

@@ -1,5 +1,7 @@
 //! Who a token is, and what it may do.
 
+use std::sync::Arc;
+
 use outrigger_db::{
     Batcher, Db,
     access::{LiveToken, TokenLookup},
@@ -11,7 +13,7 @@ use outrigger_runtime::{
     Reloading,
     grpc::{self, unauthenticated},
 };
-use tonic::{Request, Status};
+use tonic::{Request, Status, metadata::MetadataMap};
 
 pub struct Authenticator {
     db: Db,
@@ -40,6 +42,15 @@ impl Authenticator {
             attribution.set(&principal.live.token.project, principal.actor());
             Ok(Principal { traceparent, ..principal })
         }
+    }
+
+    /// For a call whose message has not been read yet.
+    pub fn vouch(self: Arc<Self>) -> grpc::Vouch {
+        Box::new(move |headers| {
+            let request = Request::from_parts(MetadataMap::from_headers(headers.clone()), Default::default(), ());
+            let auth = self.clone();
+            Box::pin(async move { auth.of(&request).await.map(drop) })
+        })
     }
 
     /// Asks the database each time, so that a revocation holds from its commit.

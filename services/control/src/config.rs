@@ -11,9 +11,9 @@ use serde::Deserialize;
 const DEFAULTS: &str = "
 web.listen = '0.0.0.0:7480'
 machines.certificate_ttl = '24h'
-recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s'}
+recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s', offer_timeout = '15s'}
 retention = {feed = '24h', runs = '30d'}
-limits.log_bytes = 67108864
+limits = {log_bytes = 67108864, queued_runs = 100000}
 clusters.offline_after = '1m'
 alerts = {allow_private = false, offline_after = '1m'}
 ";
@@ -43,6 +43,8 @@ pub struct Config {
     pub(crate) log: Log,
     #[serde(default)]
     pub stop: Stop,
+    #[serde(default)]
+    pub(crate) connections: config::Connections,
 }
 
 impl Config {
@@ -54,6 +56,8 @@ impl Config {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let config: Self = config::load("control", &Self::defaults(), file)?;
         ensure!((1..=1 << 40).contains(&config.limits.log_bytes), "limits.log_bytes must be from 1 byte to 1 TiB");
+        ensure!((1..=1 << 40).contains(&config.limits.queued_runs), "limits.queued_runs must be from 1 to 2^40");
+        ensure!(config.recovery.offer_timeout >= Duration::from_secs(1), "recovery.offer_timeout must be 1s at least");
         ensure!(config.clusters.offline_after >= Duration::from_secs(1), "clusters.offline_after must be 1s at least");
         Ok(config)
     }
@@ -150,6 +154,8 @@ pub struct Recovery {
     pub replica_timeout: Duration,
     /// A rollout takes a machine that has been offline for less than this to be reconnecting.
     pub away_after: Duration,
+    /// A run that its worker has not started this long after it was offered is queued again.
+    pub offer_timeout: Duration,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -166,6 +172,8 @@ pub struct Retention {
 pub struct Limits {
     /// How much of each attempt's output is kept.
     pub log_bytes: u64,
+    /// While this many runs of one project and priority wait for the same machines, more of those are refused.
+    pub queued_runs: u64,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]

@@ -125,6 +125,7 @@ struct Control {
     auth: Arc<Authenticator>,
     writer: Batcher<Apply>,
     placer: Arc<Placer>,
+    backlog: runs::Backlog,
     secrets: Secrets,
     alerts: Arc<alerts::Sender>,
     nodes: nodes::Nodes,
@@ -137,7 +138,7 @@ struct Control {
 
 pub fn main(arguments: Arguments) -> anyhow::Result<()> {
     let config = Config::load(arguments.config.as_deref())?;
-    outrigger_runtime::run_main(PeerRole::Control, &config.log, &config.stop, async |lifecycle| {
+    outrigger_runtime::run_main(PeerRole::Control, &config.log, &config.stop, &config.connections, async |lifecycle| {
         start(&config, lifecycle).await
     })
 }
@@ -161,7 +162,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         lifecycle: lifecycle.clone(),
         auth: Arc::new(Authenticator::new(&db, keys.peppers.clone())),
         writer: Batcher::new(&db),
-        placer: Placer::start(lifecycle, &db, &keys, &secrets, config.limits.log_bytes),
+        placer: Placer::start(lifecycle, &db, &keys, &secrets, config),
+        backlog: runs::Backlog::new(&db, config.limits.queued_runs),
         alerts: alerts.clone(),
         nodes: nodes::Nodes { db: db.clone(), keys: keys.clone(), secrets: secrets.clone(), edge: services.edge() },
         secrets: secrets.clone(),
@@ -173,6 +175,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         certificate_ttl: config.machines.certificate_ttl.get(),
         offline_after: config.clusters.offline_after.get(),
     });
+    let intake = grpc::Intake::up_to(MAX_REQUEST_BYTES, control.auth.clone().vouch());
     let routes =
         Routes::new(ResourceServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(RunServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
@@ -188,7 +191,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
             .add_service(AuthorityServiceServer::from_arc(control.clone()))
             .add_service(EdgeServiceServer::from_arc(control));
     let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
-    let door = grpc::serve(lifecycle, listener, &credentials, routes, RULES).await?;
+    let door = grpc::serve(lifecycle, listener, &credentials, routes, RULES, intake).await?;
     let web = web::router(credentials, &own_address, rest::Api { door, watch, admission: lifecycle.admission.clone() });
     Listener::bind("web.listen", config.web.listen).await?.with_tls(web_tls).serve_router(lifecycle, web);
 

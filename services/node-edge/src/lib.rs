@@ -68,7 +68,9 @@ impl Edge {
 
 pub fn main(arguments: Arguments) -> anyhow::Result<()> {
     let config = Config::load(arguments.config.as_deref())?;
-    outrigger_runtime::run_main(NodeEdge, &config.log, &config.stop, async |lifecycle| start(&config, lifecycle).await)
+    outrigger_runtime::run_main(NodeEdge, &config.log, &config.stop, &config.connections, async |lifecycle| {
+        start(&config, lifecycle).await
+    })
 }
 
 pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()> {
@@ -97,7 +99,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let services = Routes::new(NodeServiceServer::new(Nodes::new(&edge)).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ReplicaServiceServer::new(Replicas(edge.clone())));
     let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
-    grpc::serve(lifecycle, listener, &credentials, services, RULES).await?;
+    grpc::serve(lifecycle, listener, &credentials, services, RULES, grpc::Intake::small()).await?;
     let peers = replicas::discover(&edge, credentials, config.peers.names());
 
     let gateway = Arc::new(Gateway::new(&edge, config.gateway.domain.as_deref()));

@@ -22,6 +22,8 @@ pub struct Config {
     pub(crate) log: Log,
     #[serde(default)]
     pub stop: Stop,
+    #[serde(default)]
+    pub(crate) connections: config::Connections,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]

@@ -30,7 +30,7 @@ const RULES: &[Rule] = &[Rule::new("/outrigger.v1.WatchService/Watch", Who::Bear
 
 pub fn main(arguments: Arguments) -> anyhow::Result<()> {
     let config = Config::load(arguments.config.as_deref())?;
-    outrigger_runtime::run_main(PeerRole::Watch, &config.log, &config.stop, async |lifecycle| {
+    outrigger_runtime::run_main(PeerRole::Watch, &config.log, &config.stop, &config.connections, async |lifecycle| {
         start(&config, lifecycle).await
     })
 }
@@ -50,7 +50,15 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         bookmark_interval: config.bookmarks.interval.get(),
     };
     let listener = Listener::bind("grpc.listen", config.grpc.listen).await?.gathering();
-    grpc::serve(lifecycle, listener, &credentials, Routes::new(WatchServer(Arc::new(watch))), RULES).await?;
+    grpc::serve(
+        lifecycle,
+        listener,
+        &credentials,
+        Routes::new(WatchServer(Arc::new(watch))),
+        RULES,
+        grpc::Intake::small(),
+    )
+    .await?;
     lifecycle.admit_when(Gate::new(&db));
     Ok(())
 }

@@ -51,9 +51,13 @@ struct Ingress(Arc<Shared>);
 
 pub fn main(arguments: Arguments) -> anyhow::Result<()> {
     let config = Config::load(arguments.config.as_deref())?;
-    outrigger_runtime::run_main(PeerRole::WorkerIngress, &config.log, &config.stop, async |lifecycle| {
-        start(&config, lifecycle).await
-    })
+    outrigger_runtime::run_main(
+        PeerRole::WorkerIngress,
+        &config.log,
+        &config.stop,
+        &config.connections,
+        async |lifecycle| start(&config, lifecycle).await,
+    )
 }
 
 pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()> {
@@ -82,7 +86,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         .max_decoding_message_size(config.limits.message_bytes)
         .max_encoding_message_size(MAX_REPLY_BYTES);
     let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
-    grpc::serve(lifecycle, listener, &credentials, Routes::new(service), RULES).await?;
+    grpc::serve(lifecycle, listener, &credentials, Routes::new(service), RULES, grpc::Intake::small()).await?;
 
     lifecycle.admit_when(Afresh { gate: Gate::new(&db), registry });
     Ok(())

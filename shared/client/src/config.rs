@@ -22,6 +22,8 @@ pub struct Config {
     pub ca: String,
     /// The file that it was read from.
     pub path: Option<PathBuf>,
+    /// A connection that has answered nothing for this long counts as dead: 1s to 1h, and 30s by default.
+    pub connection_timeout: std::time::Duration,
     token: SecretString,
 }
 
@@ -56,12 +58,22 @@ fn user_dir(name: &str, default: &str) -> PathBuf {
 impl Config {
     /// For a program that has these from elsewhere.
     pub fn new(endpoints: Endpoints, ca: impl Into<String>, token: &str) -> Self {
-        Self { endpoints, ca: ca.into(), path: None, token: token.trim_start_matches('\u{feff}').trim().into() }
+        Self {
+            endpoints,
+            ca: ca.into(),
+            path: None,
+            connection_timeout: outrigger_dial::Patience::USUAL,
+            token: token.trim_start_matches('\u{feff}').trim().into(),
+        }
     }
 
     /// The same server, as another token.
     pub fn with_token(self, token: &str) -> Self {
-        Self { path: self.path, ..Self::new(self.endpoints, self.ca, token) }
+        Self {
+            path: self.path,
+            connection_timeout: self.connection_timeout,
+            ..Self::new(self.endpoints, self.ca, token)
+        }
     }
 
     pub(crate) fn token(&self) -> &str {

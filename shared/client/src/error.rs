@@ -16,11 +16,19 @@ pub struct Error {
     fields: Vec<(String, String)>,
     unreachable: bool,
     transient: bool,
+    retry_after: Option<std::time::Duration>,
 }
 
 impl Error {
     pub(crate) fn config(message: impl ToString) -> Self {
-        Self { message: message.to_string(), reason: None, fields: Vec::new(), unreachable: false, transient: false }
+        Self {
+            message: message.to_string(),
+            reason: None,
+            fields: Vec::new(),
+            unreachable: false,
+            transient: false,
+            retry_after: None,
+        }
     }
 
     pub(crate) fn unreachable(message: &str) -> Self {
@@ -46,6 +54,11 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         self.transient
     }
+
+    /// How long the server asks the caller to wait, if it is over a limit.
+    pub fn retry_after(&self) -> Option<std::time::Duration> {
+        self.retry_after
+    }
 }
 
 impl From<Status> for Error {
@@ -58,6 +71,7 @@ impl From<Status> for Error {
             fields: field_violations(&status),
             unreachable: is_transport(&status),
             transient,
+            retry_after: outrigger_proto::retry_after(&status),
         }
     }
 }

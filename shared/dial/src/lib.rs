@@ -2,15 +2,17 @@
 
 mod failure;
 mod fetch;
+mod patience;
 mod proxy;
 mod retry;
 
-use std::{error::Error, io, sync::Arc, time::Duration};
+use std::{error::Error, io, sync::Arc};
 
 pub use failure::Failure;
 pub use fetch::{exchange, fetch, status_of};
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
+pub use patience::Patience;
 pub use proxy::{Route, is_loopback};
 pub use retry::Backoff;
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -21,10 +23,6 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A link that has gone silent is noticed within the sum of these two.
-pub const PING_INTERVAL: Duration = Duration::from_secs(15);
-pub const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// HTTP/2's own flow control is kept wide, since the protocols above it bound what is in flight.
 pub const WINDOW: u32 = 16 * 1024 * 1024;
 pub const FRAME: u32 = 64 * 1024;
@@ -37,11 +35,12 @@ pub struct Dialling {
     pub window: u32,
     /// What the server's certificate must name, if not the host that is dialled.
     pub name: Option<&'static str>,
+    pub patience: Patience,
 }
 
 impl From<Route> for Dialling {
     fn from(route: Route) -> Self {
-        Self { route, window: 2 * WINDOW, name: None }
+        Self { route, window: 2 * WINDOW, name: None, patience: Patience::default() }
     }
 }
 
@@ -52,7 +51,7 @@ pub fn channel(
     how: impl Into<Dialling>,
     tls: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static,
 ) -> io::Result<Channel> {
-    let Dialling { route, window, name } = how.into();
+    let Dialling { route, window, name, patience } = how.into();
     let authority = parse_address(address)?;
     let uri = |scheme| {
         Uri::builder().scheme(scheme).authority(authority.clone()).path_and_query("/").build().map_err(io::Error::other)
@@ -63,15 +62,15 @@ pub fn channel(
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(window)
         .max_frame_size(FRAME)
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .keep_alive_timeout(PING_TIMEOUT)
+        .http2_keep_alive_interval(patience.ping())
+        .keep_alive_timeout(patience.ping())
         .keep_alive_while_idle(true);
     Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
         let (authority, tls) = (authority.clone(), tls());
         async move {
             let (host, port) = (authority.host(), authority.port_u16().unwrap_or(443));
             let connect = async { secure(route.connect(host, port).await?, name.unwrap_or(host), tls).await };
-            let connected = within_timeout(connect).await.map(TokioIo::new);
+            let connected = within(patience, connect).await.map(TokioIo::new);
             connected.map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot connect to {authority}: {}", advised(&error)))
             })
@@ -101,7 +100,11 @@ pub async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io
 
 /// Bounds the making of a connection.
 pub async fn within_timeout<T>(connect: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
+    within(Patience::default(), connect).await
+}
+
+async fn within<T>(patience: Patience, connect: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    tokio::time::timeout(patience.connect(), connect).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
 }
 
 /// A URL's host, without the brackets of an IPv6 address.

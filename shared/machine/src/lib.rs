@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use outrigger_dial::{Backoff, Failure, explain, is_transient};
+use outrigger_dial::{Backoff, Dialling, Failure, Patience, Route, explain, is_transient};
 use outrigger_identity::{
     PeerRole,
     authority::{KeyedCertificate, certificate_request},
@@ -68,14 +68,27 @@ pub struct Joining {
     pub labels: Labels,
 }
 
+/// How a machine reaches the services.
+#[derive(Default)]
+pub struct Reach {
+    /// In place of the address that it remembers.
+    pub control: Option<String>,
+    pub patience: Patience,
+}
+
+impl Reach {
+    fn dialling(&self) -> Dialling {
+        Dialling { patience: self.patience, ..Route::Environment.into() }
+    }
+}
+
 #[derive(Clone)]
 pub struct Machine(Arc<Shared>);
 
 struct Shared {
     directory: Directory,
     record: Mutex<Arc<Record>>,
-    /// In place of the address that it remembers.
-    control: Option<String>,
+    reach: Reach,
     next_refresh: tokio::sync::Mutex<Option<Instant>>,
 }
 
@@ -86,22 +99,15 @@ async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, 
 }
 
 /// Shows no certificate, since the machine's may have expired.
-fn control(address: &str, ca_bundle: &str) -> Result<MachineServiceClient<Channel>, Error> {
+fn control(reach: &Reach, address: &str, ca_bundle: &str) -> Result<MachineServiceClient<Channel>, Error> {
     let config = Arc::new(tls::client(ca_bundle, PeerRole::Control, None)?);
-    Ok(MachineServiceClient::new(outrigger_dial::channel(address, outrigger_dial::Route::Environment, move || {
-        config.clone()
-    })?))
+    Ok(MachineServiceClient::new(outrigger_dial::channel(address, reach.dialling(), move || config.clone())?))
 }
 
-async fn join(directory: &Directory, joining: &Joining) -> Result<Membership, Error> {
+async fn join(reach: &Reach, directory: &Directory, joining: &Joining) -> Result<Membership, Error> {
     let token = JoinToken::decode(&joining.token)?;
-    let served = outrigger_dial::fetch(
-        &token.web,
-        "/ca.pem",
-        outrigger_dial::Route::Environment,
-        tls::client_for_pinned_content()?,
-    )
-    .await;
+    let served =
+        outrigger_dial::fetch(&token.web, "/ca.pem", Route::Environment, tls::client_for_pinned_content()?).await;
     let ca = join::pinned(&served.map_err(|error| Error::Unreachable(error.to_string()))?, &token.ca_sha256)?;
     let request = JoinRequest {
         secret: token.secret,
@@ -112,7 +118,7 @@ async fn join(directory: &Directory, joining: &Joining) -> Result<Membership, Er
         version: VERSION.into(),
     };
     let refused = "the join token was refused: it may be used up, expired or revoked; make another with `outrigger join-token create`";
-    let response = in_time(control(&token.control, &ca)?.join(request))
+    let response = in_time(control(reach, &token.control, &ca)?.join(request))
         .await
         .map_err(|status| Error::of_call(&status, refused))?;
     Ok(response.into_inner().membership.unwrap_or_default())
@@ -126,7 +132,7 @@ impl Machine {
     /// and keeps trying while the server cannot be reached.
     pub async fn open(
         dir: &Path,
-        control: Option<String>,
+        reach: Reach,
         joining: impl FnOnce() -> Result<Joining, Error>,
     ) -> Result<Self, Error> {
         let (directory, record) = match Directory::has_joined(dir)? {
@@ -139,7 +145,7 @@ impl Machine {
                 let joining = joining()?;
                 let (directory, mut backoff) = (Directory::open(dir)?, Backoff::up_to(Duration::from_secs(10)));
                 let membership = loop {
-                    match join(&directory, &joining).await {
+                    match join(&reach, &directory, &joining).await {
                         Err(Error::Unreachable(why)) => tracing::warn!("cannot join yet, and will try again: {why}"),
                         result => break result?,
                     }
@@ -154,7 +160,7 @@ impl Machine {
         Ok(Self(Arc::new(Shared {
             directory,
             record: Mutex::new(Arc::new(record)),
-            control,
+            reach,
             next_refresh: Default::default(),
         })))
     }
@@ -188,6 +194,11 @@ impl Machine {
         self.0.directory.starts
     }
 
+    /// For its tries at a service.
+    pub fn backoff(&self) -> Backoff {
+        Backoff::up_to(self.0.reach.patience.longest_backoff())
+    }
+
     /// The message, if control signed it.
     pub fn verify<M: Signable>(&self, signed: &Signed) -> Result<M, outrigger_identity::Error> {
         signing::verify(signed, &self.record().signing_keys())
@@ -195,8 +206,8 @@ impl Machine {
 
     /// A channel, with a connection of its own, to the ingress or to the edge.
     pub fn dial(&self, role: PeerRole, window: Option<u32>) -> Result<Channel, Error> {
-        let usual = outrigger_dial::Dialling::from(outrigger_dial::Route::Environment);
-        let how = outrigger_dial::Dialling { window: window.unwrap_or(usual.window), ..usual };
+        let usual = self.0.reach.dialling();
+        let how = Dialling { window: window.unwrap_or(usual.window), ..usual };
         let record = self.record();
         let own = KeyedCertificate { certificate: record.certificate.clone(), key: self.0.directory.key.clone() };
         let config = Arc::new(tls::client(&record.ca_bundle, role, Some(&own))?);
@@ -210,7 +221,8 @@ impl Machine {
             machine_uid: record.uid.clone(),
             certificate_request: certificate_request(&self.0.directory.key)?.into(),
         };
-        let mut control = control(self.0.control.as_ref().unwrap_or(&record.control), &record.ca_bundle)?;
+        let mut control =
+            control(&self.0.reach, self.0.reach.control.as_ref().unwrap_or(&record.control), &record.ca_bundle)?;
         let refused = "control does not know this machine, or has revoked it; to join again, use an empty --dir and a new join token";
         let response = in_time(control.renew(request)).await.map_err(|status| Error::of_call(&status, refused))?;
         let record = Arc::new(Record::from(response.into_inner().membership.unwrap_or_default()));

@@ -162,3 +162,18 @@ mod tests {
         assert!(error.contains("line 1") && !error.contains("hunter2"), "{error}");
     }
 }
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Connections {
+    /// One that has answered nothing for this long counts as dead: 1s to 1h. It is pinged after half of that.
+    pub timeout: Duration,
+    /// The most that it holds at once. It also keeps 256 of its open files for itself.
+    pub limit: usize,
+}
+
+impl Default for Connections {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(outrigger_dial::Patience::USUAL.as_secs()), limit: 65_536 }
+    }
+}

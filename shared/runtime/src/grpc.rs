@@ -21,7 +21,13 @@ use outrigger_proto::{
 use tonic::{Request, Response, Status, body::Body, service::Routes};
 use tonic_health::ServingStatus;
 
-pub use crate::guard::{Rule, Who};
+pub use crate::{
+    guard::{Rule, Who},
+    intake::{Intake, Vouch},
+};
+
+/// The most that a question to reflection may hold.
+const MAX_QUESTION_BYTES: usize = 4096;
 use crate::{Caller, Credentials, Lifecycle, Listener, guard::Guard};
 
 /// The reply of a method that streams.
@@ -34,6 +40,7 @@ pub async fn serve(
     credentials: &Credentials,
     routes: Routes,
     rules: &'static [Rule],
+    intake: Intake,
 ) -> anyhow::Result<Door> {
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_service_status("", ServingStatus::NotServing).await;
@@ -58,17 +65,15 @@ pub async fn serve(
     };
     let routes = routes
         .add_service(health_service)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
+        .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_QUESTION_BYTES))
+        .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_QUESTION_BYTES))
         .add_service(ProbeServiceServer::new(lifecycle.clone()));
 
-    let guard = Arc::new(Guard::new(lifecycle, routes.prepare(), rules));
+    let guard = Arc::new(Guard::new(lifecycle, routes.prepare(), rules, intake));
     let credentials = credentials.clone();
     let listener = listener.with_tls(Some(move || credentials.server()));
     let door = Door(guard.clone());
-    listener
-        .with_wide_windows()
-        .serve(lifecycle, move |caller, request| guard.clone().call(caller, request.map(Body::new)));
+    listener.serve(lifecycle, move |caller, request| guard.clone().call(caller, request.map(Body::new)));
     Ok(door)
 }
 

@@ -14,20 +14,22 @@ use http::{HeaderMap, Request, Response};
 use http_body::{Body as HttpBody, Frame};
 
 use outrigger_identity::PeerRole;
-use outrigger_proto::Reason;
+use outrigger_proto::{Reason, retry_later};
 use outrigger_telemetry::{parent_in, step};
 use tonic::{Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
-use crate::{Attribution, Caller, Lack, Lifecycle, grpc::unauthenticated, listener::Farewell};
+use crate::{Attribution, Caller, Lack, Lifecycle, grpc::unauthenticated, intake::Intake, listener::Farewell};
 
 /// These tell of the service's state, so they must answer in every state, and to anyone.
-const ALWAYS_OPEN: [&str; 3] = ["/grpc.health.v1.", "/grpc.reflection.", "/outrigger.v1.ProbeService/"];
+const ALWAYS_OPEN: [&str; 2] = ["/grpc.health.v1.", "/outrigger.v1.ProbeService/"];
+/// The same, but its requests are a stream.
+const REFLECTION: &str = "/grpc.reflection.";
 
 /// Who may call a method.
 #[derive(Clone, Copy, Debug)]
 pub enum Who {
-    /// Anyone gets as far as the handler, which checks the token or the proof that the call carries.
+    /// Anyone gets as far as the handler, which checks the token or the proof that the call carries. It has one message.
     Bearer,
     /// The holders of these certificates.
     Peers(&'static [PeerRole]),
@@ -73,18 +75,22 @@ pub struct Guard {
     routes: Routes,
     rules: HashMap<&'static str, Rule>,
     lifecycle: Lifecycle,
+    intake: Intake,
 }
 
 impl Guard {
-    pub fn new(lifecycle: &Lifecycle, routes: Routes, rules: &[Rule]) -> Self {
+    pub fn new(lifecycle: &Lifecycle, routes: Routes, rules: &[Rule], intake: Intake) -> Self {
         let rules = rules.iter().map(|rule| (rule.path, *rule)).collect();
-        Self { routes, rules, lifecycle: lifecycle.clone() }
+        Self { routes, rules, lifecycle: lifecycle.clone(), intake }
     }
 
     pub async fn call(self: Arc<Self>, caller: Caller, mut request: Request<Body>) -> Response<Body> {
         let path = request.uri().path();
         let Some(rule) = self.rules.get(path) else {
             if ALWAYS_OPEN.iter().any(|prefix| path.starts_with(prefix)) {
+                return self.read_and_route(caller, request).await;
+            }
+            if path.starts_with(REFLECTION) {
                 return self.route(caller, request).await;
             }
             return Status::unimplemented("this service has no such method").into_http();
@@ -118,17 +124,21 @@ impl Guard {
             (request.headers().get(http::header::AUTHORIZATION).cloned(), Attribution::default());
         let credential = header.as_ref().map_or(&[][..], |header| header.as_bytes());
         if let Some(wait) = throttle.wait(caller, credential, Instant::now()) {
-            return Err(Reason::TooManyRequests
-                .status(format!("too many failed authentications; try again in {}s", wait.as_secs() + 1)));
+            return Err(retry_later("too many failed authentications", wait));
         }
         request.extensions_mut().insert(attribution.clone());
         let response = match rule.check(caller) {
             Err(status) => status.into_http(),
             Ok(()) => tokio::select! {
-                biased;
-                response = self.route(caller, request) => response,
-                lack = admission.outage() => return Err(lack.status()),
-            },
+                            biased;
+                            response = async {
+                match rule.who {
+                    Who::Bearer => self.read_and_route(caller, request).await,
+                    Who::Peers(_) => self.route(caller, request).await,
+                }
+            } => response,
+                            lack = admission.outage() => return Err(lack.status()),
+                        },
         };
         match response.extensions().get::<Status>() {
             None => throttle.succeeded(credential),
@@ -152,6 +162,13 @@ impl Guard {
         let admission = admission.clone();
         let withdrawn = async move { admission.withdrawn().await }.boxed();
         Ok(response.map(|body| Body::new(Admitted { body: Some(body), withdrawn })))
+    }
+
+    async fn read_and_route(&self, caller: Caller, request: Request<Body>) -> Response<Body> {
+        match self.intake.read(request).await {
+            Ok((request, _held)) => self.route(caller, request).await,
+            Err(status) => status.into_http(),
+        }
     }
 
     async fn route(&self, caller: Caller, mut request: Request<Body>) -> Response<Body> {

@@ -8,6 +8,7 @@ mod admission;
 mod credentials;
 mod gather;
 mod guard;
+mod intake;
 mod lifecycle;
 mod listener;
 mod metrics;
@@ -15,6 +16,7 @@ mod probes;
 mod process;
 mod refusals;
 mod reload;
+mod room;
 mod tasks;
 mod throttle;
 

@@ -7,14 +7,21 @@ use futures::{
     FutureExt,
     future::{BoxFuture, OptionFuture},
 };
+use nix::sys::resource::{Resource, getrlimit};
+use outrigger_dial::Patience;
 use outrigger_identity::PeerRole;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Admission, Evidence, Listener, Metrics, Readiness, Tasks, Throttle, config, probes, refusals::Refusals};
+use crate::{
+    Admission, Evidence, Listener, Metrics, Readiness, Tasks, Throttle, config, probes, refusals::Refusals, room::Room,
+};
 
 /// How long a connection has to flush its last replies.
 const FLUSH: Duration = Duration::from_secs(1);
+
+/// For the database, the other services, reloads and the probes.
+const OWN_FILES: u64 = 256;
 
 type Closer = Box<dyn FnOnce(Option<String>) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send>;
 type Witness = Box<dyn Fn(&mut Evidence) + Send>;
@@ -31,6 +38,8 @@ pub struct Lifecycle {
     pub(crate) refusals: Refusals,
     pub(crate) connections: Tasks,
     pub(crate) closing: CancellationToken,
+    pub(crate) room: Room,
+    pub(crate) patience: Patience,
     drain_timeout: Duration,
     closers: Arc<Mutex<Vec<Closer>>>,
     handover: Arc<Mutex<Option<BoxFuture<'static, ()>>>>,
@@ -39,14 +48,20 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
-    pub fn new(role: PeerRole, stop: &config::Stop) -> Self {
-        let tasks = Tasks::new();
-        Self {
+    pub fn new(role: PeerRole, stop: &config::Stop, connections: &config::Connections) -> anyhow::Result<Self> {
+        let patience = Patience::new(connections.timeout.get()).map_err(|why| anyhow!("connections.timeout: {why}"))?;
+        anyhow::ensure!(connections.limit > 0, "connections.limit must be 1 at least");
+        let (files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let limit = connections.limit.min(files.saturating_sub(OWN_FILES).max(files / 2) as usize);
+        let (tasks, metrics) = (Tasks::new(), Metrics::default());
+        Ok(Self {
+            room: Room::new(limit, metrics.gauge("connections", "Connections that callers hold, but for the probes'")),
+            patience,
             role,
             admission: Admission::new(),
             connections: tasks.sibling(),
             tasks,
-            metrics: Metrics::default(),
+            metrics,
             throttle: Throttle::default(),
             refusals: Refusals::default(),
             closing: CancellationToken::new(),
@@ -55,12 +70,12 @@ impl Lifecycle {
             handover: Arc::default(),
             witnesses: Arc::default(),
             stopped: Arc::default(),
-        }
+        })
     }
 
     /// Serves `/livez`, `/readyz` and `/metrics`.
     pub async fn open_probes(&self, address: SocketAddr) -> anyhow::Result<()> {
-        Listener::bind("admin.listen", address).await?.serve_router(self, probes::router(self.clone()));
+        Listener::bind("admin.listen", address).await?.apart().serve_router(self, probes::router(self.clone()));
         Ok(())
     }
 

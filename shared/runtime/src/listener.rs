@@ -3,6 +3,7 @@
 use std::{convert::Infallible, error::Error, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
+use futures::FutureExt;
 use http::{Request, Response};
 use hyper::body::{Body, Incoming};
 use hyper_util::{
@@ -21,12 +22,17 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use crate::{Lifecycle, gather::Gathering};
+use crate::{
+    Lifecycle,
+    gather::Gathering,
+    room::{Place, Room},
+};
 
 /// How long a connection may take over its handshake, or over the head of a request.
 const PATIENCE: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 const STREAMS_PER_CONNECTION: u32 = 4096;
+const PROBE_CONNECTIONS: usize = 64;
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 
 /// Who is at the other end of a connection.
@@ -47,8 +53,8 @@ type TlsSource = Arc<dyn Fn() -> Arc<ServerConfig> + Send + Sync>;
 pub struct Listener {
     socket: TcpListener,
     tls: Option<TlsSource>,
-    /// gRPC's streams are few and bound themselves; a stranger's request bodies get HTTP/2's smaller default.
-    wide_windows: bool,
+    /// If not the service's.
+    room: Option<Room>,
     gathers: bool,
     closing: Option<CancellationToken>,
 }
@@ -66,7 +72,7 @@ impl Listener {
             io::ErrorKind::AddrInUse => anyhow!("{address} is in use; stop what listens there, or change {setting}"),
             _ => anyhow!("cannot listen on {address} ({setting}): {error}"),
         })?;
-        Ok(Self { socket, tls: None, wide_windows: false, gathers: false, closing: None })
+        Ok(Self { socket, tls: None, room: None, gathers: false, closing: None })
     }
 
     /// `tls` is asked for each connection.
@@ -79,8 +85,9 @@ impl Listener {
         Self { gathers: true, ..self }
     }
 
-    pub(crate) fn with_wide_windows(self) -> Self {
-        Self { wide_windows: true, ..self }
+    /// For the probes, which must answer when the service has all the connections that it can hold.
+    pub(crate) fn apart(self) -> Self {
+        Self { room: Some(Room::new(PROBE_CONNECTIONS, Default::default())), ..self }
     }
 
     /// Gives what closes it ahead of the stop's last step. Requests in flight still finish.
@@ -105,7 +112,8 @@ impl Listener {
     {
         let (connections, closing) = (lifecycle.connections.clone(), self.closer(lifecycle));
         let closed = closing.clone();
-        let http = Arc::new(protocols(self.wide_windows));
+        let http = Arc::new(Protocols::new(lifecycle.patience));
+        let room = self.room.take().unwrap_or_else(|| lifecycle.room.clone());
         let accept = async move {
             loop {
                 let (stream, address) = match self.socket.accept().await {
@@ -117,54 +125,88 @@ impl Listener {
                         continue;
                     }
                 };
+                let Some(place) = room.enter().await else {
+                    tracing::debug!(%address, "a connection is over connections.limit");
+                    continue;
+                };
                 let _ = stream.set_nodelay(true);
                 let (http, handle, closing) = (http.clone(), handle.clone(), closing.clone());
                 let (tls, gathers) = (self.tls.as_ref().map(|tls| TlsAcceptor::from(tls())), self.gathers);
-                connections.spawn(async move {
-                    let Some(tls) = tls else {
-                        return converse(&http, stream, Caller { address, peer: None, secure: false }, handle, closing)
-                            .await;
-                    };
-                    match tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
-                        Ok(Ok(stream)) => {
-                            let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-                            let caller =
-                                Caller { address, peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)), secure: true };
-                            converse(&http, Gathering::new(stream, gathers), caller, handle, closing).await;
-                        }
-                        Ok(Err(error)) => tracing::debug!(%address, %error, "a handshake failed"),
-                        Err(_) => tracing::debug!(%address, "a handshake took too long"),
-                    }
-                });
+                connections.spawn(
+                    place
+                        .evicted
+                        .clone()
+                        .run_until_cancelled_owned(async move {
+                            let Some(tls) = tls else {
+                                return converse(
+                                    &http,
+                                    stream,
+                                    Caller { address, peer: None, secure: false },
+                                    handle,
+                                    closing,
+                                    place,
+                                )
+                                .await;
+                            };
+                            match tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                                Ok(Ok(stream)) => {
+                                    let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+                                    let caller = Caller {
+                                        address,
+                                        peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)),
+                                        secure: true,
+                                    };
+                                    converse(&http, Gathering::new(stream, gathers), caller, handle, closing, place)
+                                        .await;
+                                }
+                                Ok(Err(error)) => tracing::debug!(%address, %error, "a handshake failed"),
+                                Err(_) => tracing::debug!(%address, "a handshake took too long"),
+                            }
+                        })
+                        .map(drop),
+                );
             }
         };
         lifecycle.connections.spawn(async move { _ = closed.run_until_cancelled(accept).await });
     }
 }
 
-fn protocols(wide_windows: bool) -> auto::Builder<TokioExecutor> {
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(6 * PATIENCE).max_buf_size(4 * MAX_HEAD_BYTES);
-    let mut http2 = builder.http2();
-    http2
-        .timer(TokioTimer::new())
-        .keep_alive_interval(dial::PING_INTERVAL)
-        .keep_alive_timeout(dial::PING_TIMEOUT)
-        .max_concurrent_streams(STREAMS_PER_CONNECTION)
-        .max_header_list_size(MAX_HEAD_BYTES as u32)
-        .max_frame_size(dial::FRAME);
-    if wide_windows {
-        http2.initial_stream_window_size(dial::WINDOW).initial_connection_window_size(2 * dial::WINDOW);
+struct Protocols {
+    /// With HTTP/2's smaller windows, which bound what it can send that nobody reads.
+    for_stranger: auto::Builder<TokioExecutor>,
+    /// The streams of services and machines bound themselves.
+    for_peer: auto::Builder<TokioExecutor>,
+}
+
+impl Protocols {
+    fn new(patience: dial::Patience) -> Self {
+        let mut for_stranger = auto::Builder::new(TokioExecutor::new());
+        for_stranger
+            .http1()
+            .timer(TokioTimer::new())
+            .header_read_timeout(6 * PATIENCE)
+            .max_buf_size(4 * MAX_HEAD_BYTES);
+        for_stranger
+            .http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(patience.ping())
+            .keep_alive_timeout(patience.ping())
+            .max_concurrent_streams(STREAMS_PER_CONNECTION)
+            .max_header_list_size(MAX_HEAD_BYTES as u32)
+            .max_frame_size(dial::FRAME);
+        let mut for_peer = for_stranger.clone();
+        for_peer.http2().initial_stream_window_size(dial::WINDOW).initial_connection_window_size(2 * dial::WINDOW);
+        Self { for_stranger, for_peer }
     }
-    builder
 }
 
 async fn converse<H, F, B>(
-    http: &auto::Builder<TokioExecutor>,
+    http: &Protocols,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     caller: Caller,
     handle: H,
     closing: CancellationToken,
+    place: Place,
 ) where
     H: Fn(Caller, Request<Incoming>) -> F + Send + Sync + 'static,
     F: Future<Output = Response<B>> + Send + 'static,
@@ -183,10 +225,12 @@ async fn converse<H, F, B>(
             }
         }
     });
+    let http = if caller.peer.is_some() { &http.for_peer } else { &http.for_stranger };
     let mut connection = pin!(http.serve_connection_with_upgrades(TokioIo::new(stream), service));
     // A stranger who never asks for anything may not keep a connection.
     let unwanted = async {
         if caller.peer.is_some() || tokio::time::timeout(PATIENCE, asked.notified()).await.is_ok() {
+            place.settle();
             closing.cancelled().await;
         }
     };

@@ -30,6 +30,7 @@ pub struct Metrics {
     readers: Arc<Mutex<Vec<Reader>>>,
     ready: Gauge,
     in_flight: Gauge,
+    tasks: Gauge,
     calls: Family<Labels<2>, Counter>,
     durations: Family<Labels<1>, Histogram>,
     expiries: Family<Labels<1>, Gauge>,
@@ -58,11 +59,13 @@ impl Default for Metrics {
             readers: Arc::default(),
             ready: Gauge::default(),
             in_flight: Gauge::default(),
+            tasks: Gauge::default(),
             calls: Family::default(),
             durations: Family::new_with_constructor(Self::seconds),
             expiries: Family::default(),
         };
         metrics.register("calls_in_flight", "Calls that a stop would wait for", metrics.in_flight.clone());
+        metrics.register("tasks", "Asynchronous tasks that are alive", metrics.tasks.clone());
         metrics.register("ready", "Whether the service admits requests", metrics.ready.clone());
         metrics.register(
             "grpc_calls",
@@ -118,6 +121,7 @@ impl Metrics {
         let _ = tokio::time::timeout(READ_TIMEOUT, futures::future::join_all(reads)).await;
         self.ready.set(admission.evidence().is_ok().into());
         self.in_flight.set(admission.in_flight() as i64);
+        self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
         let mut text = String::new();
         encode(&mut text, &self.registry.lock()).expect("writing to a string cannot fail");
         text

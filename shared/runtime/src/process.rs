@@ -45,6 +45,7 @@ pub fn run_main(
     role: PeerRole,
     log: &config::Log,
     stop: &config::Stop,
+    connections: &config::Connections,
     start: impl AsyncFnOnce(&Lifecycle) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let _telemetry = outrigger_telemetry::start(format!("outrigger-{role}").leak(), Some(log))?;
@@ -59,6 +60,6 @@ pub fn run_main(
                 _ = terminate.recv() => {}
             }
         };
-        run(Lifecycle::new(role, stop), start, shutdown).await
+        run(Lifecycle::new(role, stop, connections)?, start, shutdown).await
     })
 }

@@ -28,7 +28,7 @@ use crate::{
 /// More than one, so that a slow link is kept busy. What arrives meanwhile goes into the next.
 const REPORTS_IN_FLIGHT: usize = 4;
 const TICK: Duration = Duration::from_millis(250);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+
 /// After its attempts have ended, how long a worker that shuts down tries to report them.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -88,7 +88,7 @@ struct Engine {
 
 pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
     let (events, mut inbox) = mpsc::unbounded_channel();
-    let link = connect(worker.machine.clone(), Backoff::up_to(LONGEST_BACKOFF), None);
+    let link = connect(worker.machine.clone(), worker.machine.backoff(), None);
     let ledger = Ledger::open(worker.machine.dir().join("spool"));
     let mut engine = Engine { worker, ledger, link, attempts: JoinSet::new(), events, stopping: false };
     let (mut shutdown, mut ticked, mut leave_at) = (pin!(shutdown.fuse()), Instant::now(), None);
@@ -155,7 +155,7 @@ impl Engine {
             News::Message(Err(status)) => Err(status.into()),
         };
         if let (Err(failure), Link::Open(_, backoff)) = (result, &mut self.link) {
-            let backoff = std::mem::replace(backoff, Backoff::up_to(LONGEST_BACKOFF));
+            let backoff = std::mem::replace(backoff, self.worker.machine.backoff());
             self.link = connect(self.worker.machine.clone(), backoff, Some(failure));
         }
     }

@@ -64,7 +64,7 @@ impl Worker {
     /// Joins as the machine `name`, and keeps its keys in `dir`. If `dir` has joined before, the other two are not used.
     pub async fn join(dir: impl AsRef<Path>, join_token: &str, name: &str) -> Result<Self, Error> {
         let joining = || Ok(Joining { token: join_token.to_owned(), name: name.to_owned(), labels: BTreeMap::new() });
-        Ok(Self::on(Machine::open(dir.as_ref(), None, joining).await?))
+        Ok(Self::on(Machine::open(dir.as_ref(), Default::default(), joining).await?))
     }
 
     /// Not public: the agent's worker shares its machine with its node.

@@ -45,7 +45,7 @@ struct Installation {
 
 impl Installation {
     async fn of_size(schedules: usize) -> anyhow::Result<Self> {
-        let stack = Stack::start().await;
+        let stack = Stack::start_with(&[], &[("CONTROL__LIMITS__QUEUED_RUNS", "1000000")]).await;
         stack.cli(&["run", "--", "/bin/true"]).await.ok();
         let spec = json!({"command": ["/bin/true"], "schedule": {"cron": "0 0 29 2 *"}});
         let jobs: Vec<_> = (0..schedules).map(|n| Resource::new(Kind::Job, format!("j{n}"), spec.clone())).collect();

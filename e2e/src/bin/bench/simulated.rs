@@ -24,7 +24,7 @@ pub async fn run(plan: &Path) -> anyhow::Result<()> {
     let Plan { dir, join_token, names } = serde_json::from_slice(&std::fs::read(plan)?)?;
     let join = async |name: String| {
         let joining = || Ok(Joining { token: join_token.clone(), name: name.clone(), labels: Default::default() });
-        let machine = Machine::open(&dir.join(&name), None, joining).await?;
+        let machine = Machine::open(&dir.join(&name), Default::default(), joining).await?;
         tokio::spawn(Worker::on(machine.clone()).commands(async |_| Ok(())).run(std::future::pending()));
         tokio::spawn(outrigger_agent::run_node(machine, Vec::new()));
         anyhow::Ok(())

@@ -8,13 +8,10 @@ mod providers;
 mod session;
 mod tunnels;
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::sync::{Arc, OnceLock};
 
 pub use allow::Allowed;
-use outrigger_dial::Backoff;
+
 use outrigger_machine::{Machine, Outage};
 use tokio::{sync::mpsc, task::JoinSet};
 
@@ -31,7 +28,7 @@ struct Node {
 pub async fn run(machine: Machine, allowed: Vec<Allowed>) {
     let providers = Providers::new(allowed, machine.sealing_key().clone());
     let node = Arc::new(Node { machine, providers, window: OnceLock::new() });
-    let new_backoff = || Backoff::up_to(Duration::from_secs(5));
+    let new_backoff = || node.machine.backoff();
     let (mut backoff, mut told, mut outage) = (new_backoff(), String::new(), Outage::default());
     // Sessions that were told to move. They serve until their edge ends them.
     let mut leaving = JoinSet::new();

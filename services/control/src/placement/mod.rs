@@ -24,8 +24,6 @@ use tonic::Status;
 use self::board::Board;
 use crate::{keys::Keys, secrets::Secrets};
 
-/// A worker has this long to start what it was offered.
-const OFFER_LASTS: Duration = Duration::from_secs(15);
 /// Finds retries that have come due, and runs whose hint was lost.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// Finds new labels whose hint was lost.
@@ -47,12 +45,14 @@ pub struct Placer {
     changed: Notify,
     waits: Histogram,
     log_bytes: u64,
+    offer_timeout: Duration,
 }
 
 impl Placer {
-    pub fn start(lifecycle: &Lifecycle, db: &Db, keys: &Keys, secrets: &Secrets, log_bytes: u64) -> Arc<Self> {
+    pub fn start(lifecycle: &Lifecycle, db: &Db, keys: &Keys, secrets: &Secrets, config: &crate::Config) -> Arc<Self> {
         let placer = Arc::new(Self {
-            log_bytes,
+            log_bytes: config.limits.log_bytes,
+            offer_timeout: config.recovery.offer_timeout.get(),
             db: db.clone(),
             keys: keys.clone(),
             secrets: secrets.clone(),
@@ -153,7 +153,7 @@ impl Placer {
         if plan.claims.is_empty() {
             return Ok(false);
         }
-        match self.db.place(&plan.claims, &plan.chosen, OFFER_LASTS, self.log_bytes).await? {
+        match self.db.place(&plan.claims, &plan.chosen, self.offer_timeout, self.log_bytes).await? {
             Placed::Stale(sessions) => self.board.lock().stale(&sessions),
             Placed::Offers(offers) => {
                 offers

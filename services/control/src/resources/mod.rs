@@ -87,6 +87,9 @@ impl Control {
     ) -> Result<Vec<v1::Applied>, Status> {
         let (items, needs): (Vec<_>, Vec<_>) =
             admitted.into_iter().map(|Admitted { item, need, .. }| (item, need)).unzip();
+        if !dry_run {
+            self.backlog.admit(items.iter().filter_map(|item| item.lane)).await?;
+        }
         let references = items.iter().map(|item| Reference {
             project: project.to_owned(),
             kind: item.kind.to_string(),

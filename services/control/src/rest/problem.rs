@@ -30,6 +30,9 @@ pub struct Problem {
     detail: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub errors: Vec<Fault>,
+    /// In seconds.
+    #[serde(skip)]
+    retry_after: u64,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -45,7 +48,7 @@ pub struct Fault {
 impl Problem {
     pub fn new(status: StatusCode, code: &'static str, detail: impl Into<String>) -> Self {
         let title = status.canonical_reason().unwrap_or_default();
-        Self { title, status: status.as_u16(), code, detail: detail.into(), errors: Vec::new() }
+        Self { title, status: status.as_u16(), code, detail: detail.into(), errors: Vec::new(), retry_after: 1 }
     }
 
     /// It cannot even be read.
@@ -99,7 +102,12 @@ impl From<Status> for Problem {
             _ => Reason::Internal,
         });
         let errors = field_violations(&status).into_iter().map(|(field, message)| Fault { field, message, line: None });
-        Self { errors: errors.collect(), ..Self::new(status_of(reason), reason.as_str(), explain(&status)) }
+        let retry_after = outrigger_proto::retry_after(&status).map_or(1, |after| after.as_secs());
+        Self {
+            errors: errors.collect(),
+            retry_after,
+            ..Self::new(status_of(reason), reason.as_str(), explain(&status))
+        }
     }
 }
 
@@ -119,12 +127,12 @@ impl From<serde_json::Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.status).unwrap_or_default();
+        let (status, retry_after) = (StatusCode::from_u16(self.status).unwrap_or_default(), self.retry_after);
         let mut response = (status, [(CONTENT_TYPE, "application/problem+json")], Json(self)).into_response();
         response.headers_mut().extend(match status {
             StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-                Some((RETRY_AFTER, HeaderValue::from(1)))
+                Some((RETRY_AFTER, HeaderValue::from(retry_after)))
             }
             _ => None,
         });

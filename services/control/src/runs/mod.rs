@@ -1,5 +1,6 @@
 //! Submitting, retrying and cancelling runs, and reading their output.
 
+mod backlog;
 mod logs;
 pub mod naming;
 mod retry;
@@ -7,6 +8,7 @@ mod waiting;
 
 use std::collections::{HashMap, HashSet, hash_map::Entry};
 
+pub use backlog::Backlog;
 use outrigger_db::{
     resources::{Filter, Stored},
     writes::Mode,

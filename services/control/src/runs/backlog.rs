@@ -1,0 +1,89 @@
+//! The limit on the runs that wait in one lane. Without it, callers who are quicker than the machines would fill the
+//! database, and their writes would take its time from the runs.
+//!
+//! A lane is counted only when this replica has used up its share of the room that was left at the last count.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use outrigger_db::Db;
+use outrigger_proto::retry_later;
+use parking_lot::Mutex;
+use tonic::Status;
+use uuid::Uuid;
+
+/// So many replicas keep to the limit together.
+const SHARES: u64 = 4;
+/// A full lane is counted again after this, or after [`REST`] times as long as counting took.
+const SHORTEST_REST: Duration = Duration::from_millis(100);
+const REST: u32 = 20;
+const MAX_LANES: usize = 65_536;
+
+pub struct Backlog {
+    db: Db,
+    limit: u64,
+    lanes: Mutex<HashMap<Uuid, Lane>>,
+    counting: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone, Copy)]
+struct Lane {
+    /// How many more runs this replica takes without counting.
+    share: u64,
+    full_until: Option<Instant>,
+}
+
+impl Backlog {
+    pub fn new(db: &Db, limit: u64) -> Self {
+        Self { db: db.clone(), limit, lanes: Mutex::default(), counting: Default::default() }
+    }
+
+    /// Whether the runs may be queued, or nothing if the lane must be counted first.
+    fn take(&self, lane: Uuid, runs: u64) -> Option<bool> {
+        let mut lanes = self.lanes.lock();
+        if lanes.len() >= MAX_LANES {
+            lanes.clear();
+        }
+        // One that is new here gets little, so that a restart does not let a full lane grow by much.
+        let lane = lanes.entry(lane).or_insert(Lane { share: self.limit / 100, full_until: None });
+        if lane.share > 0 {
+            lane.share = lane.share.saturating_sub(runs);
+            return Some(true);
+        }
+        lane.full_until.filter(|until| Instant::now() < *until).map(|_| false)
+    }
+
+    async fn has_room(&self, lane: Uuid, runs: u64) -> Result<bool, Status> {
+        if let Some(has_room) = self.take(lane, runs) {
+            return Ok(has_room);
+        }
+        let _turn = self.counting.lock().await;
+        if let Some(has_room) = self.take(lane, runs) {
+            return Ok(has_room);
+        }
+        let began = Instant::now();
+        let room = self.limit - self.db.queued_in(lane, self.limit).await?;
+        // Counting for each last place would cost more than the runs do.
+        let rest = (room < self.limit.div_ceil(10)).then(|| SHORTEST_REST.max(REST * began.elapsed()));
+        let share = if rest.is_some() { room } else { room.div_ceil(SHARES) };
+        let counted = Lane { share: share.saturating_sub(runs), full_until: rest.map(|rest| Instant::now() + rest) };
+        self.lanes.lock().insert(lane, counted);
+        Ok(room > 0)
+    }
+
+    /// `lanes` has one entry for each run. A call is taken whole while there is any room.
+    pub async fn admit(&self, lanes: impl Iterator<Item = Uuid>) -> Result<(), Status> {
+        let mut counts = HashMap::new();
+        lanes.for_each(|lane| *counts.entry(lane).or_insert(0) += 1);
+        for (lane, runs) in counts {
+            if !self.has_room(lane, runs).await? {
+                let why =
+                    format!("the queue is full: its limit is {} runs that wait for the same machines", self.limit);
+                return Err(retry_later(why, Duration::from_secs(1)));
+            }
+        }
+        Ok(())
+    }
+}
