@@ -19,7 +19,7 @@ pub use origin::{Origin, Reply, pattern, send, sha256_hex, status_of};
 pub use pair::Pair;
 pub use peers::{Impostor, call};
 pub use process::{Finished, Process, is_alive, outrigger, processes_with, signal};
-pub use stack::{SERVICES, Stack};
+pub use stack::{SERVICES, Stack, metric};
 
 /// How long anything may take before a test gives up. It is generous, since no test measures time with it.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -24,7 +24,10 @@ pub struct Origin {
 
 impl Origin {
     pub async fn serve(router: axum::Router) -> Self {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.expect("a port");
+        Self::on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.expect("a port"), router)
+    }
+
+    pub fn on(listener: TcpListener, router: axum::Router) -> Self {
         let url = format!("http://{}", listener.local_addr().expect("its address"));
         let server = tokio::spawn(async move {
             let mut connections = JoinSet::new();

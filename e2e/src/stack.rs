@@ -35,7 +35,8 @@ async fn launch(home: &Path, flags: &[String], settings: &[(String, String)]) ->
     (dev, Client::new(Config::read(dir.join("cli.toml")).expect("dev's config")).expect("a client"))
 }
 
-pub(crate) async fn metric(admin: &str, name: &str) -> f64 {
+/// One with no labels, from the admin listener at this URL.
+pub async fn metric(admin: &str, name: &str) -> f64 {
     let metrics = send(http::Request::get(format!("{admin}/metrics")), "").await.expect("metrics").text();
     let value = |line: &str| line.strip_prefix("outrigger_")?.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
     metrics.lines().find_map(value).unwrap_or_else(|| panic!("{admin} has no metric {name}"))

@@ -1,0 +1,141 @@
+//! Plants faults in a history that has passed, to show that each checker can fail, and had something to check.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use outrigger_client::{
+    EventType,
+    kinds::{Phase, RunStatus},
+};
+
+use super::CHECKERS;
+use crate::history::{Digest, History, Line, Task};
+
+type Plant = fn(&mut History) -> Option<()>;
+
+/// A checker, what it must say, and the fault.
+const PLANTED: &[(&str, &str, Plant)] = &[
+    ("runs", "is gone", |history| history.changes.remove(&plain_run(history)?).map(drop)),
+    ("runs", "never ended", |history| changes(history)?.pop().map(drop)),
+    ("runs", "changed after its end", |history| changes(history).map(|all| all.extend_from_within(all.len() - 1..))),
+    ("runs", "a gap", |history| changes(history).map(|all| drop(all.remove(1)))),
+    ("runs", "nothing killed it", |history| {
+        history.kills.clear();
+        history.listed.clear();
+        changes(history)?.last_mut()?.1.attempts.last_mut().map(|attempt| attempt.phase = Phase::Lost)
+    }),
+    ("the ledger", "began twice", |history| lines(history).map(|lines| history.ledger.extend(lines))),
+    ("the ledger", "ran beside", |history| {
+        let lines = lines(history)?;
+        history.ledger.extend([Line { attempt: 2, ..lines.first()?.clone() }, lines.last()?.clone()]);
+        Some(())
+    }),
+    ("the ledger", "off the record", |history| {
+        lines(history)?.first().map(|line| history.ledger.push(Line { attempt: 2, ..line.clone() }))
+    }),
+    ("the ledger", "was not done", |history| {
+        plain_run(history).map(|run| history.ledger.retain(|line| line.run != run))
+    }),
+    ("the ledger", "nobody asked", |history| history.submitted.remove(&plain_run(history)?).map(drop)),
+    ("schedules", ": 0}", |history| history.changes.remove(&scheduled_run(history)?).map(drop)),
+    ("schedules", ": 2}", |history| {
+        let twin = history.changes[&scheduled_run(history)?].clone();
+        history.changes.insert("twin".into(), twin).map_or(Some(()), |_| None)
+    }),
+    ("logs", "wrong bytes", |history| {
+        let run = plain_run(history)?;
+        history
+            .outputs
+            .iter_mut()
+            .find(|output| output.run == run)
+            .map(|output| output.bytes = Digest::of(run.as_bytes()))
+    }),
+    ("watches", "watch 0", |history| live_event(history).map(|index| drop(history.watches[0].events.remove(index)))),
+    ("watches", "came twice", |history| {
+        let (index, events) = (live_event(history)?, &mut history.watches[0].events);
+        events.insert(index, events[index].clone());
+        Some(())
+    }),
+    ("tunnel bytes", "not whole", |history| {
+        history.exchanges.iter_mut().find_map(|one| one.echoed.as_mut()).map(|echoed| echoed.sha256[0] ^= 1)
+    }),
+    ("tunnel bytes", "is not", |history| {
+        history.served.iter_mut().find_map(|one| one.received.as_mut()).map(|received| received.length -= 1)
+    }),
+    ("tunnel bytes", "twice", |history| history.served.first().cloned().map(|served| history.served.push(served))),
+    ("slots", "at once", |history| {
+        history.served.iter_mut().for_each(|served| served.held.1 += Duration::from_secs(1));
+        Some(())
+    }),
+    ("slots", "held by no request", |history| {
+        history.slots_in_use = 1.0;
+        Some(())
+    }),
+    ("applies", "began twice", |history| apply(history).map(|line| history.ledger.push(line))),
+    ("applies", "ran beside", |history| {
+        let line = apply(history)?;
+        history.ledger.extend([Line { run: "other".into(), ..line.clone() }, Line { word: "end".into(), ..line }]);
+        Some(())
+    }),
+    ("applies", "nobody approved", |history| {
+        history.architectures.first_mut().map(|own| own.approvals.retain(|version| *version != 1))
+    }),
+    ("receipts", "is due", |history| {
+        history.architectures.first_mut()?.exports.last_mut().map(|export| drop(export.remove(0)))
+    }),
+    ("receipts", "rewritten", |history| {
+        let other = history.architectures.last()?.exports.first()?.clone();
+        history.architectures.first_mut().map(|own| own.exports.insert(0, other))
+    }),
+    ("receipts", "finished", |history| apply(history).map(|_| history.ledger.retain(|line| line.applies.is_none()))),
+];
+
+/// One that simply succeeded.
+fn plain_run(history: &History) -> Option<String> {
+    let is_plain =
+        |run: &str| history.status(run).is_some_and(|it| it.phase == Phase::Succeeded && it.attempts.len() == 1);
+    history.submitted.iter().find(|(run, task)| **task == Task::default() && is_plain(run)).map(|(run, _)| run.clone())
+}
+
+fn changes(history: &mut History) -> Option<&mut Vec<(EventType, RunStatus)>> {
+    history.changes.get_mut(&plain_run(history)?)
+}
+
+fn lines(history: &History) -> Option<Vec<Line>> {
+    let run = plain_run(history)?;
+    Some(history.ledger.iter().filter(|line| line.run == run).cloned().collect())
+}
+
+fn scheduled_run(history: &History) -> Option<String> {
+    history
+        .changes
+        .keys()
+        .find(|run| history.status(run).is_some_and(|it| it.scheduled_at == Some(history.scheduled.1)))
+        .cloned()
+}
+
+fn live_event(history: &History) -> Option<usize> {
+    history.watches.first()?.events.iter().position(|event| event.r#type == EventType::Modified)
+}
+
+fn apply(history: &History) -> Option<Line> {
+    history.ledger.iter().find(|line| line.applies.is_some()).cloned()
+}
+
+/// Gives how many there were.
+pub fn all(history: &History) -> anyhow::Result<usize> {
+    for (name, check) in CHECKERS {
+        let mut own = PLANTED.iter().filter(|(checker, ..)| *checker == name).peekable();
+        ensure!(own.peek().is_some(), "no fault is planted for the checker of {name}");
+        for (_, saying, plant) in own {
+            let mut broken = history.clone();
+            plant(&mut broken).with_context(|| format!("the history has too little of {name} to plant a fault in"))?;
+            let said = check(&broken).err().map(|error| format!("{error:#}")).unwrap_or_default();
+            ensure!(
+                said.contains(saying),
+                "the checker of {name} did not say {saying:?} of a planted fault, but {said:?}"
+            );
+        }
+    }
+    Ok(PLANTED.len())
+}

@@ -1,0 +1,160 @@
+//! What the callers were told, and what the jobs and the origins saw for themselves.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use jiff::Timestamp;
+use outrigger_client::{EventType, kinds::RunStatus};
+use outrigger_e2e::{Watched, Write};
+
+#[derive(Clone, Default)]
+pub struct History {
+    /// Acknowledged runs, by name.
+    pub submitted: BTreeMap<String, Task>,
+    /// What a watch of all runs gave for each, but for its deletion.
+    pub changes: BTreeMap<String, Vec<(EventType, RunStatus)>>,
+    /// A list of the runs at the end.
+    pub listed: BTreeMap<String, RunStatus>,
+    /// Written by the jobs and the applies, to one file.
+    pub ledger: Vec<Line>,
+    /// When a machine's agent or its supervisors were killed.
+    pub kills: Vec<(String, Timestamp)>,
+    /// The schedule was in force through all of this.
+    pub scheduled: (Timestamp, Timestamp),
+    pub outputs: Vec<Output>,
+    pub writes: Vec<Write>,
+    pub watches: Vec<Watched>,
+    pub exchanges: Vec<Exchange>,
+    pub served: Vec<Served>,
+    /// When all requests had ended.
+    pub slots_in_use: f64,
+    pub architectures: Vec<Architecture>,
+    pub receipt_keys: Vec<Vec<u8>>,
+}
+
+/// What a run is to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Task {
+    /// Each takes a tenth of a second, and is a line of its output and of the ledger.
+    pub beats: u32,
+    /// Then it counts up to this.
+    pub count: u32,
+    /// So many of its first attempts fail.
+    pub failures: u32,
+    /// It may run again when it is lost, and has the shortest lease.
+    pub is_repeatable: bool,
+    /// It shares one concurrency key with all others that are.
+    pub is_exclusive: bool,
+    pub is_cancelled: bool,
+}
+
+impl Task {
+    /// The same as the script gives.
+    pub fn output(&self, run: &str) -> String {
+        let beats = (1..=self.beats).map(|beat| format!("{run} {beat}\n"));
+        beats.chain((1..=self.count).map(|number| format!("{number}\n"))).chain([format!("{run}\n")]).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Line {
+    pub run: String,
+    pub attempt: usize,
+    /// `begin`, `beat` or `end`.
+    pub word: String,
+    /// For an apply, its architecture and the version that it applies.
+    pub applies: Option<(String, u64)>,
+}
+
+/// One attempt's log, as it was read or followed.
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub run: String,
+    pub attempt: usize,
+    pub bytes: Digest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Digest {
+    pub length: usize,
+    pub sha256: [u8; 32],
+}
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { length: bytes.len(), sha256: outrigger_identity::sha256(bytes) }
+    }
+}
+
+/// A request through the gateway, to an origin that sends its body back.
+#[derive(Clone, Debug)]
+pub struct Exchange {
+    pub id: u64,
+    pub sent: Digest,
+    /// If the reply was a 200 that ended well.
+    pub echoed: Option<Digest>,
+}
+
+/// A request as its origin saw it.
+#[derive(Clone, Debug)]
+pub struct Served {
+    pub id: u64,
+    pub site: usize,
+    /// If its body ended well.
+    pub received: Option<Digest>,
+    /// Its slot was held for all of this time, if its caller got the reply.
+    pub held: (Instant, Instant),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Architecture {
+    pub name: String,
+    /// The version of each approval that was sent.
+    pub approvals: Vec<u64>,
+    /// Of its receipts, from time to time. The last is from the end.
+    pub exports: Vec<Vec<String>>,
+}
+
+impl History {
+    /// As the watch last gave it.
+    pub fn status(&self, run: &str) -> Option<&RunStatus> {
+        Some(&self.changes.get(run)?.last()?.1)
+    }
+
+    pub fn counts(&self) -> BTreeMap<String, usize> {
+        let statuses = || self.changes.keys().filter_map(|run| self.status(run));
+        let mut counts = BTreeMap::from(
+            [
+                ("Runs that were acknowledged", self.submitted.len()),
+                (
+                    "Attempts that were lost and repeated",
+                    statuses()
+                        .flat_map(|run| run.attempts.iter().rev().skip(1))
+                        .filter(|attempt| attempt.phase.as_str() == "Lost")
+                        .count(),
+                ),
+                ("Due times", statuses().filter(|run| run.scheduled_at.is_some()).count()),
+                ("Bytes of logs", self.outputs.iter().map(|output| output.bytes.length).sum()),
+                (
+                    "Events of watches",
+                    self.watches
+                        .iter()
+                        .map(|watch| watch.events.len())
+                        .chain(self.changes.values().map(Vec::len))
+                        .sum(),
+                ),
+                ("Tunnelled requests", self.exchanges.len()),
+                (
+                    "Tunnelled requests that were answered",
+                    self.exchanges.iter().filter(|one| one.echoed.is_some()).count(),
+                ),
+                ("Applies", self.ledger.iter().filter(|line| line.applies.is_some() && line.word == "begin").count()),
+                ("Receipts", self.architectures.iter().filter_map(|one| Some(one.exports.last()?.len() - 1)).sum()),
+            ]
+            .map(|(what, count)| (what.to_owned(), count)),
+        );
+        for status in self.submitted.keys().filter_map(|run| self.status(run)) {
+            *counts.entry(format!("Runs that were acknowledged, and ended {}", status.phase)).or_default() += 1;
+        }
+        counts
+    }
+}
