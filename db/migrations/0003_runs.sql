@@ -192,11 +192,18 @@ BEGIN
     END IF;
 
     IF cardinality(p_output) > 0 THEN
+        -- Of a chunk that is sent again, only what is new is kept. So an attempt stores no more than its last offset.
         INSERT INTO logs
-        SELECT l.run, l.attempt, o."offset" + octet_length(o.data), o.stream, o.data
-        FROM unnest(p_output) o, LATERAL lease_of(p_project, o.fence) l
-        -- The worker cuts its output. This leaves room for its mark and a result, and bounds one that does not.
-        WHERE l.started AND o."offset" BETWEEN 0 AND l.log_bytes + 2097152
+        SELECT run, attempt, through, stream, CASE WHEN known > start THEN substr(data, (known - start)::integer + 1) ELSE data END
+        FROM (
+            SELECT l.run, l.attempt, o."offset" AS start, o."offset" + octet_length(o.data) AS through, o.stream, o.data, greatest(
+                (SELECT max(g.through) FROM logs g WHERE (g.run, g.attempt) = (l.run, l.attempt)),
+                max(o."offset" + octet_length(o.data)) OVER (
+                    PARTITION BY l.run ORDER BY o."offset" ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0) AS known
+            FROM unnest(p_output) o, LATERAL lease_of(p_project, o.fence) l
+            -- The worker cuts its output. This leaves room for its mark and a result, and bounds one that does not.
+            WHERE l.started AND o."offset" BETWEEN 0 AND l.log_bytes + 2097152
+        ) chunks WHERE through > known
         ON CONFLICT DO NOTHING;
     END IF;
 

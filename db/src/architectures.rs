@@ -89,11 +89,15 @@ impl Db {
             SELECT a.project, (SELECT resource_of(r) FROM resources r
                                WHERE (project, kind, cluster, namespace, name) = (a.project, 'Architecture', a.cluster, a.namespace, a.name)),
                    version, now(), asked, deleting, pending, approved, decider, memory, (SELECT resource_of(u) FROM runs u WHERE id = a.run),
-                   ARRAY(SELECT through FROM logs WHERE run = a.run AND stream = $2 ORDER BY attempt, through),
-                   ARRAY(SELECT data FROM logs WHERE run = a.run AND stream = $2 ORDER BY attempt, through), last.sequence, last.body
+                   reply.ends, reply.chunks, last.sequence, last.body
             FROM (SELECT * FROM architectures WHERE uid = ANY(ARRAY(
                 (SELECT uid FROM architectures a WHERE run IS NOT NULL AND (SELECT finished_at IS NOT NULL FROM runs WHERE id = a.run) LIMIT $1)
                 UNION ALL (SELECT uid FROM architectures WHERE due <= now() ORDER BY due LIMIT $1)))) a
+            CROSS JOIN LATERAL (
+                -- No reply is larger, but a machine could send more.
+                SELECT coalesce(array_agg(through ORDER BY attempt, through), '{}') ends, coalesce(array_agg(data ORDER BY attempt, through), '{}') chunks
+                FROM (SELECT *, sum(octet_length(data)) OVER (ORDER BY attempt, through) bytes FROM logs WHERE run = a.run AND stream = $2) sealed
+                WHERE bytes <= 2097152) reply
             LEFT JOIN LATERAL (
                 SELECT sequence, body FROM receipts WHERE (project, name, cluster, namespace) = (a.project, a.name, a.cluster, a.namespace)
                 ORDER BY sequence DESC LIMIT 1) last ON true";

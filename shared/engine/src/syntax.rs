@@ -9,15 +9,13 @@ use outrigger_model::kinds::{ArchitectureSpec, Engine};
 
 use crate::{embedded::Module, source::tidy};
 
-/// The parser recurses on each of these, so their number bounds its depth.
-const RECURSIVE: &[u8] = b"([{!-+*/?<>=&|%";
-const STACK_FOR_EACH: usize = 64 * 1024;
-/// A source with more is left to its machine, where a stack that overflows ends only its own run.
-const MOST_CHECKED: usize = 8000;
+/// The parser recurses, up to a depth that it limits itself.
+const STACK_BYTES: usize = 64 * 1024 * 1024;
 
 pub struct File {
     name: String,
-    text: String,
+    /// Where each line ends.
+    line_ends: Vec<usize>,
     pub body: Body,
 }
 
@@ -26,13 +24,13 @@ impl File {
         let text = tidy(text) + "\n";
         let body = hcl::edit::parser::parse_body(&text)
             .map_err(|error| anyhow!("{name}, line {}: {}", error.location().line(), error.message()))?;
-        Ok(Self { name: name.to_owned(), text, body })
+        Ok(Self { name: name.to_owned(), line_ends: text.match_indices('\n').map(|(at, _)| at).collect(), body })
     }
 
     /// Where something is, for an error.
     pub fn place(&self, node: &impl Span) -> String {
         let start = node.span().map_or(0, |span| span.start);
-        format!("{}, line {}", self.name, self.text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1)
+        format!("{}, line {}", self.name, self.line_ends.partition_point(|end| *end < start) + 1)
     }
 }
 
@@ -40,21 +38,17 @@ pub fn label(block: &Block, index: usize) -> &str {
     block.labels.get(index).map_or("", |label| label.as_str())
 }
 
-/// Runs something that parses `text`, with a stack that is deep enough.
-fn with_stack<T: Send>(marks: usize, work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+/// Runs something that parses, with a stack that is deep enough.
+fn with_stack<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size((32 + marks) * STACK_FOR_EACH).spawn_scoped(scope, work)?;
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work)?;
         thread.join().ok().context("its HCL cannot be read")?
     })
 }
 
 /// With a spec, also whether that engine can read it and each variable has a value.
 pub fn check(text: &str, spec: Option<&ArchitectureSpec>) -> anyhow::Result<()> {
-    let marks = text.bytes().filter(|byte| RECURSIVE.contains(byte)).count();
-    if marks > MOST_CHECKED {
-        return Ok(());
-    }
-    with_stack(marks, || {
+    with_stack(|| {
         let file = File::parse("main.tf", text)?;
         ensure!(file.body.blocks().next().is_some(), "it is empty: it has no block");
         let Some(spec) = spec else { return Ok(()) };

@@ -76,7 +76,7 @@ fn resource(tree: &Node) -> Result<(Kind, Resource), Invalid> {
         LazyLock::new(|| Kind::ALL.iter().map(|kind| (*kind, kind.schema().to_value())).collect());
     static ANY_KIND: LazyLock<Value> = LazyLock::new(|| Resource::schema().to_value());
 
-    let envelope = shape::to_json(tree, &ANY_KIND, "")?;
+    let envelope = shape::to_json(tree, &ANY_KIND)?;
     let kind: Kind = envelope["kind"].as_str().unwrap_or_default().parse().map_err(Invalid::at("kind"))?;
     let version = envelope["apiVersion"].as_str().unwrap_or_default();
     if !version.eq_ignore_ascii_case(API_VERSION) {
@@ -84,7 +84,7 @@ fn resource(tree: &Node) -> Result<(Kind, Resource), Invalid> {
     }
 
     let schema = SCHEMAS.iter().find(|(known, _)| *known == kind).map_or(&*ANY_KIND, |(_, schema)| schema);
-    let mut value = shape::to_json(tree, schema, "")?;
+    let mut value = shape::to_json(tree, schema)?;
     (value["apiVersion"], value["kind"]) = (json!(API_VERSION), json!(kind.as_str()));
     let resource: Resource = serde_path_to_error::deserialize(value)
         .map_err(|error| Invalid::new(error.path().to_string(), error.inner().to_string()))?;

@@ -7,7 +7,29 @@ use serde_json::{Map, Value};
 
 use crate::tree::{Content, Node};
 
-pub fn to_json(node: &Node, schema: &Value, path: &str) -> Result<Value, Invalid> {
+pub fn to_json(node: &Node, schema: &Value) -> Result<Value, Invalid> {
+    value(node, schema, &Path::Root)
+}
+
+/// Where a node is. It is written out only for an error.
+enum Path<'a> {
+    Root,
+    Field(&'a Self, &'a str),
+    Item(&'a Self, usize),
+}
+
+impl std::fmt::Display for Path<'_> {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Root => Ok(()),
+            Self::Field(Self::Root, key) => out.write_str(key),
+            Self::Field(parent, key) => write!(out, "{parent}.{key}"),
+            Self::Item(parent, index) => write!(out, "{parent}[{index}]"),
+        }
+    }
+}
+
+fn value(node: &Node, schema: &Value, path: &Path<'_>) -> Result<Value, Invalid> {
     let schema = without_null(schema);
     let wanted = wanted_type(schema);
     let mismatch = |found: &str| {
@@ -18,14 +40,14 @@ pub fn to_json(node: &Node, schema: &Value, path: &str) -> Result<Value, Invalid
             Some("boolean") => "true or false",
             _ => "a number",
         };
-        Err(Invalid::new(path, format!("expected {wanted}, but found {found}")))
+        Err(Invalid::new(path.to_string(), format!("expected {wanted}, but found {found}")))
     };
     match (&node.content, wanted) {
         (Content::Map(entries), None | Some("object")) => fields(entries, schema, path),
         (Content::List(items), None | Some("array")) => items
             .iter()
             .enumerate()
-            .map(|(index, item)| to_json(item, &schema["items"], &format!("{path}[{index}]")))
+            .map(|(index, item)| value(item, &schema["items"], &Path::Item(path, index)))
             .collect(),
         (Content::Map(_), _) => mismatch("fields"),
         (Content::List(_), _) => mismatch("a list"),
@@ -40,10 +62,10 @@ pub fn to_json(node: &Node, schema: &Value, path: &str) -> Result<Value, Invalid
     }
 }
 
-fn fields(entries: &[(String, Node)], schema: &Value, path: &str) -> Result<Value, Invalid> {
+fn fields(entries: &[(String, Node)], schema: &Value, path: &Path<'_>) -> Result<Value, Invalid> {
     let known: Vec<&str> =
         schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str).collect();
-    let below = |key: &str| if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
+    let below = |key: &str| Path::Field(path, key).to_string();
     let mut object = Map::new();
     for (key, node) in entries {
         let (key, schema) = match known.iter().find(|name| name.eq_ignore_ascii_case(key)) {
@@ -59,7 +81,7 @@ fn fields(entries: &[(String, Node)], schema: &Value, path: &str) -> Result<Valu
             }
             None => (key.as_str(), &schema["additionalProperties"]),
         };
-        if object.insert(key.to_owned(), to_json(node, schema, &below(key))?).is_some() {
+        if object.insert(key.to_owned(), value(node, schema, &Path::Field(path, key))?).is_some() {
             return Err(Invalid::new(below(key), "is given twice"));
         }
     }

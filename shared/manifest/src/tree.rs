@@ -35,7 +35,12 @@ pub fn parse(text: &str) -> Result<Vec<Node>, (u64, String)> {
         leading_zero_numbers_as_strings: true,
         with_snippet: false,
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 100_000 },
-        budget: serde_saphyr::budget! { max_documents: 100_000, max_nodes: 2_000_000, max_events: 4_000_000 },
+        budget: serde_saphyr::budget! { max_documents: 100_000,
+            // What aliases repeat counts too, so a small file cannot grow by much.
+            max_nodes: (text.len() + 100_000).min(1_000_000),
+            max_events: 2_000_000,
+            max_total_scalar_bytes: crate::MAX_FILE_BYTES,
+        },
     };
     let documents: Vec<Spanned<Raw>> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         (error.location().map_or(1, |at| at.line().max(1)), error.render_with_formatter(&UserMessageFormatter))

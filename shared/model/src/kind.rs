@@ -170,11 +170,17 @@ pub(crate) fn schema_of<T: JsonSchema>() -> Schema {
 
 /// Reads and checks a spec. Empty text is the empty spec.
 pub fn parse_spec<S: Spec>(json: &str) -> Result<S, Invalid> {
-    if json.len() > S::MAX_BYTES {
-        let message = format!("its {} bytes are more than the limit of {} KiB", json.len(), S::MAX_BYTES / 1024);
-        return Err(Invalid::new("spec", message));
-    }
+    let fits = |bytes: usize| match bytes <= S::MAX_BYTES {
+        true => Ok(()),
+        false => Err(Invalid::new(
+            "spec",
+            format!("its {bytes} bytes are more than the limit of {} KiB", S::MAX_BYTES / 1024),
+        )),
+    };
+    fits(json.len())?;
     let spec: S = parse_json(if json.is_empty() { "{}" } else { json }, "spec")?;
+    // As it is stored it can be longer: 1e15 is written out.
+    fits(to_json(&spec).len())?;
     spec.check()?;
     Ok(spec)
 }

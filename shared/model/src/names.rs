@@ -62,6 +62,7 @@ pub fn check_object_name(name: &str) -> Result<(), String> {
 }
 
 pub const MAX_MODELS: usize = 1024;
+pub const MAX_PROVIDERS_OF_A_NODE: usize = 1024;
 
 pub fn is_model(name: &str) -> bool {
     (1..=256).contains(&name.len()) && !name.contains(char::is_control)

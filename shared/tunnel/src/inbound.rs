@@ -10,6 +10,8 @@ use outrigger_proto::v1::frame::Kind;
 
 use crate::{Broken, MAX_DATA, Seen, Violation, window::Window};
 
+const COPIED_BYTES: usize = 4096;
+
 #[derive(Default)]
 pub struct Inbound {
     /// In order, and not yet read. A cancel is never among them.
@@ -35,7 +37,7 @@ pub fn is_end(kind: &Kind) -> bool {
 
 impl Inbound {
     /// Only data may come more than once, and credit bounds that. So nothing here grows without limit.
-    pub fn push(&mut self, sequence: u64, kind: Kind) -> Result<(), Violation> {
+    pub fn push(&mut self, sequence: u64, mut kind: Kind) -> Result<(), Violation> {
         let is_head = matches!(kind, Kind::RequestHead(_) | Kind::ResponseHead(_));
         let is_cancel = matches!(kind, Kind::Cancel(_) | Kind::Refusal(_));
         if sequence > 0 && matches!(kind, Kind::Refusal(_)) {
@@ -52,11 +54,15 @@ impl Inbound {
         {
             return Err(Violation("two ends"));
         }
-        if let Kind::Data(data) = &kind {
+        if let Kind::Data(data) = &mut kind {
             if !(1..=MAX_DATA).contains(&data.len()) {
                 return Err(Violation("data of no bytes, or of more than 64 KiB"));
             }
             self.window.arrive(data.len(), Instant::now())?;
+            // It is a slice of the buffer that its frame came in, which credit does not count.
+            if data.len() < COPIED_BYTES {
+                *data = bytes::Bytes::copy_from_slice(data);
+            }
         }
 
         let mut due = if sequence == self.next { Some(kind) } else { self.early.insert(sequence, kind) };

@@ -77,7 +77,10 @@ pub struct Link(Framed<UnixStream, LengthDelimitedCodec>);
 impl Link {
     pub fn new(socket: net::UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self(Framed::new(UnixStream::from_std(socket)?, LengthDelimitedCodec::new())))
+        // An engine's order holds its state, beside its source and its bindings.
+        let mut frames = LengthDelimitedCodec::builder();
+        frames.max_frame_length(2 * outrigger_engine::envelope::MAX_UNPACKED);
+        Ok(Self(frames.new_framed(UnixStream::from_std(socket)?)))
     }
 
     pub async fn send(&mut self, message: &impl Message) -> io::Result<()> {

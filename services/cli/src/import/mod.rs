@@ -3,7 +3,7 @@
 mod crontab;
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap},
     path::{Path, PathBuf},
 };
 
@@ -31,6 +31,7 @@ const NOT_CARRIED: [(&str, &str); 4] = [
 ];
 /// Leaves room in a name for a hash and a number.
 const NAME_BYTES: usize = 48;
+const MAX_LINES: usize = 10_000;
 
 /// Turns what other programs run into manifests. It needs no server.
 #[derive(Subcommand)]
@@ -67,7 +68,7 @@ pub struct Crontab {
 impl Crontab {
     /// From the machine, the user, the file and the program, so that it stays when other lines change. With neither a user
     /// nor a file, a hash of the command keeps one crontab's jobs from taking the place of another's.
-    fn name(&self, entry: &Entry<'_>, taken: &mut HashSet<String>) -> String {
+    fn name(&self, entry: &Entry<'_>, taken: &mut HashMap<String, usize>) -> String {
         let stem = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         let parts = [
             self.machine.clone().unwrap_or_default(),
@@ -85,8 +86,12 @@ impl Crontab {
             let [a, b, c, ..] = sha256([&name, command].concat().as_bytes());
             name = format!("{}-{a:02x}{b:02x}{c:02x}", name[..name.len().min(NAME_BYTES)].trim_end_matches('-'));
         }
-        let numbered = (2..).map(|number| format!("{name}-{number}"));
-        [name.clone()].into_iter().chain(numbered).find(|name| taken.insert(name.clone())).unwrap_or_default()
+        let mut numbered = name.clone();
+        while taken.contains_key(&numbered) {
+            numbered = format!("{name}-{}", taken.entry(name.clone()).and_modify(|last| *last += 1).or_default());
+        }
+        taken.insert(numbered.clone(), 1);
+        numbered
     }
 
     fn spec(&self, scope: &Scope, entry: &Entry<'_>, variables: &BTreeMap<&str, &str>) -> Result<Value, String> {
@@ -127,7 +132,7 @@ impl Import {
         let file = if import.file == Path::new("-") { "stdin".into() } else { import.file.display().to_string() };
         let bytes = read_bytes(&import.file).context(file.clone())?;
         let text = String::from_utf8_lossy(&bytes);
-        let (mut variables, mut taken, mut jobs, mut left_out) = (BTreeMap::new(), HashSet::new(), Vec::new(), 0);
+        let (mut variables, mut taken, mut jobs, mut left_out) = (BTreeMap::new(), HashMap::new(), Vec::new(), 0);
         for (number, line) in crontab::read(&text, import.system) {
             let warn = |why: &str| note(format_args!("warning: {}", plain(&format!("{file}:{number}: {why}"))));
             let imported = line.and_then(|line| {
@@ -151,6 +156,7 @@ impl Import {
 
                 Ok(())
             });
+            anyhow::ensure!(number <= MAX_LINES, "{file} has more than the limit of {MAX_LINES} lines");
             if let Err(why) = imported {
                 left_out += 1;
                 warn(&format!("this line is left out: {why}"));

@@ -1,6 +1,6 @@
 //! What `apply` can know of architectures and their parts only by looking at other resources, or by reading HCL.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use outrigger_db::{Db, writes::Item};
 use outrigger_model::{
@@ -9,18 +9,28 @@ use outrigger_model::{
     parse_spec,
 };
 use outrigger_proto::Reason;
-use petgraph::{algo::astar, graphmap::DiGraphMap};
+use petgraph::{
+    algo::{astar, kosaraju_scc},
+    graphmap::DiGraphMap,
+};
 use tonic::Status;
 
-use super::surroundings::{Key, Surroundings, validator};
+use super::{
+    gate::validator,
+    surroundings::{Key, Surroundings},
+};
 use crate::resources::admit::Admitted;
 
 fn key(item: &Item) -> Key {
     (item.kind, item.cluster.clone(), item.namespace.clone(), item.name.clone())
 }
 
-async fn hcl(text: Option<&str>, spec: Option<ArchitectureSpec>) -> Result<(), Invalid> {
-    let Some(text) = text.map(str::to_owned) else { return Ok(()) };
+/// Many architectures may name one large Module. What one call has beyond this is left to the machines.
+const HCL_BYTES_A_CALL: usize = 4 * 1024 * 1024;
+
+async fn hcl(text: Option<&str>, spec: Option<ArchitectureSpec>, checked: &mut usize) -> Result<(), Invalid> {
+    let Some(text) = text.filter(|_| *checked < HCL_BYTES_A_CALL).map(str::to_owned) else { return Ok(()) };
+    *checked += text.len();
     let checked = tokio::task::spawn_blocking(move || outrigger_engine::check(&text, spec.as_ref())).await;
     checked.map_err(anyhow::Error::from).flatten().map_err(|error| Invalid::new("spec.source", format!("{error:#}")))
 }
@@ -29,6 +39,7 @@ async fn architecture(
     around: &mut Surroundings<'_>,
     item: &Item,
     spec: ArchitectureSpec,
+    hcl_bytes: &mut usize,
 ) -> outrigger_db::Result<Result<(), Invalid>> {
     let own =
         ArchitectureRef { cluster: item.cluster.clone(), namespace: item.namespace.clone(), name: item.name.clone() };
@@ -49,14 +60,24 @@ async fn architecture(
     ];
     Ok(match faults.into_iter().find_map(|(field, why)| Some(Invalid::new(field, why?))) {
         Some(invalid) => Err(invalid),
-        None => hcl(source.unwrap_or_default().text(), Some(spec)).await,
+        None => hcl(source.unwrap_or_default().text(), Some(spec), hcl_bytes).await,
     })
 }
 
+type Graph<'a> = DiGraphMap<&'a ArchitectureRef, (), std::hash::RandomState>;
+
+/// Numbers the architectures, so that those on one cycle have the same number.
+fn components<'a>(graph: &Graph<'a>) -> HashMap<&'a ArchitectureRef, usize> {
+    kosaraju_scc(graph)
+        .into_iter()
+        .zip(0..)
+        .flat_map(|(all, number)| all.into_iter().zip(std::iter::repeat(number)))
+        .collect()
+}
+
 /// The way from what a dependency names back to what depends, if there is one.
-fn cycle(all: &BTreeMap<Key, DependencySpec>, own: &DependencySpec) -> Result<(), Invalid> {
-    let graph: DiGraphMap<_, (), std::hash::RandomState> = all.values().map(|one| (&one.from, &one.to)).collect();
-    let Some((_, path)) = astar(&graph, &own.to, |end| *end == own.from, |_| 1, |_| 0) else { return Ok(()) };
+fn cycle<'a>(graph: &Graph<'a>, own: &'a DependencySpec) -> Result<(), Invalid> {
+    let Some((_, path)) = astar(graph, &own.to, |end| *end == own.from, |_| 1, |_| 0) else { return Ok(()) };
     let path: Vec<_> = [&own.from].into_iter().chain(path).map(ToString::to_string).collect();
     Err(Invalid::new(
         "spec.to",
@@ -78,20 +99,29 @@ pub async fn check(db: &Db, project: &str, confined_to: &str, admitted: &[Admitt
         };
         dependencies.extend(items(&[Kind::Dependency]).filter_map(read));
     }
+    let graph: Graph<'_> = dependencies.values().map(|one| (&one.from, &one.to)).collect();
+    let (components, mut hcl_bytes) = (components(&graph), 0);
     for (index, Admitted { item, .. }) in admitted.iter().enumerate() {
         let checked = match item.kind {
             Kind::Architecture => {
-                architecture(&mut around, item, serde_json::from_str(&item.spec).unwrap_or_default()).await?
+                architecture(&mut around, item, serde_json::from_str(&item.spec).unwrap_or_default(), &mut hcl_bytes)
+                    .await?
             }
             Kind::Module => {
-                hcl(serde_json::from_str::<ModuleSpec>(&item.spec).unwrap_or_default().source.text(), None).await
+                hcl(
+                    serde_json::from_str::<ModuleSpec>(&item.spec).unwrap_or_default().source.text(),
+                    None,
+                    &mut hcl_bytes,
+                )
+                .await
             }
             Kind::Gate => {
                 parse_spec(&item.spec).and_then(|gate| validator(&gate).map(drop).map_err(Invalid::at("spec.schema")))
             }
             Kind::Dependency => dependencies.get(&key(item)).map_or(Ok(()), |own| {
                 match ["", &own.from.cluster].contains(&confined_to) {
-                    true => cycle(&dependencies, own),
+                    true if components[&own.from] != components[&own.to] => Ok(()),
+                    true => cycle(&graph, own),
                     false => Err(Invalid::new(
                         "spec.from.cluster",
                         format!("this token may hold up only what is in cluster {confined_to}"),

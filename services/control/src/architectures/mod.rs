@@ -4,6 +4,7 @@ pub mod admit;
 pub mod order;
 
 mod classify;
+mod gate;
 mod memory;
 mod service;
 mod surroundings;

@@ -28,6 +28,7 @@ pub struct Surroundings<'a> {
     /// The spec of each that has been asked for, or that is being applied.
     pub specs: HashMap<Key, Option<String>>,
     lists: HashMap<Kind, Vec<Stored>>,
+    gates: HashMap<String, Result<jsonschema::Validator, String>>,
     machines: Option<Vec<(Site, MachineStatus)>>,
 }
 
@@ -39,13 +40,9 @@ fn tolerated<S: DeserializeOwned>(kind: Kind, name: &str, spec: &str) -> Option<
     Some((serde_json::from_value(spec).ok()?, doubts))
 }
 
-pub fn validator(gate: &GateSpec) -> Result<jsonschema::Validator, String> {
-    jsonschema::validator_for(&gate.schema).map_err(|error| format!("it is not a JSON Schema: {error}"))
-}
-
 impl<'a> Surroundings<'a> {
     pub fn new(db: &'a Db, project: &'a str) -> Self {
-        Self { db, project, specs: HashMap::new(), lists: HashMap::new(), machines: None }
+        Self { db, project, specs: HashMap::new(), lists: HashMap::new(), gates: HashMap::new(), machines: None }
     }
 
     async fn find(&self, kind: Kind, cluster: &str, namespace: &str, name: &str) -> Result<Option<Stored>> {
@@ -96,8 +93,11 @@ impl<'a> Surroundings<'a> {
     /// No error quotes a binding, since the module may have marked it as sensitive.
     pub async fn pass_gate(&mut self, spec: &ArchitectureSpec) -> Result<Result<(), Fault>> {
         let Some(name) = &spec.gate else { return Ok(Ok(())) };
-        let validator = self.spec::<GateSpec>(Kind::Gate, [""; 2], name).await?.and_then(|(gate, _)| validator(&gate));
-        Ok(validator.map_err(|why| ("GateMissing", why)).and_then(|validator| {
+        if !self.gates.contains_key(name) {
+            let gate = self.spec::<GateSpec>(Kind::Gate, [""; 2], name).await?;
+            self.gates.insert(name.clone(), gate.and_then(|(gate, _)| super::gate::validator(&gate)));
+        }
+        Ok(self.gates[name].as_ref().map_err(|why| ("GateMissing", why.clone())).and_then(|validator| {
             let refusal = |error: jsonschema::ValidationError<'_>| {
                 format!(
                     "gate {name} refuses bindings{}: {}",

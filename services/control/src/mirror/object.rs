@@ -44,14 +44,19 @@ fn read(json: &str) -> Result<Mirrored, String> {
         return Err("a label has a control character in it".into());
     }
     let [spec, status] = ["spec", "status"].map(|key| rest.shift_remove(key).unwrap_or_else(|| Map::new().into()));
+    let (spec, status) = (format!("{spec}\n{}", Value::Object(rest)), status.to_string());
+    // Written anew, a number can be longer than it was.
+    if spec.len() + status.len() > 2 * ObjectSpec::MAX_BYTES {
+        return Err("with its numbers written out, it is more than twice the limit of 1.5 MiB".into());
+    }
     Ok(Mirrored {
         digest: Some(sha256(json.as_bytes()).to_vec()),
         uid: metadata.uid.unwrap_or_default(),
         labels: Json(labels),
         generation: metadata.generation.unwrap_or_default(),
         created_at: metadata.creation_timestamp.filter(|at| at.as_second() >= 0).and_then(|at| at.try_into().ok()),
-        spec: format!("{spec}\n{}", Value::Object(rest)),
-        status: status.to_string(),
+        spec,
+        status,
         ..Mirrored::default()
     })
 }

@@ -13,9 +13,14 @@ use outrigger_model::{
     kinds::{HostHeader, MachineSpec, Models, ProviderSpec},
 };
 use outrigger_proto::v1::{HealthCheck, NodeConfig, Origin, Signed};
+use prost::Message;
 use uuid::Uuid;
 
 use super::Nodes;
+
+/// A config travels in one message, on the stream that an edge has for all its nodes.
+const MAX_ORIGIN_BYTES: usize = 3 * 1024 * 1024;
+const SEALED_TOKEN_BYTES: usize = 17 * 1024;
 
 /// A project's providers, as they were at one time.
 pub struct Catalogue {
@@ -53,10 +58,23 @@ impl Catalogue {
         let node = serde_json::from_str::<MachineSpec>(&machine.spec).unwrap_or_default().node;
         let (uid, (site, _)) = (machine.uid, machine.into_machine());
         let placed = self.providers.iter().filter(|(_, spec, _)| spec.placement.matches(&site));
+        let mut bytes = 0;
+        let fitted = |origin: &Origin| {
+            bytes += origin.encoded_len() + if origin.token_revision == 0 { 0 } else { SEALED_TOKEN_BYTES };
+            if bytes <= MAX_ORIGIN_BYTES {
+                return origin.clone();
+            }
+            let error = "this machine's providers are more than the limit of 3 MiB together".into();
+            Origin { provider: origin.provider.clone(), url: "http://localhost".into(), error, ..Origin::default() }
+        };
         NodeConfig {
             machine_uid: uid.to_string(),
             issued_at: 0,
-            origins: placed.map(|(.., origin)| origin.clone()).collect(),
+            origins: placed
+                .map(|(.., origin)| origin)
+                .take(outrigger_model::names::MAX_PROVIDERS_OF_A_NODE)
+                .map(fitted)
+                .collect(),
             heartbeat_ms: node.heartbeat.map_or(0, |heartbeat| heartbeat.interval.millis()),
             heartbeat_wait_ms: node.heartbeat.map_or(0, |heartbeat| heartbeat.wait.millis()),
             connection_window: node.connection_window.unwrap_or_default(),

@@ -57,6 +57,9 @@ pub fn resources(
     within_limit(resources.len())?;
     let (mut admitted, mut faults, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
     for (index, resource) in resources.into_iter().enumerate() {
+        if faults.len() == MAX_FAULTS {
+            break;
+        }
         let named = resource.metadata.as_ref().map_or("", |metadata| &metadata.project);
         principal.may(Action::WriteInCluster, named).map_err(|status| {
             Reason::Forbidden.with_fields(
@@ -90,9 +93,7 @@ pub fn resources(
     }
     match faults.first() {
         None => Ok(admitted),
-        Some((field, why)) => {
-            Err(Reason::Invalid.with_fields(format!("{field}: {why}"), faults.iter().take(MAX_FAULTS).cloned()))
-        }
+        Some((field, why)) => Err(Reason::Invalid.with_fields(format!("{field}: {why}"), faults.iter().cloned())),
     }
 }
 
@@ -167,7 +168,7 @@ fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitte
 
 /// A checked spec, from which any number of runs can be made.
 pub struct Template {
-    spec: String,
+    pub spec: String,
     pub scope: String,
     /// A rollout's parent needs no worker.
     need: Option<Arc<Need>>,

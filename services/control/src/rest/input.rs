@@ -13,6 +13,7 @@ use outrigger_proto::v1::{ApplyRequest, WhoAmIRequest};
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 
 use super::{
     call::Call,
@@ -137,7 +138,11 @@ impl Input for Manifests {
             bytes(call, body, outrigger_manifest::MAX_FILE_BYTES).await?,
             call.header("content-type")?.contains("json"),
         );
+        // A tree takes many times the memory of its text.
+        static READERS: Semaphore = Semaphore::const_new(1);
+        let turn = READERS.acquire().await;
         let read = move || {
+            let _turn = turn;
             if is_json {
                 json::<serde::de::IgnoredAny>(text(&body)?)?;
             }

@@ -121,7 +121,7 @@ impl RunService for Control {
         admit::within_limit(runs.len())?;
 
         let (mut templates, mut admitted, mut names) = (HashMap::new(), Vec::new(), Vec::new());
-        let mut seen = HashSet::new();
+        let (mut seen, mut bytes) = (HashSet::new(), 0);
         for Submission { spec, job, labels, idempotency_key } in runs {
             let name = naming::name(&job, &idempotency_key);
             let (template, job_labels) = match templates.entry((job, spec)) {
@@ -132,6 +132,13 @@ impl RunService for Control {
                 }
             };
             names::check_labels("labels", &labels).map_err(invalid)?;
+            // A few bytes can name a large job.
+            bytes += template.spec.len() + job_labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
+            if bytes > crate::MAX_REQUEST_BYTES {
+                return Err(
+                    Reason::Invalid.status("the specs of these runs are more than the limit of 16 MiB for one call")
+                );
+            }
             // One key may come twice in one call, and is one run then too.
             let first = seen.insert(name.clone()).then_some(admitted.len());
             if first.is_some() {

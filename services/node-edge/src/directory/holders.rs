@@ -174,7 +174,7 @@ impl Directory {
             state.models.truncate(names::MAX_MODELS);
             (state.provider.clone(), state)
         };
-        let offered: BTreeMap<_, _> = offered.into_iter().map(tidy).collect();
+        let offered: BTreeMap<_, _> = offered.into_iter().take(names::MAX_PROVIDERS_OF_A_NODE).map(tidy).collect();
         self.change(|state| {
             if let Some(holder) = state.current(node).and_then(|holders| holders.here.as_mut()) {
                 holder.offer(offered.into_values().collect());

@@ -16,6 +16,7 @@ use outrigger_model::kinds::{Models, ProviderSpec, Site};
 use outrigger_proto::{internal::v1::NodeState, v1::ProviderLoad};
 use outrigger_runtime::Metrics;
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -31,6 +32,7 @@ use crate::{
 };
 
 const STATES_PER_MESSAGE: usize = 256;
+const BYTES_PER_MESSAGE: usize = 1024 * 1024;
 
 #[derive(Default)]
 pub struct Directory {
@@ -236,14 +238,14 @@ impl Directory {
     /// Waits until there is something to tell control.
     pub async fn news(&self) -> Vec<NodeState> {
         loop {
-            let news: Vec<_> = self
-                .state
-                .lock()
-                .news
-                .extract_if(|_, _| true)
-                .take(STATES_PER_MESSAGE)
-                .map(|(_, state)| state)
-                .collect();
+            let mut bytes = 0;
+            let fits = |_: &Uuid, state: &mut NodeState| {
+                let has_room = bytes < BYTES_PER_MESSAGE;
+                bytes += if has_room { state.encoded_len() } else { 0 };
+                has_room
+            };
+            let news: Vec<_> =
+                self.state.lock().news.extract_if(fits).take(STATES_PER_MESSAGE).map(|(_, state)| state).collect();
             if !news.is_empty() {
                 return news;
             }

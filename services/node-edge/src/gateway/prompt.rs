@@ -65,10 +65,13 @@ pub async fn read(mut body: Incoming, memory: &Memory, token: &str) -> Result<(B
         [Ok(own), Ok(all)] => Ok([own, all]),
         _ => Err(Refusal::too_many("the gateway holds too many large requests", Duration::ZERO)),
     };
-    let (mut whole, mut taken) = (BytesMut::new(), take(0)?);
+    let (mut whole, mut taken, began) = (BytesMut::new(), take(0)?, std::time::Instant::now());
     loop {
         if whole.len() as u64 + body.size_hint().lower().min(u32::MAX.into()) > MAX_BODY as u64 {
             return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than the limit of 32 MiB"));
+        }
+        if began.elapsed() > 10 * IDLE {
+            return Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body did not come within 5 minutes"));
         }
         let frame = tokio::time::timeout(IDLE, body.frame()).await;
         let Some(frame) =

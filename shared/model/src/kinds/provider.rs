@@ -190,6 +190,9 @@ impl Spec for ProviderSpec {
 
 fn check_url(text: &str) -> Result<(), String> {
     let example = "write it like http://127.0.0.1:8080";
+    if text.len() > 2048 {
+        return Err("it is longer than the limit of 2048 bytes".into());
+    }
     // These two come first, and do not quote the URL, since it may hold a password.
     if text.split('/').take(3).any(|part| part.contains('@')) {
         return Err("a URL here may not hold a user or a password".into());
