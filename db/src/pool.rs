@@ -75,7 +75,11 @@ impl Db {
         };
         let result = match outage.run_until_cancelled(tokio::time::timeout(self.0.statement_timeout, attempt)).await {
             Some(Ok(result)) => result,
-            _ => Err(Error::Unavailable("it stopped answering".into())),
+            _ => {
+                // The idle connections may have gone silent with it, and each would take as long to show that.
+                self.0.pool.retain(|_, _| false);
+                Err(Error::Unavailable("it stopped answering".into()))
+            }
         };
         if let (Err(Error::Unavailable(_)), Some(connection)) = (&result, lent) {
             drop(Object::take(connection));

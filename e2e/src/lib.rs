@@ -1,5 +1,7 @@
 //! What the black-box tests and the benchmarks share: real processes, started as a user starts them.
 
+pub mod released;
+
 mod browser;
 mod history;
 mod kube;

@@ -47,11 +47,20 @@ impl Stack {
         Self::start_with(&[], &[]).await
     }
 
-    /// `settings` are variables without their `OUTRIGGER_`, such as `CONTROL__RECOVERY__GRACE`, or `OTEL_*` ones.
+    /// `settings` are variables without their `OUTRIGGER_`, such as `CONTROL__RECOVERY__GRACE`, or `OTEL_*` and `MIMALLOC_*` ones.
     pub async fn start_with(flags: &[&str], settings: &[(&str, &str)]) -> Self {
-        let home = TempDir::with_prefix("outrigger-e2e-").expect("a temporary directory");
+        Self::start_in(Self::new_home(), flags, settings).await
+    }
+
+    pub fn new_home() -> TempDir {
+        TempDir::with_prefix("outrigger-e2e-").expect("a temporary directory")
+    }
+
+    /// With what the test has put in `stack/` there.
+    pub async fn start_in(home: TempDir, flags: &[&str], settings: &[(&str, &str)]) -> Self {
         let flags: Vec<_> = flags.iter().map(|flag| (*flag).to_owned()).collect();
-        let variable = |name: &str| if name.starts_with("OTEL_") { name.into() } else { format!("OUTRIGGER_{name}") };
+        let is_foreign = |name: &str| name.starts_with("OTEL_") || name.starts_with("MIMALLOC_");
+        let variable = |name: &str| if is_foreign(name) { name.into() } else { format!("OUTRIGGER_{name}") };
         let settings: Vec<_> = settings.iter().map(|(name, value)| (variable(name), (*value).to_owned())).collect();
         let (dev, client) = launch(home.path(), &flags, &settings).await;
         Self { dev, client, home, flags, settings }

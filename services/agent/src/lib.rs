@@ -9,7 +9,7 @@ mod supervisor;
 
 use std::sync::Arc;
 
-pub use node::run as run_node;
+pub use node::{parsers, run as run_node};
 use options::Options;
 pub use options::{parse_label, parse_name};
 use outrigger_machine::Machine;

@@ -8,6 +8,9 @@ mod import;
 mod output;
 mod reference;
 
+/// For the fuzzer.
+pub use import::crontab;
+
 use std::{io, process::ExitCode};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};

@@ -29,7 +29,7 @@ use tokio::{sync::watch, time::timeout};
 use tonic::service::Routes;
 use uuid::Uuid;
 
-pub use crate::config::Config;
+pub use crate::{config::Config, gateway::parsers};
 use crate::{directory::Directory, gateway::Gateway, records::Records, replicas::Replicas, session::Nodes};
 
 /// A frame's data is 64 KiB at most, and a head is not much more.

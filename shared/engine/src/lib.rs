@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use outrigger_model::kinds::{Change, Engine as EngineName, Source};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-pub use syntax::check;
+pub use syntax::{check, evaluate};
 pub use workspace::carry_out;
 
 /// The variable in which a run gets the secret of its git source.

@@ -46,6 +46,11 @@ fn with_stack<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyho
     })
 }
 
+/// For the fuzzer: works out a module's values as the embedded engine would, and makes nothing.
+pub fn evaluate(text: &str) -> anyhow::Result<()> {
+    Module::read(&[File::parse("main.tf", text)?])?.evaluate(&Default::default()).map(drop)
+}
+
 /// With a spec, also whether that engine can read it and each variable has a value.
 pub fn check(text: &str, spec: Option<&ArchitectureSpec>) -> anyhow::Result<()> {
     with_stack(|| {

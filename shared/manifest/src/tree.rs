@@ -39,6 +39,7 @@ pub fn parse(text: &str) -> Result<Vec<Node>, (u64, String)> {
             // What aliases repeat counts too, so a small file cannot grow by much.
             max_nodes: (text.len() + 100_000).min(1_000_000),
             max_events: 2_000_000,
+            enforce_alias_anchor_ratio: false,
             max_total_scalar_bytes: crate::MAX_FILE_BYTES,
         },
     };

@@ -14,6 +14,9 @@ use crate::{Lifecycle, config, run};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// As much as a main thread has. Reading YAML as deep as its limit can take more than a thread's usual 2 MiB.
+const STACK_BYTES: usize = 8 * 1024 * 1024;
+
 /// Runs one of Outrigger's services.
 #[derive(Clone, Debug, Parser)]
 #[command(version)]
@@ -52,7 +55,8 @@ pub fn run_main(
     // Each machine holds a connection or several, and the usual soft limit is 1,024 files.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-    tokio::runtime::Runtime::new().context("cannot start threads")?.block_on(async {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build();
+    runtime.context("cannot start threads")?.block_on(async {
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let shutdown = async {
             tokio::select! {

@@ -32,6 +32,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 pub use attempt::{Context, Failure, Stop};
 use futures::{FutureExt, future::BoxFuture};
+
 use outrigger_machine::{Joining, Machine};
 use serde::Serialize;
 use serde_json::Value;
@@ -106,4 +107,11 @@ impl Worker {
             never = machine.keep_renewed() => match never {},
         }
     }
+}
+
+/// Not public: for the fuzzer, what a worker would report of the spools in a directory.
+#[doc(hidden)]
+pub fn spooled(dir: &Path, message_limit: usize) -> impl Iterator<Item = outrigger_proto::v1::Report> {
+    let mut ledger = ledger::Ledger::open(dir.to_owned());
+    std::iter::from_fn(move || ledger.report(message_limit, Default::default()))
 }

@@ -13,7 +13,7 @@ use crate::{
 const MINUTE: Duration = Duration::from_secs(60);
 
 pub async fn measure(report: &mut Report, minutes: u32) -> anyhow::Result<()> {
-    let ours = Ours::start().await?;
+    let ours = Ours::start_with(100_000_000, crate::runs::SLOTS, Duration::ZERO).await?;
     ours.round(2000, PER_CALL, 4).await?;
     let best = ours.round(30_000, PER_CALL, 4).await?;
     let calls_a_second = (best / 2.0 / PER_CALL as f64).ceil();

@@ -11,6 +11,7 @@ mod gateway;
 mod growth;
 mod machines;
 mod nginx;
+mod overload;
 mod paced;
 mod report;
 mod runs;
@@ -70,6 +71,8 @@ enum Benchmark {
     Growth,
     /// Runs at half the best rate while another transaction stays open.
     DeadRows,
+    /// Runs and requests that are served, and refused, at ten times the best rate.
+    Overload,
     /// Ticks a second of 1,500 embedded architectures on one agent.
     Architectures,
     /// The runs page with 100,000 runs and the log view with 50 MB, in Chromium.
@@ -113,6 +116,7 @@ async fn main() -> anyhow::Result<()> {
             Benchmark::Machines => machines::measure(report, machines as usize).await,
             Benchmark::Growth => growth::measure(report, rounds).await,
             Benchmark::DeadRows => dead_rows::measure(report, minutes).await,
+            Benchmark::Overload => overload::measure(report, rounds).await,
             Benchmark::Architectures => architectures::measure(report, rounds).await,
             Benchmark::Console => console::measure(report, rounds).await,
         }?;

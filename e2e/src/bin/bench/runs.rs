@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::ensure;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, future::OptionFuture, stream};
 use outrigger_client::{NewRun, kinds::RunSpec};
 use outrigger_e2e::{Process, Stack};
 use outrigger_worker::Worker;
@@ -24,7 +24,7 @@ pub const PER_CALL: usize = 200;
 const PEER: &str = "the bare queue";
 const LONGEST_WAIT: Duration = Duration::from_secs(1800);
 
-const SLOTS: u32 = 1024;
+pub const SLOTS: u32 = 1024;
 const PEER_CLIENTS: usize = 16;
 const PEER_ROWS: usize = 24_000;
 const CLAIM: &str = "DELETE FROM queue WHERE id = (SELECT id FROM queue ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED);";
@@ -110,12 +110,18 @@ pub struct Ours {
 
 impl Ours {
     pub async fn start() -> anyhow::Result<Self> {
-        let (stack, handled) = (Stack::start_with(&["--no-agent"], &[]).await, Arc::new(AtomicUsize::new(0)));
+        Self::start_with(100_000, SLOTS, Duration::ZERO).await
+    }
+
+    /// With a limit on the queue, and a time that each run takes.
+    pub async fn start_with(queued_runs: usize, slots: u32, takes: Duration) -> anyhow::Result<Self> {
+        let limit = [("CONTROL__LIMITS__QUEUED_RUNS", &*queued_runs.to_string())];
+        let (stack, handled) = (Stack::start_with(&["--no-agent"], &limit).await, Arc::new(AtomicUsize::new(0)));
         let ((sql, connection), count) = (stack.sql("database-superuser.url").await, handled.clone());
         let worker = Worker::join(stack.scratch("worker"), &stack.join_token("local").await, "worker").await?;
-        let worker = worker.slots(SLOTS).handler("nothing", move |_| {
+        let worker = worker.slots(slots).handler("nothing", move |_| {
             count.fetch_add(1, Ordering::Relaxed);
-            std::future::ready(Ok(()))
+            OptionFuture::from((!takes.is_zero()).then(|| tokio::time::sleep(takes))).map(|_| Ok(()))
         });
         let _worker = AbortOnDropHandle::new(tokio::spawn(worker.run(std::future::pending())));
         Ok(Self { _worker, stack, sql, _connection: Box::new(connection), handled })

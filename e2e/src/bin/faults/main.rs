@@ -23,7 +23,7 @@ struct Options {
     /// The first seed. A seed decides the faults and the work, but not how they interleave.
     #[arg(long, global = true, default_value_t = 1)]
     seed: u64,
-    /// Runs a second.
+    /// Runs a second. The other work follows it.
     #[arg(long, global = true, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rate: u32,
     /// The seconds within which all work must flow again after a fault.

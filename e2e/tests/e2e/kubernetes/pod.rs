@@ -168,15 +168,19 @@ impl Pod {
         None
     }
 
+    /// The pid of what bwrap has started, while that runs.
+    fn program(&self) -> Option<u32> {
+        let bwrap = self.process.as_ref()?.pid();
+        fs::read_to_string(format!("/proc/{bwrap}/task/{bwrap}/children")).ok()?.trim().parse().ok()
+    }
+
     fn stop(&mut self) {
         let waited = self.deleted.get_or_insert_with(Instant::now).elapsed();
         let seconds = |value: &Value| Duration::from_secs(value.as_u64().unwrap_or(0));
         let grace = seconds(&self.object["spec"]["terminationGracePeriodSeconds"]);
         assert!(waited < grace, "{} would have been killed", self.name());
         if !self.signalled && waited >= seconds(&self.container()["lifecycle"]["preStop"]["sleep"]["seconds"]) {
-            let bwrap = self.process.as_ref().unwrap().pid();
-            let child = fs::read_to_string(format!("/proc/{bwrap}/task/{bwrap}/children")).unwrap();
-            signal(child.trim().parse().unwrap(), Signal::SIGTERM);
+            signal(self.program().unwrap(), Signal::SIGTERM);
             self.signalled = true;
         }
     }
@@ -192,5 +196,8 @@ impl Drop for Pod {
         if std::thread::panicking() {
             eprintln!("{} said:\n{}", self.name(), self.log());
         }
+        // Once it runs as another user, it outlives bwrap.
+        self.program()
+            .inspect(|pid| _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(*pid as i32), Signal::SIGKILL));
     }
 }

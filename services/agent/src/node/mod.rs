@@ -8,6 +8,11 @@ mod providers;
 mod session;
 mod tunnels;
 
+/// For the fuzzer.
+pub mod parsers {
+    pub use super::{allow::Allowed, origin::target};
+}
+
 use std::sync::{Arc, OnceLock};
 
 pub use allow::Allowed;

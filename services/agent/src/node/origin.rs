@@ -205,7 +205,7 @@ fn below<'a>(url: &str, location: &'a str) -> Option<&'a str> {
 }
 
 /// A provider's URL may end in a path, and no request may climb out of that.
-fn target(url: &str, below: &str) -> Result<Uri, &'static str> {
+pub fn target(url: &str, below: &str) -> Result<Uri, &'static str> {
     let base = url.trim_end_matches('/');
     let climbs = || {
         let path = below

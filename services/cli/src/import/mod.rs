@@ -1,6 +1,6 @@
 //! `import crontab`.
 
-mod crontab;
+pub mod crontab;
 
 use std::{
     collections::{BTreeMap, HashMap},

@@ -11,6 +11,11 @@ mod reply;
 mod route;
 mod upload;
 
+/// For the fuzzer.
+pub mod parsers {
+    pub use super::{meter::Meter, prompt::Prompt, route::Route};
+}
+
 use std::{pin::pin, sync::Arc, time::Instant};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION, request::Parts};

@@ -64,7 +64,7 @@ const PLANTED: &[(&str, &str, Plant)] = &[
     }),
     ("tunnel bytes", "twice", |history| history.served.first().cloned().map(|served| history.served.push(served))),
     ("slots", "at once", |history| {
-        history.served.iter_mut().for_each(|served| served.held.1 += Duration::from_secs(1));
+        history.served.iter_mut().for_each(|served| served.held.1 += Duration::from_secs(10));
         Some(())
     }),
     ("slots", "held by no request", |history| {

@@ -34,6 +34,11 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// A pause that is this long at 50 runs a second. All work follows the rate of the runs.
+    fn pause(self, usual: Duration) -> Duration {
+        usual * 50 / self.rate
+    }
+
     /// Each purpose has dice of its own, so that its throws do not depend on when the others throw.
     pub fn dice(self, purpose: impl Hash) -> StdRng {
         let mut hasher = DefaultHasher::new();
@@ -112,7 +117,7 @@ impl Work {
     }
 
     async fn flows_within(&self, limit: Duration) -> anyhow::Result<Duration> {
-        let (since, began) = (Timestamp::now(), Instant::now());
+        let (since, began, mut last) = (Timestamp::now(), Instant::now(), String::new());
         loop {
             sleep(POLL).await;
             self.world.check()?;
@@ -121,8 +126,10 @@ impl Work {
             if began.elapsed() > limit {
                 bail!("at {:.3}, these had not flowed for {limit:?}: {stalled:?}", Timestamp::now());
             } else if stalled.is_empty() {
+                println!("  all flows after {:.1?}{last}", began.elapsed());
                 return Ok(began.elapsed());
             }
+            last = format!("; the last were {stalled:?}");
         }
     }
 

@@ -42,10 +42,9 @@ struct Runs<'a> {
     probes: RefCell<HashMap<String, (String, Timestamp)>>,
 }
 
-/// `rate` keeps the slow and the loud ones as frequent in time, however many there are in all.
-fn draw(dice: &mut StdRng, rate: u32) -> Task {
+fn draw(dice: &mut StdRng) -> Task {
     let task = Task { is_repeatable: dice.random(), ..Task::default() };
-    match dice.random_range(..10 * rate.max(5)) {
+    match dice.random_range(0..500) {
         0..5 => Task { beats: dice.random_range(10..60), ..task },
         5..7 => Task { beats: dice.random_range(5..30), count: 500_000, ..task },
         7..9 => Task { beats: 30, is_cancelled: true, ..task },
@@ -81,9 +80,8 @@ impl Runs<'_> {
         for call in (0..).take_while(|_| !is_over.get()) {
             turns.tick().await;
             let (machine, began) = (&world.sites[(call + caller) % SITES].name, Timestamp::now());
-            let tasks: Vec<_> = (0..RUNS_A_CALL)
-                .map(|index| if index == 0 { Task::default() } else { draw(&mut dice, pace.rate) })
-                .collect();
+            let tasks: Vec<_> =
+                (0..RUNS_A_CALL).map(|index| if index == 0 { Task::default() } else { draw(&mut dice) }).collect();
             let mut specs: Vec<_> = tasks.iter().map(|task| self.spec(*task)).collect();
             specs[0]["placement"] = json!({"machine": machine});
             let new = |(index, spec)| {

@@ -60,7 +60,7 @@ fn echo(site: usize, served: Arc<Mutex<Vec<Served>>>) -> axum::Router {
 async fn call(work: &Work, caller: usize, token: &str, bytes: &Bytes) -> anyhow::Result<()> {
     let (site, mut dice) = (&work.world.sites[caller % SITES].name, work.pace.dice(("tunnels", caller)));
     for id in (caller as u64 + 1..).step_by(100).take_while(|_| !work.is_over.get()) {
-        let length = dice.random_range(1..if id % 700 < 100 { LARGE } else { 2000 });
+        let length = dice.random_range(1..if id % 2000 < 100 { LARGE } else { 2000 });
         let (body, began) = (bytes.slice(dice.random_range(..LARGE)..).slice(..length), Timestamp::now());
         let request = http::Request::post(format!("http://{FRONT}:7481/p/{site}/{id}"))
             .header("authorization", format!("Bearer {token}"));
@@ -68,10 +68,8 @@ async fn call(work: &Work, caller: usize, token: &str, bytes: &Bytes) -> anyhow:
         let echoed =
             reply.ok().and_then(Result::ok).filter(|reply| reply.status == 200).map(|reply| Digest::of(&reply.body));
         work.history.borrow_mut().exchanges.push(Exchange { id, sent: Digest::of(&body), echoed });
-        match echoed {
-            Some(_) => work.flowed(&format!("the tunnel to {site}"), began),
-            None => sleep(4 * POLL).await,
-        }
+        echoed.inspect(|_| work.flowed(&format!("the tunnel to {site}"), began));
+        sleep(work.pace.pause(POLL)).await;
     }
     Ok(())
 }

@@ -66,7 +66,7 @@ impl Watches<'_> {
                 name: metadata.name.clone(),
                 value: Some((metadata.labels["team"].clone(), spec)),
             }));
-            sleep(3 * POLL).await;
+            sleep(self.work.pace.pause(2 * POLL)).await;
         }
         Ok(())
     }
