@@ -40,7 +40,8 @@ pub fn plural(word: &str) -> String {
 impl MirroredKind {
     /// `resource` may be singular. The core group may be empty.
     pub fn new(resource: &str, group: &str) -> Option<Self> {
-        let name = format!("{}.{}", plural(resource), if group.is_empty() { CORE } else { group }).to_ascii_lowercase();
+        // "gpus" looks like a singular, so "gpu" must come to the name that it does.
+let name = format!("{}.{}", plural(&plural(resource)), if group.is_empty() { CORE } else { group }).to_ascii_lowercase();
         let mut text = [0; MAX_BYTES];
         text.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
         (!resource.is_empty() && name.split('.').all(crate::names::is_dns_label))
@@ -78,7 +79,8 @@ mod tests {
             ("NetworkPolicy.x networkpolicies.x", "networkpolicies.x"),
             ("Gateway.x gateways.x", "gateways.x"),
             ("Prometheus.x prometheuses.x", "prometheuses.x"),
-            ("Pod pods pod.core pods.", "pods.core"),
+            ("GPU.x gpus.x gpuses.x", "gpuses.x"),
+("Pod pods pod.core pods.", "pods.core"),
             ("secret.core", "secrets.core"),
             ("secrets", "Secret"),
         ] {
