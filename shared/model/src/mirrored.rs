@@ -41,7 +41,8 @@ impl MirroredKind {
     /// `resource` may be singular. The core group may be empty.
     pub fn new(resource: &str, group: &str) -> Option<Self> {
         // "gpus" looks like a singular, so "gpu" must come to the name that it does.
-let name = format!("{}.{}", plural(&plural(resource)), if group.is_empty() { CORE } else { group }).to_ascii_lowercase();
+        let name = format!("{}.{}", plural(&plural(resource)), if group.is_empty() { CORE } else { group })
+            .to_ascii_lowercase();
         let mut text = [0; MAX_BYTES];
         text.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
         (!resource.is_empty() && name.split('.').all(crate::names::is_dns_label))
@@ -80,7 +81,7 @@ mod tests {
             ("Gateway.x gateways.x", "gateways.x"),
             ("Prometheus.x prometheuses.x", "prometheuses.x"),
             ("GPU.x gpus.x gpuses.x", "gpuses.x"),
-("Pod pods pod.core pods.", "pods.core"),
+            ("Pod pods pod.core pods.", "pods.core"),
             ("secret.core", "secrets.core"),
             ("secrets", "Secret"),
         ] {

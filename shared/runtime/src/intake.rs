@@ -98,7 +98,9 @@ impl Halt {
                 Reason::Invalid.status(format!("the call is larger than the limit of {} MiB", limit >> 20))
             }
             Self::TooLarge => Reason::Invalid.status("the call is larger than the limit of 64 KiB"),
-            Self::TooSlow => Status::unavailable(format!("the call's message did not come within {patience:?}")),
+            Self::TooSlow => {
+                retry_later(format!("the call's message did not come within {patience:?}"), Duration::ZERO)
+            }
             Self::NoRoom => retry_later("too many calls are in progress", Duration::from_secs(1)),
             Self::Broken(status) => status,
         }

@@ -6,6 +6,8 @@ mod targets;
 use std::sync::LazyLock;
 
 static TARGET: LazyLock<targets::Target> = LazyLock::new(|| {
+    // libFuzzer's hook would also abort on a panic that the code catches.
+    drop(std::panic::take_hook());
     let wanted = std::env::var("FUZZ_TARGET").unwrap_or_default();
     targets::ALL.iter().find(|(name, _)| *name == wanted).expect("FUZZ_TARGET names a folder of e2e/fuzz").1
 });
