@@ -37,6 +37,7 @@ mod run_states;
 mod runs;
 mod schedules;
 mod secrets;
+mod silence;
 mod slots;
 mod telemetry;
 mod terminal;

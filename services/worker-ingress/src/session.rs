@@ -129,7 +129,7 @@ impl Session<'_> {
         loop {
             match inbound.message().await?.ok_or_else(gone)?.message {
                 Some(Message::Demand(demand)) if demand.challenge.len() > 64 => {
-                    return Err(violation("a challenge has 16 bytes"));
+                    return Err(violation("a challenge has 64 bytes at most"));
                 }
                 Some(Message::Demand(demand)) => self.shared.registry.demand(self.id, &demand),
                 Some(Message::Report(report)) => reports.send(report).await.map_err(|_| gone())?,

@@ -213,6 +213,7 @@ mod tests {
             ("list(number)", r#"["x"]"#, Err("line 1: variable \"v\" must be a list(number)")),
             ("strng", "{}", Err("line 1: there is no type strng")),
             ("number", "1 / 0", Err("line 3: it divides by zero")),
+            ("number", "10000000000 * 10000000000", Err("a number that is too large")),
             ("string", "<<-EOT\n  %{ if true }a%{ endif }\n  EOT", Err("line 3: the embedded engine has no %{ }")),
         ] {
             let text =

@@ -63,7 +63,7 @@ impl Spec for ClusterSpec {
             }
             let name = MirroredKind::new(&source.kind, source.group()).filter(|_| !source.kind.contains('.'));
             let name = name.ok_or_else(|| {
-                wrong("kind", "write it like {apiVersion: apps/v1, kind: Deployment}, in 120 bytes at most".into())
+                wrong("kind", "write it like {apiVersion: apps/v1, kind: Deployment}, in 127 bytes at most".into())
             })?;
             source
                 .plural
