@@ -197,7 +197,7 @@ BEGIN
         SELECT run, attempt, through, stream, CASE WHEN known > start THEN substr(data, (known - start)::integer + 1) ELSE data END
         FROM (
             SELECT l.run, l.attempt, o."offset" AS start, o."offset" + octet_length(o.data) AS through, o.stream, o.data, greatest(
-                (SELECT max(g.through) FROM logs g WHERE (g.run, g.attempt) = (l.run, l.attempt)),
+                (SELECT g.through FROM logs g WHERE (g.run, g.attempt) = (l.run, l.attempt) ORDER BY g.through DESC LIMIT 1),
                 max(o."offset" + octet_length(o.data)) OVER (
                     PARTITION BY l.run ORDER BY o."offset" ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0) AS known
             FROM unnest(p_output) o, LATERAL lease_of(p_project, o.fence) l

@@ -36,8 +36,8 @@ pub struct Config {
     pub pool_size: usize,
     /// A database that takes longer to answer a trivial query counts as gone.
     pub probe_timeout: config::Duration,
-    /// A statement that takes longer is given up, and so is its connection.
-    pub statement_timeout: config::Duration,
+    /// A call that takes longer, with its wait for a connection, is given up, and so is that connection.
+    pub call_timeout: config::Duration,
 }
 
 impl Default for Config {
@@ -48,7 +48,7 @@ impl Default for Config {
             ca_file: None,
             pool_size: 16,
             probe_timeout: config::Duration::from_millis(1400),
-            statement_timeout: config::Duration::from_secs(60),
+            call_timeout: config::Duration::from_secs(60),
         }
     }
 }

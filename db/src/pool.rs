@@ -19,7 +19,7 @@ pub(crate) struct Shared {
     pub role: Role,
     pub target: Target,
     pub probe_timeout: Duration,
-    statement_timeout: Duration,
+    call_timeout: Duration,
     pub tasks: Tasks,
     pool: Pool,
     hints: Hints,
@@ -31,6 +31,7 @@ impl Db {
     /// Makes the pool, which connects only when it is used, and has the service close it.
     pub fn open(lifecycle: &Lifecycle, role: Role, config: &Config) -> anyhow::Result<Self> {
         anyhow::ensure!(config.pool_size >= 2, "database.pool_size must be 2 at least");
+        anyhow::ensure!(config.call_timeout.get().as_secs() >= 1, "database.call_timeout must be 1s at least");
         let target = config.target("database")?;
         let pool = Pool::builder(Manager::new(target.postgres.clone(), target.tls.clone()))
             .max_size(config.pool_size)
@@ -41,7 +42,7 @@ impl Db {
             role,
             target,
             probe_timeout: config.probe_timeout.get(),
-            statement_timeout: config.statement_timeout.get(),
+            call_timeout: config.call_timeout.get(),
             tasks: lifecycle.tasks.clone(),
             pool: pool.clone(),
             hints: Hints::default(),
@@ -73,7 +74,7 @@ impl Db {
             })?;
             work(lent.insert(connection)).await
         };
-        let result = match outage.run_until_cancelled(tokio::time::timeout(self.0.statement_timeout, attempt)).await {
+        let result = match outage.run_until_cancelled(tokio::time::timeout(self.0.call_timeout, attempt)).await {
             Some(Ok(result)) => result,
             _ => {
                 // The idle connections may have gone silent with it, and each would take as long to show that.

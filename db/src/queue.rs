@@ -226,6 +226,12 @@ impl Db {
         Ok(row.map(|row| (row.get(0), row.get(1))))
     }
 
+    pub async fn has_runs(&self, project: &str, names: &[&str]) -> Result<bool> {
+        let sql = "SELECT NOT EXISTS (SELECT FROM unnest($2::text[]) wanted
+                   WHERE NOT EXISTS (SELECT FROM runs WHERE (name, project) = (wanted, $1) OFFSET 0))";
+        Ok(self.query_one(sql, &[&project, &names]).await?.get(0))
+    }
+
     /// Tells all concerned that control has made, released or ended these runs, or others.
     pub(crate) fn runs_moved(&self, project: &str, runs: impl IntoIterator<Item = i64>) {
         self.hints().send(runs.into_iter().map(Hint::Run).chain([Hint::Queue, Hint::Turns, Hint::Cancelled]));

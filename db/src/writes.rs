@@ -13,6 +13,8 @@ use crate::{Db, Error, Hint, Result, batch::Batch, resources::Stored};
 
 const BATCH_ITEMS: usize = 1000;
 const BATCH_BYTES: usize = 4 * 1024 * 1024;
+/// A large spec that waits counts as several items.
+const BYTES_AN_ITEM: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -104,7 +106,7 @@ impl Batch for Apply {
     type Output = Applied;
 
     fn weight(&self) -> usize {
-        self.items.len().max(1)
+        self.items.iter().map(|item| 1 + item.spec.len() / BYTES_AN_ITEM).sum::<usize>().max(1)
     }
 
     /// Two calls that write one key go in different statements, so that the second sees the first.

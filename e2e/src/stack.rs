@@ -59,7 +59,7 @@ impl Stack {
     /// With what the test has put in `stack/` there.
     pub async fn start_in(home: TempDir, flags: &[&str], settings: &[(&str, &str)]) -> Self {
         let flags: Vec<_> = flags.iter().map(|flag| (*flag).to_owned()).collect();
-        let is_foreign = |name: &str| name.starts_with("OTEL_") || name.starts_with("MIMALLOC_");
+        let is_foreign = |name: &str| ["OTEL_", "MIMALLOC_", "TOKIO_"].iter().any(|prefix| name.starts_with(prefix));
         let variable = |name: &str| if is_foreign(name) { name.into() } else { format!("OUTRIGGER_{name}") };
         let settings: Vec<_> = settings.iter().map(|(name, value)| (variable(name), (*value).to_owned())).collect();
         let (dev, client) = launch(home.path(), &flags, &settings).await;

@@ -22,6 +22,8 @@ use crate::manifest;
 const CAP: &str = "--data=536870912";
 /// Otherwise the allocator maps a GiB at its start, which the cap would count.
 const SMALL_ARENAS: (&str, &str) = ("MIMALLOC_ARENA_RESERVE", "32MiB");
+/// It counts each thread's stack too, so it would otherwise depend on the number of cores.
+const FEW_THREADS: (&str, &str) = ("TOKIO_WORKER_THREADS", "2");
 const APPLY: &str = "/outrigger.v1.ResourceService/Apply";
 
 /// A stack whose services die if they take more than 512 MiB.
@@ -32,7 +34,7 @@ struct Capped {
 
 impl Capped {
     async fn start(settings: &[(&str, &str)]) -> Self {
-        let stack = Stack::start_with(&["--no-agent"], &[settings, &[SMALL_ARENAS]].concat()).await;
+        let stack = Stack::start_with(&["--no-agent"], &[settings, &[SMALL_ARENAS, FEW_THREADS]].concat()).await;
         let pids = SERVICES.map(|service| stack.pid(service));
         for pid in pids {
             Process::start(Command::new("prlimit").args([CAP, &format!("--pid={pid}")])).finish().await.ok();
@@ -64,7 +66,7 @@ async fn manifests_past_a_limit_are_refused_by_the_api_and_the_cli() {
     let cases = [
         (object(&format!("k0: &k0 ha{laughs}")), "too large or too complex"),
         (object(&format!("a: &a {}, b: [{}]", "x".repeat(1 << 20), "*a,".repeat(5000))), "too large or too complex"),
-        (object(&format!("a: {}", nested("[", "]"))), "line"),
+        (object(&format!("a: {}", nested("[", "]"))), "recursion limit"),
         (format!("{}a", "- ".repeat(50_000)), "too large or too complex"),
         (object(&format!("a: {}", "x".repeat(1600 * 1024))), "limit of 1536 KiB"),
         (object(&format!("? {} : [{}]", "k".repeat(1500 * 1024), "0,".repeat(50_000))), "limit of 1536 KiB"),
@@ -86,8 +88,8 @@ async fn manifests_past_a_limit_are_refused_by_the_api_and_the_cli() {
     ];
     for (index, (text, saying)) in cases.into_iter().enumerate() {
         let mut cli = Command::new("prlimit");
-        cli.arg(CAP).arg(outrigger().get_program()).args(["apply", "-f", &stack.write("line", &text)]);
-        cli.env_clear().envs([SMALL_ARENAS]).env("OUTRIGGER_CONFIG", stack.path("cli.toml"));
+        cli.arg(CAP).arg(outrigger().get_program()).args(["apply", "-f", &stack.write("case.yaml", &text)]);
+        cli.env_clear().envs([SMALL_ARENAS, FEW_THREADS]).env("OUTRIGGER_CONFIG", stack.path("cli.toml"));
         let ended = Process::start(&mut cli).finish().await;
         assert!(
             ended.code == Some(1) && ended.stderr.contains(saying),
@@ -227,12 +229,39 @@ async fn connections_that_send_nothing_or_send_slowly_are_ended_and_keep_nobody_
 }
 
 #[tokio::test]
+async fn idle_connections_keep_no_probe_out() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (admin, mut idle) = (stack.fact("/processes/control/admin"), Vec::new());
+    for _ in 0..70 {
+        let mut connection = TcpStream::connect(admin.replace("http://", "")).await.unwrap();
+        connection.write_all(b"GET /livez HTTP/1.1\r\nhost: a\r\n\r\n").await.unwrap();
+        let mut status = [0; 12];
+        in_time("a probe", connection.read_exact(&mut status)).await.unwrap();
+        assert_eq!(&status, b"HTTP/1.1 200");
+        idle.push(connection);
+    }
+}
+
+#[tokio::test]
+async fn manifests_that_come_at_once_share_a_budget() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    // With no length ahead, each counts as the largest.
+    let endless = || {
+        let body = axum::body::Body::from_stream(stream::pending::<Result<Bytes, Infallible>>());
+        Box::pin(send(stack.rest_as(&stack.fact("/token"), "POST apply"), body))
+    };
+    let (first, _, others) = in_time("a refusal", futures::future::select_all((0..9).map(|_| endless()))).await;
+    assert!(first.unwrap().problem(429, "TOO_MANY_REQUESTS")["detail"].to_string().contains("too many manifests"));
+    drop(others);
+}
+
+#[tokio::test]
 async fn a_full_queue_refuses_with_a_time_to_retry_and_holds_up_no_other_runs() {
     let stack = Stack::start_with(&[], &[("CONTROL__LIMITS__QUEUED_RUNS", "20")]).await;
     let spec = json!({"command": ["true"], "placement": {"machine": "late"}});
     let run = NewRun::new(&serde_json::from_value::<RunSpec>(spec.clone()).unwrap());
-    for _ in 0..20 {
-        stack.client.submit(run.clone()).await.unwrap();
+    for number in 0..20 {
+        stack.client.submit(run.clone().key(number.to_string())).await.unwrap();
     }
     let refusal = stack.client.submit(run.clone()).await.unwrap_err();
     assert_eq!(
@@ -245,6 +274,10 @@ async fn a_full_queue_refuses_with_a_time_to_retry_and_holds_up_no_other_runs() 
             && reply.headers["retry-after"] == "1"
     );
     stack.cli(&["run", "--", "true"]).await.ok();
+    // Whoever lost the answer to a call is told that it was taken.
+    assert!(!stack.client.submit(run.clone().key("7")).await.unwrap().created);
+    let half_new = stack.client.submit_all(vec![run.clone().key("7"), run.clone().key("new")]).await;
+    assert_eq!(half_new.unwrap_err().reason(), Some(Reason::TooManyRequests));
 
     let _agent = stack.agent("late", &[]).await;
     let accepted = eventually("there is room again", async || stack.client.submit(run.clone()).await.ok()).await;

@@ -74,6 +74,22 @@ async fn a_job_whose_supervisor_is_killed_is_killed_too_and_lost() {
 }
 
 #[tokio::test]
+async fn a_job_whose_supervisor_is_stopped_outlasts_neither_its_lease_nor_a_cancel() {
+    let stack = Stack::start().await;
+    let marker = stack.scratch("marker");
+    let script = format!("kill -STOP $PPID; {}", tree(&marker));
+    begin(&stack, "cancelled", "kill -STOP $PPID; echo up; sleep 600", "").await;
+    stack.cli(&["cancel", "cancelled"]).await.ok();
+    stack.reaches(Kind::Run, "cancelled", "Cancelled").await;
+
+    begin(&stack, "cut-off", &script, "lostAfter: 5s").await;
+    signal(stack.pid("worker-ingress"), Signal::SIGSTOP);
+    until("every process is gone", async || processes_with(&marker).is_empty()).await;
+    signal(stack.pid("worker-ingress"), Signal::SIGCONT);
+    stack.reaches(Kind::Run, "cut-off", "Lost").await;
+}
+
+#[tokio::test]
 async fn the_jobs_of_a_frozen_agent_are_killed_in_time_and_a_late_result_is_refused() {
     let stack = Stack::start_with(&[], &[("CONTROL__RECOVERY__GRACE", "0s")]).await;
     let ((script, gate), marker) = (gated(&stack, "echo up", "true"), stack.scratch("marker"));

@@ -11,7 +11,7 @@ use outrigger_e2e::{Stack, eventually, signal, until};
 #[tokio::test]
 async fn one_timeout_rids_a_pool_of_all_its_silent_connections() {
     const IDLE: usize = 60;
-    let settings = [("CONTROL__DATABASE__STATEMENT_TIMEOUT", "3s"), ("CONTROL__DATABASE__POOL_SIZE", "80")];
+    let settings = [("CONTROL__DATABASE__CALL_TIMEOUT", "3s"), ("CONTROL__DATABASE__POOL_SIZE", "80")];
     let stack = Stack::start_with(&["--no-agent"], &settings).await;
     let project = Reference::new(Kind::Project, "default");
     let failures = async || {

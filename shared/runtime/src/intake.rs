@@ -22,6 +22,7 @@ const PREFIX_BYTES: usize = 5;
 const SMALL_BYTES: usize = 64 * 1024;
 /// About what a call costs that has sent nothing yet.
 const CALL_BYTES: usize = 4 * 1024;
+/// For the small calls that show a token, and as much for those that show none.
 const ALL_STRANGERS_BYTES: usize = 32 * 1024 * 1024;
 const ALL_VOUCHED_BYTES: usize = 128 * 1024 * 1024;
 const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
@@ -35,7 +36,9 @@ pub type Vouch = Box<dyn Fn(&HeaderMap) -> BoxFuture<'static, Result<(), Status>
 pub struct Intake {
     /// With the largest message.
     vouch: Option<(Vouch, usize)>,
-    strangers: Semaphore,
+    /// Apart from `bearers`, so that users' load holds up no join and no health check.
+    tokenless: Semaphore,
+    bearers: Semaphore,
     vouched: Semaphore,
 }
 
@@ -110,8 +113,8 @@ impl Halt {
 impl Intake {
     /// For a service that takes only small messages.
     pub fn small() -> Self {
-        let [strangers, vouched] = [ALL_STRANGERS_BYTES, ALL_VOUCHED_BYTES].map(Semaphore::new);
-        Self { vouch: None, strangers, vouched }
+        let [tokenless, bearers] = [ALL_STRANGERS_BYTES; 2].map(Semaphore::new);
+        Self { vouch: None, tokenless, bearers, vouched: Semaphore::new(ALL_VOUCHED_BYTES) }
     }
 
     /// For one that takes up to `limit` bytes from those whom `vouch` accepts.
@@ -123,8 +126,9 @@ impl Intake {
     pub(crate) async fn read(&self, request: Request<Body>) -> Result<(Request<Body>, impl Sized), Status> {
         let (head, body) = request.into_parts();
         let mut reading = Reading { body, bytes: BytesMut::new(), held: None };
-        if let Err(halt) = reading.finish(&self.strangers, SMALL_BYTES, STRANGER_PATIENCE).await {
-            let has_token = head.headers.contains_key(http::header::AUTHORIZATION);
+        let has_token = head.headers.contains_key(http::header::AUTHORIZATION);
+        let budget = if has_token { &self.bearers } else { &self.tokenless };
+        if let Err(halt) = reading.finish(budget, SMALL_BYTES, STRANGER_PATIENCE).await {
             let Some((vouch, limit)) = self.vouch.as_ref().filter(|_| has_token && !matches!(halt, Halt::Broken(_)))
             else {
                 return Err(halt.status(SMALL_BYTES, STRANGER_PATIENCE));

@@ -87,7 +87,7 @@ impl Listener {
 
     /// For the probes, which must answer when the service has all the connections that it can hold.
     pub(crate) fn apart(self) -> Self {
-        Self { room: Some(Room::new(PROBE_CONNECTIONS, Default::default())), ..self }
+        Self { room: Some(Room::for_passers_by(PROBE_CONNECTIONS)), ..self }
     }
 
     /// Gives what closes it ahead of the stop's last step. Requests in flight still finish.

@@ -22,6 +22,7 @@ const POLL: Duration = Duration::from_millis(10);
 pub struct Room {
     limit: usize,
     open: Gauge,
+    lets_settle: bool,
     newcomers: Arc<Mutex<Newcomers>>,
 }
 
@@ -41,7 +42,12 @@ pub struct Place {
 
 impl Room {
     pub fn new(limit: usize, open: Gauge) -> Self {
-        Self { limit, open, newcomers: Arc::default() }
+        Self { limit, open, lets_settle: true, newcomers: Arc::default() }
+    }
+
+    /// One in which all stay newcomers, so that there is always a place for the next.
+    pub fn for_passers_by(limit: usize) -> Self {
+        Self { lets_settle: false, ..Self::new(limit, Gauge::default()) }
     }
 
     /// Gives nothing if the room is full, and none in it is a newcomer.
@@ -78,13 +84,15 @@ impl Newcomers {
 impl Place {
     /// It is a newcomer no more.
     pub fn settle(&self) {
-        self.room.newcomers.lock().by_age.remove(&self.number);
+        if self.room.lets_settle {
+            self.room.newcomers.lock().by_age.remove(&self.number);
+        }
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.settle();
+        self.room.newcomers.lock().by_age.remove(&self.number);
         self.room.open.dec();
     }
 }

@@ -89,6 +89,8 @@ impl Campaign {
         let history = work.during(faults).await?;
         check::all(&history)?;
         tally.counts = history.counts();
+        let full = work.world.sites.iter().map(|site| site.agent.borrow().lines_with("cannot spool"));
+        tally.counts.insert("Times that a spool met a full disk".into(), full.flatten().map(|lines| lines.len()).sum());
         tally.counts.insert("Planted faults that their checker caught".into(), check::planted::all(&history)?);
         Ok(fs::write(dir.join(TALLY), serde_json::to_vec(&tally)?)?)
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
-use outrigger_e2e::SERVICES;
+use outrigger_e2e::{SERVICES, eventually};
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 use tokio::time::sleep;
 
@@ -52,6 +52,7 @@ pub enum Fault {
     KillAgent(usize),
     StopAgent(usize),
     KillSupervisors(usize),
+    StopSupervisors(usize),
     PartitionMachine(usize),
     /// It is cut off too, so that it needs its spool.
     FillDisk(usize),
@@ -94,6 +95,7 @@ impl Fault {
             Self::KillAgent(below(SITES)),
             Self::StopAgent(below(SITES)),
             Self::KillSupervisors(below(SITES)),
+            Self::StopSupervisors(below(SITES)),
             Self::PartitionMachine(below(SITES)),
             Self::FillDisk(below(SITES)),
             Self::SetClock { site: below(SITES), hours, restarts: below(2) == 0 },
@@ -142,6 +144,10 @@ impl Fault {
     pub async fn strike(self, work: &Work, lasts: Duration) -> anyhow::Result<()> {
         let world = &work.world;
         let reconnect = || [INGRESS, EDGE].into_iter().for_each(|service| world.relay(Link::Outer(service)).cut());
+        // On a link with no connection, a fault would do nothing.
+        let live_wires = async |link| {
+            eventually("a connection", async || Some(world.relay(link).wires()).filter(|all| !all.is_empty())).await
+        };
         let restart_agent = async |site: usize| {
             let site = &world.sites[site];
             work.note_kill(&site.name);
@@ -183,6 +189,12 @@ impl Fault {
             Self::KillSupervisors(site) => {
                 work.note_kill(&world.sites[site].name);
                 signal_all(&world.sites[site].agent.borrow().children(), SIGKILL);
+            }
+            Self::StopSupervisors(site) => {
+                let supervisors = world.sites[site].agent.borrow().children();
+                signal_all(&supervisors, SIGSTOP);
+                sleep(lasts).await;
+                signal_all(&supervisors, SIGCONT);
             }
             Self::PartitionMachine(site) => {
                 world.sites[site].cut_off(true).await?;
@@ -229,10 +241,10 @@ impl Fault {
                 world.relay(link).pause(false);
             }
             Self::Silence { link, every } => {
-                world.relay(link).wires().into_iter().rev().step_by(every).for_each(|wire| wire.silence());
+                live_wires(link).await.into_iter().rev().step_by(every).for_each(|wire| wire.silence());
             }
             Self::LoseReplies(link) => {
-                let wires = world.relay(link).wires();
+                let wires = live_wires(link).await;
                 wires.iter().for_each(|wire| wire.drop_replies());
                 sleep(lasts.min(Duration::from_secs(1))).await;
                 wires.iter().for_each(|wire| wire.cut());

@@ -25,6 +25,7 @@ fn flags(page: &str) -> Value {
         let choices: Vec<_> = noted("[one of: ").into_iter().flat_map(|choices| choices.split(", ")).collect();
         let mut about = json!({"takesValue": words.iter().any(|word| !word.starts_with('-')), "choices": choices});
         noted("[variable: ").inspect(|variable| about["variable"] = json!(variable));
+        noted("[default: ").inspect(|default| about["default"] = json!(default));
         let mut names: Vec<_> =
             words.iter().filter(|word| word.starts_with('-')).map(|name| name.to_string()).collect();
         if names.is_empty() {
@@ -87,6 +88,7 @@ fn every_released_flag_setting_and_route_is_still_there_and_nothing_more_is_requ
                 ("`--free-ports`", "`--any-ports`"),
                 ("`--detach`", "`--detach HOW`"),
                 ("zsh", "ksh"),
+                ("[default: ", "[default: x"),
                 ("## outrigger ping", "## outrigger pong"),
             ],
         ),

@@ -11,7 +11,11 @@ use std::{io, os::fd::AsFd, pin::pin, sync::Arc};
 pub use accounts::Accounts;
 use bytes::{Bytes, BytesMut};
 use futures::FutureExt;
-use outrigger_worker::{Context, Failure};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use outrigger_worker::{Context, Failure, clock};
 pub use pool::Pool;
 use tokio::{io::AsyncReadExt, net::unix::pipe::Receiver};
 use tokio_util::sync::CancellationToken;
@@ -49,7 +53,7 @@ impl Runner {
         let mut supervisor = started.map_err(|error| Failure::new(format!("cannot start a supervisor: {error}")))?;
         let (Supervisor { process, link, stdout, stderr }, ended) = (&mut supervisor, CancellationToken::new());
         let direct = async {
-            let outcome = direct(link, launch, context).await;
+            let outcome = direct(link, process.id(), launch, context).await;
             if let (Err(_), Some(session)) = (&outcome, process.id()) {
                 tree::kill_session(session as i32).await;
             }
@@ -76,17 +80,22 @@ impl Runner {
 }
 
 /// Starts a job, and tells its supervisor of each renewal and of a stop, until it has ended.
-async fn direct(link: &mut Link, launch: Launch, context: &Context) -> io::Result<Outcome> {
+async fn direct(link: &mut Link, pid: Option<u32>, launch: Launch, context: &Context) -> io::Result<Outcome> {
     let (mut lease, mut stopped) = (context.lease(), pin!(context.stopped().fuse()));
     let mut order = Order { launch: Some(launch), ..Order::default() };
     loop {
-        order.deadline_ms = lease.borrow_and_update().as_millis() as u64;
+        let deadline = *lease.borrow_and_update();
+        order.deadline_ms = deadline.as_millis() as u64;
+        // A supervisor that has been stopped would let its job outlast the lease.
+        pid.inspect(|pid| _ = kill(Pid::from_raw(*pid as i32), Signal::SIGCONT));
         link.send(&order).await?;
         order.launch = None;
+        let left = deadline.checked_sub(clock::now());
         tokio::select! {
             outcome = link.receive() => return outcome,
             _ = &mut stopped => order.terminate = true,
             Ok(()) = lease.changed() => {}
+            () = tokio::time::sleep(left.unwrap_or_default()), if left.is_some() => {}
         }
     }
 }

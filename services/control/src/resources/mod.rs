@@ -88,7 +88,7 @@ impl Control {
         let (items, needs): (Vec<_>, Vec<_>) =
             admitted.into_iter().map(|Admitted { item, need, .. }| (item, need)).unzip();
         if !dry_run {
-            self.backlog.admit(items.iter().filter_map(|item| item.lane)).await?;
+            self.backlog.admit(project, &items).await?;
         }
         let references = items.iter().map(|item| Reference {
             project: project.to_owned(),

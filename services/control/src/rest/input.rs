@@ -9,7 +9,10 @@ use axum::{
 use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use outrigger_model::{Invalid, Kind, parse_json};
-use outrigger_proto::v1::{ApplyRequest, WhoAmIRequest};
+use outrigger_proto::{
+    retry_later,
+    v1::{ApplyRequest, WhoAmIRequest},
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -22,6 +25,8 @@ use super::{
 };
 
 const MAX_BODY_BYTES: usize = 2 * 1024 * 1024;
+/// Of the manifests that are on their way in, or wait to be read.
+const ALL_MANIFESTS_BYTES: usize = 128 * 1024 * 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The query of a route that takes none.
@@ -134,15 +139,17 @@ impl Input for Manifests {
         // Reading so much is work, which only those who may write can ask for.
         let nothing = ApplyRequest { project: call.project.clone(), dry_run: true, ..ApplyRequest::default() };
         call.resources().apply(nothing).await?;
-        let (body, is_json) = (
-            bytes(call, body, outrigger_manifest::MAX_FILE_BYTES).await?,
-            call.header("content-type")?.contains("json"),
-        );
+        static BUDGET: Semaphore = Semaphore::const_new(ALL_MANIFESTS_BYTES);
+        let limit = outrigger_manifest::MAX_FILE_BYTES;
+        let share = BUDGET
+            .try_acquire_many(body.size_hint().upper().unwrap_or(u64::MAX).min(limit as u64) as u32)
+            .map_err(|_| retry_later("too many manifests are being read", Duration::from_secs(1)))?;
+        let (body, is_json) = (bytes(call, body, limit).await?, call.header("content-type")?.contains("json"));
         // A tree takes many times the memory of its text.
         static READERS: Semaphore = Semaphore::const_new(1);
         let turn = READERS.acquire().await;
         let read = move || {
-            let _turn = turn;
+            let _held = (turn, share);
             if is_json {
                 json::<serde::de::IgnoredAny>(text(&body)?)?;
             }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outrigger_db::Db;
+use outrigger_db::{Db, writes::Item};
 use outrigger_proto::retry_later;
 use parking_lot::Mutex;
 use tonic::Status;
@@ -16,9 +16,10 @@ use uuid::Uuid;
 
 /// So many replicas keep to the limit together.
 const SHARES: u64 = 4;
-/// A full lane is counted again after this, or after [`REST`] times as long as counting took.
-const SHORTEST_REST: Duration = Duration::from_millis(100);
+/// A full lane is counted again after so many times as long as counting took, within the two bounds.
 const REST: u32 = 20;
+const SHORTEST_REST: Duration = Duration::from_millis(100);
+const LONGEST_REST: Duration = Duration::from_secs(1);
 const MAX_LANES: usize = 65_536;
 
 pub struct Backlog {
@@ -66,22 +67,25 @@ impl Backlog {
         let began = Instant::now();
         let room = self.limit - self.db.queued_in(lane, self.limit).await?;
         // Counting for each last place would cost more than the runs do.
-        let rest = (room < self.limit.div_ceil(10)).then(|| SHORTEST_REST.max(REST * began.elapsed()));
+        let rest =
+            (room < self.limit.div_ceil(10)).then(|| (REST * began.elapsed()).clamp(SHORTEST_REST, LONGEST_REST));
         let share = if rest.is_some() { room } else { room.div_ceil(SHARES) };
         let counted = Lane { share: share.saturating_sub(runs), full_until: rest.map(|rest| Instant::now() + rest) };
         self.lanes.lock().insert(lane, counted);
         Ok(room > 0)
     }
 
-    /// `lanes` has one entry for each run. A call is taken whole while there is any room.
-    pub async fn admit(&self, lanes: impl Iterator<Item = Uuid>) -> Result<(), Status> {
-        let mut counts = HashMap::new();
-        lanes.for_each(|lane| *counts.entry(lane).or_insert(0) += 1);
-        for (lane, runs) in counts {
-            if !self.has_room(lane, runs).await? {
+    /// A call is taken whole while there is any room, or if it only repeats runs that are stored.
+    pub async fn admit(&self, project: &str, items: &[Item]) -> Result<(), Status> {
+        let mut lanes = HashMap::<_, Vec<_>>::new();
+        for item in items {
+            item.lane.inspect(|lane| lanes.entry(*lane).or_default().push(item.name.as_str()));
+        }
+        for (lane, runs) in lanes {
+            if !self.has_room(lane, runs.len() as u64).await? && !self.db.has_runs(project, &runs).await? {
                 let why =
                     format!("the queue is full: its limit is {} runs that wait for the same machines", self.limit);
-                return Err(retry_later(why, Duration::from_secs(1)));
+                return Err(retry_later(why, LONGEST_REST));
             }
         }
         Ok(())

@@ -111,7 +111,7 @@ pub async fn work(work: &Work) -> anyhow::Result<()> {
     }
     let (client, policy) =
         (work.world.client()?, json!({"functional": "RequireApproval", "critical": "RequireApproval"}));
-    client.apply(&[Resource::new(Kind::RemediationPolicy, "ask", policy)]).await?;
+    insist(async || client.apply(&[Resource::new(Kind::RemediationPolicy, "ask", policy.clone())]).await).await?;
     let (architectures, keys) = (try_join_all(keepers).await?, insist(async || client.receipt_keys().await).await?);
     let mut history = work.history.borrow_mut();
     (history.architectures, history.receipt_keys) = (architectures, keys);

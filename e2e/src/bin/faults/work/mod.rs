@@ -57,7 +57,7 @@ pub struct Work {
 }
 
 /// Sends a call again until it has an answer.
-async fn insist<T>(mut call: impl AsyncFnMut() -> outrigger_client::Result<T>) -> outrigger_client::Result<T> {
+pub async fn insist<T>(mut call: impl AsyncFnMut() -> outrigger_client::Result<T>) -> outrigger_client::Result<T> {
     loop {
         match call().await {
             Err(error) if error.is_transient() => sleep(2 * POLL).await,

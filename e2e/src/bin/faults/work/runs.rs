@@ -112,7 +112,8 @@ impl Runs<'_> {
         let client = self.work.world.client()?;
         // From before the first run, so that no change is merged into an initial list.
         let filter = Filter::new(Kind::Run);
-        let mut events = client.watch(&filter, Some(&client.page(&filter, 1, None).await?.cursor));
+        let cursor = insist(async || client.page(&filter, 1, None).await).await?.cursor;
+        let mut events = client.watch(&filter, Some(&cursor));
         self.work.expect(SCHEDULE);
         while let Some(event) = events.try_next().await.context("the watch of runs")? {
             let Some(run) = event.object.filter(|_| event.r#type != EventType::Deleted) else { continue };

@@ -18,7 +18,7 @@ use rand::RngExt;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{POLL, Work};
+use super::{POLL, Work, insist};
 use crate::{
     history::{Digest, Exchange, Served},
     world::{FRONT, SITES},
@@ -81,9 +81,10 @@ pub async fn work(work: &Work) -> anyhow::Result<()> {
     for (index, site) in world.sites.iter().enumerate() {
         origins.push(Origin::on(site.listen(8000).await?, echo(index, served.clone())));
         let spec = json!({"url": "http://127.0.0.1:8000", "placement": {"machine": site.name}, "capacity": CAPACITY});
-        client.apply(&[Resource::new(Kind::Provider, &site.name, spec)]).await?;
+        insist(async || client.apply(&[Resource::new(Kind::Provider, &site.name, spec.clone())]).await).await?;
     }
-    let ((_, token), bytes) = (client.create_token(NewToken::new(Role::Caller)).await?, pattern(2 * LARGE));
+    let (_, token) = insist(async || client.create_token(NewToken::new(Role::Caller)).await).await?;
+    let bytes = pattern(2 * LARGE);
     try_join_all((0..SITES * (CAPACITY + 1)).map(|caller| call(work, caller, &token, &bytes))).await?;
 
     // The slot of a caller whose connection is silent comes back when its origin has answered.

@@ -86,10 +86,13 @@ impl Daemon {
         Ok(())
     }
 
+    pub fn lines_with(&self, text: &str) -> anyhow::Result<Vec<String>> {
+        Ok(fs::read_to_string(&self.log)?.lines().filter(|line| line.contains(text)).map(str::to_owned).collect())
+    }
+
     pub fn check_log(&self) -> anyhow::Result<()> {
-        let log = fs::read_to_string(&self.log)?;
-        let panic = log.lines().find(|line| line.contains("panicked"));
-        ensure!(panic.is_none(), "{}: {panic:?}", self.name);
+        let panics = self.lines_with("panicked")?;
+        ensure!(panics.is_empty(), "{}: {panics:?}", self.name);
         Ok(())
     }
 }

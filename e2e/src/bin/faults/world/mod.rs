@@ -21,6 +21,8 @@ use postgres::Postgres;
 pub use relay::Relay;
 use site::Site;
 
+use crate::work::insist;
+
 /// Where machines and users reach it.
 pub const FRONT: &str = "10.0.0.1";
 pub const REPLICAS: [&str; 2] = ["127.0.0.11", "127.0.0.12"];
@@ -36,9 +38,9 @@ const SETTINGS: &[(&str, &str)] = &[
     ("NODE_EDGE__HEARTBEAT__INTERVAL", "1s"),
     ("NODE_EDGE__HEARTBEAT__WAIT", "3s"),
     ("WATCH__BOOKMARKS__INTERVAL", "500ms"),
-    ("CONTROL__DATABASE__STATEMENT_TIMEOUT", "3s"),
-    ("WORKER_INGRESS__DATABASE__STATEMENT_TIMEOUT", "3s"),
-    ("WATCH__DATABASE__STATEMENT_TIMEOUT", "3s"),
+    ("CONTROL__DATABASE__CALL_TIMEOUT", "3s"),
+    ("WORKER_INGRESS__DATABASE__CALL_TIMEOUT", "3s"),
+    ("WATCH__DATABASE__CALL_TIMEOUT", "3s"),
 ];
 
 /// A place where connections pass. A service is an index of [`SERVICES`].
@@ -134,7 +136,8 @@ impl World {
         config.connection_timeout = Duration::from_secs(3);
         let mut world = Self { dir: dir.to_owned(), postgres, services, sites: Vec::new(), relays, config };
         for number in 0..SITES {
-            let (_, token) = world.client()?.create_join_token(NewJoinToken::new("local")).await?;
+            let client = world.client()?;
+            let (_, token) = insist(async || client.create_join_token(NewJoinToken::new("local")).await).await?;
             world.sites.push(Site::start(dir, number, &token).await?);
         }
         Ok(world)
