@@ -3,12 +3,16 @@
 use std::{convert::Infallible, process::Command};
 
 use bytes::Bytes;
-use futures::{StreamExt, future::join_all, stream};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
 use outrigger_client::{Client, Kind, NewRun, Reason, Resource, kinds::RunSpec};
 use outrigger_e2e::{Process, SERVICES, Stack, call, eventually, in_time, outrigger, send};
 use outrigger_identity::PeerRole;
+use outrigger_proto::v1::{
+    Fence, Hello, NodeMessage, Register, WorkerMessage, node_message, node_service_client::NodeServiceClient,
+    worker_message, worker_service_client::WorkerServiceClient,
+};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -27,6 +31,15 @@ const FEW_THREADS: (&str, &str) = ("TOKIO_WORKER_THREADS", "2");
 const APPLY: &str = "/outrigger.v1.ResourceService/Apply";
 
 /// A stack whose services die if they take more than 512 MiB.
+pub async fn capped(flags: &[&str], settings: &[(&str, &str)]) -> Stack {
+    let stack = Stack::start_with(flags, &[settings, &[SMALL_ARENAS, FEW_THREADS]].concat()).await;
+    for pid in SERVICES.map(|service| stack.pid(service)) {
+        Process::start(Command::new("prlimit").args([CAP, &format!("--pid={pid}")])).finish().await.ok();
+    }
+    stack
+}
+
+/// One that remembers its processes, since `dev` replaces any that dies.
 struct Capped {
     stack: Stack,
     pids: [u32; 4],
@@ -34,12 +47,8 @@ struct Capped {
 
 impl Capped {
     async fn start(settings: &[(&str, &str)]) -> Self {
-        let stack = Stack::start_with(&["--no-agent"], &[settings, &[SMALL_ARENAS, FEW_THREADS]].concat()).await;
-        let pids = SERVICES.map(|service| stack.pid(service));
-        for pid in pids {
-            Process::start(Command::new("prlimit").args([CAP, &format!("--pid={pid}")])).finish().await.ok();
-        }
-        Self { stack, pids }
+        let stack = capped(&["--no-agent"], settings).await;
+        Self { pids: SERVICES.map(|service| stack.pid(service)), stack }
     }
 
     async fn has_survived(&self) {
@@ -225,6 +234,43 @@ async fn connections_that_send_nothing_or_send_slowly_are_ended_and_keep_nobody_
     let count = |saying: &str| refusals.iter().filter(|status| status.message().contains(saying)).count();
     let (late, over) = (count("did not come within 10s"), count("too many calls are in progress"));
     assert!(late > 0 && over > 0, "{late} and {over}, of such as {:?}", refusals.last());
+    capped.has_survived().await;
+}
+
+#[tokio::test]
+async fn a_machine_that_says_too_much_loses_its_session_and_a_long_head_is_refused() {
+    let capped = Capped::start(&[]).await;
+    let stack = &capped.stack;
+    stack.agent("loud", &[]).await.stop(nix::sys::signal::Signal::SIGTERM).await.ok();
+    let keys = Stack::machine_keys(stack.scratch("loud"));
+    let credential = std::fs::read_to_string(stack.scratch("loud/worker.credential")).unwrap();
+
+    // Each Hello says that another follows, and they never end.
+    let more = Hello { more: true, ..Hello::default() };
+    for (hello, saying) in [
+        (Hello { version: "x".repeat(65_537), ..more.clone() }, "65536 bytes"),
+        (Hello { slots: 4097, ..more.clone() }, "4096 slots"),
+        (Hello { handlers: vec!["a".into(); 100], ..more.clone() }, "256 handlers"),
+        (Hello { held: vec![Fence::default(); 1000], ..more }, "16384 held attempts"),
+    ] {
+        let message = WorkerMessage { message: Some(worker_message::Message::Hello(hello)) };
+        let mut request = tonic::Request::new(stream::repeat(message));
+        request.metadata_mut().insert("authorization", format!("Bearer {}", credential.trim()).parse().unwrap());
+        let mut client = WorkerServiceClient::new(stack.dial(PeerRole::WorkerIngress, Some(&keys)));
+        let session = async { client.session(request).await?.into_inner().try_collect::<Vec<_>>().await };
+        let refusal = in_time("a worker's session to end", session).await.unwrap_err();
+        assert!(refusal.message().contains(saying), "{refusal}");
+    }
+
+    let register = Register { version: "x".repeat(512 << 10), ..Register::default() };
+    let said = stream::iter([NodeMessage { message: Some(node_message::Message::Register(register)) }]);
+    let mut client = NodeServiceClient::new(stack.dial(PeerRole::NodeEdge, Some(&keys)));
+    let session = async { client.session(said).await?.into_inner().try_collect::<Vec<_>>().await };
+    let refusal = in_time("a node's session to end", session).await.unwrap_err();
+    assert!(refusal.message().contains("524288 bytes"), "{refusal}");
+
+    let crowded = (0..100).fold(stack.request("GET", "/p/any/"), |head, number| head.header(format!("h{number}"), "x"));
+    assert_eq!(send(crowded, "").await.unwrap().status, 431);
     capped.has_survived().await;
 }
 
