@@ -74,6 +74,24 @@ async fn a_job_whose_supervisor_is_killed_is_killed_too_and_lost() {
 }
 
 #[tokio::test]
+async fn no_part_of_a_killed_job_acts_on_the_death_of_another() {
+    let stack = Stack::start().await;
+    let (marker, acts) = (stack.scratch("marker"), stack.write("acts", ""));
+    // Shells that wait for a child, and readers on either side of their writer.
+    let parts = format!(
+        "(sleep 600; echo shell >>{acts}) & sleep 600 | (read x; echo reader >>{acts}) &
+         mkfifo {marker}.$n; (read x <{marker}.$n; echo fifo >>{acts}) & sleep 600 >{marker}.$n &"
+    );
+    // The agent kills the first, and its supervisor the second.
+    for (name, victim) in [("supervisor", "$PPID".to_owned()), ("agent", stack.pid("agent").to_string())] {
+        let script = format!("for n in $(seq -f {name}%g 30); do {parts} done; kill -KILL {victim}; wait");
+        stack.cli(&["run", "--", "sh", "-c", &script]).await.failed(1, "ended Lost");
+        until("every process is gone", async || processes_with(&marker).is_empty()).await;
+        assert_eq!(fs::read_to_string(&acts).unwrap(), "", "after the death of its {name}");
+    }
+}
+
+#[tokio::test]
 async fn a_job_whose_supervisor_is_stopped_outlasts_neither_its_lease_nor_a_cancel() {
     let stack = Stack::start().await;
     let marker = stack.scratch("marker");

@@ -87,13 +87,12 @@ async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mu
             (lost, kill_at) = (lost || status.is_none(), kill_at.min(now));
         }
         if now >= kill_at {
-            tree::signal_descendants(Signal::SIGKILL);
+            tree::kill_descendants();
             if now > kill_at + KILL_PATIENCE {
                 break false;
             }
         } else if now >= term_at && kill_at == NEVER {
-            // One that is stopped would never see SIGTERM.
-            [Signal::SIGTERM, Signal::SIGCONT].into_iter().for_each(tree::signal_descendants);
+            tree::terminate_descendants();
             kill_at = now + TERM_GRACE;
         }
         tokio::select! {

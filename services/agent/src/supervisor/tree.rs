@@ -1,6 +1,10 @@
 //! Finding the processes of a job, whatever groups and sessions they have made.
 
-use std::{collections::HashMap, fs, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    fs,
+    time::Duration,
+};
 
 use nix::{
     sys::signal::{Signal, kill},
@@ -25,32 +29,60 @@ fn parse(stat: &str) -> Option<Process> {
     })
 }
 
-/// Signals the processes that `is_root` picks and their descendants, parents first. Says whether any was alive.
-fn signal_from(is_root: impl Fn(&Process) -> bool, signal: Signal) -> bool {
+fn processes() -> Vec<Process> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter(|entry| entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit));
-    let processes =
-        pids.filter_map(|entry| parse(&String::from_utf8_lossy(&fs::read(entry.path().join("stat")).ok()?)));
-    let (mut next, mut children, mut any) = (Vec::new(), HashMap::<_, Vec<_>>::new(), false);
-    for process in processes {
-        if is_root(&process) { &mut next } else { children.entry(process.parent).or_default() }.push(process);
-    }
-    while let Some(process) = next.pop() {
-        any |= kill(Pid::from_raw(process.pid), signal).is_ok() && !process.is_zombie;
-        next.extend(children.remove(&process.pid).unwrap_or_default());
-    }
-    any
+    pids.filter_map(|entry| parse(&String::from_utf8_lossy(&fs::read(entry.path().join("stat")).ok()?))).collect()
 }
 
-pub fn signal_descendants(signal: Signal) {
+/// Those that `is_picked` picks and their descendants, parents first.
+fn family(all: Vec<Process>, is_picked: impl Fn(&Process) -> bool) -> Vec<Process> {
+    let picked: HashSet<_> = all.iter().filter(|process| is_picked(process)).map(|process| process.pid).collect();
+    let (mut next, mut children, mut found) = (Vec::new(), HashMap::<_, Vec<_>>::new(), Vec::new());
+    for process in all {
+        let is_root = picked.contains(&process.pid) && !picked.contains(&process.parent);
+        if is_root { &mut next } else { children.entry(process.parent).or_default() }.push(process);
+    }
+    while let Some(process) = next.pop() {
+        next.extend(children.remove(&process.pid).unwrap_or_default());
+        found.push(process);
+    }
+    found
+}
+
+fn descendants() -> Vec<Process> {
     let own = getpid().as_raw();
-    signal_from(|process| process.parent == own, signal);
+    family(processes(), |process| process.parent == own)
+}
+
+/// Says whether any was alive.
+fn signal_all<'a>(all: impl IntoIterator<Item = &'a Process>, signal: Signal) -> bool {
+    all.into_iter().filter(|process| kill(Pid::from_raw(process.pid), signal).is_ok() && !process.is_zombie).count() > 0
+}
+
+/// All are stopped before any dies, so that no shell goes on to its next command and no pipe's reader takes the
+/// end of its input for a whole one. Children die first, since the kernel wakes a stopped group that loses its parent.
+fn kill_at_once(family: &[Process]) -> bool {
+    signal_all(family, Signal::SIGSTOP);
+    signal_all(family.iter().rev(), Signal::SIGKILL)
+}
+
+pub fn terminate_descendants() {
+    let all = descendants();
+    // One that is stopped would never see SIGTERM.
+    for signal in [Signal::SIGTERM, Signal::SIGCONT] {
+        signal_all(&all, signal);
+    }
+}
+
+pub fn kill_descendants() {
+    kill_at_once(&descendants());
 }
 
 /// For the job of a supervisor that has died. What had both left its session and lost its parent cannot be found.
 pub async fn kill_session(session: i32) {
     for _ in 0..100 {
-        if !signal_from(|process| process.session == session, Signal::SIGKILL) {
+        if !kill_at_once(&family(processes(), |process| process.session == session)) {
             return;
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -59,6 +91,18 @@ pub async fn kill_session(session: i32) {
 
 #[cfg(test)]
 mod tests {
+    use super::{Process, family};
+
+    #[test]
+    fn a_parent_comes_before_its_children_whatever_their_numbers_and_sessions() {
+        let process = |(pid, parent, session)| Process { pid, parent, session, is_zombie: false };
+        let mut all = [(1, 0, 1), (3, 9, 5), (4, 3, 4), (7, 1, 5), (8, 1, 8), (9, 7, 5)];
+        for _ in 0..all.len() {
+            let found = family(all.map(process).into(), |process| process.session == 5);
+            assert_eq!(found.iter().map(|process| process.pid).collect::<Vec<_>>(), [7, 9, 3, 4]);
+            all.rotate_left(1);
+        }
+    }
     #[test]
     fn a_process_cannot_hide_behind_its_name() {
         let process = super::parse("7 (a) Z 1 1 1 (b) S 5 7 3 0 -1").unwrap();
