@@ -4,8 +4,12 @@ use std::{fmt, str::FromStr};
 
 use schemars::{JsonSchema, Schema, generate::SchemaSettings};
 use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use crate::{Invalid, MirroredKind, Resource, kinds::*, names, unknown_name};
+
+/// Of a spec. In a page of manifests it must still be within the 64 levels of a file.
+const MAX_DEPTH: usize = 60;
 
 /// The `spec` of a kind.
 pub trait Spec: Serialize + DeserializeOwned + JsonSchema {
@@ -168,6 +172,14 @@ pub(crate) fn schema_of<T: JsonSchema>() -> Schema {
     settings.into_generator().into_root_schema_for::<T>()
 }
 
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or_default(),
+        Value::Object(entries) => 1 + entries.values().map(depth).max().unwrap_or_default(),
+        _ => 0,
+    }
+}
+
 /// Reads and checks a spec. Empty text is the empty spec.
 pub fn parse_spec<S: Spec>(json: &str) -> Result<S, Invalid> {
     let fits = |bytes: usize| match bytes <= S::MAX_BYTES {
@@ -181,6 +193,10 @@ pub fn parse_spec<S: Spec>(json: &str) -> Result<S, Invalid> {
     let spec: S = parse_json(if json.is_empty() { "{}" } else { json }, "spec")?;
     // As it is stored it can be longer: 1e15 is written out.
     fits(to_json(&spec).len())?;
+    // Most specs have too few brackets to be worth reading again.
+    if json.matches(['[', '{']).nth(MAX_DEPTH).is_some() && depth(&parse_json(json, "spec")?) > MAX_DEPTH {
+        return Err(Invalid::new("spec", format!("it is deeper than the limit of {MAX_DEPTH} levels")));
+    }
     spec.check()?;
     Ok(spec)
 }
