@@ -76,6 +76,7 @@ async fn manifests_past_a_limit_are_refused_by_the_api_and_the_cli() {
         (object(&format!("k0: &k0 ha{laughs}")), "too large or too complex"),
         (object(&format!("a: &a {}, b: [{}]", "x".repeat(1 << 20), "*a,".repeat(5000))), "too large or too complex"),
         (object(&format!("a: {}", nested("[", "]"))), "recursion limit"),
+        (object(&format!("a: {}1{}", "[".repeat(60), "]".repeat(60))), "limit of 60 levels"),
         (format!("{}a", "- ".repeat(50_000)), "too large or too complex"),
         (object(&format!("a: {}", "x".repeat(1600 * 1024))), "limit of 1536 KiB"),
         (object(&format!("? {} : [{}]", "k".repeat(1500 * 1024), "0,".repeat(50_000))), "limit of 1536 KiB"),
@@ -118,9 +119,11 @@ async fn manifests_past_a_limit_are_refused_by_the_api_and_the_cli() {
     }
     let deep = send(stack.rest_as(&stack.fact("/token"), "POST runs"), nested("{\"a\":", "}")).await.unwrap();
     assert!(deep.problem(400, "MALFORMED")["detail"].to_string().contains("recursion limit"));
-    let deepest = (0..120).fold(json!(1), |inner, _| json!({"a": inner}));
+    // The deepest spec that is taken can be printed in a page, and applied again.
+    let deepest = (0..60).fold(json!(1), |inner, _| json!({"a": inner}));
     let route = "PUT clusters/local/namespaces/default/objects/deep";
     assert_eq!(stack.rest(route, json!({"spec": deepest})).await.json(201)["spec"], deepest);
+    stack.apply(&stack.cli(&["get", "objects", "-o", "yaml"]).await.ok()).await.ok();
     let shared = manifest("Job", "name: a", &format!("command: [&word echo, {}]", "*word,".repeat(500)));
     stack.apply(&shared).await.ok();
     capped.has_survived().await;
@@ -276,7 +279,7 @@ async fn a_machine_that_says_too_much_loses_its_session_and_a_long_head_is_refus
 
 #[tokio::test]
 async fn idle_connections_keep_no_probe_out() {
-    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let stack = capped(&["--no-agent"], &[]).await;
     let (admin, mut idle) = (stack.fact("/processes/control/admin"), Vec::new());
     for _ in 0..70 {
         let mut connection = TcpStream::connect(admin.replace("http://", "")).await.unwrap();
@@ -290,7 +293,7 @@ async fn idle_connections_keep_no_probe_out() {
 
 #[tokio::test]
 async fn manifests_that_come_at_once_share_a_budget() {
-    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let stack = capped(&["--no-agent"], &[]).await;
     // With no length ahead, each counts as the largest.
     let endless = || {
         let body = axum::body::Body::from_stream(stream::pending::<Result<Bytes, Infallible>>());
@@ -303,7 +306,7 @@ async fn manifests_that_come_at_once_share_a_budget() {
 
 #[tokio::test]
 async fn a_full_queue_refuses_with_a_time_to_retry_and_holds_up_no_other_runs() {
-    let stack = Stack::start_with(&[], &[("CONTROL__LIMITS__QUEUED_RUNS", "20")]).await;
+    let stack = capped(&[], &[("CONTROL__LIMITS__QUEUED_RUNS", "20")]).await;
     let spec = json!({"command": ["true"], "placement": {"machine": "late"}});
     let run = NewRun::new(&serde_json::from_value::<RunSpec>(spec.clone()).unwrap());
     for number in 0..20 {
@@ -329,6 +332,26 @@ async fn a_full_queue_refuses_with_a_time_to_retry_and_holds_up_no_other_runs() 
     let accepted = eventually("there is room again", async || stack.client.submit(run.clone()).await.ok()).await;
     stack.reaches(Kind::Run, &accepted.name, "Succeeded").await;
     assert_eq!(stack.runs("").await.len(), 22);
+}
+
+#[tokio::test]
+async fn writes_that_pile_up_behind_the_database_are_refused_and_the_rest_are_stored() {
+    let stack = capped(&["--no-agent"], &[]).await;
+    let (sql, _connection) = stack.sql("database-owner.url").await;
+    sql.batch_execute("BEGIN; SELECT FROM projects FOR UPDATE").await.unwrap();
+    let write = async |call: usize| {
+        let objects: Vec<_> =
+            (0..10_000).map(|n| Resource::new(Kind::Object, format!("o{call}-{n}"), json!(1))).collect();
+        stack.client.apply(&objects).await
+    };
+    // One is at the database, and four wait for it.
+    let mut calls: stream::FuturesUnordered<_> = (0..6).map(write).collect();
+    let refusal = in_time("a refusal", calls.next()).await.unwrap().unwrap_err();
+    assert!(refusal.retry_after().is_some(), "{refusal}");
+    sql.batch_execute("COMMIT").await.unwrap();
+    let taken = calls.filter(|answer| std::future::ready(answer.is_ok())).count().await;
+    let stored: i64 = sql.query_one("SELECT count(*) FROM resources WHERE kind = 'Object'", &[]).await.unwrap().get(0);
+    assert!(taken >= 4 && stored as usize == 10_000 * taken, "{stored} of {taken} calls");
 }
 
 #[tokio::test]

@@ -11,9 +11,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http_body_util::BodyExt;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use outrigger_client::{Kind, Resource};
-use outrigger_e2e::{Origin, Stack};
+use outrigger_e2e::{Origin, Stack, in_time};
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::{sync::Notify, time::sleep};
 
 use crate::{
     paced::Arrivals,
@@ -25,38 +25,57 @@ const PEER: &str = "its best";
 const LASTS: Duration = Duration::from_secs(15);
 const CAPACITY: usize = 8;
 
-/// Makes calls at a rate, whatever becomes of them. Each says whether it was taken. Gives how many were, and were not.
-async fn offer(a_second: f64, call: impl AsyncFn() -> anyhow::Result<bool>) -> anyhow::Result<[usize; 2]> {
+/// Makes calls at a rate until `end`, whatever becomes of them. Each says whether it was taken. Gives how many a
+/// second there were, and how many were and were not taken.
+async fn offer(
+    a_second: f64,
+    end: impl Future,
+    call: impl AsyncFn() -> anyhow::Result<bool>,
+) -> anyhow::Result<(f64, [usize; 2])> {
+    let (began, last) = (Instant::now(), Cell::new(Duration::ZERO));
     let arrivals =
         stream::unfold(Arrivals::a_second(a_second.ceil() as u32), async |mut all| Some((all.next().await, all)));
-    let taken: Vec<_> = arrivals.take_until(sleep(LASTS)).map(|_| call()).buffer_unordered(2048).try_collect().await?;
-    Ok([true, false].map(|wanted| taken.iter().filter(|is_taken| **is_taken == wanted).count()))
+    let calls = arrivals.take_until(end).inspect(|_| last.set(began.elapsed())).map(|_| call());
+    let taken: Vec<_> = calls.buffer_unordered(2048).try_collect().await?;
+    let counts = [true, false].map(|wanted| taken.iter().filter(|is_taken| **is_taken == wanted).count());
+    Ok((taken.len() as f64 / last.get().as_secs_f64(), counts))
 }
 
-fn note(report: &mut Report, work: &str, best: f64, served: f64, [taken, refused]: [usize; 2]) -> anyhow::Result<()> {
+fn note(report: &mut Report, work: &str, rates: [f64; 3], [taken, refused]: [usize; 2]) -> anyhow::Result<()> {
+    let [best, offered, served] = rates;
     ensure!(refused > 0, "nothing was refused");
     report.of(format!("Overload, {work}, served"), "a second").beside(PEER, [best, served]).at_least(0.8);
-    report
-        .of(format!("Overload, {work}, offered"), "times its best")
-        .is((taken + refused) as f64 / LASTS.as_secs_f64() / best);
+    report.of(format!("Overload, {work}, offered"), "times its best").is(offered / best);
     report.of(format!("Overload, {work}, refused"), "%").is(100.0 * refused as f64 / (taken + refused) as f64);
     Ok(())
 }
 
+/// Until the queue is full, more runs are stored than are run, so that time has a figure of its own.
 async fn runs(report: &mut Report, work: &str, ours: &Ours, per_call: usize, best: f64) -> anyhow::Result<()> {
+    let (is_full, served, before) = (Notify::new(), Cell::new([0.0; 2]), ours.handled());
     let submit = async || match ours.submit(per_call).await {
-        Err(error) if error.downcast_ref().and_then(outrigger_client::Error::retry_after).is_some() => Ok(false),
+        Err(error) if error.downcast_ref().and_then(outrigger_client::Error::retry_after).is_some() => {
+            error.to_string().contains("the queue is full").then(|| is_full.notify_one());
+            Ok(false)
+        }
         submitted => submitted.map(|()| true),
     };
-    let before = ours.handled();
-    let (counts, handled) = tokio::join!(offer(10.0 * best / per_call as f64, submit), async {
-        sleep(LASTS).await;
-        ours.handled() - before
-    });
-    let counts = counts?.map(|calls| calls * per_call);
-    ours.recorded(before + counts[0]).await?;
-    ours.check(before + counts[0]).await?;
-    note(report, work, best, handled as f64 / LASTS.as_secs_f64(), counts)
+    let measured = async {
+        let filling = rate(ours, in_time("the queue to fill", is_full.notified())).await;
+        served.set([filling, rate(ours, sleep(LASTS)).await]);
+    };
+    let (calls, counts) = offer(10.0 * best / per_call as f64, measured, submit).await?;
+    let ([filling, full], goal) = (served.get(), before + counts[0] * per_call);
+    ours.recorded(goal).await?;
+    ours.check(goal).await?;
+    report.of(format!("Overload, {work}, served until the queue is full"), "a second").beside(PEER, [best, filling]);
+    note(report, work, [best, calls * per_call as f64, full], counts)
+}
+
+async fn rate(ours: &Ours, during: impl Future) -> f64 {
+    let (before, began) = (ours.handled(), Instant::now());
+    during.await;
+    (ours.handled() - before) as f64 / began.elapsed().as_secs_f64()
 }
 
 async fn gateway(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
@@ -84,8 +103,8 @@ async fn gateway(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
         let began = Instant::now();
         stream::repeat_with(call).take(2000).buffer_unordered(2 * CAPACITY).try_collect::<Vec<_>>().await?;
         let (best, began) = (served.take() / began.elapsed().as_secs_f64(), Instant::now());
-        let counts = offer(10.0 * best, call).await?;
-        note(report, "requests to a provider", best, served.take() / began.elapsed().as_secs_f64(), counts)?;
+        let (offered, counts) = offer(10.0 * best, sleep(LASTS), call).await?;
+        note(report, "requests to a provider", [best, offered, served.take() / began.elapsed().as_secs_f64()], counts)?;
     }
     Ok(())
 }

@@ -14,6 +14,7 @@ use outrigger_model::{
 };
 use outrigger_proto::{Reason, v1};
 use tonic::Status;
+use uuid::Uuid;
 
 use crate::{alerts::Sender, auth::Principal, placement::Need};
 
@@ -191,6 +192,10 @@ impl Template {
         self.need.is_none()
     }
 
+    pub fn lane(&self) -> Option<Uuid> {
+        self.need.as_ref().map(|need| need.lane)
+    }
+
     /// A run that control makes by itself.
     pub fn own_run(self, name: String, labels: Labels) -> NewRun {
         let Self { spec, scope, need, lost_after_ms, .. } = self;
@@ -208,7 +213,7 @@ impl Template {
             spec: self.spec.clone(),
             revision: 0,
             scope: self.scope.clone(),
-            lane: self.need.as_ref().map(|need| need.lane),
+            lane: self.lane(),
             lost_after_ms: Some(self.lost_after_ms),
             timing: None,
         };

@@ -75,6 +75,21 @@ impl Backlog {
         Ok(room > 0)
     }
 
+    fn refusal(&self) -> Status {
+        let why = format!("the queue is full: its limit is {} runs that wait for the same machines", self.limit);
+        retry_later(why, LONGEST_REST)
+    }
+
+    /// Judges a call by its first run, so that under overload a refusal costs little. Only one with a key has a name
+    /// that may be stored.
+    pub async fn refuse_early(&self, project: &str, lane: Uuid, keyed_name: Option<&str>) -> Result<(), Status> {
+        match keyed_name {
+            _ if self.take(lane, 0) != Some(false) => Ok(()),
+            Some(name) if self.db.has_runs(project, &[name]).await? => Ok(()),
+            _ => Err(self.refusal()),
+        }
+    }
+
     /// A call is taken whole while there is any room, or if it only repeats runs that are stored.
     pub async fn admit(&self, project: &str, items: &[Item]) -> Result<(), Status> {
         let mut lanes = HashMap::<_, Vec<_>>::new();
@@ -83,9 +98,7 @@ impl Backlog {
         }
         for (lane, runs) in lanes {
             if !self.has_room(lane, runs.len() as u64).await? && !self.db.has_runs(project, &runs).await? {
-                let why =
-                    format!("the queue is full: its limit is {} runs that wait for the same machines", self.limit);
-                return Err(retry_later(why, LONGEST_REST));
+                return Err(self.refusal());
             }
         }
         Ok(())

@@ -132,6 +132,9 @@ impl RunService for Control {
                 }
             };
             names::check_labels("labels", &labels).map_err(invalid)?;
+            if let Some(lane) = template.lane().filter(|_| names.is_empty()) {
+                self.backlog.refuse_early(project, lane, (!idempotency_key.is_empty()).then_some(&name)).await?;
+            }
             // A few bytes can name a large job.
             bytes += template.spec.len() + job_labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
             if bytes > crate::MAX_REQUEST_BYTES {
