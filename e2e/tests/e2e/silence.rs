@@ -1,5 +1,7 @@
 //! Connections that go silent without closing.
 
+use std::{fs, path::Path};
+
 use futures::future::join_all;
 use nix::{
     sys::signal::{Signal, kill},
@@ -7,6 +9,11 @@ use nix::{
 };
 use outrigger_client::{Kind, Reference};
 use outrigger_e2e::{Stack, eventually, signal, until};
+
+use crate::{
+    architectures::{architecture, settles},
+    gated,
+};
 
 #[tokio::test]
 async fn one_timeout_rids_a_pool_of_all_its_silent_connections() {
@@ -38,6 +45,28 @@ async fn one_timeout_rids_a_pool_of_all_its_silent_connections() {
     let failures = failures().await;
     send(Signal::SIGCONT);
     assert!(failures <= 2, "{failures} reads failed");
+}
+
+#[tokio::test]
+async fn an_architecture_is_not_put_off_for_a_query_that_got_no_answer() {
+    let stack = Stack::start_with(&[], &[("CONTROL__DATABASE__CALL_TIMEOUT", "3s")]).await;
+    let begun = stack.scratch("begun");
+    let (script, gate) = gated(&stack, &format!("touch {begun}"), "true");
+    stack
+        .apply(&architecture("slow", &format!("resource \"command\" \"a\" {{ apply = \"{script}\" }}"), ""))
+        .await
+        .ok();
+    until("it is being applied", async || Path::new(&begun).exists()).await;
+
+    // The step that takes the machine's reply reads the architecture's key.
+    let (locker, _connection) = stack.sql("database-owner.url").await;
+    locker.batch_execute("BEGIN; LOCK secrets").await.unwrap();
+    fs::write(gate, "").unwrap();
+    let says = |text| stack.read("logs/control.log").contains(text);
+    until("the step gives up", async || says("a round of architectures failed") || says("a step failed")).await;
+    locker.batch_execute("COMMIT").await.unwrap();
+    assert!(!says("a step failed"), "it was put off as a broken one is");
+    settles(&stack, "slow", "Applied").await;
 }
 
 #[tokio::test]

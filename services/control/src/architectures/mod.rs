@@ -65,6 +65,10 @@ impl Reconciler {
                 match self.step(&mut around, &dependencies, due).await {
                     Ok(step) => steps.push(step),
                     Err(error) => {
+                        // That is no fault of this architecture's, so it is not put off.
+                        if let Some(outage @ outrigger_db::Error::Unavailable(_)) = error.downcast_ref() {
+                            return Err(outage.clone());
+                        }
                         tracing::warn!(project, architecture = name, "a step failed: {error:#}");
                         self.db.postpone_architecture(uid).await?;
                     }
