@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
 use outrigger_client::{Client, Kind, NewRun, Reason, Resource, kinds::RunSpec};
-use outrigger_e2e::{Process, SERVICES, Stack, call, eventually, in_time, outrigger, send};
+use outrigger_e2e::{Origin, Process, SERVICES, Stack, call, eventually, in_time, outrigger, send};
 use outrigger_identity::PeerRole;
 use outrigger_proto::v1::{
     Fence, Hello, NodeMessage, Register, WorkerMessage, node_message, node_service_client::NodeServiceClient,
@@ -275,6 +275,18 @@ async fn a_machine_that_says_too_much_loses_its_session_and_a_long_head_is_refus
     let crowded = (0..100).fold(stack.request("GET", "/p/any/"), |head, number| head.header(format!("h{number}"), "x"));
     assert_eq!(send(crowded, "").await.unwrap().status, 431);
     capped.has_survived().await;
+}
+
+#[tokio::test]
+async fn a_node_serves_the_first_1024_of_its_providers() {
+    let (stack, origin) = (capped(&[], &[]).await, Origin::serve(axum::Router::new().fallback(async || ())).await);
+    let provider = |number| Resource::new(Kind::Provider, format!("p{number:04}"), json!({"url": origin.url}));
+    stack.client.apply(&(0..=1024).map(provider).collect::<Vec<_>>()).await.unwrap();
+    stack.reaches(Kind::Provider, "p1023", "Ready").await;
+    assert_eq!(send(stack.request("GET", "/p/p1023/"), "").await.unwrap().status, 200);
+    assert_eq!(stack.get(Kind::Provider, "p1024").await.phase(), "Pending");
+    stack.cli(&["delete", "provider", "p0000"]).await.ok();
+    stack.reaches(Kind::Provider, "p1024", "Ready").await;
 }
 
 #[tokio::test]
