@@ -1,6 +1,7 @@
 //! Steady work, with faults that kill none of Outrigger's processes, and samples of all that might grow.
 
 use std::{
+    cell::RefCell,
     collections::BTreeMap,
     fs,
     path::Path,
@@ -16,12 +17,14 @@ use crate::{
     check,
     fault::Fault,
     work::{Pace, Work},
-    world::{World, postgres::Server},
+    world::{World, daemon::Daemon, postgres::Server},
 };
 
 const RETENTION: [(&str, &str); 2] = [("CONTROL__RETENTION__RUNS", "1m"), ("CONTROL__RETENTION__FEED", "1m")];
 const SAMPLES_A_FAULT: u32 = 3;
 const BETWEEN_SAMPLES: Duration = Duration::from_secs(8);
+/// A replica of watch keeps up to 16 MiB of each kind while someone watches it there, and the work watches two kinds.
+const WATCH_BUFFERS_MB: f64 = 2.0 * 16.8;
 /// Nothing prunes these.
 const GROWING: [&str; 2] = ["audit", "receipts"];
 
@@ -31,11 +34,12 @@ pub struct Soak {
     minutes: u64,
 }
 
-#[derive(Default)]
 struct Series {
     samples: Vec<f64>,
     /// So much growth is noise, however small the figure.
     slack: f64,
+    /// The most that buffers may add to the first sample, if they fill and empty as callers move between replicas.
+    buffers: Option<f64>,
 }
 
 impl Series {
@@ -51,13 +55,18 @@ impl Series {
     /// The first third is for warming up. Steady growth from nothing would make the last 67% more than the second.
     fn levels_off(&self) -> bool {
         let [_, second, last] = self.thirds();
-        last <= second * 1.1 + self.slack
+        last <= self.buffers.map_or(second, |buffers| self.samples[0] + buffers) * 1.1 + self.slack
     }
 }
 
 async fn sample(world: &World, all: &mut BTreeMap<String, Series>) -> anyhow::Result<()> {
     let mut note = |name: String, value: f64, slack: f64| {
-        all.entry(name).or_insert(Series { samples: Vec::new(), slack }).samples.push(value)
+        let buffers = (name.starts_with("watch-") && name.ends_with("MB")).then_some(WATCH_BUFFERS_MB);
+        all.entry(name).or_insert(Series { samples: Vec::new(), slack, buffers }).samples.push(value)
+    };
+    let open_files = |daemon: &RefCell<Daemon>| {
+        let pid = daemon.borrow().pid().context("a process has gone")?;
+        anyhow::Ok(fs::read_dir(format!("/proc/{pid}/fd"))?.count() as f64)
     };
     for daemon in world.daemons() {
         let (name, pid) = (daemon.borrow().name.clone(), daemon.borrow().pid().context("a process has gone")?);
@@ -70,12 +79,16 @@ async fn sample(world: &World, all: &mut BTreeMap<String, Series>) -> anyhow::Re
         };
         note(format!("{name}, MB"), field("RssAnon:")? / 1e3, 1.0);
         note(format!("{name}, threads"), field("Threads:")?, 2.0);
-        note(format!("{name}, open files"), fs::read_dir(format!("/proc/{pid}/fd"))?.count() as f64, 5.0);
+    }
+    for site in &world.sites {
+        note(format!("{}, open files", site.name), open_files(&site.agent)?, 5.0);
     }
     for (index, service) in SERVICES.into_iter().enumerate() {
         // Connections move between the replicas.
         let tasks = world.metric(index, 0, "tasks").await + world.metric(index, 1, "tasks").await;
         note(format!("{service}, tasks of both"), tasks, 10.0);
+        let files = world.services[index].iter().map(open_files).sum::<anyhow::Result<_>>()?;
+        note(format!("{service}, open files of both"), files, 10.0);
     }
     let sql = "SELECT relname::text, pg_total_relation_size(relid) FROM pg_stat_user_tables";
     for row in world.postgres.query(Server::Primary, sql).await? {
@@ -136,10 +149,13 @@ mod tests {
 
     #[test]
     fn steady_growth_does_not_level_off_but_a_warm_up_and_a_spike_do() {
-        let levels_off =
-            |at: fn(f64) -> f64| Series { samples: (0..90).map(f64::from).map(at).collect(), slack: 1.0 }.levels_off();
-        assert!(!levels_off(|time| 20.0 + time / 4.0));
-        assert!(levels_off(|time| time.min(30.0)));
-        assert!(levels_off(|time| if time == 80.0 { 500.0 } else { 20.0 }));
+        let levels_off = |buffers, at: fn(f64) -> f64| {
+            Series { samples: (0..90).map(f64::from).map(at).collect(), slack: 1.0, buffers }.levels_off()
+        };
+        assert!(!levels_off(None, |time| 20.0 + time / 4.0));
+        assert!(levels_off(None, |time| time.min(30.0)));
+        assert!(levels_off(None, |time| if time == 80.0 { 500.0 } else { 20.0 }));
+        assert!(levels_off(Some(30.0), |time| if time > 60.0 { 40.0 } else { 10.0 }));
+        assert!(!levels_off(Some(30.0), |time| 10.0 + time / 2.0));
     }
 }
