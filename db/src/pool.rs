@@ -19,7 +19,7 @@ pub(crate) struct Shared {
     pub role: Role,
     pub target: Target,
     pub probe_timeout: Duration,
-    call_timeout: Duration,
+    pub call_timeout: Duration,
     pub tasks: Tasks,
     pool: Pool,
     hints: Hints,

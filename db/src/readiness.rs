@@ -72,7 +72,7 @@ async fn keep_probing(db: &Db, client: &Client) -> Result<std::convert::Infallib
 impl Readiness for Gate {
     async fn gather(&mut self) -> Result<Evidence, Lack> {
         let db = &self.db;
-        let (listening, evidence) = within(EVIDENCE_TIMEOUT, async {
+        let (listening, evidence) = within(EVIDENCE_TIMEOUT.min(db.0.call_timeout), async {
             let listening = listen(db).await.map_err(|error| error.lack())?;
             let evidence = evidence::gather(&listening.0, db.0.role).await?;
             Ok((listening, evidence))

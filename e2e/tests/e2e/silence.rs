@@ -48,6 +48,21 @@ async fn one_timeout_rids_a_pool_of_all_its_silent_connections() {
 }
 
 #[tokio::test]
+async fn a_service_that_dials_a_silent_database_gives_up_after_its_call_timeout() {
+    let stack = Stack::start_with(&["--no-agent"], &[("CONTROL__DATABASE__CALL_TIMEOUT", "3s")]).await;
+    let (sql, _connection) = stack.sql("database-superuser.url").await;
+    // The kernel still accepts connections for it.
+    signal(stack.pid("postgres"), Signal::SIGSTOP);
+    let end_all = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'outrigger_control'";
+    sql.batch_execute(end_all).await.unwrap();
+    let gave_up = |after| stack.read("logs/control.log").contains(&format!("did not answer within {after}"));
+    until("control gives up", async || gave_up("3s") || gave_up("10s")).await;
+    signal(stack.pid("postgres"), Signal::SIGCONT);
+    assert!(gave_up("3s"));
+    stack.ready().await;
+}
+
+#[tokio::test]
 async fn an_architecture_is_not_put_off_for_a_query_that_got_no_answer() {
     let stack = Stack::start_with(&[], &[("CONTROL__DATABASE__CALL_TIMEOUT", "3s")]).await;
     let begun = stack.scratch("begun");
