@@ -1,10 +1,10 @@
 //! Steady work, with faults that kill none of Outrigger's processes, and samples of all that might grow.
 
 use std::{
-    cell::RefCell,
     collections::BTreeMap,
     fs,
     path::Path,
+    slice,
     time::{Duration, Instant},
 };
 
@@ -23,8 +23,9 @@ use crate::{
 const RETENTION: [(&str, &str); 2] = [("CONTROL__RETENTION__RUNS", "1m"), ("CONTROL__RETENTION__FEED", "1m")];
 const SAMPLES_A_FAULT: u32 = 3;
 const BETWEEN_SAMPLES: Duration = Duration::from_secs(8);
-/// A replica of watch keeps up to 16 MiB of each kind while someone watches it there, and the work watches two kinds.
-const WATCH_BUFFERS_MB: f64 = 2.0 * 16.8;
+/// A replica of watch keeps up to 16 MiB of each kind while someone watches it there. The work has one watcher of runs,
+/// and watchers of objects at both replicas.
+const WATCH_BUFFERS_MB: f64 = 3.0 * 16.8;
 /// Nothing prunes these.
 const GROWING: [&str; 2] = ["audit", "receipts"];
 
@@ -59,36 +60,32 @@ impl Series {
     }
 }
 
+/// Its memory in MB, its threads and its open files.
+fn usage(daemon: &Daemon) -> anyhow::Result<[f64; 3]> {
+    let pid = daemon.pid().context("a process has gone")?;
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let field = |key| {
+        status.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok()).context(key)
+    };
+    Ok([field("RssAnon:")? / 1e3, field("Threads:")?, fs::read_dir(format!("/proc/{pid}/fd"))?.count() as f64])
+}
+
 async fn sample(world: &World, all: &mut BTreeMap<String, Series>) -> anyhow::Result<()> {
     let mut note = |name: String, value: f64, slack: f64| {
-        let buffers = (name.starts_with("watch-") && name.ends_with("MB")).then_some(WATCH_BUFFERS_MB);
+        let buffers = (name.starts_with("watch") && name.ends_with("MB")).then_some(WATCH_BUFFERS_MB);
         all.entry(name).or_insert(Series { samples: Vec::new(), slack, buffers }).samples.push(value)
     };
-    let open_files = |daemon: &RefCell<Daemon>| {
-        let pid = daemon.borrow().pid().context("a process has gone")?;
-        anyhow::Ok(fs::read_dir(format!("/proc/{pid}/fd"))?.count() as f64)
-    };
-    for daemon in world.daemons() {
-        let (name, pid) = (daemon.borrow().name.clone(), daemon.borrow().pid().context("a process has gone")?);
-        let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-        let field = |key| {
-            status
-                .split_once(key)
-                .and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok())
-                .context(key)
-        };
-        note(format!("{name}, MB"), field("RssAnon:")? / 1e3, 1.0);
-        note(format!("{name}, threads"), field("Threads:")?, 2.0);
-    }
-    for site in &world.sites {
-        note(format!("{}, open files", site.name), open_files(&site.agent)?, 5.0);
+    // Connections move between the replicas of a service, so those are summed.
+    let services = SERVICES.into_iter().zip(&world.services).map(|(name, replicas)| (name, &replicas[..]));
+    for (name, daemons) in services.chain(world.sites.iter().map(|site| (&*site.name, slice::from_ref(&site.agent)))) {
+        let all: Vec<_> = daemons.iter().map(|daemon| usage(&daemon.borrow())).collect::<Result<_, _>>()?;
+        for (index, (what, slack)) in [("MB", 1.0), ("threads", 2.0), ("open files", 5.0)].into_iter().enumerate() {
+            note(format!("{name}, {what}"), all.iter().map(|one| one[index]).sum(), slack * all.len() as f64);
+        }
     }
     for (index, service) in SERVICES.into_iter().enumerate() {
-        // Connections move between the replicas.
         let tasks = world.metric(index, 0, "tasks").await + world.metric(index, 1, "tasks").await;
-        note(format!("{service}, tasks of both"), tasks, 10.0);
-        let files = world.services[index].iter().map(open_files).sum::<anyhow::Result<_>>()?;
-        note(format!("{service}, open files of both"), files, 10.0);
+        note(format!("{service}, tasks"), tasks, 10.0);
     }
     let sql = "SELECT relname::text, pg_total_relation_size(relid) FROM pg_stat_user_tables";
     for row in world.postgres.query(Server::Primary, sql).await? {

@@ -42,11 +42,13 @@ struct Runs<'a> {
     probes: RefCell<HashMap<String, (String, Timestamp)>>,
 }
 
-fn draw(dice: &mut StdRng) -> Task {
+/// Large outputs come at a steady pace, since by chance they would bunch, and a table keeps the size of its worst minute.
+fn draw(dice: &mut StdRng, call: usize, index: usize) -> Task {
     let task = Task { is_repeatable: dice.random(), ..Task::default() };
     match dice.random_range(0..500) {
+        _ if index == 0 => Task::default(),
+        _ if (call % 50, index) == (25, 1) => Task { beats: dice.random_range(5..30), count: 500_000, ..task },
         0..5 => Task { beats: dice.random_range(10..60), ..task },
-        5..7 => Task { beats: dice.random_range(5..30), count: 500_000, ..task },
         7..9 => Task { beats: 30, is_cancelled: true, ..task },
         // One that is not repeatable would hold the key for minutes while its machine is away.
         9..12 => Task { beats: 2, is_exclusive: true, is_repeatable: true, ..task },
@@ -80,8 +82,7 @@ impl Runs<'_> {
         for call in (0..).take_while(|_| !is_over.get()) {
             turns.tick().await;
             let (machine, began) = (&world.sites[(call + caller) % SITES].name, Timestamp::now());
-            let tasks: Vec<_> =
-                (0..RUNS_A_CALL).map(|index| if index == 0 { Task::default() } else { draw(&mut dice) }).collect();
+            let tasks: Vec<_> = (0..RUNS_A_CALL).map(|index| draw(&mut dice, call + 25 * caller, index)).collect();
             let mut specs: Vec<_> = tasks.iter().map(|task| self.spec(*task)).collect();
             specs[0]["placement"] = json!({"machine": machine});
             let new = |(index, spec)| {

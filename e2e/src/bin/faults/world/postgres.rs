@@ -28,6 +28,7 @@ ssl = on
 ssl_cert_file = '../postgres.pem'
 ssl_key_file = '../postgres.pem'
 max_connections = 600
+autovacuum_naptime = 10s
 synchronous_standby_names = '*'
 wal_keep_size = 512MB
 wal_retrieve_retry_interval = 200ms
