@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use outrigger_dial::{Backoff, explain};
+use outrigger_dial::{Backoff, Resending, explain};
 use outrigger_identity::{sha256, token::Token};
 use outrigger_proto::{
     Reason,
@@ -60,7 +60,7 @@ struct Cached {
 pub struct Access(Arc<Shared>);
 
 struct Shared {
-    control: AuthorityServiceClient<Channel>,
+    control: AuthorityServiceClient<Resending>,
     tasks: Tasks,
     /// By the token's hash, so that looking one up takes no time that depends on it.
     cache: Mutex<HashMap<[u8; 32], Cached>>,
@@ -70,7 +70,7 @@ struct Shared {
 
 impl Access {
     pub fn start(lifecycle: &Lifecycle, control: Channel) -> Self {
-        let control = AuthorityServiceClient::new(control).max_decoding_message_size(64 * 1024 * 1024);
+        let control = AuthorityServiceClient::new(Resending(control)).max_decoding_message_size(64 * 1024 * 1024);
         let access = Self(Arc::new(Shared {
             control,
             tasks: lifecycle.tasks.clone(),

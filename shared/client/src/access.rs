@@ -71,7 +71,7 @@ fn ttl_ms(ttl: Option<Duration>) -> u64 {
 }
 
 impl Client {
-    fn access(&self) -> AccessServiceClient<crate::resend::Resending> {
+    fn access(&self) -> AccessServiceClient<outrigger_dial::Resending> {
         AccessServiceClient::new(self.control())
     }
 

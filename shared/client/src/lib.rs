@@ -27,7 +27,6 @@ mod config;
 mod error;
 mod mirror;
 mod nodes;
-mod resend;
 mod resources;
 mod runs;
 mod status;
@@ -38,7 +37,7 @@ use std::{sync::Arc, time::Duration};
 pub use access::{Identity, NewJoinToken, NewToken};
 pub use config::Config;
 pub use error::{Error, Result};
-use outrigger_dial::{Dialling, Patience, Route};
+use outrigger_dial::{Dialling, Patience, Resending, Route};
 use outrigger_identity::{PeerRole, tls};
 pub use outrigger_model::{Kind, Labels, Metadata, MirroredKind, Resource, Role, kinds};
 pub use outrigger_proto::{
@@ -130,8 +129,8 @@ impl Client {
         &self.shared.config
     }
 
-    fn control(&self) -> resend::Resending {
-        resend::Resending(self.shared.control.clone())
+    fn control(&self) -> Resending {
+        Resending(self.shared.control.clone())
     }
 
     fn request<T>(&self, message: T) -> Request<T> {

@@ -75,7 +75,7 @@ pub struct Applied {
 }
 
 impl Client {
-    fn resources(&self) -> ResourceServiceClient<crate::resend::Resending> {
+    fn resources(&self) -> ResourceServiceClient<outrigger_dial::Resending> {
         ResourceServiceClient::new(self.control())
     }
 

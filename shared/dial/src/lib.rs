@@ -4,6 +4,7 @@ mod failure;
 mod fetch;
 mod patience;
 mod proxy;
+mod resend;
 mod retry;
 
 use std::{error::Error, io, sync::Arc};
@@ -14,6 +15,7 @@ use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
 pub use patience::Patience;
 pub use proxy::{Route, is_loopback};
+pub use resend::Resending;
 pub use retry::Backoff;
 use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::net::TcpStream;
