@@ -26,6 +26,12 @@ pub use stack::{SERVICES, Stack, metric};
 /// How long anything may take before a test gives up. It is generous, since no test measures time with it.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
+/// The number that follows `label` in a program's report.
+pub fn figure(report: &str, label: &str) -> anyhow::Result<f64> {
+    let found = report.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
+    found.ok_or_else(|| anyhow::anyhow!("there is no {label:?} in:\n{report}"))
+}
+
 /// Waits until `found` gives something.
 pub async fn eventually<T>(what: &str, mut found: impl AsyncFnMut() -> Option<T>) -> T {
     let began = Instant::now();

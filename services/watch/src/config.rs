@@ -18,6 +18,7 @@ pub struct Config {
     pub(crate) database: outrigger_db::Config,
     pub(crate) control: Upstream,
     pub(crate) bookmarks: Bookmarks,
+    pub(crate) limits: Limits,
     #[serde(default)]
     pub(crate) log: Log,
     #[serde(default)]
@@ -33,15 +34,24 @@ pub struct Bookmarks {
     pub interval: Duration,
 }
 
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    /// The memory for the latest changes of each kind of each project that is watched. A watcher who is further
+    /// behind reads from the database.
+    pub buffer_bytes: usize,
+}
+
 impl Config {
     /// As TOML.
     pub fn defaults() -> String {
-        config::service_defaults(3) + "bookmarks.interval = '10s'"
+        config::service_defaults(3) + "bookmarks.interval = '10s'\nlimits.buffer_bytes = 16777216"
     }
 
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let config: Self = config::load("watch", &Self::defaults(), file)?;
         ensure!(config.bookmarks.interval >= Duration::from_millis(100), "bookmarks.interval must be 100ms at least");
+        ensure!(config.limits.buffer_bytes >= 64 * 1024, "limits.buffer_bytes must be 64 KiB at least");
         Ok(config)
     }
 }

@@ -43,7 +43,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
 
     let watch = Watch {
         access: Access::start(lifecycle, control),
-        topics: Topics::new(&db, lifecycle),
+        topics: Topics::new(&db, config.limits.buffer_bytes, lifecycle),
         watchers: lifecycle.metrics.gauge("watchers", "Watches that are open on this replica"),
         lister: Lister::new(&db, config.database.pool_size),
         db: db.clone(),

@@ -9,7 +9,6 @@ use outrigger_db::feed::Cursor;
 
 use crate::event::Entry;
 
-const RECENT_BYTES: usize = 16 * 1024 * 1024;
 /// What one watcher takes at a time, and so about all that a slow one keeps in memory.
 const STEP_BYTES: usize = 1024 * 1024;
 /// The lane of those who watch all clusters.
@@ -35,6 +34,7 @@ pub struct Recent {
     pub through: Cursor,
     lanes: HashMap<String, Lane>,
     bytes: usize,
+    most_bytes: usize,
 }
 
 pub fn lanes_of(entry: &Entry) -> impl Iterator<Item = &str> {
@@ -42,8 +42,8 @@ pub fn lanes_of(entry: &Entry) -> impl Iterator<Item = &str> {
 }
 
 impl Recent {
-    pub fn new(origin: Cursor) -> Self {
-        Self { origin, through: origin, lanes: HashMap::new(), bytes: 0 }
+    pub fn new(origin: Cursor, most_bytes: usize) -> Self {
+        Self { origin, through: origin, lanes: HashMap::new(), bytes: 0, most_bytes }
     }
 
     pub fn append(&mut self, entries: &[Arc<Entry>], through: Cursor) {
@@ -58,7 +58,7 @@ impl Recent {
                 lane.entries.push_back(entry.clone());
             }
         }
-        while self.bytes > RECENT_BYTES
+        while self.bytes > self.most_bytes
             && let Some(oldest) = self.lanes.get(ALL).and_then(|lane| lane.entries.front()).cloned()
         {
             self.bytes -= oldest.size();
@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_busy_cluster_costs_the_watcher_of_a_quiet_one_nothing() {
-        let mut recent = Recent::new(Cursor::after(0, 0));
+        let mut recent = Recent::new(Cursor::after(0, 0), 16 << 20);
         let busy: Vec<_> = (1..=20).map(|revision| entry(revision, "busy", "busy", 1 << 20)).collect();
         recent.append(&busy, Cursor::after(20, 0));
         let step = recent.after("quiet", Cursor::after(0, 0)).unwrap();
@@ -136,14 +136,14 @@ mod tests {
         #[test]
         fn memory_gives_all_of_a_clusters_changes_or_none(
             changes in vec(("[ab]?", "[ab]?", 0..900_000usize), 0..40),
-            (cluster, from) in ("[abc]?", 0..40i64),
+            (cluster, from, most) in ("[abc]?", 0..40i64, 1usize << 16..1 << 25),
         ) {
             let entries: Vec<_> = (1..).zip(&changes).map(|(revision, (now, before, bytes))| entry(revision, now, before, *bytes)).collect();
-            let (mut recent, mut cursor, mut got) = (Recent::new(Cursor::after(0, 0)), Cursor::after(from, 0), Vec::new());
+            let (mut recent, mut cursor, mut got) = (Recent::new(Cursor::after(0, 0), most), Cursor::after(from, 0), Vec::new());
             entries.chunks(3).for_each(|chunk| recent.append(chunk, chunk[chunk.len() - 1].cursor));
             let own = entries.iter().filter(|entry| entry.cursor > cursor && lanes_of(entry).any(|name| name == cluster));
             let expected: Vec<_> = own.map(|entry| entry.cursor).collect();
-            prop_assert!(recent.bytes <= RECENT_BYTES);
+            prop_assert!(recent.bytes <= most);
             while let Some(step) = recent.after(&cluster, cursor) {
                 got.extend(step.entries.iter().map(|entry| entry.cursor));
                 cursor = step.through;

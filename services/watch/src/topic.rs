@@ -28,6 +28,7 @@ const POLL: Duration = Duration::from_secs(1);
 
 pub struct Topics {
     db: Db,
+    buffer_bytes: usize,
     tasks: Tasks,
     lag: Histogram,
     /// A topic lives while someone watches it.
@@ -51,10 +52,10 @@ pub enum Found {
 }
 
 impl Topics {
-    pub fn new(db: &Db, lifecycle: &Lifecycle) -> Self {
+    pub fn new(db: &Db, buffer_bytes: usize, lifecycle: &Lifecycle) -> Self {
         let help = "Time from the write of a change that someone watches to this replica's reading it";
         let lag = lifecycle.metrics.register("feed_lag_seconds", help, Metrics::seconds());
-        Self { db: db.clone(), tasks: lifecycle.tasks.clone(), lag, open: Mutex::default() }
+        Self { db: db.clone(), buffer_bytes, tasks: lifecycle.tasks.clone(), lag, open: Mutex::default() }
     }
 
     pub async fn get(&self, project: &str, kind: Kind) -> outrigger_db::Result<Arc<Topic>> {
@@ -70,7 +71,7 @@ impl Topics {
             return Ok(topic);
         }
         let topic = Arc::new(Topic {
-            recent: RwLock::new(Recent::new(head)),
+            recent: RwLock::new(Recent::new(head, self.buffer_bytes)),
             is_broken: AtomicBool::new(false),
             wakers: Mutex::default(),
         });

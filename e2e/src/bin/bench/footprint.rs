@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outrigger_e2e::{Process, SERVICES, Stack};
+use outrigger_e2e::{Process, SERVICES, Stack, figure};
 
-use crate::{figure, report::Report};
+use crate::report::Report;
 
 const ROUND: Duration = Duration::from_secs(10);
 

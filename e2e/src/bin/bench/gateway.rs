@@ -14,12 +14,12 @@ use axum::{Router, body::Body, routing::put};
 use futures::TryStreamExt;
 use http::{Request, Uri};
 use outrigger_client::{Kind, Resource};
-use outrigger_e2e::{Origin, Process, Stack, send, until};
+use outrigger_e2e::{Origin, Process, Stack, figure, send, until};
 use serde_json::json;
 
 use crate::{
     distance::Relay,
-    figure, free_port, nginx,
+    free_port, nginx,
     paced::{Arrivals, millis},
     report::{Report, percentile},
 };

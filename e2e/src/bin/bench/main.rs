@@ -79,12 +79,6 @@ enum Benchmark {
     Console,
 }
 
-/// The number that follows `label` in a program's report.
-fn figure(report: &str, label: &str) -> anyhow::Result<f64> {
-    let found = report.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
-    found.ok_or_else(|| anyhow::anyhow!("there is no {label:?} in:\n{report}"))
-}
-
 /// A port that was free just now.
 fn free_port() -> std::io::Result<u16> {
     Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())

@@ -12,13 +12,13 @@ use std::{
 use anyhow::ensure;
 use futures::{FutureExt, StreamExt, TryStreamExt, future::OptionFuture, stream};
 use outrigger_client::{NewRun, kinds::RunSpec};
-use outrigger_e2e::{Process, Stack};
+use outrigger_e2e::{Process, Stack, figure};
 use outrigger_worker::Worker;
 use tokio_postgres::Client;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{figure, report::Report};
+use crate::report::Report;
 
 pub const PER_CALL: usize = 200;
 const PEER: &str = "the bare queue";

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use outrigger_e2e::SERVICES;
+use outrigger_e2e::{SERVICES, figure};
 use rand::seq::IndexedRandom;
 
 use crate::{
@@ -20,12 +20,11 @@ use crate::{
     world::{World, daemon::Daemon, postgres::Server},
 };
 
-const RETENTION: [(&str, &str); 2] = [("CONTROL__RETENTION__RUNS", "1m"), ("CONTROL__RETENTION__FEED", "1m")];
+/// With these, all that is bounded reaches its bound in the first third.
+const SETTINGS: [(&str, &str); 3] =
+    [("CONTROL__RETENTION__RUNS", "1m"), ("CONTROL__RETENTION__FEED", "1m"), ("WATCH__LIMITS__BUFFER_BYTES", "262144")];
 const SAMPLES_A_FAULT: u32 = 3;
 const BETWEEN_SAMPLES: Duration = Duration::from_secs(8);
-/// A replica of watch keeps up to 16 MiB of each kind while someone watches it there. The work has one watcher of runs,
-/// and watchers of objects at both replicas.
-const WATCH_BUFFERS_MB: f64 = 3.0 * 16.8;
 /// Nothing prunes these.
 const GROWING: [&str; 2] = ["audit", "receipts"];
 
@@ -39,8 +38,6 @@ struct Series {
     samples: Vec<f64>,
     /// So much growth is noise, however small the figure.
     slack: f64,
-    /// The most that buffers may add to the first sample, if they fill and empty as callers move between replicas.
-    buffers: Option<f64>,
 }
 
 impl Series {
@@ -56,7 +53,7 @@ impl Series {
     /// The first third is for warming up. Steady growth from nothing would make the last 67% more than the second.
     fn levels_off(&self) -> bool {
         let [_, second, last] = self.thirds();
-        last <= self.buffers.map_or(second, |buffers| self.samples[0] + buffers) * 1.1 + self.slack
+        last <= second * 1.1 + self.slack
     }
 }
 
@@ -64,16 +61,16 @@ impl Series {
 fn usage(daemon: &Daemon) -> anyhow::Result<[f64; 3]> {
     let pid = daemon.pid().context("a process has gone")?;
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let field = |key| {
-        status.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok()).context(key)
-    };
-    Ok([field("RssAnon:")? / 1e3, field("Threads:")?, fs::read_dir(format!("/proc/{pid}/fd"))?.count() as f64])
+    Ok([
+        figure(&status, "RssAnon:")? / 1e3,
+        figure(&status, "Threads:")?,
+        fs::read_dir(format!("/proc/{pid}/fd"))?.count() as f64,
+    ])
 }
 
 async fn sample(world: &World, all: &mut BTreeMap<String, Series>) -> anyhow::Result<()> {
     let mut note = |name: String, value: f64, slack: f64| {
-        let buffers = (name.starts_with("watch") && name.ends_with("MB")).then_some(WATCH_BUFFERS_MB);
-        all.entry(name).or_insert(Series { samples: Vec::new(), slack, buffers }).samples.push(value)
+        all.entry(name).or_insert(Series { samples: Vec::new(), slack }).samples.push(value)
     };
     // Connections move between the replicas of a service, so those are summed.
     let services = SERVICES.into_iter().zip(&world.services).map(|(name, replicas)| (name, &replicas[..]));
@@ -96,7 +93,7 @@ async fn sample(world: &World, all: &mut BTreeMap<String, Series>) -> anyhow::Re
 
 impl Soak {
     pub async fn run(&self, dir: &Path, pace: Pace) -> anyhow::Result<()> {
-        let work = Work::start(World::start(dir, &RETENTION).await?, pace).await?;
+        let work = Work::start(World::start(dir, &SETTINGS).await?, pace).await?;
         let (mut dice, mut all, mut struck, began) = (pace.dice("faults"), BTreeMap::new(), 0, Instant::now());
         let faults = async {
             while began.elapsed() < Duration::from_secs(60 * self.minutes) {
@@ -146,13 +143,10 @@ mod tests {
 
     #[test]
     fn steady_growth_does_not_level_off_but_a_warm_up_and_a_spike_do() {
-        let levels_off = |buffers, at: fn(f64) -> f64| {
-            Series { samples: (0..90).map(f64::from).map(at).collect(), slack: 1.0, buffers }.levels_off()
-        };
-        assert!(!levels_off(None, |time| 20.0 + time / 4.0));
-        assert!(levels_off(None, |time| time.min(30.0)));
-        assert!(levels_off(None, |time| if time == 80.0 { 500.0 } else { 20.0 }));
-        assert!(levels_off(Some(30.0), |time| if time > 60.0 { 40.0 } else { 10.0 }));
-        assert!(!levels_off(Some(30.0), |time| 10.0 + time / 2.0));
+        let levels_off =
+            |at: fn(f64) -> f64| Series { samples: (0..90).map(f64::from).map(at).collect(), slack: 1.0 }.levels_off();
+        assert!(!levels_off(|time| 20.0 + time / 4.0));
+        assert!(levels_off(|time| time.min(30.0)));
+        assert!(levels_off(|time| if time == 80.0 { 500.0 } else { 20.0 }));
     }
 }
