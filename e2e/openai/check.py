@@ -77,6 +77,10 @@ def check(dev, origin):
         key = outrigger("token", "create", "--role", "caller", "--name", name, *limits)
         return openai.OpenAI(base_url=f"{gateway}/v1", api_key=key, max_retries=0, timeout=120)
 
+    def counts():
+        items = json.loads(outrigger("usage", "--by", "model", "-o", "json"))["items"]
+        return [{key: item[key] for key in total} for item in items]
+
     def counted(what, text, usage=None):
         """After one request, `usage` must equal the server's counters, and the caller's figures their growth."""
         assert "Paris" in text, (what, text)
@@ -87,7 +91,7 @@ def check(dev, origin):
         assert min(used) > 0 and usage in (None, used), (what, usage, used)
         total.update(requests=total["requests"] + 1, inputTokens=read, outputTokens=written)
         deadline = time.monotonic() + 15
-        while (items := json.loads(outrigger("usage", "--by", "model", "-o", "json"))["items"]) != [total]:
+        while (items := counts()) != [total]:
             assert time.monotonic() < deadline, f"{what}: usage has {items}, and the server {total}"
             time.sleep(0.3)
         print(f"ok: {what}: {used[0]} tokens in, {used[1]} out")

@@ -1,6 +1,6 @@
 //! Input past the limits of `docs/limits.md`, to processes whose memory is capped.
 
-use std::{convert::Infallible, process::Command};
+use std::{convert::Infallible, ops::Deref, process::Command};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
@@ -30,30 +30,35 @@ const SMALL_ARENAS: (&str, &str) = ("MIMALLOC_ARENA_RESERVE", "32MiB");
 const FEW_THREADS: (&str, &str) = ("TOKIO_WORKER_THREADS", "2");
 const APPLY: &str = "/outrigger.v1.ResourceService/Apply";
 
-/// A stack whose services die if they take more than 512 MiB.
-pub async fn capped(flags: &[&str], settings: &[(&str, &str)]) -> Stack {
-    let stack = Stack::start_with(flags, &[settings, &[SMALL_ARENAS, FEW_THREADS]].concat()).await;
-    for pid in SERVICES.map(|service| stack.pid(service)) {
-        Process::start(Command::new("prlimit").args([CAP, &format!("--pid={pid}")])).finish().await.ok();
-    }
-    stack
-}
-
-/// One that remembers its processes, since `dev` replaces any that dies.
-struct Capped {
+/// A stack whose services die if they take more than 512 MiB. `dev` replaces any that does, so the end of the test
+/// checks that they are still the same.
+pub struct Capped {
     stack: Stack,
     pids: [u32; 4],
 }
 
 impl Capped {
-    async fn start(settings: &[(&str, &str)]) -> Self {
-        let stack = capped(&["--no-agent"], settings).await;
-        Self { pids: SERVICES.map(|service| stack.pid(service)), stack }
+    pub async fn start(flags: &[&str], settings: &[(&str, &str)]) -> Self {
+        let stack = Stack::start_with(flags, &[settings, &[SMALL_ARENAS, FEW_THREADS]].concat()).await;
+        let pids = SERVICES.map(|service| stack.pid(service));
+        for pid in pids {
+            Process::start(Command::new("prlimit").args([CAP, &format!("--pid={pid}")])).finish().await.ok();
+        }
+        Self { stack, pids }
     }
+}
 
-    async fn has_survived(&self) {
-        self.stack.client.who_am_i().await.unwrap();
-        assert!(self.pids.into_iter().all(outrigger_e2e::is_alive));
+impl Deref for Capped {
+    type Target = Stack;
+
+    fn deref(&self) -> &Stack {
+        &self.stack
+    }
+}
+
+impl Drop for Capped {
+    fn drop(&mut self) {
+        assert!(std::thread::panicking() || self.pids.into_iter().all(outrigger_e2e::is_alive), "a service died");
     }
 }
 
@@ -67,8 +72,8 @@ fn module(hcl: &str) -> String {
 
 #[tokio::test]
 async fn manifests_past_a_limit_are_refused_by_the_api_and_the_cli() {
-    let capped = Capped::start(&[]).await;
-    let (stack, nested) = (&capped.stack, |open: &str, close: &str| open.repeat(50_000) + "1" + &close.repeat(50_000));
+    let stack = &Capped::start(&["--no-agent"], &[]).await;
+    let nested = |open: &str, close: &str| open.repeat(50_000) + "1" + &close.repeat(50_000);
     let laughs: String =
         (1..12).map(|level| format!(", k{level}: &k{level} [{}]", format!("*k{},", level - 1).repeat(9))).collect();
     let labels: Vec<_> = (0..65).map(|number| format!("l{number}: x")).collect();
@@ -126,13 +131,13 @@ async fn manifests_past_a_limit_are_refused_by_the_api_and_the_cli() {
     stack.apply(&stack.cli(&["get", "objects", "-o", "yaml"]).await.ok()).await.ok();
     let shared = manifest("Job", "name: a", &format!("command: [&word echo, {}]", "*word,".repeat(500)));
     stack.apply(&shared).await.ok();
-    capped.has_survived().await;
+    stack.client.who_am_i().await.unwrap();
 }
 
 #[tokio::test]
 async fn calls_past_a_limit_are_refused_and_a_strangers_before_they_are_read() {
-    let capped = Capped::start(&[]).await;
-    let (stack, token) = (&capped.stack, capped.stack.fact("/token"));
+    let stack = &Capped::start(&["--no-agent"], &[]).await;
+    let token = stack.fact("/token");
     // Each two bytes are one resource.
     let resources = |count: usize| [0x12, 0].repeat(count);
     for (service, path, token, message, saying) in [
@@ -172,7 +177,7 @@ async fn calls_past_a_limit_are_refused_and_a_strangers_before_they_are_read() {
         (0..10_000).map(|from| Resource::new(Kind::Dependency, format!("d{from}"), link(from))).collect();
     refused(stack.client.dry_run(&ring).await.map(drop), "a cycle");
     stack.client.dry_run(&ring[1..]).await.unwrap();
-    capped.has_survived().await;
+    stack.client.who_am_i().await.unwrap();
 }
 
 /// Announces a message, sends most of it, and then nothing.
@@ -206,8 +211,8 @@ async fn dawdle(mut connection: TcpStream, bytes: &[u8]) {
 
 #[tokio::test]
 async fn connections_that_send_nothing_or_send_slowly_are_ended_and_keep_nobody_out() {
-    let capped = Capped::start(&[("CONTROL__CONNECTIONS__LIMIT", "40")]).await;
-    let (stack, channel) = (&capped.stack, capped.stack.dial(PeerRole::Control, None));
+    let stack = &Capped::start(&["--no-agent"], &[("CONTROL__CONNECTIONS__LIMIT", "40")]).await;
+    let channel = stack.dial(PeerRole::Control, None);
     let mut addresses = SERVICES.map(|service| stack.fact(&format!("/processes/{service}/grpc"))).to_vec();
     addresses
         .extend(["/web", "/gateway", "/processes/control/admin"].map(|url| stack.fact(url).replace("http://", "")));
@@ -237,13 +242,12 @@ async fn connections_that_send_nothing_or_send_slowly_are_ended_and_keep_nobody_
     let count = |saying: &str| refusals.iter().filter(|status| status.message().contains(saying)).count();
     let (late, over) = (count("did not come within 10s"), count("too many calls are in progress"));
     assert!(late > 0 && over > 0, "{late} and {over}, of such as {:?}", refusals.last());
-    capped.has_survived().await;
+    stack.client.who_am_i().await.unwrap();
 }
 
 #[tokio::test]
 async fn a_machine_that_says_too_much_loses_its_session_and_a_long_head_is_refused() {
-    let capped = Capped::start(&[]).await;
-    let stack = &capped.stack;
+    let stack = &Capped::start(&["--no-agent"], &[]).await;
     stack.agent("loud", &[]).await.stop(nix::sys::signal::Signal::SIGTERM).await.ok();
     let keys = Stack::machine_keys(stack.scratch("loud"));
     let credential = std::fs::read_to_string(stack.scratch("loud/worker.credential")).unwrap();
@@ -274,12 +278,13 @@ async fn a_machine_that_says_too_much_loses_its_session_and_a_long_head_is_refus
 
     let crowded = (0..100).fold(stack.request("GET", "/p/any/"), |head, number| head.header(format!("h{number}"), "x"));
     assert_eq!(send(crowded, "").await.unwrap().status, 431);
-    capped.has_survived().await;
+    stack.client.who_am_i().await.unwrap();
 }
 
 #[tokio::test]
 async fn a_node_serves_the_first_1024_of_its_providers() {
-    let (stack, origin) = (capped(&[], &[]).await, Origin::serve(axum::Router::new().fallback(async || ())).await);
+    let (stack, origin) =
+        (Capped::start(&[], &[]).await, Origin::serve(axum::Router::new().fallback(async || ())).await);
     let provider = |number| Resource::new(Kind::Provider, format!("p{number:04}"), json!({"url": origin.url}));
     stack.client.apply(&(0..=1024).map(provider).collect::<Vec<_>>()).await.unwrap();
     stack.reaches(Kind::Provider, "p1023", "Ready").await;
@@ -291,7 +296,7 @@ async fn a_node_serves_the_first_1024_of_its_providers() {
 
 #[tokio::test]
 async fn idle_connections_keep_no_probe_out() {
-    let stack = capped(&["--no-agent"], &[]).await;
+    let stack = Capped::start(&["--no-agent"], &[]).await;
     let (admin, mut idle) = (stack.fact("/processes/control/admin"), Vec::new());
     for _ in 0..70 {
         let mut connection = TcpStream::connect(admin.replace("http://", "")).await.unwrap();
@@ -305,7 +310,7 @@ async fn idle_connections_keep_no_probe_out() {
 
 #[tokio::test]
 async fn manifests_that_come_at_once_share_a_budget() {
-    let stack = capped(&["--no-agent"], &[]).await;
+    let stack = Capped::start(&["--no-agent"], &[]).await;
     // With no length ahead, each counts as the largest.
     let endless = || {
         let body = axum::body::Body::from_stream(stream::pending::<Result<Bytes, Infallible>>());
@@ -318,7 +323,7 @@ async fn manifests_that_come_at_once_share_a_budget() {
 
 #[tokio::test]
 async fn a_full_queue_refuses_with_a_time_to_retry_and_holds_up_no_other_runs() {
-    let stack = capped(&[], &[("CONTROL__LIMITS__QUEUED_RUNS", "20")]).await;
+    let stack = Capped::start(&[], &[("CONTROL__LIMITS__QUEUED_RUNS", "20")]).await;
     let spec = json!({"command": ["true"], "placement": {"machine": "late"}});
     let run = NewRun::new(&serde_json::from_value::<RunSpec>(spec.clone()).unwrap());
     for number in 0..20 {
@@ -348,7 +353,7 @@ async fn a_full_queue_refuses_with_a_time_to_retry_and_holds_up_no_other_runs() 
 
 #[tokio::test]
 async fn writes_that_pile_up_behind_the_database_are_refused_and_the_rest_are_stored() {
-    let stack = capped(&["--no-agent"], &[]).await;
+    let stack = Capped::start(&["--no-agent"], &[]).await;
     let (sql, _connection) = stack.sql("database-owner.url").await;
     sql.batch_execute("BEGIN; SELECT FROM projects FOR UPDATE").await.unwrap();
     let write = async |call: usize| {

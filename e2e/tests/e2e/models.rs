@@ -103,7 +103,7 @@ async fn requests_find_their_model_and_usage_is_counted_but_no_prompt_is_kept() 
 
 #[tokio::test]
 async fn each_refusal_has_openais_shape() {
-    let (stack, origin) = (crate::limits::capped(&["--no-agent"], &[]).await, server("found").await);
+    let (stack, origin) = (crate::limits::Capped::start(&["--no-agent"], &[]).await, server("found").await);
     let mut agent = stack.agent("m", &[]).await;
     provide(&stack, "found", &origin.url, "models: auto").await;
     provide(&stack, "named", &origin.url, "models: [a]").await;

@@ -50,7 +50,7 @@ async fn a_resource_is_made_listed_in_pages_changed_by_revision_and_deleted() {
 
 #[tokio::test]
 async fn bad_input_gets_a_problem_that_names_its_cause() {
-    let stack = crate::limits::capped(&["--no-agent"], &[]).await;
+    let stack = crate::limits::Capped::start(&["--no-agent"], &[]).await;
     let raw = async |route, body: String| {
         send(stack.rest_as(&stack.fact("/token"), route).header("content-type", "application/json"), body)
             .await

@@ -31,7 +31,7 @@ async fn a_command_gives_its_output_byte_for_byte_and_its_exit_code() {
 
 #[tokio::test]
 async fn five_megabytes_with_no_newline_are_kept_and_output_past_the_limit_is_cut_and_marked() {
-    let stack = crate::limits::capped(&[], &[("CONTROL__LIMITS__LOG_BYTES", "5000001")]).await;
+    let stack = crate::limits::Capped::start(&[], &[("CONTROL__LIMITS__LOG_BYTES", "5000001")]).await;
     let print = |bytes: u32| format!("head -c {bytes} /dev/zero | tr '\\0' x");
     assert!(stack.cli(&["run", "--", "sh", "-c", &print(5_000_000)]).await.ok() == "x".repeat(5_000_000));
     let cut = stack.cli(&["run", "--", "sh", "-c", &format!("{}; exit 3", print(20_000_000))]).await;

@@ -65,7 +65,7 @@ async fn a_secret_reaches_its_run_and_is_nowhere_else() {
 
 #[tokio::test]
 async fn secrets_past_their_limits_or_without_a_value_are_refused() {
-    let stack = crate::limits::capped(&[], &[]).await;
+    let stack = crate::limits::Capped::start(&[], &[]).await;
     stack.client.set_secret("large", &[b'x'; 16 * 1024]).await.unwrap();
     assert!(
         stack

@@ -83,8 +83,11 @@ impl Backlog {
     /// Judges a call by its first run, so that under overload a refusal costs little. Only one with a key has a name
     /// that may be stored.
     pub async fn refuse_early(&self, project: &str, lane: Uuid, keyed_name: Option<&str>) -> Result<(), Status> {
+        let is_full = self.take(lane, 0) == Some(false);
+        if !is_full {
+            return Ok(());
+        }
         match keyed_name {
-            _ if self.take(lane, 0) != Some(false) => Ok(()),
             Some(name) if self.db.has_runs(project, &[name]).await? => Ok(()),
             _ => Err(self.refusal()),
         }

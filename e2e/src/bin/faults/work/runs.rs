@@ -25,6 +25,8 @@ use crate::{
 
 const CALLERS: usize = 2;
 const RUNS_A_CALL: usize = 6;
+/// By chance they would bunch, and a table keeps the size of its worst minute. So the callers take turns.
+const CALLS_A_LARGE_OUTPUT: usize = 50;
 const SCHEDULE: &str = "the schedule";
 const SCRIPT: &str = r#"note() { echo "$OUTRIGGER_RUN $OUTRIGGER_ATTEMPT $1" >>LEDGER; }
 note begin
@@ -42,12 +44,9 @@ struct Runs<'a> {
     probes: RefCell<HashMap<String, (String, Timestamp)>>,
 }
 
-/// Large outputs come at a steady pace, since by chance they would bunch, and a table keeps the size of its worst minute.
-fn draw(dice: &mut StdRng, call: usize, index: usize) -> Task {
+fn draw(dice: &mut StdRng) -> Task {
     let task = Task { is_repeatable: dice.random(), ..Task::default() };
     match dice.random_range(0..500) {
-        _ if index == 0 => Task::default(),
-        _ if (call % 50, index) == (25, 1) => Task { beats: dice.random_range(5..30), count: 500_000, ..task },
         0..5 => Task { beats: dice.random_range(10..60), ..task },
         7..9 => Task { beats: 30, is_cancelled: true, ..task },
         // One that is not repeatable would hold the key for minutes while its machine is away.
@@ -82,7 +81,12 @@ impl Runs<'_> {
         for call in (0..).take_while(|_| !is_over.get()) {
             turns.tick().await;
             let (machine, began) = (&world.sites[(call + caller) % SITES].name, Timestamp::now());
-            let tasks: Vec<_> = (0..RUNS_A_CALL).map(|index| draw(&mut dice, call + 25 * caller, index)).collect();
+            let mut tasks: Vec<_> = (0..RUNS_A_CALL).map(|_| draw(&mut dice)).collect();
+            tasks[0] = Task::default();
+            if call % CALLS_A_LARGE_OUTPUT == caller * CALLS_A_LARGE_OUTPUT / CALLERS {
+                let is_repeatable = dice.random();
+                tasks[1] = Task { beats: dice.random_range(5..30), count: 500_000, is_repeatable, ..Task::default() };
+            }
             let mut specs: Vec<_> = tasks.iter().map(|task| self.spec(*task)).collect();
             specs[0]["placement"] = json!({"machine": machine});
             let new = |(index, spec)| {
