@@ -19,7 +19,7 @@ use crate::{
 const CONTROL: usize = 0;
 const INGRESS: usize = 1;
 const EDGE: usize = 2;
-const WATCH: usize = 3;
+pub const WATCH: usize = 3;
 const LINKS: [Link; 10] = [
     Link::Outer(CONTROL),
     Link::Outer(INGRESS),

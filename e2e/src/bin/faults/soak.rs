@@ -15,9 +15,9 @@ use rand::seq::IndexedRandom;
 
 use crate::{
     check,
-    fault::Fault,
+    fault::{Fault, WATCH},
     work::{Pace, Work},
-    world::{World, daemon::Daemon, postgres::Server},
+    world::{Link, World, daemon::Daemon, postgres::Server},
 };
 
 /// With these, all that is bounded reaches its bound in the first third.
@@ -95,8 +95,9 @@ impl Soak {
     pub async fn run(&self, dir: &Path, pace: Pace) -> anyhow::Result<()> {
         let work = Work::start(World::start(dir, &SETTINGS).await?, pace).await?;
         let (mut dice, mut all, mut struck, began) = (pace.dice("faults"), BTreeMap::new(), 0, Instant::now());
+        let length = Duration::from_secs(60 * self.minutes);
         let faults = async {
-            while began.elapsed() < Duration::from_secs(60 * self.minutes) {
+            while began.elapsed() < length {
                 let mut deck = Fault::deck(&mut dice);
                 // A crash resets the counts by which PostgreSQL decides to vacuum, and these come too often for that.
                 deck.retain(|fault| {
@@ -109,6 +110,11 @@ impl Soak {
                 work.flows_again().await?;
                 struck += 1;
                 for _ in 0..SAMPLES_A_FAULT {
+                    // The few watchers may all be on one replica, and the other would warm up whenever a fault moved
+                    // them. Later they stay, so that what grows with a stream's age shows.
+                    if began.elapsed() < length / 3 {
+                        work.world.relay(Link::Outer(WATCH)).cut();
+                    }
                     tokio::time::sleep(BETWEEN_SAMPLES).await;
                     sample(&work.world, &mut all).await?;
                 }
