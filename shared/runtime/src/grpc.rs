@@ -21,6 +21,7 @@ use outrigger_proto::{
 use tonic::{Request, Response, Status, body::Body, service::Routes};
 use tonic_health::ServingStatus;
 
+use crate::{Caller, Credentials, Lifecycle, Listener, guard::Guard};
 pub use crate::{
     guard::{Rule, Who},
     intake::{Intake, Vouch},
@@ -28,7 +29,6 @@ pub use crate::{
 
 /// The most that a question to reflection may hold.
 const MAX_QUESTION_BYTES: usize = 4096;
-use crate::{Caller, Credentials, Lifecycle, Listener, guard::Guard};
 
 /// The reply of a method that streams.
 pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;

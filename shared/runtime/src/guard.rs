@@ -129,16 +129,19 @@ impl Guard {
         request.extensions_mut().insert(attribution.clone());
         let response = match rule.check(caller) {
             Err(status) => status.into_http(),
-            Ok(()) => tokio::select! {
-                            biased;
-                            response = async {
-                match rule.who {
-                    Who::Bearer => self.read_and_route(caller, request).await,
-                    Who::Peers(_) => self.route(caller, request).await,
+            Ok(()) => {
+                let answer = async {
+                    match rule.who {
+                        Who::Bearer => self.read_and_route(caller, request).await,
+                        Who::Peers(_) => self.route(caller, request).await,
+                    }
+                };
+                tokio::select! {
+                    biased;
+                    response = answer => response,
+                    lack = admission.outage() => return Err(lack.status()),
                 }
-            } => response,
-                            lack = admission.outage() => return Err(lack.status()),
-                        },
+            }
         };
         match response.extensions().get::<Status>() {
             None => throttle.succeeded(credential),

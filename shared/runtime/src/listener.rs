@@ -3,7 +3,6 @@
 use std::{convert::Infallible, error::Error, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
-use futures::FutureExt;
 use http::{Request, Response};
 use hyper::body::{Body, Incoming};
 use hyper_util::{
@@ -26,6 +25,7 @@ use crate::{
     Lifecycle,
     gather::Gathering,
     room::{Place, Room},
+    tasks::until,
 };
 
 /// How long a connection may take over its handshake, or over the head of a request.
@@ -132,39 +132,23 @@ impl Listener {
                 let _ = stream.set_nodelay(true);
                 let (http, handle, closing) = (http.clone(), handle.clone(), closing.clone());
                 let (tls, gathers) = (self.tls.as_ref().map(|tls| TlsAcceptor::from(tls())), self.gathers);
-                connections.spawn(
-                    place
-                        .evicted
-                        .clone()
-                        .run_until_cancelled_owned(async move {
-                            let Some(tls) = tls else {
-                                return converse(
-                                    &http,
-                                    stream,
-                                    Caller { address, peer: None, secure: false },
-                                    handle,
-                                    closing,
-                                    place,
-                                )
-                                .await;
-                            };
-                            match tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
-                                Ok(Ok(stream)) => {
-                                    let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-                                    let caller = Caller {
-                                        address,
-                                        peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)),
-                                        secure: true,
-                                    };
-                                    converse(&http, Gathering::new(stream, gathers), caller, handle, closing, place)
-                                        .await;
-                                }
-                                Ok(Err(error)) => tracing::debug!(%address, %error, "a handshake failed"),
-                                Err(_) => tracing::debug!(%address, "a handshake took too long"),
-                            }
-                        })
-                        .map(drop),
-                );
+                let evicted = place.evicted.clone();
+                connections.spawn(until(evicted, async move {
+                    let Some(tls) = tls else {
+                        let caller = Caller { address, peer: None, secure: false };
+                        return converse(&http, stream, caller, handle, closing, place).await;
+                    };
+                    match tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                        Ok(Ok(stream)) => {
+                            let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+                            let caller =
+                                Caller { address, peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)), secure: true };
+                            converse(&http, Gathering::new(stream, gathers), caller, handle, closing, place).await;
+                        }
+                        Ok(Err(error)) => tracing::debug!(%address, %error, "a handshake failed"),
+                        Err(_) => tracing::debug!(%address, "a handshake took too long"),
+                    }
+                }));
             }
         };
         lifecycle.connections.spawn(async move { _ = closed.run_until_cancelled(accept).await });

@@ -35,6 +35,11 @@ impl Pace {
     }
 }
 
+/// Ends `work` when `stop` is cancelled. The token's own wrapper has room for three copies of a future, so it gets a box.
+pub(crate) fn until(stop: CancellationToken, work: impl Future<Output = ()>) -> impl Future<Output = ()> {
+    stop.run_until_cancelled_owned(Box::pin(work)).map(drop)
+}
+
 impl Tasks {
     pub(crate) fn new() -> Self {
         Self { tracker: TaskTracker::new(), stop: CancellationToken::new(), failure: Arc::default() }
@@ -47,7 +52,7 @@ impl Tasks {
 
     /// Work for one call or connection. If it panics, only that fails.
     pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.tracker.spawn(self.stop.clone().run_until_cancelled_owned(work));
+        self.tracker.spawn(until(self.stop.clone(), work));
     }
 
     /// Work for as long as the service lives. If it ends, the service fails.
@@ -108,5 +113,17 @@ impl Tasks {
         }
         self.stop.cancel();
         self.tracker.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_that_can_be_stopped_is_held_once() {
+        let held = [0u8; 8192];
+        let work = async move { _ = std::hint::black_box(held) };
+        assert!(size_of_val(&work) >= 8192 && size_of_val(&until(CancellationToken::new(), work)) < 1024);
     }
 }
