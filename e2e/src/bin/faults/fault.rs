@@ -10,16 +10,12 @@ use tokio::time::sleep;
 use crate::{
     work::Work,
     world::{
-        CERTIFICATE_TTL, Link, REPLICAS, SITES,
+        CERTIFICATE_TTL, CONTROL, EDGE, INGRESS, Link, REPLICAS, SITES, WATCH,
         daemon::{shell, signal_all},
         postgres::Server,
     },
 };
 
-const CONTROL: usize = 0;
-const INGRESS: usize = 1;
-const EDGE: usize = 2;
-pub const WATCH: usize = 3;
 const LINKS: [Link; 10] = [
     Link::Outer(CONTROL),
     Link::Outer(INGRESS),

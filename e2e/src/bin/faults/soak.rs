@@ -15,9 +15,9 @@ use rand::seq::IndexedRandom;
 
 use crate::{
     check,
-    fault::{Fault, WATCH},
+    fault::Fault,
     work::{Pace, Work},
-    world::{Link, World, daemon::Daemon, postgres::Server},
+    world::{Link, WATCH, World, daemon::Daemon, postgres::Server},
 };
 
 /// With these, all that is bounded reaches its bound in the first third.

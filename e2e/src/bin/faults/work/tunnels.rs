@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 use super::{POLL, Work, insist};
 use crate::{
     history::{Digest, Exchange, Served},
-    world::{FRONT, SITES},
+    world::{EDGE, FRONT, SITES},
 };
 
 /// Each machine has one caller more than this.
@@ -29,7 +29,6 @@ pub const CAPACITY: usize = 2;
 const LARGE: usize = 600_000;
 /// A caller cannot tell a silent gateway from a slow origin, so it needs a limit of its own.
 const CALLERS_PATIENCE: Duration = Duration::from_secs(3);
-const EDGE: usize = 2;
 
 /// With no length ahead, so that only a broken connection shows a body to be cut short.
 fn in_chunks(bytes: Bytes) -> Body {

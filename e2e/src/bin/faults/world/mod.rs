@@ -43,6 +43,11 @@ const SETTINGS: &[(&str, &str)] = &[
     ("WATCH__DATABASE__CALL_TIMEOUT", "3s"),
 ];
 
+pub const CONTROL: usize = 0;
+pub const INGRESS: usize = 1;
+pub const EDGE: usize = 2;
+pub const WATCH: usize = 3;
+
 /// A place where connections pass. A service is an index of [`SERVICES`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {
