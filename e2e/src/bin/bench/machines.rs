@@ -20,16 +20,21 @@ use crate::{
 
 /// Each machine has four files open.
 const PER_PROCESS: usize = 2500;
-const LONGEST_STEP: Duration = Duration::from_secs(900);
+const LONGEST_STALL: Duration = Duration::from_secs(900);
 
-/// Gives the seconds until a condition holds. It looks seldom, since the fleet needs the CPU.
-async fn seconds_until(what: &str, mut holds: impl AsyncFnMut() -> anyhow::Result<bool>) -> anyhow::Result<f64> {
+/// Gives the seconds until nothing is left. It waits for as long as less is left, however slow the machine, and looks
+/// seldom, since the fleet needs the CPU.
+async fn seconds_until(what: &str, mut left: impl AsyncFnMut() -> anyhow::Result<usize>) -> anyhow::Result<f64> {
     let began = Instant::now();
-    while !holds().await? {
-        ensure!(began.elapsed() < LONGEST_STEP, "gave up waiting until {what}");
+    let (mut least, mut since) = (usize::MAX, began);
+    loop {
+        match left().await? {
+            0 => return Ok(began.elapsed().as_secs_f64()),
+            left if left < least => (least, since) = (left, Instant::now()),
+            left => ensure!(since.elapsed() < LONGEST_STALL, "gave up waiting until {what}, with {left} left"),
+        }
         tokio::time::sleep(Duration::from_millis(500)).await;
     }
-    Ok(began.elapsed().as_secs_f64())
 }
 
 async fn replica(stack: &Stack, service: &str, settings: &[(&str, &str)]) -> Process {
@@ -77,7 +82,7 @@ pub async fn measure(report: &mut Report, count: usize) -> anyhow::Result<()> {
         for process in &mut fleet {
             ensure!(process.ended().is_none(), "simulated machines failed: {}", process.stderr());
         }
-        Ok(number(online).await? == count)
+        Ok(count - number(online).await?)
     });
     report.of(format!("{count} machines join and come online"), "s").is(joined.await?);
 
@@ -94,7 +99,7 @@ pub async fn measure(report: &mut Report, count: usize) -> anyhow::Result<()> {
         .is(ingress + first + second + control);
 
     let mut rollout = stack.spawn(&["run", "--all", "--", "/bin/true"]);
-    let took = seconds_until("the rollout ends", async || Ok(rollout.ended().is_some())).await?;
+    let took = seconds_until("the rollout ends", async || Ok(rollout.ended().is_none().into())).await?;
     rollout.finish().await.ok();
     check_succeeded(&sql, count).await?;
     report.of("One `run --all` over them", "s").is(took);
@@ -105,8 +110,9 @@ pub async fn measure(report: &mut Report, count: usize) -> anyhow::Result<()> {
     ensure!(moved > 0, "the first edge holds no node");
     let back = format!("{online} AND (uid, node_generation) NOT IN (TABLE before)");
     signal(pids[1], Signal::SIGKILL);
-    let took =
-        seconds_until("all are back", async || Ok(number(&back).await? >= moved && number(online).await? == count));
+    let took = seconds_until("all are back", async || {
+        Ok(moved.saturating_sub(number(&back).await?).max(count - number(online).await?))
+    });
     report.of(format!("The {moved} nodes of a killed edge are online again"), "s").is(took.await?);
     Ok(())
 }
