@@ -16,11 +16,14 @@ use uuid::Uuid;
 
 /// So many replicas keep to the limit together.
 const SHARES: u64 = 4;
-/// A full lane is counted again after so many times as long as counting took, within the two bounds.
-const REST: u32 = 20;
-const SHORTEST_REST: Duration = Duration::from_millis(100);
-const LONGEST_REST: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 const MAX_LANES: usize = 65_536;
+
+/// How long a full lane goes uncounted: long enough that counting takes a twentieth of the time. A count that was
+/// merely held up must not let the lane run dry, so it is never longer than 30,000 runs a second would need.
+fn rest(waiting: u64, counting_took: Duration) -> Duration {
+    (20 * counting_took).min(Duration::from_micros(waiting * 100 / 3)).max(Duration::from_millis(100))
+}
 
 pub struct Backlog {
     db: Db,
@@ -65,10 +68,10 @@ impl Backlog {
             return Ok(has_room);
         }
         let began = Instant::now();
-        let room = self.limit - self.db.queued_in(lane, self.limit).await?;
+        let waiting = self.db.queued_in(lane, self.limit).await?;
+        let room = self.limit - waiting;
         // Counting for each last place would cost more than the runs do.
-        let rest =
-            (room < self.limit.div_ceil(10)).then(|| (REST * began.elapsed()).clamp(SHORTEST_REST, LONGEST_REST));
+        let rest = (room < self.limit.div_ceil(10)).then(|| rest(waiting, began.elapsed()));
         let share = if rest.is_some() { room } else { room.div_ceil(SHARES) };
         let counted = Lane { share: share.saturating_sub(runs), full_until: rest.map(|rest| Instant::now() + rest) };
         self.lanes.lock().insert(lane, counted);
@@ -77,7 +80,7 @@ impl Backlog {
 
     fn refusal(&self) -> Status {
         let why = format!("the queue is full: its limit is {} runs that wait for the same machines", self.limit);
-        retry_later(why, LONGEST_REST)
+        retry_later(why, RETRY_AFTER)
     }
 
     /// Judges a call by its first run, so that under overload a refusal costs little. Only one with a key has a name
@@ -105,5 +108,17 @@ impl Backlog {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_lane_rests_in_step_with_its_count_but_not_until_it_is_empty() {
+        let rests = [(90_000, 120), (90_000, 10_000), (900, 10_000), (90_000, 1)]
+            .map(|(waiting, took)| rest(waiting, Duration::from_millis(took)).as_millis());
+        assert_eq!(rests, [2400, 3000, 100, 100]);
     }
 }
