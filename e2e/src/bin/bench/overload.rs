@@ -23,6 +23,8 @@ use crate::{
 
 const PEER: &str = "its best";
 const LASTS: Duration = Duration::from_secs(15);
+/// A vacuum or a checkpoint can fill a shorter time.
+const LASTS_AT_THE_DATABASE: Duration = Duration::from_secs(30);
 const CAPACITY: usize = 8;
 
 /// Makes calls at a rate until `end`, whatever becomes of them. Each says whether it was taken. Gives how many a
@@ -50,26 +52,60 @@ fn note(report: &mut Report, work: &str, rates: [f64; 3], [taken, refused]: [usi
     Ok(())
 }
 
-/// Until the queue is full, more runs are stored than are run, so that time has a figure of its own.
-async fn runs(report: &mut Report, work: &str, ours: &Ours, per_call: usize, best: f64) -> anyhow::Result<()> {
-    let (is_full, served, before) = (Notify::new(), Cell::new([0.0; 2]), ours.handled());
-    let submit = async || match ours.submit(per_call).await {
-        Err(error) if error.downcast_ref().and_then(outrigger_client::Error::retry_after).is_some() => {
-            error.to_string().contains("the queue is full").then(|| is_full.notify_one());
-            Ok(false)
+/// Runs, and the callers who get the best rate out of them.
+struct Load {
+    work: &'static str,
+    per_call: usize,
+    callers: usize,
+    burst: usize,
+    lasts: Duration,
+}
+
+impl Load {
+    async fn best(&self, ours: &Ours) -> anyhow::Result<f64> {
+        let (mut runs, mut seconds) = (0.0, 0.0);
+        while seconds < self.lasts.as_secs_f64() {
+            runs += self.burst as f64;
+            seconds += self.burst as f64 / ours.round(self.burst, self.per_call, self.callers).await?;
         }
-        submitted => submitted.map(|()| true),
-    };
-    let measured = async {
-        let filling = rate(ours, in_time("the queue to fill", is_full.notified())).await;
-        served.set([filling, rate(ours, sleep(LASTS)).await]);
-    };
-    let (calls, counts) = offer(10.0 * best / per_call as f64, measured, submit).await?;
-    let ([filling, full], goal) = (served.get(), before + counts[0] * per_call);
-    ours.recorded(goal).await?;
-    ours.check(goal).await?;
-    report.of(format!("Overload, {work}, served until the queue is full"), "a second").beside(PEER, [best, filling]);
-    note(report, work, [best, calls * per_call as f64, full], counts)
+        Ok(runs / seconds)
+    }
+
+    /// Gives the rates that were offered, served until the queue was full, and served from then on. Until then, more
+    /// runs are stored than are run.
+    async fn overload(&self, ours: &Ours, a_second: f64) -> anyhow::Result<([f64; 3], [usize; 2])> {
+        let (is_full, served, before) = (Notify::new(), Cell::new([0.0; 2]), ours.handled());
+        let submit = async || match ours.submit(self.per_call).await {
+            Err(error) if error.downcast_ref().and_then(outrigger_client::Error::retry_after).is_some() => {
+                error.to_string().contains("the queue is full").then(|| is_full.notify_one());
+                Ok(false)
+            }
+            submitted => submitted.map(|()| true),
+        };
+        let measured = async {
+            let filling = rate(ours, in_time("the queue to fill", is_full.notified())).await;
+            served.set([filling, rate(ours, sleep(self.lasts)).await]);
+        };
+        let (calls, counts) = offer(a_second / self.per_call as f64, measured, submit).await?;
+        let ([filling, full], goal) = (served.get(), before + counts[0] * self.per_call);
+        ours.recorded(goal).await?;
+        ours.check(goal).await?;
+        Ok(([calls * self.per_call as f64, filling, full], counts))
+    }
+
+    /// The machine's speed drifts and the tables grow, so an overload is set beside the best before it and after it.
+    async fn measure(&self, report: &mut Report, ours: Ours, rounds: u32) -> anyhow::Result<()> {
+        let mut before = self.best(&ours).await?;
+        for _ in 0..rounds {
+            let ([offered, filling, full], counts) = self.overload(&ours, 10.0 * before).await?;
+            let after = self.best(&ours).await?;
+            let best = f64::midpoint(std::mem::replace(&mut before, after), after);
+            let until_full = format!("Overload, {}, served until the queue is full", self.work);
+            report.of(until_full, "a second").beside(PEER, [best, filling]);
+            note(report, self.work, [best, offered, full], counts)?;
+        }
+        Ok(())
+    }
 }
 
 async fn rate(ours: &Ours, during: impl Future) -> f64 {
@@ -112,14 +148,11 @@ async fn gateway(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
 pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
     let ours = Ours::start().await?;
     ours.round(2000, PER_CALL, 4).await?;
-    for _ in 0..rounds {
-        runs(report, "runs that the database limits", &ours, PER_CALL, ours.round(30_000, PER_CALL, 4).await?).await?;
-    }
-    drop(ours);
+    let work = "runs that the database limits";
+    let load = Load { work, per_call: PER_CALL, callers: 4, burst: 30_000, lasts: LASTS_AT_THE_DATABASE };
+    load.measure(report, ours, rounds).await?;
     let ours = Ours::start_with(1000, 32, Duration::from_millis(100)).await?;
-    for _ in 0..rounds {
-        runs(report, "single runs that the slots limit", &ours, 1, ours.round(900, 1, 16).await?).await?;
-    }
-    drop(ours);
+    let load = Load { work: "single runs that the slots limit", per_call: 1, callers: 16, burst: 900, lasts: LASTS };
+    load.measure(report, ours, rounds).await?;
     gateway(report, rounds).await
 }
