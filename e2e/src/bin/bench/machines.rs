@@ -99,7 +99,11 @@ pub async fn measure(report: &mut Report, count: usize) -> anyhow::Result<()> {
         .is(ingress + first + second + control);
 
     let mut rollout = stack.spawn(&["run", "--all", "--", "/bin/true"]);
-    let took = seconds_until("the rollout ends", async || Ok(rollout.ended().is_none().into())).await?;
+    let took = seconds_until("the rollout ends", async || {
+        let done = number("SELECT count(*) FROM runs WHERE parent IS NOT NULL AND finished_at IS NOT NULL").await?;
+        Ok(if rollout.ended().is_some() { 0 } else { 1 + count - done })
+    });
+    let took = took.await?;
     rollout.finish().await.ok();
     check_succeeded(&sql, count).await?;
     report.of("One `run --all` over them", "s").is(took);
