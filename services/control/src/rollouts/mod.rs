@@ -23,6 +23,9 @@ const CHILDREN_PER_STEP: usize = 1000;
 const BYTES_PER_STEP: usize = 2 * 1024 * 1024;
 /// How many held children a step looks at beyond those that it could release.
 const LOOK_AHEAD: usize = 100;
+/// A step reads every child that is under way, and each child that ends asks for a step. Without a pause, a large
+/// rollout would take the database's time from its own children.
+const PAUSE_FOR_EACH_CHILD: Duration = Duration::from_micros(50);
 
 pub fn start(lifecycle: &Lifecycle, db: &Db, recovery: Arc<Recovery>) {
     let (turns, db) = (db.hints().receiver(Hint::Turns), db.clone());
@@ -38,15 +41,21 @@ async fn round(db: Db, away_after: Duration) -> Result<Pace> {
         let parents = db.rollouts(after).await?;
         let Some(last) = parents.last() else { return Ok(Pace::Idle) };
         after = last.id;
+        let mut read = 0;
         for parent in &parents {
-            if let Err(error) = advance(&db, parent, away_after).await {
-                tracing::warn!(project = parent.project, run = parent.run.name, %error, "a step of a rollout failed");
+            match advance(&db, parent, away_after).await {
+                Ok(children) => read += children as u32,
+                Err(error) => {
+                    tracing::warn!(project = parent.project, run = parent.run.name, %error, "a step of a rollout failed")
+                }
             }
         }
+        tokio::time::sleep(PAUSE_FOR_EACH_CHILD * read).await;
     }
 }
 
-async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Result<()> {
+/// Gives how many children it read.
+async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Result<usize> {
     let (mut spec, status): (RunSpec, RunStatus) =
         (serde_json::from_str(&parent.run.spec)?, serde_json::from_str(&parent.run.status)?);
     let rollout = spec.rollout.take().unwrap_or_default();
@@ -69,7 +78,7 @@ async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Resu
     if parent.listed.is_some() || !step.moves.is_empty() || step.end.is_some() || status.phase == Phase::Queued {
         db.step_rollout(parent, &step).await?;
     }
-    Ok(())
+    Ok(children.len())
 }
 
 fn child(
