@@ -31,7 +31,9 @@ CREATE SEQUENCE sessions;
 -- Those that hold machines' streams. When one falls silent, its machines count as offline.
 CREATE TABLE replicas (
     id      uuid PRIMARY KEY,
-    seen_at timestamptz NOT NULL
+    seen_at timestamptz NOT NULL,
+    -- What its workers said longer ago than this is recorded.
+    lag_ms  bigint NOT NULL DEFAULT 0 CHECK (lag_ms BETWEEN 0 AND 3600000)
 );
 
 CREATE FUNCTION machine_status(m machines) RETURNS text LANGUAGE sql STABLE
@@ -192,10 +194,11 @@ BEGIN
 END $$;
 
 -- Shows that a replica lives, and gives those of its sessions that have ended.
-CREATE FUNCTION replica_heartbeat(p_replica uuid, p_sessions bigint[]) RETURNS bigint[]
+CREATE FUNCTION replica_heartbeat(p_replica uuid, p_lag_ms bigint, p_sessions bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = outrigger, pg_temp AS $$
 BEGIN
-    INSERT INTO replicas VALUES (p_replica, now()) ON CONFLICT (id) DO UPDATE SET seen_at = now();
+    INSERT INTO replicas VALUES (p_replica, now(), least(p_lag_ms, 3600000))
+    ON CONFLICT (id) DO UPDATE SET seen_at = now(), lag_ms = excluded.lag_ms;
     RETURN ARRAY(SELECT unnest(p_sessions) EXCEPT SELECT session FROM machines WHERE session = ANY(p_sessions));
 END $$;
 

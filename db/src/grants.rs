@@ -81,7 +81,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "random_tag()",
     "record_node_events(text,node_event[])",
     "record_nodes(text,uuid,node_state[])",
-    "replica_heartbeat(uuid,bigint[])",
+    "replica_heartbeat(uuid,bigint,bigint[])",
     "report_cluster(text,text,text)",
     "revoke_machine(text,uuid,text)",
     "set_schedule(text,text,text,text)",
@@ -104,7 +104,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
 const INGRESS_FUNCTIONS: &[&str] = &[
     "change_sessions(text,uuid,session_change[])",
     "record_reports(text,fence[],fence[],output[],ending[])",
-    "replica_heartbeat(uuid,bigint[])",
+    "replica_heartbeat(uuid,bigint,bigint[])",
     "store_worker_credential(uuid,bytea,text,bytea)",
     "worker_credential(uuid)",
 ];

@@ -168,11 +168,15 @@ impl Db {
     }
 
     /// Leases that have ended, offers that were not taken and, if `expired`, started attempts that were not renewed.
+    ///
+    /// An answer may still wait in an ingress, so its lag is allowed for. Else a busy one would see each offer made again
+    /// before it had recorded the start, and would never catch up.
     pub async fn due_leases(&self, expired: bool, limit: usize) -> Result<Vec<DueLease>> {
         let sql = "
             SELECT l.project, l.run, l.token, l.attempt, l.machine_name, l.started, l.stop, l.outcome, l.exit_code, l.reason,
                    (SELECT spec FROM runs WHERE id = l.run)
-            FROM leases l WHERE l.outcome IS NOT NULL OR (l.expires_at < now() AND ($1 OR NOT l.started)) LIMIT $2";
+            FROM leases l WHERE l.outcome IS NOT NULL OR (($1 OR NOT l.started)
+                AND l.expires_at < (SELECT now() - coalesce(max(lag_ms), 0) * interval '1 ms' FROM replicas)) LIMIT $2";
         let rows = self.query(sql, &[&expired, &(limit as i64)]).await?;
         let leases = rows.iter().map(|row| DueLease {
             project: row.get(0),

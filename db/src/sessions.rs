@@ -1,8 +1,10 @@
 //! The ingress's side of machines: their credentials and their worker sessions.
 
+use std::time::Duration;
+
 use outrigger_identity::token::Digest;
 use outrigger_model::Kind;
-use outrigger_proto::v1::Hello;
+use outrigger_proto::{time::millis, v1::Hello};
 use postgres_types::ToSql;
 use uuid::Uuid;
 
@@ -94,8 +96,9 @@ impl Db {
         .await
     }
 
-    /// Shows that a replica lives, and gives those of these sessions that have ended.
-    pub async fn heartbeat(&self, replica: Uuid, sessions: &[i64]) -> Result<Vec<i64>> {
-        Ok(self.query_one("SELECT replica_heartbeat($1, $2)", &[&replica, &sessions]).await?.get(0))
+    /// Shows that a replica lives and how far behind its workers it is, and gives those of these sessions that have ended.
+    pub async fn heartbeat(&self, replica: Uuid, lag: Duration, sessions: &[i64]) -> Result<Vec<i64>> {
+        let lag = millis(lag) as i64;
+        Ok(self.query_one("SELECT replica_heartbeat($1, $2, $3)", &[&replica, &lag, &sessions]).await?.get(0))
     }
 }

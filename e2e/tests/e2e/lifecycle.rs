@@ -11,7 +11,9 @@ use axum::{Router, routing::get};
 use futures::{FutureExt, StreamExt};
 use nix::sys::signal::Signal;
 use outrigger_client::{Filter, Kind, NewRun, Reason, Resource, Role, kinds::RunSpec};
-use outrigger_e2e::{Origin, Process, SERVICES, Stack, call, in_time, outrigger, pattern, send, signal, until};
+use outrigger_e2e::{
+    Origin, Process, SERVICES, Stack, call, eventually, in_time, outrigger, pattern, send, signal, until,
+};
 use outrigger_identity::PeerRole::{self, Control, NodeEdge, Watch, WorkerIngress};
 use outrigger_proto::v1::{self, EnrolRequest, WatchRequest};
 use outrigger_runtime::{Lifecycle, config::Stop};
@@ -351,6 +353,31 @@ async fn a_start_that_fails_at_any_step_leaves_nothing_open() {
         sql.query("SELECT FROM audit WHERE action = 'failed' AND detail LIKE '%is in use%'", &[]).await.unwrap().len(),
         3
     );
+}
+
+#[tokio::test]
+async fn an_offer_does_not_expire_while_its_start_waits_in_a_full_ingress() {
+    let settings = [("WORKER_INGRESS__LIMITS__CALLS_IN_PROGRESS", "1"), ("CONTROL__RECOVERY__OFFER_TIMEOUT", "2s")];
+    let stack = Stack::start_with(&[], &settings).await;
+    let (_agent, go) = (stack.agent("a", &[]).await, stack.scratch("go"));
+    let script = format!("until [ -e {go} ]; do sleep 0.05; done; echo output; sleep 600");
+    let loud = stack.detach(&["--machine", "a"], &script).await;
+    stack.reaches(Kind::Run, &loud, "Running").await;
+    let ((lock, _locking), (sql, _connection)) =
+        (stack.sql("database-owner.url").await, stack.sql("database-owner.url").await);
+    let number = async |query: &str| sql.query_opt(query, &[]).await.unwrap().map(|row| row.get::<_, i64>(0));
+    lock.batch_execute("BEGIN; LOCK logs").await.unwrap();
+    stack.write("go", "");
+    until("the ingress is behind", async || number("SELECT max(lag_ms) FROM replicas").await > Some(6000)).await;
+
+    let run = stack.detach(&["--machine", "local"], "true").await;
+    let token = eventually("it is offered", async || number("SELECT token FROM leases WHERE NOT started").await).await;
+    let fresh = format!("SELECT token FROM leases WHERE token = {token} AND now() < expires_at + interval '3 s'");
+    until("the offer is long overdue", async || number(&fresh).await.is_none()).await;
+    lock.batch_execute("COMMIT").await.unwrap();
+    stack.reaches(Kind::Run, &run, "Succeeded").await;
+    assert_eq!(number(&format!("SELECT token FROM runs WHERE name = '{run}'")).await, Some(token));
+    until("the ingress has caught up", async || number("SELECT max(lag_ms) FROM replicas").await == Some(0)).await;
 }
 
 #[tokio::test]

@@ -42,7 +42,7 @@ struct Shared {
     registry: Arc<Registry>,
     sessions: Batcher<SessionChange>,
     reports: Batcher<Reports>,
-    calls: Turns,
+    calls: Arc<Turns>,
     message_limit: usize,
     observed: Observed,
 }
@@ -68,7 +68,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let db = Db::open(lifecycle, Role::Ingress, &config.database)?;
     lifecycle.open_probes(config.admin.listen).await?;
 
-    let registry = Registry::start(lifecycle, &db);
+    let calls = Arc::new(Turns::new(&lifecycle.metrics, config.limits.calls_in_progress));
+    let registry = Registry::start(lifecycle, &db, calls.clone());
     lifecycle.audit_refusals_at(control.clone());
     lifecycle.tasks.spawn_loop("dispatch", dispatch::run(control, registry.clone()));
     let ingress = Ingress(Arc::new(Shared {
@@ -77,7 +78,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         registry: registry.clone(),
         sessions: Batcher::new(&db),
         reports: Batcher::new(&db),
-        calls: Turns::new(&lifecycle.metrics, config.limits.calls_in_progress),
+        calls,
         message_limit: config.limits.message_bytes,
         observed: Observed::new(&lifecycle.metrics),
         db: db.clone(),

@@ -17,6 +17,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use uuid::Uuid;
 
+use crate::turns::Turns;
+
 /// A revocation must end a session within two seconds, even if its hint is lost.
 const HEARTBEAT: Duration = Duration::from_millis(1500);
 /// The most assignments that may be on their way to one session.
@@ -50,21 +52,21 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn start(lifecycle: &Lifecycle, db: &Db) -> Arc<Self> {
+    pub fn start(lifecycle: &Lifecycle, db: &Db, calls: Arc<Turns>) -> Arc<Self> {
         let registry = Arc::new(Self::default());
         let (own, db, hint) = (registry.clone(), db.clone(), db.hints().receiver(Hint::Sessions));
         lifecycle.tasks.every("heartbeat", lifecycle.admission.clone(), HEARTBEAT, Some(hint), move || {
-            own.clone().heartbeat(db.clone())
+            own.clone().heartbeat(db.clone(), calls.lag())
         });
         registry
     }
 
-    async fn heartbeat(self: Arc<Self>, db: Db) -> outrigger_db::Result<Pace> {
+    async fn heartbeat(self: Arc<Self>, db: Db, lag: Duration) -> outrigger_db::Result<Pace> {
         let (replica, sessions) = {
             let state = self.state.lock();
             (state.replica, state.entries.keys().copied().collect::<Vec<_>>())
         };
-        db.heartbeat(replica, &sessions).await?.into_iter().for_each(|ended| self.remove(ended));
+        db.heartbeat(replica, lag, &sessions).await?.into_iter().for_each(|ended| self.remove(ended));
         Ok(Pace::Idle)
     }
 

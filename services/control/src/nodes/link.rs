@@ -164,7 +164,7 @@ impl EdgeService for Control {
                     () = fleet.next() => (Vec::new(), false),
                 };
                 if beat {
-                    link.nodes.db.heartbeat(link.replica, &[]).await?;
+                    link.nodes.db.heartbeat(link.replica, Duration::ZERO, &[]).await?;
                 }
                 if let Some(projects) = link.list_projects().await? {
                     yield LinkResponse { message: Some(projects) };
