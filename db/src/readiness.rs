@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream::poll_fn};
 use outrigger_runtime::{Evidence, Lack, Readiness};
+use tokio::sync::oneshot;
 use tokio_postgres::{AsyncMessage, Client};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -16,16 +17,27 @@ const EVIDENCE_INTERVAL: Duration = Duration::from_secs(5);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Holds one connection outside the pool, on which it listens for hints and sees the database go.
+///
+/// That connection has a thread of its own. Among a busy service's tasks, an answer can wait for longer than
+/// `probe_timeout`, and the service would drop all its callers for an outage that there is not.
 pub struct Gate {
     db: Db,
-
-    listening: Option<(Client, AbortOnDropHandle<()>)>,
+    /// Dropping it ends the thread.
+    lost: Option<oneshot::Receiver<Lack>>,
 }
 
 impl Gate {
     pub fn new(db: &Db) -> Self {
-        Self { db: db.clone(), listening: None }
+        Self { db: db.clone(), lost: None }
     }
+}
+
+fn unavailable(why: impl ToString) -> Lack {
+    Error::Unavailable(why.to_string()).lack()
+}
+
+fn closed() -> Lack {
+    unavailable("its connection closed")
 }
 
 async fn listen(db: &Db) -> Result<(Client, AbortOnDropHandle<()>)> {
@@ -48,7 +60,7 @@ async fn listen(db: &Db) -> Result<(Client, AbortOnDropHandle<()>)> {
 }
 
 async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Lack>>) -> Result<T, Lack> {
-    let silent = |_| Error::Unavailable(format!("it did not answer within {limit:?}")).lack();
+    let silent = |_| unavailable(format!("it did not answer within {limit:?}"));
     tokio::time::timeout(limit, work).await.map_err(silent)?
 }
 
@@ -69,28 +81,49 @@ async fn keep_probing(db: &Db, client: &Client) -> Result<std::convert::Infallib
     }
 }
 
+/// Connects, sends the evidence, and goes on until the database is lost.
+async fn watch_over(db: &Db, found: oneshot::Sender<Evidence>) -> Result<std::convert::Infallible, Lack> {
+    let (client, listener) = within(EVIDENCE_TIMEOUT.min(db.0.call_timeout), async {
+        let listening = listen(db).await.map_err(|error| error.lack())?;
+        let _ = found.send(evidence::gather(&listening.0, db.0.role).await?);
+        Ok(listening)
+    })
+    .await?;
+    tokio::select! {
+        lost = keep_probing(db, &client) => lost,
+        _ = listener => Err(closed()),
+    }
+}
+
+fn watch_on_this_thread(db: &Db, found: oneshot::Sender<Evidence>, lost: &mut oneshot::Sender<Lack>) -> Lack {
+    match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Err(error) => unavailable(error),
+        Ok(runtime) => runtime.block_on(async {
+            tokio::select! {
+                Err(lack) = watch_over(db, found) => lack,
+                () = lost.closed() => closed(),
+            }
+        }),
+    }
+}
+
 impl Readiness for Gate {
     async fn gather(&mut self) -> Result<Evidence, Lack> {
-        let db = &self.db;
-        let (listening, evidence) = within(EVIDENCE_TIMEOUT.min(db.0.call_timeout), async {
-            let listening = listen(db).await.map_err(|error| error.lack())?;
-            let evidence = evidence::gather(&listening.0, db.0.role).await?;
-            Ok((listening, evidence))
-        })
-        .await?;
-        self.listening = Some(listening);
-
+        let (db, (found, evidence), (mut tell, lost)) = (self.db.clone(), oneshot::channel(), oneshot::channel());
+        let watch = move || {
+            let lack = watch_on_this_thread(&db, found, &mut tell);
+            let _ = tell.send(lack);
+        };
+        std::thread::Builder::new().name("database".into()).spawn(watch).map_err(unavailable)?;
+        let Ok(evidence) = evidence.await else { return Err(lost.await.unwrap_or_else(|_| closed())) };
+        self.lost = Some(lost);
         self.db.hints().wake_all();
         Ok(evidence)
     }
 
     async fn lost(&mut self) -> Lack {
-        let closed = Error::Unavailable("its connection closed".into()).lack();
-        let Some((client, listener)) = self.listening.take() else { return closed };
-        let lack = tokio::select! {
-            Err(lack) = keep_probing(&self.db, &client) => lack,
-            _ = listener => closed,
-        };
+        let Some(lost) = self.lost.take() else { return closed() };
+        let lack = lost.await.unwrap_or_else(|_| closed());
         self.db.abandon_connections();
         lack
     }

@@ -11,12 +11,13 @@ use axum::{Router, routing::get};
 use futures::{FutureExt, StreamExt};
 use nix::sys::signal::Signal;
 use outrigger_client::{Filter, Kind, NewRun, Reason, Resource, Role, kinds::RunSpec};
+use outrigger_db::{Db, Gate};
 use outrigger_e2e::{
     Origin, Process, SERVICES, Stack, call, eventually, in_time, outrigger, pattern, send, signal, until,
 };
 use outrigger_identity::PeerRole::{self, Control, NodeEdge, Watch, WorkerIngress};
 use outrigger_proto::v1::{self, EnrolRequest, WatchRequest};
-use outrigger_runtime::{Lifecycle, config::Stop};
+use outrigger_runtime::{Lifecycle, Readiness, config::Stop};
 use prost::Message;
 use serde_json::json;
 
@@ -353,6 +354,28 @@ async fn a_start_that_fails_at_any_step_leaves_nothing_open() {
         sql.query("SELECT FROM audit WHERE action = 'failed' AND detail LIKE '%is in use%'", &[]).await.unwrap().len(),
         3
     );
+}
+
+#[tokio::test]
+async fn a_busy_service_does_not_take_its_own_delay_for_an_outage() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let config =
+        outrigger_db::Config { url: Some(stack.read("watch/database.url").trim().into()), ..Default::default() };
+    let lifecycle = Lifecycle::new(Watch, &Stop::default(), &Default::default()).unwrap();
+    let mut gate = Gate::new(&Db::open(&lifecycle, outrigger_db::Role::Watch, &config).unwrap());
+    gate.gather().await.unwrap();
+    let mut lost = std::pin::pin!(gate.lost());
+    for _ in 0..4 {
+        assert_eq!(futures::poll!(&mut lost), std::task::Poll::Pending);
+        // Stands for other tasks, which keep this runtime's one thread.
+        std::thread::sleep(config.probe_timeout.get());
+        tokio::task::yield_now().await;
+    }
+
+    let (sql, _connection) = stack.sql("database-superuser.url").await;
+    let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'outrigger_watch'";
+    sql.batch_execute(end).await.unwrap();
+    assert_eq!(in_time("the loss", lost).await.reason, Reason::DatabaseUnavailable);
 }
 
 #[tokio::test]
