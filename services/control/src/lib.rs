@@ -24,6 +24,7 @@ mod rollouts;
 mod runs;
 mod schedules;
 mod secrets;
+mod sweep;
 mod system;
 mod web;
 

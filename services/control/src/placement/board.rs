@@ -122,10 +122,6 @@ impl Board {
         self.lanes.keys().copied().collect()
     }
 
-    pub fn sessions(&self) -> usize {
-        self.seats.len()
-    }
-
     pub fn want(&mut self, stream: u64, want: Want) {
         if want.closed {
             self.seats.remove(&want.session);

@@ -22,15 +22,12 @@ use tokio::{
 use tonic::Status;
 
 use self::board::Board;
-use crate::{keys::Keys, secrets::Secrets};
+use crate::{keys::Keys, secrets::Secrets, sweep::Sweep};
 
 /// Finds retries that have come due, and runs whose hint was lost.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// Finds new labels whose hint was lost.
 const WORKERS_INTERVAL: Duration = Duration::from_secs(10);
-/// After a hint, the workers are read again no sooner than this for each of them. So a fleet that connects does not
-/// keep placement reading.
-const PAUSE_FOR_EACH_WORKER: Duration = Duration::from_micros(100);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 pub type Outlet = mpsc::Sender<Result<DispatchResponse, Status>>;
@@ -94,51 +91,54 @@ impl Placer {
 
     async fn run(self: Arc<Self>, admission: outrigger_runtime::Admission) {
         let (mut queue, mut fleet) = (self.db.hints().receiver(Hint::Queue), self.db.hints().receiver(Hint::Fleet));
-        let [mut survey_at, mut workers_at, mut rested_at] = [Instant::now(); 3];
+        let (mut survey, mut workers) = (Sweep::every(SURVEY_INTERVAL), Sweep::every(WORKERS_INTERVAL));
         loop {
             admission.working().await;
-            let now = Instant::now();
-            let survey = queue.borrow_and_update().has_changed() || now >= survey_at;
-            if fleet.borrow_and_update().has_changed() {
-                workers_at = rested_at;
+            if queue.borrow_and_update().has_changed() {
+                survey.ask();
             }
-            let all_workers = now >= workers_at;
-            match self.round(survey, all_workers).await {
-                Ok(more) => {
-                    survey_at = if survey { now + SURVEY_INTERVAL } else { survey_at };
-                    if all_workers {
-                        let pause = PAUSE_FOR_EACH_WORKER * self.board.lock().sessions() as u32;
-                        (workers_at, rested_at) = (now + WORKERS_INTERVAL, now + pause);
-                    }
-                    if more {
-                        continue;
-                    }
-                }
+            if fleet.borrow_and_update().has_changed() {
+                workers.ask();
+            }
+            match self.round(&mut survey, &mut workers).await {
+                Ok(true) => continue,
+                Ok(false) => {}
                 Err(error) => {
                     tracing::warn!(%error, "a round of placement failed");
                     tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
-                    (survey_at, workers_at) = (now, now);
+                    survey.ask();
+                    workers.ask();
+                    continue;
                 }
             }
             tokio::select! {
                 () = self.changed.notified() => {}
-                _ = queue.changed() => survey_at = now,
-                _ = fleet.changed() => workers_at = rested_at,
-                () = sleep_until(survey_at.min(workers_at)) => {}
+                _ = queue.changed() => survey.ask(),
+                _ = fleet.changed() => workers.ask(),
+                () = sleep_until(survey.due.min(workers.due)) => {}
             }
         }
     }
 
     /// Says whether another round may find more to do.
-    async fn round(&self, survey: bool, all_workers: bool) -> outrigger_db::Result<bool> {
+    async fn round(&self, survey: &mut Sweep, workers: &mut Sweep) -> outrigger_db::Result<bool> {
+        let began = Instant::now();
+        let all_workers = began >= workers.due;
         let sessions = self.board.lock().sessions_to_load(all_workers);
         if !sessions.is_empty() {
-            let workers = self.db.changed_workers(&sessions).await?;
-            self.board.lock().loaded(workers);
+            let changed = self.db.changed_workers(&sessions).await?;
+            self.board.lock().loaded(changed);
         }
-        if survey {
+        if all_workers {
+            workers.done(began, Instant::now(), sessions.len());
+        }
+
+        let began = Instant::now();
+        if began >= survey.due {
             let known = self.board.lock().lanes();
-            for head in self.db.survey_queue(&known).await? {
+            let heads = self.db.survey_queue(&known).await?;
+            survey.done(began, Instant::now(), heads.len());
+            for head in heads {
                 let Some((project, spec)) = head.first else { continue };
                 match serde_json::from_str(&spec) {
                     Ok(spec) => self.board.lock().queued(Arc::new(Need::in_lane(head.lane, &project, &spec)), head.due),

@@ -2,7 +2,10 @@
 
 mod decide;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use outrigger_db::{
     Db, Hint, Result,
@@ -15,7 +18,7 @@ use outrigger_model::{
 use outrigger_runtime::{Lifecycle, Pace};
 
 use self::decide::Situation;
-use crate::{recovery::Recovery, resources::admit::Template, runs::naming};
+use crate::{recovery::Recovery, resources::admit::Template, runs::naming, sweep};
 
 const POLL: Duration = Duration::from_secs(1);
 /// The most children, and bytes of their specs, that one step makes or moves.
@@ -23,9 +26,6 @@ const CHILDREN_PER_STEP: usize = 1000;
 const BYTES_PER_STEP: usize = 2 * 1024 * 1024;
 /// How many held children a step looks at beyond those that it could release.
 const LOOK_AHEAD: usize = 100;
-/// A step reads every child that is under way, and each child that ends asks for a step. Without a pause, a large
-/// rollout would take the database's time from its own children.
-const PAUSE_FOR_EACH_CHILD: Duration = Duration::from_micros(50);
 
 pub fn start(lifecycle: &Lifecycle, db: &Db, recovery: Arc<Recovery>) {
     let (turns, db) = (db.hints().receiver(Hint::Turns), db.clone());
@@ -41,16 +41,17 @@ async fn round(db: Db, away_after: Duration) -> Result<Pace> {
         let parents = db.rollouts(after).await?;
         let Some(last) = parents.last() else { return Ok(Pace::Idle) };
         after = last.id;
-        let mut read = 0;
+        let (mut read, began) = (0, Instant::now());
         for parent in &parents {
             match advance(&db, parent, away_after).await {
-                Ok(children) => read += children as u32,
+                Ok(children) => read += children,
                 Err(error) => {
                     tracing::warn!(project = parent.project, run = parent.run.name, %error, "a step of a rollout failed")
                 }
             }
         }
-        tokio::time::sleep(PAUSE_FOR_EACH_CHILD * read).await;
+        // A step reads every child that is under way, and each child that ends asks for a step.
+        tokio::time::sleep(sweep::rest(began.elapsed(), read)).await;
     }
 }
 
