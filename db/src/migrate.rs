@@ -30,6 +30,9 @@ const MIGRATIONS: &[(&str, &str)] = migrations![
 
 pub const SCHEMA_VERSION: i32 = MIGRATIONS.len() as i32;
 
+/// Every file of `functions/`, by its name.
+const FUNCTIONS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/functions.rs"));
+
 /// Makes two calls at once take turns. The key is "outrigge" in ASCII.
 const TAKE_TURN: &str = "SELECT pg_advisory_xact_lock(8031453519459477349)";
 
@@ -97,7 +100,7 @@ pub async fn prepare(admin: &Target, logins: &[Target]) -> anyhow::Result<()> {
     Ok(transaction.commit().await.map_err(Error::from)?)
 }
 
-/// Applies the migrations that the database lacks, and resets the grants, all in one transaction.
+/// Applies the migrations that the database lacks, installs the functions and resets the grants, all in one transaction.
 /// Gives the names of those that it applied.
 pub async fn migrate(owner: &Target) -> anyhow::Result<Vec<&'static str>> {
     ensure!(
@@ -132,10 +135,27 @@ pub async fn migrate(owner: &Target) -> anyhow::Result<Vec<&'static str>> {
             .map_err(Error::from)?;
         applied.push(*name);
     }
+    install_functions(&transaction).await?;
     crate::restore::finish(&transaction).await?;
     run(&grants(&escape_identifier(state.get(1)))).await.context("the grants")?;
     transaction.commit().await.map_err(Error::from)?;
     Ok(applied)
+}
+
+/// Replaces each function in place, so that a call of it that is under way goes on, and drops those that have no file.
+async fn install_functions(transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    let run = async |sql: &str| transaction.batch_execute(sql).await.map_err(Error::from);
+    // A function may call one that comes after it.
+    run("SET LOCAL check_function_bodies = off").await?;
+    for (name, sql) in FUNCTIONS {
+        run(sql).await.with_context(|| format!("function {name}"))?;
+    }
+    let untouched = "SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
+                     WHERE pronamespace = 'outrigger'::regnamespace AND prokind = 'f' AND xmin <> pg_current_xact_id()::xid";
+    if let Some(stale) = transaction.query_one(untouched, &[]).await.map_err(Error::from)?.get::<_, Option<&str>>(0) {
+        run(&format!("DROP FUNCTION {stale}")).await?;
+    }
+    Ok(())
 }
 
 fn grants(database: &str) -> String {

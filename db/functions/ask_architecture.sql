@@ -1,0 +1,18 @@
+-- `p_action` is reconcile, delete, approve or reject. Says whether it could be done.
+CREATE OR REPLACE FUNCTION ask_architecture(p_project text, p_uid uuid, p_action text, p_plan text, p_actor text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    a architectures;
+BEGIN
+    PERFORM next_revision(p_project);
+    UPDATE architectures SET asked = true, due = now(), version = DEFAULT, deleting = deleting OR p_action = 'delete',
+        approved = CASE WHEN p_plan IS NULL THEN approved ELSE p_action = 'approve' END,
+        decider = CASE WHEN p_plan IS NULL THEN decider ELSE p_actor END
+    WHERE uid = p_uid AND (p_plan IS NULL OR p_plan = pending) RETURNING * INTO a;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    INSERT INTO audit (project, actor, action, targets, detail)
+    VALUES (p_project, p_actor, p_action, ARRAY[concat_ws('/', 'architecture', a.cluster, a.namespace, a.name)], coalesce('plan ' || p_plan, ''));
+    RETURN true;
+END $$;

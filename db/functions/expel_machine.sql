@@ -1,0 +1,14 @@
+-- The caller holds the project's counter.
+CREATE OR REPLACE FUNCTION expel_machine(p_revision bigint, p_machine uuid) RETURNS change[] LANGUAGE plpgsql AS $$
+DECLARE
+    m machines;
+BEGIN
+    UPDATE machines SET revoked_at = now(), session = NULL, worker_replica = NULL, node_replica = NULL,
+        worker = offline('revoked'), node = offline('revoked')
+    WHERE uid = p_machine AND revoked_at IS NULL RETURNING * INTO m;
+    IF NOT FOUND THEN
+        RETURN '{}';
+    END IF;
+    UPDATE leases SET outcome = 'Lost', reason = format('machine %s was revoked', m.name) WHERE machine = p_machine AND outcome IS NULL;
+    RETURN publish_machine(p_revision, m) || publish_providers(m.project, p_revision);
+END $$;

@@ -1,0 +1,48 @@
+-- Offers runs to sessions. Control chose these by their Machines at `p_revisions`; if one of those has moved,
+-- nothing is placed, and the rows name the sessions concerned and have no run.
+CREATE OR REPLACE FUNCTION place_runs(p_claims claim[], p_sessions bigint[], p_revisions bigint[], p_offer_ms bigint, p_log_bytes bigint)
+RETURNS TABLE (session bigint, lane uuid, due timestamptz, run bigint, attempt integer, token bigint, name text, spec text,
+               traceparent text)
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    c claim;
+    v_room bigint;
+BEGIN
+    RETURN QUERY
+    SELECT s.session, NULL::uuid, NULL::timestamptz, NULL::bigint, NULL::integer, NULL::bigint, NULL::text, NULL::text, NULL::text
+    FROM unnest(p_sessions, p_revisions) s (session, revision) LEFT JOIN LATERAL worker_of(s.session) w ON true
+    WHERE w.revision IS DISTINCT FROM s.revision;
+    IF FOUND THEN
+        RETURN;
+    END IF;
+
+    FOREACH c IN ARRAY p_claims LOOP
+        v_room := cardinality(c.sessions);
+        IF c.key IS NOT NULL THEN
+            -- Replicas take turns. It is one lock for all keys, so that no order of them can deadlock.
+            PERFORM pg_advisory_xact_lock(8031453519459477350);
+            SELECT least(v_room, c.key_limit - count(*)) INTO v_room FROM leases l WHERE (l.project, l.key) = (c.project, c.key);
+            CONTINUE WHEN v_room <= 0;
+        END IF;
+        RETURN QUERY
+        WITH taken AS (
+            DELETE FROM queue WHERE ctid = ANY(ARRAY(
+                SELECT q.ctid FROM queue q WHERE q.lane = c.lane AND q.due <= now()
+                ORDER BY q.due, q.run LIMIT v_room FOR UPDATE SKIP LOCKED))
+            RETURNING queue.due, queue.run
+        ), offers AS MATERIALIZED (
+            SELECT t.*, r.attempt + 1 AS attempt, random_tag() AS token, r.name, r.spec, r.traceparent, r.project, r.lost_after_ms,
+                   CASE WHEN r.attempt = 0 AND r.deadline < now() THEN 'Skipped' END AS outcome
+            FROM (SELECT k.*, c.sessions[row_number() OVER (ORDER BY k.due, k.run)] AS session FROM taken k) t,
+                 LATERAL (SELECT * FROM runs WHERE id = t.run OFFSET 0) r
+        ), leased AS (
+            INSERT INTO leases (run, token, session, machine, lost_after_ms, expires_at, attempt, project, machine_name, cluster,
+                                log_bytes, key, outcome)
+            SELECT o.run, o.token, o.session, m.uid, o.lost_after_ms, now() + p_offer_ms * interval '1 ms', o.attempt, o.project,
+                   m.name, m.cluster, p_log_bytes, c.key, o.outcome
+            -- A session that closed just now leaves these null, and the call fails rather than lose the run.
+            FROM offers o LEFT JOIN LATERAL (SELECT * FROM machines WHERE machines.session = o.session OFFSET 0) m ON true
+        )
+        SELECT o.session, c.lane, o.due, o.run, o.attempt, o.token, o.name, o.spec, o.traceparent FROM offers o WHERE o.outcome IS NULL;
+    END LOOP;
+END $$;

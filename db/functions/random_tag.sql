@@ -1,0 +1,2 @@
+CREATE OR REPLACE FUNCTION random_tag() RETURNS bigint LANGUAGE sql VOLATILE
+    RETURN (random() * 9007199254740991)::bigint;

@@ -1,0 +1,70 @@
+CREATE OR REPLACE FUNCTION step_architectures(p_project text, p_steps architecture_step[]) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    v_revision bigint := next_revision(p_project);
+    v_changes change[] := '{}';
+    v_rest runs;
+    s architecture_step;
+    d dependant;
+    a architectures;
+    u runs;
+    r resources;
+BEGIN
+    v_rest.due := now();
+    FOREACH s IN ARRAY p_steps LOOP
+        SELECT * INTO a FROM architectures WHERE uid = s.uid AND version = s.version;
+        CONTINUE WHEN NOT FOUND;
+        IF s.last_run = 'stop' THEN
+            v_changes := v_changes || stop_run(v_revision, a.run, 'its architecture no longer needs it');
+        ELSIF s.last_run = 'delete' THEN
+            FOR u IN DELETE FROM runs WHERE id = a.run RETURNING * LOOP
+                u.revision := v_revision;
+                v_changes := v_changes || ROW('DELETED', resource_of(u), NULL, NULL)::change;
+            END LOOP;
+            PERFORM forget_runs(ARRAY[a.run]);
+        END IF;
+        IF s.last_run IN ('leave', 'delete') THEN
+            SELECT NULL, NULL INTO a.run, a."order";
+        END IF;
+        IF s."order" IS NOT NULL THEN
+            u := make_run(p_project, v_revision, s.next_run, v_rest);
+            PERFORM enqueue(u.id);
+            v_changes := v_changes || ROW('ADDED', resource_of(u), NULL, NULL)::change;
+            SELECT u.id, s."order" INTO a.run, a."order";
+        END IF;
+        UPDATE architectures SET version = DEFAULT, due = s.due, asked = s.asked, uses = s.uses, memory = s.memory, run = a.run,
+            "order" = a."order", pending = s.pending, approved = CASE WHEN pending = s.pending THEN approved END
+        WHERE uid = s.uid;
+
+        INSERT INTO secrets SELECT p_project, k.name, k.key, k.ciphertext FROM unnest(s.secrets) k
+        ON CONFLICT (project, name) DO UPDATE SET key = excluded.key, ciphertext = excluded.ciphertext;
+        INSERT INTO outbox (project, rule, lane, target, alert)
+        SELECT p_project, rule, lane, target, alert FROM unnest(s.notices) WITH ORDINALITY ORDER BY ordinality;
+        IF (s.receipt).sequence IS NOT NULL THEN
+            INSERT INTO receipts VALUES (p_project, a.name, a.cluster, a.namespace, (s.receipt).sequence, (s.receipt).body, (s.receipt).signature);
+            INSERT INTO receipt_keys VALUES ((s.receipt).key) ON CONFLICT DO NOTHING;
+        END IF;
+        -- One that BlocksOn holds has been asked already. A step that was decided on the old phase no longer counts.
+        FOREACH d IN ARRAY s.dependants LOOP
+            UPDATE architectures SET asked = asked OR d.is_influenced, due = now(), version = DEFAULT
+            WHERE (name, namespace, cluster, project) = (d.name, d.namespace, d.cluster, p_project);
+        END LOOP;
+
+        IF s.is_gone THEN
+            DELETE FROM architectures WHERE uid = s.uid;
+            DELETE FROM secrets WHERE project = p_project AND name IN ('architecture/' || s.uid || '/key', 'architecture/' || s.uid || '/state');
+            DELETE FROM resources WHERE (project, kind, cluster, namespace, name) = (p_project, 'Architecture', a.cluster, a.namespace, a.name)
+            RETURNING * INTO r;
+            SELECT v_revision, s.status INTO r.revision, r.status;
+            v_changes := v_changes || ROW('DELETED', resource_of(r), NULL, NULL)::change;
+        ELSE
+            UPDATE resources SET status = s.status, revision = v_revision
+            WHERE (project, kind, cluster, namespace, name) = (p_project, 'Architecture', a.cluster, a.namespace, a.name) AND status <> s.status
+            RETURNING * INTO r;
+            IF FOUND THEN
+                v_changes := v_changes || ROW('MODIFIED', resource_of(r), NULL, NULL)::change;
+            END IF;
+        END IF;
+    END LOOP;
+    PERFORM append_feed(p_project, v_changes);
+END $$;
