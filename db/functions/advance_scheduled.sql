@@ -25,6 +25,8 @@ BEGIN
         END IF;
     END LOOP;
     FOR v_run IN UPDATE scheduled_runs SET held = false WHERE run = ANY(p_release) AND held RETURNING run LOOP
+        DELETE FROM scheduled_runs e USING scheduled_runs s
+        WHERE s.run = v_run AND (e.project, e.job) = (s.project, s.job) AND NOT e.held AND e.run < v_run AND NOT may_be_at_work(e.run);
         PERFORM enqueue(v_run);
         UPDATE runs SET reason = NULL, revision = v_revision WHERE id = v_run RETURNING * INTO r;
         v_changes := v_changes || ROW('MODIFIED', resource_of(r), NULL, NULL)::change;

@@ -1,3 +1,6 @@
+-- 'put' is an apply, which is remembered. With no revision, it is a conflict if the resource has been edited since the last:
+-- the caller must then merge. 'replace' and 'update' are such edits.
+--
 -- No two items may have one key. An outcome is created, updated or unchanged; or, if it fails its request,
 -- conflict, missing, immutable or forbidden.
 CREATE OR REPLACE FUNCTION apply_resources(
@@ -28,7 +31,8 @@ BEGIN
                                                     WHEN 'Provider' THEN '{"phase":"Pending","nodes":0,"reason":"no node that is online matches its placement"}'
                                                     ELSE '{}' END),
                    coalesce(old.location, i.cluster), CASE i.kind WHEN 'Machine' THEN old.scope ELSE i.scope END)::resource,
-               nullif(old.labels, i.labels), NULL)::change)::planned_item ORDER BY i.ordinality)
+               nullif(old.labels, i.labels), CASE WHEN i.kind IN ('Job', 'Provider') THEN nullif(old.scope, i.scope) END)::change,
+               a.labels, a.spec, i.unplaced)::planned_item ORDER BY i.ordinality)
                FILTER (WHERE o.outcome IN ('created', 'updated')),
            array_agg(o.outcome ORDER BY i.ordinality),
            array_agg(CASE o.outcome WHEN 'created' THEN v_revision WHEN 'updated' THEN v_revision ELSE coalesce(old.revision, 0) END ORDER BY i.ordinality),
@@ -37,24 +41,38 @@ BEGIN
     INTO v_plan, outcomes, revisions, v_failed, v_new_runs, v_others
     FROM unnest(p_items) WITH ORDINALITY i
     LEFT JOIN LATERAL (
-        SELECT uid, labels, generation, revision, created_at, spec, status, location, scope FROM resources s
+        SELECT uid, labels, generation, revision, created_at, spec, status, location, scope, applied_labels, applied_spec FROM resources s
         WHERE i.kind <> 'Run' AND (s.project, s.kind, s.cluster, s.namespace, s.name) = (p_project, i.kind, i.cluster, i.namespace, i.name)
         UNION ALL
-        SELECT uid, labels, 1, revision, created_at, spec, (resource_of(u)).status, coalesce(cluster, ''), scope FROM runs u
+        SELECT uid, labels, 1, revision, created_at, spec, (resource_of(u)).status, coalesce(cluster, ''), scope, NULL, NULL FROM runs u
         WHERE i.kind = 'Run' AND (u.name, u.project) = (i.name, p_project)
         OFFSET 0
     ) old ON true,
+    LATERAL (SELECT
+        CASE WHEN i.mode = 'put' OR old.uid IS NULL THEN i.applied_labels ELSE coalesce(old.applied_labels, old.labels) END AS labels,
+        CASE WHEN i.mode = 'put' OR old.uid IS NULL THEN i.applied_spec ELSE coalesce(old.applied_spec, old.spec) END AS spec) a,
     LATERAL (SELECT CASE
-        WHEN old.uid IS NULL THEN CASE i.mode WHEN 'update' THEN 'missing' ELSE 'created' END
+        WHEN old.uid IS NULL THEN CASE WHEN i.mode = 'update' OR i.kind = 'Machine' THEN 'missing' ELSE 'created' END
         WHEN i.confined_to NOT IN ('', old.scope) THEN 'forbidden'
         WHEN i.mode = 'create' THEN 'unchanged'
         WHEN i.revision NOT IN (0, old.revision) THEN 'conflict'
+        WHEN i.mode = 'put' AND i.revision = 0 AND old.applied_spec IS NOT NULL THEN 'conflict'
         WHEN old.spec = i.spec AND old.labels = i.labels THEN 'unchanged'
         WHEN i.kind = 'Run' AND old.spec <> i.spec THEN 'immutable'
         ELSE 'updated' END AS outcome OFFSET 0) o;
 
     IF v_failed IS NOT NULL THEN
         v_plan := (SELECT array_agg(p) FROM unnest(v_plan) p WHERE p.call <> ALL(v_failed));
+    END IF;
+    -- An apply that changes nothing may still name other fields than the last did.
+    IF NOT p_dry_run AND 'unchanged' = ANY(outcomes) THEN
+        FOR planned IN SELECT i.* FROM unnest(p_items) WITH ORDINALITY i
+                       WHERE outcomes[i.ordinality] = 'unchanged' AND i.mode = 'put' AND i.revision <> 0 AND i.kind <> 'Run'
+                         AND i.call <> ALL(coalesce(v_failed, '{}')) LOOP
+            UPDATE resources SET applied_labels = planned.applied_labels, applied_spec = planned.applied_spec
+            WHERE (project, kind, cluster, namespace, name) = (p_project, planned.kind, planned.cluster, planned.namespace, planned.name)
+              AND (applied_labels, applied_spec) IS DISTINCT FROM (planned.applied_labels, planned.applied_spec);
+        END LOOP;
     END IF;
     IF p_dry_run OR v_plan IS NULL THEN
         RETURN;
@@ -83,10 +101,12 @@ BEGIN
 
     IF v_others THEN
         INSERT INTO resources
-        SELECT p_project, (c.resource).* FROM unnest(v_changes) c WHERE (c.resource).kind <> 'Run'
+        SELECT p_project, ((p.change).resource).*, NULL, p.applied_labels, p.applied_spec, p.unplaced
+        FROM unnest(v_plan) p WHERE ((p.change).resource).kind <> 'Run'
         ON CONFLICT (project, kind, cluster, namespace, name) DO UPDATE
         SET labels = excluded.labels, spec = excluded.spec, status = excluded.status, scope = excluded.scope,
-            generation = excluded.generation, revision = v_revision;
+            generation = excluded.generation, revision = v_revision,
+            applied_labels = excluded.applied_labels, applied_spec = excluded.applied_spec, unplaced = excluded.unplaced;
 
         FOR planned IN SELECT p.outcome, p.timing, ((p.change).resource).* FROM unnest(v_plan) p
                        WHERE ((p.change).resource).kind IN ('Job', 'AlertRule')

@@ -34,6 +34,7 @@ BEGIN
         DELETE FROM troubles WHERE (project, subject) = (p_project, 'machine/' || p_name);
     WHEN 'Job' THEN
         PERFORM set_schedule(p_project, p_name, '', NULL);
+        v_changes := cancel_waiting_runs(p_project, v_revision, p_name, NULL);
         DELETE FROM troubles WHERE project = p_project AND starts_with(subject || '/', 'job/' || p_name || '/');
     WHEN 'AlertRule' THEN
         DELETE FROM outbox WHERE (project, rule) = (p_project, p_name);

@@ -3,12 +3,14 @@ CREATE OR REPLACE FUNCTION expel_machine(p_revision bigint, p_machine uuid) RETU
 DECLARE
     m machines;
 BEGIN
-    UPDATE machines SET revoked_at = now(), session = NULL, worker_replica = NULL, node_replica = NULL,
+    UPDATE machines SET revoked_at = now(), held = false, session = NULL, worker_replica = NULL, node_replica = NULL,
         worker = offline('revoked'), node = offline('revoked')
     WHERE uid = p_machine AND revoked_at IS NULL RETURNING * INTO m;
     IF NOT FOUND THEN
         RETURN '{}';
     END IF;
-    UPDATE leases SET outcome = 'Lost', reason = format('machine %s was revoked', m.name) WHERE machine = p_machine AND outcome IS NULL;
+    -- An attempt that has started keeps its lease until the machine says that it has stopped, or the lease expires.
+    UPDATE leases SET outcome = CASE WHEN NOT started THEN 'Lost' END, reason = format('machine %s was revoked', m.name)
+    WHERE machine = p_machine AND outcome IS NULL;
     RETURN publish_machine(p_revision, m) || publish_providers(m.project, p_revision);
 END $$;

@@ -12,7 +12,7 @@ BEGIN
     FOREACH f IN ARRAY p_firings LOOP
         UPDATE schedules SET after = f.after, due = f.due, version = DEFAULT WHERE (project, job, version) = (p_project, f.job, f.version);
         CONTINUE WHEN NOT FOUND;
-        DELETE FROM scheduled_runs WHERE (project, job) = (p_project, f.job) AND NOT may_be_at_work(run);
+        DELETE FROM scheduled_runs WHERE (project, job) = (p_project, f.job) AND NOT held AND NOT may_be_at_work(run);
 
         n := f.template;
         FOREACH o IN ARRAY f.occurrences LOOP

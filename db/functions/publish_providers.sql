@@ -6,7 +6,7 @@ DECLARE
     v_trouble text;
     p record;
 BEGIN
-    FOR p IN SELECT name FROM resources WHERE project = p_project AND kind = 'Provider' LOOP
+    FOR p IN SELECT name, unplaced FROM resources WHERE project = p_project AND kind = 'Provider' LOOP
         v_nodes := coalesce(v_nodes, (
             SELECT coalesce(jsonb_object_agg(provider, nodes), '{}') FROM (
                 SELECT provider, count(*) nodes FROM machines, jsonb_array_elements_text(node -> 'providers') provider
@@ -18,6 +18,8 @@ BEGIN
         END IF;
         v_changes := v_changes || set_status(p_project, p_revision, 'Provider', p.name, CASE
             WHEN v_nodes ? p.name THEN format('{"phase":"Ready","nodes":%s}', v_nodes -> p.name)
+            WHEN p.unplaced AND (SELECT count(*) FROM (SELECT FROM machines WHERE project = p_project AND revoked_at IS NULL LIMIT 2) two) = 2
+            THEN '{"phase":"Pending","nodes":0,"reason":"it needs a placement, since several machines have joined"}'
             WHEN v_trouble IS NOT NULL THEN format('{"phase":"Pending","nodes":0,"reason":%s}', to_json(v_trouble))
             ELSE '{"phase":"Pending","nodes":0,"reason":"no node that is online matches its placement"}' END);
     END LOOP;

@@ -16,6 +16,8 @@ DECLARE
     v_clusters text[];
     v_end ending;
     v_others ending[];
+    v_reasons text[];
+    v_stdouts text[];
 BEGIN
     IF cardinality(p_starts) + cardinality(p_renewals) + cardinality(p_ends) > 0 THEN
         v_revision := next_revision(p_project);
@@ -34,7 +36,7 @@ BEGIN
         INTO v_runs, v_tokens, v_machines, v_clusters FROM begun;
 
         WITH running AS (
-            UPDATE runs r SET phase = 'Running', reason = NULL, attempt = attempt + 1, started_at = clock_timestamp(),
+            UPDATE runs r SET phase = 'Running', reason = NULL, stdout = NULL, attempt = attempt + 1, started_at = clock_timestamp(),
                 revision = v_revision, token = v_tokens[array_position(v_runs, id)],
                 machine = v_machines[array_position(v_runs, id)], cluster = v_clusters[array_position(v_runs, id)]
             WHERE id = ANY(v_runs) RETURNING ROW('MODIFIED', resource_of(r), NULL, '')::change AS change
@@ -52,7 +54,7 @@ BEGIN
 
     IF cardinality(p_output) > 0 THEN
         -- Of a chunk that is sent again, only what is new is kept. So an attempt stores no more than its last offset.
-        INSERT INTO logs
+        WITH stored AS (INSERT INTO logs
         SELECT run, attempt, through, stream, CASE WHEN known > start THEN substr(data, (known - start)::integer + 1) ELSE data END
         FROM (
             SELECT l.run, l.attempt, o."offset" AS start, o."offset" + octet_length(o.data) AS through, o.stream, o.data, greatest(
@@ -63,7 +65,9 @@ BEGIN
             -- The worker cuts its output. This leaves room for its mark and a result, and bounds one that does not.
             WHERE l.started AND o."offset" BETWEEN 0 AND l.log_bytes + 2097152
         ) chunks WHERE through > known
-        ON CONFLICT DO NOTHING;
+        ON CONFLICT DO NOTHING RETURNING run, octet_length(data) + 64 AS bytes)
+        INSERT INTO log_sizes AS s SELECT p_project, run, sum(bytes) FROM stored GROUP BY run ORDER BY run
+        ON CONFLICT (project, run) DO UPDATE SET bytes = s.bytes + excluded.bytes;
     END IF;
 
     IF cardinality(p_ends) > 0 THEN
@@ -72,15 +76,21 @@ BEGIN
                    SELECT FROM runs r WHERE r.id = ((e).fence).run AND r.token = ((e).fence).token AND r.phase = (e).outcome OFFSET 0
                ) THEN '' END ORDER BY i),
                array_agg(l.run) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
+               array_agg(nullif(left((e).reason, 1024), '')) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
+               -- A worker need not say what became of stdout. Its mark past the limit shows a cut.
+               array_agg(coalesce((e).stdout, (
+                   SELECT 'Cut' FROM logs g WHERE (g.run, g.attempt) = (l.run, l.attempt) AND g.through > l.log_bytes AND g.stream IN (1, 2) LIMIT 1
+               ))) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
                array_agg(e) FILTER (WHERE l.started AND (e).outcome IN ('Failed', 'Cancelled', 'TimedOut', 'Lost')),
                bool_or(l.key IS NOT NULL)
-        INTO ends, v_runs, v_others, awaited
+        INTO ends, v_runs, v_reasons, v_stdouts, v_others, awaited
         FROM (SELECT unnest(p_ends) e, generate_subscripts(p_ends, 1) i) s LEFT JOIN LATERAL lease_of(p_project, (e).fence) l ON true;
 
         -- Success needs no decision, so it is final here.
         DELETE FROM leases WHERE run = ANY(v_runs);
         WITH done AS (
-            UPDATE runs r SET phase = 'Succeeded', exit_code = 0, finished_at = clock_timestamp(), revision = v_revision
+            UPDATE runs r SET phase = 'Succeeded', exit_code = 0, finished_at = clock_timestamp(), revision = v_revision,
+                reason = v_reasons[array_position(v_runs, id)], stdout = v_stdouts[array_position(v_runs, id)]
             WHERE id = ANY(v_runs) AND phase = 'Running'
             RETURNING ROW('MODIFIED', resource_of(r), NULL, NULL)::change AS change, parent IS NOT NULL OR labels ? 'outrigger.dev/job' AS led
         )
@@ -89,6 +99,8 @@ BEGIN
         FOREACH v_end IN ARRAY coalesce(v_others, '{}') LOOP
             UPDATE leases SET outcome = v_end.outcome, exit_code = v_end.exit_code, reason = nullif(left(v_end.reason, 1024), '')
             WHERE run = (v_end.fence).run AND outcome IS NULL;
+            -- It enters the feed when control settles the lease.
+            UPDATE runs SET stdout = v_end.stdout WHERE id = (v_end.fence).run AND phase = 'Running' AND v_end.stdout <> 'Whole';
         END LOOP;
     END IF;
 

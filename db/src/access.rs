@@ -6,7 +6,9 @@ use std::{
 };
 
 use outrigger_identity::token::Digest;
+use outrigger_model::Labels;
 use outrigger_proto::v1;
+use postgres_types::Json;
 use tokio_postgres::Row;
 
 use crate::{Db, Hint, Result, batch::Batch};
@@ -46,7 +48,12 @@ pub struct NewJoinToken<'a> {
     pub digest: &'a Digest,
     pub uses: i32,
     pub ttl: Duration,
+    pub labels: &'a Labels,
+    pub allowed_labels: &'a [String],
 }
+
+/// Where a page of tokens begins: after the one that was made at this time, with this id.
+pub type After = Option<(SystemTime, String)>;
 
 fn time(row: &Row, column: &str) -> Option<outrigger_proto::time::Timestamp> {
     row.get::<_, Option<SystemTime>>(column).map(Into::into)
@@ -63,7 +70,9 @@ fn token(row: &Row) -> v1::Token {
         expires_at: time(row, "expires_at"),
         revoked_at: time(row, "revoked_at"),
         pepper: row.get("pepper"),
+        held: row.get("held"),
         limits: Some(v1::CallerLimits {
+            providers: row.get("providers"),
             models: row.get("models"),
             rate: row.get::<_, i64>("rate") as u32,
             rate_period_ms: row.get::<_, i64>("rate_ms") as u64,
@@ -75,6 +84,9 @@ fn join_token(row: &Row) -> v1::JoinToken {
     v1::JoinToken {
         id: row.get("id"),
         cluster: row.get("cluster"),
+        labels: row.get::<_, Json<_>>("labels").0,
+        allowed_labels: row.get("allowed_labels"),
+        held: row.get("held"),
         uses_left: row.get::<_, i32>("uses_left") as u32,
         created_at: time(row, "created_at"),
         expires_at: time(row, "expires_at"),
@@ -116,8 +128,8 @@ impl Db {
         let (rate, rate_ms) = (i64::from(limits.rate), limits.rate_period_ms as i64);
         let sql = "
             WITH made AS (
-                INSERT INTO tokens (id, project, name, role, cluster, pepper, digest, parent, models, rate, rate_ms, target, expires_at)
-                SELECT $1, name, $3, $4, $5, $6, $7, $8, $11, $12, $13, $14,
+                INSERT INTO tokens (id, project, name, role, cluster, pepper, digest, parent, models, rate, rate_ms, target, providers, expires_at)
+                SELECT $1, name, $3, $4, $5, $6, $7, $8, $11, $12, $13, $14, $15,
                        least(now() + $9 * interval '1 second', (SELECT expires_at FROM tokens WHERE id = $8))
                 FROM projects WHERE name = $2 AND NOT deleted FOR SHARE
                 ON CONFLICT DO NOTHING RETURNING *
@@ -145,6 +157,7 @@ impl Db {
                     &rate,
                     &rate_ms,
                     &target,
+                    &limits.providers,
                 ],
             )
             .await?;
@@ -164,26 +177,30 @@ impl Db {
             .await
     }
 
-    /// Lesser tokens are left out.
-    pub async fn tokens(&self, project: &str) -> Result<Vec<v1::Token>> {
-        let sql = "SELECT * FROM tokens WHERE project = $1 AND parent IS NULL ORDER BY revoked_at IS NOT NULL, created_at DESC LIMIT 10000";
-        Ok(self.query(sql, &[&project]).await?.iter().map(token).collect())
+    /// A page, newest first. Lesser tokens are left out.
+    pub async fn tokens(&self, project: &str, after: &After, limit: u32) -> Result<Vec<v1::Token>> {
+        let sql = "SELECT * FROM tokens WHERE project = $1 AND parent IS NULL
+                   AND (created_at, id) < (coalesce($2::timestamptz, 'infinity'), $3) ORDER BY created_at DESC, id DESC LIMIT $4";
+        let (time, id) = after.clone().unzip();
+        Ok(self.query(sql, &[&project, &time, &id, &i64::from(limit)]).await?.iter().map(token).collect())
     }
 
     /// Says whether the project has such a token.
     pub async fn revoke_token(&self, project: &str, id: &str, actor: &str) -> Result<bool> {
         let sql = "
-            WITH revoked AS (UPDATE tokens SET revoked_at = coalesce(revoked_at, now()) WHERE (id, project) = ($1, $2) RETURNING *)
+            WITH revoked AS (UPDATE tokens SET revoked_at = coalesce(revoked_at, now()), held = false WHERE (id, project) = ($1, $2) RETURNING *)
             INSERT INTO audit (project, actor, action, targets) SELECT project, $3, 'revoke', ARRAY['token/' || id] FROM revoked RETURNING 1";
         let found = self.query_opt(sql, &[&id, &project, &actor]).await?.is_some();
         self.hints().send([Hint::Revoked]);
         Ok(found)
     }
 
-    /// The ids of tokens that were revoked lately, and the uids of all revoked machines.
+    /// The ids of tokens that were revoked lately, and the uids of all revoked machines; and of all that are held.
     pub async fn revocations(&self) -> Result<Vec<String>> {
         let sql = "SELECT id FROM tokens WHERE revoked_at > now() - $1 * interval '1 second'
-                   UNION ALL SELECT uid::text FROM machines WHERE revoked_at IS NOT NULL ORDER BY 1";
+                   UNION ALL SELECT id FROM tokens WHERE held
+                   UNION ALL SELECT uid::text FROM machines WHERE revoked_at IS NOT NULL
+                   UNION ALL SELECT uid::text FROM machines WHERE held ORDER BY 1";
         Ok(self.query(sql, &[&REVOCATION_HORIZON.as_secs_f64()]).await?.iter().map(|row| row.get(0)).collect())
     }
 
@@ -196,37 +213,39 @@ impl Db {
     }
 
     pub async fn create_join_token(&self, new: NewJoinToken<'_>, actor: &str) -> Result<v1::JoinToken> {
-        let NewJoinToken { id, project, cluster, digest, uses, ttl } = new;
+        let NewJoinToken { id, project, cluster, digest, uses, ttl, labels, allowed_labels } = new;
         let sql = "
             WITH made AS (
-                INSERT INTO join_tokens (id, project, cluster, pepper, digest, uses_left, expires_at)
-                VALUES ($1, $2, $3, $4, $5, $6, now() + $7 * interval '1 second') RETURNING *
+                INSERT INTO join_tokens (id, project, cluster, pepper, digest, uses_left, expires_at, labels, allowed_labels)
+                VALUES ($1, $2, $3, $4, $5, $6, now() + $7 * interval '1 second', $9, $10) RETURNING *
             ), audited AS (
                 INSERT INTO audit (project, actor, action, targets, detail)
-                SELECT project, $8, 'create', ARRAY['join-token/' || id], 'cluster ' || cluster FROM made
+                SELECT project, $8, 'create', ARRAY['join-token/' || id], concat('cluster ', cluster,
+                    ', labels ' || nullif(labels, '{}'), ', may set ' || nullif(array_to_string(allowed_labels, ','), '')) FROM made
             )
             SELECT * FROM made";
         Ok(join_token(
             &self
                 .query_one(
                     sql,
-                    &[&id, &project, &cluster, &digest.pepper, &digest.bytes, &uses, &ttl.as_secs_f64(), &actor],
+                    &[&id, &project, &cluster, &digest.pepper, &digest.bytes, &uses, &ttl.as_secs_f64(), &actor, &Json(labels), &allowed_labels],
                 )
                 .await?,
         ))
     }
 
-    /// The project and the digest of a join token, spent or not.
-    pub async fn find_join_token(&self, id: &str) -> Result<Option<(String, Digest)>> {
+    /// A join token, spent or not, with its project and its digest.
+    pub async fn find_join_token(&self, id: &str) -> Result<Option<(v1::JoinToken, String, Digest)>> {
         let row = self.query_opt("SELECT * FROM join_tokens WHERE id = $1", &[&id]).await?;
-        Ok(row.map(|row| (row.get("project"), digest(&row))))
+        Ok(row.map(|row| (join_token(&row), row.get("project"), digest(&row))))
     }
 
-    /// Those that can still be used, in one cluster if one is given.
-    pub async fn join_tokens(&self, project: &str, cluster: &str) -> Result<Vec<v1::JoinToken>> {
+    /// A page of those that can still be used, newest first, in one cluster if one is given.
+    pub async fn join_tokens(&self, project: &str, cluster: &str, after: &After, limit: u32) -> Result<Vec<v1::JoinToken>> {
         let sql = "SELECT * FROM join_tokens WHERE project = $1 AND $2 IN ('', cluster) AND uses_left > 0 AND expires_at > now()
-                   ORDER BY created_at DESC LIMIT 10000";
-        Ok(self.query(sql, &[&project, &cluster]).await?.iter().map(join_token).collect())
+                   AND (created_at, id) < (coalesce($3::timestamptz, 'infinity'), $4) ORDER BY created_at DESC, id DESC LIMIT $5";
+        let (time, id) = after.clone().unzip();
+        Ok(self.query(sql, &[&project, &cluster, &time, &id, &i64::from(limit)]).await?.iter().map(join_token).collect())
     }
 
     /// Says whether there was such a join token.

@@ -1,10 +1,20 @@
-//! Cancelling runs, and seeing that through.
+//! Cancelling runs, and ending those whose workers cannot be heard.
 
 use std::{collections::BTreeMap, time::Duration};
+
+use outrigger_model::kinds::Phase;
 
 use crate::{Db, Hint, Result};
 
 const PAGE: usize = 256;
+
+/// A run to end while its lease stays.
+pub struct Abandoned {
+    pub project: String,
+    pub run: i64,
+    pub phase: Phase,
+    pub reason: String,
+}
 
 impl Db {
     pub async fn cancel(&self, project: &str, run: i64, actor: &str) -> Result<()> {
@@ -13,23 +23,40 @@ impl Db {
         Ok(())
     }
 
+    /// For a job that is about to be deleted. The deletion cancels the rest, but in one write.
+    pub(crate) async fn cancel_most_waiting_runs(&self, project: &str, job: &str) -> Result<()> {
+        let sql = "SELECT cardinality(c), append_feed($1, c) FROM cancel_waiting_runs($1, next_revision($1), $2, $3) c";
+        while self.query_one(sql, &[&project, &job, &(PAGE as i32)]).await?.get::<_, i32>(0) == PAGE as i32 {}
+        Ok(())
+    }
+
     /// Tells the workers of cancelled runs to stop, and ends some of the runs whose worker is offline or has not answered
     /// within `patience`. Says whether it ended any.
     pub async fn pursue_cancelled(&self, patience: Duration) -> Result<bool> {
         let sql = "
             SELECT l.project, l.run, l.session, l.stop_at < now() - $1 * interval '1 second'
-                   OR (SELECT session IS NULL FROM machines WHERE uid = l.machine)
+                   OR (SELECT session IS NULL FROM machines WHERE uid = l.machine), l.stop, l.machine_name
             FROM leases l WHERE l.stop IS NOT NULL AND l.outcome IS NULL AND (SELECT phase FROM runs WHERE id = l.run) = 'Running'";
         let rows = self.query(sql, &[&patience.as_secs_f64()]).await?;
         self.hints().send(rows.iter().map(|row| Hint::Stop(row.get(2))));
-        let mut silent: BTreeMap<&str, Vec<i64>> = BTreeMap::new();
-        for row in rows.iter().filter(|row| row.get(3)).take(PAGE) {
-            silent.entry(row.get(0)).or_default().push(row.get(1));
+        let silent = rows.iter().filter(|row| row.get(3)).take(PAGE).map(|row| {
+            let (why, machine): (&str, &str) = (row.get(4), row.get(5));
+            let reason = format!("{why}; machine {machine} has not answered, and stops it when it returns or after lostAfter");
+            Abandoned { project: row.get(0), run: row.get(1), phase: Phase::Cancelled, reason }
+        });
+        self.abandon(silent.collect()).await
+    }
+
+    /// Says whether there was any.
+    pub async fn abandon(&self, runs: Vec<Abandoned>) -> Result<bool> {
+        let mut by_project: BTreeMap<&str, (Vec<i64>, Vec<&str>, Vec<&str>)> = BTreeMap::new();
+        for run in &runs {
+            by_project.entry(&run.project).or_default().extend([(run.run, run.phase.as_str(), &*run.reason)]);
         }
-        for (project, runs) in &silent {
-            self.execute("SELECT abandon_runs($1, $2)", &[project, runs]).await?;
-            self.runs_moved(project, runs.iter().copied());
+        for (project, (ids, phases, reasons)) in &by_project {
+            self.execute("SELECT abandon_runs($1, $2, $3, $4)", &[project, ids, phases, reasons]).await?;
+            self.runs_moved(project, ids.iter().copied());
         }
-        Ok(!silent.is_empty())
+        Ok(!runs.is_empty())
     }
 }

@@ -14,6 +14,9 @@ pub enum Error {
     /// The call may or may not have committed.
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
+    /// Its disk is full or failing, or its memory is. Nothing was written.
+    #[error("the database cannot write: {0}")]
+    CannotWrite(String),
     #[error("too many writes are waiting for the database")]
     Overloaded,
     /// One of our functions found nothing to act on, and says what.
@@ -31,7 +34,14 @@ pub enum Error {
 impl Error {
     /// As a reason not to admit requests.
     pub fn lack(&self) -> Lack {
-        Lack { detail: Some(self.to_string()), ..Lack::new(Reason::DatabaseUnavailable, "the database is unavailable") }
+        match self {
+            Self::CannotWrite(_) => Lack::new(Reason::DatabaseUnavailable, self.to_string()),
+            // The cause may name the server's address, or a role.
+            _ => Lack {
+                detail: Some(self.to_string()),
+                ..Lack::new(Reason::DatabaseUnavailable, "the database is unavailable")
+            },
+        }
     }
 }
 
@@ -53,6 +63,7 @@ impl From<tokio_postgres::Error> for Error {
             &SqlState::OBJECT_IN_USE => Self::Refused(message),
             &SqlState::CHARACTER_NOT_IN_REPERTOIRE | &SqlState::UNTRANSLATABLE_CHARACTER => Self::ZeroByte,
             &SqlState::READ_ONLY_SQL_TRANSACTION | &SqlState::INVALID_CATALOG_NAME => Self::Unavailable(message),
+            &SqlState::DISK_FULL | &SqlState::OUT_OF_MEMORY | &SqlState::IO_ERROR => Self::CannotWrite(message),
             // Connection, authorisation, resources, operator intervention, and I/O.
             _ if ["08", "28", "53", "57", "58"].contains(&&code.code()[..2]) => Self::Unavailable(message),
             _ => Self::Query(format!("{message} ({})", code.code())),
@@ -63,7 +74,7 @@ impl From<tokio_postgres::Error> for Error {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
-            Error::Unavailable(_) => error.lack().status(),
+            Error::Unavailable(_) | Error::CannotWrite(_) => error.lack().status(),
             Error::Overloaded => outrigger_proto::retry_later(error, std::time::Duration::from_secs(1)),
             Error::NotFound(message) => Reason::NotFound.status(message),
             Error::Refused(message) => Reason::Refused.status(message),

@@ -44,6 +44,8 @@ pub enum Hint<'a> {
     Run(i64),
     /// One of a worker session's attempts is to stop.
     Stop(i64),
+    /// Another process wants this worker session.
+    Contested(i64),
     /// A worker session was ended from outside.
     Sessions,
     /// A token or a machine was revoked.
@@ -56,6 +58,7 @@ impl Hint<'_> {
             Self::Feed(project, kind) => format!("{project}/{kind}"),
             Self::Run(run) => run.to_string(),
             Self::Stop(session) => format!("s{session}"),
+            Self::Contested(session) => format!("c{session}"),
             other => format!("{other:?}"),
         }
     }
@@ -182,7 +185,12 @@ impl Subscription {
         let _ = self.receiver.changed().await;
     }
 
-    /// The same, but no longer than `poll`.
+    /// Whether a hint has come since the last wait, or the last call of this.
+    pub fn take(&mut self) -> bool {
+        self.receiver.borrow_and_update().has_changed()
+    }
+
+    /// As `next`, but no longer than `poll`.
     pub async fn next_or(&mut self, poll: Duration) {
         let _ = tokio::time::timeout(poll, self.next()).await;
     }

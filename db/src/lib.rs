@@ -30,6 +30,7 @@ mod grants;
 mod hints;
 mod migrate;
 mod overview;
+mod ownership;
 mod pool;
 mod readiness;
 
@@ -38,7 +39,8 @@ pub use connect::{Config, Target};
 pub use error::{Error, Result};
 pub use grants::Role;
 pub use hints::{Hint, Hints, Subscription};
-pub use migrate::{SCHEMA_VERSION, check_free, migrate, prepare};
+pub use migrate::{SCHEMA_VERSION, migrate, prepare};
+pub use ownership::{KeyIds, check_free};
 pub use pool::Db;
 pub use postgres_types::Json;
 pub use readiness::Gate;

@@ -7,7 +7,7 @@ use std::{
 
 use outrigger_model::{
     Kind, Labels,
-    kinds::{MachineSpec, Site, WorkerStatus},
+    kinds::{MachineSpec, Site, Work, WorkerStatus},
 };
 use postgres_types::{Json, ToSql};
 use uuid::Uuid;
@@ -30,8 +30,11 @@ pub enum Joined {
     NameTaken,
 }
 
-/// A machine that is not revoked.
+/// A machine that has joined.
 pub struct Member {
+    pub is_revoked: bool,
+    /// Since a restore.
+    pub is_held: bool,
     pub uid: Uuid,
     pub project: String,
     pub name: String,
@@ -91,7 +94,7 @@ impl Db {
     }
 
     pub async fn member(&self, uid: Uuid) -> Result<Option<Member>> {
-        let sql = "SELECT project, name, cluster, public_key FROM machines WHERE uid = $1 AND revoked_at IS NULL";
+        let sql = "SELECT project, name, cluster, public_key, revoked_at IS NOT NULL, held FROM machines WHERE uid = $1";
         let row = self.query_opt(sql, &[&uid]).await?;
         Ok(row.map(|row| Member {
             uid,
@@ -99,6 +102,8 @@ impl Db {
             name: row.get(1),
             cluster: row.get(2),
             public_key: row.get(3),
+            is_revoked: row.get(4),
+            is_held: row.get(5),
         }))
     }
 
@@ -112,8 +117,35 @@ impl Db {
         Ok(())
     }
 
+    /// Frees the leases, by their tokens, whose jobs a revoked machine has stopped.
+    pub async fn confirm_stopped(&self, machine: Uuid, tokens: &[i64]) -> Result<()> {
+        let sql = "UPDATE leases SET outcome = 'Lost' WHERE machine = $1 AND token = ANY($2) AND outcome IS NULL";
+        self.execute(sql, &[&machine, &tokens]).await?;
+        self.hints().send([Hint::Leases]);
+        Ok(())
+    }
+
+    /// A few of the machines that could take this work, or with none, a provider. Each comes with whether that is
+    /// known: one that has never connected has not said what it can do.
+    pub async fn candidates(&self, project: &str, work: Option<&Work>) -> Result<Vec<(String, bool)>> {
+        let sql = "
+            SELECT name, able FROM (
+                SELECT name, CASE WHEN $2::jsonb IS NULL THEN node ? 'since' ELSE worker @> $2 END AS able,
+                       NOT (worker ? 'since' OR node ? 'since') AS unknown
+                FROM machines WHERE project = $1 AND revoked_at IS NULL) m
+            WHERE able OR unknown LIMIT 6";
+        let ability = work.map(|work| match work {
+            Work::Handler(name) => serde_json::json!({"handlers": [name]}),
+            _ => serde_json::json!({"commands": true}),
+        });
+        let mut found: Vec<_> =
+            self.query(sql, &[&project, &ability]).await?.iter().map(|row| (row.get(0), row.get(1))).collect();
+        found.sort();
+        Ok(found)
+    }
+
     pub(crate) fn expelled(&self, project: &str) {
-        self.hints().send([Hint::Revoked, Hint::Sessions, Hint::Leases]);
+        self.hints().send([Hint::Revoked, Hint::Sessions, Hint::Leases, Hint::Cancelled]);
         self.hints().changed(project, [Kind::Machine, Kind::Provider]);
     }
 

@@ -25,7 +25,8 @@ const MIGRATIONS: &[(&str, &str)] = migrations![
     "0008_apply",
     "0009_usage",
     "0010_mirror",
-    "0011_architectures"
+    "0011_architectures",
+    "0012_safe_defaults",
 ];
 
 pub const SCHEMA_VERSION: i32 = MIGRATIONS.len() as i32;
@@ -40,33 +41,6 @@ async fn begin(client: &mut Client) -> Result<Transaction<'_>, Error> {
     let transaction = client.transaction().await?;
     transaction.batch_execute(TAKE_TURN).await?;
     Ok(transaction)
-}
-
-/// Refuses a database that is not Outrigger's yet, if making it so would lock someone else out.
-pub async fn check_free(admin: &Target, owner: &Target) -> anyhow::Result<()> {
-    let (client, _connection) = admin.connect().await?;
-    let sql = "
-        SELECT datname::text, (SELECT min(datname::text) FROM pg_database WHERE datdba = to_regrole('outrigger_owner')), (
-            SELECT min(c.oid::regclass::text) FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-            WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$|outrigger$)'
-              AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e')))
-        FROM pg_database WHERE datname = current_database() AND datdba IS DISTINCT FROM to_regrole('outrigger_owner')";
-    let Some(row) = client.query_opt(sql, &[]).await.map_err(Error::from)? else { return Ok(()) };
-    if let Some(table) = row.get::<_, Option<&str>>(2) {
-        bail!(
-            "database {} is not empty: it has the table {table}; give Outrigger a database of its own",
-            row.get::<_, &str>(0)
-        );
-    }
-    if let Some(other) = row.get::<_, Option<&str>>(1)
-        && owner.connect().await.is_err()
-    {
-        bail!(
-            "database {other} on this server is another Outrigger's, and this one would take the passwords of its roles; \
-             use another server, or drop that database"
-        );
-    }
-    Ok(())
 }
 
 /// Does what only a superuser can: makes the roles that `logins` connect as, with their passwords,

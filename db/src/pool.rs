@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use deadpool_postgres::{Manager, Object, Pool, PoolError, QueueMode};
-use outrigger_runtime::{Lifecycle, Tasks};
+use outrigger_runtime::{Admission, Lifecycle, Tasks};
 use parking_lot::Mutex;
 use tokio_postgres::{Row, types::ToSql};
 use tokio_util::sync::CancellationToken;
@@ -21,6 +21,7 @@ pub(crate) struct Shared {
     pub probe_timeout: Duration,
     pub call_timeout: Duration,
     pub tasks: Tasks,
+    admission: Admission,
     pool: Pool,
     hints: Hints,
     /// Cancelled, and replaced, when the database goes: a silent server would hold its callers for minutes.
@@ -44,6 +45,7 @@ impl Db {
             probe_timeout: config.probe_timeout.get(),
             call_timeout: config.call_timeout.get(),
             tasks: lifecycle.tasks.clone(),
+            admission: lifecycle.admission.clone(),
             pool: pool.clone(),
             hints: Hints::default(),
             outage: Mutex::default(),
@@ -82,6 +84,9 @@ impl Db {
                 Err(Error::Unavailable("it stopped answering".into()))
             }
         };
+        if let Err(error @ Error::CannotWrite(_)) = &result {
+            self.0.admission.note_fault(error.lack());
+        }
         if let (Err(Error::Unavailable(_)), Some(connection)) = (&result, lent) {
             drop(Object::take(connection));
         }

@@ -172,12 +172,25 @@ impl Db {
     /// An answer may still wait in an ingress, so its lag is allowed for. Else a busy one would see each offer made again
     /// before it had recorded the start, and would never catch up.
     pub async fn due_leases(&self, expired: bool, limit: usize) -> Result<Vec<DueLease>> {
-        let sql = "
-            SELECT l.project, l.run, l.token, l.attempt, l.machine_name, l.started, l.stop, l.outcome, l.exit_code, l.reason,
-                   (SELECT spec FROM runs WHERE id = l.run)
-            FROM leases l WHERE l.outcome IS NOT NULL OR (($1 OR NOT l.started)
-                AND l.expires_at < (SELECT now() - coalesce(max(lag_ms), 0) * interval '1 ms' FROM replicas)) LIMIT $2";
-        let rows = self.query(sql, &[&expired, &(limit as i64)]).await?;
+        let condition = "l.outcome IS NOT NULL OR (($1 OR NOT l.started)
+            AND l.expires_at < (SELECT now() - coalesce(max(lag_ms), 0) * interval '1 ms' FROM replicas)) LIMIT $2";
+        self.leases(condition, &[&expired, &(limit as i64)]).await
+    }
+
+    /// The leases of runs that are still Running on a machine that was revoked. Only these have a reason and no outcome.
+    pub async fn leases_of_revoked(&self) -> Result<Vec<DueLease>> {
+        let condition =
+            "l.outcome IS NULL AND l.reason IS NOT NULL AND (SELECT phase FROM runs WHERE id = l.run) = 'Running'";
+        self.leases(condition, &[]).await
+    }
+
+    async fn leases(&self, condition: &str, params: crate::pool::Params<'_>) -> Result<Vec<DueLease>> {
+        let sql = format!(
+            "SELECT l.project, l.run, l.token, l.attempt, l.machine_name, l.started, l.stop, l.outcome, l.exit_code, l.reason,
+                    (SELECT spec FROM runs WHERE id = l.run)
+             FROM leases l WHERE {condition}"
+        );
+        let rows = self.query(&sql, params).await?;
         let leases = rows.iter().map(|row| DueLease {
             project: row.get(0),
             run: row.get(1),
@@ -228,6 +241,13 @@ impl Db {
             .query_opt("SELECT id, resource_of(r) FROM runs r WHERE (name, project) = ($1, $2)", &[&name, &project])
             .await?;
         Ok(row.map(|row| (row.get(0), row.get(1))))
+    }
+
+    /// Those of these runs that exist.
+    pub async fn find_runs(&self, project: &str, names: &[&str]) -> Result<Vec<Stored>> {
+        let sql = "SELECT found.* FROM unnest($2::text[]) wanted,
+                   LATERAL (SELECT resource_of(r) FROM runs r WHERE (name, project) = (wanted, $1) OFFSET 0) found";
+        Ok(self.query(sql, &[&project, &names]).await?.iter().map(|row| row.get(0)).collect())
     }
 
     pub async fn has_runs(&self, project: &str, names: &[&str]) -> Result<bool> {

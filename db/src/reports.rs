@@ -1,7 +1,7 @@
 //! The ingress's fenced writes: starts, renewals, output and ends.
 
 use outrigger_model::{Kind, kinds::Phase};
-use outrigger_proto::v1::{self, Receipt, Report, Verdict, end::Outcome, verdict};
+use outrigger_proto::v1::{self, Receipt, Report, Verdict, end::{Outcome, Stdout}, verdict};
 use postgres_types::ToSql;
 
 use crate::{Db, Hint, Result, batch::Batch};
@@ -41,6 +41,7 @@ struct Ending {
     outcome: &'static str,
     exit_code: Option<i32>,
     reason: String,
+    stdout: Option<&'static str>,
 }
 
 pub fn phase(outcome: Outcome) -> Phase {
@@ -95,6 +96,12 @@ impl Batch for Reports {
                     outcome: phase(end.outcome()).as_str(),
                     exit_code: end.exit_code,
                     reason: end.reason.replace('\0', "\u{fffd}"),
+                    stdout: match end.stdout() {
+                        Stdout::Unspecified => None,
+                        Stdout::Whole => Some("Whole"),
+                        Stdout::Masked => Some("Masked"),
+                        Stdout::Cut => Some("Cut"),
+                    },
                 }));
             }
         }

@@ -116,9 +116,8 @@ impl Filter {
         }
         let selector =
             wire.label_selector.parse().map_err(|message: String| Reason::SelectorInvalid.status(message))?;
-        // A namespace cannot narrow a kind that has none.
-        let namespace = if Kind::is_namespaced(kind) { wire.namespace } else { String::new() };
-        Ok(Self { cluster: wire.cluster, namespace, selector, ..Self::all(project, kind) })
+        Kind::check_scope(kind, !wire.cluster.is_empty(), !wire.namespace.is_empty()).map_err(invalid)?;
+        Ok(Self { cluster: wire.cluster, namespace: wire.namespace, selector, ..Self::all(project, kind) })
     }
 }
 
@@ -183,7 +182,7 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
         if let Some(run) = &after.run {
             query.require("id < ?", run);
         }
-        ("runs", "id", "id DESC", "cluster")
+        ("runs", "id", "id DESC", "coalesce(cluster, scope)")
     } else {
         query.require("project = ?", &filter.project);
         query.require("kind = ?", &kind);
@@ -196,7 +195,7 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
             match filter.kind {
                 Kind::Cluster => "name",
                 kind if kind.is_namespaced() => "cluster",
-                _ => "location",
+                _ => "coalesce(nullif(location, ''), scope)",
             },
         )
     };
@@ -298,11 +297,7 @@ impl Db {
             cluster.is_empty() || [&stored.location, &stored.scope].contains(&cluster)
         };
         let found = rows.iter().map(|row| row.get(0));
-        Ok(found
-            .filter(|stored: &Stored| {
-                is_in(stored, confined_to) && (is_in(stored, cluster) || stored.location.is_empty())
-            })
-            .collect())
+        Ok(found.filter(|stored| is_in(stored, confined_to) && is_in(stored, cluster)).collect())
     }
 
     pub async fn projects(&self) -> Result<Vec<String>> {

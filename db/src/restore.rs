@@ -4,9 +4,12 @@
 //! services their grants. So no service ever sees the data as it was dumped, however the restore is interrupted.
 
 use anyhow::ensure;
-use tokio_postgres::Transaction;
+use outrigger_identity::token::FirstOwner;
+use outrigger_model::Kind;
+use tokio_postgres::{GenericClient, Transaction};
+use uuid::Uuid;
 
-use crate::{Error, Result, Target};
+use crate::{Db, Error, Hint, Result, Target};
 
 const MARKED: &str = "SELECT to_regnamespace('outrigger_restoring') IS NOT NULL";
 
@@ -43,4 +46,87 @@ pub(crate) async fn finish(transaction: &Transaction<'_>) -> Result<()> {
         transaction.batch_execute(include_str!("restore.sql")).await?;
     }
     Ok(())
+}
+
+/// Tells one deployment's database from another's, and says how far its audit log has got.
+async fn history(client: &impl GenericClient) -> Result<(Uuid, i64)> {
+    let sql = "SELECT uid, (SELECT coalesce(max(id), 0) FROM audit WHERE actor <> 'migrate') FROM resources
+               WHERE (project, kind, cluster, namespace, name) = ('default', 'Project', '', '', 'default')";
+    let row = client.query_one(sql, &[]).await?;
+    Ok((row.get(0), row.get(1)))
+}
+
+/// Which tokens, join tokens and machines the database that was backed up still accepts.
+pub struct Survivors {
+    history: (Uuid, i64),
+    /// Their ids, each with whether it is held there, and a join token's uses.
+    all: Vec<(String, bool, i32)>,
+}
+
+impl Survivors {
+    pub async fn read(old: &Target) -> anyhow::Result<Self> {
+        let (client, _connection) = old.connect().await?;
+        // An older schema has no `held`.
+        let sql = "SELECT id, to_jsonb(t) @> '{\"held\": true}', 0 FROM tokens t WHERE revoked_at IS NULL AND parent IS NULL
+                   UNION ALL SELECT id, to_jsonb(j) @> '{\"held\": true}', uses_left FROM join_tokens j
+                   UNION ALL SELECT uid::text, to_jsonb(m) @> '{\"held\": true}', 0 FROM machines m WHERE revoked_at IS NULL";
+        let rows = client.query(sql, &[]).await.map_err(Error::from)?;
+        let all = rows.iter().map(|row| (row.get(0), row.get(1), row.get(2))).collect();
+        Ok(Self { history: history(&client).await?, all })
+    }
+
+    /// In a restored database, revokes all others, and lets these work.
+    pub async fn carry_over(&self, owner: &Target) -> anyhow::Result<()> {
+        let (mut client, _connection) = owner.connect().await?;
+        let transaction = client.transaction().await.map_err(Error::from)?;
+        let (deployment, audited) = history(&transaction).await?;
+        ensure!(deployment == self.history.0, "it is the database of another deployment");
+        ensure!(audited <= self.history.1, "it is older than the backup");
+
+        let (ids, uses): (Vec<_>, Vec<_>) = self.all.iter().map(|(id, _, uses)| (id, uses)).unzip();
+        let released: Vec<_> = self.all.iter().filter(|(_, is_held, _)| !is_held).map(|(id, ..)| id).collect();
+        let steps: [(&str, crate::pool::Params<'_>); 5] = [
+            ("UPDATE tokens SET revoked_at = now(), held = false WHERE held AND id <> ALL($1)", &[&ids]),
+            ("DELETE FROM join_tokens WHERE id <> ALL($1)", &[&ids]),
+            (
+                "UPDATE join_tokens j SET uses_left = o.uses FROM unnest($1::text[], $2::integer[]) o (id, uses) WHERE o.id = j.id",
+                &[&ids, &uses],
+            ),
+            ("SELECT revoke_machine(project, uid, 'restore') FROM machines WHERE held AND uid::text <> ALL($1)", &[&ids]),
+            ("SELECT release_held(name, $1, 'restore') FROM projects WHERE NOT deleted", &[&released]),
+        ];
+        for (sql, params) in steps {
+            transaction.execute(sql, params).await.map_err(Error::from)?;
+        }
+        Ok(transaction.commit().await.map_err(Error::from)?)
+    }
+}
+
+/// How many tokens and machines are held, and whether the token with this id is refused.
+pub async fn held(owner: &Target, token: &str) -> anyhow::Result<(i64, i64, bool)> {
+    let (client, _connection) = owner.connect().await?;
+    let sql = "SELECT (SELECT count(*) FROM tokens WHERE held), (SELECT count(*) FROM machines WHERE held),
+                      NOT EXISTS (SELECT FROM tokens WHERE id = $1 AND NOT held AND revoked_at IS NULL)";
+    let row = client.query_one(sql, &[&token]).await.map_err(Error::from)?;
+    Ok((row.get(0), row.get(1), row.get(2)))
+}
+
+/// Stores the token of whoever restored, so that there is an owner to confirm.
+pub async fn add_owner(owner: &Target, FirstOwner { id, digest }: &FirstOwner) -> anyhow::Result<()> {
+    let (client, _connection) = owner.connect().await?;
+    let sql = "
+        WITH made AS (INSERT INTO tokens (id, project, name, role, cluster, pepper, digest) VALUES ($1, 'default', 'restore', 'owner', '', $2, $3))
+        INSERT INTO audit (project, actor, action, targets, detail) VALUES ('default', 'restore', 'create', ARRAY['token/' || $1], 'role owner')";
+    client.execute(sql, &[id, &digest.pepper, &digest.bytes]).await.map_err(Error::from)?;
+    Ok(())
+}
+
+impl Db {
+    /// Lets what a restore has held in a project work again. Gives how many tokens and machines that was.
+    pub async fn confirm_restore(&self, project: &str, actor: &str) -> Result<(i64, i64)> {
+        let row = self.query_one("SELECT * FROM release_held($1, NULL, $2)", &[&project, &actor]).await?;
+        self.hints().send([Hint::Revoked]);
+        self.hints().changed(project, [Kind::Machine]);
+        Ok((row.get(0), row.get(1)))
+    }
 }

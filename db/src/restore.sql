@@ -8,8 +8,13 @@ UPDATE runs r SET phase = 'Lost', reason = 'Restored', finished_at = now(),
     revision = (SELECT revision + 1 FROM projects p WHERE p.name = r.project)
 WHERE phase IN ('Queued', 'Running');
 
-UPDATE machines SET session = NULL, worker_replica = NULL, node_replica = NULL,
-    worker = worker || offline('the database was restored'), node = offline('the database was restored')
+-- Any of these may have been revoked since.
+DELETE FROM tokens WHERE parent IS NOT NULL;
+UPDATE tokens SET held = true WHERE revoked_at IS NULL;
+UPDATE join_tokens SET held = true;
+UPDATE machines SET held = true, session = NULL, worker_replica = NULL, node_replica = NULL,
+    worker = CASE WHEN worker ? 'since' THEN worker || offline('the database was restored') ELSE worker END,
+    node = CASE WHEN node ? 'since' THEN offline('the database was restored') ELSE node END
 WHERE revoked_at IS NULL;
 SELECT publish_machine(p.revision + 1, m) FROM machines m JOIN projects p ON p.name = m.project WHERE m.revoked_at IS NULL;
 SELECT publish_providers(name, revision + 1) FROM projects;

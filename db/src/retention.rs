@@ -1,4 +1,4 @@
-//! Deleting runs that ended long ago.
+//! Deleting runs that ended long ago, and logs that are past their project's budget.
 
 use std::time::Duration;
 
@@ -10,6 +10,8 @@ const RUNS: i64 = 500;
 /// Their specs go into the feed once more.
 const SPEC_BYTES: i64 = 2 * 1024 * 1024;
 const CHUNKS: i64 = 1000;
+/// Each goes into the feed with its spec.
+const MARKED_RUNS: i64 = 64;
 
 impl Db {
     /// Deletes some of the runs that ended more than `keep` ago, or first some of their logs. Says whether it found any.
@@ -31,12 +33,47 @@ impl Db {
             return Ok(false);
         }
         // Logs go first, and without the project's counter, since they can be large.
-        let sql = "DELETE FROM logs WHERE (run, attempt, through) IN (
-                       SELECT run, attempt, through FROM logs WHERE run = ANY($1) LIMIT $2) RETURNING 1";
-        if self.query(sql, &[&runs, &CHUNKS]).await?.len() < CHUNKS as usize {
+        if self.delete_some_logs(&runs).await? {
             self.execute("SELECT prune_runs($1, $2)", &[&project, &runs]).await?;
             self.hints().changed(project, [Kind::Run]);
         }
         Ok(true)
+    }
+
+    /// Says whether that was all of them.
+    async fn delete_some_logs(&self, runs: &[i64]) -> Result<bool> {
+        let sql = "DELETE FROM logs WHERE (run, attempt, through) IN (
+                       SELECT run, attempt, through FROM logs WHERE run = ANY($1) LIMIT $2) RETURNING 1";
+        Ok(self.query(sql, &[&runs, &CHUNKS]).await?.len() < CHUNKS as usize)
+    }
+
+    /// The projects whose logs take more than `budget` bytes, each with how much more; and how many runs were counted.
+    pub async fn logs_over(&self, budget: u64) -> Result<(Vec<(String, i64)>, usize)> {
+        let sql = "SELECT project, (sum(bytes) - $1::bigint)::bigint, count(*) FROM log_sizes GROUP BY project";
+        let rows = self.query(sql, &[&(budget as i64)]).await?;
+        let over = rows.iter().map(|row| (row.get(0), row.get(1))).filter(|(_, excess)| *excess > 0);
+        Ok((over.collect(), rows.iter().map(|row| row.get::<_, i64>(2) as usize).sum()))
+    }
+
+    /// Removes the logs of some of the oldest runs that have ended, up to `excess` bytes. Gives how many bytes that was.
+    pub async fn remove_oldest_logs(&self, project: &str, excess: i64, reason: &str) -> Result<i64> {
+        // An architecture's run holds its engine's reply until control has read that.
+        let sql = "
+            SELECT run, bytes FROM (
+                SELECT run, bytes, sum(bytes) OVER (ORDER BY run) - bytes AS before FROM (
+                    SELECT run, bytes FROM log_sizes s WHERE project = $1 AND NOT may_be_at_work(run)
+                      AND NOT EXISTS (SELECT FROM architectures a WHERE a.run = s.run)
+                    ORDER BY run LIMIT $3) oldest
+            ) oldest WHERE before < $2::bigint";
+        let rows = self.query(sql, &[&project, &excess, &MARKED_RUNS]).await?;
+        let runs: Vec<i64> = rows.iter().map(|row| row.get(0)).collect();
+        if runs.is_empty() {
+            return Ok(0);
+        }
+        self.execute("SELECT mark_logs_removed($1, $2, $3)", &[&project, &runs, &reason]).await?;
+        self.hints().changed(project, [Kind::Run]);
+        while !self.delete_some_logs(&runs).await? {}
+        self.execute("DELETE FROM log_sizes WHERE run = ANY($1)", &[&runs]).await?;
+        Ok(rows.iter().map(|row| row.get::<_, i64>(1)).sum())
     }
 }

@@ -20,7 +20,7 @@ pub struct DueSchedule {
     pub after: SystemTime,
     /// By the database's clock.
     pub now: SystemTime,
-    /// The name of the oldest of the job's runs that have not ended.
+    /// The name of the oldest of the job's runs that may still be at work.
     pub open_run: Option<String>,
 }
 
@@ -56,8 +56,8 @@ impl Db {
     pub async fn due_schedules(&self) -> Result<Vec<DueSchedule>> {
         let sql = "
             SELECT s.project, j.job, s.version, s.after, now(), (
-                SELECT r.name FROM scheduled_runs o, LATERAL (SELECT name, phase FROM runs WHERE id = o.run OFFSET 0) r
-                WHERE (o.project, o.job) = (s.project, s.job) AND r.phase IN ('Queued', 'Running') ORDER BY o.run LIMIT 1)
+                SELECT r.name FROM scheduled_runs o, LATERAL (SELECT name FROM runs WHERE id = o.run OFFSET 0) r
+                WHERE (o.project, o.job) = (s.project, s.job) AND may_be_at_work(o.run) ORDER BY o.run LIMIT 1)
             FROM (SELECT * FROM schedules WHERE due <= now() ORDER BY due LIMIT $1) s, LATERAL (
                 SELECT resource_of(r) AS job FROM resources r
                 WHERE (project, kind, cluster, namespace, name) = (s.project, 'Job', '', '', s.job) OFFSET 0) j";
@@ -89,9 +89,17 @@ impl Db {
     /// Releases some of the runs whose job has no earlier one left, and deals with some whose time to start is up.
     /// Says whether it found any.
     pub async fn advance_scheduled(&self) -> Result<bool> {
+        // It steps from job to job, and looks only at the first held run of each.
         let sql = "
-            (SELECT project, run, true FROM scheduled_runs s WHERE held AND NOT EXISTS (
-                 SELECT FROM scheduled_runs e WHERE (e.project, e.job) = (s.project, s.job) AND e.run < s.run
+            WITH RECURSIVE heads AS (
+                (SELECT project, job, run FROM scheduled_runs WHERE held ORDER BY project, job, run LIMIT 1)
+                UNION ALL
+                SELECT n.* FROM heads h, LATERAL (
+                    SELECT project, job, run FROM scheduled_runs WHERE held AND (project, job) > (h.project, h.job)
+                    ORDER BY project, job, run LIMIT 1) n
+            )
+            (SELECT project, run, true FROM heads s WHERE NOT EXISTS (
+                 SELECT FROM scheduled_runs e WHERE (e.project, e.job) = (s.project, s.job) AND NOT e.held AND e.run < s.run
                  AND may_be_at_work(e.run) OFFSET 0) LIMIT $1)
             UNION ALL (SELECT project, run, false FROM scheduled_runs WHERE check_at < now() LIMIT $1)";
         let rows = self.query(sql, &[&PAGE]).await?;

@@ -28,7 +28,21 @@ pub struct SessionChange {
 #[derive(Debug)]
 pub enum Step {
     Open(Hello),
+    /// The worker of a contested session has spoken.
+    Answer(i64),
     Close(i64),
+}
+
+/// What became of a [`Step::Open`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    Opened(i64),
+    /// Another process holds the session, and has been asked whether it lives. Try again shortly.
+    Contested,
+    /// It does.
+    Clone,
+    /// The machine is revoked, or held.
+    Refused,
 }
 
 #[derive(Debug, Default, ToSql)]
@@ -41,21 +55,26 @@ struct Row<'a> {
     commands: bool,
     handlers: &'a [String],
     held: Vec<i64>,
+    instance: Option<&'a [u8]>,
+    answers: Option<i64>,
 }
 
 impl Batch for SessionChange {
-    /// The session that was opened, if one was.
-    type Output = Option<i64>;
+    /// It means nothing for the other steps.
+    type Output = Opening;
 
     fn take<'a>(waiting: impl Iterator<Item = &'a Self>) -> usize {
         let mut first = None;
         waiting.take(256).take_while(|change| *first.get_or_insert(change.replica) == change.replica).count()
     }
 
-    async fn run(db: &Db, project: &str, calls: &[Self]) -> Result<Vec<Option<i64>>> {
+    async fn run(db: &Db, project: &str, calls: &[Self]) -> Result<Vec<Opening>> {
         let rows = calls.iter().map(|Self { machine, step, .. }| match step {
             Step::Close(session) => Row { machine: *machine, closes: Some(*session), ..Row::default() },
+            Step::Answer(session) => Row { machine: *machine, answers: Some(*session), ..Row::default() },
             Step::Open(hello) => Row {
+                instance: Some(&*hello.instance).filter(|instance| !instance.is_empty()),
+                answers: None,
                 machine: *machine,
                 closes: None,
                 version: &hello.version,
@@ -71,10 +90,21 @@ impl Batch for SessionChange {
                 &[&project, &calls[0].replica, &rows.collect::<Vec<_>>()],
             )
             .await?;
-        let replaced = rows.iter().any(|row| row.get::<_, Option<i64>>(0).and(row.get::<_, Option<i64>>(1)).is_some());
-        db.hints().send([Hint::Leases].into_iter().chain(replaced.then_some(Hint::Sessions)));
+        let (mut hints, mut openings) = (vec![Hint::Leases], Vec::new());
+        for row in &rows {
+            let (opening, hint) = match row.get(0) {
+                Some("opened") => (Opening::Opened(row.get(1)), None),
+                Some("replaced") => (Opening::Opened(row.get(1)), Some(Hint::Sessions)),
+                Some("contested") => (Opening::Contested, Some(Hint::Contested(row.get(1)))),
+                Some("clone") => (Opening::Clone, None),
+                _ => (Opening::Refused, None),
+            };
+            openings.push(opening);
+            hints.extend(hint);
+        }
+        db.hints().send(hints);
         db.hints().changed(project, [Kind::Machine]);
-        Ok(rows.iter().map(|row| row.get(0)).collect())
+        Ok(openings)
     }
 }
 

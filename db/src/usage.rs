@@ -21,6 +21,8 @@ struct Used<'a> {
     latency_us: i64,
 }
 
+pub const TOTALS_PER_PAGE: usize = 10_000;
+
 impl Db {
     /// A batch that was counted before adds nothing.
     pub async fn record_usage(&self, sender: Uuid, batch: u64, uses: &[Use]) -> Result<()> {
@@ -52,13 +54,14 @@ impl Db {
         self.execute(sql, &[&sender, &count(batch), &uses.collect::<Vec<_>>()]).await
     }
 
-    /// `by` is token, model or provider. An empty `provider` does not narrow.
+    /// `by` is token, model or provider. An empty `provider` does not narrow. A page has the keys after `after`, in order.
     pub async fn usage(
         &self,
         project: &str,
         by: &str,
         since: Option<Duration>,
         provider: &str,
+        after: Option<&str>,
     ) -> Result<Vec<UsageTotal>> {
         let sql = "
             SELECT key, coalesce((SELECT name FROM tokens WHERE id = key AND project = $1 AND $2 = 'token'), ''), sum(requests)::bigint,
@@ -66,14 +69,15 @@ impl Db {
                    least(sum(latency_us), 9223372036854775807)::bigint
             FROM usage, LATERAL (SELECT CASE $2 WHEN 'token' THEN token WHEN 'model' THEN model ELSE provider END AS key) k
             WHERE project = $1 AND $4 IN ('', provider) AND hour > now() - interval '1 hour' - least($3::float8, 4e8) * interval '1 second'
-            GROUP BY key ORDER BY 3 DESC, 1 LIMIT 10000";
+              AND (key > $5) IS NOT FALSE
+            GROUP BY key ORDER BY key LIMIT $6";
         let total = |row: &tokio_postgres::Row| {
             let [requests, input_tokens, output_tokens, latency_us] =
                 [2, 3, 4, 5].map(|column| row.get::<_, i64>(column) as u64);
             UsageTotal { key: row.get(0), name: row.get(1), requests, input_tokens, output_tokens, latency_us }
         };
         Ok(self
-            .query(sql, &[&project, &by, &since.map(|since| since.as_secs_f64()), &provider])
+            .query(sql, &[&project, &by, &since.map(|since| since.as_secs_f64()), &provider, &after, &(TOTALS_PER_PAGE as i64)])
             .await?
             .iter()
             .map(total)

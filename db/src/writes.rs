@@ -18,10 +18,13 @@ const BYTES_AN_ITEM: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
+    /// An apply. With no revision, it is a conflict if the resource has been edited since the last one.
     Put,
+    /// An edit, which later applies keep.
+    Replace,
     /// One that exists is left as it is.
     Create,
-    /// It must exist.
+    /// An edit of one that must exist.
     Update,
 }
 
@@ -44,6 +47,17 @@ pub struct Item {
     pub lost_after_ms: Option<i64>,
     /// For a job whose schedule is in force: all that its due times depend on.
     pub timing: Option<String>,
+    /// What was applied, if that is not all of it.
+    pub applied: Option<Declared>,
+    /// It needs a placement, and no machine could take it yet.
+    pub unplaced: bool,
+}
+
+/// The labels and the spec of a manifest, as it was written.
+#[derive(Clone, Debug)]
+pub struct Declared {
+    pub labels: Labels,
+    pub spec: String,
 }
 
 impl Item {
@@ -100,6 +114,9 @@ struct Row<'a> {
     lane: Option<Uuid>,
     lost_after_ms: Option<i64>,
     timing: Option<&'a str>,
+    applied_labels: Option<Json<&'a Labels>>,
+    applied_spec: Option<&'a str>,
+    unplaced: bool,
 }
 
 impl Batch for Apply {
@@ -139,6 +156,7 @@ async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result
         call: number,
         mode: match item.mode {
             Mode::Put => "put",
+            Mode::Replace => "replace",
             Mode::Create => "create",
             Mode::Update => "update",
         },
@@ -155,6 +173,9 @@ async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result
         lane: item.lane,
         lost_after_ms: item.lost_after_ms,
         timing: item.timing.as_deref(),
+        applied_labels: item.applied.as_ref().map(|applied| Json(&applied.labels)),
+        applied_spec: item.applied.as_ref().map(|applied| &*applied.spec),
+        unplaced: item.unplaced,
     });
     let (rows, actors): (Vec<_>, Vec<_>) = (rows.collect(), calls.iter().map(|call| &call.actor).collect());
     let traces: Vec<_> = calls.iter().map(|call| &call.traceparent).collect();
@@ -185,14 +206,42 @@ impl Db {
         Ok(apply(self, project, &[call], true).await?.remove(0))
     }
 
+    /// For each of these items whose resource has been edited since it was applied: its index, the resource, and what
+    /// was applied.
+    pub async fn edited(&self, project: &str, items: &[&Item]) -> Result<Vec<(usize, Stored, Declared)>> {
+        let sql = "
+            SELECT k.ordinality, r.* FROM unnest($2::text[], $3::text[], $4::text[], $5::text[]) WITH ORDINALITY k (kind, cluster, namespace, name),
+            LATERAL (SELECT resource_of(r), applied_labels, applied_spec FROM resources r
+                     WHERE (r.project, r.kind, r.cluster, r.namespace, r.name) = ($1, k.kind, k.cluster, k.namespace, k.name) OFFSET 0) r
+            WHERE r.applied_spec IS NOT NULL";
+        let (kinds, clusters, namespaces, names): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+            items.iter().map(|item| (item.kind.as_str(), &item.cluster, &item.namespace, &item.name)).collect();
+        let rows = self.query(sql, &[&project, &kinds, &clusters, &namespaces, &names]).await?;
+        let edited = rows.iter().map(|row| {
+            let applied = Declared { labels: row.get::<_, Json<_>>(2).0, spec: row.get(3) };
+            (row.get::<_, i64>(0) as usize - 1, row.get(1), applied)
+        });
+        Ok(edited.collect())
+    }
+
+    /// The jobs and providers that wait for a first machine, each with its project.
+    pub async fn unplaced(&self) -> Result<Vec<(String, Stored)>> {
+        let rows = self.query("SELECT project, resource_of(r) FROM resources r WHERE unplaced", &[]).await?;
+        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
     /// Deletes a resource that was found, unless it has gone since. Gives it as it was last.
     pub async fn delete(&self, project: &str, kind: Kind, found: &Stored, actor: &str) -> Result<Option<Stored>> {
         let Stored { cluster, namespace, name, uid, .. } = found;
+        if kind == Kind::Job {
+            self.cancel_most_waiting_runs(project, name).await?;
+        }
         let sql = "SELECT delete_resource($1, $2, $3, $4, $5, $6, $7)";
         let deleted =
             self.query_one(sql, &[&project, &kind.as_str(), cluster, namespace, name, uid, &actor]).await?.get(0);
         match kind {
             Kind::Machine => self.expelled(project),
+            Kind::Job => self.runs_moved(project, []),
             Kind::Project => self.hints().send([Hint::Revoked]),
             _ => {}
         }

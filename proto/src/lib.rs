@@ -21,3 +21,17 @@ pub mod internal {
 
 /// An encoded `FileDescriptorSet` of both packages.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
+/// The items of every page of a list. `page` gets a page's token, and gives its items and the next one's token.
+pub async fn all_pages<T, E, F>(mut page: impl FnMut(String) -> F) -> Result<Vec<T>, E>
+where
+    F: Future<Output = Result<(Vec<T>, String), E>>,
+{
+    let (mut all, mut next) = page(String::new()).await?;
+    while !next.is_empty() {
+        let (items, after) = page(next).await?;
+        all.extend(items);
+        next = after;
+    }
+    Ok(all)
+}

@@ -57,10 +57,14 @@ reasons! {
     AlreadyExists = "ALREADY_EXISTS", AlreadyExists;
     /// The given revision is stale.
     Conflict = "CONFLICT", Aborted;
+    /// The idempotency key started a run with another spec.
+    IdempotencyKeyReused = "IDEMPOTENCY_KEY_REUSED", InvalidArgument;
     /// The resource is in a state that forbids this.
     Refused = "REFUSED", FailedPrecondition;
     /// No valid credential was shown.
     Unauthenticated = "UNAUTHENTICATED", Unauthenticated;
+    /// The machine was revoked, and is to stop its work.
+    Revoked = "REVOKED", Unauthenticated;
     /// The credential does not allow this.
     Forbidden = "FORBIDDEN", PermissionDenied;
     /// The caller is over a limit. A `google.rpc.RetryInfo` says when to try again.

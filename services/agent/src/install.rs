@@ -11,7 +11,7 @@ use clap::Args;
 use outrigger_identity::files;
 use outrigger_machine::Machine;
 
-use crate::{Options, commands::Accounts};
+use crate::Options;
 
 const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
 
@@ -48,7 +48,7 @@ impl Install {
     /// `words` come between this program and the agent's flags.
     pub(crate) async fn execute(self, words: &[&str]) -> anyhow::Result<()> {
         let (options, dir) = (&self.options, text(self.options.dir())?);
-        let accounts = Accounts::new(&options.run_as)?;
+        let accounts = options.accounts()?;
         // An installed agent that runs holds its directory, and has joined already.
         if !Machine::has_joined(options.dir())? {
             Machine::open(options.dir(), options.reach(), || options.joining()).await?;
@@ -68,7 +68,9 @@ impl Install {
             "[Unit]\nDescription=Outrigger agent\nWants=network-online.target\nAfter=network-online.target\nStartLimitIntervalSec=0\n\n\
              [Service]\nExecStart={}\nEnvironmentFile=-{}/environment\nRestart=always\nRestartSec=2\n\
              # The agent gives its jobs their grace, and reports them. What is left after that is killed.\n\
-             KillMode=mixed\nTimeoutStopSec=30\n\n[Install]\nWantedBy=multi-user.target\n",
+             KillMode=mixed\nTimeoutStopSec=30\n\
+             # A job that is killed for its memory must not end the agent and the other jobs.\n\
+             OOMPolicy=continue\n\n[Install]\nWantedBy=multi-user.target\n",
             command.join(" "),
             dir.replace('%', "%%"),
         );

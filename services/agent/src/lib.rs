@@ -3,6 +3,7 @@
 
 mod commands;
 mod install;
+mod limits;
 mod node;
 mod options;
 mod supervisor;
@@ -19,7 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    commands::{Accounts, Pool, Runner, engines},
+    commands::{Pool, Runner, engines},
     options::Role,
 };
 
@@ -82,7 +83,8 @@ async fn until_signalled(options: Options, words: &[&str]) -> anyhow::Result<()>
 }
 
 async fn run(options: Options, words: &[&str], stop: &CancellationToken) -> anyhow::Result<()> {
-    let accounts = Accounts::new(&options.run_as)?;
+    let accounts = options.accounts()?;
+    let connections = limits::for_tunnels(options.slots());
     let Some(machine) =
         stop.run_until_cancelled(Machine::open(options.dir(), options.reach(), || options.joining())).await
     else {
@@ -113,7 +115,7 @@ async fn run(options: Options, words: &[&str], stop: &CancellationToken) -> anyh
     };
     let carry = async {
         if options.roles.contains(&Role::Node) {
-            stop.run_until_cancelled(node::run(machine.clone(), options.allow.clone())).await;
+            stop.run_until_cancelled(node::run(machine.clone(), options.allow.clone(), connections)).await;
         }
     };
     tokio::join!(work, carry);

@@ -10,7 +10,7 @@ use outrigger_model::names;
 use outrigger_telemetry::{Log, LogFormat};
 use outrigger_worker::MAX_SLOTS;
 
-use crate::node::Allowed;
+use crate::{commands::Accounts, node::Allowed};
 
 #[derive(Args)]
 pub struct Options {
@@ -26,7 +26,7 @@ pub struct Options {
     /// The name to join with [default: the host's name]
     #[arg(long, value_parser = parse_name)]
     name: Option<String>,
-    /// A label to join with. After that, the Machine's labels are changed through the API.
+    /// A label to join with, which the join token must allow. After that, the Machine's labels are changed through the API.
     #[arg(long = "label", value_name = "K=V", value_parser = parse_label)]
     labels: Vec<(String, String)>,
     /// How many runs to work on at once [default: the number of cores, and 4 at least]
@@ -38,7 +38,7 @@ pub struct Options {
     /// What the node may dial: an address, a network (10.0.0.0/8) or a name, and a port or * [default: loopback]
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     pub(crate) allow: Vec<Allowed>,
-    /// A user that jobs may run as; the first is the default. It needs root. Without it, jobs run as the agent does.
+    /// A user that jobs may run as; the first is the default. An agent that runs as root must name one. Any other runs jobs as itself.
     #[arg(long, value_name = "USER", value_delimiter = ',')]
     pub(crate) run_as: Vec<String>,
     /// Where control is, if it has moved since the agent last reached it.
@@ -88,6 +88,16 @@ impl Options {
     pub(crate) fn dir(&self) -> &std::path::Path {
         self.dir.as_deref().expect("clap requires --dir")
     }
+
+    pub(crate) fn accounts(&self) -> anyhow::Result<Accounts> {
+        anyhow::ensure!(
+            !(self.run_as.is_empty() && self.roles.contains(&Role::Worker) && nix::unistd::geteuid().is_root()),
+            "this agent runs as root, so name the users of its jobs with --run-as USER; \
+             with --run-as root they have the whole machine, and can read the agent's keys"
+        );
+        Accounts::new(&self.run_as)
+    }
+
     pub(crate) fn reach(&self) -> Reach {
         Reach { control: self.control.clone(), patience: self.connection_timeout }
     }

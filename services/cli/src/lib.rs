@@ -7,16 +7,17 @@ mod dev;
 mod import;
 mod output;
 mod reference;
+mod scope;
 
 /// For the fuzzer.
 pub use import::crontab;
 
 use std::{io, process::ExitCode};
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
-use outrigger_client::{Client, Config, Filter, Kind};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use outrigger_client::Config;
 
-use crate::commands::operator::Operator;
+use crate::{commands::operator::Operator, scope::Scope};
 
 /// One control plane for machines that nobody can dial into.
 #[derive(Parser)]
@@ -30,35 +31,6 @@ struct Cli {
     scope: Scope,
     #[command(subcommand)]
     command: Command,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Scope")]
-struct Scope {
-    /// The project [default: the token's own]
-    #[arg(long, global = true)]
-    project: Option<String>,
-    /// The cluster [default: all, for reading; local, for writing]
-    #[arg(long, global = true)]
-    cluster: Option<String>,
-    /// The namespace, for kinds that have one [default: all, for reading; default, for writing]
-    #[arg(long, global = true)]
-    namespace: Option<String>,
-    /// The command's own span.
-    #[arg(skip)]
-    traceparent: String,
-}
-
-impl Scope {
-    fn client(&self) -> anyhow::Result<Client> {
-        Ok(Client::from_env()?.in_project(self.project.clone().unwrap_or_default()).in_trace(&self.traceparent))
-    }
-
-    fn filter(&self, kind: Kind) -> Filter {
-        Filter::new(kind)
-            .cluster(self.cluster.clone().unwrap_or_default())
-            .namespace(self.namespace.clone().unwrap_or_default())
-    }
 }
 
 #[derive(Subcommand)]
@@ -105,6 +77,8 @@ enum Command {
     Drain(commands::edit::Drain),
     Revoke(commands::token::Revoke),
     Login(commands::login::Login),
+    #[command(subcommand)]
+    Context(commands::context::Context),
     Audit(commands::audit::Audit),
     Agent(Box<outrigger_agent::Agent>),
     #[command(subcommand)]
@@ -168,7 +142,10 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 pub fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let Err(error) = traced(cli, matches.subcommand_name().unwrap_or_default()) else { return ExitCode::SUCCESS };
+    let checked = cli.scope.check(&Cli::command(), &matches).map_err(anyhow::Error::from);
+    let Err(error) = checked.and_then(|()| traced(cli, matches.subcommand_name().unwrap_or_default())) else {
+        return ExitCode::SUCCESS;
+    };
     if let Some(Exit(code)) = error.downcast_ref() {
         return ExitCode::from(*code);
     }
@@ -245,17 +222,15 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Status(command) => block_on(command.execute(&scope)),
         Command::Migrate(command) => block_on(command.execute()),
         Command::Backup(command) => command.execute(),
-        Command::Restore(command) => block_on(command.execute()),
+        Command::Restore(command) => block_on(command.execute(&scope)),
         Command::Secret(command) => block_on(command.execute(&scope)),
         Command::Token(command) => block_on(command.execute(&scope)),
         Command::Revoke(command) => block_on(command.execute(&scope)),
         Command::Audit(command) => block_on(command.execute(&scope)),
-        Command::Login(command) => block_on(command.execute()),
+        Command::Login(command) => block_on(command.execute(&scope)),
+        Command::Context(command) => block_on(command.execute()),
         Command::Init(command) => command.execute(),
         Command::Operator(Operator::Manifests(command)) => block_on(command.execute(&scope)),
-        Command::Operator(Operator::Run(_)) if scope.namespace.is_some() => {
-            Err(Usage("an operator follows all namespaces".into()).into())
-        }
         Command::Operator(Operator::Run(arguments)) => outrigger_operator::main(arguments, scope.cluster.as_deref()),
         Command::Agent(agent) => outrigger_agent::main(*agent, &["agent"]),
         Command::Serve { service: Service::Control, arguments } => outrigger_control::main(arguments),

@@ -1,9 +1,9 @@
 //! Tokens and join tokens.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use outrigger_db::{
-    access::{NewJoinToken, NewToken},
+    access::{After, NewJoinToken, NewToken},
     resources::Filter,
 };
 use outrigger_identity::{
@@ -12,6 +12,7 @@ use outrigger_identity::{
 };
 use outrigger_model::{
     Action, Kind, Role,
+    kinds::ProviderSpec,
     names::{self, quoted},
 };
 use outrigger_proto::{Reason, time::millis, v1::access_service_server::AccessService, v1::*};
@@ -21,6 +22,7 @@ use crate::{Control, auth::Principal};
 
 const LESSER_TTL: Duration = Duration::from_secs(15 * 60);
 const JOIN_TTL: Duration = Duration::from_secs(3600);
+const LARGEST_PAGE: u32 = 10_000;
 const LONGEST_TTL: Duration = Duration::from_secs(3650 * 86_400);
 
 fn invalid(what: &str) -> impl Fn(String) -> Status + '_ {
@@ -41,13 +43,33 @@ fn no_such(what: &str) -> Status {
         .status(format!("there is no {what} with that id; `outrigger {} list` shows the ids", what.replace(' ', "-")))
 }
 
+/// Where a page begins, and its size.
+fn page(token: &str, size: u32) -> Result<(After, u32), Status> {
+    let read = |(micros, id): (&str, &str)| {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse().ok().filter(|micros| *micros < 1 << 56)?);
+        id.bytes().all(|byte| byte.is_ascii_alphanumeric()).then(|| (time, id.to_owned()))
+    };
+    let after = token.split_once('-').and_then(read);
+    if after.is_none() && !token.is_empty() {
+        return Err(Reason::Invalid.status("that is not a page token; take one from a list"));
+    }
+    Ok((after, if size == 0 { LARGEST_PAGE } else { size.min(LARGEST_PAGE) }))
+}
+
+/// What follows a full page, by its last item.
+fn next_page(created_at: Option<outrigger_proto::time::Timestamp>, id: &str) -> String {
+    let time = outrigger_proto::time::from_wire(created_at).and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+    format!("{}-{id}", time.unwrap_or_default().as_micros())
+}
+
 fn check_limits(role: Role, limits: &CallerLimits) -> Result<(), Status> {
     if role != Role::Caller && *limits != CallerLimits::default() {
-        return Err(invalid("role")("only a caller's token can be held to models or a rate".into()));
+        return Err(invalid("role")("only a caller's token can be held to providers, models or a rate".into()));
     }
     if limits.rate > 0 && !(1000..=31 * 86_400_000).contains(&limits.rate_period_ms) {
         return Err(invalid("rate")("its period must be from a second to 31 days".into()));
     }
+    names::check_providers(&limits.providers).map_err(invalid("providers"))?;
     names::check_models(&limits.models).map_err(invalid("models"))
 }
 
@@ -61,6 +83,11 @@ impl Control {
         ttl: Duration,
     ) -> Result<ExchangeTokenResponse, Status> {
         let (secret, live) = (Token::generate(), holder.token());
+        let mut limits = live.token.limits.clone().unwrap_or_default();
+        // The gateway knows no roles, so what the holder's role lets it reach is named.
+        if holder.role().allows(Action::Write) && !target.is_empty() {
+            limits.providers = vec![target.trim_start_matches("provider/").trim_start_matches("link/").to_owned()];
+        }
         let new = NewToken {
             id: secret.id(),
             project: &live.token.project,
@@ -68,8 +95,8 @@ impl Control {
             role: role.as_str(),
             cluster: holder.cluster(),
             digest: &self.keys.peppers.get().digest(secret.expose()),
-            parent: Some(live.parent.as_ref().unwrap_or(&live.token.id)),
-            limits: live.token.limits.clone().unwrap_or_default(),
+            parent: Some(holder.account()),
+            limits,
             target,
             ttl: Some(ttl),
         };
@@ -78,22 +105,31 @@ impl Control {
     }
 
     async fn check_target(&self, principal: &Principal, role: Role, target: &str) -> Result<(), Status> {
-        let is_port = |port: &str| port.parse::<std::num::NonZeroU16>().is_ok_and(|number| number.to_string() == port);
-        match target
-            .split_once('/')
-            .filter(|_| role == Role::Caller)
-            .map(|(kind, name)| (kind, name, name.split_once(':')))
-        {
-            _ if target.is_empty() => Ok(()),
-            Some(("provider" | "link", name, _)) => {
-                self.find_one(&Filter::all(principal.may(Action::Call, "")?, Kind::Provider), name).await.map(drop)
+        if target.is_empty() {
+            return Ok(());
+        }
+        let project = principal.may(Action::Call, "")?;
+        let named = principal.token().token.limits.clone().unwrap_or_default().providers;
+        let require = |name: &str, is_closed: bool| {
+            let is_named = named.iter().any(|named| named == name);
+            if is_named || principal.role().allows(Action::Write) || (named.is_empty() && !is_closed) {
+                return Ok(());
             }
-            Some(("machine", _, Some((name, port)))) if is_port(port) => {
-                let refusal = |_| Reason::Forbidden.status("only an editor or an owner may reach a machine's port");
-                let project = principal.may(Action::Write, "").map_err(refusal)?;
+            Err(Reason::Forbidden.status(format!(
+                "this token does not name {name}; it takes an editor or an owner, or a token made with --provider {name}"
+            )))
+        };
+        match (target.split_once('/').filter(|_| role == Role::Caller), names::machine_of_port(target)) {
+            (Some(("provider" | "link", name)), _) => {
+                let found = self.find_one(&Filter::all(project, Kind::Provider), name).await?;
+                let spec = serde_json::from_str::<ProviderSpec>(&found.spec);
+                require(name, !spec.is_ok_and(|spec| spec.public || !spec.is_tcp()))
+            }
+            (Some(_), Some(machine)) => {
+                require(target, true)?;
                 let filter =
                     Filter { confined_to: principal.cluster().to_owned(), ..Filter::all(project, Kind::Machine) };
-                self.find_one(&filter, name).await.map(drop)
+                self.find_one(&filter, machine).await.map(drop)
             }
             _ => Err(invalid("target")(
                 "a caller's token may be held to provider/NAME, link/NAME or machine/NAME:PORT".into(),
@@ -175,8 +211,11 @@ impl AccessService for Control {
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Result<Response<ListTokensResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let tokens = self.db.tokens(principal.may_manage_tokens(&request.get_ref().project)?).await?;
-        Ok(Response::new(ListTokensResponse { tokens }))
+        let ListTokensRequest { project, page_size, page_token } = request.get_ref();
+        let (project, (after, size)) = (principal.may_manage_tokens(project)?, page(page_token, *page_size)?);
+        let tokens = self.db.tokens(project, &after, size).await?;
+        let next = tokens.get(size as usize - 1).map(|last| next_page(last.created_at, &last.id));
+        Ok(Response::new(ListTokensResponse { tokens, next_page_token: next.unwrap_or_default() }))
     }
 
     async fn revoke_token(
@@ -194,10 +233,13 @@ impl AccessService for Control {
         request: Request<CreateJoinTokenRequest>,
     ) -> Result<Response<CreateJoinTokenResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let CreateJoinTokenRequest { project, cluster, ttl_ms, uses } = request.into_inner();
+        let CreateJoinTokenRequest { project, cluster, ttl_ms, uses, labels, allowed_labels } = request.into_inner();
         let project = principal.may(Action::Administer, &project)?;
         names::check_name(&cluster).map_err(invalid("cluster"))?;
         principal.may_change(&cluster)?;
+        names::check_labels("labels", &labels).map_err(crate::runs::invalid)?;
+        let allowed = allowed_labels.iter().map(|key| (key.clone(), String::new())).collect();
+        names::check_labels("allowedLabels", &allowed).map_err(crate::runs::invalid)?;
         let secret = Token::generate();
         let new = NewJoinToken {
             id: secret.id(),
@@ -206,6 +248,8 @@ impl AccessService for Control {
             digest: &self.keys.peppers.get().digest(secret.expose()),
             uses: uses.max(1).try_into().map_err(|_| invalid("uses")("that is too many".into()))?,
             ttl: ttl(ttl_ms)?.unwrap_or(JOIN_TTL),
+            labels: &labels,
+            allowed_labels: &allowed.into_keys().collect::<Vec<_>>(),
         };
         let whole = JoinToken {
             web: self.endpoints.web.clone(),
@@ -223,11 +267,31 @@ impl AccessService for Control {
         request: Request<ListJoinTokensRequest>,
     ) -> Result<Response<ListJoinTokensResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let join_tokens = self
-            .db
-            .join_tokens(principal.may(Action::Administer, &request.get_ref().project)?, principal.cluster())
-            .await?;
-        Ok(Response::new(ListJoinTokensResponse { join_tokens }))
+        let ListJoinTokensRequest { project, page_size, page_token } = request.get_ref();
+        let (project, (after, size)) = (principal.may(Action::Administer, project)?, page(page_token, *page_size)?);
+        let join_tokens = self.db.join_tokens(project, principal.cluster(), &after, size).await?;
+        let next = join_tokens.get(size as usize - 1).map(|last| next_page(last.created_at, &last.id));
+        Ok(Response::new(ListJoinTokensResponse { join_tokens, next_page_token: next.unwrap_or_default() }))
+    }
+
+    async fn confirm_restore(
+        &self,
+        request: Request<ConfirmRestoreRequest>,
+    ) -> Result<Response<ConfirmRestoreResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let project = &request.get_ref().project;
+        let projects = if project.is_empty() && principal.may_manage_projects().is_ok() {
+            self.db.projects().await?
+        } else {
+            vec![principal.may_manage_tokens(project)?.to_owned()]
+        };
+        let mut released = ConfirmRestoreResponse::default();
+        for project in projects {
+            let (tokens, machines) = self.db.confirm_restore(&project, &principal.actor()).await?;
+            released.tokens += tokens as u64;
+            released.machines += machines as u64;
+        }
+        Ok(Response::new(released))
     }
 
     async fn revoke_join_token(

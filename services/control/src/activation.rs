@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use outrigger_db::{Db, Gate, Result, access::NewToken, audit::NewEntry};
+use outrigger_db::{Db, Gate, KeyIds, Result, access::NewToken, audit::NewEntry};
 use outrigger_identity::{random_hex, token::FirstOwner};
 use outrigger_model::{DEFAULT_PROJECT, Role};
 use outrigger_runtime::{Evidence, Lack, Lifecycle, Readiness};
 
-use crate::recovery::Recovery;
+use crate::{keys::Keys, recovery::Recovery};
 
 /// A step that cannot be recorded in this time holds up nothing.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -52,14 +52,24 @@ pub struct Activation {
     gate: Gate,
     journal: Journal,
     recovery: Arc<Recovery>,
-    first_owner: Option<FirstOwner>,
+    keys: Keys,
     /// Why it is not active, and whether that is on record. An outage can be recorded only when it is over.
     failure: Option<(Lack, bool)>,
 }
 
 impl Activation {
-    pub fn new(journal: Journal, recovery: Arc<Recovery>, first_owner: Option<FirstOwner>) -> Self {
-        Self { gate: Gate::new(&journal.db), journal, recovery, first_owner, failure: None }
+    pub fn new(journal: Journal, recovery: Arc<Recovery>, keys: Keys) -> Self {
+        Self { gate: Gate::new(&journal.db), journal, recovery, keys, failure: None }
+    }
+
+    /// A control with other keys would add its own owner, and send work that no machine believes.
+    async fn claim(&self, evidence: Evidence) -> Result<Evidence, Lack> {
+        let ids = KeyIds::of(&self.keys.peppers.get(), &self.keys.signer.get());
+        if self.journal.db.claim(&ids).await.map_err(|error| error.lack())? {
+            return Ok(evidence);
+        }
+        let why = "the database belongs to another deployment: it knows neither this API pepper nor this signing key";
+        Err(Lack::new(outrigger_proto::Reason::DatabaseUnfit, why))
     }
 
     async fn record_failure(&mut self) {
@@ -74,7 +84,7 @@ impl Activation {
         if self.failure.as_ref().is_none_or(|(lack, _)| *lack.message != *RECOVERY_FAILED) {
             journal.record(vec![("schema-ready", evidence.get("schema").cloned().unwrap_or_default())]).await?;
         }
-        if let Some(FirstOwner { id, digest }) = &self.first_owner {
+        if let Some(FirstOwner { id, digest }) = &self.keys.first_owner {
             let owner = NewToken {
                 id,
                 project: DEFAULT_PROJECT,
@@ -100,7 +110,11 @@ const RECOVERY_FAILED: &str = "control could not recover";
 
 impl Readiness for Activation {
     async fn gather(&mut self) -> Result<Evidence, Lack> {
-        let result = match self.gate.gather().await {
+        let gathered = async {
+            let evidence = self.gate.gather().await?;
+            self.claim(evidence).await
+        };
+        let result = match gathered.await {
             Ok(evidence) => {
                 self.activate(evidence).await.map_err(|error| Lack { message: RECOVERY_FAILED.into(), ..error.lack() })
             }

@@ -61,6 +61,10 @@ impl Authenticator {
             Match::Yes => {}
             Match::Outdated(digest) => self.db.move_token_to_pepper(token.id(), &digest).await?,
         }
+        if live.token.held {
+            let why = "this token is held since a restore, until an owner runs `outrigger restore confirm`";
+            return Err(Reason::Unauthenticated.status(why));
+        }
         Ok(live.token.role.parse().ok().map(|role| Principal { live, role, traceparent: String::new() }))
     }
 
@@ -73,6 +77,11 @@ impl Authenticator {
 impl Principal {
     pub fn token(&self) -> &LiveToken {
         &self.live
+    }
+
+    /// The token whose use it counts as: the one that it was traded for, if any.
+    pub fn account(&self) -> &str {
+        self.live.parent.as_ref().unwrap_or(&self.live.token.id)
     }
 
     pub fn role(&self) -> Role {

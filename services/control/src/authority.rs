@@ -39,7 +39,12 @@ impl AuthorityService for Control {
         // A greater token gets the answer of a wrong one, so that the service cannot tell that it is worth replaying.
         let refusal = || Reason::NotFound.status("there is no such token");
         let token = Token::parse(&request.get_ref().secret).ok_or_else(refusal)?;
-        let Some(principal) = self.auth.check(&token).await?.filter(|principal| principal.role() == wanted) else {
+        let found = match self.auth.check(&token).await {
+            // It is held. As a failure of this call, that would count against the service that asks.
+            Err(status) if status.code() == tonic::Code::Unauthenticated => None,
+            found => found?,
+        };
+        let Some(principal) = found.filter(|principal| principal.role() == wanted) else {
             // Watch may write nothing, not even its refusals, so control records those that it sees.
             if wanted == Role::Viewer {
                 let attribution = grpc::attribution(&request);

@@ -13,7 +13,7 @@ web.listen = '0.0.0.0:7480'
 machines.certificate_ttl = '24h'
 recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s', offer_timeout = '15s'}
 retention = {feed = '24h', runs = '30d'}
-limits = {log_bytes = 67108864, queued_runs = 100000}
+limits = {log_bytes = 67108864, project_log_bytes = 5368709120, queued_runs = 100000, streams_per_token = 1024}
 clusters.offline_after = '1m'
 alerts = {allow_private = false, offline_after = '1m'}
 ";
@@ -56,6 +56,11 @@ impl Config {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let config: Self = config::load("control", &Self::defaults(), file)?;
         ensure!((1..=1 << 40).contains(&config.limits.log_bytes), "limits.log_bytes must be from 1 byte to 1 TiB");
+        ensure!(
+            (1..=1 << 60).contains(&config.limits.project_log_bytes),
+            "limits.project_log_bytes must be from 1 byte to 1 EiB"
+        );
+        ensure!(config.limits.streams_per_token >= 1, "limits.streams_per_token must be 1 at least");
         ensure!((1..=1 << 40).contains(&config.limits.queued_runs), "limits.queued_runs must be from 1 to 2^40");
         ensure!(config.recovery.offer_timeout >= Duration::from_secs(1), "recovery.offer_timeout must be 1s at least");
         ensure!(config.clusters.offline_after >= Duration::from_secs(1), "clusters.offline_after must be 1s at least");
@@ -172,6 +177,10 @@ pub struct Retention {
 pub struct Limits {
     /// How much of each attempt's output is kept.
     pub log_bytes: u64,
+    /// How much output each project keeps. Past that, the output of its oldest runs that have ended is removed.
+    pub project_log_bytes: u64,
+    /// How many logs one token may read at once, at each replica.
+    pub streams_per_token: u32,
     /// While this many runs of one project and priority wait for the same machines, more of those are refused.
     pub queued_runs: u64,
 }

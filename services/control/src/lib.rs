@@ -86,7 +86,9 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.AccessService/CreateJoinToken", Bearer),
     Rule::new("/outrigger.v1.AccessService/ListJoinTokens", Bearer),
     Rule::new("/outrigger.v1.AccessService/RevokeJoinToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/ConfirmRestore", Bearer),
     Rule::new("/outrigger.v1.MachineService/Join", Bearer),
+    Rule::new("/outrigger.v1.MachineService/ConfirmStopped", Bearer),
     Rule::new("/outrigger.v1.MachineService/Renew", Bearer),
     Rule::new("/outrigger.v1.MachineService/Revoke", Bearer),
     Rule::new("/outrigger.v1.MachineService/PingNode", Bearer),
@@ -127,6 +129,7 @@ struct Control {
     writer: Batcher<Apply>,
     placer: Arc<Placer>,
     backlog: runs::Backlog,
+    followers: runs::Followers,
     secrets: Secrets,
     alerts: Arc<alerts::Sender>,
     nodes: nodes::Nodes,
@@ -159,9 +162,11 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let alerts = alerts::Sender::new(&config.alerts, &secrets)?;
     let (own_address, watch) = (endpoints.control.clone(), services.watch());
 
+    let auth = Arc::new(Authenticator::new(&db, keys.peppers.clone()));
     let control = Arc::new(Control {
         lifecycle: lifecycle.clone(),
-        auth: Arc::new(Authenticator::new(&db, keys.peppers.clone())),
+        followers: runs::Followers::new(&db, auth.clone(), config.limits.streams_per_token),
+        auth,
         writer: Batcher::new(&db),
         placer: Placer::start(lifecycle, &db, &keys, &secrets, config),
         backlog: runs::Backlog::new(&db, config.limits.queued_runs),
@@ -197,6 +202,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     Listener::bind("web.listen", config.web.listen).await?.with_tls(web_tls).serve_router(lifecycle, web);
 
     retention::start(lifecycle, &db, &config.retention);
+    retention::keep_logs_within(lifecycle, &db, config.limits.project_log_bytes);
+    placement::choice::start(lifecycle, &db);
     let recovery = Recovery::start(lifecycle, &db, &config.recovery);
     schedules::start(lifecycle, &db);
     architectures::Reconciler { db: db.clone(), keys: keys.clone(), secrets, recovery: recovery.clone() }
@@ -205,6 +212,6 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     rollouts::start(lifecycle, &db, recovery.clone());
     alerts::start(lifecycle, &db, alerts, recovery.clone(), config.alerts.offline_after.get());
     lifecycle.audit_refusals(move |refusals| authority::audit(db.clone(), refusals, None));
-    lifecycle.admit_when(Activation::new(journal, recovery, keys.first_owner));
+    lifecycle.admit_when(Activation::new(journal, recovery, keys));
     Ok(())
 }

@@ -10,7 +10,7 @@ use outrigger_identity::{
     sealing,
     token::{Match, Token},
 };
-use outrigger_model::{Action, Kind, names};
+use outrigger_model::{Action, Kind, Labels, names};
 use outrigger_proto::{
     Reason,
     time::millis,
@@ -25,8 +25,35 @@ fn invalid(error: impl ToString) -> Status {
     Reason::Invalid.status(error.to_string())
 }
 
+/// The token's labels, and those of the machine's own that the token allows. Labels decide which jobs and secrets it gets.
+fn labels_for(token: JoinToken, own: Labels) -> Result<Labels, Status> {
+    let is_allowed = |key, value| token.allowed_labels.contains(key) || token.labels.get(key) == Some(value);
+    if let Some((key, value)) = own.iter().find(|(key, value)| !is_allowed(*key, *value)) {
+        return Err(Reason::Forbidden.status(format!(
+            "the join token does not allow the label {key}={value}; leave it out, or make a token with --label {key}={value} or --allow-label {key}"
+        )));
+    }
+    let labels = token.labels.into_iter().chain(own).collect();
+    names::check_labels("labels", &labels).map_err(invalid)?;
+    Ok(labels)
+}
+
 impl Control {
+    /// The machine that holds the key of this request.
+    async fn proven_member(&self, uid: &str, certificate_request: &[u8]) -> Result<(Member, ProvenKey), Status> {
+        let key = ProvenKey::from_request(certificate_request).map_err(|_| unauthenticated())?;
+        let member = self.db.member(uid.parse().map_err(|_| unauthenticated())?).await?;
+        Ok((member.filter(|member| member.public_key == key.bytes()).ok_or_else(unauthenticated)?, key))
+    }
+
     fn membership(&self, member: Member, key: &ProvenKey) -> Result<Membership, Status> {
+        if member.is_revoked {
+            return Err(Reason::Revoked.status("this machine was revoked; to join again, use an empty --dir and a new join token"));
+        }
+        if member.is_held {
+            let why = "this machine is held since a restore, until an owner runs `outrigger restore confirm`";
+            return Err(Reason::Refused.status(why));
+        }
         let peer = Peer { role: PeerRole::Machine, uid: member.uid };
         let certificate = self.keys.machines_ca.get().certify(key, peer, self.certificate_ttl);
         Ok(Membership {
@@ -49,7 +76,7 @@ impl MachineService for Control {
         let attribution = attribution(&request);
         let JoinRequest { secret, name, labels, certificate_request, sealing_key, version } = request.into_inner();
         let token = Token::parse(&secret).ok_or_else(unauthenticated)?;
-        let (project, digest) = self.db.find_join_token(token.id()).await?.ok_or_else(unauthenticated)?;
+        let (stored, project, digest) = self.db.find_join_token(token.id()).await?.ok_or_else(unauthenticated)?;
         if self.keys.peppers.get().check(token.expose(), &digest) == Match::No {
             return Err(unauthenticated());
         }
@@ -58,6 +85,7 @@ impl MachineService for Control {
 
         names::check_name(&name).map_err(invalid)?;
         names::check_labels("labels", &labels).map_err(invalid)?;
+        let labels = labels_for(stored, labels)?;
         let key = ProvenKey::from_request(&certificate_request).map_err(invalid)?;
         sealing::seal(&sealing_key, &[], "").map_err(invalid)?;
         let version: String = version.chars().take(64).collect();
@@ -85,12 +113,24 @@ impl MachineService for Control {
     /// A request can be replayed, but that only gives a certificate for a key that the replayer lacks.
     async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
         let RenewRequest { machine_uid, certificate_request } = request.into_inner();
-        let uid = machine_uid.parse().map_err(|_| unauthenticated())?;
-        let key = ProvenKey::from_request(&certificate_request).map_err(|_| unauthenticated())?;
-        let member =
-            self.db.member(uid).await?.filter(|member| member.public_key == key.bytes()).ok_or_else(unauthenticated)?;
+        let (member, key) = self.proven_member(&machine_uid, &certificate_request).await?;
+        let uid = member.uid;
+        let membership = self.membership(member, &key)?;
         self.db.renewed(uid).await?;
-        Ok(Response::new(RenewResponse { membership: Some(self.membership(member, &key)?) }))
+        Ok(Response::new(RenewResponse { membership: Some(membership) }))
+    }
+
+    async fn confirm_stopped(
+        &self,
+        request: Request<ConfirmStoppedRequest>,
+    ) -> Result<Response<ConfirmStoppedResponse>, Status> {
+        let ConfirmStoppedRequest { machine_uid, certificate_request, tokens } = request.into_inner();
+        let (member, _) = self.proven_member(&machine_uid, &certificate_request).await?;
+        if !member.is_revoked {
+            return Err(Reason::Refused.status("this machine is not revoked; report its attempts in its session"));
+        }
+        self.db.confirm_stopped(member.uid, &tokens).await?;
+        Ok(Response::new(ConfirmStoppedResponse {}))
     }
 
     async fn revoke(&self, request: Request<RevokeRequest>) -> Result<Response<RevokeResponse>, Status> {

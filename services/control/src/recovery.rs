@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use outrigger_db::{
     Db, Hint, Result,
+    cancellation::Abandoned,
     queue::{DueLease, Next},
 };
 
@@ -60,7 +61,10 @@ impl Recovery {
         let (cancelled, db) = (db.hints().receiver(Hint::Cancelled), db.clone());
         lifecycle.tasks.every("cancellation", admission.clone(), POLL, Some(cancelled), move || {
             let db = db.clone();
-            async move { db.pursue_cancelled(CANCEL_PATIENCE).await.map(Pace::again_if) }
+            async move {
+                abandon_revoked(&db).await?;
+                db.pursue_cancelled(CANCEL_PATIENCE).await.map(Pace::again_if)
+            }
         });
         lifecycle.tasks.every("replicas", admission.clone(), config.replica_timeout.get() / 8, None, move || {
             let recovery = replicas.clone();
@@ -120,6 +124,17 @@ impl Recovery {
     }
 }
 
+/// A run on a revoked machine ends at once, unless another attempt is to follow. That one waits, as the concurrency key
+/// does, until the job is known to have stopped.
+async fn abandon_revoked(db: &Db) -> Result<()> {
+    let last = |lease: DueLease| {
+        let retry = serde_json::from_str::<RunSpec>(&lease.spec).unwrap_or_default().retry;
+        let Next::Finish { phase, reason } = after_attempt(&retry, &lease) else { return None };
+        Some(Abandoned { project: lease.project, run: lease.run, phase, reason: reason.unwrap_or_default() })
+    };
+    db.abandon(db.leases_of_revoked().await?.into_iter().filter_map(last).collect()).await.map(drop)
+}
+
 /// What becomes of a run whose lease has ended without success.
 fn after_attempt(retry: &Retry, lease: &DueLease) -> Next {
     if !lease.started {
@@ -135,7 +150,10 @@ fn after_attempt(retry: &Retry, lease: &DueLease) -> Next {
     }
     let (phase, reason) = match lease.outcome {
         Some(phase) => (phase, lease.reason.clone()),
-        None => (Phase::Lost, Some(format!("machine {} was silent for longer than lostAfter", lease.machine))),
+        None => {
+            let silent = || format!("machine {} was silent for longer than lostAfter", lease.machine);
+            (Phase::Lost, Some(lease.reason.clone().unwrap_or_else(silent)))
+        }
     };
     // A lost attempt may have done its work already, and only the job's owner knows whether twice is safe.
     if lease.attempt >= retry.attempts || phase == Phase::Cancelled || (phase == Phase::Lost && !retry.on_lost) {

@@ -74,7 +74,7 @@ impl SystemService for Control {
     }
     async fn usage(&self, request: Request<UsageRequest>) -> Result<Response<UsageResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let UsageRequest { project, by, since_ms, provider } = request.get_ref();
+        let UsageRequest { project, by, since_ms, provider, page_token } = request.get_ref();
         let project = principal.may_read_usage(project)?;
         if !provider.is_empty() {
             names::check_name(provider).map_err(|why| Reason::Invalid.status(format!("provider {why}")))?;
@@ -83,7 +83,10 @@ impl SystemService for Control {
             return Err(Reason::Invalid.status("usage is by token, model or provider"));
         }
         let since = Some(Duration::from_millis(*since_ms)).filter(|since| !since.is_zero());
-        Ok(Response::new(UsageResponse { totals: self.db.usage(project, by, since, provider).await? }))
+        let mut totals = self.db.usage(project, by, since, provider, page_token.strip_prefix('>')).await?;
+        let next = totals.get(outrigger_db::usage::TOTALS_PER_PAGE - 1).map(|last| format!(">{}", last.key));
+        totals.sort_by_key(|total| std::cmp::Reverse(total.requests));
+        Ok(Response::new(UsageResponse { totals, next_page_token: next.unwrap_or_default() }))
     }
 
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {

@@ -40,18 +40,21 @@ pub struct Limits {
     /// The memory for the latest changes of each kind of each project that is watched. A watcher who is further
     /// behind reads from the database.
     pub buffer_bytes: usize,
+    /// How many watches one token may have at once, at each replica.
+    pub streams_per_token: u32,
 }
 
 impl Config {
     /// As TOML.
     pub fn defaults() -> String {
-        config::service_defaults(3) + "bookmarks.interval = '10s'\nlimits.buffer_bytes = 16777216"
+        config::service_defaults(3) + "bookmarks.interval = '10s'\nlimits = {buffer_bytes = 16777216, streams_per_token = 2048}"
     }
 
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let config: Self = config::load("watch", &Self::defaults(), file)?;
         ensure!(config.bookmarks.interval >= Duration::from_millis(100), "bookmarks.interval must be 100ms at least");
         ensure!(config.limits.buffer_bytes >= 64 * 1024, "limits.buffer_bytes must be 64 KiB at least");
+        ensure!(config.limits.streams_per_token >= 1, "limits.streams_per_token must be 1 at least");
         Ok(config)
     }
 }

@@ -39,24 +39,29 @@ impl Entry {
         2 * (self.change.resource.spec.len() + self.change.resource.status.len()) + 1024
     }
 
-    /// A Cluster's events carry no cluster, but those who watch it alone see it too.
-    fn location(&self) -> &String {
+    /// The cluster that it is in, or else the one that it is placed in.
+    fn location(&self) -> &str {
         let resource = &self.change.resource;
-        if resource.kind == "Cluster" { &resource.name } else { &resource.location }
+        if resource.location.is_empty() { &resource.scope } else { &resource.location }
+    }
+
+    fn previous_location(&self) -> &str {
+        match self.change.previous_location.as_deref() {
+            // A run that was on no machine was where it is placed, which never changes.
+            Some("") if self.change.resource.kind == "Run" => &self.change.resource.scope,
+            before => before.unwrap_or(self.location()),
+        }
     }
 
     /// The clusters whose watchers it may concern.
     pub fn clusters(&self) -> impl Iterator<Item = &str> {
         let now = self.location();
-        [Some(now), self.change.previous_location.as_ref().filter(|before| *before != now)]
-            .into_iter()
-            .flatten()
-            .map(String::as_str)
+        [Some(now), Some(self.previous_location()).filter(|before| *before != now)].into_iter().flatten()
     }
 
     /// To a watcher, entering its filter is being added, and leaving it is being deleted.
     fn type_for(&self, filter: &Filter) -> Option<Type> {
-        let Change { op, resource, previous_labels, previous_location } = &self.change;
+        let Change { op, resource, previous_labels, .. } = &self.change;
         let matches = |labels: &Labels, location: &str| {
             ["", location].contains(&&*filter.cluster)
                 && ["", &resource.namespace].contains(&&*filter.namespace)
@@ -65,7 +70,7 @@ impl Entry {
         let before = op != "ADDED"
             && matches(
                 &previous_labels.as_ref().unwrap_or(&resource.labels).0,
-                previous_location.as_ref().unwrap_or(self.location()),
+                self.previous_location(),
             );
         let after = op != "DELETED" && matches(&resource.labels.0, self.location());
         match (before, after) {

@@ -44,6 +44,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let watch = Watch {
         access: Access::start(lifecycle, control),
         topics: Topics::new(&db, config.limits.buffer_bytes, lifecycle),
+        limit: outrigger_runtime::StreamLimit::new("watches", config.limits.streams_per_token),
         watchers: lifecycle.metrics.gauge("watchers", "Watches that are open on this replica"),
         lister: Lister::new(&db, config.database.pool_size),
         db: db.clone(),

@@ -18,7 +18,7 @@ use outrigger_proto::{
     v1::{WatchRequest, watch_service_server::SERVICE_NAME},
 };
 use outrigger_runtime::{
-    Counted,
+    Counted, StreamLimit,
     grpc::{self, Replies, unauthenticated},
 };
 use prometheus_client::metrics::gauge::Gauge;
@@ -38,6 +38,7 @@ pub struct Watch {
     pub topics: Topics,
     pub lister: Lister,
     pub watchers: Gauge,
+    pub limit: StreamLimit,
     pub bookmark_interval: Duration,
 }
 
@@ -77,6 +78,7 @@ impl Watch {
 
     async fn watch(self: Arc<Self>, request: Request<WatchRequest>) -> Result<Response<Replies<Encoded>>, Status> {
         let (filter, grant) = self.authorize(&request).await?;
+        let permit = grant.as_ref().map(|grant| self.limit.acquire(grant.account())).transpose()?;
         let topic = self.topics.get(&filter.project, filter.kind).await?;
         let watcher = Watcher { db: self.db.clone(), topic, filter, bookmark_interval: self.bookmark_interval };
         let start = match request.get_ref().since.as_str() {
@@ -86,6 +88,7 @@ impl Watch {
         let events = watcher.stream(start, Counted::on(&self.watchers));
         let Some(grant) = grant else { return Ok(Response::new(Box::pin(events))) };
         Ok(Response::new(Box::pin(async_stream::stream! {
+            let _permit = permit;
             let mut events = pin!(events.take_until(self.access.ended(&grant)));
             while let Some(message) = events.next().await {
                 yield message;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use outrigger_db::{
     Hint,
     reports::Reports,
-    sessions::{SessionChange, Step},
+    sessions::{Opening, SessionChange, Step},
 };
 use outrigger_proto::{
     Reason,
@@ -15,7 +15,7 @@ use outrigger_proto::{
     },
 };
 use outrigger_runtime::{Counted, grpc::unauthenticated};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tonic::{Status, Streaming};
 
 use crate::{
@@ -26,6 +26,8 @@ use crate::{
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a newcomer asks again for a session whose holder is yet to answer.
+const CONTEST_POLL: Duration = Duration::from_millis(250);
 const MAX_HANDLERS: usize = 256;
 const MAX_HELD: usize = 4 * MAX_CREDIT as usize;
 /// How many reports are read ahead, and so go into one call.
@@ -46,6 +48,12 @@ async fn send(outbox: &Outbox, reply: Reply) -> Result<(), Status> {
     outbox.send(Ok(IngressMessage { message: Some(reply) })).await.map_err(|_| gone())
 }
 
+async fn change(shared: &Shared, worker: &AuthenticatedWorker, step: Step) -> outrigger_db::Result<Opening> {
+    let _call = shared.calls.acquire().await;
+    let change = SessionChange { replica: shared.registry.replica(), machine: worker.machine, step };
+    shared.sessions.call(&worker.project, change).await
+}
+
 pub async fn serve(
     shared: &Shared,
     worker: AuthenticatedWorker,
@@ -57,14 +65,23 @@ pub async fn serve(
         hello = tokio::time::timeout(HELLO_TIMEOUT, greet(shared, &mut inbound, &outbox)) => hello.unwrap_or_else(|_| Err(violation("no Hello came"))),
         lack = admission.withdrawn() => Err(lack.status()),
     };
-    let change = async |step| {
-        let _call = shared.calls.acquire().await;
-        shared
-            .sessions
-            .call(&worker.project, SessionChange { replica: shared.registry.replica(), machine: worker.machine, step })
-            .await
+    let open = async {
+        let hello = hello?;
+        loop {
+            match change(shared, &worker, Step::Open(hello.clone())).await? {
+                Opening::Opened(id) => return Ok(id),
+                Opening::Contested => tokio::time::sleep(CONTEST_POLL).await,
+                Opening::Refused => return Err(unauthenticated()),
+                Opening::Clone => {
+                    tracing::warn!(machine = worker.name, project = worker.project, "refused a clone");
+                    return Err(Reason::AlreadyExists.status(format!(
+                        "this agent is a clone: another with the same keys is machine {}; give this one an empty --dir and a new join token, or restart it if the other is gone for good",
+                        worker.name
+                    )));
+                }
+            }
+        }
     };
-    let open = async { change(Step::Open(hello?)).await?.ok_or_else(unauthenticated) };
     let id = match open.await {
         Ok(id) => id,
         Err(status) => return drop(outbox.try_send(Err(status))),
@@ -73,11 +90,12 @@ pub async fn serve(
 
     let (batches, _counted) = (shared.registry.insert(id), Counted::on(&shared.observed.sessions));
     let (reports, waiting) = mpsc::channel(REPORTS_AHEAD);
-    let session = Session { shared, worker: &worker, id, outbox: &outbox };
+    let session = Session { shared, worker: &worker, id, outbox: &outbox, spoke: Notify::new() };
     let end = tokio::select! {
         Err(status) = session.read(inbound, reports) => status,
         Err(status) = session.record(waiting) => status,
         Err(status) = session.offer(batches) => status,
+        Err(status) = session.defend() => status,
         status = shared.auth.follow_peppers(&worker) => status,
         lack = admission.withdrawn() => lack.status(),
     };
@@ -85,7 +103,7 @@ pub async fn serve(
     tracing::info!(machine = worker.name, project = worker.project, reason = end.message(), "a worker disconnected");
     let _ = outbox.try_send(Err(end));
     drop(outbox);
-    if let Err(error) = change(Step::Close(id)).await {
+    if let Err(error) = change(shared, &worker, Step::Close(id)).await {
         tracing::debug!(%error, "a session could not be closed");
     }
 }
@@ -106,6 +124,9 @@ async fn greet(shared: &Shared, inbound: &mut Streaming<WorkerMessage>, outbox: 
         if hello.handlers.iter().any(|name| name.len() > 317) {
             return Err(violation("a handler's name is too long"));
         }
+        if hello.instance.len() > 32 {
+            return Err(violation("an instance has 32 bytes at most"));
+        }
         if !hello.more {
             return Ok(hello);
         }
@@ -116,18 +137,22 @@ async fn greet(shared: &Shared, inbound: &mut Streaming<WorkerMessage>, outbox: 
     }
 }
 
-/// Each of its three loops runs until the session fails.
+/// Each of its loops runs until the session fails.
 struct Session<'a> {
     shared: &'a Shared,
     worker: &'a AuthenticatedWorker,
     id: i64,
     outbox: &'a Outbox,
+    /// Told of each message from the worker.
+    spoke: Notify,
 }
 
 impl Session<'_> {
     async fn read(&self, mut inbound: Streaming<WorkerMessage>, reports: mpsc::Sender<Report>) -> Result<(), Status> {
         loop {
-            match inbound.message().await?.ok_or_else(gone)?.message {
+            let message = inbound.message().await?.ok_or_else(gone)?.message;
+            self.spoke.notify_waiters();
+            match message {
                 Some(Message::Demand(demand)) if demand.challenge.len() > 64 => {
                     return Err(violation("a challenge has 64 bytes at most"));
                 }
@@ -137,6 +162,18 @@ impl Session<'_> {
                 // From a newer worker.
                 None => {}
             }
+        }
+    }
+
+    /// Whenever another process wants the session, has the worker show that it lives.
+    async fn defend(&self) -> Result<(), Status> {
+        let mut contests = self.shared.db.hints().subscribe(Hint::Contested(self.id));
+        loop {
+            contests.next().await;
+            let spoke = self.spoke.notified();
+            send(self.outbox, Reply::RenewNow(RenewNow {})).await?;
+            spoke.await;
+            change(self.shared, self.worker, Step::Answer(self.id)).await?;
         }
     }
 

@@ -7,7 +7,10 @@ use outrigger_proto::{
     v1::{self, access_service_client::AccessServiceClient, machine_service_client::MachineServiceClient},
 };
 
-use crate::{Client, Endpoints, JoinToken, Result, Role, Token, answer};
+use crate::{Client, Endpoints, JoinToken, Labels, Result, Role, Token, answer};
+
+/// So that a page of tokens fits in a message.
+const PAGE: u32 = 500;
 
 /// A token to create.
 #[derive(Clone, Debug)]
@@ -23,6 +26,9 @@ pub struct NewToken {
     pub ttl: Option<Duration>,
     /// For a caller's: if any are given, the only models that it may use.
     pub models: Vec<String>,
+    /// For a caller's: if any are given, all that it may reach, each a provider's name or `machine/NAME:PORT`. With none, it
+    /// reaches every provider but the `tcp://` ones.
+    pub providers: Vec<String>,
     /// For a caller's: so many requests in each such period.
     pub rate: Option<(u32, Duration)>,
 }
@@ -30,7 +36,7 @@ pub struct NewToken {
 impl NewToken {
     /// One with no name, no cluster and no expiry.
     pub fn new(role: Role) -> Self {
-        Self { role, name: String::new(), cluster: String::new(), ttl: None, models: Vec::new(), rate: None }
+        Self { role, name: String::new(), cluster: String::new(), ttl: None, models: Vec::new(), providers: Vec::new(), rate: None }
     }
 }
 
@@ -44,12 +50,16 @@ pub struct NewJoinToken {
     pub ttl: Option<Duration>,
     /// How many machines may join with it.
     pub uses: u32,
+    /// What its machines get.
+    pub labels: Labels,
+    /// The keys of the labels that its machines may set themselves.
+    pub allowed_labels: Vec<String>,
 }
 
 impl NewJoinToken {
     /// One for one machine.
     pub fn new(cluster: impl Into<String>) -> Self {
-        Self { cluster: cluster.into(), ttl: None, uses: 1 }
+        Self { cluster: cluster.into(), ttl: None, uses: 1, labels: Labels::new(), allowed_labels: Vec::new() }
     }
 }
 
@@ -126,7 +136,7 @@ impl Client {
     pub async fn create_token(&self, new: NewToken) -> Result<(Token, String)> {
         let (rate, period) = new.rate.unwrap_or_default();
         let request = v1::CreateTokenRequest {
-            limits: Some(v1::CallerLimits { models: new.models, rate, rate_period_ms: millis(period) }),
+            limits: Some(v1::CallerLimits { models: new.models, providers: new.providers, rate, rate_period_ms: millis(period) }),
             project: self.project.clone(),
             role: new.role.to_string(),
             name: new.name,
@@ -139,9 +149,13 @@ impl Client {
 
     /// The project's tokens, without the lesser ones.
     pub async fn tokens(&self) -> Result<Vec<Token>> {
-        Ok(answer(self.access().list_tokens(self.request(v1::ListTokensRequest { project: self.project.clone() })))
-            .await?
-            .tokens)
+        let mut tokens = outrigger_proto::all_pages(async |page_token| {
+            let request = v1::ListTokensRequest { project: self.project.clone(), page_size: PAGE, page_token };
+            answer(self.access().list_tokens(self.request(request))).await.map(|page| (page.tokens, page.next_page_token))
+        })
+        .await?;
+        tokens.sort_by_key(|token| token.revoked_at.is_some());
+        Ok(tokens)
     }
 
     /// Revokes a token, and the lesser ones that it was traded for.
@@ -162,6 +176,8 @@ impl Client {
             cluster: new.cluster,
             ttl_ms: ttl_ms(new.ttl),
             uses: new.uses,
+            labels: new.labels,
+            allowed_labels: new.allowed_labels,
         };
         let response = answer(self.access().create_join_token(self.request(request))).await?;
         Ok((response.join_token.unwrap_or_default(), response.secret))
@@ -169,11 +185,20 @@ impl Client {
 
     /// The join tokens that can still be used.
     pub async fn join_tokens(&self) -> Result<Vec<JoinToken>> {
-        Ok(answer(
-            self.access().list_join_tokens(self.request(v1::ListJoinTokensRequest { project: self.project.clone() })),
-        )
-        .await?
-        .join_tokens)
+        outrigger_proto::all_pages(async |page_token| {
+            let request = v1::ListJoinTokensRequest { project: self.project.clone(), page_size: PAGE, page_token };
+            let page = answer(self.access().list_join_tokens(self.request(request))).await;
+            page.map(|page| (page.join_tokens, page.next_page_token))
+        })
+        .await
+    }
+
+    /// Lets what a restore has held work again, and gives how many tokens and machines that was. For an owner of the default
+    /// project it covers every project, unless [`Client::in_project`] names one.
+    pub async fn confirm_restore(&self) -> Result<(u64, u64)> {
+        let request = v1::ConfirmRestoreRequest { project: self.project.clone() };
+        let released = answer(self.access().confirm_restore(self.request(request))).await?;
+        Ok((released.tokens, released.machines))
     }
 
     /// Machines that have joined with it stay.

@@ -63,7 +63,7 @@ impl Config {
             ca: ca.into(),
             path: None,
             connection_timeout: outrigger_dial::Patience::USUAL,
-            token: token.trim_start_matches('\u{feff}').trim().into(),
+            token: outrigger_text::unmarked(token).trim().into(),
         }
     }
 
@@ -74,6 +74,11 @@ impl Config {
             connection_timeout: self.connection_timeout,
             ..Self::new(self.endpoints, self.ca, token)
         }
+    }
+
+    /// Whether both have the same server and the same token.
+    pub fn is_same_login(&self, other: &Self) -> bool {
+        self.endpoints.control == other.endpoints.control && self.token() == other.token()
     }
 
     pub(crate) fn token(&self) -> &str {

@@ -35,8 +35,16 @@ impl Client {
             project: self.project.clone(),
             by: by.to_owned(),
             since_ms: since.map_or(0, |since| millis(since).max(1)),
-            provider: String::new(),
+            ..UsageRequest::default()
         };
-        Ok(answer(SystemServiceClient::new(self.control()).usage(self.request(request))).await?.totals)
+        let request = &request;
+        let mut totals = outrigger_proto::all_pages(async |page_token| {
+            let request = self.request(UsageRequest { page_token, ..request.clone() });
+            let page = answer(SystemServiceClient::new(self.control()).usage(request)).await;
+            page.map(|page| (page.totals, page.next_page_token))
+        })
+        .await?;
+        totals.sort_by_key(|total| std::cmp::Reverse(total.requests));
+        Ok(totals)
     }
 }

@@ -88,24 +88,25 @@ impl Client {
         Some(v1::Reference { project, kind, name: reference.name.clone(), cluster, namespace })
     }
 
-    /// Creates or updates resources: all of them, or none.
+    /// Creates or updates resources: all of them, or none. A field or a label that an edit has set is kept, unless this apply
+    /// or the last one names it. A resource that has its revision is taken whole.
     pub async fn apply(&self, resources: &[Resource]) -> Result<Vec<Applied>> {
-        self.write(resources, false).await
+        self.write(resources, ApplyRequest::default()).await
     }
 
     /// What [`Client::apply`] would do.
     pub async fn dry_run(&self, resources: &[Resource]) -> Result<Vec<Applied>> {
-        self.write(resources, true).await
+        self.write(resources, ApplyRequest { dry_run: true, ..ApplyRequest::default() }).await
     }
 
-    async fn write(&self, resources: &[Resource], dry_run: bool) -> Result<Vec<Applied>> {
-        let request = ApplyRequest {
-            project: self.project.clone(),
-            resources: resources.iter().map(Into::into).collect(),
-            create_only: false,
-            update_only: false,
-            dry_run,
-        };
+    /// Stores resources whole, as an edit that later applies keep. It is for those that were read and changed.
+    pub async fn replace(&self, resources: &[Resource]) -> Result<Vec<Applied>> {
+        self.write(resources, ApplyRequest { replace: true, ..ApplyRequest::default() }).await
+    }
+
+    async fn write(&self, resources: &[Resource], how: ApplyRequest) -> Result<Vec<Applied>> {
+        let request =
+            ApplyRequest { project: self.project.clone(), resources: resources.iter().map(Into::into).collect(), ..how };
         let results = answer(self.resources().apply(self.request(request))).await?.results;
         let applied =
             results.iter().map(|result| Applied { outcome: result.outcome().into(), revision: result.revision });

@@ -32,7 +32,7 @@ impl NewRun {
         Self(Submission { labels, ..self.0 })
     }
 
-    /// The same key gives the same run, which makes it safe to submit again after an error.
+    /// The same key gives the same run, which makes it safe to submit again after an error. With another spec it is refused.
     pub fn key(self, key: impl Into<String>) -> Self {
         Self(Submission { idempotency_key: key.into(), ..self.0 })
     }
@@ -134,6 +134,8 @@ impl Client {
                         }
                     },
                 };
+                // A token with too many streams open waits its turn.
+                resumable |= follow && error.retry_after().is_some();
                 if !resumable || !error.is_transient() {
                     Err(error.clone())?;
                 }

@@ -21,7 +21,7 @@ impl Fetched {
 
 /// As editors save it.
 pub fn tidy(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
+    outrigger_text::unmarked(text).replace("\r\n", "\n")
 }
 
 pub fn fetch(workspace: &Workspace, source: &Source) -> anyhow::Result<Fetched> {

@@ -25,9 +25,9 @@ pub fn write_private(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> 
     write().map_err(naming(path))
 }
 
-/// Reads a text file. An error names it.
+/// Reads a text file, however it was saved. An error names it.
 pub fn read(path: &Path) -> io::Result<String> {
-    std::fs::read_to_string(path).map_err(naming(path))
+    outrigger_text::read(path).map_err(naming(path))
 }
 
 /// Reads a file, after writing it if it is not there.

@@ -23,7 +23,8 @@ impl JoinToken {
     }
 
     pub fn decode(text: &str) -> Result<Self, Error> {
-        let body = text.trim_start_matches('\u{feff}').trim().strip_prefix(PREFIX);
+        let text = outrigger_text::unmarked(text);
+        let body = text.trim().strip_prefix(PREFIX);
         let body =
             body.ok_or_else(|| Error::new("that is not a join token; make one with `outrigger join-token create`"))?;
         let json = BASE64URL_NOPAD.decode(body.as_bytes()).ok();

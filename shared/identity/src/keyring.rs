@@ -6,7 +6,7 @@ use crate::{Error, sha256};
 
 /// Reads a ring of one key or more. Blank lines and those that start with `#` are passed over.
 pub fn parse(text: &str) -> Result<Vec<[u8; 32]>, Error> {
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+    let lines = text.lines().map(str::trim).zip(1..);
     let keys = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')).map(|(line, number)| {
         let key = HEXLOWER_PERMISSIVE.decode(line.as_bytes()).ok().and_then(|bytes| bytes.try_into().ok());
         key.ok_or_else(|| {
@@ -31,7 +31,7 @@ mod tests {
 
     #[test]
     fn a_ring_as_people_save_it_reads_the_same() {
-        let text = format!("\u{feff}# new\r\n{}\r\n\r\n {} \r\n", "AB".repeat(32), "01".repeat(32));
+        let text = format!("# new\r\n{}\r\n\r\n {} \r\n", "AB".repeat(32), "01".repeat(32));
         assert_eq!(parse(&text), Ok(vec![[0xab; 32], [1; 32]]));
     }
 

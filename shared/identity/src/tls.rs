@@ -35,17 +35,14 @@ pub fn provider() -> Arc<CryptoProvider> {
 
 /// The certificates of a PEM file; one at least.
 pub fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(outrigger_text::unmarked(pem).as_bytes()).collect();
     found.ok().filter(|found| !found.is_empty()).ok_or_else(|| Error::new("it is not a certificate in PEM"))
 }
 
 fn private_key(pem: &str) -> Result<PrivateKeyDer<'static>, Error> {
-    PrivateKeyDer::from_pem_slice(without_bom(pem)).map_err(|_| Error::new("the key is not a private key in PEM"))
+    PrivateKeyDer::from_pem_slice(outrigger_text::unmarked(pem).as_bytes()).map_err(|_| Error::new("the key is not a private key in PEM"))
 }
 
-fn without_bom(pem: &str) -> &[u8] {
-    pem.trim_start_matches('\u{feff}').as_bytes()
-}
 
 pub fn roots(bundle: &str) -> Result<Arc<RootCertStore>, Error> {
     let mut roots = RootCertStore::empty();

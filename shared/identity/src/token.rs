@@ -95,6 +95,10 @@ impl Peppers {
         &self.0[0].0
     }
 
+    pub fn ids(&self) -> Vec<String> {
+        self.0.iter().map(|(id, _)| id.clone()).collect()
+    }
+
     pub fn digest(&self, credential: &str) -> Digest {
         let (pepper, key) = &self.0[0];
         Digest { pepper: pepper.clone(), bytes: hmac::sign(key, credential.as_bytes()).as_ref().to_vec() }

@@ -105,16 +105,27 @@ impl Directory {
             .and_then(|()| file.sync_data())
             .map_err(files::naming(&counter))?;
 
-        let new_key = authority::generate_key()?;
-        let secret = |name| files::read_or_create(&path.join(name), || random_hex::<32>() + "\n");
-        Ok(Self {
-            path: path.to_owned(),
-            _starts: file,
-            starts,
-            key: files::read_or_create(&path.join("machine.key"), || new_key)?,
-            sealing_key: SealingKey::parse(&secret("sealing.key")?)?,
-            credential: secret("worker.credential")?.trim().to_owned(),
-        })
+        // Control knows the keys that the machine joined with, so a new one in place of a lost one would not work.
+        let has_joined = Self::has_joined(path)?;
+        let damaged = |name: &str, how: &str| {
+            Error::Refused(format!(
+                "{} is {how}, though this machine has joined; put it back, or join again with an empty --dir and a new join token",
+                path.join(name).display()
+            ))
+        };
+        let read = |name: &str, new: String| match path.join(name) {
+            file if has_joined && !file.try_exists()? => Err(damaged(name, "missing")),
+            file => Ok(files::read_or_create(&file, || new)?),
+        };
+        let key = read("machine.key", authority::generate_key()?)?;
+        authority::certificate_request(&key).map_err(|_| damaged("machine.key", "damaged"))?;
+        let sealing_key = SealingKey::parse(&read("sealing.key", random_hex::<32>() + "\n")?);
+        let credential = read("worker.credential", random_hex::<32>() + "\n")?.trim().to_owned();
+        if credential.is_empty() || !credential.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(damaged("worker.credential", "damaged"));
+        }
+        let sealing_key = sealing_key.map_err(|_| damaged("sealing.key", "damaged"))?;
+        Ok(Self { path: path.to_owned(), _starts: file, starts, key, sealing_key, credential })
     }
 
     pub fn record(&self) -> io::Result<Record> {

@@ -20,7 +20,7 @@ use outrigger_identity::{
 };
 use outrigger_model::Labels;
 use outrigger_proto::v1::{
-    JoinRequest, Membership, RenewRequest, Signed, machine_service_client::MachineServiceClient,
+    ConfirmStoppedRequest, Fence, JoinRequest, Membership, RenewRequest, Signed, machine_service_client::MachineServiceClient,
 };
 use parking_lot::Mutex;
 use tonic::{Code, Status, transport::Channel};
@@ -90,6 +90,8 @@ struct Shared {
     record: Mutex<Arc<Record>>,
     reach: Reach,
     next_refresh: tokio::sync::Mutex<Option<Instant>>,
+    /// Control has said so. That it does not know the machine is not enough: it may be serving the wrong database.
+    is_revoked: tokio::sync::watch::Sender<bool>,
 }
 
 async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
@@ -162,6 +164,7 @@ impl Machine {
             record: Mutex::new(Arc::new(record)),
             reach,
             next_refresh: Default::default(),
+            is_revoked: Default::default(),
         })))
     }
 
@@ -215,16 +218,42 @@ impl Machine {
         Ok(outrigger_dial::channel(address, how, move || config.clone())?)
     }
 
+    fn control(&self) -> Result<MachineServiceClient<Channel>, Error> {
+        let (record, reach) = (self.record(), &self.0.reach);
+        control(reach, reach.control.as_ref().unwrap_or(&record.control), &record.ca_bundle)
+    }
+
+    /// Waits until control says that the machine was revoked.
+    pub async fn revoked(&self) {
+        let _ = self.0.is_revoked.subscribe().wait_for(|is_revoked| *is_revoked).await;
+    }
+
+    /// Tells control that a revoked machine has stopped these attempts, and keeps trying while that cannot be reached.
+    pub async fn confirm_stopped(&self, attempts: Vec<Fence>) {
+        let (tokens, mut backoff): (Vec<_>, _) = (attempts.iter().map(|fence| fence.token).collect(), self.backoff());
+        let confirm = async || {
+            let certificate_request = certificate_request(&self.0.directory.key)?.into();
+            let request = ConfirmStoppedRequest { machine_uid: self.uid(), certificate_request, tokens: tokens.clone() };
+            in_time(self.control()?.confirm_stopped(request)).await.map_err(|status| Error::of_call(&status, ""))
+        };
+        while !tokens.is_empty() && matches!(confirm().await, Err(Error::Unreachable(_))) {
+            backoff.wait().await;
+        }
+    }
+
     async fn renew(&self) -> Result<(), Error> {
         let record = self.record();
         let request = RenewRequest {
             machine_uid: record.uid.clone(),
             certificate_request: certificate_request(&self.0.directory.key)?.into(),
         };
-        let mut control =
-            control(&self.0.reach, self.0.reach.control.as_ref().unwrap_or(&record.control), &record.ca_bundle)?;
         let refused = "control does not know this machine, or has revoked it; to join again, use an empty --dir and a new join token";
-        let response = in_time(control.renew(request)).await.map_err(|status| Error::of_call(&status, refused))?;
+        let response = in_time(self.control()?.renew(request)).await.map_err(|status| {
+            if outrigger_proto::Reason::of(&status) == Some(outrigger_proto::Reason::Revoked) {
+                self.0.is_revoked.send_replace(true);
+            }
+            Error::of_call(&status, refused)
+        })?;
         let record = Arc::new(Record::from(response.into_inner().membership.unwrap_or_default()));
         *self.0.record.lock() = record.clone();
         // It works from memory too, and a full disk must not cut the machine off.

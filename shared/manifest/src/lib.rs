@@ -54,6 +54,26 @@ fn locate(file: &str, tree: &Node, invalid: &Invalid) -> Error {
 
 /// Reads every document of a file. If any is wrong, returns the first fault of each one that is.
 pub fn read(file: &str, text: &str) -> Result<Vec<Document>, Vec<Error>> {
+    read_strictly(file, text).map_err(|errors| odd_space(file, text).map_or(errors, |error| vec![error]))
+}
+
+/// Web pages and chats put these in place of a space. YAML takes one for a letter, and then fails somewhere else.
+fn odd_space(file: &str, text: &str) -> Option<Error> {
+    let is_odd = |letter: char| !letter.is_ascii() && letter.is_whitespace();
+    // One counts if it stands in a line's indent or beside a colon, and the file is right without them.
+    let (line, letter) = (1..).zip(text.lines()).find_map(|(number, line)| {
+        let is_beside_syntax = |(at, letter): &(usize, char)| {
+            let (before, after) = (&line[..*at], &line[at + letter.len_utf8()..]);
+            is_odd(*letter) && (before.trim_start().is_empty() || before.ends_with([':', '-', ',']) || after.starts_with(':'))
+        };
+        Some((number, line.char_indices().find(is_beside_syntax)?.1))
+    })?;
+    read_strictly(file, &text.replace(is_odd, " ")).ok()?;
+    let message = format!("there is a no-break or other special space here (U+{:04X}); type a plain one", u32::from(letter));
+    Some(Error { file: file.to_owned(), line, field: None, message })
+}
+
+fn read_strictly(file: &str, text: &str) -> Result<Vec<Document>, Vec<Error>> {
     let trees = tree::parse(text)
         .map_err(|(line, message)| vec![Error { file: file.to_owned(), line, field: None, message }])?;
     let (mut documents, mut errors) = (Vec::new(), Vec::new());

@@ -1,8 +1,9 @@
 //! Turns a tree into JSON under a schema, which says what each name and scalar was meant to be.
 //!
-//! So `Command` is `command`, `Preserve` is `preserve`, and the `5` of `[sleep, 5]` is text.
+//! So `Command` is `command`, `Preserve` is `preserve`, the `5` of `[sleep, 5]` is text, and the `yes` of
+//! `suspend: yes` is true.
 
-use outrigger_model::{Invalid, unknown_name};
+use outrigger_model::{Invalid, names::quoted, unknown_name};
 use serde_json::{Map, Value};
 
 use crate::tree::{Content, Node};
@@ -38,6 +39,7 @@ fn value(node: &Node, schema: &Value, path: &Path<'_>) -> Result<Value, Invalid>
             Some("array") => "a list, as in [a, b]",
             Some("string") => "text",
             Some("boolean") => "true or false",
+            Some("integer") => "a whole number",
             _ => "a number",
         };
         Err(Invalid::new(path.to_string(), format!("expected {wanted}, but found {found}")))
@@ -58,6 +60,20 @@ fn value(node: &Node, schema: &Value, path: &Path<'_>) -> Result<Value, Invalid>
             Ok(choices.find(|choice| choice.eq_ignore_ascii_case(text)).unwrap_or(text).into())
         }
         (Content::Scalar { .. }, Some("object" | "array")) => mismatch("a single value"),
+        (Content::Scalar { value: Value::String(text), .. }, Some("boolean")) => {
+            match text.trim().to_ascii_lowercase().as_str() {
+                "true" | "yes" | "on" => Ok(true.into()),
+                "false" | "no" | "off" => Ok(false.into()),
+                _ => mismatch(&quoted(text)),
+            }
+        }
+        (Content::Scalar { value: Value::String(text), .. }, Some("integer")) => {
+            text.trim().parse::<i64>().map_or_else(|_| mismatch(&quoted(text)), |number| Ok(number.into()))
+        }
+        (Content::Scalar { value: Value::Number(number), .. }, Some("integer")) if number.is_f64() => {
+            let whole = number.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 9e15);
+            whole.map_or_else(|| mismatch(&number.to_string()), |number| Ok((number as i64).into()))
+        }
         (Content::Scalar { value, .. }, _) => Ok(value.clone()),
     }
 }
@@ -78,6 +94,10 @@ fn fields(entries: &[(String, Node)], schema: &Value, path: &Path<'_>) -> Result
             Some(name) => (*name, &schema["properties"][name]),
             None if schema["additionalProperties"] == false => {
                 return Err(Invalid::new(below(key), unknown_name("field", key, &known)));
+            }
+            // It would be another variable or label than the one that it looks like.
+            None if schema["additionalProperties"].is_object() && key.trim() != key.trim_ascii() => {
+                return Err(Invalid::new(below(key), "its name begins or ends with a special space"));
             }
             None => (key.as_str(), &schema["additionalProperties"]),
         };

@@ -36,11 +36,10 @@ fn a_file_as_people_save_it_gives_the_same_result() {
     let clean = resources(CLEAN);
     assert_eq!(clean[0].spec, json!({"script": "echo one\necho two\n", "env": {"VERSION": "1.10", "MODE": "0755"}}));
     for variant in [
-        format!("\u{feff}{CLEAN}"),
         CLEAN.replace('\n', "\r\n"),
         format!("\n\n---\n# nothing\n---\n{CLEAN}\n---\n\n"),
         CLEAN.replace("kind: Job", "Kind: JOB").replace("hostHeader: preserve", "HostHeader: Preserve"),
-        format!("\u{feff}# é\n{}", CLEAN.replace('"', "")),
+        format!("# é\n{}", CLEAN.replace('"', "")),
         serde_json::to_string_pretty(&json!({"items": clean, "cursor": "c"})).unwrap().replace("  ", "\t"),
         serde_json::to_string(&clean).unwrap(),
     ] {
@@ -101,5 +100,37 @@ proptest! {
         for error in read("m.yaml", &text).err().unwrap_or_default() {
             prop_assert!((1..=text.lines().count() as u64 + 1).contains(&error.line), "{error}");
         }
+    }
+}
+
+#[test]
+fn a_switch_or_a_number_is_read_however_yaml_spells_it() {
+    let job = |priority: &str, suspend: &str| {
+        let spec = format!("{{script: no, priority: {priority}, schedule: {{cron: '@daily', suspend: {suspend}}}}}");
+        read("f", &format!("{{apiVersion: outrigger.dev/v1, kind: Job, metadata: {{name: a}}, spec: {spec}}}"))
+            .map(|mut documents| documents.remove(0).resource.spec)
+    };
+    for (priority, suspend) in [("'1200'", "yes"), ("01200", "'True'"), ("1200.0", "On")] {
+        assert_eq!(job(priority, suspend), job("1200", "true"));
+    }
+    assert_eq!(job("1", "no").unwrap()["script"], "no");
+    assert!(job("'1,200'", "no").unwrap_err()[0].message.contains("spec.priority: expected a whole number"));
+    assert!(job("1", "maybe").unwrap_err()[0].message.contains("expected true or false"));
+}
+
+#[test]
+fn a_no_break_space_is_named_where_it_breaks_a_manifest_and_kept_where_it_is_text() {
+    let job = "apiVersion: outrigger.dev/v1\nkind: Job\nmetadata:\n  name: a\nspec:\n  script: echo a\u{a0}b\n  env:\n    A: b\n    B: c\n";
+    assert_eq!(read("f", job).unwrap()[0].resource.spec["script"], "echo a\u{a0}b");
+    for (clean, pasted, line) in [
+        ("kind: ", "kind:\u{a0}", 2),
+        ("name: ", "name:\u{a0}", 4),
+        ("name: ", "name\u{a0}: ", 4),
+        ("spec:\n", "spec:\u{a0}\n", 5),
+        ("  env", "\u{a0}\u{a0}env", 7),
+        ("A: ", "A\u{a0}: ", 8),
+    ] {
+        let error = read("f", &job.replace(clean, pasted)).unwrap_err().remove(0);
+        assert!(error.line == line && error.message.contains("U+00A0"), "{pasted:?}: {error}");
     }
 }

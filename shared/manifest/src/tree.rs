@@ -29,7 +29,6 @@ pub enum Content {
 
 /// Parses every document, or gives the line and the fault.
 pub fn parse(text: &str) -> Result<Vec<Node>, (u64, String)> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     let options = serde_saphyr::options! {
         strict_booleans: true,
         leading_zero_numbers_as_strings: true,

@@ -78,12 +78,14 @@ fn parse(text: &str) -> Result<Cron, String> {
         count => return Err(format!("a rule has 5 fields, or 6 with the seconds first, and this has {count}")),
     }
     fields.iter().zip(FIELDS).try_for_each(|(field, kind)| check_values(field, kind))?;
+    // As in Debian's cron. Any other rule names times of the day, and each is due once however the clocks change.
+    let follows_elapsed_time = fields[1].starts_with('*') || fields[2].starts_with('*');
     let parser = CronParser::builder()
         .year(Year::Disallowed)
         .sloppy_ranges(true)
         // For cron, even */2 leaves a day field unrestricted, and either day will do only if both are restricted.
         .dom_and_dow(fields[3].starts_with('*') || fields[5].starts_with('*'))
-        .fixed_time_rule(if fields[2].contains(['*', '/']) { FixedTimeRule::NoWildcard } else { FixedTimeRule::All });
+        .fixed_time_rule(if follows_elapsed_time { FixedTimeRule::NoWildcard } else { FixedTimeRule::All });
     parser.build().parse(&fields.join(" ")).map_err(|error| {
         let text = error.to_string();
         text.split_once(": ").map_or(&*text, |(_, cause)| cause).trim_end_matches('.').to_lowercase()
@@ -146,13 +148,15 @@ mod tests {
     }
 
     #[test]
-    fn a_fixed_time_fires_once_when_clocks_change_and_a_starred_hour_follows_elapsed_time() {
+    fn a_fixed_time_fires_once_when_clocks_change_and_a_starred_minute_or_hour_follows_elapsed_time() {
         let (forward, back) = ("2026-03-29T00:00:00Z", "2026-10-24T23:45:00Z");
         for (rule, after, expected) in [
             ("30 2 * * *", forward, ["03-29 03:00+02:00", "03-30 02:30+02:00", "03-31 02:30+02:00"]),
             ("30 2 * * *", back, ["10-25 02:30+02:00", "10-26 02:30+01:00", "10-27 02:30+01:00"]),
             ("0,30 2,3 * * *", forward, ["03-29 03:00+02:00", "03-29 03:30+02:00", "03-30 02:00+02:00"]),
             ("30 * * * *", forward, ["03-29 01:30+01:00", "03-29 03:30+02:00", "03-29 04:30+02:00"]),
+            ("*/30 0-5 * * *", "2026-10-25T00:15:00Z", ["10-25 02:30+02:00", "10-25 02:00+01:00", "10-25 02:30+01:00"]),
+            ("0 0-23/2 * * *", back, ["10-25 02:00+02:00", "10-25 04:00+01:00", "10-25 06:00+01:00"]),
             ("30 */2 * * *", back, ["10-25 02:30+02:00", "10-25 02:30+01:00", "10-25 04:30+01:00"]),
         ] {
             assert_eq!(due(rule, "Europe/Berlin", after, 3), expected, "{rule} after {after}");
@@ -205,6 +209,7 @@ mod tests {
         let near = || prop_oneof![0..4_i8, 0..=most];
         prop_oneof![
             Just(("*".to_owned(), (0..=most).collect())),
+            (1..20_usize).prop_map(move |step| (format!("*/{step}"), (0..=most).step_by(step).collect())),
             near().prop_map(|one| (one.to_string(), vec![one])),
             (near(), near()).prop_map(|(a, b)| (format!("{a},{b}"), vec![a, b])),
             (near(), near()).prop_map(|(a, b)| (format!("{}-{}", a.min(b), a.max(b)), (a.min(b)..=a.max(b)).collect())),
@@ -227,7 +232,7 @@ mod tests {
             let zone = zone(name).unwrap();
             let start = zone.following("2024-01-01T00:00:00Z".parse().unwrap()).nth(change).unwrap().timestamp() - MINUTE * 24 * 60;
             let matches = |time: DateTime| minutes.contains(&time.minute()) && hours.contains(&time.hour());
-            let expected = by_the_clock(matches, !hour.contains(['*', '/']), &zone, start);
+            let expected = by_the_clock(matches, !minute.starts_with('*') && !hour.starts_with('*'), &zone, start);
             let rule = Rule::parse(&format!("{minute} {hour} * * *"), zone).unwrap();
             prop_assert_eq!(&rule.after(start).take(expected.len()).collect::<Vec<_>>(), &expected);
             // It does not matter where a scheduler picks up.

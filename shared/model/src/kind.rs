@@ -46,7 +46,7 @@ macro_rules! kinds {
             }
 
             /// The JSON Schema of its spec.
-pub fn spec_schema(self) -> Schema {
+            pub fn spec_schema(self) -> Schema {
                 match self { $(Self::$kind => schema_of::<$spec>(),)* Self::Mirrored(_) => schema_of::<ObjectSpec>() }
             }
 
@@ -108,6 +108,23 @@ impl Kind {
             self,
             Self::Object | Self::Mirrored(_) | Self::Architecture | Self::RemediationPolicy | Self::Dependency
         )
+    }
+
+    /// Whether it is in a cluster, or can be placed in one.
+    pub fn has_cluster(self) -> bool {
+        self.is_namespaced() || matches!(self, Self::Cluster | Self::Machine | Self::Job | Self::Run | Self::Provider)
+    }
+
+    /// Not public: refuses a cluster or a namespace that could not narrow it.
+    #[doc(hidden)]
+    pub fn check_scope(self, names_cluster: bool, names_namespace: bool) -> Result<(), String> {
+        if names_cluster && !self.has_cluster() {
+            Err(format!("{} belong to the whole project, and have no cluster", self.plural()))
+        } else if names_namespace && !self.is_namespaced() {
+            Err(format!("{} have no namespace", self.plural()))
+        } else {
+            Ok(())
+        }
     }
 
     /// Not public: why a mirrored kind cannot be changed.

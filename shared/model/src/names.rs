@@ -77,6 +77,24 @@ pub fn check_models(names: &[String]) -> Result<(), String> {
     })
 }
 
+/// Reads `machine/NAME:PORT`, and gives the name.
+pub fn machine_of_port(target: &str) -> Option<&str> {
+    let (name, port) = target.strip_prefix("machine/")?.split_once(':')?;
+    let is_port = port.parse::<std::num::NonZeroU16>().is_ok_and(|number| number.to_string() == port);
+    (is_port && check_name(name).is_ok()).then_some(name)
+}
+
+/// What a caller's token may name: providers, and ports of machines.
+pub fn check_providers(names: &[String]) -> Result<(), String> {
+    if names.len() > MAX_PROVIDERS_OF_A_NODE {
+        return Err(format!("{} providers are more than the limit of {MAX_PROVIDERS_OF_A_NODE}", names.len()));
+    }
+    names.iter().try_for_each(|name| {
+        let is_valid = check_name(name).is_ok() || machine_of_port(name).is_some();
+        require(is_valid, name, "is neither a provider's name nor machine/NAME:PORT")
+    })
+}
+
 /// The domain under which each provider has a host of its own, for a gateway on `host`.
 pub fn gateway_domain(host: &str) -> Option<&str> {
     match host.trim_matches(['[', ']']).parse::<std::net::IpAddr>() {

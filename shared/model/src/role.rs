@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 use crate::unknown_name;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Role {
     Viewer,
     Approver,

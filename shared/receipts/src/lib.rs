@@ -86,7 +86,7 @@ pub fn hash(body: &str) -> String {
 /// Reads public keys in hex, one a line.
 pub fn keys(text: &str) -> Result<Vec<Vec<u8>>, String> {
     let key = |word: &str| HEXLOWER_PERMISSIVE.decode(word.as_bytes()).ok().filter(|key| key.len() == 32);
-    let keys: Option<Vec<_>> = text.trim_start_matches('\u{feff}').split_whitespace().map(key).collect();
+    let keys: Option<Vec<_>> = text.split_whitespace().map(key).collect();
     keys.filter(|keys| !keys.is_empty())
         .ok_or_else(|| "it is not what `outrigger receipts key` prints: a key in 64 hex digits on each line".into())
 }
@@ -105,7 +105,7 @@ pub fn verify(mut export: impl BufRead, keys: &[Vec<u8>]) -> Result<Link, String
         if export.by_ref().take(MAX_LINE_BYTES).read_line(&mut line).map_err(|error| wrong(&error.to_string()))? == 0 {
             break;
         }
-        let line = line.trim_start_matches('\u{feff}').trim();
+        let line = line.trim();
         if line.is_empty() {
             continue;
         }
@@ -154,7 +154,7 @@ mod tests {
         #[test]
         fn only_a_whole_and_unchanged_export_verifies(reason in r#"(,"signature":"|[}"\né]){0,4}"#, (line, other) in (0..4usize, 0..4usize), byte: Index) {
             let (whole, keys) = export('1', &reason);
-            let verifies = |lines: &[String]| verify(format!("\u{feff}{}", lines.join("\r\n\r\n")).as_bytes(), &keys).is_ok();
+            let verifies = |lines: &[String]| verify(lines.join("\r\n\r\n").as_bytes(), &keys).is_ok();
             let with = |change: &dyn Fn(&mut Vec<String>)| {
                 let mut lines = whole.clone();
                 change(&mut lines);

@@ -1,12 +1,16 @@
 //! Whether the service takes requests, and the evidence for that.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::{Duration, Instant}};
 
 use outrigger_dial::Backoff;
 use outrigger_proto::Reason;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 use tonic::Status;
+
+/// How long after it was last seen a fault counts as present.
+const FAULT_LASTS: Duration = Duration::from_secs(30);
 
 /// What shows that a service can do its job, by name.
 pub type Evidence = BTreeMap<String, String>;
@@ -59,6 +63,8 @@ impl State {
 pub struct Admission {
     state: Arc<watch::Sender<State>>,
     calls: TaskTracker,
+    /// With when it was last seen.
+    fault: Arc<Mutex<Option<(Lack, Instant)>>>,
 }
 
 /// Held by a call in flight. A stop waits for it.
@@ -67,7 +73,7 @@ pub struct CallPermit(#[allow(dead_code)] TaskTrackerToken);
 impl Admission {
     pub(crate) fn new() -> Self {
         let ready = Err(Lack::new(Reason::Starting, "the service is starting"));
-        Self { state: Arc::new(watch::Sender::new(State { ready, stopping: false })), calls: TaskTracker::new() }
+        Self { state: Arc::new(watch::Sender::new(State { ready, stopping: false })), calls: TaskTracker::new(), fault: Arc::default() }
     }
 
     pub fn admit(&self) -> Result<CallPermit, Lack> {
@@ -80,6 +86,19 @@ impl Admission {
     pub fn admit_even_if_stopping(&self) -> Result<CallPermit, Lack> {
         let permit = CallPermit(self.calls.token());
         self.state.borrow().ready.as_ref().map(|_| permit).map_err(Lack::clone)
+    }
+
+    /// Notes a fault that fails some calls, such as a full disk. The service goes on admitting, since reads work and
+    /// deletes may mend it, but its status is no longer ready.
+    pub fn note_fault(&self, lack: Lack) {
+        if self.fault().is_none() {
+            tracing::error!("{}", lack.message);
+        }
+        *self.fault.lock() = Some((lack, Instant::now()));
+    }
+
+    pub fn fault(&self) -> Option<Lack> {
+        self.fault.lock().clone().filter(|(_, seen)| seen.elapsed() < FAULT_LASTS).map(|(lack, _)| lack)
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -28,11 +28,27 @@ impl File {
     }
 }
 
+/// figment would read the file itself, and only as UTF-8.
+struct TomlFile<'a> {
+    path: &'a Path,
+    text: String,
+}
+
+impl figment::Provider for TomlFile<'_> {
+    fn metadata(&self) -> figment::Metadata {
+        Toml::file_exact(self.path).metadata()
+    }
+
+    fn data(&self) -> figment::Result<figment::value::Map<figment::Profile, figment::value::Dict>> {
+        Toml::string(&self.text).data()
+    }
+}
+
 /// Reads the settings of the program called `name`. `defaults` is TOML.
 pub fn load<C: DeserializeOwned>(name: &str, defaults: &str, file: Option<&Path>) -> anyhow::Result<C> {
     let mut figment = Figment::from(Toml::string(defaults));
     if let Some(file) = file {
-        figment = figment.merge(Toml::file_exact(file));
+        figment = figment.merge(TomlFile { path: file, text: files::read(file)? });
     }
     let prefix = format!("OUTRIGGER_{}__", name.to_uppercase().replace('-', "_"));
     figment.merge(Env::prefixed(&prefix).split("__")).extract().map_err(|error| {
@@ -67,7 +83,7 @@ pub fn load<C: DeserializeOwned>(name: &str, defaults: &str, file: Option<&Path>
 pub fn secret(key: &str, value: Option<&str>, file: Option<&File>) -> anyhow::Result<String> {
     match (value, file) {
         (Some(value), _) => Ok(value.to_owned()),
-        (None, Some(file)) => Ok(files::read(&file.relative())?.trim_start_matches('\u{feff}').trim().to_owned()),
+        (None, Some(file)) => Ok(files::read(&file.relative())?.trim().to_owned()),
         (None, None) => bail!("the setting {key} is missing; give it, or {key}_file"),
     }
 }

@@ -151,7 +151,7 @@ impl Lifecycle {
     /// The service's state, with its evidence.
     pub fn status(&self) -> ServiceStatus {
         let mut status = ServiceStatus { service: self.role.to_string(), ..ServiceStatus::default() };
-        match self.evidence() {
+        match self.evidence().and_then(|evidence| self.admission.fault().map_or(Ok(evidence), Err)) {
             Ok(evidence) => {
                 status.set_state(State::Ready);
                 status.evidence = evidence;

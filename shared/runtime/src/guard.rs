@@ -123,9 +123,8 @@ impl Guard {
         let (header, attribution) =
             (request.headers().get(http::header::AUTHORIZATION).cloned(), Attribution::default());
         let credential = header.as_ref().map_or(&[][..], |header| header.as_bytes());
-        if let Some(wait) = throttle.wait(caller, credential, Instant::now()) {
-            return Err(retry_later("too many failed authentications", wait));
-        }
+        let throttled = |wait| retry_later("too many failed authentications", wait);
+        throttle.admit(caller, credential).await.map_err(throttled)?;
         request.extensions_mut().insert(attribution.clone());
         let response = match rule.check(caller) {
             Err(status) => status.into_http(),
@@ -146,8 +145,12 @@ impl Guard {
         match response.extensions().get::<Status>() {
             None => throttle.succeeded(credential),
             Some(status) => {
-                if status.code() == tonic::Code::Unauthenticated {
-                    throttle.failed(caller, credential, Instant::now());
+                // A revoked machine has proved who it is, and must hear that it is to stop.
+                if status.code() == tonic::Code::Unauthenticated
+                    && Reason::of(status) != Some(Reason::Revoked)
+                    && let Some(wait) = throttle.failed(caller, credential)
+                {
+                    return Err(throttled(wait));
                 }
                 if is_refusal(status) {
                     self.lifecycle.refused(
@@ -184,7 +187,7 @@ impl Guard {
 fn is_refusal(status: &Status) -> bool {
     matches!(
         Reason::of(status),
-        Some(Reason::Unauthenticated | Reason::Forbidden | Reason::Refused | Reason::AlreadyExists | Reason::Conflict)
+        Some(Reason::Unauthenticated | Reason::Revoked | Reason::Forbidden | Reason::Refused | Reason::AlreadyExists | Reason::Conflict)
     )
 }
 

@@ -17,6 +17,7 @@ mod process;
 mod refusals;
 mod reload;
 mod room;
+mod streams;
 mod tasks;
 mod throttle;
 
@@ -28,5 +29,6 @@ pub use metrics::{Counted, Labels, Metrics};
 pub use process::{Arguments, exit, run_main};
 pub use refusals::Attribution;
 pub use reload::{Reloading, web_tls};
+pub use streams::{StreamLimit, StreamPermit};
 pub use tasks::{Pace, Tasks};
 pub use throttle::Throttle;

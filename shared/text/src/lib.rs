@@ -14,6 +14,21 @@ pub fn decode(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
     }
 }
 
+/// Text that came as a string, such as a field of JSON, without the byte order mark of the file that it was pasted from.
+pub fn unmarked(text: &str) -> Cow<'_, str> {
+    lossy(text.as_bytes())
+}
+
+/// As [`decode`], with U+FFFD for what is no text.
+pub fn lossy(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// The same as a stream of UTF-8, for what may be too large to hold.
+pub fn reader(bytes: impl io::Read) -> impl io::BufRead {
+    io::BufReader::new(encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(bytes))
+}
+
 /// A file's text, as [`decode`] gives it.
 pub fn read(path: impl AsRef<Path>) -> io::Result<String> {
     Ok(decode(&fs::read(path)?)?.into_owned())
@@ -30,6 +45,7 @@ mod tests {
         let big: Vec<_> = marked().flat_map(u16::to_be_bytes).collect();
         for saved in [&little[..], &big, "\u{feff}név: 1\n".as_bytes(), "név: 1\n".as_bytes()] {
             assert_eq!(decode(saved).unwrap(), "név: 1\n");
+            assert_eq!(io::read_to_string(reader(saved)).unwrap(), "név: 1\n");
         }
     }
 

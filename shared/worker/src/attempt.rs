@@ -4,12 +4,13 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::FutureExt;
-use outrigger_proto::v1::{Assignment, End, Stream, assignment, end::Outcome};
+use outrigger_proto::v1::{Assignment, End, Stream, assignment, end::{Outcome, Stdout}};
+use parking_lot::Mutex;
 use outrigger_telemetry::step;
 use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc, watch};
 
-use crate::{Work, ledger::Key, secrets::Secrets};
+use crate::{Work, backlog::add_reason, ledger::Key, secrets::Secrets};
 
 /// How much of an attempt's output may be in memory. Only if the disk takes none does writing wait for long.
 const OUTPUT_BYTES: usize = 2 * 1024 * 1024;
@@ -77,11 +78,13 @@ pub(crate) struct Controls {
     pub room: Semaphore,
     /// When the lease runs out.
     pub lease: watch::Sender<Duration>,
+    /// What its reason is to say, however it ends.
+    remark: Mutex<Option<String>>,
 }
 
 impl Controls {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { stop: watch::Sender::new(None), room: Semaphore::new(OUTPUT_BYTES), lease: Default::default() })
+        Arc::new(Self { stop: watch::Sender::new(None), room: Semaphore::new(OUTPUT_BYTES), lease: Default::default(), remark: Mutex::default() })
     }
 
     /// The first reason stands, except that a lost lease overrides any.
@@ -162,6 +165,13 @@ impl Context {
         self.controls.stop.send_if_modified(|stop| stop.take_if(|stop| *stop == Stop::TimedOut).is_some());
     }
 
+    /// Not public: says something in the attempt's log, and in its reason.
+    #[doc(hidden)]
+    pub async fn remark(&self, text: String) {
+        self.stderr(format!("[outrigger: {text}]\n")).await;
+        *self.controls.remark.lock() = Some(self.secrets.mask_text(text));
+    }
+
     /// Not public: an engine's reply, which reaches control however the attempt ends.
     #[doc(hidden)]
     pub fn tell_control(&self, sealed: &[u8]) {
@@ -213,10 +223,12 @@ pub(crate) async fn run(work: Result<Work, String>, mut context: Context) {
 }
 
 /// Adds what a handler returned to its output. It never waits, since the attempt can no longer be stopped.
-fn keep(mut value: Value, context: &Context) -> Result<(), Failure> {
+/// Says whether a secret was masked in it.
+fn keep(mut value: Value, context: &Context) -> Result<bool, Failure> {
     if value.is_null() {
-        return Ok(());
+        return Ok(false);
     }
+    let plain = context.secrets().next().map(|_| value.clone());
     context.secrets.mask_json(&mut value);
     let text = value.to_string();
     if text.len() > MAX_RESULT_BYTES {
@@ -228,7 +240,7 @@ fn keep(mut value: Value, context: &Context) -> Result<(), Failure> {
     for part in text.as_bytes().chunks(WRITE_BYTES) {
         let _ = context.events.send(Event::Output(context.key, Stream::Result, Bytes::copy_from_slice(part)));
     }
-    Ok(())
+    Ok(plain.is_some_and(|plain| plain != value))
 }
 
 async fn work_through(work: Result<Work, String>, context: &Context) -> End {
@@ -263,11 +275,12 @@ async fn work_through(work: Result<Work, String>, context: &Context) -> End {
     let stop = controls.stop.borrow().clone();
     let result = match result {
         Ok(value) if stop.is_none() => keep(value, context),
-        other => other.map(drop),
+        other => other.map(|_| false),
     };
-    let exit_code = result.as_ref().map_or_else(|failure| failure.exit_code, |()| Some(0));
+    let is_masked = context.secrets.has_masked_stdout() || matches!(result, Ok(true));
+    let exit_code = result.as_ref().map_or_else(|failure| failure.exit_code, |_| Some(0));
     let (outcome, reason) = match (stop, result) {
-        (None, Ok(())) => (Outcome::Succeeded, String::new()),
+        (None, Ok(_)) => (Outcome::Succeeded, String::new()),
         (None, Err(failure)) if failure.lost => (Outcome::Lost, failure.reason),
         (None, Err(failure)) => (Outcome::Failed, context.secrets.mask_text(failure.reason)),
         (Some(Stop::Cancelled), _) => (Outcome::Cancelled, String::new()),
@@ -276,11 +289,14 @@ async fn work_through(work: Result<Work, String>, context: &Context) -> End {
         (Some(Stop::Lost), _) => (Outcome::Lost, "its worker was cut off for longer than lostAfter".into()),
     };
     tracing::debug!(run = context.run(), attempt = context.attempt(), ?outcome, "an attempt ended");
-    End {
+    let mut end = End {
         fence: context.assignment.fence,
+        stdout: if is_masked { Stdout::Masked } else { Stdout::Whole }.into(),
         outcome: outcome.into(),
         exit_code,
         reason,
         traceparent: context.traceparent.clone(),
-    }
+    };
+    controls.remark.lock().iter().for_each(|remark| add_reason(&mut end, remark));
+    end
 }

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, io, path::Path};
 
 use bytes::{Bytes, BytesMut};
-use outrigger_proto::v1::{End, Fence, Output, Stream};
+use outrigger_proto::v1::{End, Fence, Output, Stream, end::Stdout};
 
 use crate::spool::Spool;
 
@@ -21,13 +21,21 @@ pub struct Backlog {
     fresh_bytes: usize,
     /// The offset of the next byte.
     written: u64,
-    is_cut: bool,
+    /// The limit, once the output has passed it; and whether stdout lost any by that.
+    cut_at: Option<u64>,
+    is_stdout_cut: bool,
+    /// Of a spool that has been deleted.
+    was_damaged: bool,
     /// Bytes that have been dropped or have left `fresh`, and so make room for more.
     freed: usize,
 }
 
 fn chunk(offset: u64, stream: Stream, data: Bytes) -> Output {
     Output { fence: None, offset, stream: stream.into(), data }
+}
+
+pub fn add_reason(end: &mut End, more: &str) {
+    end.reason.extend([if end.reason.is_empty() { "" } else { "; " }, more]);
 }
 
 impl Backlog {
@@ -45,7 +53,8 @@ impl Backlog {
         let kept = &data[..room.min(data.len() as u64) as usize];
         self.push(stream, kept);
         self.freed += data.len() - kept.len();
-        if kept.len() < data.len() && !std::mem::replace(&mut self.is_cut, true) {
+        self.is_stdout_cut |= kept.len() < data.len() && stream == Stream::Stdout;
+        if kept.len() < data.len() && self.cut_at.replace(limit).is_none() {
             let mark =
                 format!("\n[outrigger: the output is cut here, at its limit of {limit} bytes; the job goes on]\n");
             self.push(Stream::Stderr, mark.as_bytes());
@@ -64,6 +73,29 @@ impl Backlog {
 
     pub fn fresh_bytes(&self) -> usize {
         self.fresh_bytes
+    }
+
+    /// About how much is yet to be put into a report.
+    pub fn unsent_bytes(&self) -> u64 {
+        self.fresh_bytes as u64 + self.spool.as_ref().map_or(0, Spool::unread_bytes)
+    }
+
+    /// Has an end say that the output passed its limit, if it did.
+    pub fn note_cut(&self, end: &mut End) {
+        if let Some(limit) = self.cut_at {
+            add_reason(end, &format!("its output was cut at the limit of {limit} bytes"));
+        }
+        if self.is_stdout_cut {
+            end.set_stdout(Stdout::Cut);
+        }
+    }
+
+    /// The same for damage, which is known only once all has been read.
+    pub fn note_damage(&self, end: &mut End) {
+        if self.was_damaged || self.spool.as_ref().is_some_and(|spool| spool.is_damaged) {
+            add_reason(end, "part of its output is lost, since its spool on the machine was damaged");
+            end.set_stdout(Stdout::Cut);
+        }
     }
 
     pub fn take_freed(&mut self) -> usize {
@@ -126,6 +158,6 @@ impl Backlog {
     }
 
     pub fn delete_spool(&mut self) {
-        self.spool.take().inspect(Spool::delete);
+        self.was_damaged |= self.spool.take().inspect(Spool::delete).is_some_and(|spool| spool.is_damaged);
     }
 }

@@ -2,7 +2,11 @@
 
 use std::{pin::pin, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use bytes::Bytes;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Fuse},
+};
 use outrigger_dial::{Backoff, Failure};
 use outrigger_machine::{Machine, Outage, VERSION};
 use outrigger_proto::v1::{
@@ -27,6 +31,10 @@ use crate::{
 
 /// More than one, so that a slow link is kept busy. What arrives meanwhile goes into the next.
 const REPORTS_IN_FLIGHT: usize = 4;
+/// A receipt that takes longer shows that output is piling up on the link, where renewals wait behind it.
+const CONGESTED: Duration = Duration::from_secs(1);
+/// A worker with more output than this to send asks for no more work.
+const LARGE_BACKLOG_BYTES: u64 = 16 * 1024 * 1024;
 const TICK: Duration = Duration::from_millis(250);
 
 /// After its attempts have ended, how long a worker that shuts down tries to report them.
@@ -84,13 +92,31 @@ struct Engine {
     attempts: JoinSet<()>,
     events: mpsc::UnboundedSender<Event>,
     stopping: bool,
+    /// Tells this process from one that has a copy of its keys.
+    instance: Bytes,
+    /// Output is sent only while fewer reports than this are in flight.
+    window: usize,
+    is_backed_up: bool,
 }
 
 pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
     let (events, mut inbox) = mpsc::unbounded_channel();
     let link = connect(worker.machine.clone(), worker.machine.backoff(), None);
     let ledger = Ledger::open(worker.machine.dir().join("spool"));
-    let mut engine = Engine { worker, ledger, link, attempts: JoinSet::new(), events, stopping: false };
+    let machine = worker.machine.clone();
+    let mut engine = Engine {
+        worker,
+        ledger,
+        link,
+        attempts: JoinSet::new(),
+        events,
+        stopping: false,
+        instance: Bytes::from_owner(outrigger_identity::random::<16>()),
+        window: 1,
+        is_backed_up: false,
+    };
+    let (mut revoked, mut is_revoked) = (pin!(machine.revoked().fuse()), false);
+    let mut confirming: Fuse<BoxFuture<'_, ()>> = Fuse::terminated();
     let (mut shutdown, mut ticked, mut leave_at) = (pin!(shutdown.fuse()), Instant::now(), None);
     loop {
         let tick = ticked + if engine.ledger.is_empty() && !engine.stopping { CHALLENGE_INTERVAL / 4 } else { TICK };
@@ -101,10 +127,16 @@ pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
                 engine.stopping = true;
                 engine.ledger.stop_all(&Stop::Shutdown);
             }
+            () = &mut revoked => {
+                is_revoked = true;
+                engine.ledger.stop_all(&Stop::Shutdown);
+            }
+            () = &mut confirming => {}
             () = sleep_until(tick) => {
+                engine.is_backed_up = engine.ledger.unsent_bytes() > LARGE_BACKLOG_BYTES;
                 ticked = Instant::now();
                 engine.ledger.renew(clock::now(), false);
-                if matches!(engine.link, Link::Connecting(_)) || engine.ledger.is_stalled(clock::now(), STALLED) {
+                if matches!(engine.link, Link::Connecting(_)) || engine.ledger.oldest_wait(clock::now()) > STALLED {
                     engine.ledger.spill();
                 }
             }
@@ -115,6 +147,10 @@ pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
         while engine.attempts.try_join_next().is_some() {}
         engine.speak();
 
+        if is_revoked && engine.attempts.is_empty() {
+            is_revoked = false;
+            confirming = machine.confirm_stopped(engine.ledger.fences()).boxed().fuse();
+        }
         if engine.stopping
             && engine.attempts.is_empty()
             && (engine.ledger.is_empty() || Instant::now() > *leave_at.get_or_insert(Instant::now() + FAREWELL))
@@ -145,6 +181,7 @@ impl Engine {
                     handlers,
                     held: self.ledger.fences(),
                     more: false,
+                    instance: self.instance.clone(),
                 });
                 self.ledger.rewind();
                 self.link = Link::Open(session, backoff);
@@ -172,6 +209,8 @@ impl Engine {
                     .for_each(|assignment| self.ledger.offered(assignment, now));
             }
             Some(Reply::Receipt(receipt)) => {
+                let is_congested = self.ledger.oldest_wait(now) > CONGESTED;
+                self.window = if is_congested { self.window - 1 } else { self.window + 1 }.clamp(1, REPORTS_IN_FLIGHT);
                 for (key, assignment, controls) in self.ledger.receipt(&receipt) {
                     let work = match &assignment.work {
                         Some(Work::Handler(handler)) => self.worker.handlers.get(&handler.name).cloned(),
@@ -198,7 +237,10 @@ impl Engine {
                     self.attempts.spawn(attempt::run(work, context));
                 }
             }
-            Some(Reply::RenewNow(_)) => self.ledger.renew(now, true),
+            Some(Reply::RenewNow(_)) => {
+                session.answer();
+                self.ledger.renew(now, true);
+            }
             // From a newer ingress.
             Some(Reply::Welcome(_)) | None => {}
         }
@@ -207,11 +249,15 @@ impl Engine {
 
     fn speak(&mut self) {
         let (Link::Open(session, _), now) = (&mut self.link, clock::now()) else { return };
-        let free = if self.stopping { 0 } else { (self.worker.slots as usize).saturating_sub(self.ledger.busy()) };
+        let free = if self.stopping || self.is_backed_up { 0 } else { (self.worker.slots as usize).saturating_sub(self.ledger.busy()) };
         session.demand(free as u64, now);
-        while self.ledger.reports_in_flight() < REPORTS_IN_FLIGHT
-            && let Some(report) = self.ledger.report(session.message_limit, now)
-        {
+        loop {
+            let report = match self.ledger.reports_in_flight() {
+                in_flight if in_flight < self.window => self.ledger.report(session.message_limit, now),
+                ..REPORTS_IN_FLIGHT => self.ledger.urgent_report(session.message_limit, now),
+                _ => None,
+            };
+            let Some(report) = report else { return };
             session.send(Message::Report(report));
         }
     }

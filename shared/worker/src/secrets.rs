@@ -30,6 +30,8 @@ struct Tail {
     bytes: Vec<u8>,
     /// How many of those a mask that was written already stands for.
     masked: usize,
+    /// Whether the stream has had a mask.
+    was_changed: bool,
 }
 
 impl Secrets {
@@ -68,6 +70,10 @@ impl Secrets {
     pub fn mask(&self, stream: Stream, data: Bytes, last: bool) -> Bytes {
         let Some(finder) = &self.finder else { return data };
         self.pass(finder, &mut self.tails.lock()[usize::from(stream == Stream::Stderr)], &data, last).into()
+    }
+
+    pub fn has_masked_stdout(&self) -> bool {
+        self.tails.lock()[0].was_changed
     }
 
     pub fn mask_text(&self, text: String) -> String {
@@ -115,6 +121,7 @@ impl Secrets {
             if start >= done {
                 output.extend_from_slice(&bytes[done..start]);
                 output.extend_from_slice(MASK);
+                tail.was_changed = true;
             }
             done = done.max(end);
         }

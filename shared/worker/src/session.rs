@@ -110,6 +110,11 @@ impl Session {
         }
     }
 
+    /// Shows that the worker lives, with a message that changes nothing.
+    pub fn answer(&self) {
+        self.send(Message::Demand(self.demanded.clone()));
+    }
+
     /// The assignments of a batch, once it is whole and can be believed.
     pub fn offer(&mut self, machine: &Machine, offer: Offer, now: Duration) -> Result<Vec<Assignment>, String> {
         let refused = |why: &dyn std::fmt::Display| format!("refused a batch of work: {why}");

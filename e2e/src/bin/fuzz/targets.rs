@@ -96,9 +96,9 @@ fn words(text: &str) {
     ));
 }
 
-/// Line ends and a BOM change nothing.
+/// Line ends change nothing.
 fn crontab(text: &str) {
-    let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let saved = text.replace('\n', "\r\n");
     for has_users in [false, true] {
         let lines: Vec<_> = outrigger::crontab::read(text, has_users).collect();
         assert!(

@@ -59,7 +59,7 @@ impl Accounts {
     pub fn check_apart_from(&self, dir: &Path) -> anyhow::Result<()> {
         if let Some(own) = self.0.iter().find(|account| account.other.is_none()) {
             tracing::warn!(
-                "jobs are trusted as the agent is: they run as its own user, {}, and can read its keys; as root, give --run-as USER",
+                "jobs are trusted as the agent is: they run as its own user, {}, and can read its keys",
                 own.name
             );
         }

@@ -63,10 +63,13 @@ impl Runner {
         let (outcome, (), ()) =
             tokio::join!(direct, forward(stdout, &ended, write), forward(stderr, &ended, |data| context.stderr(data)));
 
-        let Outcome { exit_code, reason, lost, left_nothing, ended_unasked } =
+        let Outcome { exit_code, reason, lost, left_nothing, ended_unasked, left_behind } =
             outcome.map_err(|_| Failure::lost("its supervisor died"))?;
         if ended_unasked {
             context.ended_in_time();
+        }
+        if !left_behind.is_empty() {
+            context.remark(format!("what it left running was killed: {left_behind}")).await;
         }
         if left_nothing {
             self.pool.put_back(account, supervisor);

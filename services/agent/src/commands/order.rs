@@ -52,6 +52,7 @@ pub fn launch(context: &Context, account: &Account) -> Launch {
             .collect(),
         dir: account.home.join(&assignment.working_dir).into_os_string().into_encoded_bytes(),
         user: account.other.clone(),
+        open_files: crate::limits::inherited(),
     }
 }
 

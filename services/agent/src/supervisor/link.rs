@@ -34,6 +34,9 @@ pub struct Launch {
     /// Absent for the agent's own.
     #[prost(message, optional)]
     pub user: Option<User>,
+    /// Its soft limit.
+    #[prost(uint64)]
+    pub open_files: u64,
 }
 
 #[derive(Message)]
@@ -70,6 +73,9 @@ pub struct Outcome {
     /// The command had ended before it was told to.
     #[prost(bool)]
     pub ended_unasked: bool,
+    /// The processes that outlived such a command, and were killed.
+    #[prost(string)]
+    pub left_behind: String,
 }
 
 pub struct Link(Framed<UnixStream, LengthDelimitedCodec>);

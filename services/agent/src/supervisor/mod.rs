@@ -74,7 +74,7 @@ fn reap(first: Pid, status: &mut Option<ExitStatus>) -> bool {
 
 async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mut unix::Signal) -> Outcome {
     let (mut status, mut lost, mut term_at, mut kill_at) = (None, false, NEVER, NEVER);
-    let mut was_asked = false;
+    let (mut was_asked, mut left_behind) = (false, String::new());
     let left_nothing = loop {
         if !reap(first, &mut status) {
             break true;
@@ -92,7 +92,10 @@ async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mu
                 break false;
             }
         } else if now >= term_at && kill_at == NEVER {
-            tree::terminate_descendants();
+            let terminated = tree::terminate_descendants();
+            if !was_asked {
+                left_behind = terminated;
+            }
             kill_at = now + TERM_GRACE;
         }
         tokio::select! {
@@ -109,7 +112,7 @@ async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mu
             () = tokio::time::sleep(kill_at.min(deadline).saturating_sub(now).clamp(KILL_TICK, TICK)) => {}
         }
     };
-    Outcome { ended_unasked: !was_asked, ..outcome(status.filter(|_| !lost), left_nothing) }
+    Outcome { ended_unasked: !was_asked, left_behind, ..outcome(status.filter(|_| !lost), left_nothing) }
 }
 
 /// One with no status was given up.
@@ -123,5 +126,5 @@ fn outcome(status: Option<ExitStatus>, left_nothing: bool) -> Outcome {
         None if left_nothing => (0, "its worker was cut off for longer than lostAfter".into()),
         None => (0, "a process of it could not be killed".into()),
     };
-    Outcome { exit_code, reason, lost: status.is_none(), left_nothing, ended_unasked: false }
+    Outcome { exit_code, reason, lost: status.is_none(), left_nothing, ..Outcome::default() }
 }

@@ -41,7 +41,7 @@ fn enter(command: &mut Command, User { uid, gid, groups }: User, dir: CString) {
 /// Also gives the file of a script, which is deleted when it is dropped.
 pub fn start(launch: &Launch) -> Result<(Pid, Option<TempPath>), Outcome> {
     let failure =
-        |exit_code, reason| Outcome { exit_code, reason, lost: false, left_nothing: true, ended_unasked: true };
+        |exit_code, reason| Outcome { exit_code, reason, left_nothing: true, ended_unasked: true, ..Outcome::default() };
     let (program, arguments) = launch.argv.split_first().ok_or_else(|| failure(127, "there is no command".into()))?;
     let script =
         launch.script.as_ref().map(|text| write_script(text, launch.user.as_ref().map(|user| user.uid))).transpose();
@@ -52,6 +52,7 @@ pub fn start(launch: &Launch) -> Result<(Pid, Option<TempPath>), Outcome> {
         // The job before this one may have made them non-blocking.
         fcntl(io::stdout(), FcntlArg::F_SETFL(OFlag::empty()))
             .and(fcntl(io::stderr(), FcntlArg::F_SETFL(OFlag::empty())))?;
+        crate::limits::lower_to(launch.open_files)?;
         let mut command = Command::new(program);
         // In a group of its own, so that `kill 0` spares its supervisor.
         command.args(arguments).args(&script).process_group(0).stdin(Stdio::null());

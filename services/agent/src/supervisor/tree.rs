@@ -67,12 +67,30 @@ fn kill_at_once(family: &[Process]) -> bool {
     signal_all(family.iter().rev(), Signal::SIGKILL)
 }
 
-pub fn terminate_descendants() {
+/// The first few that live, by name and pid. Their arguments may hold secrets.
+fn names(all: &[Process]) -> String {
+    const SHOWN: usize = 5;
+    let name = |Process { pid, .. }: &Process| {
+        let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
+        Some(format!("{} (pid {pid})", String::from_utf8_lossy(&name).replace(char::is_control, "")))
+    };
+    let mut names: Vec<_> = all.iter().filter(|process| !process.is_zombie).filter_map(name).collect();
+    if names.len() > SHOWN {
+        let more = names.split_off(SHOWN).len();
+        names.push(format!("and {more} more"));
+    }
+    names.join(", ")
+}
+
+/// Gives their names.
+pub fn terminate_descendants() -> String {
     let all = descendants();
+    let names = names(&all);
     // One that is stopped would never see SIGTERM.
     for signal in [Signal::SIGTERM, Signal::SIGCONT] {
         signal_all(&all, signal);
     }
+    names
 }
 
 pub fn kill_descendants() {

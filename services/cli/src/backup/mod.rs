@@ -63,7 +63,7 @@ impl Passphrase {
                 bail!(Usage(format!("give the passphrase as {PASSPHRASE_VARIABLE}, or with --passphrase-file")))
             }
         };
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let text = text.trim();
         ensure!(
             !is_new || text.chars().count() >= SHORTEST_PASSPHRASE,
             "a passphrase has {SHORTEST_PASSPHRASE} characters at least"

@@ -7,12 +7,17 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use clap::Args;
-use outrigger_identity::files;
+use clap::{Args, Subcommand};
+use outrigger_db::{
+    Target,
+    restore::{self, Survivors},
+};
+use outrigger_identity::{files, token::Token};
 use url::Url;
 
 use super::{KEYS, Passphrase, archive, client_program, spawn};
 use crate::{
+    Scope,
     commands::migrate,
     deployment::{self, Deployment},
     output::{note, print},
@@ -20,22 +25,55 @@ use crate::{
 
 /// Restores a backup into an empty database, and writes the deployment's keys and configs back.
 ///
-/// Runs that were queued or running end Lost with the reason Restored, and watches must list again.
+/// Runs that were queued or running end Lost with the reason Restored, and watches must list again. Tokens and machines
+/// may have been revoked since the backup, so they are held until `restore confirm`, unless --revocations-from says which were.
 #[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 #[command(
     after_help = "Example:\n  outrigger restore outrigger.backup --dir deployment --passphrase-file ~/passphrase"
 )]
 pub struct Restore {
+    #[command(subcommand)]
+    action: Option<Action>,
     /// What `backup` wrote.
-    file: PathBuf,
+    #[arg(required = true)]
+    file: Option<PathBuf>,
     /// Where the deployment's files go. Those that are there already are kept.
     #[arg(long, default_value = "deployment")]
     dir: PathBuf,
     /// An empty database, as a superuser. If it holds a password, give it as the variable. [default: the one that was backed up]
     #[arg(long, value_name = "URL", env = "OUTRIGGER_DATABASE_URL", hide_env_values = true)]
     database_url: Option<String>,
+    /// The database that was backed up, if it can still be read. What it has revoked stays revoked, and the rest works at once. If it holds a password, give it as the variable.
+    #[arg(long, value_name = "URL", env = "OUTRIGGER_REVOCATIONS_FROM", hide_env_values = true)]
+    revocations_from: Option<String>,
     #[command(flatten)]
     passphrase: Passphrase,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Lets the tokens, join tokens and machines that a restore has held work again. Revoke first those that must not. For an owner of the default project it covers every project, unless --project names one.
+    #[command(after_help = "Example:\n  outrigger token list && outrigger get machines\n  outrigger restore confirm")]
+    Confirm,
+}
+
+/// Makes sure that an owner can confirm what is held, and says what that is.
+async fn hand_over(dir: &Path, owner: &Target) -> anyhow::Result<String> {
+    let deployment = Deployment(dir.to_owned());
+    let token = files::read(&deployment.path("owner.token")).ok().and_then(|text| Token::parse(text.trim()));
+    let (tokens, machines, is_refused) = restore::held(owner, token.as_ref().map_or("", Token::id)).await?;
+    if tokens + machines == 0 {
+        return Ok(String::new());
+    }
+    if is_refused {
+        restore::add_owner(owner, &deployment.create_owner()?).await?;
+    }
+    Ok(format!(
+        "{tokens} tokens and {machines} machines are held, since any may have been revoked after the backup. As the owner whose token is \
+         now in {}, revoke those that were, and then run `outrigger restore confirm`.\n",
+        deployment.path("owner.token").display()
+    ))
 }
 
 /// Refuses a directory whose keys could not open the backup's database. A ring may have gained keys since.
@@ -66,13 +104,24 @@ fn write_back<'a>(
 }
 
 impl Restore {
-    pub async fn execute(self) -> anyhow::Result<()> {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let (None, Some(file)) = (&self.action, &self.file) else {
+            let (tokens, machines) = scope.client()?.confirm_restore().await?;
+            return Ok(print(format!("Confirmed: {tokens} tokens and {machines} machines work again.\n"))?);
+        };
         let moved = self.database_url.as_deref().map(deployment::database_url).transpose()?;
-        let (name, passphrase) = (self.file.display().to_string(), self.passphrase.read(false)?);
-        let (label, kept) = archive::read(&self.file, &passphrase, &mut io::sink()).context(name.clone())?;
+        let (name, passphrase) = (file.display().to_string(), self.passphrase.read(false)?);
+        let (label, kept) = archive::read(file, &passphrase, &mut io::sink()).context(name.clone())?;
         check_keys(&self.dir, &kept)?;
 
         spawn(Command::new("pg_restore").arg("--version").stdout(Stdio::null()))?.wait()?;
+        let survivors = match &self.revocations_from {
+            Some(url) => {
+                let read = async { Survivors::read(&Target::parse(url.trim(), None)?).await };
+                Some(read.await.context("cannot read --revocations-from, and nothing was restored")?)
+            }
+            None => None,
+        };
 
         // Nothing is written to --dir until the database is known to be free.
         let trial = tempfile::tempdir()?;
@@ -80,22 +129,22 @@ impl Restore {
         write_back(trial.path(), kept.iter().filter(|(path, _)| is_login(path)), moved.as_ref())?;
         let has_own = moved.is_none() && self.dir.join("migrate.toml").exists();
         let config = migrate::Config::load(Some(&if has_own { &self.dir } else { trial.path() }.join("migrate.toml")))?;
-        outrigger_db::restore::check_empty(&config.mightiest()?).await?;
-        outrigger_db::check_free(&config.mightiest()?, &config.owner()?).await?;
+        restore::check_empty(&config.mightiest()?).await?;
+        config.check_free().await?;
         drop(trial);
 
         write_back(&self.dir, kept.iter(), moved.as_ref())?;
         let config = migrate::Config::load(Some(&self.dir.join("migrate.toml")))?;
 
         let owner = config.prepare().await?;
-        outrigger_db::restore::begin(&owner).await?;
+        restore::begin(&owner).await?;
 
         note(format_args!("Restoring the backup of {:.0}.", label.created_at));
         let spinner = crate::output::style::spinner("Restoring");
         let mut command = client_program("pg_restore", &owner);
         // Without --dbname it would print a script. An empty one leaves the name to the environment.
         let mut restore = spawn(command.args(["--single-transaction", "--dbname="]).stdin(Stdio::piped()))?;
-        let fed = archive::read(&self.file, &passphrase, &mut restore.stdin.take().context("pg_restore has no input")?);
+        let fed = archive::read(file, &passphrase, &mut restore.stdin.take().context("pg_restore has no input")?);
         ensure!(
             restore.wait()?.success(),
             "pg_restore failed; {} points at the new database, and it is safe to run this again",
@@ -103,7 +152,13 @@ impl Restore {
         );
         fed.context(name)?;
         outrigger_db::migrate(&owner).await?;
+        let carried = match survivors {
+            Some(survivors) => survivors.carry_over(&owner).await,
+            None => Ok(()),
+        };
         drop(spinner);
-        Ok(print(format!("Restored. Start the services with their folders in {}.\n", self.dir.display()))?)
+        let held = hand_over(&self.dir, &owner).await?;
+        print(format!("Restored. Start the services with their folders in {}.\n{held}", self.dir.display()))?;
+        carried.context("--revocations-from was not used")
     }
 }

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
+use outrigger_client::{Filter, Kind, Resource};
 
 use outrigger_manifest::{Document, MAX_FILE_BYTES, locate_in};
 use outrigger_model::{
@@ -16,11 +17,11 @@ use outrigger_model::{
 };
 
 use crate::{
-    Exit, Scope,
+    Exit, Scope, Usage,
     output::{Output, note, plain},
 };
 
-/// Creates or updates resources from manifests. All are checked before any is stored.
+/// Creates or updates resources from manifests. All are checked before any is stored. What `label`, `drain` or the console has set is kept, unless a manifest names it.
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  outrigger apply -f examples/\n  outrigger get job hello -o yaml | outrigger apply -f - --dry-run"
@@ -29,6 +30,9 @@ pub struct Apply {
     /// A YAML or JSON file, a directory of them, or - for stdin.
     #[arg(short = 'f', long = "filename", value_name = "FILE|DIR|-", required = true)]
     sources: Vec<PathBuf>,
+    /// Also reads the folders within a directory.
+    #[arg(short = 'R', long)]
+    recursive: bool,
     /// Checks everything and says what would happen, but stores nothing.
     #[arg(long)]
     dry_run: bool,
@@ -36,19 +40,26 @@ pub struct Apply {
     output: Output,
 }
 
-fn files(source: &Path) -> io::Result<Vec<PathBuf>> {
+/// The manifests of a directory, and those of the folders within it. A link to a folder is followed only at the top.
+fn files(source: &Path, is_top: bool) -> io::Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     if !source.is_dir() {
-        return Ok(vec![source.to_owned()]);
+        return Ok((vec![source.to_owned()], Vec::new()));
     }
-    let mut files = fs::read_dir(source)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    let is_hidden = |file: &Path| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-    let is_manifest = |file: &Path| {
+    let mut paths = fs::read_dir(source)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.retain(|path| path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
+    paths.sort();
+    let (folders, mut own): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| path.is_dir());
+    own.retain(|file| {
         file.extension()
             .is_some_and(|extension| ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known)))
-    };
-    files.retain(|file| is_manifest(file) && !is_hidden(file) && !file.is_dir());
-    files.sort();
-    Ok(files)
+    });
+    let mut below = Vec::new();
+    for folder in folders.iter().filter(|folder| is_top || !folder.is_symlink()) {
+        // One that cannot be listed stands for itself: reading it fails, and passing over it is said.
+        let (own, deeper) = files(folder, false).unwrap_or_else(|_| (vec![folder.clone()], Vec::new()));
+        below.extend(own.into_iter().chain(deeper));
+    }
+    Ok((own, below))
 }
 
 /// A file, or stdin for `-`.
@@ -62,7 +73,7 @@ pub fn read_bytes(file: &Path) -> anyhow::Result<Vec<u8>> {
 }
 
 fn read(file: &Path) -> anyhow::Result<String> {
-    String::from_utf8(read_bytes(file)?).context("it is not UTF-8 text")
+    Ok(outrigger_text::decode(&read_bytes(file)?)?.into_owned())
 }
 
 fn refuse(errors: Vec<outrigger_manifest::Error>) -> anyhow::Error {
@@ -73,6 +84,16 @@ fn refuse(errors: Vec<outrigger_manifest::Error>) -> anyhow::Error {
 
 /// A flag fills in what a manifest leaves out, and may not contradict it.
 fn narrow(document: &mut Document, scope: &Scope) -> Result<(), Invalid> {
+    if let Some(flag) = &scope.cluster {
+        let differs = |field, own: &str| Err(Invalid::new(field, format!("it is {own:?}, but --cluster says {flag:?}")));
+        let Resource { spec, metadata, .. } = &mut document.resource;
+        match (document.kind, spec["placement"]["cluster"].as_str()) {
+            (Kind::Cluster, _) if metadata.name != *flag => return differs("metadata.name", &metadata.name),
+            (Kind::Job | Kind::Run | Kind::Provider, None) => spec["placement"]["cluster"] = flag.clone().into(),
+            (Kind::Job | Kind::Run | Kind::Provider, Some(own)) if own != flag => return differs("spec.placement.cluster", own),
+            _ => {}
+        }
+    }
     let metadata = &mut document.resource.metadata;
     let mut parts = vec![("project", &mut metadata.project, &scope.project)];
     if document.kind.is_namespaced() {
@@ -100,7 +121,17 @@ impl Apply {
     fn documents(&self, scope: &Scope) -> anyhow::Result<Vec<Document>> {
         let (mut documents, mut errors) = (Vec::new(), Vec::new());
         for source in &self.sources {
-            for file in files(source).with_context(|| source.display().to_string())? {
+            let (mut own, below) = files(source, true).with_context(|| source.display().to_string())?;
+            match below.first() {
+                Some(first) if !self.recursive => note(format_args!(
+                    "warning: passed over {} in the subfolders of {}, such as {}; -R applies them too",
+                    if below.len() == 1 { "1 file".into() } else { format!("{} files", below.len()) },
+                    source.display(),
+                    first.display()
+                )),
+                _ => own.extend(below),
+            }
+            for file in own {
                 let name = if file == Path::new("-") { "stdin".into() } else { file.display().to_string() };
                 match outrigger_manifest::read(&name, &read(&file).context(name.clone())?) {
                     Ok(found) => documents.extend(found),
@@ -122,11 +153,23 @@ impl Apply {
                 self.sources.iter().map(|source| source.display().to_string()).collect::<Vec<_>>().join(" or ")
             );
         }
+        // Beside others that take it, a kind of the whole project has no use for either flag.
+        let (cluster, namespace) = (scope.cluster.is_some(), scope.namespace.is_some());
+        for (cluster, namespace) in [(cluster, false), (false, namespace)] {
+            let mut checks = documents.iter().map(|document| document.kind.check_scope(cluster, namespace));
+            if let (false, Some(Err(why))) = (checks.clone().any(|check| check.is_ok()), checks.next()) {
+                bail!(Usage(format!("{why}; leave out --{}", if cluster { "cluster" } else { "namespace" })));
+            }
+        }
         Ok(documents)
     }
 
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (documents, client) = (self.documents(scope)?, scope.client()?);
+        for machine in documents.iter().filter(|document| document.kind == Kind::Machine && scope.cluster.is_some()) {
+            let in_cluster = Filter::new(Kind::Machine).cluster(scope.cluster.clone().unwrap_or_default());
+            client.get(&in_cluster.named(&machine.resource.metadata.name)).await?;
+        }
         let resources: Vec<_> = documents.iter().map(|document| document.resource.clone()).collect();
         let applied = if self.dry_run { client.dry_run(&resources).await } else { client.apply(&resources).await };
         let applied = applied.map_err(|error| {

@@ -23,7 +23,7 @@ async fn edit(client: &Client, reference: &Reference, change: impl Fn(&mut Resou
     loop {
         let mut resource = client.get(reference).await?;
         change(&mut resource);
-        match client.apply(&[resource]).await {
+        match client.replace(&[resource]).await {
             Err(error) if error.reason() == Some(Reason::Conflict) && tries.next().is_some() => {}
             applied => return Ok(applied?.iter().any(|applied| applied.outcome != Outcome::Unchanged)),
         }
@@ -61,7 +61,8 @@ impl Label {
                 resource.metadata.labels.extend(value.clone().map(|value| (key.clone(), value)));
             }
         };
-        let changed = edit(&scope.client()?, &scope.filter(kind).named(name), change).await?;
+        let client = scope.client()?;
+        let changed = edit(&client, &scope.to_write(&client, kind, name).await?, change).await?;
         Ok(print(format!("{}/{name} {}\n", kind.singular(), if changed { "labelled" } else { "unchanged" }))?)
     }
 }

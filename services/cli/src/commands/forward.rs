@@ -144,7 +144,7 @@ impl Dialler {
 
 impl Forward {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let dialler = Arc::new(Dialler::new(scope.client()?, self.target).await?);
+        let dialler = Arc::new(Dialler::new(scope.client_of_own_project().await?, self.target).await?);
         let Some(port) = self.port else {
             return stdio(dialler.connect().await?).await.context("the connection broke");
         };

@@ -49,7 +49,7 @@ impl Get {
     }
 }
 
-/// Deletes a resource. Deleting a machine revokes it, and a run must have ended first.
+/// Deletes a resource. Deleting a machine revokes it, deleting a job cancels its runs that wait, and a run must have ended first.
 #[derive(Args)]
 #[command(after_help = "Example:\n  outrigger delete object flag-a --cluster berlin")]
 pub struct Delete {
@@ -63,7 +63,11 @@ pub struct Delete {
 impl Delete {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (kind, name) = self.target.one()?;
-        let (client, reference) = (scope.client()?, scope.filter(kind).named(name));
+        if self.no_wait && kind != Kind::Architecture {
+            return Err(Usage("--no-wait is only for an architecture".into()).into());
+        }
+        let client = scope.client()?;
+        let reference = scope.to_write(&client, kind, name).await?;
         let last = client.delete(&reference).await?;
         if kind == Kind::Architecture {
             if self.no_wait {

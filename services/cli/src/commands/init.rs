@@ -90,7 +90,7 @@ fn own_certificate(certificate: Option<&PathBuf>, key: Option<&PathBuf>) -> anyh
     let Some((certificate_file, key_file)) = certificate.zip(key) else { return Ok(None) };
     let own = KeyedCertificate { certificate: files::read(certificate_file)?, key: files::read(key_file)? };
     tls::web_server(&own).with_context(|| format!("{} and {}", certificate_file.display(), key_file.display()))?;
-    Ok(Some([own.certificate, own.key].map(|pem| pem.trim_start_matches('\u{feff}').to_owned()).join("\n")))
+    Ok(Some([own.certificate, own.key].join("\n")))
 }
 
 impl Init {

@@ -17,7 +17,7 @@ use crate::{
 #[command(after_help = "Example:\n  outrigger join-token create --cluster berlin > token.txt")]
 pub enum JoinToken {
     /// Prints one string with all that a machine needs to join the cluster that --cluster names.
-    #[command(after_help = "Example:\n  outrigger join-token create --cluster berlin --ttl 24h --uses 40 > token.txt")]
+    #[command(after_help = "Example:\n  outrigger join-token create --cluster berlin --label role=till --allow-label floor --ttl 24h --uses 40 > token.txt")]
     Create {
         /// How long it can be used.
         #[arg(long, value_name = "D", default_value = "1h")]
@@ -25,6 +25,12 @@ pub enum JoinToken {
         /// How many machines can join with it.
         #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
         uses: u32,
+        /// A label that its machines get.
+        #[arg(long = "label", value_name = "K=V", value_parser = outrigger_agent::parse_label)]
+        labels: Vec<(String, String)>,
+        /// The key of a label that its machines may set themselves. A join with any other is refused.
+        #[arg(long = "allow-label", value_name = "K")]
+        allowed_labels: Vec<String>,
         #[command(flatten)]
         output: Output,
     },
@@ -45,11 +51,12 @@ pub enum JoinToken {
 impl JoinToken {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         match self {
-            Self::Create { ttl, uses, output } => {
+            Self::Create { ttl, uses, labels, allowed_labels, output } => {
                 let mut new = NewJoinToken::new(
                     scope.cluster.as_ref().ok_or_else(|| Usage("name the machines' cluster with --cluster".into()))?,
                 );
                 (new.ttl, new.uses) = (Some(ttl.get()), uses);
+                (new.labels, new.allowed_labels) = (labels.into_iter().collect(), allowed_labels);
                 let (token, secret) = scope.client()?.create_join_token(new).await?;
                 let data = views::JoinToken { token: Some(secret.clone()), ..token.into() };
                 output.print(&data, || format!("{secret}\n"))?;
@@ -63,15 +70,18 @@ impl JoinToken {
                 let mut tokens = scope.client()?.join_tokens().await?;
                 tokens.retain(|token| scope.cluster.as_ref().is_none_or(|cluster| *cluster == token.cluster));
                 let row = |token: &outrigger_client::JoinToken| {
+                    let given = token.labels.iter().map(|(key, value)| format!("{key}={value}"));
+                    let labels: Vec<_> = given.chain(token.allowed_labels.iter().map(|key| format!("{key}=*"))).collect();
                     [
                         token.id.clone(),
                         token.cluster.clone(),
                         token.uses_left.to_string(),
-                        timestamp(token.expires_at).map(age).unwrap_or_default(),
+                        if token.held { "held".into() } else { timestamp(token.expires_at).map(age).unwrap_or_default() },
+                        if labels.is_empty() { "-".into() } else { labels.join(",") },
                     ]
                 };
                 output.print(&Items::<views::JoinToken>::from_iter(tokens.clone()), || {
-                    listing("join tokens", "ID CLUSTER USES EXPIRES-IN", tokens.iter().map(row))
+                    listing("join tokens", "ID CLUSTER USES EXPIRES-IN LABELS", tokens.iter().map(row))
                 })
             }
             Self::Revoke { id } => {

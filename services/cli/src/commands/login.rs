@@ -9,10 +9,13 @@ use outrigger_dial::{Route, fetch, is_loopback};
 use outrigger_identity::{files, join, tls};
 use url::Url;
 
-use super::secret::read_hidden;
-use crate::output::{note, print};
+use super::{context::Contexts, secret::read_hidden};
+use crate::{
+    Scope,
+    output::{note, print},
+};
 
-/// Saves a server and a token as your config. The token comes from OUTRIGGER_TOKEN, else from stdin.
+/// Saves a server and a token as a context, named by --context or for its project, and makes that the current one. The token comes from OUTRIGGER_TOKEN, else from stdin.
 #[derive(Args)]
 #[command(after_help = "Example:\n  outrigger login https://outrigger.example.com:7480 --ca-sha256 HASH < owner.token")]
 pub struct Login {
@@ -55,7 +58,7 @@ impl Login {
         )
     }
 
-    pub async fn execute(self) -> anyhow::Result<()> {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let ca = self.trusted_ca().await?;
         // It need not be trusted: whatever answers there must show control's certificate.
         let discovery = fetch(
@@ -73,19 +76,20 @@ impl Login {
 
         let token = match env::var("OUTRIGGER_TOKEN") {
             Ok(token) if !token.is_empty() => token,
-            _ => String::from_utf8_lossy(&read_hidden("Token: ")?).into_owned(),
+            _ => outrigger_text::decode(&read_hidden("Token: ")?)?.into_owned(),
         };
         let mut config = Config::new(Endpoints { watch: control.clone(), control, ..Endpoints::default() }, ca, &token);
         let known =
             Client::new(config.clone())?.who_am_i().await.map_err(|error| anyhow::anyhow!("cannot log in: {error}"))?;
         (config.endpoints, config.ca) = (known.endpoints, known.ca_bundle);
 
-        let path = env::var_os("OUTRIGGER_CONFIG")
-            .filter(|path| !path.is_empty())
-            .map_or_else(Config::user_path, PathBuf::from);
-        path.parent().map_or(Ok(()), files::create_private_dir)?;
-        config.write(&path)?;
-        note(format_args!("Saved in {}.", path.display()));
+        scope.check_project(&known.token.project)?;
+
+        let contexts = Contexts::find();
+        contexts.keep_current().await?;
+        let name = contexts.save(&config, scope.context.as_deref(), Some(&known.token))?;
+        config.write(&contexts.current)?;
+        note(format_args!("Saved in {}, as context {name}.", contexts.current.display()));
         Ok(print(format!("logged in to project {} as {}\n", known.token.project, known.token.role))?)
     }
 }

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use outrigger_db::{SCHEMA_VERSION, Target};
+use outrigger_db::{KeyIds, SCHEMA_VERSION, Target};
+use outrigger_identity::{files, signing::Signer, token::Peppers};
 use outrigger_runtime::config;
 use serde::Deserialize;
 
@@ -30,11 +31,14 @@ pub struct Config {
     /// How the services connect, so that their roles get those passwords.
     #[serde(default)]
     roles: std::collections::BTreeMap<String, outrigger_db::Config>,
+    /// Control's folder, which `init` writes beside this config.
+    #[serde(skip)]
+    control: Option<PathBuf>,
 }
 
 impl Config {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        config::load("migrate", "", file)
+        Ok(Self { control: file.map(|file| file.with_file_name("control")), ..config::load("migrate", "", file)? })
     }
 
     pub fn owner(&self) -> anyhow::Result<Target> {
@@ -46,13 +50,26 @@ impl Config {
         self.superuser.as_ref().map_or_else(|| self.owner(), |superuser| superuser.target("superuser"))
     }
 
+    fn keys(&self) -> Option<KeyIds> {
+        let read = |name| files::read(&self.control.as_ref()?.join(name)).ok();
+        let (peppers, signer) = (Peppers::parse(&read("api.pepper")?).ok()?, Signer::parse(&read("signing.key")?).ok()?);
+        Some(KeyIds::of(&peppers, &signer))
+    }
+
+    /// The owner's comes last.
+    fn logins(&self) -> anyhow::Result<Vec<Target>> {
+        self.roles.iter().map(|(name, role)| role.target(&format!("roles.{name}"))).chain([self.owner()]).collect()
+    }
+
+    pub async fn check_free(&self) -> anyhow::Result<()> {
+        outrigger_db::check_free(&self.mightiest()?, &self.logins()?, self.keys().as_ref()).await
+    }
+
     /// Makes the roles if it has a superuser, and gives the owner's login.
     pub async fn prepare(&self) -> anyhow::Result<Target> {
         if self.superuser.is_some() {
-            outrigger_db::check_free(&self.mightiest()?, &self.owner()?).await?;
-            let services = self.roles.iter().map(|(name, role)| role.target(&format!("roles.{name}")));
-            let logins: Vec<_> = services.chain([self.owner()]).collect::<Result<_, _>>()?;
-            outrigger_db::prepare(&self.mightiest()?, &logins).await?;
+            self.check_free().await?;
+            outrigger_db::prepare(&self.mightiest()?, &self.logins()?).await?;
         }
         self.owner()
     }

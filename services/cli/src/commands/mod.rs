@@ -4,6 +4,7 @@ pub mod alert;
 pub mod apply;
 pub mod architecture;
 pub mod audit;
+pub mod context;
 pub mod describe;
 pub mod edit;
 pub mod forward;

@@ -23,7 +23,8 @@ pub struct Ping {
 
 impl Ping {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let (millis, machine) = (scope.client()?.ping(&self.machine).await?.as_micros() as f64 / 1000.0, &self.machine);
+        let (client, machine) = (scope.client_for(Kind::Machine, &self.machine).await?, &self.machine);
+        let millis = client.ping(machine).await?.as_micros() as f64 / 1000.0;
         self.output.print(&Pinged { machine: machine.clone(), round_trip_ms: millis }, || {
             format!("machine/{machine} answered in {millis:.1} ms\n")
         })

@@ -24,7 +24,7 @@ pub struct Open {
 
 impl Open {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let (client, name) = (scope.client()?, self.provider);
+        let (client, name) = (scope.client_of_own_project().await?, self.provider);
         let mut url = super::gateway(&client)?;
         let domain = gateway_domain(url.host_str().unwrap_or_default());
         let domain =

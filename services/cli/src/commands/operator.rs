@@ -81,7 +81,7 @@ impl Manifests {
         };
         Ok(print(match self.format {
             Format::Json => {
-                serde_json::to_string_pretty(&json!({"apiVersion": "v1", "kind": "List", "items": items}))? + "\n"
+                crate::output::json(&json!({"apiVersion": "v1", "kind": "List", "items": items}))?
             }
             _ => items.iter().map(yaml).collect::<anyhow::Result<Vec<_>>>()?.join("---\n"),
         })?)

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader},
+    io::{self, IsTerminal},
     path::PathBuf,
 };
 
@@ -45,19 +45,20 @@ impl Receipts {
             Self::Export(architecture) => {
                 let mut lines = scope.client()?.receipts(&architecture.reference(scope)).await?;
                 while let Some(line) = lines.try_next().await? {
-                    print(line + "\n")?;
+                    // Every byte is signed, so only a terminal gets it escaped.
+                    print(if io::stdout().is_terminal() { crate::output::escaped(line) } else { line } + "\n")?;
                 }
             }
             Self::Key => print(
-                scope.client()?.receipt_keys().await?.iter().map(|key| HEXLOWER.encode(key) + "\n").collect::<String>(),
+                scope.client_of_own_project().await?.receipt_keys().await?.iter().map(|key| HEXLOWER.encode(key) + "\n").collect::<String>(),
             )?,
             Self::Verify { file, key } => {
                 let keys =
                     outrigger_receipts::keys(&files::read(&key)?).map_err(|why| anyhow!("{}: {why}", key.display()))?;
                 let verified = match file.to_str() {
-                    Some("-") => outrigger_receipts::verify(io::stdin().lock(), &keys),
+                    Some("-") => outrigger_receipts::verify(outrigger_text::reader(io::stdin().lock()), &keys),
                     _ => outrigger_receipts::verify(
-                        BufReader::new(File::open(&file).with_context(|| file.display().to_string())?),
+                        outrigger_text::reader(File::open(&file).with_context(|| file.display().to_string())?),
                         &keys,
                     ),
                 };

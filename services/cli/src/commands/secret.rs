@@ -7,7 +7,7 @@ use clap::Subcommand;
 use crate::{Scope, output::print};
 
 /// Enough for the server to see that a value is past its limit.
-const MAX_READ: u64 = 32 * 1024;
+const MAX_READ: u64 = 64 * 1024;
 
 /// Stores the values that runs get as variables. `get secrets` lists them, and `delete secret` removes one.
 #[derive(Subcommand)]
@@ -20,7 +20,7 @@ pub enum Secret {
     Set {
         /// The secret's name.
         name: String,
-        /// Keeps every byte. Without it, a BOM and the line ends around a value of one line are dropped.
+        /// Keeps every byte. Without it, text is stored as UTF-8 with no BOM, and without the line ends around a value of one line.
         #[arg(long)]
         raw: bool,
     },
@@ -37,7 +37,6 @@ pub fn read_hidden(prompt: &str) -> io::Result<Vec<u8>> {
 
 /// `echo` and editors end a line, which is no part of a password. A value of several lines, such as a key, needs its ends.
 fn as_meant(value: &[u8]) -> &[u8] {
-    let value = value.strip_prefix("\u{feff}".as_bytes()).unwrap_or(value);
     match value.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] {
         [] => &[],
         [line] => line,
@@ -49,8 +48,10 @@ impl Secret {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (Self::Set { name, raw }, client) = (self, scope.client()?);
         let value = read_hidden("Value: ")?;
+        let text = outrigger_text::decode(&value);
+        let meant = as_meant(text.as_ref().map_or(&value, |text| text.as_bytes()));
         let created = client
-            .set_secret(&name, if raw || value.len() as u64 == MAX_READ { &value } else { as_meant(&value) })
+            .set_secret(&name, if raw || value.len() as u64 == MAX_READ { &value } else { meant })
             .await?;
         Ok(print(format!("secret/{name} {}\n", if created { "created" } else { "configured" }))?)
     }
@@ -61,7 +62,7 @@ mod tests {
     #[test]
     fn a_value_as_people_save_it_is_the_same_value() {
         for (given, expected) in
-            [("pw \n", "pw "), ("\u{feff}pw\r\n\r\n", "pw"), ("\npw", "pw"), ("a\nb\n", "a\nb\n"), ("\n", "")]
+            [("pw \n", "pw "), ("pw\r\n\r\n", "pw"), ("\npw", "pw"), ("a\nb\n", "a\nb\n"), ("\n", "")]
         {
             assert_eq!(super::as_meant(given.as_bytes()), expected.as_bytes());
         }

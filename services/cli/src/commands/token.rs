@@ -33,6 +33,9 @@ pub enum Token {
         /// For a caller's: a model that it may use. It then works only under /v1/. [default: all]
         #[arg(long = "model", value_name = "M")]
         models: Vec<String>,
+        /// For a caller's: a provider that it may use, or machine/NAME:PORT. [default: every provider but the tcp:// ones]
+        #[arg(long = "provider", value_name = "P")]
+        providers: Vec<String>,
         /// For a caller's: how many requests it may make, as in 60/m, 5/s or 1000/24h [default: no limit]
         #[arg(long, value_name = "N/PERIOD")]
         rate: Option<Rate>,
@@ -57,6 +60,7 @@ fn row(token: &outrigger_client::Token) -> [String; 7] {
     let expires = match (token.revoked_at, timestamp(token.expires_at)) {
         (Some(_), _) => "revoked".to_owned(),
         (None, Some(at)) if at < jiff::Timestamp::now() => "expired".to_owned(),
+        _ if token.held => "held".to_owned(),
         (None, Some(at)) => format!("in {}", age(at)),
         (None, None) => "never".to_owned(),
     };
@@ -69,8 +73,9 @@ impl Token {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client()?;
         match self {
-            Self::Create { role, name, ttl, models, rate, output } => {
+            Self::Create { role, name, ttl, models, providers, rate, output } => {
                 let mut new = NewToken::new(role);
+                new.providers = providers;
                 (new.models, new.rate) = (models, rate.map(|Rate { count, period }| (count, period.get())));
                 (new.name, new.cluster, new.ttl) =
                     (name.unwrap_or_default(), scope.cluster.clone().unwrap_or_default(), ttl.map(Duration::get));
@@ -94,7 +99,7 @@ impl Token {
     }
 }
 
-/// Ends a machine's streams, and refuses it from now on. Its runs are lost.
+/// Ends a machine's streams, and refuses it from now on. Its runs are lost, and its agent stops their jobs.
 #[derive(Args)]
 #[command(after_help = "Example:\n  outrigger revoke berlin-1")]
 pub struct Revoke {
@@ -106,7 +111,7 @@ pub struct Revoke {
 impl Revoke {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let machine = &self.machine;
-        scope.client()?.revoke_machine(machine).await?;
+        scope.client_for(outrigger_client::Kind::Machine, machine).await?.revoke_machine(machine).await?;
         Ok(print(format!("machine/{machine} revoked\n"))?)
     }
 }

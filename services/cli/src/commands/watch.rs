@@ -9,7 +9,7 @@ use outrigger_model::{Duration, unknown_name};
 use super::Target;
 use crate::{
     Scope, Usage,
-    output::{Format, Output, columns, note, plain, print, yaml},
+    output::{Format, Output, columns, escaped, note, plain, print, yaml},
 };
 
 /// Prints the current resources, a bookmark, and then every change. It resumes by itself after a break.
@@ -53,9 +53,6 @@ pub fn row(event: &Event) -> String {
 
 impl Watch {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        if self.since.as_deref() == Some("") {
-            return Err(Usage("--since is empty; give it a cursor, or leave it out".into()).into());
-        }
         let client = scope.client()?.on_watch_break(|error| match error {
             Some(error) => note(format_args!("The watch is cut off, and will resume: {error}")),
             None => note("The watch has resumed."),
@@ -71,7 +68,7 @@ impl Watch {
                 _ if routine && event.cursor == last => {}
                 Format::Table if routine => {}
                 Format::Table => print(std::mem::take(&mut heading) + &row(&event))?,
-                Format::Json => print(serde_json::to_string(&event)? + "\n")?,
+                Format::Json => print(escaped(serde_json::to_string(&event)?) + "\n")?,
                 Format::Yaml => print(format!("---\n{}", yaml(&event)?))?,
             }
             last = event.cursor;

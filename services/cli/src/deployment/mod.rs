@@ -65,16 +65,17 @@ impl Deployment {
         ring(control("secret.key"))?;
         ring(self.of(PeerRole::WorkerIngress, "worker.pepper"))?;
         ring(control("api.pepper"))?;
-        if control("first-owner").exists() { Ok(()) } else { self.create_owner() }
+        if control("first-owner").exists() { Ok(()) } else { self.create_owner().map(drop) }
     }
 
     /// Makes an owner's token for the default project, which control accepts from its next start.
-    pub fn create_owner(&self) -> anyhow::Result<()> {
+    pub fn create_owner(&self) -> anyhow::Result<FirstOwner> {
         let control = |name| self.of(PeerRole::Control, name);
         let (token, peppers) = (Token::generate(), read(&control("api.pepper"))?);
         write_private(&self.path("owner.token"), format!("{}\n", token.expose()))?;
         let owner = FirstOwner { id: token.id().to_owned(), digest: Peppers::parse(&peppers)?.digest(token.expose()) };
-        Ok(write_private(&control("first-owner"), format!("{owner}\n"))?)
+        write_private(&control("first-owner"), format!("{owner}\n"))?;
+        Ok(owner)
     }
 
     /// Gives each service both CA bundles, and a new certificate. That shares one file with its key, so that a

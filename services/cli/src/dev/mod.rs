@@ -85,6 +85,12 @@ impl Dev {
             );
         }
         let deployment = Deployment(dir);
+        // Its configs are about to be written anew, for loopback.
+        if let Ok(config) = Config::read(deployment.path("cli.toml"))
+            && !config.endpoints.web.starts_with("http://")
+        {
+            bail!("{} holds a deployment that `init` wrote, and was left as it is; give another --dir", deployment.0.display());
+        }
         let _ = fs::remove_file(deployment.path("dev.json"));
         let ports = Reserved::take(&deployment.path("ports.json"), self.free_ports)?;
 
@@ -248,6 +254,9 @@ async fn start_agent(deployment: &Deployment, client: &Client, children: &Childr
         "--control".into(),
         client.config().endpoints.control.clone().into(),
     ];
+    if nix::unistd::geteuid().is_root() {
+        arguments.extend(["--run-as".into(), "root".into()]);
+    }
     // If the machine was revoked or deleted, or its directory was, it joins anew.
     if !dir.join("machine.json").exists() || known.as_ref().is_none_or(|known| known.phase() == "Revoked") {
         if known.is_some() {
@@ -263,6 +272,10 @@ async fn start_agent(deployment: &Deployment, client: &Client, children: &Childr
 
     children.start_own("agent", arguments)?;
     let is_online = |status: MachineStatus| {
+        if status.held {
+            note(format_args!("Machine {AGENT} is held since a restore, until you run `outrigger restore confirm`."));
+            return true;
+        }
         // After a crash the database still shows the sessions of before.
         let changed = known
             .as_ref()

@@ -49,7 +49,7 @@ fn entry(line: &str, has_user: bool) -> Result<Line<'_>, String> {
 
 /// Each line that is no comment and not blank, with its number.
 pub fn read(text: &str, has_users: bool) -> impl Iterator<Item = (usize, Result<Line<'_>, String>)> {
-    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(|line| line.trim_matches(BLANKS)));
+    let lines = (1..).zip(text.lines().map(|line| line.trim_matches(BLANKS)));
     lines.filter(|(_, line)| !line.is_empty() && (!line.starts_with('#') || line.contains('\r'))).map(
         move |(number, line)| {
             let is_text = !line.contains([char::REPLACEMENT_CHARACTER, '\0', '\r']);
@@ -150,7 +150,7 @@ mod tests {
 
         #[test]
         fn no_line_is_dropped_and_saving_it_another_way_changes_nothing(lines in prop::collection::vec("[a*@=%'\\\\ \t#é]{0,24}", 0..8), has_users: bool) {
-            let (clean, saved) = (lines.join("\n"), format!("\u{feff}{} \r\n", lines.join("\t\r\n")));
+            let (clean, saved) = (lines.join("\n"), format!("{} \r\n", lines.join("\t\r\n")));
             let found: Vec<_> = read(&clean, has_users).collect();
             prop_assert_eq!(found.len(), lines.iter().filter(|line| line.trim().starts_with(|first| first != '#')).count());
             prop_assert_eq!(found, read(&saved, has_users).collect::<Vec<_>>());

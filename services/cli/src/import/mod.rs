@@ -43,14 +43,17 @@ pub enum Import {
 /// Prints a Job for each entry of a crontab. What cannot carry over is a warning with its line.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  crontab -l | outrigger import crontab - --machine berlin-1 --user $USER > jobs.yaml\n  outrigger import crontab /etc/crontab --system --tz Europe/Berlin"
+    after_help = "Examples:\n  crontab -l | outrigger import crontab - --machine berlin-1 --user $USER > jobs.yaml\n  outrigger import crontab /etc/crontab --system --machine berlin-1 --tz Europe/Berlin"
 )]
 pub struct Crontab {
     /// The crontab, or - for stdin.
     file: PathBuf,
     /// The machine that the jobs are to run on.
-    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    #[arg(long, value_name = "NAME", value_parser = parse_name, required_unless_present = "anywhere")]
     machine: Option<String>,
+    /// Lets each run go to any machine, in place of --machine.
+    #[arg(long, conflicts_with = "machine")]
+    anywhere: bool,
     /// Each entry names a user, as in /etc/crontab and /etc/cron.d.
     #[arg(long)]
     system: bool,
@@ -66,9 +69,9 @@ pub struct Crontab {
 }
 
 impl Crontab {
-    /// From the machine, the user, the file and the program, so that it stays when other lines change. With neither a user
-    /// nor a file, a hash of the command keeps one crontab's jobs from taking the place of another's.
-    fn name(&self, entry: &Entry<'_>, taken: &mut HashMap<String, usize>) -> String {
+    /// From the machine, the user, the file, the program and a hash of the command, so that it stays when lines move or go,
+    /// and when its own time changes. `is_repeated` says that another entry has its command: their rules then tell them apart.
+    fn name(&self, entry: &Entry<'_>, is_repeated: bool, taken: &mut HashMap<String, usize>) -> String {
         let stem = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         let parts = [
             self.machine.clone().unwrap_or_default(),
@@ -80,12 +83,10 @@ impl Crontab {
         let mut words: Vec<_> =
             parts.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         words.dedup();
-        let mut name = if words.is_empty() { "job".into() } else { words.join("-") };
-        let command = if self.user.is_none() && self.file == Path::new("-") { entry.command } else { "" };
-        if name.len() > NAME_BYTES || !command.is_empty() {
-            let [a, b, c, ..] = sha256([&name, command].concat().as_bytes());
-            name = format!("{}-{a:02x}{b:02x}{c:02x}", name[..name.len().min(NAME_BYTES)].trim_end_matches('-'));
-        }
+        let name = if words.is_empty() { "job".into() } else { words.join("-") };
+        let rule = if is_repeated { &entry.rule } else { "" };
+        let [a, b, c, ..] = sha256([&name, entry.command, entry.user.unwrap_or_default(), rule].concat().as_bytes());
+        let name = format!("{}-{a:02x}{b:02x}{c:02x}", name[..name.len().min(NAME_BYTES)].trim_end_matches('-'));
         let mut numbered = name.clone();
         while taken.contains_key(&numbered) {
             numbered = format!("{name}-{}", taken.entry(name.clone()).and_modify(|last| *last += 1).or_default());
@@ -106,7 +107,7 @@ impl Crontab {
             "env": variables,
             "user": entry.user.or(self.user.as_deref()),
             "workingDir": variables.get("HOME"),
-            "placement": {"machine": self.machine, "cluster": scope.cluster},
+            "placement": {"machine": self.machine, "cluster": scope.cluster, "anywhere": self.anywhere},
             // cron never minds an earlier run, and never makes up for a time at which its machine was off.
             "schedule": {"cron": entry.rule, "timeZone": zone, "overlap": "allow", "missed": "skip", "startDeadline": "15m"},
         });
@@ -131,7 +132,14 @@ impl Import {
         let Self::Crontab(import) = self;
         let file = if import.file == Path::new("-") { "stdin".into() } else { import.file.display().to_string() };
         let bytes = read_bytes(&import.file).context(file.clone())?;
-        let text = String::from_utf8_lossy(&bytes);
+        // A comment may be in any encoding. An entry that is not text is left out, with its line.
+        let text = outrigger_text::lossy(&bytes);
+        let mut uses = HashMap::<_, usize>::new();
+        for (_, line) in crontab::read(&text, import.system).take(MAX_LINES) {
+            if let Ok(Line::Entry(entry)) = line {
+                *uses.entry((entry.user, entry.command)).or_default() += 1;
+            }
+        }
         let (mut variables, mut taken, mut jobs, mut left_out) = (BTreeMap::new(), HashMap::new(), Vec::new(), 0);
         for (number, line) in crontab::read(&text, import.system) {
             let warn = |why: &str| note(format_args!("warning: {}", plain(&format!("{file}:{number}: {why}"))));
@@ -147,7 +155,9 @@ impl Import {
                     Line::Entry(entry) => {
                         let spec = import.spec(scope, entry, &variables)?;
                         import.doubt(entry).inspect(|doubt| warn(doubt));
-                        let metadata = json!({"name": import.name(entry, &mut taken)});
+                        let is_repeated = uses.get(&(entry.user, entry.command)) > Some(&1);
+                        let mut metadata = json!({"name": import.name(entry, is_repeated, &mut taken)});
+                        scope.project.iter().for_each(|project| metadata["project"] = json!(project));
                         jobs.push(
                             json!({"apiVersion": API_VERSION, "kind": "Job", "metadata": metadata, "spec": spec}),
                         );
@@ -166,14 +176,12 @@ impl Import {
             bail!("no line of {file} could be imported");
         } else if jobs.is_empty() {
             note(format_args!("warning: {file} has no entries"));
-        } else if import.machine.is_none() {
-            note("warning: the jobs name no machine, so each may run on any; give --machine, or edit their placement");
         }
         if !jobs.is_empty() && !import.system && import.user.is_none() {
             note("warning: the jobs name no user, so they run as the agent's first, in that user's home; give --user");
         }
         Ok(print(match import.format {
-            Format::Json => serde_json::to_string_pretty(&json!({"items": jobs}))? + "\n",
+            Format::Json => crate::output::json(&json!({"items": jobs}))?,
             _ => jobs.iter().map(yaml).collect::<anyhow::Result<Vec<_>>>()?.join("---\n"),
         })?)
     }

@@ -57,8 +57,12 @@ pub fn row(kind: Kind, resource: &Resource) -> Vec<String> {
             .join("/"),
         "EVENTS" => joined(&spec["events"], |event| event),
         "TARGETS" => joined(&spec["targets"], |target| &target["kind"]),
-        "WORKER" if spec["drained"] == true => text(&status["worker"]["state"]) + ",Drained",
-        "WORKER" => text(&status["worker"]["state"]),
+        "WORKER" => {
+            let seen = text(&status["worker"]["cloneSeenAt"]).parse::<jiff::Timestamp>();
+            let is_cloned = seen.is_ok_and(|seen| jiff::Timestamp::now().duration_since(seen).as_mins() < 5);
+            let marks = [(spec["drained"] == true, ",Drained"), (status["held"] == true, ",Held"), (is_cloned, ",Cloned")];
+            marks.iter().filter(|(holds, _)| *holds).fold(text(&status["worker"]["state"]), |state, (_, mark)| state + mark)
+        }
         "NODE" => text(&status["node"]["state"]),
         "URL" => text(&spec["url"]),
         "RUNS" => shortened(work(spec)),

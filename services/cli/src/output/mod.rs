@@ -35,11 +35,24 @@ impl Output {
     pub fn print(&self, data: &impl Serialize, text: impl FnOnce() -> String) -> anyhow::Result<()> {
         let text = match self.format {
             Format::Table => text(),
-            Format::Json => serde_json::to_string_pretty(data)? + "\n",
+            Format::Json => json(data)?,
             Format::Yaml => yaml(data)?,
         };
         Ok(print(text)?)
     }
+}
+
+/// JSON may hold DEL and the C1 controls as they are, and a terminal acts on those.
+pub fn escaped(json: String) -> String {
+    let is_raw_control = |letter: char| letter.is_control() && letter >= '\x7f';
+    if !json.contains(is_raw_control) {
+        return json;
+    }
+    json.chars().map(|c| if is_raw_control(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() }).collect()
+}
+
+pub fn json(data: &impl Serialize) -> anyhow::Result<String> {
+    Ok(escaped(serde_json::to_string_pretty(data)?) + "\n")
 }
 
 pub fn yaml(data: &impl Serialize) -> anyhow::Result<String> {

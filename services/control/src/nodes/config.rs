@@ -57,7 +57,7 @@ impl Catalogue {
     pub fn draft(&self, machine: Stored) -> NodeConfig {
         let node = serde_json::from_str::<MachineSpec>(&machine.spec).unwrap_or_default().node;
         let (uid, (site, _)) = (machine.uid, machine.into_machine());
-        let placed = self.providers.iter().filter(|(_, spec, _)| spec.placement.matches(&site));
+        let placed = self.providers.iter().filter(|(_, spec, _)| spec.is_placed_on(&site));
         let mut bytes = 0;
         let fitted = |origin: &Origin| {
             bytes += origin.encoded_len() + if origin.token_revision == 0 { 0 } else { SEALED_TOKEN_BYTES };

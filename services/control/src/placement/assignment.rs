@@ -11,11 +11,19 @@ use outrigger_telemetry::step;
 use prost::Message;
 use uuid::Uuid;
 
-use super::board::Delivery;
+use super::{
+    board::Delivery,
+    choice::{Choices, Unplaced},
+};
 use crate::{architectures::order, secrets::Secrets};
 
 /// A batch ends once it has passed this.
 const BATCH_BYTES: usize = 1024 * 1024;
+
+/// A shell takes the CR of a line that Windows ended for part of its last word, and a BOM for part of the first.
+fn with_unix_lines(script: &str) -> String {
+    outrigger_text::unmarked(script).trim_end_matches('\r').replace("\r\n", "\n")
+}
 
 /// The assignment for an offer and the audit entry for its secrets, or why the run cannot start.
 async fn assignment(
@@ -27,6 +35,12 @@ async fn assignment(
     let Ok(spec) = serde_json::from_str::<RunSpec>(&offer.spec) else {
         return Ok(Err("this release cannot read its spec".into()));
     };
+    // It was queued while no machine could take it, and several may have joined since.
+    if let Some(unplaced) = Unplaced::of(&spec)
+        && let Err(why) = Choices::new(db, &worker.project).only_machine(&unplaced).await?
+    {
+        return Ok(Err(format!("spec.placement: {why}")));
+    }
     let step = step!(
         offer.traceparent.as_deref().unwrap_or_default(),
         "place",
@@ -52,7 +66,7 @@ async fn assignment(
         env: spec.env,
         work: Some(match (spec.handler, spec.script) {
             (Some(name), _) => Work::Handler(Handler { name, input }),
-            (None, Some(script)) => Work::Script(script),
+            (None, Some(script)) => Work::Script(with_unix_lines(&script)),
             (None, None) => Work::Command(Command { argv: spec.command }),
         }),
         ..Assignment::default()

@@ -1,5 +1,7 @@
 //! Places queued runs on the worker sessions that ask for work.
 
+pub mod choice;
+
 mod assignment;
 mod board;
 

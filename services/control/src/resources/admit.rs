@@ -9,14 +9,14 @@ use outrigger_db::{
 };
 use outrigger_model::{
     Action, Invalid, Kind, Labels, Metadata,
-    kinds::{AlertRuleSpec, ArchitectureSpec, JobSpec, ProviderSpec, RemediationPolicySpec, RunSpec, to_json},
+    kinds::{AlertRuleSpec, ArchitectureSpec, JobSpec, ProviderSpec, RemediationPolicySpec, RunSpec, Target, to_json},
     parse_spec,
 };
 use outrigger_proto::{Reason, v1};
 use tonic::Status;
 use uuid::Uuid;
 
-use crate::{alerts::Sender, auth::Principal, placement::Need};
+use crate::{alerts::Sender, auth::Principal, placement::{Need, choice::Unplaced}};
 
 /// The most resources, or runs, in one call.
 const MAX_ITEMS: usize = 10_000;
@@ -28,6 +28,11 @@ pub struct Admitted {
     /// What it needs of a worker, if it is a run.
     pub need: Option<Arc<Need>>,
     pub names_secrets: bool,
+    pub unplaced: Option<Unplaced>,
+    /// Control has given it its placement.
+    pub was_pinned: bool,
+    /// Where it sends alerts, each with its field.
+    targets: Vec<(String, Target)>,
 }
 
 pub fn within_limit(count: usize) -> Result<(), Status> {
@@ -52,12 +57,13 @@ pub fn may_write(principal: &Principal, kind: Kind, scope: &str) -> Result<(), S
 pub fn resources(
     principal: &Principal,
     project: &str,
-    resources: Vec<v1::Resource>,
+    resources: &[v1::Resource],
+    mode: Mode,
     alerts: &Sender,
 ) -> Result<Vec<Admitted>, Status> {
     within_limit(resources.len())?;
     let (mut admitted, mut faults, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
-    for (index, resource) in resources.into_iter().enumerate() {
+    for (index, resource) in resources.iter().enumerate() {
         if faults.len() == MAX_FAULTS {
             break;
         }
@@ -68,7 +74,8 @@ pub fn resources(
                 [(format!("resources[{index}].metadata.project"), status.message().to_owned())],
             )
         })?;
-        let checked = one(project, resource, alerts).and_then(|one| {
+        let checked = unchecked(project, resource, mode).and_then(|one| {
+            one.targets.iter().try_for_each(|(field, target)| alerts.check(target, field))?;
             let Item { kind, cluster, namespace, name, .. } = &one.item;
             if keys.insert((*kind, cluster.clone(), namespace.clone(), name.clone())) {
                 Ok(one)
@@ -78,6 +85,9 @@ pub fn resources(
         });
         match checked {
             Ok(one) => {
+                if one.item.kind == Kind::Machine && mode == Mode::Create {
+                    return Err(Reason::Refused.status("a machine is made by joining, with a join token"));
+                }
                 // A machine's cluster is not in its manifest. The database checks that of the one that it has.
                 let scope = if one.item.kind == Kind::Machine { principal.cluster() } else { &one.item.scope };
                 may_write(principal, one.item.kind, scope)?;
@@ -98,13 +108,14 @@ pub fn resources(
     }
 }
 
-fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitted, Invalid> {
+/// One resource as an item. Nothing is checked here but the resource itself.
+pub fn unchecked(project: &str, resource: &v1::Resource, mode: Mode) -> Result<Admitted, Invalid> {
     let kind: Kind = resource.kind.parse().map_err(Invalid::at("kind"))?;
-    let mut metadata = Metadata::from(resource.metadata.unwrap_or_default());
+    let mut metadata = Metadata::from(resource.metadata.clone().unwrap_or_default());
     metadata.complete(kind)?;
     let Metadata { name, cluster, namespace, labels, revision, .. } = metadata;
     if kind == Kind::Run {
-        let mut admitted = Template::new(project, &parse_spec(&resource.spec)?).run(Mode::Put, name, labels);
+        let mut admitted = Template::new(project, &parse_spec(&resource.spec)?).run(mode, name, labels);
         admitted.item.revision = revision;
         return Ok(admitted);
     }
@@ -120,16 +131,12 @@ fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitte
             .map(|own| (Vec::new(), !own.secrets.is_empty() || own.source.secret_ref.is_some()))?,
         _ => Default::default(),
     };
-    for (index, target) in targets.iter().enumerate() {
-        alerts.check(
-            target,
-            &if kind == Kind::AlertRule {
-                format!("spec.targets[{index}]")
-            } else {
-                format!("spec.escalation.tiers[{index}].target")
-            },
-        )?;
-    }
+    let field = |index| match kind {
+        Kind::AlertRule => format!("spec.targets[{index}]"),
+        _ => format!("spec.escalation.tiers[{index}].target"),
+    };
+    let targets: Vec<_> = (0..).map(field).zip(targets).collect();
+    let unplaced = Unplaced::of(&job.run());
     let timing =
         job.schedule.filter(|schedule| !schedule.suspend).map(|schedule| to_json(&(schedule.cron, schedule.time_zone)));
     let provider = (kind == Kind::Provider).then(|| parse_spec::<ProviderSpec>(&spec)).transpose()?;
@@ -137,16 +144,16 @@ fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitte
         outrigger_identity::tls::roots(pem).map_err(|error| Invalid::new("spec.ca", error.to_string()))?;
     }
     let names_secrets = names_own_secrets
-        || targets.iter().any(|target| target.secret().is_some())
+        || targets.iter().any(|(_, target)| target.secret().is_some())
         || !job.secrets.is_empty()
         || provider.as_ref().is_some_and(|it| it.upstream_token_secret_ref.is_some());
+    let unplaced = unplaced.or(provider.as_ref().filter(|it| it.placement.is_empty()).map(|_| Unplaced::Provider));
     let scope = match kind {
         Kind::Job => job.placement.cluster.unwrap_or_default(),
         Kind::Provider => provider.and_then(|provider| provider.placement.cluster).unwrap_or_default(),
         Kind::Cluster => name.clone(),
         _ => cluster.clone(),
     };
-    let mode = if kind == Kind::Machine { Mode::Update } else { Mode::Put };
     Ok(Admitted {
         item: Item {
             mode,
@@ -161,9 +168,14 @@ fn one(project: &str, resource: v1::Resource, alerts: &Sender) -> Result<Admitte
             lane: None,
             lost_after_ms: None,
             timing,
+            applied: None,
+            unplaced: false,
         },
         need: None,
         names_secrets,
+        unplaced,
+        was_pinned: false,
+        targets,
     })
 }
 
@@ -175,6 +187,7 @@ pub struct Template {
     need: Option<Arc<Need>>,
     lost_after_ms: i64,
     names_secrets: bool,
+    unplaced: Option<Unplaced>,
 }
 
 impl Template {
@@ -185,6 +198,7 @@ impl Template {
             need: spec.rollout.is_none().then(|| Arc::new(Need::of(project, spec))),
             lost_after_ms: spec.lost_after().millis() as i64,
             names_secrets: !spec.secrets.is_empty(),
+            unplaced: Unplaced::of(spec),
         }
     }
 
@@ -216,7 +230,10 @@ impl Template {
             lane: self.lane(),
             lost_after_ms: Some(self.lost_after_ms),
             timing: None,
+            applied: None,
+            unplaced: false,
         };
-        Admitted { item, need: self.need.clone(), names_secrets: self.names_secrets }
+        let (need, unplaced) = (self.need.clone(), self.unplaced.clone());
+        Admitted { item, need, names_secrets: self.names_secrets, unplaced, was_pinned: false, targets: Vec::new() }
     }
 }

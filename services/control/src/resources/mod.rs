@@ -2,6 +2,9 @@
 
 pub mod admit;
 
+mod apply;
+mod merge;
+
 use data_encoding::BASE64URL_NOPAD;
 use outrigger_db::{
     resources::{After, Filter, Stored},
@@ -61,7 +64,10 @@ impl Control {
             );
             return Err(Reason::Ambiguous.status(message));
         }
-        found.pop().ok_or_else(|| not_found(filter.kind, name))
+        found.pop().ok_or_else(|| match filter.cluster.as_str() {
+            "" => not_found(filter.kind, name),
+            cluster => Reason::NotFound.status(format!("{} in cluster {cluster}", not_found(filter.kind, name).message())),
+        })
     }
 
     pub(crate) async fn resolve(
@@ -140,21 +146,17 @@ impl Control {
 impl ResourceService for Control {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let ApplyRequest { project, resources, dry_run, create_only, update_only } = request.into_inner();
+        let ApplyRequest { project, resources, dry_run, create_only, update_only, replace } = request.into_inner();
         let project = principal.may(Action::WriteInCluster, &project)?;
-        let mut admitted = admit::resources(&principal, project, resources, &self.alerts)?;
-        if create_only && update_only {
-            return Err(Reason::Invalid.status("an apply cannot both only create and only update"));
-        }
-        admitted.iter_mut().filter(|_| update_only).for_each(|one| one.item.mode = Mode::Update);
-        for Admitted { item, .. } in admitted.iter_mut().filter(|_| create_only) {
-            if item.kind == Kind::Machine {
-                return Err(Reason::Refused.status("a machine is made by joining, with a join token"));
-            }
-            item.mode = Mode::Create;
-        }
-        crate::architectures::admit::check(&self.db, project, principal.cluster(), &admitted).await?;
-        Ok(Response::new(ApplyResponse { results: self.store(&principal, project, admitted, dry_run).await? }))
+        let mode = match (create_only, update_only) {
+            (true, true) => return Err(Reason::Invalid.status("an apply cannot both only create and only update")),
+            (true, false) => Mode::Create,
+            (false, true) => Mode::Update,
+            (false, false) if replace => Mode::Replace,
+            (false, false) => Mode::Put,
+        };
+        let results = self.apply_all(&principal, project, &resources, mode, dry_run).await?;
+        Ok(Response::new(ApplyResponse { results }))
     }
 
     async fn get(&self, request: Request<GetRequest>) -> Result<Response<GetResponse>, Status> {

@@ -1,11 +1,11 @@
 //! Tokens, join tokens and the audit log.
 
 use outrigger_model::{
-    Duration, Invalid,
-    views::{AuditEntry, Items, JoinToken, Rate, Token},
+    Duration, Invalid, Labels,
+    views::{AuditEntry, Confirmed, Items, JoinToken, Rate, Token},
 };
 use outrigger_proto::v1::{
-    AuditRequest, CallerLimits, CreateJoinTokenRequest, CreateTokenRequest, ListJoinTokensRequest, ListTokensRequest,
+    AuditRequest, CallerLimits, ConfirmRestoreRequest, CreateJoinTokenRequest, CreateTokenRequest, ListJoinTokensRequest, ListTokensRequest,
     RevokeJoinTokenRequest, RevokeTokenRequest, WhoAmIRequest, system_service_client::SystemServiceClient,
 };
 use schemars::JsonSchema;
@@ -41,16 +41,30 @@ fn ttl_ms(ttl: Option<Duration>) -> Result<u64, Invalid> {
     }
 }
 
+/// For a field that may be left out, but is never null.
+fn given<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
+}
+
+/// What is left out sets no limit. An empty value must not pass for that.
+fn unless_empty<T: Default + PartialEq>(field: &str, given: Option<T>) -> Result<T, Invalid> {
+    match given {
+        Some(value) if value == T::default() => Err(Invalid::new(field, "is empty; give it a value, or leave it out for all")),
+        given => Ok(given.unwrap_or_default()),
+    }
+}
+
+/// So that a page fits in a message.
+const PAGE: u32 = 500;
+
 pub async fn tokens(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Token>>> {
-    Ok(Json(
-        call.access()
-            .list_tokens(ListTokensRequest { project: call.project })
-            .await?
-            .into_inner()
-            .tokens
-            .into_iter()
-            .collect(),
-    ))
+    let mut tokens = outrigger_proto::all_pages(|page_token| {
+        let (mut access, request) = (call.access(), ListTokensRequest { project: call.project.clone(), page_size: PAGE, page_token });
+        async move { access.list_tokens(request).await.map(|page| page.into_inner()).map(|page| (page.tokens, page.next_page_token)) }
+    })
+    .await?;
+    tokens.sort_by_key(|token| token.revoked_at.is_some());
+    Ok(Json(tokens.into_iter().collect()))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -61,21 +75,30 @@ pub struct NewToken {
     #[serde(default)]
     name: String,
     /// If given, it sees and changes only this cluster.
-    #[serde(default)]
-    cluster: String,
+    #[serde(default, deserialize_with = "given")]
+    #[schemars(with = "String", skip_serializing_if = "Option::is_none")]
+    cluster: Option<String>,
     /// By default it lasts until it is revoked.
     ttl: Option<Duration>,
     /// For a caller's: the models that it may use.
-    #[serde(default)]
-    models: Vec<String>,
+    #[serde(default, deserialize_with = "given")]
+    #[schemars(with = "Vec<String>", skip_serializing_if = "Option::is_none")]
+    models: Option<Vec<String>>,
+    /// For a caller's: the providers that it may use, and `machine/NAME:PORT` for a machine's port. Without it, all
+    /// providers but `tcp://` ones.
+    #[serde(default, deserialize_with = "given")]
+    #[schemars(with = "Vec<String>", skip_serializing_if = "Option::is_none")]
+    providers: Option<Vec<String>>,
     /// For a caller's.
     rate: Option<Rate>,
 }
 
 pub async fn create_token(call: Call, _: NoQuery, Json(new): Json<NewToken>) -> Result<Made<Json<Token>>> {
-    let NewToken { role, name, cluster, ttl, models, rate } = new;
+    let NewToken { role, name, cluster, ttl, models, providers, rate } = new;
+    let cluster = unless_empty("cluster", cluster)?;
+    let (models, providers) = (unless_empty("models", models)?, unless_empty("providers", providers)?);
     let (rate, rate_period_ms) = rate.map(|rate| (rate.count, rate.period.millis())).unwrap_or_default();
-    let limits = Some(CallerLimits { models, rate, rate_period_ms });
+    let limits = Some(CallerLimits { models, providers, rate, rate_period_ms });
     let request =
         CreateTokenRequest { project: call.project.clone(), role, name, cluster, ttl_ms: ttl_ms(ttl)?, limits };
     let made = call.access().create_token(request).await?.into_inner();
@@ -88,12 +111,16 @@ pub async fn revoke_token(call: Call, _: NoQuery, _: ()) -> Result<()> {
 }
 
 pub async fn join_tokens(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<JoinToken>>> {
-    let listed = call.access().list_join_tokens(ListJoinTokensRequest { project: call.project }).await?;
-    Ok(Json(listed.into_inner().join_tokens.into_iter().collect()))
+    let tokens = outrigger_proto::all_pages(|page_token| {
+        let (mut access, request) = (call.access(), ListJoinTokensRequest { project: call.project.clone(), page_size: PAGE, page_token });
+        async move { access.list_join_tokens(request).await.map(|page| page.into_inner()).map(|page| (page.join_tokens, page.next_page_token)) }
+    })
+    .await?;
+    Ok(Json(tokens.into_iter().collect()))
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NewJoinToken {
     /// The one that the machines join.
     cluster: String,
@@ -101,11 +128,18 @@ pub struct NewJoinToken {
     ttl: Option<Duration>,
     /// How many machines can join with it: one by default.
     uses: Option<std::num::NonZeroU32>,
+    /// What the machines get.
+    #[serde(default)]
+    labels: Labels,
+    /// The keys of the labels that the machines may set themselves.
+    #[serde(default)]
+    allowed_labels: Vec<String>,
 }
 
 pub async fn create_join_token(call: Call, _: NoQuery, Json(new): Json<NewJoinToken>) -> Result<Made<Json<JoinToken>>> {
     let (ttl_ms, uses) = (ttl_ms(new.ttl)?, new.uses.map_or(1, Into::into));
-    let request = CreateJoinTokenRequest { project: call.project.clone(), cluster: new.cluster, ttl_ms, uses };
+    let NewJoinToken { cluster, labels, allowed_labels, .. } = new;
+    let request = CreateJoinTokenRequest { project: call.project.clone(), cluster, ttl_ms, uses, labels, allowed_labels };
     let made = call.access().create_join_token(request).await?.into_inner();
     let token = JoinToken { token: Some(made.secret), ..made.join_token.unwrap_or_default().into() };
     Ok(Made { is_new: true, output: Json(token) })
@@ -114,6 +148,11 @@ pub async fn create_join_token(call: Call, _: NoQuery, Json(new): Json<NewJoinTo
 pub async fn revoke_join_token(call: Call, _: NoQuery, _: ()) -> Result<()> {
     call.access().revoke_join_token(RevokeJoinTokenRequest { project: call.project, id: call.name }).await?;
     Ok(())
+}
+
+pub async fn confirm_restore(call: Call, _: NoQuery, _: ()) -> Result<Json<Confirmed>> {
+    let released = call.access().confirm_restore(ConfirmRestoreRequest { project: call.project }).await?.into_inner();
+    Ok(Json(Confirmed { tokens: released.tokens, machines: released.machines }))
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

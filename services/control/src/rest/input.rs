@@ -8,7 +8,7 @@ use axum::{
 };
 use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use outrigger_model::{Invalid, Kind, parse_json};
+use outrigger_model::{Invalid, Kind, names::quoted, parse_json};
 use outrigger_proto::{
     retry_later,
     v1::{ApplyRequest, WhoAmIRequest},
@@ -36,6 +36,10 @@ pub struct NoQuery {}
 
 pub fn query<Q: DeserializeOwned>(text: &str) -> Result<Q> {
     let pairs = url::form_urlencoded::parse(text.as_bytes());
+    // An unset variable in a script must not widen what is asked for. A loop over pages starts with an empty token.
+    if let Some((name, _)) = { pairs }.find(|(name, value)| value.trim().is_empty() && name != "pageToken") {
+        return Err(Problem::malformed(format!("{} is empty; give it a value, or leave it out", quoted(&name))));
+    }
     serde_path_to_error::deserialize(serde_urlencoded::Deserializer::new(pairs))
         .map_err(|error| Problem::malformed(format!("the query cannot be read: {error}")))
 }
@@ -63,9 +67,8 @@ async fn bytes(call: &Call, body: Body, limit: usize) -> Result<Bytes> {
     }
 }
 
-fn text(body: &[u8]) -> Result<&str> {
-    let text = str::from_utf8(body).map_err(|_| Problem::malformed("the body is not UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}'))
+fn text(body: &[u8]) -> Result<std::borrow::Cow<'_, str>> {
+    outrigger_text::decode(body).map_err(|error| Problem::malformed(format!("the body cannot be read: {error}")))
 }
 
 fn json<T: DeserializeOwned>(text: &str) -> Result<T> {
@@ -75,7 +78,7 @@ fn json<T: DeserializeOwned>(text: &str) -> Result<T> {
 /// An empty body is an empty object.
 async fn object(call: &Call, body: Body) -> Result<Value> {
     let body = bytes(call, body, MAX_BODY_BYTES).await?;
-    let value: Value = if body.is_empty() { json!({}) } else { json(text(&body)?)? };
+    let value: Value = if body.is_empty() { json!({}) } else { json(&text(&body)?)? };
     if value.is_object() { Ok(value) } else { Err(Invalid::new("body", "expected an object").into()) }
 }
 
@@ -150,10 +153,11 @@ impl Input for Manifests {
         let turn = READERS.acquire().await;
         let read = move || {
             let _held = (turn, share);
+            let text = text(&body)?;
             if is_json {
-                json::<serde::de::IgnoredAny>(text(&body)?)?;
+                json::<serde::de::IgnoredAny>(&text)?;
             }
-            outrigger_manifest::read("", text(&body)?).map(Self).map_err(|errors| {
+            outrigger_manifest::read("", &text).map(Self).map_err(|errors| {
                 let is_syntax = errors.iter().any(|error| error.field.is_none());
                 if is_syntax { Problem::malformed("") } else { Invalid::new("", "").into() }.at_lines(errors)
             })

@@ -80,12 +80,12 @@ impl Problem {
 fn status_of(reason: Reason) -> StatusCode {
     use Reason::*;
     match reason {
-        Invalid => StatusCode::UNPROCESSABLE_ENTITY,
+        Invalid | IdempotencyKeyReused => StatusCode::UNPROCESSABLE_ENTITY,
         SelectorInvalid | CursorInvalid => StatusCode::BAD_REQUEST,
         CursorExpired | CursorForeign => StatusCode::GONE,
         NotFound => StatusCode::NOT_FOUND,
         Ambiguous | AlreadyExists | Conflict | Refused | Superseded | NodeUnreachable => StatusCode::CONFLICT,
-        Unauthenticated => StatusCode::UNAUTHORIZED,
+        Unauthenticated | Revoked => StatusCode::UNAUTHORIZED,
         Forbidden => StatusCode::FORBIDDEN,
         TooManyRequests => StatusCode::TOO_MANY_REQUESTS,
         Internal => StatusCode::INTERNAL_SERVER_ERROR,

@@ -116,7 +116,7 @@ pub fn complete(call: &Call, mut manifest: Value) -> Result<Resource> {
 /// Gives it as it is then.
 async fn store(call: &Call, resource: &Resource, create_only: bool) -> Result<Made<Resource>> {
     let (project, update_only) = (call.project.clone(), !create_only && resource.metadata.revision != 0);
-    let request = ApplyRequest { project, resources: vec![resource.into()], dry_run: false, create_only, update_only };
+    let request = ApplyRequest { project, resources: vec![resource.into()], dry_run: false, create_only, update_only, replace: true };
     let results =
         call.resources().apply(request).await.map_err(|status| Problem::from(status).of_one())?.into_inner().results;
     let output = Call { name: resource.metadata.name.clone(), ..call.clone() }.get().await?;
@@ -124,7 +124,7 @@ async fn store(call: &Call, resource: &Resource, create_only: bool) -> Result<Ma
 }
 
 /// Whether two resources of one kind mean the same, however they were spelled.
-pub fn is_same(one: &Resource, other: &Resource) -> bool {
+fn is_same(one: &Resource, other: &Resource) -> bool {
     let spec = |of: &Resource| of.kind.parse::<Kind>().ok()?.canonical_spec(&v1::Resource::from(of).spec).ok();
     one.metadata.labels == other.metadata.labels && spec(one) == spec(other)
 }
@@ -176,7 +176,7 @@ pub async fn apply(call: Call, query: ApplyQuery, Manifests(documents): Manifest
     }
     let resources = documents.iter().map(|document| (&document.resource).into()).collect();
     let ApplyQuery { dry_run, create_only, update_only } = query;
-    let request = ApplyRequest { project: call.project.clone(), resources, dry_run, create_only, update_only };
+    let request = ApplyRequest { project: call.project.clone(), resources, dry_run, create_only, update_only, replace: false };
     let applied = call.resources().apply(request).await.map_err(|status| {
         let problem = Problem::from(status);
         let locate = |fault: &Fault| outrigger_manifest::locate_in(&documents, &fault.field, &fault.message);

@@ -70,6 +70,7 @@ pub fn all() -> Table {
     table.add("GET /join-tokens", "listJoinTokens", "Lists the join tokens that can still be used", access::join_tokens);
     table.add("POST /join-tokens", "createJoinToken", "Makes a token that machines join with", access::create_join_token);
     table.add("DELETE /join-tokens/{id}", "revokeJoinToken", "Revokes a join token", access::revoke_join_token);
+    table.add("POST /restore/confirm", "confirmRestore", "Lets what a restore has held work again", access::confirm_restore);
     table.add("GET /audit", "listAudit", "A page of the audit log, newest first", access::audit);
 
     table.under(PROJECT, "Counts");

@@ -1,10 +1,9 @@
 //! Starting, cancelling and retrying runs, and reading their output.
 
 use async_stream::try_stream;
-use axum::http::StatusCode;
 use outrigger_model::{
     Kind, Labels, Resource,
-    kinds::JobSpec,
+    kinds::{JobSpec, RunSpec, RunStatus},
     views::{Items, Time},
 };
 use outrigger_proto::v1::{
@@ -20,7 +19,7 @@ use super::{
     input::{Json, Keyed, Manifest, NoQuery},
     output::{Made, Run, Text},
     problem::{Problem, Result},
-    resources::{self, is_same},
+    resources,
 };
 
 async fn started(call: Call, run: Option<Submitted>) -> Result<Made<Run>> {
@@ -28,20 +27,10 @@ async fn started(call: Call, run: Option<Submitted>) -> Result<Made<Run>> {
     Ok(Made { is_new: created, output: Run(Call { kind: Kind::Run.to_string(), name, ..call }.get().await?) })
 }
 
-/// `expected` says what the request would have made, given the run that its key stands for.
-async fn submit(call: Call, submission: Submission, expected: impl FnOnce(&Resource) -> Resource) -> Result<Made<Run>> {
+async fn submit(call: Call, submission: Submission) -> Result<Made<Run>> {
     let request = SubmitRequest { project: call.project.clone(), runs: vec![submission] };
     let run = RunServiceClient::new(call.rpc.clone()).submit(request).await?.into_inner().runs.pop();
-    let made = started(call, run).await?;
-    let Run(run) = &made.output;
-    // Labels can be changed later, so they show nothing.
-    if made.is_new
-        || is_same(&Resource::new(Kind::Run, "", expected(run).spec), &Resource::new(Kind::Run, "", run.spec.clone()))
-    {
-        return Ok(made);
-    }
-    let detail = format!("this Idempotency-Key started run {}, whose spec differs", run.metadata.name);
-    Err(Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "IDEMPOTENCY_KEY_REUSED", detail))
+    started(call, run).await
 }
 
 pub async fn create(call: Call, query: NoQuery, input: Keyed<Manifest>) -> Result<Made<Run>> {
@@ -52,7 +41,7 @@ pub async fn create(call: Call, query: NoQuery, input: Keyed<Manifest>) -> Resul
     let Keyed(idempotency_key, Manifest(manifest)) = input;
     let wanted = resources::complete(&Call { name: "unnamed".into(), ..call.clone() }, manifest)?;
     let (spec, labels) = (wanted.spec.to_string(), wanted.metadata.labels.clone());
-    submit(call, Submission { spec, job: String::new(), labels, idempotency_key }, |_| wanted).await
+    submit(call, Submission { spec, job: String::new(), labels, idempotency_key }).await
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -68,15 +57,8 @@ pub async fn start(
     _: NoQuery,
     Keyed(idempotency_key, Json(start)): Keyed<Json<Start>>,
 ) -> Result<Made<Run>> {
-    let patch = Value::from(start.spec);
-    let submission =
-        Submission { spec: patch.to_string(), job: call.name.clone(), labels: start.labels, idempotency_key };
-    submit(call, submission, |run| {
-        let mut patched = run.clone();
-        crate::runs::merge(&mut patched.spec, patch);
-        patched
-    })
-    .await
+    let (spec, job) = (Value::from(start.spec).to_string(), call.name.clone());
+    submit(call, Submission { spec, job, labels: start.labels, idempotency_key }).await
 }
 
 pub async fn cancel(call: Call, _: NoQuery, _: ()) -> Result<Resource> {
@@ -125,10 +107,28 @@ enum Streams {
     Result,
 }
 
+/// How many attempts a run has made, and how many it may come to.
+fn attempts(run: &Resource) -> Result<(u32, u32)> {
+    let (spec, status): (RunSpec, RunStatus) = (serde_json::from_value(run.spec.clone())?, run.status_as()?);
+    let made = status.attempts.len() as u32;
+    Ok((made, if status.phase.is_final() || spec.rollout.is_some() { made } else { spec.retry.attempts }))
+}
+
+fn no_attempt(run: &str, attempt: u32, made: u32) -> tonic::Status {
+    outrigger_proto::Reason::NotFound.status(format!("run {run} has no attempt {attempt}: it has made {made}"))
+}
+
 pub async fn logs(call: Call, LogsQuery { follow, attempt, offset, stream }: LogsQuery, _: ()) -> Result<Text> {
     if offset > 0 && (attempt == 0 || stream != Streams::All) {
         return Err(Problem::malformed("offset needs an attempt, and all streams"));
     }
+    if attempt > 0 {
+        let (made, possible) = attempts(&call.get().await?)?;
+        if attempt > if follow { possible } else { made } {
+            return Err(no_attempt(&call.name, attempt, made).into());
+        }
+    }
+    let name = call.name.clone();
     let request = LogsRequest { project: call.project, run: call.name, follow, attempt, offset };
     let mut responses = RunServiceClient::new(call.rpc).logs(request).await?.into_inner();
     let is_wanted = move |of| {
@@ -141,6 +141,11 @@ pub async fn logs(call: Call, LogsQuery { follow, attempt, offset, stream }: Log
     };
     Ok(Text(Box::pin(try_stream! {
         while let Some(response) = responses.message().await? {
+            let status = response.run.and_then(|run| serde_json::from_str::<RunStatus>(&run.status).ok());
+            let made = status.filter(|it| it.phase.is_final()).map(|it| it.attempts.len() as u32);
+            if let Some(made) = made.filter(|made| *made < attempt) {
+                Err(no_attempt(&name, attempt, made))?;
+            }
             for chunk in response.chunks {
                 if attempt > 0 && chunk.attempt > attempt {
                     return;

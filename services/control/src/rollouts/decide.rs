@@ -63,7 +63,7 @@ impl Situation<'_> {
             Presence::Drained => "its machine is drained",
             Presence::Gone => "its machine was revoked",
         };
-        match self.rollout.offline {
+        match self.rollout.offline.unwrap_or_default() {
             // It gives up its turn, so that it holds up no other.
             Offline::Wait if child.machine != Presence::Gone => (!child.held && !child.offered).then_some(Move::Hold),
             Offline::Skip | Offline::Wait if !child.has_started => Some(Move::End(Phase::Skipped, why.into())),

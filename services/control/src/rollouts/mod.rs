@@ -72,7 +72,7 @@ async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Resu
         step.progress.total += step.children.len() as u32;
     }
     let held = rollout.max_parallel.map_or(page, |most| page.min(most as usize + LOOK_AHEAD));
-    let children = db.children(parent.id, held, rollout.offline == Offline::Wait).await?;
+    let children = db.children(parent.id, held, rollout.offline == Some(Offline::Wait)).await?;
     step.moves = situation.moves(&mut step.progress, &children);
     step.end = situation.end(&step.progress).filter(|_| step.listed.is_none());
 

@@ -83,17 +83,9 @@ impl Backlog {
         retry_later(why, RETRY_AFTER)
     }
 
-    /// Judges a call by its first run, so that under overload a refusal costs little. Only one with a key has a name
-    /// that may be stored.
-    pub async fn refuse_early(&self, project: &str, lane: Uuid, keyed_name: Option<&str>) -> Result<(), Status> {
-        let is_full = self.take(lane, 0) == Some(false);
-        if !is_full {
-            return Ok(());
-        }
-        match keyed_name {
-            Some(name) if self.db.has_runs(project, &[name]).await? => Ok(()),
-            _ => Err(self.refusal()),
-        }
+    /// Judges a call by its first run, so that under overload a refusal costs little.
+    pub fn refuse_early(&self, lane: Uuid) -> Result<(), Status> {
+        if self.take(lane, 0) == Some(false) { Err(self.refusal()) } else { Ok(()) }
     }
 
     /// A call is taken whole while there is any room, or if it only repeats runs that are stored.

@@ -1,30 +1,62 @@
 //! A run's output as a stream.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    sync::{Arc, Weak},
+};
 
 use async_stream::try_stream;
 use bytes::Buf;
 use outrigger_db::{Db, Hint, resources::Filter};
-use outrigger_model::{
-    Kind,
-    kinds::{Phase, RunStatus},
-};
+use outrigger_model::kinds::{Phase, RunStatus};
 use outrigger_proto::v1::{LogChunk, LogsRequest, LogsResponse};
-use outrigger_runtime::grpc::Replies;
-use tokio::time::Instant;
+use outrigger_runtime::{StreamLimit, grpc::Replies};
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::Instant};
+use tonic::Status;
 
-use super::present;
-use crate::{
-    auth::{Authenticator, Principal},
-    resources::not_found,
+use super::{
+    present,
+    tail::{POLL, Position, Tail, end_of},
 };
+use crate::auth::{Authenticator, Principal};
 
-/// How often a follower's token is checked again, and a run that still waits is explained.
-const POLL: Duration = Duration::from_secs(1);
+/// How many of the pool's connections logs may use at once.
+const READS_AT_ONCE: usize = 3;
+
+/// Values that last for as long as some stream holds them.
+struct Shared<K, V>(Mutex<HashMap<K, Weak<V>>>);
+
+impl<K: Eq + Hash, V> Shared<K, V> {
+    fn get_or(&self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
+        let mut all = self.0.lock();
+        if let Some(found) = all.get(&key).and_then(Weak::upgrade) {
+            return found;
+        }
+        if all.len() == all.capacity() {
+            all.retain(|_, value| value.strong_count() > 0);
+        }
+        let made = Arc::new(make());
+        all.insert(key, Arc::downgrade(&made));
+        made
+    }
+}
+
+/// All who read logs at this replica.
+pub struct Followers {
+    db: Db,
+    auth: Arc<Authenticator>,
+    limit: StreamLimit,
+    reads: Arc<Semaphore>,
+    tails: Shared<i64, Tail>,
+    /// When each token was last found good.
+    checked: Shared<String, tokio::sync::Mutex<Instant>>,
+}
 
 /// Drops what has been read already: output that was sent again may overlap what was stored.
-fn advance(position: &mut (u32, u64), chunk: &mut LogChunk) -> bool {
-    let end = (chunk.attempt, chunk.offset + chunk.data.len() as u64);
+fn advance(position: &mut Position, chunk: &mut LogChunk) -> bool {
+    let end = end_of(chunk);
     if end <= *position {
         return false;
     }
@@ -36,49 +68,65 @@ fn advance(position: &mut (u32, u64), chunk: &mut LogChunk) -> bool {
     true
 }
 
-pub fn stream(
-    db: Db,
-    auth: Arc<Authenticator>,
-    principal: Principal,
-    filter: Filter,
-    id: i64,
-    request: LogsRequest,
-) -> Replies<LogsResponse> {
-    Box::pin(try_stream! {
-        let mut hint = db.hints().subscribe(Hint::Run(id));
-        let (mut position, mut polled, mut told) = ((request.attempt, request.offset), Instant::now(), String::new());
-        loop {
-            // The phase is read first: all output of a run that has ended is stored by then.
-            let found = db.find_run(&filter.project, &request.run).await?.filter(|(found, _)| *found == id);
-            let (_, run) = found.ok_or_else(|| not_found(Kind::Run, &request.run))?;
-            let phase = serde_json::from_str::<RunStatus>(&run.status).unwrap_or_default().phase;
+impl Followers {
+    pub fn new(db: &Db, auth: Arc<Authenticator>, streams_per_token: u32) -> Self {
+        Self {
+            db: db.clone(),
+            auth,
+            limit: StreamLimit::new("streams of logs", streams_per_token),
+            reads: Arc::new(Semaphore::new(READS_AT_ONCE)),
+            tails: Shared(Mutex::default()),
+            checked: Shared(Mutex::default()),
+        }
+    }
+
+    pub fn stream(
+        &self,
+        principal: Principal,
+        filter: Filter,
+        id: i64,
+        request: LogsRequest,
+    ) -> Result<Replies<LogsResponse>, Status> {
+        let permit = self.limit.acquire(principal.account())?;
+        let mut hint = self.db.hints().subscribe(Hint::Run(id));
+        let tail = self.tails.get_or(id, || Tail::new(&self.db, self.reads.clone(), id));
+        let checked = self.checked.get_or(principal.token().token.id.clone(), || Instant::now().into());
+        let (db, auth) = (self.db.clone(), self.auth.clone());
+        Ok(Box::pin(try_stream! {
+            let (_permit, began) = (permit, Instant::now());
+            let (mut position, mut told) = ((request.attempt, request.offset), String::new());
             loop {
-                let mut chunks = db.read_logs(id, position.0, position.1).await?;
+                {
+                    let mut checked = checked.lock().await;
+                    if checked.elapsed() >= POLL / 2 {
+                        auth.still_holds(&principal).await?;
+                        *checked = Instant::now();
+                    }
+                }
+                let (run, mut chunks) = tail.after(&filter.project, &request.run, position).await?;
                 chunks.retain_mut(|chunk| advance(&mut position, chunk));
-                if chunks.is_empty() {
+                if !chunks.is_empty() {
+                    yield LogsResponse { chunks, run: None };
+                    continue;
+                }
+                let phase = serde_json::from_str::<RunStatus>(&run.status).unwrap_or_default().phase;
+                if phase.is_final() || !request.follow {
+                    // Its output may have been removed while it was read, and its status then says so.
+                    let run = if phase.is_final() { tail.find(&filter.project, &request.run).await? } else { (*run).clone() };
+                    yield LogsResponse { chunks: Vec::new(), run: present(&db, &filter, vec![run]).await?.pop() };
                     break;
                 }
-                yield LogsResponse { chunks, run: None };
-            }
-
-            let (last, due) = (phase.is_final() || !request.follow, polled.elapsed() >= POLL);
-            if due {
-                auth.still_holds(&principal).await?;
-                polled = Instant::now();
-            }
-            if last || (due && phase == Phase::Queued) {
-                let run = present(&db, &filter, vec![run]).await?.remove(0);
-                if last || run.status != told {
-                    told.clone_from(&run.status);
-                    yield LogsResponse { chunks: Vec::new(), run: Some(run) };
+                if phase == Phase::Queued && began.elapsed() >= POLL {
+                    let run = tail.explained(&filter, &run).await?;
+                    if run.status != told {
+                        told.clone_from(&run.status);
+                        yield LogsResponse { chunks: Vec::new(), run: Some(run) };
+                    }
                 }
+                hint.next_or(POLL).await;
             }
-            if last {
-                break;
-            }
-            hint.next_or(POLL).await;
-        }
-    })
+        }))
+    }
 }
 
 #[cfg(test)]

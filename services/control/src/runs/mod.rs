@@ -1,14 +1,16 @@
 //! Submitting, retrying and cancelling runs, and reading their output.
 
 mod backlog;
+mod keys;
 mod logs;
 pub mod naming;
 mod retry;
+mod submit;
+mod tail;
 mod waiting;
 
-use std::collections::{HashMap, HashSet, hash_map::Entry};
-
 pub use backlog::Backlog;
+pub use logs::Followers;
 use outrigger_db::{
     resources::{Filter, Stored},
     writes::Mode,
@@ -22,7 +24,7 @@ use outrigger_model::{
 use outrigger_proto::{
     Reason,
     v1::{
-        CancelRequest, CancelResponse, LogsRequest, LogsResponse, RetryRequest, RetryResponse, Submission,
+        CancelRequest, CancelResponse, LogsRequest, LogsResponse, RetryRequest, RetryResponse,
         SubmitRequest, SubmitResponse, Submitted, applied::Outcome, run_service_server::RunService,
     },
 };
@@ -34,6 +36,7 @@ pub use waiting::present;
 use crate::{
     Control,
     auth::Principal,
+    placement::choice::Choices,
     resources::{
         admit::{self, Template},
         not_found,
@@ -120,47 +123,7 @@ impl RunService for Control {
         let project = principal.may(Action::Write, &project)?;
         admit::within_limit(runs.len())?;
 
-        let (mut templates, mut admitted, mut names) = (HashMap::new(), Vec::new(), Vec::new());
-        let (mut seen, mut bytes) = (HashSet::new(), 0);
-        for Submission { spec, job, labels, idempotency_key } in runs {
-            let name = naming::name(&job, &idempotency_key);
-            let (template, job_labels) = match templates.entry((job, spec)) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    let template = self.template(&principal, project, &new.key().0, &new.key().1).await?;
-                    new.insert(template)
-                }
-            };
-            names::check_labels("labels", &labels).map_err(invalid)?;
-            if let Some(lane) = template.lane().filter(|_| names.is_empty()) {
-                self.backlog.refuse_early(project, lane, (!idempotency_key.is_empty()).then_some(&name)).await?;
-            }
-            // A few bytes can name a large job.
-            bytes += template.spec.len() + job_labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
-            if bytes > crate::MAX_REQUEST_BYTES {
-                return Err(
-                    Reason::Invalid.status("the specs of these runs are more than the limit of 16 MiB for one call")
-                );
-            }
-            // One key may come twice in one call, and is one run then too.
-            let first = seen.insert(name.clone()).then_some(admitted.len());
-            if first.is_some() {
-                admitted.push(template.run(
-                    Mode::Create,
-                    name.clone(),
-                    labels.into_iter().chain(job_labels.clone()).collect(),
-                ));
-            }
-            names.push((name, first, template.is_rollout()));
-        }
-        let results = self.store(&principal, project, admitted, false).await?;
-        let created = |first: Option<usize>| first.is_some_and(|index| results[index].outcome() == Outcome::Created);
-        Ok(Response::new(SubmitResponse {
-            runs: names
-                .into_iter()
-                .map(|(name, first, rollout)| Submitted { name, created: created(first), rollout })
-                .collect(),
-        }))
+        Ok(Response::new(SubmitResponse { runs: self.submit_all(&principal, project, &runs).await? }))
     }
 
     async fn retry(&self, request: Request<RetryRequest>) -> Result<Response<RetryResponse>, Status> {
@@ -171,8 +134,9 @@ impl RunService for Control {
         let key = if idempotency_key.is_empty() { String::new() } else { format!("{run}\0{idempotency_key}") };
         let ((template, _), name) =
             (self.template(&principal, project, "", &again.spec).await?, naming::name(&job, &key));
-        let new = vec![template.run(Mode::Create, name.clone(), again.labels)];
-        let created = self.store(&principal, project, new, false).await?[0].outcome() == Outcome::Created;
+        let mut new = template.run(Mode::Create, name.clone(), again.labels);
+        Choices::new(&self.db, project).settle(&mut new, "").await?;
+        let created = self.store(&principal, project, vec![new], false).await?[0].outcome() == Outcome::Created;
         Ok(Response::new(RetryResponse { run: Some(Submitted { name, created, rollout: template.is_rollout() }) }))
     }
 
@@ -193,7 +157,7 @@ impl RunService for Control {
         let request = request.into_inner();
         let filter = runs_for(&principal, principal.may(Action::Read, &request.project)?, Kind::Run);
         let (id, _) = self.run(&principal, &filter.project, &request.run).await?;
-        Ok(Response::new(logs::stream(self.db.clone(), self.auth.clone(), principal, filter, id, request)))
+        Ok(Response::new(self.followers.stream(principal, filter, id, request)?))
     }
 }
 

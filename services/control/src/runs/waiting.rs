@@ -90,8 +90,8 @@ fn obstacle(spec: &RunSpec, fleet: &[(Site, MachineStatus)]) -> Option<String> {
     let obstacle = match work {
         _ if matching.clone().next().is_none() => spec.placement.unmatched("worker"),
         _ if able.next().is_some() => "every matching machine is drained".into(),
-        Work::Commands => "no matching worker runs commands".into(),
         Work::Handler(name) => format!("no matching worker has the handler {name}"),
+        _ => "no matching worker runs commands".into(),
     };
     Some(match online.count() {
         count if count == 0 || spec.placement.machine.is_some() => obstacle,

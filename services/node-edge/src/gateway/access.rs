@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     num::NonZeroU32,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use governor::{DefaultDirectRateLimiter, Quota, clock::Clock};
@@ -71,14 +71,15 @@ impl Gateway {
         check: impl Future<Output = Result<T, tonic::Status>>,
     ) -> Result<T, Refusal> {
         let lifecycle = &self.edge.lifecycle;
-        if let Some(wait) = lifecycle.throttle.wait(caller, secret.as_bytes(), Instant::now()) {
-            return Err(Refusal::too_many("too many failed authentications", wait));
-        }
+        let throttled = |wait| Refusal::too_many("too many failed authentications", wait);
+        lifecycle.throttle.admit(caller, secret.as_bytes()).await.map_err(throttled)?;
         check.await.map_err(|status| {
             if status.code() != Code::Unauthenticated {
                 return Refusal::unavailable(status.message());
             }
-            lifecycle.throttle.failed(caller, secret.as_bytes(), Instant::now());
+            if let Some(wait) = lifecycle.throttle.failed(caller, secret.as_bytes()) {
+                return throttled(wait);
+            }
             lifecycle.refused(caller, &Attribution::default(), "gateway", status.message());
             Refusal::new(StatusCode::UNAUTHORIZED, advice).code("invalid_api_key")
         })

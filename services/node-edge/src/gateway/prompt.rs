@@ -120,7 +120,11 @@ impl<'a> Visitor<'a> for Fields {
 impl Prompt {
     /// `has_options` says that the route reports a stream's usage only if `stream_options` asks for it.
     pub fn parse(body: Bytes, has_options: bool) -> Result<Self, String> {
-        let body = body.slice_ref(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body));
+        let body = match outrigger_text::decode(&body) {
+            Ok(std::borrow::Cow::Borrowed(text)) => body.slice_ref(text.as_bytes()),
+            Ok(std::borrow::Cow::Owned(text)) => text.into(),
+            Err(_) => body.clone(),
+        };
         if !body.trim_ascii_start().starts_with(b"{") {
             return Err("the body must be a JSON object".into());
         }

@@ -129,7 +129,7 @@ impl Engine {
 impl Source {
     /// Its text, if that is what counts.
     pub fn text(&self) -> Option<&str> {
-        self.inline.as_deref().filter(|text| !text.trim_start_matches('\u{feff}').trim().is_empty())
+        self.inline.as_deref().filter(|text| !outrigger_text::unmarked(text).trim().is_empty())
     }
 
     /// Its Module, if that is what counts.

@@ -72,6 +72,10 @@ impl Spec for MachineSpec {
 #[non_exhaustive]
 pub struct MachineStatus {
     pub phase: MachinePhase,
+    /// What needs an owner's attention: a clone, or a restore.
+    pub reason: String,
+    /// It came from a backup, and is refused until an owner confirms the restore.
+    pub held: bool,
     pub cluster: String,
     /// Of its agent.
     pub version: String,
@@ -99,7 +103,7 @@ pub enum SideState {
 
 /// The side of a machine that takes runs. While it is offline, this is what it last said.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
+#[serde(rename_all = "camelCase", default)]
 #[non_exhaustive]
 pub struct WorkerStatus {
     pub state: SideState,
@@ -110,6 +114,9 @@ pub struct WorkerStatus {
     pub runs: u32,
     pub commands: bool,
     pub handlers: Vec<String>,
+    /// When another process with this machine's keys was last refused, to within a minute.
+    #[schemars(with = "Option<String>")]
+    pub clone_seen_at: Option<Timestamp>,
 }
 
 impl WorkerStatus {

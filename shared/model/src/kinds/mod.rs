@@ -33,7 +33,7 @@ pub use remediation::{
 };
 pub use rollout::{Offline, Progress, Rollout};
 pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work};
-pub use run_status::{Attempt, Phase, RunStatus};
+pub use run_status::{Attempt, Phase, RunStatus, Stdout};
 pub use schedule::{JobStatus, Missed, Overlap, Schedule};
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::is_default;
 use crate::{Invalid, Labels, names};
 
-/// All that is given must hold. If nothing is, any machine will do.
+/// All that is given must hold. If nothing is, any machine will do, but not for a provider or for work that names a secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[non_exhaustive]
@@ -17,6 +17,9 @@ pub struct Placement {
     pub cluster: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub labels: Labels,
+    /// Any machine, on purpose.
+    #[serde(skip_serializing_if = "is_default")]
+    pub anywhere: bool,
 }
 
 /// What a placement asks about a machine.
@@ -30,6 +33,11 @@ pub struct Site {
 }
 
 impl Placement {
+    /// Whether it says nothing, not even `anywhere`.
+    pub fn is_empty(&self) -> bool {
+        is_default(self)
+    }
+
     pub fn matches(&self, site: &Site) -> bool {
         self.machine.as_ref().is_none_or(|name| *name == site.name)
             && self.cluster.as_ref().is_none_or(|cluster| *cluster == site.cluster)

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::Url;
 
-use super::{Placement, is_default};
+use super::{Placement, Site, is_default};
 use crate::{
     Duration, Invalid, Spec,
     names::{self, quoted},
@@ -50,6 +50,7 @@ pub struct ProviderSpec {
 /// What OpenAI's routes find it by.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
+#[non_exhaustive]
 pub enum Models {
     Named(Vec<String>),
     /// Those that the origin lists, on each node.
@@ -131,6 +132,7 @@ impl Default for Health {
 /// Which `Host` the origin sees: that of `url` (`upstream`), or the caller's (`preserve`).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub enum HostHeader {
     #[default]
     Upstream,
@@ -138,6 +140,11 @@ pub enum HostHeader {
 }
 
 impl ProviderSpec {
+    /// One with no placement is on no machine, until control has tied it to the only one that could take it.
+    pub fn is_placed_on(&self, site: &Site) -> bool {
+        !self.placement.is_empty() && self.placement.matches(site)
+    }
+
     /// Whether it is reached with `forward`, and not over HTTP.
     pub fn is_tcp(&self) -> bool {
         self.has_scheme("tcp://")

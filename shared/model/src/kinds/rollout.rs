@@ -19,9 +19,10 @@ pub struct Rollout {
     /// Once this many have failed, no other starts. 0 is as 1. There is no limit by default.
     #[serde(skip_serializing_if = "is_default")]
     pub max_failures: Option<u32>,
-    /// What becomes of the child of a machine that is offline or drained at its turn.
+    /// What becomes of the child of a machine that is offline or drained at its turn. By default it is skipped, and `run`
+    /// then exits 1.
     #[serde(skip_serializing_if = "is_default")]
-    pub offline: Offline,
+    pub offline: Option<Offline>,
     /// If given, only these of the matching machines.
     #[serde(skip_serializing_if = "is_default")]
     pub machines: Option<BTreeSet<String>>,

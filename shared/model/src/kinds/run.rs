@@ -120,6 +120,7 @@ impl Default for Retry {
 
 /// What a worker must be able to do to take a run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[non_exhaustive]
 pub enum Work {
     Commands,
     Handler(String),
@@ -138,6 +139,11 @@ impl RunSpec {
 
     pub fn work(&self) -> Work {
         self.handler.clone().map_or(Work::Commands, Work::Handler)
+    }
+
+    /// Whether it would give secrets to a machine that nobody chose.
+    pub fn lacks_placement(&self) -> bool {
+        !self.secrets.is_empty() && self.rollout.is_none() && self.placement.is_empty()
     }
 
     /// `lostAfter`, or its default. No other machine can take over a run that is tied to one, so that waits longer.

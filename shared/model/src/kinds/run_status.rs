@@ -97,11 +97,26 @@ pub struct RunStatus {
     /// Whether it had not started five minutes after that time, though no `startDeadline` ends it.
     #[serde(skip_serializing_if = "is_default")]
     pub late: bool,
+    /// How the stored stdout of its last attempt compares with what that wrote, if its worker has said.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stdout: Option<Stdout>,
     /// Of a parent that has begun. It has no attempts of its own.
     #[serde(skip_serializing_if = "is_default")]
     pub rollout: Option<Progress>,
     /// Those that have started, oldest first.
     pub attempts: Vec<Attempt>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum Stdout {
+    Whole,
+    // `***` stands in place of a secret's value.
+    Masked,
+    // It passed its limit, or its spool was damaged.
+    Cut,
+    // To keep its project's logs within their budget.
+    Removed,
 }
 
 /// One try of a run on one machine.

@@ -56,7 +56,10 @@ pub struct Token {
     /// The id of the pepper that its digest is under.
     pub pepper: String,
     pub models: Vec<String>,
+    pub providers: Vec<String>,
     pub rate: Option<Rate>,
+    /// It came from a backup, and is refused until an owner confirms the restore.
+    pub held: bool,
     pub created_at: Option<Time>,
     pub expires_at: Option<Time>,
     pub revoked_at: Option<Time>,
@@ -67,11 +70,11 @@ pub struct Token {
 
 impl From<v1::Token> for Token {
     fn from(wire: v1::Token) -> Self {
-        let v1::Token { id, name, project, role, cluster, pepper, .. } = wire;
-        let v1::CallerLimits { models, rate: count, rate_period_ms } = wire.limits.unwrap_or_default();
+        let v1::Token { id, name, project, role, cluster, pepper, held, .. } = wire;
+        let v1::CallerLimits { models, providers, rate: count, rate_period_ms } = wire.limits.unwrap_or_default();
         let rate = (count > 0).then(|| Rate { count, period: Duration::from_millis(rate_period_ms) });
         let [created_at, expires_at, revoked_at] = [wire.created_at, wire.expires_at, wire.revoked_at].map(time);
-        Self { id, name, project, role, cluster, pepper, models, rate, created_at, expires_at, revoked_at, token: None }
+        Self { id, name, project, role, cluster, pepper, models, providers, rate, held, created_at, expires_at, revoked_at, token: None }
     }
 }
 
@@ -81,6 +84,12 @@ pub struct JoinToken {
     pub id: String,
     pub cluster: String,
     pub uses_left: u32,
+    /// What its machines get.
+    pub labels: crate::Labels,
+    /// The keys of the labels that its machines may set themselves.
+    pub allowed_labels: Vec<String>,
+    /// It came from a backup, and is refused until an owner confirms the restore.
+    pub held: bool,
     pub created_at: Option<Time>,
     pub expires_at: Option<Time>,
     /// All that a machine needs to join, which is given only when it is made.
@@ -89,9 +98,17 @@ pub struct JoinToken {
 }
 
 impl From<v1::JoinToken> for JoinToken {
-    fn from(v1::JoinToken { id, cluster, uses_left, created_at, expires_at }: v1::JoinToken) -> Self {
-        Self { id, cluster, uses_left, created_at: time(created_at), expires_at: time(expires_at), token: None }
+    fn from(wire: v1::JoinToken) -> Self {
+        let v1::JoinToken { id, cluster, uses_left, labels, allowed_labels, held, created_at, expires_at } = wire;
+        Self { id, cluster, uses_left, labels, allowed_labels, held, created_at: time(created_at), expires_at: time(expires_at), token: None }
     }
+}
+
+/// How many work again.
+#[derive(Serialize, JsonSchema)]
+pub struct Confirmed {
+    pub tokens: u64,
+    pub machines: u64,
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -5,7 +5,7 @@ mod event;
 mod overview;
 mod results;
 
-pub use access::{AuditEntry, JoinToken, Rate, Token};
+pub use access::{AuditEntry, Confirmed, JoinToken, Rate, Token};
 pub use event::{Event, EventType};
 pub use overview::{ClusterCount, JobResults, ProviderLoad, RunHistory, Service, Usage};
 pub use results::{Applied, Outcome, Pinged, Refreshed, TestedTarget};

@@ -27,8 +27,10 @@ const SHORTEST_BETWEEN_RENEWALS: Duration = Duration::from_secs(1);
 const LONGEST_BETWEEN_RENEWALS: Duration = Duration::from_secs(10);
 /// What a fence, or the fields around some output, take in a report at most.
 const ENTRY_BYTES: usize = 64;
-/// With its other fields, an end fits in the smallest message that an ingress may ask for.
-const REASON_BYTES: usize = 800;
+/// With its other fields and what is added to it, an end fits in the smallest message that an ingress may ask for.
+const REASON_BYTES: usize = 680;
+/// An attempt that ends with more output than this still to send keeps its slot until that has gone.
+const TRAILING_BYTES: u64 = 32 * 1024;
 
 /// An attempt's output goes to the disk once this much of it waits in memory.
 const SPILL_BYTES: usize = 1024 * 1024;
@@ -45,6 +47,8 @@ struct Held {
     backlog: Backlog,
     end: Option<End>,
     end_sent: bool,
+    /// Its work has returned, and it still counts as busy.
+    keeps_slot: bool,
     queued: bool,
 }
 
@@ -67,7 +71,7 @@ pub struct Ledger {
     /// Those with something to send, in turn.
     due: VecDeque<Key>,
     in_flight: VecDeque<InFlight>,
-    /// Attempts that take a slot: those not started yet, and those whose work has not returned.
+    /// Attempts that take a slot: those not started yet, those whose work has not returned, and those with much to send.
     busy: usize,
 }
 
@@ -92,8 +96,8 @@ impl Held {
         self.make_room();
     }
 
-    /// Adds what fits to a report, and says whether that was all.
-    fn report(&mut self, key: Key, report: &mut Report, record: &mut InFlight, room: &mut usize) -> bool {
+    /// Adds what fits to a report, and says whether that was all. Its end goes only after its output.
+    fn report(&mut self, key: Key, report: &mut Report, record: &mut InFlight, room: &mut usize, with_output: bool) -> bool {
         let fence = self.fence();
         if self.claim_due {
             let Some(left) = room.checked_sub(ENTRY_BYTES) else { return false };
@@ -107,15 +111,16 @@ impl Held {
             (*room, self.claim_due, self.renewal_sent) = (left, false, record.sent);
         }
         while self.backlog.has_more() {
-            let Some(left) = room.checked_sub(2 * ENTRY_BYTES) else { return false };
+            let Some(left) = room.checked_sub(2 * ENTRY_BYTES).filter(|_| with_output) else { return false };
             let chunk = self.backlog.next_chunk(left + ENTRY_BYTES);
             *room -= chunk.data.len() + ENTRY_BYTES;
             report.output.push(Output { fence: Some(fence), ..chunk });
             record.output.push(key);
         }
-        if let Some(end) = self.end.as_ref().filter(|_| !self.end_sent) {
+        if let Some(mut end) = self.end.as_ref().filter(|_| !self.end_sent).cloned() {
+            self.backlog.note_damage(&mut end);
             let Some(left) = room.checked_sub(end.encoded_len() + 4) else { return false };
-            report.ends.push(end.clone());
+            report.ends.push(end);
             record.ends.push(key);
             (*room, self.end_sent) = (left, true);
         }
@@ -159,17 +164,22 @@ impl Ledger {
         self.held.is_empty() && self.busy == 0
     }
 
+    /// About how much output waits to be sent.
+    pub fn unsent_bytes(&self) -> u64 {
+        self.held.values().map(|held| held.backlog.unsent_bytes()).sum()
+    }
+
+    /// How long the oldest report in flight has waited for its receipt.
+    pub fn oldest_wait(&self, now: Duration) -> Duration {
+        self.in_flight.front().map_or(Duration::ZERO, |oldest| now.saturating_sub(oldest.sent))
+    }
+
     pub fn fences(&self) -> Vec<Fence> {
         self.held.values().map(Held::fence).collect()
     }
 
     pub fn reports_in_flight(&self) -> usize {
         self.in_flight.len()
-    }
-
-    /// Whether a report has waited this long for its receipt.
-    pub fn is_stalled(&self, now: Duration, patience: Duration) -> bool {
-        self.in_flight.front().is_some_and(|oldest| now > oldest.sent + patience)
     }
 
     /// Puts all that is not stored yet on the disk.
@@ -205,9 +215,13 @@ impl Ledger {
     }
 
     pub fn ended(&mut self, key: Key, mut end: End) {
-        self.busy -= 1;
         end.reason.truncate(end.reason.floor_char_boundary(REASON_BYTES));
-        self.touch(key, |held| held.end = Some(end));
+        let keeps_slot = self.held.get(&key).is_some_and(|held| held.backlog.unsent_bytes() > TRAILING_BYTES);
+        self.busy -= usize::from(!keeps_slot);
+        self.touch(key, |held| {
+            held.backlog.note_cut(&mut end);
+            (held.end, held.keeps_slot) = (Some(end), keeps_slot);
+        });
     }
 
     /// Asks for the renewals that are due, or for all; and gives up the attempts whose lease has run out.
@@ -248,11 +262,28 @@ impl Ledger {
 
     /// The next report of `limit` bytes at most, if there is anything to say.
     pub fn report(&mut self, limit: usize, now: Duration) -> Option<Report> {
+        self.report_of(limit, now, true)
+    }
+
+    /// The same, of starts, renewals and ends alone.
+    pub fn urgent_report(&mut self, limit: usize, now: Duration) -> Option<Report> {
+        self.report_of(limit, now, false)
+    }
+
+    fn report_of(&mut self, limit: usize, now: Duration, with_output: bool) -> Option<Report> {
         let (mut report, mut record, mut room) =
             (Report::default(), InFlight { sent: now, ..InFlight::default() }, limit - 8);
-        while let Some(key) = self.due.pop_front() {
+        // Leases depend on starts, renewals and ends, so those of every attempt go before the output of any.
+        self.due.retain(|key| {
+            self.held.get_mut(key).is_some_and(|held| {
+                held.queued = !held.report(*key, &mut report, &mut record, &mut room, false);
+                held.make_room();
+                held.queued
+            })
+        });
+        while let Some(key) = self.due.pop_front_if(|_| with_output) {
             let Some(held) = self.held.get_mut(&key) else { continue };
-            held.queued = !held.report(key, &mut report, &mut record, &mut room);
+            held.queued = !held.report(key, &mut report, &mut record, &mut room, true);
             held.make_room();
             if held.queued {
                 // To the back, so that one loud attempt does not keep the others waiting.
@@ -301,6 +332,7 @@ impl Ledger {
     fn forget(&mut self, key: Key) {
         let Some(mut held) = self.held.remove(&key) else { return };
         held.backlog.delete_spool();
+        self.busy -= usize::from(held.keeps_slot);
         match held.controls {
             Some(controls) => {
                 controls.stop(Stop::Lost);

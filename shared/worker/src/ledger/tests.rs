@@ -114,6 +114,52 @@ fn a_spool_that_was_cut_short_gives_its_whole_records_and_a_lost_end() {
 }
 
 #[test]
+fn a_zeroed_block_of_a_spool_is_named_and_never_passed_on() {
+    for at in [0, 4096, 65_536] {
+        let dir = tempfile::tempdir().unwrap();
+        let mut ledger = started(dir.path(), 0);
+        for _ in 0..5 {
+            ledger.output(KEY, Stream::Stdout, &[b'x'; 30_000]);
+            ledger.spill();
+        }
+        ledger.ended(KEY, End { fence: FENCE, outcome: Outcome::Succeeded.into(), ..End::default() });
+        ledger.spill();
+        let path = fs::read_dir(dir.path()).unwrap().next().unwrap().unwrap().path();
+        std::os::unix::fs::FileExt::write_all_at(&fs::File::options().write(true).open(path).unwrap(), &[0; 4096], at).unwrap();
+
+        let mut ledger = Ledger::open(dir.path().to_owned());
+        let reports: Vec<_> = std::iter::from_fn(|| ledger.report(4096, NOW)).collect();
+        let output: Vec<_> = reports.iter().flat_map(|report| &report.output).flat_map(|chunk| chunk.data.to_vec()).collect();
+        assert!(output == [b'x'; 120_000], "{} bytes", output.len());
+        let end = &reports.last().unwrap().ends[0];
+        assert!(end.reason.contains("damaged") && end.stdout() == v1::end::Stdout::Cut, "{end:?}");
+    }
+}
+
+#[test]
+fn renewals_and_ends_go_before_any_output_and_a_loud_attempt_keeps_its_slot() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut ledger = Ledger::open(dir.path().to_owned());
+    let fence = |run| Some(Fence { run, attempt: 1, token: run });
+    (1..=5).for_each(|run| ledger.offered(Assignment { fence: fence(run), ..Assignment::default() }, NOW));
+    let starts = ledger.report(4096, NOW).unwrap();
+    ledger.receipt(&accept(&starts));
+    (1..=3).for_each(|run| ledger.output((run, run), Stream::Stdout, &[0; 100_000]));
+    ledger.renew(NOW, true);
+    for run in [1, 5] {
+        ledger.ended((run, run), End { fence: fence(run), ..End::default() });
+    }
+    let first = ledger.report(4096, NOW).unwrap();
+    assert_eq!((first.renewals.len(), first.ends.len(), first.ends[0].fence), (5, 1, fence(5)));
+    assert_eq!(ledger.busy(), 4);
+    ledger.receipt(&accept(&first));
+    while let Some(report) = ledger.report(4096, NOW) {
+        ledger.receipt(&accept(&report));
+    }
+    assert_eq!(ledger.busy(), 3);
+}
+
+#[test]
 fn with_no_disk_to_spool_to_nothing_is_lost() {
     let mut ledger = started(Path::new("/dev/null/spool"), 0);
     ledger.output(KEY, Stream::Stdout, b"kept");

@@ -1,13 +1,16 @@
 //! `logs`, `cancel` and `retry`.
 
+use std::io::{self, IsTerminal};
+
 use clap::Args;
 use outrigger_client::{
-    Kind, Reference,
+    Kind,
     kinds::{Phase, RunStatus},
 };
 
 use super::{
-    follow::{Attendance, show},
+    exact::{Exact, Loss},
+    follow::{Attendance, Shown, show},
     rollout,
 };
 use crate::{
@@ -16,7 +19,7 @@ use crate::{
     output::{note, print},
 };
 
-/// Prints a run's output: its stdout on stdout, and its stderr on stderr.
+/// Prints a run's output as it is stored, of all its attempts: its stdout on stdout, and its stderr on stderr.
 #[derive(Args)]
 #[command(after_help = "Example:\n  outrigger logs -f \"$(outrigger run --detach -- ping -c 5 localhost)\"")]
 pub struct Logs {
@@ -31,10 +34,14 @@ pub struct Logs {
 impl Logs {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client()?;
-        let run = match client.get(&Reference::new(Kind::Run, &self.run)).await?.spec.get("rollout") {
-            Some(_) => rollout::show(&client, &self.run, self.follow).await?,
-            None => show(&client, &self.run, self.follow).await?,
+        let Shown { run, losses } = match client.get(&scope.filter(Kind::Run).named(&self.run)).await?.spec.get("rollout") {
+            Some(_) => rollout::show(&client, &self.run, self.follow, false).await?,
+            None => show(&client, &self.run, self.follow, Exact::default()).await?,
         };
+        // A terminal shows a mask for what it is.
+        for (_, what) in losses.iter().filter(|(loss, _)| *loss != Loss::Masked || !io::stdout().is_terminal()) {
+            note(format_args!("warning: {what}"));
+        }
         let status: RunStatus = run.status_as()?;
         if status.phase == Phase::Queued {
             note(format_args!("run {} is still queued: {}", self.run, status.reason));
@@ -54,7 +61,7 @@ pub struct Cancel {
 
 impl Cancel {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let outcome = match scope.client()?.cancel(&self.run).await?.status_as::<RunStatus>()?.phase {
+        let outcome = match scope.client_for(Kind::Run, &self.run).await?.cancel(&self.run).await?.status_as::<RunStatus>()?.phase {
             Phase::Cancelled => "cancelled".to_owned(),
             Phase::Running => "is being stopped".to_owned(),
             phase => format!("had already ended {phase}"),
@@ -79,7 +86,7 @@ pub struct Retry {
 
 impl Retry {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let client = scope.client()?;
+        let client = scope.client_for(Kind::Run, &self.run).await?;
         self.attendance.attend(&client, client.retry(&self.run, self.failed)).await
     }
 }

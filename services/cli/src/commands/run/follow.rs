@@ -1,27 +1,50 @@
 //! Following a run that was just started, as if it ran here.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
 
 use anyhow::Context;
 use clap::Args;
 use futures::TryStreamExt;
 use outrigger_client::{
-    Client, LogEvent, Resource, Submitted,
-    kinds::{Phase, RunStatus},
+    Client, Kind, LogEvent, Reference, Resource, Submitted,
+    kinds::{Offline, Phase, RunSpec, RunStatus},
 };
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::rollout;
+use super::{
+    exact::{Exact, Loss},
+    rollout, stdin,
+};
 use crate::{
-    Exit,
+    Exit, Usage,
     output::{note, print, relay::Relay},
 };
+
+/// The program before the pipe has only just started too.
+const STDIN_PATIENCE: Duration = Duration::from_millis(100);
+/// What a shell gives for a command that SIGPIPE ended.
+const PIPE_CLOSED: u8 = 141;
 
 #[derive(Args)]
 pub struct Attendance {
     /// Prints the run's name, and does not wait.
     #[arg(long)]
     detach: bool,
+    /// Ignores stdin. Without it, data there is an error, since a job gets none.
+    #[arg(short = 'n', long)]
+    no_stdin: bool,
+    /// Accepts output that was masked or cut, and passes on that of failed attempts too.
+    #[arg(long, conflicts_with = "detach")]
+    lossy: bool,
+}
+
+/// A run that was shown, and each of its runs whose output was not what it wrote.
+pub struct Shown {
+    pub run: Resource,
+    pub losses: Vec<(Loss, String)>,
 }
 
 impl Attendance {
@@ -30,67 +53,110 @@ impl Attendance {
         client: &Client,
         submit: impl Future<Output = outrigger_client::Result<Submitted>>,
     ) -> anyhow::Result<()> {
+        if !self.no_stdin && stdin::has_data(STDIN_PATIENCE) {
+            return Err(Usage("there is data on stdin, and a job gets none; nothing was started. Give -n to ignore it".into()).into());
+        }
         let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut signalled = async || tokio::select! { _ = interrupts.recv() => 130, _ = terminations.recv() => 143 };
         let submitted = submit.await?;
         let name = &submitted.name;
         if !submitted.created {
             note(format_args!("run {name} has this key already; no new one was started"));
         }
         if self.detach {
-            return Ok(print(format!("{name}\n"))?);
+            print(format!("{name}\n"))?;
+            return self.check_late_stdin(name);
         }
         if io::stderr().is_terminal() && submitted.created {
             note(format_args!("run {name}"));
         }
         let cancel = async {
-            interrupts.recv().await;
+            let code = signalled().await;
             note(format_args!("cancelling run {name}; Ctrl-C again leaves without waiting"));
             tokio::select! {
                 Err(error) = client.cancel(name) => note(format_args!("cannot cancel it: {error}")),
-                _ = interrupts.recv() => {}
+                _ = signalled() => {}
             }
+            code
         };
-        let run = tokio::select! {
-            run = async { if submitted.rollout { rollout::show(client, name, true).await } else { show(client, name, true).await } } => run,
-            () = cancel => return Err(Exit(130).into()),
-            _ = terminations.recv() => {
-                note(format_args!("run {name} goes on; `outrigger cancel {name}` ends it"));
-                return Err(Exit(143).into());
+        // A person at a terminal sees a mask, and the line between two attempts.
+        let is_exact = !self.lossy && !io::stdout().is_terminal();
+        let follow = async {
+            if submitted.rollout {
+                return rollout::show(client, name, true, is_exact).await;
             }
+            let exact = match is_exact {
+                true => Exact::of(&serde_json::from_value(client.get(&Reference::new(Kind::Run, name)).await?.spec)?),
+                false => Exact::default(),
+            };
+            show(client, name, true, exact).await
+        };
+        let shown = tokio::select! {
+            shown = follow => shown,
+            code = cancel => return Err(Exit(code).into()),
         };
         // As SIGPIPE would end the command if it ran here.
-        if submitted.created && run.as_ref().is_err_and(crate::is_closed_pipe) {
-            client.cancel(name).await?;
+        if shown.as_ref().is_err_and(crate::is_closed_pipe) {
+            if submitted.created {
+                client.cancel(name).await?;
+            }
+            return Err(Exit(PIPE_CLOSED).into());
         }
-        conclude(&run?)
+        let Shown { run, mut losses } = shown?;
+        losses.retain(|(loss, _)| !self.lossy && (is_exact || *loss != Loss::Masked));
+        losses.iter().for_each(|(_, what)| note(format_args!("error: {what}; --lossy accepts that")));
+        let late_stdin = self.check_late_stdin(name);
+        conclude(&run)?;
+        if losses.is_empty() { late_stdin } else { Err(Exit(1).into()) }
+    }
+
+    fn check_late_stdin(&self, run: &str) -> anyhow::Result<()> {
+        if !self.no_stdin && stdin::has_data(Duration::ZERO) {
+            note(format_args!("error: data came on stdin after run {run} was started, and it got none; -n ignores stdin"));
+            return Err(Exit(1).into());
+        }
+        Ok(())
     }
 }
 
-/// Prints a run's output, each stream on its own, and gives the run.
-pub async fn show(client: &Client, name: &str, follow: bool) -> anyhow::Result<Resource> {
+/// Prints a run's output, each stream on its own.
+pub async fn show(client: &Client, name: &str, follow: bool, mut exact: Exact) -> anyhow::Result<Shown> {
     let (mut events, mut stdout, mut stderr) = (client.logs(name, follow), Relay::stdout(), Relay::stderr());
+    let mut ended = None;
     loop {
-        match events.try_next().await?.context("the output ended early")? {
-            LogEvent::Stdout(data) => stdout.pass(&data)?,
-            LogEvent::Result(value) => stdout.pass(format!("{value}\n").as_bytes())?,
-            LogEvent::Stderr(data) => stderr.pass(&data)?,
-            LogEvent::Attempt(number) => note(format_args!("--- attempt {number} of run {name} ---")),
-            LogEvent::Waiting(reason) => note(format_args!("run {name} is still queued: {reason}")),
-            LogEvent::Interrupted(error) => note(format_args!("lost the connection, and will resume: {error}")),
-            LogEvent::Ended(run) => return Ok(*run),
-            _ => {}
+        exact.pass(events.try_next().await?.context("the output ended early")?, |event| {
+            match event {
+                LogEvent::Stdout(data) => stdout.pass(&data)?,
+                LogEvent::Result(value) => stdout.pass(format!("{value}\n").as_bytes())?,
+                LogEvent::Stderr(data) => stderr.pass(&data)?,
+                LogEvent::Attempt(number) => note(format_args!("--- attempt {number} of run {name} ---")),
+                LogEvent::Waiting(reason) => note(format_args!("run {name} is still queued: {reason}")),
+                LogEvent::Interrupted(error) => note(format_args!("lost the connection, and will resume: {error}")),
+                LogEvent::Ended(run) => ended = Some(*run),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        if let Some(run) = ended {
+            let losses = exact.loss(&run).map(|loss| (loss, loss.describe(&run))).into_iter().collect();
+            return Ok(Shown { run, losses });
         }
     }
 }
 
 /// A command that exited by itself has said all there is to say. Anything else gets a line.
 fn conclude(run: &Resource) -> anyhow::Result<()> {
-    let RunStatus { phase, reason, exit_code, .. } = run.status_as()?;
+    let (RunStatus { phase, reason, exit_code, rollout, .. }, name) = (run.status_as()?, &run.metadata.name);
     if phase == Phase::Succeeded {
-        return Ok(());
+        let offline = serde_json::from_value::<RunSpec>(run.spec.clone()).ok().and_then(|spec| spec.rollout?.offline);
+        if rollout.is_none_or(|progress| progress.skipped == 0) || offline == Some(Offline::Skip) {
+            return Ok(());
+        }
+        note(format_args!("error: run {name} did not run everywhere: {reason}; --offline skip accepts that"));
+        return Err(Exit(1).into());
     }
     if phase != Phase::Failed || !reason.starts_with("it exited with code") {
-        note(format_args!("error: run {} ended {phase}: {reason}", run.metadata.name));
+        note(format_args!("error: run {name} ended {phase}: {reason}"));
     }
     let own =
         exit_code.filter(|_| phase == Phase::Failed).and_then(|code| u8::try_from(code).ok()).filter(|code| *code != 0);

@@ -1,8 +1,10 @@
 //! `run`, and the commands for a run that exists.
 
+mod exact;
 mod existing;
 mod follow;
 mod rollout;
+mod stdin;
 
 use clap::Args;
 pub use existing::{Cancel, Logs, Retry};
@@ -14,7 +16,7 @@ use serde_json::{Value, json};
 use self::follow::Attendance;
 use crate::{Scope, Usage};
 
-/// Runs a command or a stored job on a machine, streams its output, and exits with its code. Ctrl-C cancels it.
+/// Runs a command or a stored job on a machine, streams its output, and exits with its code. Ctrl-C or SIGTERM cancels it.
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  outrigger run -- uname -a\n  outrigger run --on gpu=true --timeout 10m -- nvidia-smi\n  outrigger run --all --max-parallel 5 -- df -h /\n  outrigger run job/backup --detach"
@@ -38,7 +40,7 @@ pub struct Run {
     /// With --all: once this many have failed, no other starts [default: no limit]
     #[arg(long, value_name = "N")]
     max_failures: Option<u32>,
-    /// With --all: what becomes of a machine that is offline or drained [default: skip]
+    /// With --all: what becomes of a machine that is offline or drained. Unless skip is given, one that is skipped makes it exit 1. [default: skip]
     #[arg(long, value_parser = ["skip", "wait", "fail"], ignore_case = true)]
     offline: Option<String>,
     /// Higher runs first [default: 0]
@@ -50,6 +52,9 @@ pub struct Run {
     /// A label that the machine must have.
     #[arg(long, value_name = "K=V", value_parser = parse_label)]
     on: Vec<(String, String)>,
+    /// Any machine will do. A run that names a secret needs this, or another choice, once there are several.
+    #[arg(long, conflicts_with_all = ["machine", "on"])]
+    anywhere: bool,
     /// A variable to set.
     #[arg(long, value_name = "K=V", value_parser = pair)]
     env: Vec<(String, String)>,
@@ -71,7 +76,7 @@ pub struct Run {
     /// How many attempts to make at most.
     #[arg(long, value_name = "N")]
     attempts: Option<u32>,
-    /// The same key gives the same run, and starts no second one.
+    /// The same key gives the same run, and starts no second one. With another command it is refused.
     #[arg(long)]
     key: Option<String>,
     #[command(flatten)]
@@ -110,6 +115,13 @@ impl Run {
         set(&["workingDir"], json!(self.working_dir));
         set(&["timeout"], json!(self.timeout));
         set(&["retry", "attempts"], json!(self.attempts));
+        if self.anywhere {
+            // In a patch, null takes away what the job chose.
+            spec["placement"] = json!({"anywhere": true, "cluster": scope.cluster, "machine": null});
+            if self.job.is_some() {
+                spec["placement"]["labels"] = Value::Null;
+            }
+        }
         spec
     }
 

@@ -1,6 +1,6 @@
 //! Showing a rollout: each line with its machine's name, a bar of progress, and a closing table.
 
-use std::collections::HashSet;
+use std::{cell::RefCell, collections::HashSet};
 
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, future::ready, stream};
@@ -11,6 +11,10 @@ use outrigger_client::{
 };
 use outrigger_model::{Duration, names::PARENT_LABEL};
 
+use super::{
+    exact::{Exact, Loss},
+    follow::Shown,
+};
 use crate::output::{columns::text, note, relay::Relay, table};
 
 /// How many children's output is read at once. That of the others waits at the server.
@@ -45,28 +49,40 @@ fn machine_of(child: &Resource) -> String {
     text(&child.spec["placement"]["machine"])
 }
 
-async fn show_child(client: &Client, child: Resource, follow: bool, bar: &ProgressBar) -> anyhow::Result<()> {
+/// Gives how its output differs from what it wrote, if it does.
+async fn show_child(
+    client: &Client,
+    child: Resource,
+    follow: bool,
+    is_exact: bool,
+    bar: &ProgressBar,
+) -> anyhow::Result<Option<(Loss, String)>> {
     let (machine, mut events) = (machine_of(&child), client.logs(&child.metadata.name, follow));
+    let mut exact = if is_exact { Exact::of(&serde_json::from_value(child.spec)?) } else { Exact::default() };
     let [mut stdout, mut stderr] = [(); 2].map(|()| Lines { machine: &machine, unfinished: Vec::new() });
-    let (mut own_out, mut own_err) = (Relay::stdout(), Relay::stderr());
+    let (mut own_out, mut own_err, mut ended) = (Relay::stdout(), Relay::stderr(), None);
     loop {
-        let event = events.try_next().await?.context("the output ended early")?;
-        let (out, err) = match &event {
-            LogEvent::Stdout(data) => (stdout.take(data, false), Vec::new()),
-            LogEvent::Stderr(data) => (Vec::new(), stderr.take(data, false)),
-            LogEvent::Result(value) => {
-                ([stdout.take(b"", true), stdout.take(value.to_string().as_bytes(), true)].concat(), Vec::new())
-            }
-            LogEvent::Attempt(number) => (
-                stdout.take(b"", true),
-                [stderr.take(b"", true), stderr.take(format!("--- attempt {number} ---").as_bytes(), true)].concat(),
-            ),
-            LogEvent::Ended(_) => (stdout.take(b"", true), stderr.take(b"", true)),
-            _ => continue,
-        };
-        bar.suspend(|| own_out.pass(&out).and_then(|()| own_err.pass(&err)))?;
-        if matches!(event, LogEvent::Ended(_)) {
-            return Ok(());
+        exact.pass(events.try_next().await?.context("the output ended early")?, |event| {
+            let (out, err) = match event {
+                LogEvent::Stdout(data) => (stdout.take(&data, false), Vec::new()),
+                LogEvent::Stderr(data) => (Vec::new(), stderr.take(&data, false)),
+                LogEvent::Result(value) => {
+                    ([stdout.take(b"", true), stdout.take(value.to_string().as_bytes(), true)].concat(), Vec::new())
+                }
+                LogEvent::Attempt(number) => (
+                    stdout.take(b"", true),
+                    [stderr.take(b"", true), stderr.take(format!("--- attempt {number} ---").as_bytes(), true)].concat(),
+                ),
+                LogEvent::Ended(run) => {
+                    ended = Some(run);
+                    (stdout.take(b"", true), stderr.take(b"", true))
+                }
+                _ => return Ok(()),
+            };
+            bar.suspend(|| own_out.pass(&out).and_then(|()| own_err.pass(&err)))
+        })?;
+        if let Some(run) = ended {
+            return Ok(exact.loss(&run).map(|loss| (loss, format!("on {machine}, {}", loss.describe(&run)))));
         }
     }
 }
@@ -101,14 +117,19 @@ fn row(child: &Resource) -> [String; 6] {
     cells.map(|cell| if cell.is_empty() { "-".into() } else { cell })
 }
 
-/// Gives the parent.
-pub async fn show(client: &Client, name: &str, follow: bool) -> anyhow::Result<Resource> {
+pub async fn show(client: &Client, name: &str, follow: bool, is_exact: bool) -> anyhow::Result<Shown> {
     let filter = Filter::new(Kind::Run).selector(format!("{PARENT_LABEL}={name}"));
     // It is drawn only on a terminal.
     let bar = if follow { ProgressBar::new(0) } else { ProgressBar::hidden() };
     bar.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} machines, {msg}")?);
     let ended = async { if follow { parent_ends(client, name, &bar).await } else { Ok(()) } };
 
+    let losses = RefCell::new(Vec::new());
+    let show_one = async |child, follow| {
+        let loss = show_child(client, child, follow, is_exact, &bar).await?;
+        losses.borrow_mut().extend(loss);
+        anyhow::Ok(())
+    };
     let mut shown = HashSet::new();
     let mut is_new = |child: &Resource| {
         let has_begun = child.status["attempts"].as_array().is_some_and(|attempts| !attempts.is_empty());
@@ -117,7 +138,7 @@ pub async fn show(client: &Client, name: &str, follow: bool) -> anyhow::Result<R
     let mut changes = std::pin::pin!(client.watch(&filter, None).take_until(ended));
     if follow {
         let begun = changes.as_mut().err_into().try_filter_map(|event| ready(Ok(event.object.filter(&mut is_new))));
-        begun.try_for_each_concurrent(STREAMS, |child| show_child(client, child, true, &bar)).await?;
+        begun.try_for_each_concurrent(STREAMS, |child| show_one(child, true)).await?;
     }
     bar.finish_and_clear();
 
@@ -129,17 +150,18 @@ pub async fn show(client: &Client, name: &str, follow: bool) -> anyhow::Result<R
     let mut children = client.list(&filter).await?.items;
     children.sort_by_key(machine_of);
     let rest = stream::iter(children.iter().filter(|child| is_new(child)).cloned().map(Ok));
-    rest.try_for_each_concurrent(if follow { STREAMS } else { 1 }, |child| show_child(client, child, false, &bar))
+    rest.try_for_each_concurrent(if follow { STREAMS } else { 1 }, |child| show_one(child, false))
         .await?;
 
     if !children.is_empty() {
         let headings = ["MACHINE", "PHASE", "EXIT", "TOOK", "RUN", "REASON"].map(str::to_owned);
         note(format_args!("\n{}", table([headings].into_iter().chain(children.iter().map(row)))));
     }
-    if parent.phase() == Phase::Failed.as_str() && !children.is_empty() {
+    let is_partial = children.iter().any(|child| child.phase() != Phase::Succeeded.as_str());
+    if is_partial && [Phase::Failed, Phase::Succeeded].map(Phase::as_str).contains(&parent.phase()) {
         note(format_args!("`outrigger retry {name} --failed` runs it again where it did not succeed."));
     }
-    Ok(parent)
+    Ok(Shown { run: parent, losses: losses.take() })
 }
 
 #[cfg(test)]

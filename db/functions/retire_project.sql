@@ -1,0 +1,19 @@
+-- Clears a deleted project's name for a new one. Its records are kept, under a name that no project can have.
+-- It is a definer's function because no service may update a receipt.
+CREATE OR REPLACE FUNCTION retire_project(p_project text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = outrigger, pg_temp AS $$
+DECLARE
+    v_retired text;
+BEGIN
+    SELECT name || '@' || revision INTO v_retired FROM projects WHERE name = p_project AND deleted FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    UPDATE receipts SET project = v_retired WHERE project = p_project;
+    UPDATE tokens SET project = v_retired WHERE project = p_project;
+    UPDATE usage SET project = v_retired WHERE project = p_project;
+    UPDATE machines SET project = v_retired WHERE project = p_project;
+    DELETE FROM feed WHERE project = p_project;
+    DELETE FROM outbox WHERE project = p_project;
+    DELETE FROM troubles WHERE project = p_project;
+END $$;
