@@ -120,7 +120,7 @@ BEGIN
                 PERFORM set_schedule(p_project, planned.name, planned.scope, planned.timing);
             WHEN 'AlertRule' THEN
                 INSERT INTO alert_cursors SELECT name, revision, tag FROM projects WHERE name = p_project ON CONFLICT DO NOTHING;
-                UPDATE outbox SET next_at = now() WHERE (project, rule) = (p_project, planned.name) AND next_at > now() + interval '30 seconds';
+                UPDATE outbox SET next_at = now() WHERE NOT claimed AND (project, rule) = (p_project, planned.name) AND next_at > now() + interval '30 seconds';
             END CASE;
         END LOOP;
 

@@ -15,5 +15,6 @@ BEGIN
     UPDATE machines SET project = v_retired WHERE project = p_project;
     DELETE FROM feed WHERE project = p_project;
     DELETE FROM outbox WHERE project = p_project;
+    DELETE FROM paused_targets WHERE project = p_project;
     DELETE FROM troubles WHERE project = p_project;
 END $$;

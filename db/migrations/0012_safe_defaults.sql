@@ -65,3 +65,18 @@ UPDATE usage u SET project = u.project || '@0' FROM begun b, tokens t
 WHERE u.project = b.name AND (t.id, t.project) = (u.token, b.name) AND t.created_at < b.created_at;
 UPDATE tokens t SET project = project || '@0' FROM begun b WHERE t.project = b.name AND t.created_at < b.created_at;
 DELETE FROM feed f USING begun b WHERE f.project = b.name AND f.at < b.created_at;
+
+-- A token that expires ends its streams, as one that is revoked does.
+CREATE INDEX tokens_expiring ON tokens (expires_at) WHERE parent IS NULL AND expires_at IS NOT NULL;
+
+-- A replica is sending it, until `next_at`.
+ALTER TABLE outbox ADD claimed boolean NOT NULL DEFAULT false;
+-- The targets that have asked for fewer alerts, and have taken none since.
+CREATE TABLE paused_targets (
+    project  text NOT NULL,
+    -- The SHA-256 of its JSON.
+    target   bytea NOT NULL,
+    until    timestamptz NOT NULL,
+    refusals integer NOT NULL DEFAULT 1,
+    PRIMARY KEY (project, target)
+);

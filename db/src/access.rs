@@ -195,9 +195,10 @@ impl Db {
         Ok(found)
     }
 
-    /// The ids of tokens that were revoked lately, and the uids of all revoked machines; and of all that are held.
+    /// The ids of tokens that were revoked or have expired lately, and the uids of all revoked machines; and of all that are held.
     pub async fn revocations(&self) -> Result<Vec<String>> {
         let sql = "SELECT id FROM tokens WHERE revoked_at > now() - $1 * interval '1 second'
+                   UNION ALL SELECT id FROM tokens WHERE parent IS NULL AND expires_at BETWEEN now() - $1 * interval '1 second' AND now()
                    UNION ALL SELECT id FROM tokens WHERE held
                    UNION ALL SELECT uid::text FROM machines WHERE revoked_at IS NOT NULL
                    UNION ALL SELECT uid::text FROM machines WHERE held ORDER BY 1";

@@ -10,6 +10,9 @@ use postgres_types::{Json, ToSql};
 
 use crate::{Db, Hint, Result, feed::Cursor, resources::Stored};
 
+const AT_ONCE_TO_A_TARGET: i64 = 4;
+const AT_ONCE_OF_A_PROJECT: i64 = 32;
+
 /// How far a project's feed has been read for alerts.
 pub struct Reading {
     pub project: String,
@@ -96,11 +99,23 @@ impl Db {
     }
 
     /// The first notice of some lanes. No other replica tries them for `lasting`.
+    ///
+    /// Projects take turns, and so do a project's targets. One that was paused gets one notice at a time, until it takes one.
     pub async fn claim_notices(&self, limit: usize, lasting: Duration) -> Result<Vec<Claimed>> {
         let sql = "
-            UPDATE outbox SET attempts = attempts + 1, next_at = now() + $2 * interval '1 second' WHERE id = ANY(ARRAY(
-                SELECT id FROM outbox o WHERE next_at <= now() AND NOT EXISTS (SELECT FROM outbox e WHERE e.lane = o.lane AND e.id < o.id)
-                ORDER BY attempts, id LIMIT $1 FOR UPDATE SKIP LOCKED))
+            WITH heads AS (
+                SELECT DISTINCT ON (lane) id, project, target, attempts, next_at, claimed AND next_at > now() AS sending
+                FROM outbox ORDER BY lane, id
+            ), of_targets AS (
+                SELECT h.*, p.until, row_number() OVER (PARTITION BY h.project, h.target ORDER BY sending DESC, attempts, id) AS place
+                FROM heads h LEFT JOIN paused_targets p ON (p.project, p.target) = (h.project, sha256(convert_to(h.target, 'UTF8')))
+                WHERE sending OR (next_at <= now() AND (p.until > now()) IS NOT TRUE)
+            ), of_projects AS (
+                SELECT id, sending, row_number() OVER (PARTITION BY project ORDER BY sending DESC, place, attempts, id) AS turn
+                FROM of_targets WHERE place <= CASE WHEN until IS NULL THEN $3::bigint ELSE 1 END
+            )
+            UPDATE outbox SET attempts = attempts + 1, claimed = true, next_at = now() + $2 * interval '1 second'
+            WHERE next_at <= now() AND id = ANY(ARRAY(SELECT id FROM of_projects WHERE NOT sending AND turn <= $4 ORDER BY turn, id LIMIT $1))
             RETURNING id, project, rule, lane, target, alert, attempts, extract(epoch FROM now() - created_at)::float8";
         let claimed = |row: &tokio_postgres::Row| Claimed {
             id: row.get(0),
@@ -109,12 +124,34 @@ impl Db {
             attempts: row.get::<_, i32>(6) as u32,
             age: Duration::try_from_secs_f64(row.get(7)).unwrap_or_default(),
         };
-        Ok(self.query(sql, &[&(limit as i64), &lasting.as_secs_f64()]).await?.iter().map(claimed).collect())
+        Ok(self.query(sql, &[&(limit as i64), &lasting.as_secs_f64(), &AT_ONCE_TO_A_TARGET, &AT_ONCE_OF_A_PROJECT]).await?.iter().map(claimed).collect())
+    }
+
+    /// For a try that takes long.
+    pub async fn keep_claim(&self, id: i64, lasting: Duration) -> Result<()> {
+        let sql = "UPDATE outbox SET next_at = now() + $2 * interval '1 second' WHERE id = $1 AND claimed";
+        self.execute(sql, &[&id, &lasting.as_secs_f64()]).await
+    }
+
+    /// Sends a target nothing for as long as it has asked or, if it did not say, for longer each time.
+    pub async fn pause_target(&self, project: &str, target: &str, asked: Option<Duration>) -> Result<()> {
+        let sql = "
+            INSERT INTO paused_targets AS p VALUES ($1, sha256(convert_to($2, 'UTF8')), now() + coalesce($3::float8, 5) * interval '1 second')
+            ON CONFLICT (project, target) DO UPDATE SET refusals = p.refusals + (p.until <= now())::integer, until = greatest(
+                p.until, now() + coalesce($3, CASE WHEN p.until <= now() THEN least(5 * 2 ^ least(p.refusals, 7), 600) END, 0) * interval '1 second')";
+        self.execute(sql, &[&project, &target, &asked.map(|asked| asked.as_secs_f64())]).await
+    }
+
+    pub async fn resume_target(&self, project: &str, target: &str) -> Result<()> {
+        let sql = "DELETE FROM paused_targets WHERE (project, target) = ($1, sha256(convert_to($2, 'UTF8'))) AND until <= now()";
+        self.execute(sql, &[&project, &target]).await
     }
 
     pub async fn postpone_notice(&self, id: i64, by: Duration) -> Result<()> {
-        let sql = "UPDATE outbox SET next_at = now() + $2 * interval '1 second' WHERE id = $1";
-        self.execute(sql, &[&id, &by.as_secs_f64()]).await
+        let sql = "UPDATE outbox SET claimed = false, next_at = now() + $2 * interval '1 second' WHERE id = $1";
+        self.execute(sql, &[&id, &by.as_secs_f64()]).await?;
+        self.hints().send([Hint::Outbox]);
+        Ok(())
     }
 
     /// For one that was delivered, or given up.

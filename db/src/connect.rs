@@ -99,10 +99,10 @@ impl Target {
             None | Some("prefer" | "allow") => ca_file.is_some() || !postgres.get_hosts().iter().all(is_local),
             Some(other) => bail!("sslmode={other} is not disable, require or verify-full"),
         };
-        let roots = match &ca_file {
-            Some(file) => tls::roots(&files::read(file)?)?,
-            None if secure => tls::system_roots(),
-            None => RootCertStore::empty().into(),
+        let client = match &ca_file {
+            Some(file) => tls::web_client_under(&files::read(file)?)?,
+            None if secure => tls::web_client(tls::system_roots())?,
+            None => tls::web_client(RootCertStore::empty().into())?,
         };
 
         let options = format!("{} {SESSION_OPTIONS}", postgres.get_options().unwrap_or_default());
@@ -113,7 +113,7 @@ impl Target {
             .connect_timeout(Duration::from_secs(5))
             .keepalives_idle(Duration::from_secs(30))
             .tcp_user_timeout(Duration::from_secs(30));
-        Ok(Self { postgres, tls: MakeRustlsConnect::new(tls::web_client(roots)?), ca_file })
+        Ok(Self { postgres, tls: MakeRustlsConnect::new(client), ca_file })
     }
 
     /// Has one of PostgreSQL's own programs connect as we would. Its command line gets no password.

@@ -35,6 +35,7 @@ const CONTROL_TABLES: &[(&str, &[&str])] = &[
     ("machines", &["SELECT", "INSERT", "UPDATE"]),
     ("operators", WRITE),
     ("outbox", WRITE),
+    ("paused_targets", WRITE),
     ("projects", &["SELECT", "INSERT", "UPDATE"]),
     ("queue", WRITE),
     ("receipt_keys", &["SELECT", "INSERT"]),

@@ -27,7 +27,7 @@ spec:
             - {name: admin, containerPort: 7490}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
-            limits: {memory: 512Mi}
+            limits: {memory: 1Gi}
           # New connections come until every proxy has heard that the pod is going.
           lifecycle: {preStop: {sleep: {seconds: 5}}}
           volumeMounts:
@@ -79,3 +79,5 @@ spec:
     - to: [podSelector: {matchLabels: {app.kubernetes.io/name: watch}}]
       ports: [port: 7403]
     - ports: [port: 5432]
+    # Alerts: webhooks, and mail. Add the port of a target that has another.
+    - ports: [port: 80, port: 443, port: 25, port: 465, port: 587]

@@ -29,7 +29,8 @@ spec:
             - {name: admin, containerPort: 7492}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
-            limits: {memory: 512Mi}
+            # Above the 512 MiB of prompts that it may hold, each of which it may have to copy.
+            limits: {memory: 2Gi}
           volumeMounts:
             - {name: keys, mountPath: /etc/outrigger, readOnly: true}
       volumes:

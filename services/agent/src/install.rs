@@ -13,7 +13,7 @@ use outrigger_machine::Machine;
 
 use crate::Options;
 
-const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"];
+const PROXY_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy", "NO_PROXY", "no_proxy"];
 
 /// Joins, writes a systemd unit that runs the agent with these flags, and starts it. The join token is not kept.
 #[derive(Args)]

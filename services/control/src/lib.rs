@@ -187,7 +187,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
             .add_service(RunServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(AccessServiceServer::from_arc(control.clone()))
             .add_service(MachineServiceServer::from_arc(control.clone()))
-            .add_service(MirrorServiceServer::from_arc(control.clone()))
+            .add_service(MirrorServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(ArchitectureServiceServer::from_arc(control.clone()))
             .add_service(AlertServiceServer::from_arc(control.clone()))
             .add_service(OverviewServiceServer::from_arc(control.clone()))

@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use kube::api::{ApiResource, DynamicObject, TypeMeta};
 use outrigger_client::{Client, Result};
 use outrigger_identity::sha256;
-use outrigger_model::{Spec, kinds::ObjectSpec};
+use outrigger_model::mirrored::{MAX_OBJECT_BYTES, stub, too_large};
 use outrigger_proto::v1::{ObjectChange, WriteRequest};
 use serde_json::Value;
+
+use crate::object::{Object, UNREADABLE};
 
 const BATCH_CHANGES: usize = 250;
 const BATCH_BYTES: usize = 1024 * 1024;
@@ -20,20 +22,22 @@ pub struct Change {
     pub key: Key,
     /// Empty if it is gone.
     json: String,
+    /// Why it is only a stub, if it is.
+    stubbed: Option<String>,
 }
 
 impl Change {
     pub fn away(object: &DynamicObject) -> Self {
         let [namespace, name] =
             [&object.metadata.namespace, &object.metadata.name].map(|part| part.clone().unwrap_or_default());
-        Self { key: (namespace, name), json: String::new() }
+        Self { key: (namespace, name), json: String::new(), stubbed: None }
     }
 
-    pub fn to(mut object: DynamicObject, resource: &ApiResource) -> Self {
+    pub fn to(Object { mut object, is_stub }: Object, resource: &ApiResource) -> Self {
         // A list leaves these out, and a watch does not.
         object.types = Some(TypeMeta { api_version: resource.api_version.clone(), kind: resource.kind.clone() });
         object.metadata.managed_fields = None;
-        if (resource.group.as_str(), resource.kind.as_str()) == ("", "Secret") {
+        if (resource.group.as_str(), resource.kind.as_str()) == ("", "Secret") && !is_stub {
             // kubectl and other tools keep a whole manifest in an annotation.
             object.metadata.annotations = None;
             object
@@ -44,7 +48,13 @@ impl Change {
         }
         let mut json = serde_json::to_value(&object).unwrap_or(Value::Null);
         json.sort_all_objects();
-        Self { json: json.to_string(), ..Self::away(&object) }
+        let (mut json, mut stubbed) = (json.to_string(), is_stub.then(|| UNREADABLE.to_owned()));
+        // Control would do the same, but only after it had crossed the network.
+        if json.len() > MAX_OBJECT_BYTES {
+            let why = stubbed.insert(too_large(json.len()));
+            json = stub(&json, why).map(|stub| stub.to_string()).unwrap_or_default();
+        }
+        Self { json, stubbed, ..Self::away(&object) }
     }
 
     pub fn digest(&self) -> Vec<u8> {
@@ -76,30 +86,31 @@ impl Copy {
         self.refused.iter().take(REFUSALS_TOLD).map(named).collect()
     }
 
+    pub fn note_stub(&mut self, change: &Change) {
+        self.refused.remove(&change.key);
+        self.refused.extend(change.stubbed.clone().map(|why| (change.key.clone(), why)));
+    }
+
     pub async fn delete(&mut self, keys: impl Iterator<Item = Key>) -> Result<()> {
-        self.write(keys.map(|key| Change { key, json: String::new() }).collect()).await
+        self.write(keys.map(|key| Change { key, json: String::new(), stubbed: None }).collect()).await
     }
 
     pub async fn write(&mut self, changes: Vec<Change>) -> Result<()> {
         let mut changes = changes.into_iter().peekable();
         while changes.peek().is_some() {
             let (mut batch, mut keys, mut bytes) = (Vec::new(), Vec::new(), 0);
-            while let Some(Change { key, mut json }) =
+            while let Some(Change { key, json, stubbed }) =
                 changes.next_if(|_| batch.len() < BATCH_CHANGES && bytes < BATCH_BYTES)
             {
-                // Control would refuse it too, but only after it had crossed the network.
-                let too_large = (json.len() > ObjectSpec::MAX_BYTES).then(|| {
-                    format!("its {} bytes are more than the limit of 1.5 MiB", std::mem::take(&mut json).len())
-                });
                 bytes += json.len();
-                keys.push((key.clone(), too_large, json.is_empty()));
+                keys.push((key.clone(), stubbed, json.is_empty()));
                 batch.push(ObjectChange { namespace: key.0, name: key.1, json });
             }
             let refusals = self.control.write_mirror(WriteRequest { kind: self.kind.clone(), changes: batch }).await?;
-            for ((key, too_large, is_gone), refusal) in keys.into_iter().zip(refusals) {
+            for ((key, stubbed, is_gone), refusal) in keys.into_iter().zip(refusals) {
                 self.refused.remove(&key);
                 self.refused.extend(
-                    too_large.or(Some(refusal).filter(|why| !why.is_empty() && !is_gone)).map(|why| (key, why)),
+                    stubbed.or(Some(refusal).filter(|why| !why.is_empty() && !is_gone)).map(|why| (key, why)),
                 );
             }
         }

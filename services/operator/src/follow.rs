@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use futures::StreamExt;
 use kube::{
     Api,
-    api::{ApiResource, DynamicObject, ListParams, WatchEvent, WatchParams},
+    api::{ApiResource, ListParams, WatchEvent, WatchParams},
     core::GroupVersion,
 };
 use outrigger_client::Client;
@@ -18,7 +18,10 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::copy::{Change, Copy};
+use crate::{
+    copy::{Change, Copy},
+    object::Object,
+};
 
 const PAGE: u32 = 250;
 /// Kubernetes ends each watch after this, so one that lasts much longer has lost its connection.
@@ -135,16 +138,18 @@ impl Follower {
         let name = MirroredKind::new(&resource.plural, &resource.group).context("its name is too long")?;
         self.tell(|report| name.as_str().clone_into(&mut report.kind));
         let (api, mut copy) = (
-            Api::<DynamicObject>::all_with(self.kube.clone(), &resource),
+            Api::<Object>::all_with(self.kube.clone(), &resource),
             Copy::new(&self.control, name.as_str().into()),
         );
 
         let (mut stale, mut page) = (copy.stored().await?, ListParams::default().limit(PAGE));
         let mut version = loop {
             let list = in_time(api.list(&page)).await??;
-            let changes = list.items.into_iter().map(|object| Change::to(object, &resource));
+            let changes: Vec<_> = list.items.into_iter().map(|object| Change::to(object, &resource)).collect();
+            changes.iter().for_each(|change| copy.note_stub(change));
             copy.write(
                 changes
+                    .into_iter()
                     .filter(|change| stale.remove(&change.key).is_none_or(|digest| digest != change.digest()))
                     .collect(),
             )
@@ -187,8 +192,8 @@ impl Follower {
                         }
                         WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
                     };
-                    version = object.metadata.resource_version.clone().unwrap_or_default();
-                    changes.push(if exists { Change::to(object, &resource) } else { Change::away(&object) });
+                    version = object.object.metadata.resource_version.clone().unwrap_or_default();
+                    changes.push(if exists { Change::to(object, &resource) } else { Change::away(&object.object) });
                     Ok(())
                 });
                 copy.write(changes).await?;

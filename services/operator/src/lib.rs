@@ -6,6 +6,7 @@ mod copy;
 mod crds;
 mod follow;
 mod mirror;
+mod object;
 mod translate;
 
 use anyhow::Context;

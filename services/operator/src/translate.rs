@@ -20,7 +20,10 @@ use outrigger_model::kinds::{ArchitectureStatus, tolerate};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use crate::crds::{self, KINDS};
+use crate::{
+    crds::{self, KINDS},
+    object::{Object, UNREADABLE},
+};
 
 const FINALIZER: &str = "outrigger.dev/finalizer";
 /// For one that was refused, since what it names may be on its way.
@@ -31,6 +34,7 @@ type Key = (Kind, String, String);
 
 struct Known {
     object: DynamicObject,
+    is_stub: bool,
     /// The generation that control has.
     applied: Option<i64>,
 }
@@ -40,6 +44,10 @@ struct Translator {
     kube: kube::Client,
     cluster: String,
     known: HashMap<Key, Known>,
+    /// Those that a list, which is under way, has not had yet.
+    unlisted: BTreeSet<Key>,
+    /// Those that have gone from Kubernetes, and that control may still have.
+    gone: BTreeSet<Key>,
 }
 
 pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallible> {
@@ -65,16 +73,16 @@ pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallib
     );
 
     let mut events = stream::select_all(KINDS.map(|kind| {
-        let api = Api::<DynamicObject>::all_with(kube.clone(), &crds::resource(kind));
+        let api = Api::<Object>::all_with(kube.clone(), &crds::resource(kind));
         watcher(api, watcher::Config::default().timeout(30)).default_backoff().map(move |event| (kind, event)).boxed()
     }));
-    let mut translator = Translator { control, kube, cluster, known: HashMap::new() };
+    let mut translator = Translator { control, kube, cluster, known: HashMap::new(), unlisted: BTreeSet::new(), gone: BTreeSet::new() };
     let work = async {
         let (mut dirty, mut failed, mut retry) = (BTreeSet::new(), BTreeSet::new(), tokio::time::interval(RETRY));
         loop {
             tokio::select! {
                 biased;
-                Some((kind, event)) = events.next() => dirty.extend(event.ok().and_then(|event| translator.hear(kind, event))),
+                Some((kind, event)) = events.next() => dirty.extend(event.into_iter().flat_map(|event| translator.hear(kind, event))),
                 Some(key) = changes.recv() => drop(dirty.insert(key)),
                 _ = retry.tick() => dirty.append(&mut failed),
                 // The parts come before the architectures that name them.
@@ -95,21 +103,47 @@ pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallib
 }
 
 impl Translator {
-    /// Gives the key of what needs work. A write of the status, which keeps the generation, needs none.
-    fn hear(&mut self, kind: Kind, event: watcher::Event<DynamicObject>) -> Option<Key> {
+    /// Gives the keys of what needs work. A write of the status, which keeps the generation, needs none.
+    fn hear(&mut self, kind: Kind, event: watcher::Event<Object>) -> Vec<Key> {
         let key = |object: &DynamicObject| (kind, object.namespace().unwrap_or_default(), object.name_any());
-        let object = match event {
+        let Object { object, is_stub } = match event {
             watcher::Event::Apply(object) | watcher::Event::InitApply(object) => object,
-            watcher::Event::Delete(object) => return self.known.remove(&key(&object)).and(None),
-            watcher::Event::Init => return (self.known.retain(|(own, ..), _| *own != kind), None).1,
-            watcher::Event::InitDone => return None,
+            watcher::Event::Delete(object) => return self.forget(vec![key(&object.object)]),
+            watcher::Event::Init => {
+                self.unlisted.extend(self.known.keys().filter(|(own, ..)| *own == kind).cloned());
+                return Vec::new();
+            }
+            watcher::Event::InitDone => {
+                let missing = self.unlisted.extract_if(.., |(own, ..)| *own == kind).collect();
+                return self.forget(missing);
+            }
         };
-        let (key, version) = (key(&object), |object: &DynamicObject| {
-            (object.uid(), object.metadata.generation, object.metadata.deletion_timestamp.is_some())
-        });
+        let version = |object: &DynamicObject| {
+            let is_deleted = object.metadata.deletion_timestamp.is_some();
+            (object.uid(), object.metadata.generation, is_deleted, object.labels().clone(), object.finalizers().to_vec())
+        };
+        let key = key(&object);
+        self.unlisted.remove(&key);
+        self.gone.remove(&key);
         let old = self.known.remove(&key).filter(|old| version(&old.object) == version(&object));
-        self.known.insert(key.clone(), Known { object, applied: old.as_ref().and_then(|old| old.applied) });
-        old.is_none().then_some(key)
+        self.known.insert(key.clone(), Known { object, is_stub, applied: old.as_ref().and_then(|old| old.applied) });
+        old.is_none().then_some(key).into_iter().collect()
+    }
+
+    fn forget(&mut self, keys: Vec<Key>) -> Vec<Key> {
+        self.known.retain(|key, _| !keys.contains(key));
+        self.gone.extend(keys.iter().cloned());
+        keys
+    }
+
+    /// For one that went without its finalizer. In Kubernetes that means "skip the cleaning up", so nothing is destroyed.
+    async fn let_go(&self, kind: Kind, reference: &Reference) -> outrigger_client::Result<()> {
+        let Some(mut found) = self.find(reference).await? else { return Ok(()) };
+        if kind == Kind::Architecture && found.spec["deletionPolicy"] == "Destroy" {
+            found.spec["deletionPolicy"] = "Orphan".into();
+            self.control.replace(&[found]).await?;
+        }
+        self.control.delete(reference).await.map(drop)
     }
 
     async fn find(&self, reference: &Reference) -> outrigger_client::Result<Option<Resource>> {
@@ -120,11 +154,15 @@ impl Translator {
     }
 
     async fn sync(&mut self, key @ (kind, namespace, name): &Key) -> anyhow::Result<()> {
-        let Some(Known { object, applied }) = self.known.get(key) else { return Ok(()) };
         let (api, reference) = (
-            Api::<DynamicObject>::namespaced_with(self.kube.clone(), namespace, &crds::resource(*kind)),
+            Api::<Object>::namespaced_with(self.kube.clone(), namespace, &crds::resource(*kind)),
             Filter::new(*kind).cluster(&self.cluster).namespace(namespace).named(name),
         );
+        if self.gone.contains(key) {
+            self.let_go(*kind, &reference).await?;
+            self.gone.remove(key);
+        }
+        let Some(&Known { ref object, is_stub, applied }) = self.known.get(key) else { return Ok(()) };
         let (object, generation, is_deleted) =
             (object.clone(), object.metadata.generation, object.metadata.deletion_timestamp.is_some());
         // With its uid, an apply cannot make one anew that has gone.
@@ -143,11 +181,13 @@ impl Translator {
             (self.cluster.clone(), namespace.clone(), object.labels().clone());
         let (doubts, mut refusal) = (tolerate(*kind, &mut wanted.spec), None);
         // One that is being deleted may still change its deletionPolicy.
-        if if exists { *applied != generation } else { !is_deleted } {
+        if is_stub {
+            refusal = Some(anyhow::anyhow!(UNREADABLE));
+        } else if if exists { applied != generation } else { !is_deleted } {
             match self.control.apply(&[wanted]).await {
                 Ok(_) => drop(self.known.entry(key.clone()).and_modify(|known| known.applied = generation)),
                 Err(error) if error.is_transient() => return Err(error.into()),
-                Err(error) => refusal = Some(error),
+                Err(error) => refusal = Some(error.into()),
             }
         }
         let mut found = self.find(&reference).await?;
@@ -167,7 +207,7 @@ impl Translator {
             api.patch_status(name, &PatchParams::apply("outrigger-operator").force(), &Patch::Apply(patch)).await?;
             self.known.entry(key.clone()).and_modify(|known| known.object.data["status"] = status);
         }
-        refusal.map_or(Ok(()), |error| Err(error.into()))
+        refusal.map_or(Ok(()), Err)
     }
 }
 

@@ -34,12 +34,7 @@ pub async fn fetch(web: &str, path: &str, route: Route, tls: ClientConfig) -> io
     within_timeout(fetch).await.map_err(|error| io::Error::new(error.kind(), format!("cannot fetch {uri}: {error}")))
 }
 
-/// Sends a request with a whole URL on a connection that the caller has made.
-pub async fn status_of(stream: TcpStream, request: Request<String>, tls: Arc<ClientConfig>) -> io::Result<StatusCode> {
-    exchange(stream, request, tls, |response| std::future::ready(Ok(response.status()))).await
-}
-
-/// The same, and has `read` take the answer, which may be an upgrade.
+/// Sends a request with a whole URL on a connection that the caller has made. `read` takes the answer, which may be an upgrade.
 pub async fn exchange<T, F: Future<Output = io::Result<T>>>(
     stream: TcpStream,
     mut request: Request<String>,

@@ -10,7 +10,7 @@ mod retry;
 use std::{error::Error, io, sync::Arc};
 
 pub use failure::Failure;
-pub use fetch::{exchange, fetch, status_of};
+pub use fetch::{exchange, fetch};
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
 pub use patience::Patience;
@@ -98,6 +98,14 @@ pub fn parse_address(address: &str) -> io::Result<Authority> {
 pub async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
     let name = ServerName::try_from(bare(host).to_owned()).map_err(io::Error::other)?;
     TlsConnector::from(tls).connect(name, stream).await
+}
+
+/// For every connection, dialled or accepted. Load balancers and NATs forget a flow that is quiet for a minute or more.
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
+    const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(30);
+    stream.set_nodelay(true)?;
+    let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
+    socket2::SockRef::from(stream).set_tcp_keepalive(&keepalive)
 }
 
 /// Bounds the making of a connection.

@@ -1,4 +1,4 @@
-//! The way to a service: straight there, or through the CONNECT proxy that `HTTPS_PROXY` names.
+//! The way to a service: straight there, or through the CONNECT or SOCKS5 proxy that `HTTPS_PROXY` or `ALL_PROXY` names.
 
 use std::{
     io,
@@ -8,7 +8,7 @@ use std::{
 
 use http::Uri;
 use hyper_util::client::{
-    legacy::connect::{HttpConnector, proxy::Tunnel},
+    legacy::connect::{HttpConnector, proxy::{SocksV5, Tunnel}},
     proxy::matcher::{Intercept, Matcher},
 };
 use tokio::net::{TcpStream, lookup_host};
@@ -20,7 +20,7 @@ use crate::{bare, root_cause};
 pub enum Route {
     /// Between services, which a proxy for the way out cannot reach.
     Direct,
-    /// As `HTTPS_PROXY` and `NO_PROXY` say.
+    /// As `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY` say.
     Environment,
 }
 
@@ -56,13 +56,15 @@ impl Route {
         let target: Uri = format!("https://{host}:{port}").parse().map_err(io::Error::other)?;
         let proxy = match self {
             Self::Direct => None,
+            // The matcher takes `*` for any name, and for no address.
+            Self::Environment if ["NO_PROXY", "no_proxy"].map(std::env::var).into_iter().flatten().any(|list| list.split(',').any(|entry| entry.trim() == "*")) => None,
             Self::Environment => proxy_for(&Matcher::from_env(), &target),
         };
         let stream = match proxy {
             None => TcpStream::connect(&*addresses(host, port).await?).await?,
             Some(proxy) => through(&proxy, target).await?,
         };
-        stream.set_nodelay(true)?;
+        crate::tune(&stream)?;
         Ok(stream)
     }
 }
@@ -70,8 +72,17 @@ impl Route {
 async fn through(proxy: &Intercept, target: Uri) -> io::Result<TcpStream> {
     // The matcher has taken the user and the password out of this URI.
     let failed = |why: String| io::Error::other(format!("the proxy {} failed: {why}", proxy.uri()));
-    if proxy.uri().scheme_str() != Some("http") {
-        return Err(failed("only an http:// proxy can be used".into()));
+    match proxy.uri().scheme_str() {
+        Some("http") => {}
+        Some(scheme @ ("socks5" | "socks5h")) => {
+            let address = format!("http://{}:{}", proxy.uri().host().unwrap_or_default(), proxy.uri().port_u16().unwrap_or(1080));
+            let mut socks = SocksV5::new(address.parse().map_err(io::Error::other)?, HttpConnector::new()).local_dns(scheme == "socks5");
+            if let Some((user, password)) = proxy.raw_auth() {
+                socks = socks.with_auth(user.into(), password.into());
+            }
+            return socks.oneshot(target).await.map(|stream| stream.into_inner()).map_err(|error| failed(root_cause(&error)));
+        }
+        _ => return Err(failed("HTTPS_PROXY and ALL_PROXY can name only an http://, socks5:// or socks5h:// proxy".into())),
     }
     let tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
     let tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);

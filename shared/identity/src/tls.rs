@@ -189,7 +189,36 @@ impl ClientCertVerifier for Callers {
 #[derive(Debug)]
 enum Server {
     Service { chain: Arc<WebPkiServerVerifier>, role: PeerRole },
+    /// Under a CA that a user gave.
+    Own { chain: Arc<WebPkiServerVerifier>, bundle: Vec<CertificateDer<'static>> },
     Any,
+}
+
+/// As OpenSSL has it: a certificate that is itself in the bundle needs no chain, even if it calls itself a CA, and one with
+/// no alternative name is known by its common name. `openssl req -x509` makes such a one.
+fn verify_as_openssl(
+    verified: Result<ServerCertVerified, rustls::Error>,
+    is_in_bundle: bool,
+    leaf: &CertificateDer<'_>,
+    name: &ServerName<'_>,
+    now: UnixTime,
+) -> Result<ServerCertVerified, rustls::Error> {
+    use CertificateError::{BadEncoding, Expired, NotValidForName, NotValidForNameContext};
+    let lacks_only_name =
+        matches!(verified, Err(rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. })));
+    if verified.is_ok() || !(is_in_bundle || lacks_only_name) {
+        return verified;
+    }
+    let (_, parsed) = x509_parser::parse_x509_certificate(leaf).map_err(|_| BadEncoding)?;
+    let validity = parsed.validity();
+    if !(validity.not_before.timestamp()..=validity.not_after.timestamp()).contains(&(now.as_secs() as i64)) {
+        return Err(Expired.into());
+    }
+    let mut common_names = parsed.subject().iter_common_name().filter_map(|own| own.as_str().ok());
+    if !(matches!(parsed.subject_alternative_name(), Ok(None)) && common_names.any(|own| own.eq_ignore_ascii_case(&name.to_str()))) {
+        rustls::client::verify_server_name(&rustls::server::ParsedCertificate::try_from(leaf)?, name)?;
+    }
+    Ok(ServerCertVerified::assertion())
 }
 
 impl ServerCertVerifier for Server {
@@ -201,7 +230,14 @@ impl ServerCertVerifier for Server {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let Self::Service { chain, role } = self else { return Ok(ServerCertVerified::assertion()) };
+        let (chain, role) = match self {
+            Self::Service { chain, role } => (chain, role),
+            Self::Own { chain, bundle } => {
+                let verified = chain.verify_server_cert(leaf, rest, name, ocsp, now);
+                return verify_as_openssl(verified, bundle.contains(leaf), leaf, name, now);
+            }
+            Self::Any => return Ok(ServerCertVerified::assertion()),
+        };
         let verified = chain.verify_server_cert(leaf, rest, name, ocsp, now)?;
         if Peer::claimed_by(leaf).is_none_or(|peer| peer.role != *role) {
             return Err(rustls::Error::General(format!("the server's certificate is not that of {role}")));
@@ -223,4 +259,12 @@ pub fn system_roots() -> Arc<RootCertStore> {
 pub fn web_client(roots: Arc<RootCertStore>) -> Result<ClientConfig, rustls::Error> {
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
+}
+
+/// The same, for one whose CAs a user gave.
+pub fn web_client_under(bundle: &str) -> Result<ClientConfig, Error> {
+    let chain = WebPkiServerVerifier::builder_with_provider(roots(bundle)?, provider()).build().map_err(Error::of("a CA bundle"))?;
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().map_err(Error::of("TLS"))?;
+    let verifier = Server::Own { chain, bundle: certificates(bundle)? };
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
 }

@@ -92,3 +92,37 @@ mod tests {
         }
     }
 }
+
+/// Of a mirrored object's JSON. Kubernetes's own limits count bytes before they are escaped, and this counts them after.
+pub const MAX_OBJECT_BYTES: usize = 3 * 1024 * 1024;
+
+pub fn too_large(bytes: usize) -> String {
+    format!("its {bytes} bytes are more than the limit of 3 MiB")
+}
+
+/// What stands for an object that cannot be mirrored, so that it does not pass for deleted. It works at any size and depth.
+pub fn stub(json: &str, why: &str) -> Option<serde_json::Value> {
+    #[derive(serde::Deserialize, serde::Serialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Head {
+        api_version: Option<String>,
+        kind: Option<String>,
+        metadata: std::collections::BTreeMap<String, Box<serde_json::value::RawValue>>,
+    }
+    const KEPT: [&str; 9] = [
+        "name",
+        "namespace",
+        "uid",
+        "labels",
+        "generation",
+        "resourceVersion",
+        "creationTimestamp",
+        "deletionTimestamp",
+        "finalizers",
+    ];
+    let mut head: Head = serde_json::from_str(json).ok()?;
+    head.metadata.retain(|key, value| KEPT.contains(&key.as_str()) && value.get().len() <= 256 * 1024);
+    let mut stub = serde_json::to_value(head).ok()?;
+    stub["status"] = serde_json::json!({"stub": true, "reason": format!("only this stub is mirrored: {why}")});
+    Some(stub)
+}

@@ -129,7 +129,7 @@ impl Listener {
                     tracing::debug!(%address, "a connection is over connections.limit");
                     continue;
                 };
-                let _ = stream.set_nodelay(true);
+                let _ = outrigger_dial::tune(&stream);
                 let (http, handle, closing) = (http.clone(), handle.clone(), closing.clone());
                 let (tls, gathers) = (self.tls.as_ref().map(|tls| TlsAcceptor::from(tls())), self.gathers);
                 let evicted = place.evicted.clone();

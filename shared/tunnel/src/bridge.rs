@@ -9,6 +9,13 @@ use crate::{Broken, MAX_DATA, Receiver, Sender};
 
 /// The values of a head's `upgrade`.
 pub const WEBSOCKET: &str = "websocket";
+/// What stands before any other protocol, so that a caller's `Upgrade: tcp` is not ours.
+pub const OTHER_PROTOCOL: &str = "upgrade:";
+
+/// What the origin is to be asked for, if a head's `upgrade` is one of HTTP's own.
+pub fn protocol_of(upgrade: &str) -> Option<&str> {
+    upgrade.strip_prefix(OTHER_PROTOCOL).or((upgrade == WEBSOCKET).then_some(WEBSOCKET))
+}
 pub const TCP: &str = "tcp";
 
 /// Copies both ways until each has ended on its own, or either breaks.

@@ -11,7 +11,7 @@ mod inbound;
 mod link;
 mod window;
 
-pub use bridge::{TCP, WEBSOCKET, bridge};
+pub use bridge::{OTHER_PROTOCOL, TCP, WEBSOCKET, bridge, protocol_of};
 pub use exchange::{Broken, Receiver, Seen, Sender};
 pub use link::{Accepted, Link, MAX_TUNNELS};
 

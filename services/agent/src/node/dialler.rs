@@ -63,7 +63,7 @@ async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let mut first = None;
     for address in addresses {
         match TcpStream::connect(address).await {
-            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
+            Ok(stream) => return outrigger_dial::tune(&stream).map(|()| stream),
             Err(error) => _ = first.get_or_insert(error),
         }
     }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use http_body_util::{BodyExt, Limited};
-use outrigger_model::names::{MAX_MODELS, is_model};
+use outrigger_model::names::{MAX_MODELS, ends_in_api_version, is_model};
 use outrigger_proto::v1::{self, HealthCheck, ProviderState};
 use serde::Deserialize;
 use tokio::sync::watch;
@@ -60,7 +60,7 @@ async fn check(origin: &Origin, given: &v1::Origin) -> Result<Vec<String>, Strin
     if !given.discover_models {
         return Ok(Vec::new());
     }
-    let path = if given.url.trim_end_matches('/').ends_with("/v1") { "/models" } else { "/v1/models" };
+    let path = if ends_in_api_version(&given.url) { "/models" } else { "/v1/models" };
     let body = Limited::new(origin.get(path).await?, MAX_LIST_BYTES).collect().await;
     let body = body.map_err(|error| format!("GET {path}: {error}"))?.to_bytes();
     let list: List = serde_json::from_slice(&body).map_err(|_| format!("GET {path} gave no list of models"))?;

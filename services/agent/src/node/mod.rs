@@ -30,8 +30,9 @@ struct Node {
     window: OnceLock<u32>,
 }
 
-pub async fn run(machine: Machine, allowed: Vec<Allowed>) {
-    let providers = Providers::new(allowed, machine.sealing_key().clone());
+/// `connections` is how many it may have to origins.
+pub async fn run(machine: Machine, allowed: Vec<Allowed>, connections: usize) {
+    let providers = Providers::new(allowed, machine.sealing_key().clone(), connections);
     let node = Arc::new(Node { machine, providers, window: OnceLock::new() });
     let new_backoff = || node.machine.backoff();
     let (mut backoff, mut told, mut outage) = (new_backoff(), String::new(), Outage::default());

@@ -5,7 +5,7 @@ use std::{io, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{
     HeaderValue, Method, Request, StatusCode, Uri,
-    header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
+    header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING, UPGRADE},
 };
 use http_body_util::{Either, Empty};
 use hyper::body::{Body, Incoming};
@@ -18,7 +18,7 @@ use outrigger_dial::root_cause;
 use outrigger_identity::{sealing::SealingKey, tls};
 use outrigger_proto::v1::{self, RequestHead, ResponseHead};
 use outrigger_telemetry::{parent_in, step};
-use outrigger_tunnel::{Broken, Receiver, Seen, Sender, TCP, WEBSOCKET, bridge, headers};
+use outrigger_tunnel::{Broken, Receiver, Seen, Sender, TCP, bridge, headers, protocol_of};
 use tokio::net::TcpStream;
 
 use super::dialler::Dialler;
@@ -60,16 +60,20 @@ impl Origin {
         }
         let url: Uri = given.url.parse().map_err(|error| format!("its URL cannot be read: {error}"))?;
         dialler.check(&url).map_err(|error| error.to_string())?;
-        let roots = match url.scheme_str() {
-            Some("https") if given.ca.is_empty() => tls::system_roots(),
-            Some("https") => tls::roots(&given.ca).map_err(|error| format!("spec.ca: {error}"))?,
-            _ => Arc::new(rustls::RootCertStore::empty()),
+        let under = |roots| tls::web_client(roots).map_err(|error| error.to_string());
+        let tls = match url.scheme_str() {
+            Some("https") if given.ca.is_empty() => under(tls::system_roots())?,
+            Some("https") => tls::web_client_under(&given.ca).map_err(|error| format!("spec.ca: {error}"))?,
+            _ => under(Arc::new(rustls::RootCertStore::empty()))?,
         };
-        let tls = tls::web_client(roots).map_err(|error| error.to_string())?;
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
             .pool_max_idle_per_host(256)
+            // Printers, cameras and routers write heads that only a browser would take.
+            .http1_ignore_invalid_headers_in_responses(true)
+            .http1_allow_spaces_after_header_name_in_responses(true)
+            .http1_allow_obsolete_multiline_headers_in_responses(true)
             .build(HttpsConnector::from((dialler.clone(), tls)));
         let authorization = (!sealed_token.is_empty()).then(|| {
             let token = key
@@ -111,7 +115,7 @@ impl Origin {
                 return Err(unseen("a provider whose URL has a path is reached only over HTTP"));
             }
             TCP => return connect(self.dialler.dial(&self.url).await, body, reply).await,
-            WEBSOCKET => (Either::Right(Empty::new()), Some(body)),
+            upgrade if protocol_of(upgrade).is_some() => (Either::Right(Empty::new()), Some(body)),
             "" => (Either::Left(body), None),
             _ => return Err(unseen("the node does not know that upgrade")),
         };
@@ -130,15 +134,10 @@ impl Origin {
             let seen = if error.is_connect() { Seen::Never } else { Seen::Perhaps };
             Broken::new(&format!("the origin failed: {}", root_cause(&error))).seen(seen)
         });
-        let mut response = response.inspect_err(|why| step.fail(why))?;
+        let response = response.inspect_err(|why| step.fail(why))?;
         step.set("http.response.status_code", || i64::from(response.status().as_u16()));
         drop(step);
 
-        let location = response
-            .headers()
-            .get(LOCATION)
-            .and_then(|location| below(&self.base, location.to_str().ok()?)?.parse().ok());
-        response.headers_mut().extend(location.map(|location| (LOCATION, location)));
         let connection = connection.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
         let end = connection.is_none() && response.body().is_end_stream();
         reply
@@ -173,35 +172,31 @@ impl Origin {
         }
         let headers = request.headers_mut();
         *headers = headers::from_wire(head.headers).map_err(|broken| broken.to_string())?;
+        let protocol = protocol_of(&head.upgrade).map(HeaderValue::from_str).transpose().map_err(|_| "the upgrade is malformed")?;
         // The origin would take the start of the connection's next request for a body that never comes.
-        if (head.end || head.upgrade == WEBSOCKET) && headers.get(CONTENT_LENGTH).is_some_and(|length| length != "0") {
+        if (head.end || protocol.is_some()) && headers.get(CONTENT_LENGTH).is_some_and(|length| length != "0") {
             headers.remove(CONTENT_LENGTH);
         }
         if !self.preserve_host {
             headers.remove(HOST);
         }
-        headers.extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        if let Some(own) = &self.authorization {
+            headers.insert(AUTHORIZATION, own.clone());
+        }
         let mut set = |name, value| headers.append(name, HeaderValue::from_static(value));
         if head.wants_trailers {
             set(TE, "trailers");
             set(CONNECTION, "te");
         }
-        if head.upgrade == WEBSOCKET {
-            set(UPGRADE, WEBSOCKET);
+        if let Some(protocol) = protocol {
             set(CONNECTION, "upgrade");
+            headers.insert(UPGRADE, protocol);
         } else if !head.end && !headers.contains_key(CONTENT_LENGTH) {
             // Without this, hyper takes it that a GET has no body.
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
         Ok(request)
     }
-}
-
-/// A redirect to somewhere under a provider's URL, as a path from there. The caller cannot reach the URL itself.
-fn below<'a>(url: &str, location: &'a str) -> Option<&'a str> {
-    let base = url.trim_end_matches('/');
-    let path = base.match_indices('/').nth(2).map_or("", |(start, _)| &base[start..]);
-    [base, path].into_iter().find_map(|prefix| location.strip_prefix(prefix).filter(|rest| rest.starts_with('/')))
 }
 
 /// A provider's URL may end in a path, and no request may climb out of that.
@@ -226,14 +221,7 @@ pub fn target(url: &str, below: &str) -> Result<Uri, &'static str> {
 
 #[cfg(test)]
 mod tests {
-    use super::{below, target};
-
-    #[test]
-    fn a_redirect_within_the_provider_is_made_relative_to_it() {
-        assert_eq!(below("http://a:1", "http://a:1/x/"), Some("/x/"));
-        assert_eq!(below("http://a:1/app/", "/app/x"), Some("/x"));
-        assert_eq!(below("http://a:1", "http://a:12/x"), None);
-    }
+    use super::target;
 
     #[test]
     fn a_request_stays_below_the_providers_url() {

@@ -12,7 +12,7 @@ use outrigger_identity::sealing::SealingKey;
 use outrigger_proto::v1::{self, ProviderState};
 use outrigger_tunnel::{Accepted, Broken, Seen};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -30,6 +30,8 @@ pub struct Providers {
     /// With the time at which their config was issued.
     served: Mutex<(i64, BTreeMap<String, Served>)>,
     states: watch::Sender<States>,
+    /// One permit for each request, since each holds a connection.
+    connections: Semaphore,
 }
 
 struct Served {
@@ -49,8 +51,10 @@ impl Drop for InFlight {
 }
 
 impl Providers {
-    pub fn new(allowed: Vec<Allowed>, key: SealingKey) -> Self {
-        Self { dialler: Dialler::new(allowed), key, served: Mutex::default(), states: watch::Sender::default() }
+    pub fn new(allowed: Vec<Allowed>, key: SealingKey, connections: usize) -> Self {
+        // The rest is for those that are idle.
+        let connections = Semaphore::new(connections - connections / 4);
+        Self { connections, dialler: Dialler::new(allowed), key, served: Mutex::default(), states: watch::Sender::default() }
     }
 
     pub fn states(&self) -> watch::Receiver<States> {
@@ -126,6 +130,8 @@ impl Providers {
         // A connection passes on what had arrived before it broke, so it finds out for itself.
         let is_connection = !head.upgrade.is_empty();
         let exchange = async {
+            let full = |_| Broken::new("the node has as many connections as its limit on open files allows").seen(Seen::Never);
+            let _connection = self.connections.try_acquire().map_err(full)?;
             match u16::try_from(head.port) {
                 Ok(port @ 1..) => origin::connect(self.dialler.loopback(port).await, body, &mut reply).await,
                 _ => {

@@ -155,7 +155,7 @@ impl Forward {
             let ((mut local, _), dialler) = (listener.accept().await?, dialler.clone());
             tokio::spawn(async move {
                 let forward = async {
-                    local.set_nodelay(true)?;
+                    outrigger_dial::tune(&local)?;
                     let mut remote = dialler.connect().await?;
                     copy_bidirectional_with_sizes(&mut local, &mut remote, BUFFER, BUFFER)
                         .await

@@ -125,7 +125,11 @@ impl Alert {
 
 /// As Standard Webhooks defines it.
 fn signature(secret: &str, id: &str, timestamp: &str, body: &str) -> String {
-    let decoded = secret.strip_prefix("whsec_").and_then(|key| BASE64.decode(key.as_bytes()).ok());
+    let decoded = secret.strip_prefix("whsec_").and_then(|key| {
+        let key = key.trim_end_matches('=').replace('-', "+").replace('_', "/");
+        let padded = format!("{key:=<width$}", width = key.len().next_multiple_of(4));
+        data_encoding::BASE64_MIME_PERMISSIVE.decode(padded.as_bytes()).ok()
+    });
     let key = hmac::Key::new(hmac::HMAC_SHA256, decoded.as_deref().unwrap_or(secret.as_bytes()));
     format!("v1,{}", BASE64.encode(hmac::sign(&key, format!("{id}.{timestamp}.{body}").as_bytes()).as_ref()))
 }
@@ -135,6 +139,13 @@ mod tests {
     use serde_json::{Value, from_value};
 
     use super::*;
+
+    #[test]
+    fn a_whsec_secret_is_decoded_with_or_without_its_padding() {
+        for secret in ["whsec_a2V5cw==", "whsec_a2V5cw"] {
+            assert_eq!(signature(secret, "1", "2", "3"), signature("keys", "1", "2", "3"));
+        }
+    }
 
     #[test]
     fn the_longest_and_nastiest_alert_stays_text_within_each_services_limits() {

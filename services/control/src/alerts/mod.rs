@@ -35,6 +35,8 @@ use self::{
 use crate::{Control, recovery::Recovery};
 
 const POLL: Duration = Duration::from_secs(1);
+/// A caller waits for a test.
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn start(lifecycle: &Lifecycle, db: &Db, sender: Arc<Sender>, recovery: Arc<Recovery>, offline_after: Duration) {
     outbox::start(lifecycle, db, sender);
@@ -110,9 +112,12 @@ impl AlertService for Control {
             serde_json::from_str::<AlertRuleSpec>(&rule.spec).unwrap_or_default(),
             Alert::test().under(project, &rule),
         );
-        let tests = spec.targets.iter().map(async |target| TestedTarget {
-            kind: target.kind.to_string(),
-            error: self.alerts.send(target, &alert).await.err().map(|failure| failure.why).unwrap_or_default(),
+        let tests = spec.targets.iter().map(async |target| {
+            let error = match tokio::time::timeout(TEST_TIMEOUT, self.alerts.send(target, &alert)).await {
+                Ok(sent) => sent.err().map(|failure| failure.why).unwrap_or_default(),
+                Err(_) => format!("it did not answer within {TEST_TIMEOUT:?}"),
+            };
+            TestedTarget { kind: target.kind.to_string(), error }
         });
         Ok(Response::new(TestAlertRuleResponse { targets: join_all(tests).await }))
     }

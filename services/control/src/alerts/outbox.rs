@@ -13,11 +13,13 @@ use tokio::sync::Semaphore;
 
 use super::{
     format::Alert,
-    send::{Sender, TIMEOUT},
+    send::{Sender, Verdict},
 };
 
 const POLL: Duration = Duration::from_secs(1);
-const AT_ONCE: usize = 64;
+const AT_ONCE: usize = 256;
+/// How long a replica that has died keeps the others from its alerts.
+const CLAIM: Duration = Duration::from_secs(20);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
 
@@ -37,7 +39,7 @@ pub fn start(lifecycle: &Lifecycle, db: &Db, sender: Arc<Sender>) {
     lifecycle.tasks.every("outbox", lifecycle.admission.clone(), POLL, Some(hint), move || {
         let (outbox, tasks) = (outbox.clone(), tasks.clone());
         async move {
-            for claimed in outbox.db.claim_notices(outbox.room.available_permits(), 2 * TIMEOUT).await? {
+            for claimed in outbox.db.claim_notices(outbox.room.available_permits(), CLAIM).await? {
                 let (outbox, permit) = (outbox.clone(), outbox.room.clone().acquire_owned().await);
                 tasks.spawn(async move {
                     if let Err(error) = outbox.deliver(claimed).await {
@@ -63,12 +65,26 @@ impl Outbox {
         successors.sort_by_key(|own| to_json(own) == notice.target);
         let Some(target) = successors.pop() else { return Ok(self.db.drop_notice(id).await?) };
         let count = |outcome| self.tries.get_or_create(&[("outcome", outcome)]).inc();
-        let Err(failure) = self.sender.send(&target, &alert).await else {
+        let keep_claim = async {
+            loop {
+                tokio::time::sleep(CLAIM / 4).await;
+                let _ = self.db.keep_claim(id, CLAIM).await;
+            }
+        };
+        let sent = tokio::select! {
+            sent = self.sender.send(&target, &alert) => sent,
+            never = keep_claim => never,
+        };
+        let Err(failure) = sent else {
             count("delivered");
+            self.db.resume_target(&project, &notice.target).await?;
             return Ok(self.db.drop_notice(id).await?);
         };
         tracing::warn!(project, rule = notice.rule, attempts, "an alert to {} failed: {}", target.kind, failure.why);
-        if !failure.is_final && age < GIVE_UP_AFTER {
+        if let Verdict::SlowDown(asked) = failure.verdict {
+            self.db.pause_target(&project, &notice.target, asked).await?;
+        }
+        if failure.verdict != Verdict::Never && age < GIVE_UP_AFTER {
             count("failed");
             return Ok(self
                 .db

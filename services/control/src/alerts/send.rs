@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use lettre::{
     Address, AsyncSmtpTransport, AsyncTransport, Message, Tokio1Executor,
     message::{Mailbox, header::ContentType},
+    transport::smtp::{self, extension::ClientId},
 };
 use outrigger_dial::bare;
 use outrigger_identity::tls;
@@ -24,7 +25,10 @@ use super::{
 };
 use crate::{config, secrets::Secrets};
 
-pub const TIMEOUT: Duration = Duration::from_secs(10);
+const POST_TIMEOUT: Duration = Duration::from_secs(10);
+/// The sum of RFC 5321's for one message. A server that is given up sooner may deliver it all the same.
+const MAIL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 pub struct Sender {
     secrets: Secrets,
@@ -35,13 +39,33 @@ pub struct Sender {
 
 pub struct Failure {
     pub why: String,
-    /// The target has said that it will never take this alert.
-    pub is_final: bool,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    TryAgain,
+    /// The target gets too many, and may have said how long to wait.
+    SlowDown(Option<Duration>),
+    /// It will never take this alert.
+    Never,
+}
+
+fn retry_after(headers: &http::HeaderMap) -> Option<Duration> {
+    let text = headers.get(header::RETRY_AFTER)?.to_str().ok()?.trim();
+    let until = || Some(httpdate::parse_http_date(text).ok()?.duration_since(std::time::SystemTime::now()).unwrap_or_default());
+    let wait = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).or_else(until)?;
+    Some(wait.clamp(Duration::from_secs(1), LONGEST_PAUSE))
+}
+
+/// Only a refusal of the mailbox or of the message is final. One of our login or of our right to relay (5.7.x) can be mended.
+fn is_final(error: &smtp::Error) -> bool {
+    error.status().is_some_and(|code| (550..=553).contains(&u16::from(code))) && !error.to_string().contains("5.7.")
 }
 
 impl<T: ToString> From<T> for Failure {
     fn from(why: T) -> Self {
-        Self { why: why.to_string(), is_final: false }
+        Self { why: why.to_string(), verdict: Verdict::TryAgain }
     }
 }
 
@@ -53,7 +77,11 @@ impl Sender {
             let transport = AsyncSmtpTransport::<Tokio1Executor>::from_url(&url).ok();
             let transport =
                 transport.context("alerts.smtp.url must be smtps://HOST, smtp://HOST?tls=required or smtp://HOST")?;
-            anyhow::Ok((transport.build(), smtp.from.parse().context("alerts.smtp.from")?))
+            let from: Mailbox = smtp.from.parse().context("alerts.smtp.from")?;
+            // A path in the URL is lettre's way to give another name.
+            let has_name = url::Url::parse(&url).is_ok_and(|url| url.path().len() > 1);
+            let own_name = ClientId::Domain(from.email.domain().into());
+            anyhow::Ok((if has_name { transport } else { transport.hello_name(own_name) }.build(), from))
         });
         let tls = tls::web_client(tls::system_roots())?.into();
         Ok(Arc::new(Self {
@@ -86,7 +114,8 @@ impl Sender {
             };
             self.post(alert.post(target, secret.as_deref(), Timestamp::now())).await
         };
-        tokio::time::timeout(TIMEOUT, send).await.map_err(|_| format!("it did not answer within {TIMEOUT:?}"))?
+        let limit = if target.kind == TargetKind::Email { MAIL_TIMEOUT } else { POST_TIMEOUT };
+        tokio::time::timeout(limit, send).await.map_err(|_| format!("it did not answer within {limit:?}"))?
     }
 
     /// It dials the very addresses that it checked, and follows no redirect.
@@ -101,15 +130,17 @@ impl Sender {
             .header(header::USER_AGENT, concat!("outrigger/", env!("CARGO_PKG_VERSION")));
         let request =
             headers.into_iter().fold(request, |request, (name, value)| request.header(name, value)).body(body)?;
-        match outrigger_dial::status_of(TcpStream::connect(&*addresses).await?, request, self.tls.clone()).await? {
-            status if status.is_success() => Ok(()),
+        let read = async |response: http::Response<_>| Ok((response.status(), retry_after(response.headers())));
+        let stream = TcpStream::connect(&*addresses).await?;
+        let (status, wait) = outrigger_dial::exchange(stream, request, self.tls.clone(), read).await?;
+        let verdict = match status {
+            _ if status.is_success() => return Ok(()),
+            StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE | StatusCode::UNPROCESSABLE_ENTITY => Verdict::Never,
+            _ if status == StatusCode::TOO_MANY_REQUESTS || wait.is_some() => Verdict::SlowDown(wait),
             // Any other may pass, or be mended by setting a secret anew.
-            status => Err(Failure {
-                why: format!("it answered {status}"),
-                is_final: [StatusCode::BAD_REQUEST, StatusCode::PAYLOAD_TOO_LARGE, StatusCode::UNPROCESSABLE_ENTITY]
-                    .contains(&status),
-            }),
-        }
+            _ => Verdict::TryAgain,
+        };
+        Err(Failure { why: format!("it answered {status}"), verdict })
     }
 
     async fn mail(&self, to: &str, alert: &Alert) -> Result<(), Failure> {
@@ -126,6 +157,6 @@ impl Sender {
             .send(message)
             .await
             .map(drop)
-            .map_err(|error| Failure { why: error.to_string(), is_final: error.is_permanent() })
+            .map_err(|error| Failure { why: error.to_string(), verdict: if is_final(&error) { Verdict::Never } else { Verdict::TryAgain } })
     }
 }

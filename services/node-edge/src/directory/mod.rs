@@ -76,7 +76,7 @@ impl State {
     fn reseat(&mut self, project: &str, machine: Uuid) {
         let Project { providers, slots } = self.projects.entry(project.to_owned()).or_default();
         let site = self.machines.get(&machine).filter(|(own, _)| own == project).map(|(_, site)| site);
-        let is_placed = |provider: &Provider| site.is_some_and(|site| provider.spec.placement.matches(site));
+        let is_placed = |provider: &Provider| site.is_some_and(|site| provider.spec.is_placed_on(site));
         providers
             .values_mut()
             .filter(|provider| !is_placed(provider))

@@ -165,7 +165,7 @@ impl Directory {
             return format!("none of its nodes is in this token's cluster, {}", want.cluster);
         }
         let placed =
-            state.machines.iter().filter(|(_, (own, site))| own == project && provider.spec.placement.matches(site));
+            state.machines.iter().filter(|(_, (own, site))| own == project && provider.spec.is_placed_on(site));
         let mut offers = placed
             .filter_map(|(machine, _)| state.holders.get(machine)?.active(state.is_stopping))
             .flat_map(|holder| holder.offers());

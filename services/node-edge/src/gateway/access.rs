@@ -40,9 +40,15 @@ impl Rates {
     }
 }
 
-/// Whether a token that may be held to one thing reaches a provider.
+/// Whether a token names a provider, or a machine's port.
+pub fn names(grant: &Grant, name: &str) -> bool {
+    grant.limits.providers.iter().any(|named| named == name)
+}
+
+/// Whether a token that may be held to some things reaches a provider.
 pub fn reaches(grant: &Grant, provider: &str) -> bool {
-    grant.target.is_empty() || grant.target.strip_prefix("provider/") == Some(provider)
+    (grant.target.is_empty() || grant.target.strip_prefix("provider/") == Some(provider))
+        && (grant.limits.providers.is_empty() || names(grant, provider))
 }
 
 impl Gateway {

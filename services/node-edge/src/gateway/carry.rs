@@ -2,14 +2,20 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use futures::{FutureExt, future::OptionFuture};
 use http::{
     StatusCode,
     header::{CONTENT_LENGTH, CONTENT_TYPE},
 };
+use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use outrigger_access::Grant;
-use outrigger_model::kinds::{ProviderSpec, Queue};
+use outrigger_model::{
+    kinds::{ProviderSpec, Queue},
+    names::ends_in_api_version,
+};
 use outrigger_proto::v1::{RequestHead, ResponseHead};
 use outrigger_tunnel::{Broken, Receiver, Seen, Sender, bridge};
 use tokio::time::{Instant, sleep};
@@ -19,6 +25,7 @@ use uuid::Uuid;
 use super::{
     Answer, Call, Gateway, heads,
     meter::Meter,
+    mount::Mount,
     reply::{Refusal, Reply, Tally, Tunnelled},
     upload::Upload,
 };
@@ -31,6 +38,9 @@ use crate::{
 /// The pauses before a busy node is asked again.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// How much of a refusal is read to see what it refuses.
+const REFUSAL_BYTES: usize = 16 * 1024;
 
 pub enum Destination {
     /// Any of them. The first one's queue applies.
@@ -55,18 +65,48 @@ pub struct Journey {
     pub prefix: String,
     /// For OpenAI's routes.
     pub meter: Option<Meter>,
+    /// The caller's own body, with its length, if `upload` asks for usage too.
+    pub plain: Option<(usize, Upload)>,
 }
 
 /// A request that an origin has answered.
 struct Answered {
     head: ResponseHead,
+    /// What has been read of the body.
+    start: Bytes,
     body: Receiver,
     /// For a request that may become a connection.
     sender: Option<Sender>,
     upload: Option<AbortOnDropHandle<Option<Upload>>>,
 }
 
+impl Answered {
+    /// Whether the origin may have refused the request only for the `stream_options` that the gateway added.
+    async fn refuses_options(&mut self) -> Result<bool, Broken> {
+        if self.head.status != 400 {
+            return Ok(self.head.status == 422);
+        }
+        let mut start = Vec::new();
+        while start.len() < REFUSAL_BYTES
+            && let Some(frame) = self.body.frame().await
+        {
+            start.extend(frame?.into_data().unwrap_or_default());
+        }
+        let text = String::from_utf8_lossy(&start);
+        let names_them = text.contains("stream_options") || text.contains("include_usage");
+        self.start = start.into();
+        Ok(names_them)
+    }
+}
+
 impl Destination {
+    fn url_of(&self, provider: &str) -> &str {
+        match self {
+            Self::Providers { all, .. } => all.get(provider).map_or("", |spec| &spec.url),
+            Self::Machine { .. } => "",
+        }
+    }
+
     fn describe(&self) -> String {
         match self {
             Self::Providers { all, model } if model.is_empty() => {
@@ -91,7 +131,7 @@ async fn attempt(slot: &Slot, head: RequestHead, upload: Upload) -> Result<Answe
     };
     if !has_body {
         return match body.response().await {
-            Ok(head) => Ok(Answered { head, body, sender: Some(sender), upload: None }),
+            Ok(head) => Ok(Answered { head, start: Bytes::new(), body, sender: Some(sender), upload: None }),
             Err(broken) => Err((broken, Some(upload))),
         };
     }
@@ -99,7 +139,7 @@ async fn attempt(slot: &Slot, head: RequestHead, upload: Upload) -> Result<Answe
     let upload = AbortOnDropHandle::new(tokio::spawn(upload.send(sender)));
     match body.response().await {
         Ok(head) => {
-            Ok(Answered { head, body, sender: None, upload: Some(upload).filter(|upload| !upload.is_finished()) })
+            Ok(Answered { head, start: Bytes::new(), body, sender: None, upload: Some(upload).filter(|upload| !upload.is_finished()) })
         }
         Err(broken) if broken.seen == Seen::Perhaps => Err((broken, None)),
         Err(broken) => Err((broken, upload.await.ok().flatten())),
@@ -107,14 +147,14 @@ async fn attempt(slot: &Slot, head: RequestHead, upload: Upload) -> Result<Answe
 }
 
 impl Gateway {
-    /// Only a request that no origin has seen is tried again.
+    /// Only a request that no origin has seen is tried again, or one that it refused for what the gateway added.
     async fn deliver(
         &self,
         call: &mut Call,
         journey: &mut Journey,
         tally: &mut Tally,
     ) -> Result<(Slot, Answered), Refusal> {
-        let Journey { project, grant, destination, head, upload, meter, .. } = journey;
+        let Journey { project, grant, destination, head, upload, meter, plain, .. } = journey;
         let (directory, mut upload) = (&self.edge.directory, std::mem::take(upload));
         let (providers, model, queue) = match &*destination {
             Destination::Providers { all, model } => {
@@ -172,15 +212,24 @@ impl Gateway {
             }
             tally.is_seen = true;
             tally.account.provider.clone_from(&slot.provider);
-            let mut head = head.clone();
-            // OpenAI's own clients take a URL that ends in /v1, so people give providers one too.
-            if let (Destination::Providers { all, .. }, Some(_)) = (&*destination, &meter)
-                && all.get(&slot.provider).is_some_and(|spec| spec.url.trim_end_matches('/').ends_with("/v1"))
+            let has_version = meter.is_some() && ends_in_api_version(destination.url_of(&slot.provider));
+            let for_origin = |head: &RequestHead| {
+                let mut head = head.clone();
+                head.target.drain(..if has_version { "/v1".len() } else { 0 });
+                head
+            };
+            let mut attempted = attempt(&slot, for_origin(head), upload).await;
+            if let (Ok(answered), Some(_)) = (&mut attempted, &plain)
+                && answered.refuses_options().await.map_err(|broken| destination.failed(&broken))?
+                && let Some((length, own)) = plain.take()
             {
-                head.target.drain(.."/v1".len());
+                drop(attempted);
+                let lengths = head.headers.iter_mut().filter(|header| header.name == CONTENT_LENGTH.as_str());
+                lengths.for_each(|header| header.value = length.to_string().into());
+                attempted = attempt(&slot, for_origin(head), own).await;
             }
             let broken;
-            (broken, upload) = match attempt(&slot, head, upload).await {
+            (broken, upload) = match attempted {
                 Ok(answered) => return Ok((slot, answered)),
                 Err((broken, Some(upload))) if broken.seen != Seen::Perhaps => (broken, upload),
                 Err((broken, _)) => return Err(destination.failed(&broken)),
@@ -208,12 +257,27 @@ impl Gateway {
         let account = Account { project: journey.project.clone(), token, provider: String::new(), model };
         let (records, began) = (self.edge.records.clone(), std::time::Instant::now());
         let mut tally = Tally { records, account, is_seen: false, meter: None, began, latency: None };
-        let (slot, Answered { head, body, sender, upload }) = self.deliver(&mut call, &mut journey, &mut tally).await?;
-        let Journey { grant, destination, head: RequestHead { upgrade, .. }, prefix, mut meter, .. } = journey;
+        let mut revoked = journey.grant.clone().map(|grant| {
+            let edge = self.edge.clone();
+            async move { edge.access.withdrawn(&grant).await }.boxed()
+        });
+        let (slot, Answered { head, start, body, sender, upload }) = tokio::select! {
+            biased;
+            delivered = self.deliver(&mut call, &mut journey, &mut tally) => delivered?,
+            Some(()) = OptionFuture::from(revoked.as_mut()) => {
+                return Err(Refusal::new(StatusCode::UNAUTHORIZED, "the token was revoked while the request waited"));
+            }
+        };
+        let Journey { destination, head: RequestHead { upgrade, .. }, prefix, mut meter, .. } = journey;
         call.step.set("outrigger.provider", || slot.provider.clone());
-        let is_shared = !prefix.is_empty() || meter.is_some();
-        let mut response =
-            heads::response(head, &upgrade, &prefix, is_shared).map_err(|broken| destination.failed(&broken))?;
+        let mount = Mount {
+            url: destination.url_of(&slot.provider),
+            host: heads::host(&call.parts),
+            prefix: &prefix,
+            path: call.parts.uri.path(),
+            is_shared: !prefix.is_empty() || meter.is_some(),
+        };
+        let mut response = heads::response(head, &upgrade, &mount).map_err(|broken| destination.failed(&broken))?;
         if let Some(meter) = &mut meter {
             let kind = response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
             if meter.begin(kind.to_ascii_lowercase().starts_with("text/event-stream")) {
@@ -226,23 +290,17 @@ impl Gateway {
             .zip(call.parts.extensions.remove::<OnUpgrade>())
             .filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
         let Some((mut sender, upgraded)) = switch else {
-            let reply = Tunnelled { body, _upload: upload, _slot: slot, tally, trailers: None, _permit: call.permit };
-            return Ok(response.map(|()| Reply::Tunnelled(Box::new(reply))));
+            let reply = Tunnelled { start, body, revoked, _upload: upload, _slot: slot, tally, trailers: None, _permit: call.permit };
+            return Ok(response.map(|()| Reply::tunnelled(reply, &self.edge.lifecycle.tasks)));
         };
         drop(tally);
         let (edge, permit) = (self.edge.clone(), call.permit);
         self.edge.lifecycle.tasks.spawn(async move {
             let _held = (slot, permit);
             let Ok(connection) = upgraded.await else { return };
-            let revoked = async {
-                match grant {
-                    Some(grant) => edge.access.withdrawn(&grant).await,
-                    None => std::future::pending().await,
-                }
-            };
             tokio::select! {
                 _ = bridge(TokioIo::new(connection), &mut sender, body) => {}
-                () = revoked => {}
+                Some(()) = OptionFuture::from(revoked) => {}
                 () = edge.last_call() => {}
             }
         });

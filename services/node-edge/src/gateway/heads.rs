@@ -2,17 +2,18 @@
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Version,
-    header::{CONNECTION, CONTENT_SECURITY_POLICY, EXPECT, HOST, LOCATION, MAX_FORWARDS, TE, UPGRADE},
+    header::{CONNECTION, CONTENT_SECURITY_POLICY, EXPECT, HOST, MAX_FORWARDS, TE, UPGRADE},
     request::Parts,
 };
 use http_body::Body;
 use outrigger_proto::v1::{RequestHead, ResponseHead};
 use outrigger_tunnel::{
-    Broken, TCP, WEBSOCKET,
+    Broken, OTHER_PROTOCOL, TCP, WEBSOCKET,
     headers::{self, header},
+    protocol_of,
 };
 
-use super::{Call, reply::Refusal};
+use super::{Call, mount::Mount, reply::Refusal};
 
 /// What `Upgrade` says for a plain connection.
 const TCP_PROTOCOL: &str = "outrigger-tcp";
@@ -28,16 +29,20 @@ fn lists(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
     items.any(|item| item.trim_ascii().eq_ignore_ascii_case(token.as_bytes()))
 }
 
-/// Any other upgrade is declined, as a server may.
-fn upgrade(parts: &Parts) -> &'static str {
-    let is_asked = parts.version == Version::HTTP_11
-        && parts.method == Method::GET
-        && lists(&parts.headers, CONNECTION, "upgrade");
-    let known = [(WEBSOCKET, WEBSOCKET), (TCP_PROTOCOL, TCP)];
-    known
-        .into_iter()
-        .find(|(token, _)| is_asked && lists(&parts.headers, UPGRADE, token))
-        .map_or("", |(_, upgrade)| upgrade)
+/// The first protocol that the caller offers. Those that carry more HTTP are declined, as a server may: their requests would
+/// pass the gateway unseen.
+fn upgrade(parts: &Parts) -> String {
+    if parts.version != Version::HTTP_11 || !lists(&parts.headers, CONNECTION, "upgrade") {
+        return String::new();
+    }
+    let offered = parts.headers.get_all(UPGRADE).into_iter().flat_map(|line| line.to_str().unwrap_or_default().split(','));
+    let as_upgrade = |protocol: &str| match protocol.split('/').next()?.to_ascii_lowercase().as_str() {
+        "" | "h2c" | "h2" | "http" | "tls" => None,
+        WEBSOCKET => Some(WEBSOCKET.to_owned()),
+        TCP_PROTOCOL => Some(TCP.to_owned()),
+        _ => Some([OTHER_PROTOCOL, protocol].concat()),
+    };
+    offered.map(str::trim).find_map(as_upgrade).unwrap_or_default()
 }
 
 pub fn is_for_tcp(parts: &Parts) -> bool {
@@ -58,9 +63,9 @@ pub fn request(call: &mut Call, target: String, prefix: &str, body: &impl Body) 
     parts.headers.remove(EXPECT);
     step.pass_on(&mut parts.headers);
     let mut headers = headers::to_wire(&parts.headers);
-    // A caller could claim anything in these.
-    headers
-        .retain(|header| !header.name.starts_with("x-forwarded-") && !["forwarded", "host"].contains(&&*header.name));
+    // A caller could claim anything in these. Many origins take `_` in a name for `-`.
+    let is_claim = |name: &str| name.starts_with("x-forwarded-") || ["forwarded", "host", "x-real-ip"].contains(&name);
+    headers.retain(|header| !(is_claim(&header.name) || header.name.contains('_') && is_claim(&header.name.replace('_', "-"))));
     let host = Some(host(parts)).filter(|host| !host.is_empty());
     headers.extend(host.into_iter().flat_map(|host| [header("host", host), header("x-forwarded-host", host)]));
     headers.extend([
@@ -77,20 +82,20 @@ pub fn request(call: &mut Call, target: String, prefix: &str, body: &impl Body) 
     ]);
     headers.extend((!prefix.is_empty()).then(|| header("x-forwarded-prefix", prefix)));
     // A body would have to go before the switch, and an upgrade's head has none.
-    let upgrade = if body.is_end_stream() { upgrade(parts) } else { "" };
+    let upgrade = if body.is_end_stream() { upgrade(parts) } else { String::new() };
     Ok(RequestHead {
         method: parts.method.to_string(),
         target,
         headers,
         end: upgrade.is_empty() && body.is_end_stream(),
-        upgrade: upgrade.to_owned(),
+        upgrade,
         wants_trailers: lists(&parts.headers, TE, "trailers"),
         ..RequestHead::default()
     })
 }
 
-/// The head to send a caller. `is_shared` says that the host is not the provider's own.
-pub fn response(head: ResponseHead, upgrade: &str, prefix: &str, is_shared: bool) -> Result<Response<()>, Broken> {
+/// The head to send a caller.
+pub fn response(head: ResponseHead, upgrade: &str, mount: &Mount<'_>) -> Result<Response<()>, Broken> {
     let status = u16::try_from(head.status).ok().and_then(|status| StatusCode::from_u16(status).ok());
     let is_switch = status == Some(StatusCode::SWITCHING_PROTOCOLS) && !upgrade.is_empty();
     let mut response = Response::new(());
@@ -99,24 +104,40 @@ pub fn response(head: ResponseHead, upgrade: &str, prefix: &str, is_shared: bool
         .ok_or_else(|| Broken::new("the origin's status is not a final one"))?;
     let headers = response.headers_mut();
     *headers = headers::from_wire(head.headers)?;
-    if let Some(location) =
-        headers.get(LOCATION).and_then(|location| relocate(prefix, location.to_str().ok()?)?.parse().ok())
-    {
-        headers.insert(LOCATION, location);
-    }
+    mount.rewrite(headers);
     if is_switch {
         headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
-        headers.insert(UPGRADE, HeaderValue::from_static(if upgrade == TCP { TCP_PROTOCOL } else { WEBSOCKET }));
-    } else if is_shared {
+        let protocol = protocol_of(upgrade).unwrap_or(TCP_PROTOCOL).parse();
+        headers.insert(UPGRADE, protocol.map_err(|_| Broken::new("the upgrade is malformed"))?);
+    } else if mount.is_shared {
         // Providers on one host share a browser origin, and one must not script another.
         headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
     }
     Ok(response)
 }
 
-/// Where a redirect to one of the origin's own paths leads through the gateway. An origin that honours
-/// `X-Forwarded-Prefix` has done this itself.
-fn relocate(prefix: &str, location: &str) -> Option<String> {
-    let has_prefix = location.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('/'));
-    (location.starts_with('/') && !location.starts_with("//") && !has_prefix).then(|| [prefix, location].concat())
+/// Lets a page of any origin call the model routes. They take a bearer token and never a cookie, so a page gains nothing
+/// that it does not bring.
+pub fn allow_any_origin(headers: &mut HeaderMap) {
+    headers.remove(http::header::ACCESS_CONTROL_ALLOW_CREDENTIALS);
+    for name in [http::header::ACCESS_CONTROL_ALLOW_ORIGIN, http::header::ACCESS_CONTROL_EXPOSE_HEADERS] {
+        headers.insert(name, HeaderValue::from_static("*"));
+    }
+}
+
+/// The answer to a browser that asks before it sends a token.
+pub fn preflight(request: &HeaderMap) -> Response<()> {
+    use http::header::{
+        ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS, VARY,
+    };
+    let mut response = Response::new(());
+    *response.status_mut() = StatusCode::NO_CONTENT;
+    let usual = HeaderValue::from_static("authorization, content-type");
+    response.headers_mut().extend([
+        (ACCESS_CONTROL_ALLOW_HEADERS, request.get(ACCESS_CONTROL_REQUEST_HEADERS).cloned().unwrap_or(usual)),
+        (ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST")),
+        (ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("7200")),
+        (VARY, ACCESS_CONTROL_REQUEST_HEADERS.into()),
+    ]);
+    response
 }

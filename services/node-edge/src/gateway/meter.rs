@@ -7,13 +7,20 @@ use crate::records::Tokens;
 
 /// The most that `usage` may be, and the most of an event that is held back to see whether it has nothing else.
 const MAX_HELD: usize = 16 * 1024;
+/// For a prompt whose tokens the origin never reports.
+const BYTES_A_TOKEN: usize = 4;
 
 #[derive(Default)]
 pub struct Meter {
     hides_usage: bool,
     is_events: bool,
     scanner: Scanner,
-    tokens: Tokens,
+    /// The last that were reported, since some origins give a running total.
+    reported: Option<Tokens>,
+    prompt_bytes: usize,
+    /// How many events have had some of the model's text. Origins send about one token in each.
+    pieces: u32,
+    has_finished: bool,
     /// Whether the event that is being read has had usage.
     has_usage: bool,
     held: BytesMut,
@@ -24,6 +31,15 @@ impl Meter {
         Self { hides_usage, ..Self::default() }
     }
 
+    pub fn of_prompt(self, prompt_bytes: usize) -> Self {
+        Self { prompt_bytes, ..self }
+    }
+
+    /// Whether the model has finished, and the origin's usage is still to come.
+    pub fn awaits_usage(&self) -> bool {
+        self.has_finished && self.reported.is_none()
+    }
+
     /// Says whether the reply may get shorter.
     pub fn begin(&mut self, is_events: bool) -> bool {
         self.is_events = is_events;
@@ -31,9 +47,10 @@ impl Meter {
         self.hides_usage
     }
 
-    /// The last that were reported, since some origins give a running total.
+    /// What the origin reported. For a stream that has had none of that, an estimate of what the caller was sent.
     pub fn tokens(&self) -> Tokens {
-        self.tokens
+        let input = if self.pieces == 0 { 0 } else { self.prompt_bytes.div_ceil(BYTES_A_TOKEN) as u32 };
+        self.reported.unwrap_or(Tokens { input, output: self.pieces })
     }
 
     /// Gives what to send on now.
@@ -41,10 +58,12 @@ impl Meter {
         let mut passed = BytesMut::new();
         for line in data.split_inclusive(|byte| *byte == b'\n') {
             if let Some(tokens) = line.iter().filter_map(|byte| self.scanner.step(*byte)).last() {
-                (self.tokens, self.has_usage) = (tokens, true);
+                (self.reported, self.has_usage) = (Some(tokens), true);
             }
             if self.is_events && line.ends_with(b"\n") {
-                self.scanner = Scanner::default();
+                let Scanner { has_text, has_finish_reason, .. } = std::mem::take(&mut self.scanner);
+                self.pieces = self.pieces.saturating_add(has_text.into());
+                self.has_finished |= has_finish_reason;
             }
             if !self.hides_usage {
                 continue;
@@ -88,6 +107,10 @@ struct Scanner {
     word: Vec<u8>,
     /// The current key at the first two depths.
     keys: [Key; 2],
+    /// The key whose value comes next, at any depth.
+    field: Key,
+    has_text: bool,
+    has_finish_reason: bool,
     /// The depth at which `usage` began, and its text so far.
     usage: Option<(usize, Vec<u8>)>,
 }
@@ -96,6 +119,9 @@ struct Scanner {
 enum Key {
     Usage,
     Response,
+    /// Of what the model wrote.
+    Text,
+    FinishReason,
     #[default]
     Other,
 }
@@ -109,8 +135,10 @@ impl Scanner {
         if self.in_string {
             self.in_string = self.is_escaped || byte != b'"';
             self.is_escaped = !self.is_escaped && byte == b'\\';
-            if self.in_string && self.word.len() <= "response".len() {
+            if self.in_string && self.word.len() <= "reasoning_content".len() {
                 self.word.push(byte);
+                self.has_text |= matches!(self.field, Key::Text);
+                self.has_finish_reason |= matches!(self.field, Key::FinishReason);
             }
             return None;
         }
@@ -119,14 +147,21 @@ impl Scanner {
                 self.in_string = true;
                 self.word.clear();
             }
-            b':' if (1..=2).contains(&self.depth) => {
-                self.keys[self.depth - 1] = match &self.word[..] {
+            b':' => {
+                self.field = match &self.word[..] {
                     b"usage" => Key::Usage,
                     b"response" => Key::Response,
+                    b"content" | b"text" | b"delta" | b"arguments" | b"reasoning" | b"reasoning_content" => Key::Text,
+                    b"finish_reason" => Key::FinishReason,
                     _ => Key::Other,
                 };
+                if (1..=2).contains(&self.depth) {
+                    self.keys[self.depth - 1] = self.field;
+                }
             }
+            b',' => self.field = Key::Other,
             b'{' | b'[' => {
+                self.field = Key::Other;
                 if let (b'{', 1, [Key::Usage, _]) | (b'{', 2, [Key::Response, Key::Usage]) =
                     (byte, self.depth, self.keys)
                 {
@@ -173,6 +208,17 @@ mod tests {
         reply.as_bytes().chunks(piece).for_each(|piece| passed.extend(meter.pass(Bytes::copy_from_slice(piece))));
         passed.extend(meter.rest());
         (String::from_utf8(passed).unwrap(), meter.tokens())
+    }
+
+    #[test]
+    fn a_stream_with_no_usage_is_counted_by_what_was_sent() {
+        let mut meter = Meter::new(true).of_prompt(40);
+        meter.begin(true);
+        for (delta, reason) in [(json!({"role": "assistant", "content": ""}), None), (json!({"content": "a"}), None), (json!({"content": "b"}), Some("stop"))] {
+            assert!(!meter.awaits_usage());
+            meter.pass(format!("data: {}\n\n", json!({"choices": [{"delta": delta, "finish_reason": reason}]})).into());
+        }
+        assert_eq!((meter.tokens(), meter.awaits_usage()), (Tokens { input: 10, output: 2 }, true));
     }
 
     proptest! {

@@ -6,6 +6,7 @@ mod carry;
 mod heads;
 mod meter;
 mod models;
+mod mount;
 mod prompt;
 mod reply;
 mod route;
@@ -94,12 +95,18 @@ impl Gateway {
                     Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "the gateway takes no CONNECT"))
                 }
                 Some(Route::Provider(route)) => self.provider(call, route, body).await,
+                Some(Route::Models(_)) if call.parts.method == Method::OPTIONS => {
+                    Ok(heads::preflight(&call.parts.headers).map(|()| Reply::own("")))
+                }
                 Some(Route::Models(path)) => Box::pin(self.models(call, path, body)).await,
                 Some(Route::Port { machine, port }) => Box::pin(self.port(call, machine, port)).await,
                 None => Err(Refusal::new(StatusCode::NOT_FOUND, "providers are at /p/NAME/, and models at /v1/")),
             }
         };
         let mut response = step.over(pin!(answer)).await.unwrap_or_else(|refusal| refusal.into_response(is_openai));
+        if is_openai {
+            heads::allow_any_origin(response.headers_mut());
+        }
         // The caller's next request then goes to another replica, and cannot cross this one's close.
         if version != Version::HTTP_2 && !response.status().is_informational() && admission.is_stopping() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -120,6 +127,10 @@ impl Gateway {
         let spec = self.edge.directory.provider(&route.project, &route.provider);
         let grant = self.admit_to(&mut call, &route, spec.as_ref().is_some_and(|spec| spec.public)).await?;
         let spec = spec.ok_or_else(|| route.unknown())?;
+        if let Some(grant) = grant.as_ref().filter(|grant| spec.is_tcp() && !spec.public && !access::names(grant, &route.provider)) {
+            let why = format!("a tcp:// provider needs a token that names it, made with --provider {}", route.provider);
+            return Err(self.forbidden(&call, grant, &why));
+        }
         let head = heads::request(&mut call, route.target.clone(), &route.prefix, &body)?;
         let is_limited = grant.as_ref().is_none_or(|grant| grant.limits.rate > 0);
         match (spec.is_tcp(), head.upgrade == TCP) {
@@ -145,14 +156,15 @@ impl Gateway {
             head,
             upload: Upload::streamed(body),
             prefix: route.prefix,
-            meter: None,
+            meter: None, plain: None,
         };
         self.carry(call, journey).await
     }
 
     async fn port(&self, mut call: Call, name: String, port: u16) -> Answer {
         let grant = self.authenticate(&mut call, None).await?;
-        if grant.target != format!("machine/{name}:{port}") {
+        let target = format!("machine/{name}:{port}");
+        if !access::names(&grant, &target) || !["", &target].contains(&&*grant.target) {
             return Err(self.forbidden(
                 &call,
                 &grant,
@@ -163,6 +175,7 @@ impl Gateway {
         if head.upgrade != TCP {
             return Err(Refusal::new(StatusCode::BAD_REQUEST, "a machine's port is reached with `outrigger forward`"));
         }
+        self.rates.spend(&grant)?;
         head.port = port.into();
         let machine = self.edge.directory.find_machine(&grant.project, &grant.cluster, &name);
         let machine = machine
@@ -177,7 +190,7 @@ impl Gateway {
                 head,
                 upload: Upload::default(),
                 prefix: String::new(),
-                meter: None,
+                meter: None, plain: None,
             },
         )
         .await

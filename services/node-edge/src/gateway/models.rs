@@ -67,7 +67,7 @@ impl Gateway {
 
         self.rates.spend(&grant)?;
         let (body, memory) = prompt::read(body, &self.memory, grant.account()).await?;
-        let Prompt { model, body, hides_usage } = Prompt::parse(body, path.ends_with("completions"))
+        let Prompt { model, body, plain } = Prompt::parse(body, path.ends_with("completions"))
             .map_err(|why| Refusal::new(StatusCode::BAD_REQUEST, why))?;
         let mut all = self.edge.directory.providers_of(&grant.project, &grant.cluster, &model);
         all.retain(|name, _| reaches(&grant, name));
@@ -82,14 +82,16 @@ impl Gateway {
         call.parts.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         call.parts.headers.insert(CONTENT_LENGTH, body.len().into());
         let target = call.parts.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+        let memory = std::sync::Arc::new(memory);
         let journey = Journey {
             project: grant.project.clone(),
             grant: Some(grant),
             destination: Destination::Providers { all, model },
             head: heads::request(&mut call, target, "", &Full::new(body.clone()))?,
-            upload: Upload::whole(body, memory),
+            meter: Some(Meter::new(plain.is_some()).of_prompt(body.len())),
+            upload: Upload::whole(body, memory.clone()),
+            plain: plain.map(|plain| (plain.len(), Upload::whole(plain, memory))),
             prefix: String::new(),
-            meter: Some(Meter::new(hides_usage)),
         };
         self.carry(call, journey).await
     }

@@ -92,8 +92,8 @@ pub struct Prompt {
     pub model: String,
     /// To send on.
     pub body: Bytes,
-    /// The origin is asked for usage that the caller did not ask for.
-    pub hides_usage: bool,
+    /// The caller's own, if `body` asks for usage and that does not.
+    pub plain: Option<Bytes>,
 }
 
 struct Fields;
@@ -146,20 +146,20 @@ impl Prompt {
         let is_stream =
             serde_json::from_str::<Option<bool>>(field("stream")?).map_err(|_| "stream must be true or false")?;
         if !has_options || is_stream != Some(true) {
-            return Ok(Self { model, body: body.clone(), hides_usage: false });
+            return Ok(Self { model, body: body.clone(), plain: None });
         }
         let options = Some(field("stream_options")?).filter(|options| options.len() <= MAX_OPTIONS_BYTES);
         let options = options.and_then(|options| serde_json::from_str::<Option<Map<_, _>>>(options).ok());
         let mut options = options.ok_or("stream_options must be a small object")?.unwrap_or_default();
         if options.insert("include_usage".into(), true.into()) == Some(Value::Bool(true)) {
-            return Ok(Self { model, body: body.clone(), hides_usage: false });
+            return Ok(Self { model, body: body.clone(), plain: None });
         }
         let options = serde_json::value::to_raw_value(&options).map_err(|error| error.to_string())?;
         let others =
             fields.iter().filter(|(key, _)| key != "stream_options").map(|(key, value)| (key.as_str(), *value));
         let mut asking = serde_json::Serializer::new(Vec::with_capacity(body.len() + 64));
         asking.collect_map(others.chain([("stream_options", &*options)])).map_err(|error| error.to_string())?;
-        Ok(Self { model, body: asking.into_inner().into(), hides_usage: true })
+        Ok(Self { model, body: asking.into_inner().into(), plain: Some(body.clone()) })
     }
 }
 
@@ -178,12 +178,12 @@ mod tests {
             r#"{"model":"m","stream":true,"stream_options":{"include_usage":true}}"#,
         ] {
             let prompt = parse(&format!("\u{feff}{same}")).unwrap();
-            assert_eq!((&*prompt.model, &*prompt.body, prompt.hides_usage), ("m", same.as_bytes(), false));
+            assert_eq!((&*prompt.model, &*prompt.body, prompt.plain.is_some()), ("m", same.as_bytes(), false));
         }
         let prompt =
             parse(r#"{"stream_options":{"x":1},"model":"m","seed":12345678901234567890123,"stream":true}"#).unwrap();
         let expected = r#"{"model":"m","seed":12345678901234567890123,"stream":true,"stream_options":{"x":1,"include_usage":true}}"#;
-        assert_eq!((&*prompt.body, prompt.hides_usage), (expected.as_bytes(), true));
+        assert_eq!((&*prompt.body, prompt.plain.is_some()), (expected.as_bytes(), true));
     }
 
     #[test]

@@ -8,13 +8,14 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
 use http::{
     HeaderMap, HeaderValue, Response, StatusCode,
     header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
 };
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::Full;
-use outrigger_runtime::CallPermit;
+use outrigger_runtime::{CallPermit, Tasks};
 use outrigger_tunnel::{Broken, Receiver};
 use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
@@ -25,14 +26,49 @@ use crate::{
     records::{Account, Records},
 };
 
+/// How long an origin whose model has finished has to report its usage, once the caller has left.
+const USAGE_PATIENCE: Duration = Duration::from_secs(5);
+
 pub enum Reply {
-    Tunnelled(Box<Tunnelled>),
+    Tunnelled(Leaving),
     Own(Full<Bytes>),
+}
+
+/// Clients leave as soon as they see `finish_reason`, and the usage comes after that. So this reads on for a moment.
+pub struct Leaving {
+    /// Absent only while this is dropped.
+    reply: Option<Box<Tunnelled>>,
+    /// Only for one that is metered.
+    tasks: Option<Tasks>,
+}
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        let awaits_usage = |reply: &Tunnelled| reply.tally.meter.as_ref().is_some_and(Meter::awaits_usage);
+        let Some((mut reply, tasks)) = self.reply.take().filter(|reply| awaits_usage(reply)).zip(self.tasks.take()) else { return };
+        tasks.spawn(async move {
+            let read = std::future::poll_fn(|context| {
+                while awaits_usage(&reply) {
+                    match reply.poll_frame(context) {
+                        Poll::Ready(Some(Ok(_))) => {}
+                        Poll::Pending if awaits_usage(&reply) => return Poll::Pending,
+                        _ => break,
+                    }
+                }
+                Poll::Ready(())
+            });
+            let _ = tokio::time::timeout(USAGE_PATIENCE, read).await;
+        });
+    }
 }
 
 /// When the caller leaves, dropping this ends the request at the origin, and then settles its slot.
 pub struct Tunnelled {
+    /// What has been read of the body already.
+    pub start: Bytes,
     pub body: Receiver,
+    /// Ends when the caller's token does.
+    pub revoked: Option<BoxFuture<'static, ()>>,
     pub _upload: Option<AbortOnDropHandle<Option<Upload>>>,
     pub _slot: Slot,
     pub tally: Tally,
@@ -64,6 +100,13 @@ impl Drop for Tally {
 
 impl Tunnelled {
     fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
+        if self.revoked.as_mut().is_some_and(|revoked| revoked.poll_unpin(context).is_ready()) {
+            self.revoked = Some(std::future::ready(()).boxed());
+            return Poll::Ready(Some(Err(Broken::new("the token was revoked"))));
+        }
+        if !self.start.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.start)))));
+        }
         let Some(meter) = &mut self.tally.meter else { return Pin::new(&mut self.body).poll_frame(context) };
         while let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(context)) {
             match frame?.into_data().map(|data| meter.pass(data)) {
@@ -78,6 +121,11 @@ impl Tunnelled {
 }
 
 impl Reply {
+    pub fn tunnelled(reply: Tunnelled, tasks: &Tasks) -> Self {
+        let tasks = reply.tally.meter.as_ref().map(|_| tasks.clone());
+        Self::Tunnelled(Leaving { reply: Some(Box::new(reply)), tasks })
+    }
+
     pub fn own(body: impl Into<Bytes>) -> Self {
         Self::Own(Full::new(body.into()))
     }
@@ -95,14 +143,16 @@ impl Body for Reply {
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
         match self.get_mut() {
-            Self::Tunnelled(reply) => reply.poll_frame(context),
+            Self::Tunnelled(Leaving { reply, .. }) => reply.as_mut().map_or(Poll::Ready(None), |reply| reply.poll_frame(context)),
             Self::Own(body) => Pin::new(body).poll_frame(context).map_err(|never| match never {}),
         }
     }
 
     fn is_end_stream(&self) -> bool {
         match self {
-            Self::Tunnelled(reply) => reply.body.is_end_stream() && reply.trailers.is_none(),
+            Self::Tunnelled(Leaving { reply, .. }) => {
+                reply.as_ref().is_none_or(|reply| reply.body.is_end_stream() && reply.start.is_empty() && reply.trailers.is_none())
+            }
             Self::Own(body) => body.is_end_stream(),
         }
     }

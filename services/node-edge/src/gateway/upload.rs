@@ -18,7 +18,7 @@ pub struct Upload {
     rest: Option<Incoming>,
     trailers: HeaderMap,
     has_failed: bool,
-    _memory: Option<Held>,
+    _memory: Option<std::sync::Arc<Held>>,
 }
 
 impl Upload {
@@ -26,7 +26,7 @@ impl Upload {
         Self { rest: Some(body), ..Self::default() }
     }
 
-    pub fn whole(body: Bytes, memory: Held) -> Self {
+    pub fn whole(body: Bytes, memory: std::sync::Arc<Held>) -> Self {
         Self { kept: vec![body], _memory: Some(memory), ..Self::default() }
     }
 

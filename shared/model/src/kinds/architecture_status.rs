@@ -111,6 +111,7 @@ pub struct Plan {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Class {
     Cosmetic,
     Functional,
@@ -120,6 +121,7 @@ pub enum Class {
 /// Of resources.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Counts {
     pub create: u32,
     pub update: u32,
@@ -128,6 +130,7 @@ pub struct Counts {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct Change {
     pub address: String,
     pub action: ChangeAction,
@@ -148,6 +151,7 @@ pub enum ChangeAction {
 
 /// For people: long values are cut, and sensitive ones hidden.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct Difference {
     pub path: String,
     pub before: Option<String>,

@@ -10,6 +10,7 @@ use crate::Spec;
 /// The boundary of isolation. No reference crosses projects.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct ProjectSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub description: String,
@@ -20,6 +21,7 @@ impl Spec for ProjectSpec {}
 /// A value that runs can be given. `outrigger secret set` stores it, and no manifest or event ever holds it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct SecretSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub description: String,

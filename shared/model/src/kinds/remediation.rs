@@ -107,6 +107,7 @@ fn applied() -> String {
 /// The cluster and the namespace are by default the Dependency's own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct ArchitectureRef {
     #[serde(default, skip_serializing_if = "is_default")]
     pub cluster: String,
