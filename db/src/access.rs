@@ -229,7 +229,18 @@ impl Db {
             &self
                 .query_one(
                     sql,
-                    &[&id, &project, &cluster, &digest.pepper, &digest.bytes, &uses, &ttl.as_secs_f64(), &actor, &Json(labels), &allowed_labels],
+                    &[
+                        &id,
+                        &project,
+                        &cluster,
+                        &digest.pepper,
+                        &digest.bytes,
+                        &uses,
+                        &ttl.as_secs_f64(),
+                        &actor,
+                        &Json(labels),
+                        &allowed_labels,
+                    ],
                 )
                 .await?,
         ))
@@ -242,11 +253,22 @@ impl Db {
     }
 
     /// A page of those that can still be used, newest first, in one cluster if one is given.
-    pub async fn join_tokens(&self, project: &str, cluster: &str, after: &After, limit: u32) -> Result<Vec<v1::JoinToken>> {
+    pub async fn join_tokens(
+        &self,
+        project: &str,
+        cluster: &str,
+        after: &After,
+        limit: u32,
+    ) -> Result<Vec<v1::JoinToken>> {
         let sql = "SELECT * FROM join_tokens WHERE project = $1 AND $2 IN ('', cluster) AND uses_left > 0 AND expires_at > now()
                    AND (created_at, id) < (coalesce($3::timestamptz, 'infinity'), $4) ORDER BY created_at DESC, id DESC LIMIT $5";
         let (time, id) = after.clone().unzip();
-        Ok(self.query(sql, &[&project, &cluster, &time, &id, &i64::from(limit)]).await?.iter().map(join_token).collect())
+        Ok(self
+            .query(sql, &[&project, &cluster, &time, &id, &i64::from(limit)])
+            .await?
+            .iter()
+            .map(join_token)
+            .collect())
     }
 
     /// Says whether there was such a join token.

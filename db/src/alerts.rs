@@ -124,7 +124,12 @@ impl Db {
             attempts: row.get::<_, i32>(6) as u32,
             age: Duration::try_from_secs_f64(row.get(7)).unwrap_or_default(),
         };
-        Ok(self.query(sql, &[&(limit as i64), &lasting.as_secs_f64(), &AT_ONCE_TO_A_TARGET, &AT_ONCE_OF_A_PROJECT]).await?.iter().map(claimed).collect())
+        Ok(self
+            .query(sql, &[&(limit as i64), &lasting.as_secs_f64(), &AT_ONCE_TO_A_TARGET, &AT_ONCE_OF_A_PROJECT])
+            .await?
+            .iter()
+            .map(claimed)
+            .collect())
     }
 
     /// For a try that takes long.

@@ -172,10 +172,7 @@ impl Db {
                    AND $3 IN ('', cluster) AND $4 IN ('', namespace) AND $5 IN ('', cluster) LIMIT 20";
         let rows =
             self.query(sql, &[&filter.project, &name, &filter.cluster, &filter.namespace, &filter.confined_to]).await?;
-        Ok(rows
-            .iter()
-            .map(|row| ArchitectureRef { cluster: row.get(0), namespace: row.get(1), name: name.to_owned() })
-            .collect())
+        Ok(rows.iter().map(|row| ArchitectureRef::new(row.get::<_, &str>(0), row.get::<_, &str>(1), name)).collect())
     }
 
     /// The body and the signature of the next few.

@@ -41,7 +41,8 @@ impl Db {
         self.hints().send(rows.iter().map(|row| Hint::Stop(row.get(2))));
         let silent = rows.iter().filter(|row| row.get(3)).take(PAGE).map(|row| {
             let (why, machine): (&str, &str) = (row.get(4), row.get(5));
-            let reason = format!("{why}; machine {machine} has not answered, and stops it when it returns or after lostAfter");
+            let reason =
+                format!("{why}; machine {machine} has not answered, and stops it when it returns or after lostAfter");
             Abandoned { project: row.get(0), run: row.get(1), phase: Phase::Cancelled, reason }
         });
         self.abandon(silent.collect()).await

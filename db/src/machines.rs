@@ -94,7 +94,8 @@ impl Db {
     }
 
     pub async fn member(&self, uid: Uuid) -> Result<Option<Member>> {
-        let sql = "SELECT project, name, cluster, public_key, revoked_at IS NOT NULL, held FROM machines WHERE uid = $1";
+        let sql =
+            "SELECT project, name, cluster, public_key, revoked_at IS NOT NULL, held FROM machines WHERE uid = $1";
         let row = self.query_opt(sql, &[&uid]).await?;
         Ok(row.map(|row| Member {
             uid,

@@ -1,7 +1,11 @@
 //! The ingress's fenced writes: starts, renewals, output and ends.
 
 use outrigger_model::{Kind, kinds::Phase};
-use outrigger_proto::v1::{self, Receipt, Report, Verdict, end::{Outcome, Stdout}, verdict};
+use outrigger_proto::v1::{
+    self, Receipt, Report, Verdict,
+    end::{Outcome, Stdout},
+    verdict,
+};
 use postgres_types::ToSql;
 
 use crate::{Db, Hint, Result, batch::Batch};

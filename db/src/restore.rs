@@ -83,7 +83,7 @@ impl Survivors {
         ensure!(deployment == self.history.0, "it is the database of another deployment");
         ensure!(audited <= self.history.1, "it is older than the backup");
 
-        let (ids, uses): (Vec<_>, Vec<_>) = self.all.iter().map(|(id, _, uses)| (id, uses)).unzip();
+        let (ids, uses): (Vec<&String>, Vec<&i32>) = self.all.iter().map(|(id, _, uses)| (id, uses)).unzip();
         let released: Vec<_> = self.all.iter().filter(|(_, is_held, _)| !is_held).map(|(id, ..)| id).collect();
         let steps: [(&str, crate::pool::Params<'_>); 5] = [
             ("UPDATE tokens SET revoked_at = now(), held = false WHERE held AND id <> ALL($1)", &[&ids]),
@@ -92,7 +92,10 @@ impl Survivors {
                 "UPDATE join_tokens j SET uses_left = o.uses FROM unnest($1::text[], $2::integer[]) o (id, uses) WHERE o.id = j.id",
                 &[&ids, &uses],
             ),
-            ("SELECT revoke_machine(project, uid, 'restore') FROM machines WHERE held AND uid::text <> ALL($1)", &[&ids]),
+            (
+                "SELECT revoke_machine(project, uid, 'restore') FROM machines WHERE held AND uid::text <> ALL($1)",
+                &[&ids],
+            ),
             ("SELECT release_held(name, $1, 'restore') FROM projects WHERE NOT deleted", &[&released]),
         ];
         for (sql, params) in steps {

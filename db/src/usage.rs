@@ -77,7 +77,10 @@ impl Db {
             UsageTotal { key: row.get(0), name: row.get(1), requests, input_tokens, output_tokens, latency_us }
         };
         Ok(self
-            .query(sql, &[&project, &by, &since.map(|since| since.as_secs_f64()), &provider, &after, &(TOTALS_PER_PAGE as i64)])
+            .query(
+                sql,
+                &[&project, &by, &since.map(|since| since.as_secs_f64()), &provider, &after, &(TOTALS_PER_PAGE as i64)],
+            )
             .await?
             .iter()
             .map(total)

@@ -31,6 +31,12 @@ pub fn outrigger() -> Command {
     command
 }
 
+/// The flag that makes an agent run its jobs as the tests' own user, which root must say outright.
+pub fn run_as_itself() -> String {
+    let user = nix::unistd::User::from_uid(nix::unistd::geteuid()).expect("users can be read");
+    format!("--run-as={}", user.expect("the tests' user has a name").name)
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid as i32), signal).unwrap_or_else(|error| panic!("cannot signal {pid}: {error}"));
 }

@@ -12,7 +12,7 @@ use outrigger_db::Target;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Finished, Process, eventually, in_time, outrigger, send, signal, until};
+use crate::{Finished, Process, eventually, in_time, outrigger, run_as_itself, send, signal, until};
 
 pub const SERVICES: [&str; 4] = ["control", "worker-ingress", "node-edge", "watch"];
 
@@ -140,6 +140,9 @@ impl Stack {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = outrigger();
         command.env("OUTRIGGER_CONFIG", self.path("cli.toml")).args(arguments);
+        if arguments.first() == Some(&"agent") && !arguments.contains(&"--run-as") {
+            command.arg(run_as_itself());
+        }
         command
     }
 
@@ -201,9 +204,13 @@ impl Stack {
         self.client.create_join_token(NewJoinToken::new(cluster)).await.expect("a join token").1
     }
 
-    /// Starts another agent, in cluster berlin, and waits until both its sides are online.
+    /// Starts another agent, in cluster berlin, and waits until both its sides are online. Its join token allows its labels.
     pub async fn agent(&self, name: &str, flags: &[&str]) -> Process {
-        let token = self.write(&format!("{name}.token"), self.join_token("berlin").await);
+        let labels = flags.windows(2).filter(|pair| pair[0] == "--label").filter_map(|pair| pair[1].split('=').next());
+        let mut new = NewJoinToken::new("berlin");
+        new.allowed_labels = labels.map(str::to_owned).collect();
+        let token =
+            self.write(&format!("{name}.token"), self.client.create_join_token(new).await.expect("a join token").1);
         let mut agent = self
             .spawn(&[&["agent", "--dir", &self.scratch(name), "--name", name, "--join-file", &token], flags].concat());
         agent.printed("the worker is connected").await;

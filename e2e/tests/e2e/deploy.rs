@@ -9,7 +9,7 @@ use std::{
 
 use axum::{Router, routing::get};
 use outrigger_client::Kind;
-use outrigger_e2e::{Finished, Origin, Process, SERVICES, Stack, outrigger, until};
+use outrigger_e2e::{Finished, Origin, Process, SERVICES, Stack, outrigger, run_as_itself, until};
 use outrigger_identity::authority::Authority;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
@@ -85,8 +85,9 @@ async fn init_writes_a_deployment_that_serves_and_never_overwrites_one() {
     run(&["init", "--domain", "other.example", "--renew"]).await.failed(1, "is for 127.0.0.3");
     run(&login.iter().map(String::as_str).collect::<Vec<_>>()).await.ok();
     let token = run(&["join-token", "create", "--cluster", "berlin"]).await.ok();
-    let _agent =
-        Process::start(user(host, &["agent", "--dir", "agent", "--name", "first"]).env("OUTRIGGER_JOIN", token));
+    let _agent = Process::start(
+        user(host, &["agent", "--dir", "agent", "--name", "first", &run_as_itself()]).env("OUTRIGGER_JOIN", token),
+    );
     assert_eq!(run(&["run", "--", "echo", "served"]).await.ok(), "served\n");
 }
 
@@ -167,7 +168,16 @@ async fn everything_works_through_one_port_and_a_connect_proxy_with_the_users_ow
     );
     Process::start(login.env("HTTPS_PROXY", &proxy)).finish().await.ok();
     let token = host.write("token", finish(behind(&["join-token", "create", "--cluster", "berlin"])).await.ok());
-    let _agent = Process::start(&mut behind(&["agent", "--dir", "agent", "--name", "first", "--join-file", &token]));
+    let _agent = Process::start(&mut behind(&[
+        "agent",
+        "--dir",
+        "agent",
+        "--name",
+        "first",
+        "--join-file",
+        &token,
+        &run_as_itself(),
+    ]));
     assert_eq!(finish(behind(&["run", "--", "echo", "routed"])).await.ok(), "routed\n");
 
     let origin = Origin::serve(Router::new().fallback(get("tunnelled"))).await;

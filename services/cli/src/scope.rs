@@ -31,8 +31,8 @@ fn honoured(command: &str) -> &'static [&'static str] {
     match command {
         "apply" | "get" | "describe" | "delete" | "label" | "wait" | "watch" | "plan" | "approve" | "reject"
         | "reconcile" | "receipts export" | "operator manifests" => &["context", "project", "cluster", "namespace"],
-        "run" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke" | "token create" | "token list"
-        | "join-token create" | "join-token list" => &["context", "project", "cluster"],
+        "run" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke" | "token create"
+        | "token list" | "join-token create" | "join-token list" => &["context", "project", "cluster"],
         "alert test" | "secret set" | "token revoke" | "join-token revoke" | "forward" | "open" | "usage" | "audit"
         | "status" | "receipts key" | "restore confirm" | "login" => &["context", "project"],
         "import crontab" => &["project", "cluster"],
@@ -128,7 +128,9 @@ impl Scope {
         }
         let cluster = match &self.cluster {
             Some(cluster) => cluster.clone(),
-            None => Some(client.who_am_i().await?.token.cluster).filter(|own| !own.is_empty()).unwrap_or(DEFAULT_CLUSTER.into()),
+            None => Some(client.who_am_i().await?.token.cluster)
+                .filter(|own| !own.is_empty())
+                .unwrap_or(DEFAULT_CLUSTER.into()),
         };
         let namespace = self.namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE);
         let reference = Filter::new(kind).cluster(&cluster).namespace(namespace).named(name);
@@ -140,11 +142,17 @@ impl Scope {
                 format!("; there is one with --cluster {}", found.metadata.cluster)
             }
             Ok(found) => {
-                format!("; there is one with --cluster {} --namespace {}", found.metadata.cluster, found.metadata.namespace)
+                format!(
+                    "; there is one with --cluster {} --namespace {}",
+                    found.metadata.cluster, found.metadata.namespace
+                )
             }
             Err(error) if error.reason() == Some(Reason::Ambiguous) => format!("; {error}"),
             Err(_) => String::new(),
         };
-        anyhow::bail!("there is no {} named {name:?} in cluster {cluster}, namespace {namespace}{elsewhere}", kind.singular())
+        anyhow::bail!(
+            "there is no {} named {name:?} in cluster {cluster}, namespace {namespace}{elsewhere}",
+            kind.singular()
+        )
     }
 }

@@ -46,7 +46,8 @@ fn no_such(what: &str) -> Status {
 /// Where a page begins, and its size.
 fn page(token: &str, size: u32) -> Result<(After, u32), Status> {
     let read = |(micros, id): (&str, &str)| {
-        let time = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse().ok().filter(|micros| *micros < 1 << 56)?);
+        let time =
+            SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse().ok().filter(|micros| *micros < 1 << 56)?);
         id.bytes().all(|byte| byte.is_ascii_alphanumeric()).then(|| (time, id.to_owned()))
     };
     let after = token.split_once('-').and_then(read);
@@ -58,7 +59,8 @@ fn page(token: &str, size: u32) -> Result<(After, u32), Status> {
 
 /// What follows a full page, by its last item.
 fn next_page(created_at: Option<outrigger_proto::time::Timestamp>, id: &str) -> String {
-    let time = outrigger_proto::time::from_wire(created_at).and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+    let time =
+        outrigger_proto::time::from_wire(created_at).and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
     format!("{}-{id}", time.unwrap_or_default().as_micros())
 }
 

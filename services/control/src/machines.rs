@@ -48,7 +48,8 @@ impl Control {
 
     fn membership(&self, member: Member, key: &ProvenKey) -> Result<Membership, Status> {
         if member.is_revoked {
-            return Err(Reason::Revoked.status("this machine was revoked; to join again, use an empty --dir and a new join token"));
+            return Err(Reason::Revoked
+                .status("this machine was revoked; to join again, use an empty --dir and a new join token"));
         }
         if member.is_held {
             let why = "this machine is held since a restore, until an owner runs `outrigger restore confirm`";

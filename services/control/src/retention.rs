@@ -12,14 +12,17 @@ const BUDGET_POLL: Duration = Duration::from_secs(2);
 
 pub fn keep_logs_within(lifecycle: &Lifecycle, db: &Db, budget: u64) {
     let db = db.clone();
-    lifecycle.tasks.every("log budget", lifecycle.admission.clone(), BUDGET_POLL, None, move || trim_logs(db.clone(), budget));
+    lifecycle
+        .tasks
+        .every("log budget", lifecycle.admission.clone(), BUDGET_POLL, None, move || trim_logs(db.clone(), budget));
 }
 
 async fn trim_logs(db: Db, budget: u64) -> Result<Pace> {
     let began = Instant::now();
     let (over, runs) = db.logs_over(budget).await?;
     let rest = sweep::rest(began.elapsed(), runs);
-    let reason = format!("its output was removed, as the oldest of a project whose logs passed their budget of {budget} bytes");
+    let reason =
+        format!("its output was removed, as the oldest of a project whose logs passed their budget of {budget} bytes");
     for (project, mut excess) in over {
         while excess > 0
             && let freed @ 1.. = db.remove_oldest_logs(&project, excess, &reason).await?

@@ -70,12 +70,10 @@ impl Secrets {
     /// A value that control uses itself, without what an editor or a shell put around it; or why it cannot be had.
     pub async fn text(&self, project: &str, name: &str) -> Result<Result<String, String>> {
         let found = self.for_run(project, &BTreeMap::from([(String::new(), name.to_owned())])).await?;
-        Ok(found
-            .map(|found| found.values[""].clone())
-            .and_then(|value| {
-                let text = outrigger_text::decode(&value).map_err(|_| "its secret is not text".to_owned())?;
-                Ok(text.trim().to_owned())
-            }))
+        Ok(found.map(|found| found.values[""].clone()).and_then(|value| {
+            let text = outrigger_text::decode(&value).map_err(|_| "its secret is not text".to_owned())?;
+            Ok(text.trim().to_owned())
+        }))
     }
 
     /// A value of control's own, to be stored beside the secrets. Its name has a slash, so no run can name it.

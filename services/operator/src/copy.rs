@@ -109,9 +109,8 @@ impl Copy {
             let refusals = self.control.write_mirror(WriteRequest { kind: self.kind.clone(), changes: batch }).await?;
             for ((key, stubbed, is_gone), refusal) in keys.into_iter().zip(refusals) {
                 self.refused.remove(&key);
-                self.refused.extend(
-                    stubbed.or(Some(refusal).filter(|why| !why.is_empty() && !is_gone)).map(|why| (key, why)),
-                );
+                self.refused
+                    .extend(stubbed.or(Some(refusal).filter(|why| !why.is_empty() && !is_gone)).map(|why| (key, why)));
             }
         }
         Ok(())

@@ -137,10 +137,8 @@ impl Follower {
         let resource = self.discover().await?;
         let name = MirroredKind::new(&resource.plural, &resource.group).context("its name is too long")?;
         self.tell(|report| name.as_str().clone_into(&mut report.kind));
-        let (api, mut copy) = (
-            Api::<Object>::all_with(self.kube.clone(), &resource),
-            Copy::new(&self.control, name.as_str().into()),
-        );
+        let (api, mut copy) =
+            (Api::<Object>::all_with(self.kube.clone(), &resource), Copy::new(&self.control, name.as_str().into()));
 
         let (mut stale, mut page) = (copy.stored().await?, ListParams::default().limit(PAGE));
         let mut version = loop {

@@ -76,7 +76,8 @@ pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallib
         let api = Api::<Object>::all_with(kube.clone(), &crds::resource(kind));
         watcher(api, watcher::Config::default().timeout(30)).default_backoff().map(move |event| (kind, event)).boxed()
     }));
-    let mut translator = Translator { control, kube, cluster, known: HashMap::new(), unlisted: BTreeSet::new(), gone: BTreeSet::new() };
+    let mut translator =
+        Translator { control, kube, cluster, known: HashMap::new(), unlisted: BTreeSet::new(), gone: BTreeSet::new() };
     let work = async {
         let (mut dirty, mut failed, mut retry) = (BTreeSet::new(), BTreeSet::new(), tokio::time::interval(RETRY));
         loop {
@@ -120,7 +121,13 @@ impl Translator {
         };
         let version = |object: &DynamicObject| {
             let is_deleted = object.metadata.deletion_timestamp.is_some();
-            (object.uid(), object.metadata.generation, is_deleted, object.labels().clone(), object.finalizers().to_vec())
+            (
+                object.uid(),
+                object.metadata.generation,
+                is_deleted,
+                object.labels().clone(),
+                object.finalizers().to_vec(),
+            )
         };
         let key = key(&object);
         self.unlisted.remove(&key);

@@ -47,7 +47,8 @@ pub struct Limits {
 impl Config {
     /// As TOML.
     pub fn defaults() -> String {
-        config::service_defaults(3) + "bookmarks.interval = '10s'\nlimits = {buffer_bytes = 16777216, streams_per_token = 2048}"
+        config::service_defaults(3)
+            + "bookmarks.interval = '10s'\nlimits = {buffer_bytes = 16777216, streams_per_token = 2048}"
     }
 
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {

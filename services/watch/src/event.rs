@@ -67,11 +67,8 @@ impl Entry {
                 && ["", &resource.namespace].contains(&&*filter.namespace)
                 && filter.selector.matches(labels)
         };
-        let before = op != "ADDED"
-            && matches(
-                &previous_labels.as_ref().unwrap_or(&resource.labels).0,
-                self.previous_location(),
-            );
+        let before =
+            op != "ADDED" && matches(&previous_labels.as_ref().unwrap_or(&resource.labels).0, self.previous_location());
         let after = op != "DELETED" && matches(&resource.labels.0, self.location());
         match (before, after) {
             (false, false) => None,

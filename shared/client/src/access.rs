@@ -36,7 +36,15 @@ pub struct NewToken {
 impl NewToken {
     /// One with no name, no cluster and no expiry.
     pub fn new(role: Role) -> Self {
-        Self { role, name: String::new(), cluster: String::new(), ttl: None, models: Vec::new(), providers: Vec::new(), rate: None }
+        Self {
+            role,
+            name: String::new(),
+            cluster: String::new(),
+            ttl: None,
+            models: Vec::new(),
+            providers: Vec::new(),
+            rate: None,
+        }
     }
 }
 
@@ -136,7 +144,12 @@ impl Client {
     pub async fn create_token(&self, new: NewToken) -> Result<(Token, String)> {
         let (rate, period) = new.rate.unwrap_or_default();
         let request = v1::CreateTokenRequest {
-            limits: Some(v1::CallerLimits { models: new.models, providers: new.providers, rate, rate_period_ms: millis(period) }),
+            limits: Some(v1::CallerLimits {
+                models: new.models,
+                providers: new.providers,
+                rate,
+                rate_period_ms: millis(period),
+            }),
             project: self.project.clone(),
             role: new.role.to_string(),
             name: new.name,
@@ -151,7 +164,9 @@ impl Client {
     pub async fn tokens(&self) -> Result<Vec<Token>> {
         let mut tokens = outrigger_proto::all_pages(async |page_token| {
             let request = v1::ListTokensRequest { project: self.project.clone(), page_size: PAGE, page_token };
-            answer(self.access().list_tokens(self.request(request))).await.map(|page| (page.tokens, page.next_page_token))
+            answer(self.access().list_tokens(self.request(request)))
+                .await
+                .map(|page| (page.tokens, page.next_page_token))
         })
         .await?;
         tokens.sort_by_key(|token| token.revoked_at.is_some());

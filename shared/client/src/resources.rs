@@ -105,8 +105,11 @@ impl Client {
     }
 
     async fn write(&self, resources: &[Resource], how: ApplyRequest) -> Result<Vec<Applied>> {
-        let request =
-            ApplyRequest { project: self.project.clone(), resources: resources.iter().map(Into::into).collect(), ..how };
+        let request = ApplyRequest {
+            project: self.project.clone(),
+            resources: resources.iter().map(Into::into).collect(),
+            ..how
+        };
         let results = answer(self.resources().apply(self.request(request))).await?.results;
         let applied =
             results.iter().map(|result| Applied { outcome: result.outcome().into(), revision: result.revision });

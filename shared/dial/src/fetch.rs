@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use http::{Request, Response, StatusCode, Uri, header::HOST};
+use http::{Request, Response, Uri, header::HOST};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;

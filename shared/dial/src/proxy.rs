@@ -8,7 +8,10 @@ use std::{
 
 use http::Uri;
 use hyper_util::client::{
-    legacy::connect::{HttpConnector, proxy::{SocksV5, Tunnel}},
+    legacy::connect::{
+        HttpConnector,
+        proxy::{SocksV5, Tunnel},
+    },
     proxy::matcher::{Intercept, Matcher},
 };
 use tokio::net::{TcpStream, lookup_host};
@@ -57,7 +60,15 @@ impl Route {
         let proxy = match self {
             Self::Direct => None,
             // The matcher takes `*` for any name, and for no address.
-            Self::Environment if ["NO_PROXY", "no_proxy"].map(std::env::var).into_iter().flatten().any(|list| list.split(',').any(|entry| entry.trim() == "*")) => None,
+            Self::Environment
+                if ["NO_PROXY", "no_proxy"]
+                    .map(std::env::var)
+                    .into_iter()
+                    .flatten()
+                    .any(|list| list.split(',').any(|entry| entry.trim() == "*")) =>
+            {
+                None
+            }
             Self::Environment => proxy_for(&Matcher::from_env(), &target),
         };
         let stream = match proxy {
@@ -75,14 +86,24 @@ async fn through(proxy: &Intercept, target: Uri) -> io::Result<TcpStream> {
     match proxy.uri().scheme_str() {
         Some("http") => {}
         Some(scheme @ ("socks5" | "socks5h")) => {
-            let address = format!("http://{}:{}", proxy.uri().host().unwrap_or_default(), proxy.uri().port_u16().unwrap_or(1080));
-            let mut socks = SocksV5::new(address.parse().map_err(io::Error::other)?, HttpConnector::new()).local_dns(scheme == "socks5");
+            let address =
+                format!("http://{}:{}", proxy.uri().host().unwrap_or_default(), proxy.uri().port_u16().unwrap_or(1080));
+            let mut socks = SocksV5::new(address.parse().map_err(io::Error::other)?, HttpConnector::new())
+                .local_dns(scheme == "socks5");
             if let Some((user, password)) = proxy.raw_auth() {
                 socks = socks.with_auth(user.into(), password.into());
             }
-            return socks.oneshot(target).await.map(|stream| stream.into_inner()).map_err(|error| failed(root_cause(&error)));
+            return socks
+                .oneshot(target)
+                .await
+                .map(|stream| stream.into_inner())
+                .map_err(|error| failed(root_cause(&error)));
         }
-        _ => return Err(failed("HTTPS_PROXY and ALL_PROXY can name only an http://, socks5:// or socks5h:// proxy".into())),
+        _ => {
+            return Err(failed(
+                "HTTPS_PROXY and ALL_PROXY can name only an http://, socks5:// or socks5h:// proxy".into(),
+            ));
+        }
     }
     let tunnel = Tunnel::new(proxy.uri().clone(), HttpConnector::new());
     let tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);

@@ -68,11 +68,7 @@ pub fn differences(path: &str, before: Side<'_>, after: Side<'_>, found: &mut Ve
         || [before.sensitive, after.sensitive, after.unknown].contains(&&Value::Bool(true))
     {
         let is_sensitive = holds_somewhere(before.sensitive) || holds_somewhere(after.sensitive);
-        return found.push(Difference {
-            path: path.to_owned(),
-            before: before.shown(is_sensitive),
-            after: after.shown(is_sensitive),
-        });
+        return found.push(Difference::new(path, before.shown(is_sensitive), after.shown(is_sensitive)));
     }
     for key in keys {
         differences(
@@ -180,8 +176,7 @@ mod tests {
 
     #[test]
     fn only_the_lines_that_differ_are_kept() {
-        let mut difference =
-            Difference { path: String::new(), before: Some("a\nb\nc\n".into()), after: Some("a\nc\n".into()) };
+        let mut difference = Difference::new("", Some("a\nb\nc\n".into()), Some("a\nc\n".into()));
         shorten(&mut difference);
         assert_eq!([difference.before.unwrap(), difference.after.unwrap()], ["…\nb\n…\n", "…\n…\n"]);
     }

@@ -43,7 +43,7 @@ fn change(address: &str, action: ChangeAction, change: &Value) -> Change {
             Side { value: &change["after"], sensitive: &change["after_sensitive"], unknown: &change["after_unknown"] };
         differences("", before, after, &mut attributes);
     }
-    Change { address: address.to_owned(), action, attributes }
+    Change::new(address, action, attributes)
 }
 
 /// What is planned counts, and not what has drifted: an edited file is a drift of kind delete, and a plan to create.

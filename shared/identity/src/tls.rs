@@ -40,9 +40,9 @@ pub fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, Error> {
 }
 
 fn private_key(pem: &str) -> Result<PrivateKeyDer<'static>, Error> {
-    PrivateKeyDer::from_pem_slice(outrigger_text::unmarked(pem).as_bytes()).map_err(|_| Error::new("the key is not a private key in PEM"))
+    PrivateKeyDer::from_pem_slice(outrigger_text::unmarked(pem).as_bytes())
+        .map_err(|_| Error::new("the key is not a private key in PEM"))
 }
-
 
 pub fn roots(bundle: &str) -> Result<Arc<RootCertStore>, Error> {
     let mut roots = RootCertStore::empty();
@@ -188,9 +188,15 @@ impl ClientCertVerifier for Callers {
 
 #[derive(Debug)]
 enum Server {
-    Service { chain: Arc<WebPkiServerVerifier>, role: PeerRole },
+    Service {
+        chain: Arc<WebPkiServerVerifier>,
+        role: PeerRole,
+    },
     /// Under a CA that a user gave.
-    Own { chain: Arc<WebPkiServerVerifier>, bundle: Vec<CertificateDer<'static>> },
+    Own {
+        chain: Arc<WebPkiServerVerifier>,
+        bundle: Vec<CertificateDer<'static>>,
+    },
     Any,
 }
 
@@ -215,7 +221,9 @@ fn verify_as_openssl(
         return Err(Expired.into());
     }
     let mut common_names = parsed.subject().iter_common_name().filter_map(|own| own.as_str().ok());
-    if !(matches!(parsed.subject_alternative_name(), Ok(None)) && common_names.any(|own| own.eq_ignore_ascii_case(&name.to_str()))) {
+    if !(matches!(parsed.subject_alternative_name(), Ok(None))
+        && common_names.any(|own| own.eq_ignore_ascii_case(&name.to_str())))
+    {
         rustls::client::verify_server_name(&rustls::server::ParsedCertificate::try_from(leaf)?, name)?;
     }
     Ok(ServerCertVerified::assertion())
@@ -263,8 +271,12 @@ pub fn web_client(roots: Arc<RootCertStore>) -> Result<ClientConfig, rustls::Err
 
 /// The same, for one whose CAs a user gave.
 pub fn web_client_under(bundle: &str) -> Result<ClientConfig, Error> {
-    let chain = WebPkiServerVerifier::builder_with_provider(roots(bundle)?, provider()).build().map_err(Error::of("a CA bundle"))?;
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().map_err(Error::of("TLS"))?;
+    let chain = WebPkiServerVerifier::builder_with_provider(roots(bundle)?, provider())
+        .build()
+        .map_err(Error::of("a CA bundle"))?;
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(Error::of("TLS"))?;
     let verifier = Server::Own { chain, bundle: certificates(bundle)? };
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
 }

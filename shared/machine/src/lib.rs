@@ -20,7 +20,8 @@ use outrigger_identity::{
 };
 use outrigger_model::Labels;
 use outrigger_proto::v1::{
-    ConfirmStoppedRequest, Fence, JoinRequest, Membership, RenewRequest, Signed, machine_service_client::MachineServiceClient,
+    ConfirmStoppedRequest, Fence, JoinRequest, Membership, RenewRequest, Signed,
+    machine_service_client::MachineServiceClient,
 };
 use parking_lot::Mutex;
 use tonic::{Code, Status, transport::Channel};
@@ -233,7 +234,8 @@ impl Machine {
         let (tokens, mut backoff): (Vec<_>, _) = (attempts.iter().map(|fence| fence.token).collect(), self.backoff());
         let confirm = async || {
             let certificate_request = certificate_request(&self.0.directory.key)?.into();
-            let request = ConfirmStoppedRequest { machine_uid: self.uid(), certificate_request, tokens: tokens.clone() };
+            let request =
+                ConfirmStoppedRequest { machine_uid: self.uid(), certificate_request, tokens: tokens.clone() };
             in_time(self.control()?.confirm_stopped(request)).await.map_err(|status| Error::of_call(&status, ""))
         };
         while !tokens.is_empty() && matches!(confirm().await, Err(Error::Unreachable(_))) {

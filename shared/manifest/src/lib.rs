@@ -64,12 +64,14 @@ fn odd_space(file: &str, text: &str) -> Option<Error> {
     let (line, letter) = (1..).zip(text.lines()).find_map(|(number, line)| {
         let is_beside_syntax = |(at, letter): &(usize, char)| {
             let (before, after) = (&line[..*at], &line[at + letter.len_utf8()..]);
-            is_odd(*letter) && (before.trim_start().is_empty() || before.ends_with([':', '-', ',']) || after.starts_with(':'))
+            is_odd(*letter)
+                && (before.trim_start().is_empty() || before.ends_with([':', '-', ',']) || after.starts_with(':'))
         };
         Some((number, line.char_indices().find(is_beside_syntax)?.1))
     })?;
     read_strictly(file, &text.replace(is_odd, " ")).ok()?;
-    let message = format!("there is a no-break or other special space here (U+{:04X}); type a plain one", u32::from(letter));
+    let message =
+        format!("there is a no-break or other special space here (U+{:04X}); type a plain one", u32::from(letter));
     Some(Error { file: file.to_owned(), line, field: None, message })
 }
 

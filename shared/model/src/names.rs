@@ -98,7 +98,8 @@ pub fn check_providers(names: &[String]) -> Result<(), String> {
 /// Whether a provider's URL ends in the version of its API, such as `/v1` or `/v3`, as the URLs that OpenAI's clients take do.
 pub fn ends_in_api_version(url: &str) -> bool {
     let last = url.trim_end_matches('/').splitn(4, '/').nth(3).and_then(|path| path.rsplit('/').next());
-    last.and_then(|last| last.strip_prefix('v')).is_some_and(|number| number.starts_with(|first: char| first.is_ascii_digit()))
+    last.and_then(|last| last.strip_prefix('v'))
+        .is_some_and(|number| number.starts_with(|first: char| first.is_ascii_digit()))
 }
 
 /// The domain under which each provider has a host of its own, for a gateway on `host`.

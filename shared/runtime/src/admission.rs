@@ -1,6 +1,10 @@
 //! Whether the service takes requests, and the evidence for that.
 
-use std::{collections::BTreeMap, sync::Arc, time::{Duration, Instant}};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use outrigger_dial::Backoff;
 use outrigger_proto::Reason;
@@ -73,7 +77,11 @@ pub struct CallPermit(#[allow(dead_code)] TaskTrackerToken);
 impl Admission {
     pub(crate) fn new() -> Self {
         let ready = Err(Lack::new(Reason::Starting, "the service is starting"));
-        Self { state: Arc::new(watch::Sender::new(State { ready, stopping: false })), calls: TaskTracker::new(), fault: Arc::default() }
+        Self {
+            state: Arc::new(watch::Sender::new(State { ready, stopping: false })),
+            calls: TaskTracker::new(),
+            fault: Arc::default(),
+        }
     }
 
     pub fn admit(&self) -> Result<CallPermit, Lack> {

@@ -187,7 +187,14 @@ impl Guard {
 fn is_refusal(status: &Status) -> bool {
     matches!(
         Reason::of(status),
-        Some(Reason::Unauthenticated | Reason::Revoked | Reason::Forbidden | Reason::Refused | Reason::AlreadyExists | Reason::Conflict)
+        Some(
+            Reason::Unauthenticated
+                | Reason::Revoked
+                | Reason::Forbidden
+                | Reason::Refused
+                | Reason::AlreadyExists
+                | Reason::Conflict
+        )
     )
 }
 

@@ -4,9 +4,12 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::FutureExt;
-use outrigger_proto::v1::{Assignment, End, Stream, assignment, end::{Outcome, Stdout}};
-use parking_lot::Mutex;
+use outrigger_proto::v1::{
+    Assignment, End, Stream, assignment,
+    end::{Outcome, Stdout},
+};
 use outrigger_telemetry::step;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc, watch};
 
@@ -84,7 +87,12 @@ pub(crate) struct Controls {
 
 impl Controls {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { stop: watch::Sender::new(None), room: Semaphore::new(OUTPUT_BYTES), lease: Default::default(), remark: Mutex::default() })
+        Arc::new(Self {
+            stop: watch::Sender::new(None),
+            room: Semaphore::new(OUTPUT_BYTES),
+            lease: Default::default(),
+            remark: Mutex::default(),
+        })
     }
 
     /// The first reason stands, except that a lost lease overrides any.

@@ -249,7 +249,11 @@ impl Engine {
 
     fn speak(&mut self) {
         let (Link::Open(session, _), now) = (&mut self.link, clock::now()) else { return };
-        let free = if self.stopping || self.is_backed_up { 0 } else { (self.worker.slots as usize).saturating_sub(self.ledger.busy()) };
+        let free = if self.stopping || self.is_backed_up {
+            0
+        } else {
+            (self.worker.slots as usize).saturating_sub(self.ledger.busy())
+        };
         session.demand(free as u64, now);
         loop {
             let report = match self.ledger.reports_in_flight() {

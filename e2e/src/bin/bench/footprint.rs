@@ -45,6 +45,7 @@ pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
         &stack.scratch("agent"),
         "--join-file",
         &token,
+        &outrigger_e2e::run_as_itself(),
     ]));
     agent.printed("the node is connected").await;
     stack.cli(&["run", "--", "/bin/true"]).await.ok();

@@ -120,6 +120,13 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
             Control,
             Proof(renew(&stack.read("agent/machine.key")), vec![Vec::new(), renew(&generate_key().unwrap())]),
         ),
+        (
+            // It begins as a RenewRequest does.
+            "v1.MachineService/ConfirmStopped",
+            Control,
+            Proof(renew(&stack.read("agent/machine.key")), vec![Vec::new(), renew(&generate_key().unwrap())]),
+        ),
+        ("v1.AccessService/ConfirmRestore", Control, Token(OWNERS, of_default!(ConfirmRestoreRequest))),
         ("v1.MachineService/Revoke", Control, Token(OWNERS, of_default!(RevokeRequest))),
         ("v1.MachineService/PingNode", Control, Token(READERS, of_default!(PingNodeRequest))),
         ("v1.MachineService/Refresh", Control, Token(WRITERS, of_default!(RefreshRequest))),

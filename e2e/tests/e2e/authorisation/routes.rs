@@ -70,6 +70,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 "listJoinTokens" => ("ListJoinTokens", "", Value::Null),
                 "createJoinToken" => ("CreateJoinToken", "", json!({"cluster": "berlin"})),
                 "revokeJoinToken" => ("RevokeJoinToken", "", Value::Null),
+                "confirmRestore" => ("ConfirmRestore", "", Value::Null),
                 "listAudit" => ("Audit", "", Value::Null),
                 "getUsage" => ("Usage", "", Value::Null),
                 "getFleet" => ("Fleet", "", Value::Null),

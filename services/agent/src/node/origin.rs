@@ -172,7 +172,10 @@ impl Origin {
         }
         let headers = request.headers_mut();
         *headers = headers::from_wire(head.headers).map_err(|broken| broken.to_string())?;
-        let protocol = protocol_of(&head.upgrade).map(HeaderValue::from_str).transpose().map_err(|_| "the upgrade is malformed")?;
+        let protocol = protocol_of(&head.upgrade)
+            .map(HeaderValue::from_str)
+            .transpose()
+            .map_err(|_| "the upgrade is malformed")?;
         // The origin would take the start of the connection's next request for a body that never comes.
         if (head.end || protocol.is_some()) && headers.get(CONTENT_LENGTH).is_some_and(|length| length != "0") {
             headers.remove(CONTENT_LENGTH);

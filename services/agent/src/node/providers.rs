@@ -54,7 +54,13 @@ impl Providers {
     pub fn new(allowed: Vec<Allowed>, key: SealingKey, connections: usize) -> Self {
         // The rest is for those that are idle.
         let connections = Semaphore::new(connections - connections / 4);
-        Self { connections, dialler: Dialler::new(allowed), key, served: Mutex::default(), states: watch::Sender::default() }
+        Self {
+            connections,
+            dialler: Dialler::new(allowed),
+            key,
+            served: Mutex::default(),
+            states: watch::Sender::default(),
+        }
     }
 
     pub fn states(&self) -> watch::Receiver<States> {
@@ -130,7 +136,8 @@ impl Providers {
         // A connection passes on what had arrived before it broke, so it finds out for itself.
         let is_connection = !head.upgrade.is_empty();
         let exchange = async {
-            let full = |_| Broken::new("the node has as many connections as its limit on open files allows").seen(Seen::Never);
+            let full =
+                |_| Broken::new("the node has as many connections as its limit on open files allows").seen(Seen::Never);
             let _connection = self.connections.try_acquire().map_err(full)?;
             match u16::try_from(head.port) {
                 Ok(port @ 1..) => origin::connect(self.dialler.loopback(port).await, body, &mut reply).await,

@@ -40,8 +40,13 @@ fn enter(command: &mut Command, User { uid, gid, groups }: User, dir: CString) {
 
 /// Also gives the file of a script, which is deleted when it is dropped.
 pub fn start(launch: &Launch) -> Result<(Pid, Option<TempPath>), Outcome> {
-    let failure =
-        |exit_code, reason| Outcome { exit_code, reason, left_nothing: true, ended_unasked: true, ..Outcome::default() };
+    let failure = |exit_code, reason| Outcome {
+        exit_code,
+        reason,
+        left_nothing: true,
+        ended_unasked: true,
+        ..Outcome::default()
+    };
     let (program, arguments) = launch.argv.split_first().ok_or_else(|| failure(127, "there is no command".into()))?;
     let script =
         launch.script.as_ref().map(|text| write_script(text, launch.user.as_ref().map(|user| user.uid))).transpose();

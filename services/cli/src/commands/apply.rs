@@ -85,12 +85,15 @@ fn refuse(errors: Vec<outrigger_manifest::Error>) -> anyhow::Error {
 /// A flag fills in what a manifest leaves out, and may not contradict it.
 fn narrow(document: &mut Document, scope: &Scope) -> Result<(), Invalid> {
     if let Some(flag) = &scope.cluster {
-        let differs = |field, own: &str| Err(Invalid::new(field, format!("it is {own:?}, but --cluster says {flag:?}")));
+        let differs =
+            |field, own: &str| Err(Invalid::new(field, format!("it is {own:?}, but --cluster says {flag:?}")));
         let Resource { spec, metadata, .. } = &mut document.resource;
         match (document.kind, spec["placement"]["cluster"].as_str()) {
             (Kind::Cluster, _) if metadata.name != *flag => return differs("metadata.name", &metadata.name),
             (Kind::Job | Kind::Run | Kind::Provider, None) => spec["placement"]["cluster"] = flag.clone().into(),
-            (Kind::Job | Kind::Run | Kind::Provider, Some(own)) if own != flag => return differs("spec.placement.cluster", own),
+            (Kind::Job | Kind::Run | Kind::Provider, Some(own)) if own != flag => {
+                return differs("spec.placement.cluster", own);
+            }
             _ => {}
         }
     }

@@ -60,7 +60,7 @@ fn diff(plan: &kinds::Plan) -> String {
             }
         }
     }
-    let kinds::Counts { create, update, replace, delete } = plan.counts;
+    let kinds::Counts { create, update, replace, delete, .. } = plan.counts;
     let shown = plan.changes.iter().filter(|change| change.action != ChangeAction::Output).count();
     let left_out = ((create + update + replace + delete) as usize).saturating_sub(shown);
     lines.extend((left_out > 0).then(|| format!("… and {left_out} more, which are no graver")));

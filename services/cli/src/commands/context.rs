@@ -65,7 +65,8 @@ impl Contexts {
 
     fn all(&self) -> anyhow::Result<Vec<(String, Config)>> {
         let paths = fs::read_dir(self.dir()).into_iter().flatten().flatten().map(|entry| entry.file_name());
-        let mut names: Vec<_> = paths.filter_map(|name| Some(name.to_str()?.strip_suffix(".toml")?.to_owned())).collect();
+        let mut names: Vec<_> =
+            paths.filter_map(|name| Some(name.to_str()?.strip_suffix(".toml")?.to_owned())).collect();
         names.sort();
         names.into_iter().map(|name| Ok((name.clone(), self.read(&name)?))).collect()
     }
@@ -111,10 +112,9 @@ impl Context {
         match self {
             Self::List { output } => {
                 let (all, current) = (contexts.all()?, contexts.read_current()?);
-                let is_current = |config: &Config| current.as_ref().is_some_and(|current| current.is_same_login(config));
-                let item = |(name, config): &(String, Config)| {
-                    json!({"name": name, "server": config.endpoints.web, "current": is_current(config)})
-                };
+                let is_current =
+                    |config: &Config| current.as_ref().is_some_and(|current| current.is_same_login(config));
+                let item = |(name, config): &(String, Config)| json!({"name": name, "server": config.endpoints.web, "current": is_current(config)});
                 let row = |(name, config): &(String, Config)| {
                     [name.clone(), config.endpoints.web.clone(), if is_current(config) { "*" } else { "" }.into()]
                 };
@@ -130,7 +130,10 @@ impl Context {
             }
             Self::Delete { name } => {
                 let (config, current) = (contexts.read(&name)?, contexts.read_current()?);
-                ensure!(!current.is_some_and(|it| it.is_same_login(&config)), "context {name} is current; use another first");
+                ensure!(
+                    !current.is_some_and(|it| it.is_same_login(&config)),
+                    "context {name} is current; use another first"
+                );
                 fs::remove_file(contexts.path(&name))?;
                 Ok(print(format!("context/{name} deleted\n"))?)
             }

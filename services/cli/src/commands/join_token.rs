@@ -17,7 +17,9 @@ use crate::{
 #[command(after_help = "Example:\n  outrigger join-token create --cluster berlin > token.txt")]
 pub enum JoinToken {
     /// Prints one string with all that a machine needs to join the cluster that --cluster names.
-    #[command(after_help = "Example:\n  outrigger join-token create --cluster berlin --label role=till --allow-label floor --ttl 24h --uses 40 > token.txt")]
+    #[command(
+        after_help = "Example:\n  outrigger join-token create --cluster berlin --label role=till --allow-label floor --ttl 24h --uses 40 > token.txt"
+    )]
     Create {
         /// How long it can be used.
         #[arg(long, value_name = "D", default_value = "1h")]
@@ -71,12 +73,17 @@ impl JoinToken {
                 tokens.retain(|token| scope.cluster.as_ref().is_none_or(|cluster| *cluster == token.cluster));
                 let row = |token: &outrigger_client::JoinToken| {
                     let given = token.labels.iter().map(|(key, value)| format!("{key}={value}"));
-                    let labels: Vec<_> = given.chain(token.allowed_labels.iter().map(|key| format!("{key}=*"))).collect();
+                    let labels: Vec<_> =
+                        given.chain(token.allowed_labels.iter().map(|key| format!("{key}=*"))).collect();
                     [
                         token.id.clone(),
                         token.cluster.clone(),
                         token.uses_left.to_string(),
-                        if token.held { "held".into() } else { timestamp(token.expires_at).map(age).unwrap_or_default() },
+                        if token.held {
+                            "held".into()
+                        } else {
+                            timestamp(token.expires_at).map(age).unwrap_or_default()
+                        },
                         if labels.is_empty() { "-".into() } else { labels.join(",") },
                     ]
                 };

@@ -52,7 +52,8 @@ impl Config {
 
     fn keys(&self) -> Option<KeyIds> {
         let read = |name| files::read(&self.control.as_ref()?.join(name)).ok();
-        let (peppers, signer) = (Peppers::parse(&read("api.pepper")?).ok()?, Signer::parse(&read("signing.key")?).ok()?);
+        let (peppers, signer) =
+            (Peppers::parse(&read("api.pepper")?).ok()?, Signer::parse(&read("signing.key")?).ok()?);
         Some(KeyIds::of(&peppers, &signer))
     }
 

@@ -80,9 +80,7 @@ impl Manifests {
             )
         };
         Ok(print(match self.format {
-            Format::Json => {
-                crate::output::json(&json!({"apiVersion": "v1", "kind": "List", "items": items}))?
-            }
+            Format::Json => crate::output::json(&json!({"apiVersion": "v1", "kind": "List", "items": items}))?,
             _ => items.iter().map(yaml).collect::<anyhow::Result<Vec<_>>>()?.join("---\n"),
         })?)
     }

@@ -50,7 +50,14 @@ impl Receipts {
                 }
             }
             Self::Key => print(
-                scope.client_of_own_project().await?.receipt_keys().await?.iter().map(|key| HEXLOWER.encode(key) + "\n").collect::<String>(),
+                scope
+                    .client_of_own_project()
+                    .await?
+                    .receipt_keys()
+                    .await?
+                    .iter()
+                    .map(|key| HEXLOWER.encode(key) + "\n")
+                    .collect::<String>(),
             )?,
             Self::Verify { file, key } => {
                 let keys =

@@ -50,9 +50,8 @@ impl Secret {
         let value = read_hidden("Value: ")?;
         let text = outrigger_text::decode(&value);
         let meant = as_meant(text.as_ref().map_or(&value, |text| text.as_bytes()));
-        let created = client
-            .set_secret(&name, if raw || value.len() as u64 == MAX_READ { &value } else { meant })
-            .await?;
+        let created =
+            client.set_secret(&name, if raw || value.len() as u64 == MAX_READ { &value } else { meant }).await?;
         Ok(print(format!("secret/{name} {}\n", if created { "created" } else { "configured" }))?)
     }
 }

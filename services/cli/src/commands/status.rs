@@ -29,7 +29,8 @@ fn rows(service: &Service) -> impl Iterator<Item = [String; 3]> {
 
 impl Status {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let services: Vec<_> = scope.client_of_own_project().await?.status().await?.into_iter().map(Service::from).collect();
+        let services: Vec<_> =
+            scope.client_of_own_project().await?.status().await?.into_iter().map(Service::from).collect();
         self.output.print(&json!({"services": services}), || {
             listing("services", "SERVICE STATE EVIDENCE", services.iter().flat_map(rows))
         })?;

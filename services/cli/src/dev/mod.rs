@@ -89,7 +89,10 @@ impl Dev {
         if let Ok(config) = Config::read(deployment.path("cli.toml"))
             && !config.endpoints.web.starts_with("http://")
         {
-            bail!("{} holds a deployment that `init` wrote, and was left as it is; give another --dir", deployment.0.display());
+            bail!(
+                "{} holds a deployment that `init` wrote, and was left as it is; give another --dir",
+                deployment.0.display()
+            );
         }
         let _ = fs::remove_file(deployment.path("dev.json"));
         let ports = Reserved::take(&deployment.path("ports.json"), self.free_ports)?;

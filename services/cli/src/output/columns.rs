@@ -60,8 +60,12 @@ pub fn row(kind: Kind, resource: &Resource) -> Vec<String> {
         "WORKER" => {
             let seen = text(&status["worker"]["cloneSeenAt"]).parse::<jiff::Timestamp>();
             let is_cloned = seen.is_ok_and(|seen| jiff::Timestamp::now().duration_since(seen).as_mins() < 5);
-            let marks = [(spec["drained"] == true, ",Drained"), (status["held"] == true, ",Held"), (is_cloned, ",Cloned")];
-            marks.iter().filter(|(holds, _)| *holds).fold(text(&status["worker"]["state"]), |state, (_, mark)| state + mark)
+            let marks =
+                [(spec["drained"] == true, ",Drained"), (status["held"] == true, ",Held"), (is_cloned, ",Cloned")];
+            marks
+                .iter()
+                .filter(|(holds, _)| *holds)
+                .fold(text(&status["worker"]["state"]), |state, (_, mark)| state + mark)
         }
         "NODE" => text(&status["node"]["state"]),
         "URL" => text(&spec["url"]),

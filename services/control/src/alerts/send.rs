@@ -53,7 +53,8 @@ pub enum Verdict {
 
 fn retry_after(headers: &http::HeaderMap) -> Option<Duration> {
     let text = headers.get(header::RETRY_AFTER)?.to_str().ok()?.trim();
-    let until = || Some(httpdate::parse_http_date(text).ok()?.duration_since(std::time::SystemTime::now()).unwrap_or_default());
+    let until =
+        || Some(httpdate::parse_http_date(text).ok()?.duration_since(std::time::SystemTime::now()).unwrap_or_default());
     let wait = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).or_else(until)?;
     Some(wait.clamp(Duration::from_secs(1), LONGEST_PAUSE))
 }
@@ -135,7 +136,9 @@ impl Sender {
         let (status, wait) = outrigger_dial::exchange(stream, request, self.tls.clone(), read).await?;
         let verdict = match status {
             _ if status.is_success() => return Ok(()),
-            StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE | StatusCode::UNPROCESSABLE_ENTITY => Verdict::Never,
+            StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE | StatusCode::UNPROCESSABLE_ENTITY => {
+                Verdict::Never
+            }
             _ if status == StatusCode::TOO_MANY_REQUESTS || wait.is_some() => Verdict::SlowDown(wait),
             // Any other may pass, or be mended by setting a secret anew.
             _ => Verdict::TryAgain,
@@ -153,10 +156,9 @@ impl Sender {
             .message_id(Some(format!("<{}@{}>", alert.id, from.email.domain())))
             .header(ContentType::TEXT_PLAIN)
             .body(format!("{}\n\n{}\n", alert.summary, alert.details()))?;
-        transport
-            .send(message)
-            .await
-            .map(drop)
-            .map_err(|error| Failure { why: error.to_string(), verdict: if is_final(&error) { Verdict::Never } else { Verdict::TryAgain } })
+        transport.send(message).await.map(drop).map_err(|error| Failure {
+            why: error.to_string(),
+            verdict: if is_final(&error) { Verdict::Never } else { Verdict::TryAgain },
+        })
     }
 }

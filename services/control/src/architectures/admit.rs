@@ -41,8 +41,7 @@ async fn architecture(
     spec: ArchitectureSpec,
     hcl_bytes: &mut usize,
 ) -> outrigger_db::Result<Result<(), Invalid>> {
-    let own =
-        ArchitectureRef { cluster: item.cluster.clone(), namespace: item.namespace.clone(), name: item.name.clone() };
+    let own = ArchitectureRef::new(&item.cluster, &item.namespace, &item.name);
     let (source, gate, policy) =
         (around.source(&spec).await?, around.pass_gate(&spec).await?, around.policy(&spec, &own).await?);
     let faults = [

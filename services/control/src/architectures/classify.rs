@@ -69,9 +69,8 @@ pub mod tests {
     use super::*;
 
     pub fn change(action: ChangeAction, paths: &str) -> Change {
-        let attributes =
-            paths.split_whitespace().map(|path| Difference { path: path.into(), before: None, after: None });
-        Change { address: "a".into(), action, attributes: attributes.collect() }
+        let attributes = paths.split_whitespace().map(|path| Difference::new(path, None, None));
+        Change::new("a", action, attributes.collect())
     }
 
     #[test]

@@ -131,11 +131,7 @@ impl Reconciler {
         mut due: Due,
     ) -> anyhow::Result<Step> {
         let (stored, now) = (due.resource.clone(), due.now.try_into()?);
-        let own = ArchitectureRef {
-            cluster: stored.cluster.clone(),
-            namespace: stored.namespace.clone(),
-            name: stored.name.clone(),
-        };
+        let own = ArchitectureRef::new(&stored.cluster, &stored.namespace, &stored.name);
         let spec: ArchitectureSpec = serde_json::from_str(&stored.spec).context("this release cannot read its spec")?;
         let (status, memory) = (serde_json::from_str(&stored.status)?, serde_json::from_str(&due.memory)?);
         let mut state = State { status, memory, is_asked: due.is_asked, pending: due.pending.clone() };
@@ -209,7 +205,7 @@ impl Reconciler {
         let dependants =
             dependencies.iter().map(|(dependency, _)| dependency).filter(|dependency| dependency.to == own).filter_map(
                 |dependency| {
-                    let (ArchitectureRef { cluster, namespace, name }, is_influenced) =
+                    let (ArchitectureRef { cluster, namespace, name, .. }, is_influenced) =
                         (dependency.from.clone(), dependency.kind == DependencyKind::Influences);
                     let is_news = if is_influenced { effects.has_applied } else { seen_by_others(&state) != before };
                     is_news.then_some(Dependant { cluster, namespace, name, is_influenced })

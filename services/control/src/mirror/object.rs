@@ -27,8 +27,10 @@ pub fn admit(ObjectChange { namespace, name, json }: ObjectChange) -> (Option<Mi
     if let Err(why) = has_place.and(names::check_object_name(&name)) {
         return (None, why);
     }
-    let (object, refusal) = if json.is_empty() { Ok(Mirrored::default()) } else { read(&json) }
-        .map_or_else(|why| (stub(&json, &why).and_then(|stub| read(&stub.to_string()).ok()).unwrap_or_default(), why), |object| (object, String::new()));
+    let (object, refusal) = if json.is_empty() { Ok(Mirrored::default()) } else { read(&json) }.map_or_else(
+        |why| (stub(&json, &why).and_then(|stub| read(&stub.to_string()).ok()).unwrap_or_default(), why),
+        |object| (object, String::new()),
+    );
     (Some(Mirrored { namespace, name, ..object }), refusal)
 }
 

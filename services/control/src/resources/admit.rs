@@ -16,7 +16,11 @@ use outrigger_proto::{Reason, v1};
 use tonic::Status;
 use uuid::Uuid;
 
-use crate::{alerts::Sender, auth::Principal, placement::{Need, choice::Unplaced}};
+use crate::{
+    alerts::Sender,
+    auth::Principal,
+    placement::{Need, choice::Unplaced},
+};
 
 /// The most resources, or runs, in one call.
 const MAX_ITEMS: usize = 10_000;

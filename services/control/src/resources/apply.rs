@@ -61,13 +61,16 @@ impl Control {
     ) -> Result<Vec<Admitted>, Status> {
         let mut edited = self.db.edited(project, &admitted.iter().map(|one| &one.item).collect::<Vec<_>>()).await?;
         // The database refuses one of another cluster, and nothing of it may show in an error before that.
-        edited.retain(|(index, stored, _)| admitted[*index].item.revision == 0 && principal.may_change(&stored.scope).is_ok());
+        edited.retain(|(index, stored, _)| {
+            admitted[*index].item.revision == 0 && principal.may_change(&stored.scope).is_ok()
+        });
         if edited.is_empty() {
             return Ok(admitted);
         }
         let mut merged = resources.to_vec();
         for (index, stored, last) in &edited {
-            let Declared { labels, spec } = merge(admitted[*index].item.kind, stored, last, &declared(&resources[*index]));
+            let Declared { labels, spec } =
+                merge(admitted[*index].item.kind, stored, last, &declared(&resources[*index]));
             let metadata = merged[*index].metadata.get_or_insert_default();
             (metadata.labels, metadata.revision) = (labels, stored.revision);
             merged[*index].spec = spec;

@@ -66,7 +66,9 @@ impl Control {
         }
         found.pop().ok_or_else(|| match filter.cluster.as_str() {
             "" => not_found(filter.kind, name),
-            cluster => Reason::NotFound.status(format!("{} in cluster {cluster}", not_found(filter.kind, name).message())),
+            cluster => {
+                Reason::NotFound.status(format!("{} in cluster {cluster}", not_found(filter.kind, name).message()))
+            }
         })
     }
 

@@ -5,8 +5,9 @@ use outrigger_model::{
     views::{AuditEntry, Confirmed, Items, JoinToken, Rate, Token},
 };
 use outrigger_proto::v1::{
-    AuditRequest, CallerLimits, ConfirmRestoreRequest, CreateJoinTokenRequest, CreateTokenRequest, ListJoinTokensRequest, ListTokensRequest,
-    RevokeJoinTokenRequest, RevokeTokenRequest, WhoAmIRequest, system_service_client::SystemServiceClient,
+    AuditRequest, CallerLimits, ConfirmRestoreRequest, CreateJoinTokenRequest, CreateTokenRequest,
+    ListJoinTokensRequest, ListTokensRequest, RevokeJoinTokenRequest, RevokeTokenRequest, WhoAmIRequest,
+    system_service_client::SystemServiceClient,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -49,7 +50,9 @@ fn given<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Res
 /// What is left out sets no limit. An empty value must not pass for that.
 fn unless_empty<T: Default + PartialEq>(field: &str, given: Option<T>) -> Result<T, Invalid> {
     match given {
-        Some(value) if value == T::default() => Err(Invalid::new(field, "is empty; give it a value, or leave it out for all")),
+        Some(value) if value == T::default() => {
+            Err(Invalid::new(field, "is empty; give it a value, or leave it out for all"))
+        }
         given => Ok(given.unwrap_or_default()),
     }
 }
@@ -59,8 +62,15 @@ const PAGE: u32 = 500;
 
 pub async fn tokens(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Token>>> {
     let mut tokens = outrigger_proto::all_pages(|page_token| {
-        let (mut access, request) = (call.access(), ListTokensRequest { project: call.project.clone(), page_size: PAGE, page_token });
-        async move { access.list_tokens(request).await.map(|page| page.into_inner()).map(|page| (page.tokens, page.next_page_token)) }
+        let (mut access, request) =
+            (call.access(), ListTokensRequest { project: call.project.clone(), page_size: PAGE, page_token });
+        async move {
+            access
+                .list_tokens(request)
+                .await
+                .map(|page| page.into_inner())
+                .map(|page| (page.tokens, page.next_page_token))
+        }
     })
     .await?;
     tokens.sort_by_key(|token| token.revoked_at.is_some());
@@ -112,8 +122,15 @@ pub async fn revoke_token(call: Call, _: NoQuery, _: ()) -> Result<()> {
 
 pub async fn join_tokens(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<JoinToken>>> {
     let tokens = outrigger_proto::all_pages(|page_token| {
-        let (mut access, request) = (call.access(), ListJoinTokensRequest { project: call.project.clone(), page_size: PAGE, page_token });
-        async move { access.list_join_tokens(request).await.map(|page| page.into_inner()).map(|page| (page.join_tokens, page.next_page_token)) }
+        let (mut access, request) =
+            (call.access(), ListJoinTokensRequest { project: call.project.clone(), page_size: PAGE, page_token });
+        async move {
+            access
+                .list_join_tokens(request)
+                .await
+                .map(|page| page.into_inner())
+                .map(|page| (page.join_tokens, page.next_page_token))
+        }
     })
     .await?;
     Ok(Json(tokens.into_iter().collect()))
@@ -139,7 +156,8 @@ pub struct NewJoinToken {
 pub async fn create_join_token(call: Call, _: NoQuery, Json(new): Json<NewJoinToken>) -> Result<Made<Json<JoinToken>>> {
     let (ttl_ms, uses) = (ttl_ms(new.ttl)?, new.uses.map_or(1, Into::into));
     let NewJoinToken { cluster, labels, allowed_labels, .. } = new;
-    let request = CreateJoinTokenRequest { project: call.project.clone(), cluster, ttl_ms, uses, labels, allowed_labels };
+    let request =
+        CreateJoinTokenRequest { project: call.project.clone(), cluster, ttl_ms, uses, labels, allowed_labels };
     let made = call.access().create_join_token(request).await?.into_inner();
     let token = JoinToken { token: Some(made.secret), ..made.join_token.unwrap_or_default().into() };
     Ok(Made { is_new: true, output: Json(token) })

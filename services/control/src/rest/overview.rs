@@ -51,10 +51,19 @@ impl Default for UsageQuery {
 }
 
 pub async fn usage(call: Call, UsageQuery { by, since, provider }: UsageQuery, _: ()) -> Result<Json<Items<Usage>>> {
-    let request = UsageRequest { project: call.project, by: by.clone(), since_ms: since_ms(since), provider, page_token: String::new() };
+    let request = UsageRequest {
+        project: call.project,
+        by: by.clone(),
+        since_ms: since_ms(since),
+        provider,
+        page_token: String::new(),
+    };
     let mut totals = outrigger_proto::all_pages(|page_token| {
-        let (mut client, request) = (SystemServiceClient::new(call.rpc.clone()), UsageRequest { page_token, ..request.clone() });
-        async move { client.usage(request).await.map(|page| page.into_inner()).map(|page| (page.totals, page.next_page_token)) }
+        let (mut client, request) =
+            (SystemServiceClient::new(call.rpc.clone()), UsageRequest { page_token, ..request.clone() });
+        async move {
+            client.usage(request).await.map(|page| page.into_inner()).map(|page| (page.totals, page.next_page_token))
+        }
     })
     .await?;
     totals.sort_by_key(|total| std::cmp::Reverse(total.requests));

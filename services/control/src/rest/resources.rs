@@ -116,7 +116,14 @@ pub fn complete(call: &Call, mut manifest: Value) -> Result<Resource> {
 /// Gives it as it is then.
 async fn store(call: &Call, resource: &Resource, create_only: bool) -> Result<Made<Resource>> {
     let (project, update_only) = (call.project.clone(), !create_only && resource.metadata.revision != 0);
-    let request = ApplyRequest { project, resources: vec![resource.into()], dry_run: false, create_only, update_only, replace: true };
+    let request = ApplyRequest {
+        project,
+        resources: vec![resource.into()],
+        dry_run: false,
+        create_only,
+        update_only,
+        replace: true,
+    };
     let results =
         call.resources().apply(request).await.map_err(|status| Problem::from(status).of_one())?.into_inner().results;
     let output = Call { name: resource.metadata.name.clone(), ..call.clone() }.get().await?;
@@ -176,7 +183,8 @@ pub async fn apply(call: Call, query: ApplyQuery, Manifests(documents): Manifest
     }
     let resources = documents.iter().map(|document| (&document.resource).into()).collect();
     let ApplyQuery { dry_run, create_only, update_only } = query;
-    let request = ApplyRequest { project: call.project.clone(), resources, dry_run, create_only, update_only, replace: false };
+    let request =
+        ApplyRequest { project: call.project.clone(), resources, dry_run, create_only, update_only, replace: false };
     let applied = call.resources().apply(request).await.map_err(|status| {
         let problem = Problem::from(status);
         let locate = |fault: &Fault| outrigger_manifest::locate_in(&documents, &fault.field, &fault.message);

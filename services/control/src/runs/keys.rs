@@ -15,7 +15,8 @@ pub fn reused(run: &str) -> Status {
 /// Gives the earlier run's spec. Labels can be changed later, and so can a job, so those show nothing.
 pub fn check_same(submission: &Submission, earlier: &Stored) -> Result<RunSpec, Status> {
     let stored: RunSpec = parse_spec(&earlier.spec).map_err(super::invalid)?;
-    let json = |text: &str| serde_json::from_str::<Value>(if text.is_empty() { "{}" } else { text }).unwrap_or_default();
+    let json =
+        |text: &str| serde_json::from_str::<Value>(if text.is_empty() { "{}" } else { text }).unwrap_or_default();
     let mut wanted = json(&submission.spec);
     if !submission.job.is_empty() {
         let patch = std::mem::replace(&mut wanted, json(&earlier.spec));
@@ -24,7 +25,8 @@ pub fn check_same(submission: &Submission, earlier: &Stored) -> Result<RunSpec, 
     let mut wanted: RunSpec = parse_spec(&wanted.to_string()).map_err(super::invalid)?;
     // Control chose that, or a migration did.
     if wanted.lacks_placement() {
-        (wanted.placement.machine, wanted.placement.anywhere) = (stored.placement.machine.clone(), stored.placement.anywhere);
+        (wanted.placement.machine, wanted.placement.anywhere) =
+            (stored.placement.machine.clone(), stored.placement.anywhere);
     }
     if wanted == stored { Ok(stored) } else { Err(reused(&earlier.name)) }
 }

@@ -24,8 +24,8 @@ use outrigger_model::{
 use outrigger_proto::{
     Reason,
     v1::{
-        CancelRequest, CancelResponse, LogsRequest, LogsResponse, RetryRequest, RetryResponse,
-        SubmitRequest, SubmitResponse, Submitted, applied::Outcome, run_service_server::RunService,
+        CancelRequest, CancelResponse, LogsRequest, LogsResponse, RetryRequest, RetryResponse, SubmitRequest,
+        SubmitResponse, Submitted, applied::Outcome, run_service_server::RunService,
     },
 };
 use outrigger_runtime::grpc::Replies;

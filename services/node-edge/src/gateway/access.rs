@@ -1,11 +1,6 @@
 //! Who a caller is, and what its token allows.
 
-use std::{
-    collections::HashMap,
-    num::NonZeroU32,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, num::NonZeroU32, sync::Arc, time::Duration};
 
 use governor::{DefaultDirectRateLimiter, Quota, clock::Clock};
 use http::{HeaderName, StatusCode, header::AUTHORIZATION};

@@ -138,9 +138,13 @@ async fn attempt(slot: &Slot, head: RequestHead, upload: Upload) -> Result<Answe
     // It goes on beside the reply, and ends with it.
     let upload = AbortOnDropHandle::new(tokio::spawn(upload.send(sender)));
     match body.response().await {
-        Ok(head) => {
-            Ok(Answered { head, start: Bytes::new(), body, sender: None, upload: Some(upload).filter(|upload| !upload.is_finished()) })
-        }
+        Ok(head) => Ok(Answered {
+            head,
+            start: Bytes::new(),
+            body,
+            sender: None,
+            upload: Some(upload).filter(|upload| !upload.is_finished()),
+        }),
         Err(broken) if broken.seen == Seen::Perhaps => Err((broken, None)),
         Err(broken) => Err((broken, upload.await.ok().flatten())),
     }
@@ -290,7 +294,16 @@ impl Gateway {
             .zip(call.parts.extensions.remove::<OnUpgrade>())
             .filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
         let Some((mut sender, upgraded)) = switch else {
-            let reply = Tunnelled { start, body, revoked, _upload: upload, _slot: slot, tally, trailers: None, _permit: call.permit };
+            let reply = Tunnelled {
+                start,
+                body,
+                revoked,
+                _upload: upload,
+                _slot: slot,
+                tally,
+                trailers: None,
+                _permit: call.permit,
+            };
             return Ok(response.map(|()| Reply::tunnelled(reply, &self.edge.lifecycle.tasks)));
         };
         drop(tally);

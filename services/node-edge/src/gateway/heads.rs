@@ -35,7 +35,8 @@ fn upgrade(parts: &Parts) -> String {
     if parts.version != Version::HTTP_11 || !lists(&parts.headers, CONNECTION, "upgrade") {
         return String::new();
     }
-    let offered = parts.headers.get_all(UPGRADE).into_iter().flat_map(|line| line.to_str().unwrap_or_default().split(','));
+    let offered =
+        parts.headers.get_all(UPGRADE).into_iter().flat_map(|line| line.to_str().unwrap_or_default().split(','));
     let as_upgrade = |protocol: &str| match protocol.split('/').next()?.to_ascii_lowercase().as_str() {
         "" | "h2c" | "h2" | "http" | "tls" => None,
         WEBSOCKET => Some(WEBSOCKET.to_owned()),
@@ -65,7 +66,9 @@ pub fn request(call: &mut Call, target: String, prefix: &str, body: &impl Body) 
     let mut headers = headers::to_wire(&parts.headers);
     // A caller could claim anything in these. Many origins take `_` in a name for `-`.
     let is_claim = |name: &str| name.starts_with("x-forwarded-") || ["forwarded", "host", "x-real-ip"].contains(&name);
-    headers.retain(|header| !(is_claim(&header.name) || header.name.contains('_') && is_claim(&header.name.replace('_', "-"))));
+    headers.retain(|header| {
+        !(is_claim(&header.name) || header.name.contains('_') && is_claim(&header.name.replace('_', "-")))
+    });
     let host = Some(host(parts)).filter(|host| !host.is_empty());
     headers.extend(host.into_iter().flat_map(|host| [header("host", host), header("x-forwarded-host", host)]));
     headers.extend([
@@ -128,7 +131,8 @@ pub fn allow_any_origin(headers: &mut HeaderMap) {
 /// The answer to a browser that asks before it sends a token.
 pub fn preflight(request: &HeaderMap) -> Response<()> {
     use http::header::{
-        ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS, VARY,
+        ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_MAX_AGE,
+        ACCESS_CONTROL_REQUEST_HEADERS, VARY,
     };
     let mut response = Response::new(());
     *response.status_mut() = StatusCode::NO_CONTENT;

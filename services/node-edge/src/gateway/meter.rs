@@ -214,7 +214,11 @@ mod tests {
     fn a_stream_with_no_usage_is_counted_by_what_was_sent() {
         let mut meter = Meter::new(true).of_prompt(40);
         meter.begin(true);
-        for (delta, reason) in [(json!({"role": "assistant", "content": ""}), None), (json!({"content": "a"}), None), (json!({"content": "b"}), Some("stop"))] {
+        for (delta, reason) in [
+            (json!({"role": "assistant", "content": ""}), None),
+            (json!({"content": "a"}), None),
+            (json!({"content": "b"}), Some("stop")),
+        ] {
             assert!(!meter.awaits_usage());
             meter.pass(format!("data: {}\n\n", json!({"choices": [{"delta": delta, "finish_reason": reason}]})).into());
         }

@@ -127,7 +127,9 @@ impl Gateway {
         let spec = self.edge.directory.provider(&route.project, &route.provider);
         let grant = self.admit_to(&mut call, &route, spec.as_ref().is_some_and(|spec| spec.public)).await?;
         let spec = spec.ok_or_else(|| route.unknown())?;
-        if let Some(grant) = grant.as_ref().filter(|grant| spec.is_tcp() && !spec.public && !access::names(grant, &route.provider)) {
+        if let Some(grant) =
+            grant.as_ref().filter(|grant| spec.is_tcp() && !spec.public && !access::names(grant, &route.provider))
+        {
             let why = format!("a tcp:// provider needs a token that names it, made with --provider {}", route.provider);
             return Err(self.forbidden(&call, grant, &why));
         }
@@ -156,7 +158,8 @@ impl Gateway {
             head,
             upload: Upload::streamed(body),
             prefix: route.prefix,
-            meter: None, plain: None,
+            meter: None,
+            plain: None,
         };
         self.carry(call, journey).await
     }
@@ -190,7 +193,8 @@ impl Gateway {
                 head,
                 upload: Upload::default(),
                 prefix: String::new(),
-                meter: None, plain: None,
+                meter: None,
+                plain: None,
             },
         )
         .await

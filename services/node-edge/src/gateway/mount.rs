@@ -40,7 +40,8 @@ impl Mount<'_> {
         for name in [LOCATION, CONTENT_LOCATION] {
             // The first is the origin's own.
             let Some(first) = headers.get(&name).cloned() else { continue };
-            let moved = str::from_utf8(first.as_bytes()).ok().and_then(|location| self.location(&url, location)?.parse().ok());
+            let moved =
+                str::from_utf8(first.as_bytes()).ok().and_then(|location| self.location(&url, location)?.parse().ok());
             headers.insert(name, moved.unwrap_or(first));
         }
         // Every provider of a model answers on the same paths, so none can have a cookie of its own there.
@@ -69,7 +70,8 @@ impl Mount<'_> {
         let target = if location.starts_with("//") { url.join(location) } else { Url::parse(location) }.ok()?;
         let is_gateway = target[Position::BeforeHost..Position::AfterPort].eq_ignore_ascii_case(self.host);
         // An origin may name a neighbour at the gateway on purpose.
-        let is_own = target.origin() == url.origin() || (is_gateway && !(self.is_shared && target.path().starts_with("/p/")));
+        let is_own =
+            target.origin() == url.origin() || (is_gateway && !(self.is_shared && target.path().starts_with("/p/")));
         is_own.then(|| self.path(url, &target[Position::BeforePath..]))
     }
 
@@ -79,7 +81,9 @@ impl Mount<'_> {
         for part in parts {
             let mut halves = part.splitn(2, |byte| *byte == b'=').map(<[u8]>::trim_ascii);
             match halves.next()?.to_ascii_lowercase().as_slice() {
-                b"path" => path = halves.next().and_then(|path| str::from_utf8(path).ok()).filter(|path| path.starts_with('/')),
+                b"path" => {
+                    path = halves.next().and_then(|path| str::from_utf8(path).ok()).filter(|path| path.starts_with('/'))
+                }
                 // It would reach the hosts of other providers.
                 b"domain" => {}
                 _ => kept.extend([b";", part].concat()),

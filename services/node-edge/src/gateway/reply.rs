@@ -45,7 +45,10 @@ pub struct Leaving {
 impl Drop for Leaving {
     fn drop(&mut self) {
         let awaits_usage = |reply: &Tunnelled| reply.tally.meter.as_ref().is_some_and(Meter::awaits_usage);
-        let Some((mut reply, tasks)) = self.reply.take().filter(|reply| awaits_usage(reply)).zip(self.tasks.take()) else { return };
+        let Some((mut reply, tasks)) = self.reply.take().filter(|reply| awaits_usage(reply)).zip(self.tasks.take())
+        else {
+            return;
+        };
         tasks.spawn(async move {
             let read = std::future::poll_fn(|context| {
                 while awaits_usage(&reply) {
@@ -143,16 +146,18 @@ impl Body for Reply {
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
         match self.get_mut() {
-            Self::Tunnelled(Leaving { reply, .. }) => reply.as_mut().map_or(Poll::Ready(None), |reply| reply.poll_frame(context)),
+            Self::Tunnelled(Leaving { reply, .. }) => {
+                reply.as_mut().map_or(Poll::Ready(None), |reply| reply.poll_frame(context))
+            }
             Self::Own(body) => Pin::new(body).poll_frame(context).map_err(|never| match never {}),
         }
     }
 
     fn is_end_stream(&self) -> bool {
         match self {
-            Self::Tunnelled(Leaving { reply, .. }) => {
-                reply.as_ref().is_none_or(|reply| reply.body.is_end_stream() && reply.start.is_empty() && reply.trailers.is_none())
-            }
+            Self::Tunnelled(Leaving { reply, .. }) => reply
+                .as_ref()
+                .is_none_or(|reply| reply.body.is_end_stream() && reply.start.is_empty() && reply.trailers.is_none()),
             Self::Own(body) => body.is_end_stream(),
         }
     }

@@ -61,7 +61,7 @@ fn change(address: &str, action: ChangeAction, values: [&Value; 2], sensitive: &
     let ([before, after], mut attributes) =
         (values.map(|value| Side { value, sensitive, unknown: &Value::Null }), Vec::new());
     differences("", before, after, &mut attributes);
-    Change { address: address.to_owned(), action, attributes }
+    Change::new(address, action, attributes)
 }
 
 impl Embedded<'_> {

@@ -158,6 +158,18 @@ pub struct Difference {
     pub after: Option<String>,
 }
 
+impl Change {
+    pub fn new(address: impl Into<String>, action: ChangeAction, attributes: Vec<Difference>) -> Self {
+        Self { address: address.into(), action, attributes }
+    }
+}
+
+impl Difference {
+    pub fn new(path: impl Into<String>, before: Option<String>, after: Option<String>) -> Self {
+        Self { path: path.into(), before, after }
+    }
+}
+
 impl std::fmt::Display for Counts {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { create, update, replace, delete } = self;

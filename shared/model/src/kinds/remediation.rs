@@ -116,6 +116,12 @@ pub struct ArchitectureRef {
     pub name: String,
 }
 
+impl ArchitectureRef {
+    pub fn new(cluster: impl Into<String>, namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { cluster: cluster.into(), namespace: namespace.into(), name: name.into() }
+    }
+}
+
 impl std::fmt::Display for ArchitectureRef {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(out, "{}/{}/{}", self.cluster, self.namespace, self.name)

@@ -74,7 +74,22 @@ impl From<v1::Token> for Token {
         let v1::CallerLimits { models, providers, rate: count, rate_period_ms } = wire.limits.unwrap_or_default();
         let rate = (count > 0).then(|| Rate { count, period: Duration::from_millis(rate_period_ms) });
         let [created_at, expires_at, revoked_at] = [wire.created_at, wire.expires_at, wire.revoked_at].map(time);
-        Self { id, name, project, role, cluster, pepper, models, providers, rate, held, created_at, expires_at, revoked_at, token: None }
+        Self {
+            id,
+            name,
+            project,
+            role,
+            cluster,
+            pepper,
+            models,
+            providers,
+            rate,
+            held,
+            created_at,
+            expires_at,
+            revoked_at,
+            token: None,
+        }
     }
 }
 
@@ -100,7 +115,17 @@ pub struct JoinToken {
 impl From<v1::JoinToken> for JoinToken {
     fn from(wire: v1::JoinToken) -> Self {
         let v1::JoinToken { id, cluster, uses_left, labels, allowed_labels, held, created_at, expires_at } = wire;
-        Self { id, cluster, uses_left, labels, allowed_labels, held, created_at: time(created_at), expires_at: time(expires_at), token: None }
+        Self {
+            id,
+            cluster,
+            uses_left,
+            labels,
+            allowed_labels,
+            held,
+            created_at: time(created_at),
+            expires_at: time(expires_at),
+            token: None,
+        }
     }
 }
 

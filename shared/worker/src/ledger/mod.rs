@@ -97,7 +97,14 @@ impl Held {
     }
 
     /// Adds what fits to a report, and says whether that was all. Its end goes only after its output.
-    fn report(&mut self, key: Key, report: &mut Report, record: &mut InFlight, room: &mut usize, with_output: bool) -> bool {
+    fn report(
+        &mut self,
+        key: Key,
+        report: &mut Report,
+        record: &mut InFlight,
+        room: &mut usize,
+        with_output: bool,
+    ) -> bool {
         let fence = self.fence();
         if self.claim_due {
             let Some(left) = room.checked_sub(ENTRY_BYTES) else { return false };

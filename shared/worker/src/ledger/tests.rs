@@ -125,11 +125,13 @@ fn a_zeroed_block_of_a_spool_is_named_and_never_passed_on() {
         ledger.ended(KEY, End { fence: FENCE, outcome: Outcome::Succeeded.into(), ..End::default() });
         ledger.spill();
         let path = fs::read_dir(dir.path()).unwrap().next().unwrap().unwrap().path();
-        std::os::unix::fs::FileExt::write_all_at(&fs::File::options().write(true).open(path).unwrap(), &[0; 4096], at).unwrap();
+        std::os::unix::fs::FileExt::write_all_at(&fs::File::options().write(true).open(path).unwrap(), &[0; 4096], at)
+            .unwrap();
 
         let mut ledger = Ledger::open(dir.path().to_owned());
         let reports: Vec<_> = std::iter::from_fn(|| ledger.report(4096, NOW)).collect();
-        let output: Vec<_> = reports.iter().flat_map(|report| &report.output).flat_map(|chunk| chunk.data.to_vec()).collect();
+        let output: Vec<_> =
+            reports.iter().flat_map(|report| &report.output).flat_map(|chunk| chunk.data.to_vec()).collect();
         assert!(output == [b'x'; 120_000], "{} bytes", output.len());
         let end = &reports.last().unwrap().ends[0];
         assert!(end.reason.contains("damaged") && end.stdout() == v1::end::Stdout::Cut, "{end:?}");

@@ -74,6 +74,7 @@ impl Site {
         let mut agent = within(&holder);
         agent.arg(outrigger().get_program()).args([
             "agent",
+            "--run-as=root",
             "--name",
             &name,
             "--connection-timeout",

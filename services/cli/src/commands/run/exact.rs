@@ -67,7 +67,11 @@ impl Exact {
         }
     }
 
-    fn release(&mut self, to: fn(Vec<u8>) -> LogEvent, show: &mut impl FnMut(LogEvent) -> io::Result<()>) -> io::Result<()> {
+    fn release(
+        &mut self,
+        to: fn(Vec<u8>) -> LogEvent,
+        show: &mut impl FnMut(LogEvent) -> io::Result<()>,
+    ) -> io::Result<()> {
         let Some(mut file) = self.held.take() else { return Ok(()) };
         let mut buffer = vec![0; READ_BYTES];
         file.rewind()?;

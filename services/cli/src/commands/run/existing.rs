@@ -34,10 +34,11 @@ pub struct Logs {
 impl Logs {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client()?;
-        let Shown { run, losses } = match client.get(&scope.filter(Kind::Run).named(&self.run)).await?.spec.get("rollout") {
-            Some(_) => rollout::show(&client, &self.run, self.follow, false).await?,
-            None => show(&client, &self.run, self.follow, Exact::default()).await?,
-        };
+        let Shown { run, losses } =
+            match client.get(&scope.filter(Kind::Run).named(&self.run)).await?.spec.get("rollout") {
+                Some(_) => rollout::show(&client, &self.run, self.follow, false).await?,
+                None => show(&client, &self.run, self.follow, Exact::default()).await?,
+            };
         // A terminal shows a mask for what it is.
         for (_, what) in losses.iter().filter(|(loss, _)| *loss != Loss::Masked || !io::stdout().is_terminal()) {
             note(format_args!("warning: {what}"));
@@ -61,7 +62,14 @@ pub struct Cancel {
 
 impl Cancel {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let outcome = match scope.client_for(Kind::Run, &self.run).await?.cancel(&self.run).await?.status_as::<RunStatus>()?.phase {
+        let outcome = match scope
+            .client_for(Kind::Run, &self.run)
+            .await?
+            .cancel(&self.run)
+            .await?
+            .status_as::<RunStatus>()?
+            .phase
+        {
             Phase::Cancelled => "cancelled".to_owned(),
             Phase::Running => "is being stopped".to_owned(),
             phase => format!("had already ended {phase}"),

@@ -54,7 +54,10 @@ impl Attendance {
         submit: impl Future<Output = outrigger_client::Result<Submitted>>,
     ) -> anyhow::Result<()> {
         if !self.no_stdin && stdin::has_data(STDIN_PATIENCE) {
-            return Err(Usage("there is data on stdin, and a job gets none; nothing was started. Give -n to ignore it".into()).into());
+            return Err(Usage(
+                "there is data on stdin, and a job gets none; nothing was started. Give -n to ignore it".into(),
+            )
+            .into());
         }
         let (mut interrupts, mut terminations) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let mut signalled = async || tokio::select! { _ = interrupts.recv() => 130, _ = terminations.recv() => 143 };
@@ -112,7 +115,9 @@ impl Attendance {
 
     fn check_late_stdin(&self, run: &str) -> anyhow::Result<()> {
         if !self.no_stdin && stdin::has_data(Duration::ZERO) {
-            note(format_args!("error: data came on stdin after run {run} was started, and it got none; -n ignores stdin"));
+            note(format_args!(
+                "error: data came on stdin after run {run} was started, and it got none; -n ignores stdin"
+            ));
             return Err(Exit(1).into());
         }
         Ok(())

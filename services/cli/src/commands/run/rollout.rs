@@ -71,7 +71,8 @@ async fn show_child(
                 }
                 LogEvent::Attempt(number) => (
                     stdout.take(b"", true),
-                    [stderr.take(b"", true), stderr.take(format!("--- attempt {number} ---").as_bytes(), true)].concat(),
+                    [stderr.take(b"", true), stderr.take(format!("--- attempt {number} ---").as_bytes(), true)]
+                        .concat(),
                 ),
                 LogEvent::Ended(run) => {
                     ended = Some(run);
@@ -150,8 +151,7 @@ pub async fn show(client: &Client, name: &str, follow: bool, is_exact: bool) -> 
     let mut children = client.list(&filter).await?.items;
     children.sort_by_key(machine_of);
     let rest = stream::iter(children.iter().filter(|child| is_new(child)).cloned().map(Ok));
-    rest.try_for_each_concurrent(if follow { STREAMS } else { 1 }, |child| show_one(child, false))
-        .await?;
+    rest.try_for_each_concurrent(if follow { STREAMS } else { 1 }, |child| show_one(child, false)).await?;
 
     if !children.is_empty() {
         let headings = ["MACHINE", "PHASE", "EXIT", "TOOK", "RUN", "REASON"].map(str::to_owned);
