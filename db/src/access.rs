@@ -222,7 +222,7 @@ impl Db {
             ), audited AS (
                 INSERT INTO audit (project, actor, action, targets, detail)
                 SELECT project, $8, 'create', ARRAY['join-token/' || id], concat('cluster ', cluster,
-                    ', labels ' || nullif(labels, '{}'), ', may set ' || nullif(array_to_string(allowed_labels, ','), '')) FROM made
+                    ', labels ' || nullif(labels::text, '{}'), ', may set ' || nullif(array_to_string(allowed_labels, ','), '')) FROM made
             )
             SELECT * FROM made";
         Ok(join_token(

@@ -14,7 +14,7 @@ fn count(row: &Row, column: usize) -> u64 {
 fn result(row: &Row) -> RunResult {
     let created_at = Some(row.get::<_, SystemTime>("created_at").into());
     let reason = row.get::<_, Option<String>>("reason").unwrap_or_default();
-    RunResult { run: row.get("name"), phase: row.get("phase"), reason, created_at }
+    RunResult { run: row.get("name"), phase: row.get("phase"), reason, created_at, partial: row.get("partial") }
 }
 
 impl Db {
@@ -60,7 +60,7 @@ impl Db {
         }
         let mut failures = Vec::new();
         if periods.iter().any(|period| period.failed > 0) {
-            let sql = "SELECT name, phase, reason, created_at FROM runs
+            let sql = "SELECT name, phase, reason, created_at, false AS partial FROM runs
                        WHERE project || '' = $1 AND id > $2 AND created_at >= $3 AND $4 IN ('', cluster, scope)
                          AND phase IN ('Failed', 'TimedOut', 'Lost') AND parent IS NULL ORDER BY id DESC LIMIT 5";
             failures.extend(self.query(sql, &[&project, &after, &start, &confined_to]).await?.iter().map(result));
@@ -71,7 +71,8 @@ impl Db {
     pub async fn job_results(&self, project: &str, confined_to: &str, jobs: Vec<String>) -> Result<Vec<JobResults>> {
         let sql = "
             SELECT position, r.* FROM unnest($2::text[]) WITH ORDINALITY j (job, position), LATERAL (
-                SELECT name, phase, reason, created_at, id FROM runs
+                SELECT name, phase, reason, created_at, id,
+                       phase = 'Succeeded' AND coalesce(progress::json ->> 'skipped', '0') <> '0' AS partial FROM runs
                 WHERE labels ->> 'outrigger.dev/job' = job AND project = $1 AND parent IS NULL AND $3 IN ('', cluster, scope)
                 ORDER BY labels ->> 'outrigger.dev/job' DESC, id DESC LIMIT 10) r ORDER BY id DESC";
         let rows = self.query(sql, &[&project, &jobs, &confined_to]).await?;

@@ -146,6 +146,8 @@ async fn a_machine_is_added_drained_and_seen_to_go_offline_with_no_reload_even_a
     browser.shows(".empty", "An owner can add one").await;
     browser.click("Add a machine").await;
     browser.fill("cluster", "berlin").await;
+    browser.fill("labels", "role=db, floor=2").await;
+    browser.fill("user", &outrigger_e2e::run_as_itself().replace("--run-as=", "")).await;
     browser.click("Make the command").await;
     browser.shows("dialog pre", "outrigger agent").await;
     let pasted = browser.texts("dialog pre").await[0].replace("\noutrigger agent", "\nexec \"$0\" agent --name box");

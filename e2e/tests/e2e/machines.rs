@@ -8,7 +8,7 @@ use outrigger_identity::join::JoinToken;
 #[tokio::test]
 async fn a_second_agent_joins_with_a_token_and_runs_land_on_it() {
     let stack = Stack::start().await;
-    let token = stack.cli(&["join-token", "create", "--cluster", "berlin"]).await.ok();
+    let token = stack.cli(&["join-token", "create", "--cluster", "berlin", "--allow-label", "role"]).await.ok();
     assert_eq!(stack.cli(&["join-token", "list", "-o", "json"]).await.json()["items"][0]["cluster"], "berlin");
     let (dir, token) = (stack.scratch("second"), token.trim());
     let mut agent = stack.spawn(&["agent", "--dir", &dir, "--join", token, "--name", "second", "--label", "role=db"]);

@@ -61,7 +61,7 @@ export const items = async (route, query) => (await get(route, query)).items;
 export const post = (route, json) => call("POST", route, { json });
 export const patch = (route, json) => call("PATCH", route, { json });
 
-/** Every page, up to 10,000 items. */
+/** Every page. */
 export async function all(route, query) {
   const found = [];
   let pageToken;
@@ -69,7 +69,7 @@ export async function all(route, query) {
     const page = await get(route, { ...query, limit: 1000, pageToken });
     found.push(...page.items);
     pageToken = page.nextPageToken;
-  } while (pageToken && found.length < 10_000);
+  } while (pageToken);
   return found;
 }
 

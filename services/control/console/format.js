@@ -23,12 +23,15 @@ export function age(time) {
 
 export const dateTime = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
-const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+export const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 /** What a job or a run does. */
 export const work = (spec) => spec.command?.map(quote).join(" ") ?? spec.script ?? `handler ${spec.handler}`;
 
 export const pairs = (labels) => Object.entries(labels ?? {}).map(([key, value]) => `${key}=${value}`);
+
+/** What was typed into one field, with commas or spaces between. */
+export const words = (text) => text.split(/[\s,]+/).filter(Boolean);
 
 export function placement({ placement = {}, rollout }) {
   const { machine, cluster, labels } = placement;

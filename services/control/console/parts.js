@@ -8,7 +8,7 @@ const TONES = {
   good: "Succeeded Online Ready Applied True Active Connected create",
   bad: "Failed TimedOut Lost Offline False Unavailable Refused critical delete replace",
   busy: "Running Reconverging Synthesized Finalizing",
-  warn: "Drifted Planned Drained Suspended Waiting functional update",
+  warn: "Drifted Planned Drained Suspended Waiting Partial Held functional update",
 };
 
 export const tone = (state) => Object.keys(TONES).find((name) => TONES[name].split(" ").includes(state)) ?? "plain";

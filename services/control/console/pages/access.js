@@ -3,6 +3,7 @@
 import { all, call, items, may, path, post, session } from "../api.js";
 import { confirmed, dialog, opens } from "../dialogs.js";
 import { h } from "../dom.js";
+import { pairs, words } from "../format.js";
 import { badge, card, command, empty, field, heading, input, muted, pager, select, table, when } from "../parts.js";
 
 const ROLES = ["viewer", "approver", "editor", "owner", "caller", "operator"];
@@ -14,33 +15,45 @@ const newToken = () => opens("button.primary", "New token", () => dialog({
     field("Name", input("name", { required: true }), "Who or what uses it. The audit log shows this."),
     field("Role", select("role", ROLES), "A caller uses the gateway alone. An operator needs a cluster."),
     field("Cluster", input("cluster"), "If given, it sees and changes only this one."),
+    field("Providers", input("providers"), "For a caller: the only ones that it may use. Without any, it may use all but tcp:// ones."),
     field("Lasts", input("ttl", { placeholder: "30d" }), "Until it is revoked, if this is left empty."),
   ],
   buttons: h("button.primary", "Create"),
-  submit: async ({ name, role, cluster, ttl }) => {
-    const { token } = await post("tokens", { name, role, cluster: cluster.trim(), ttl: ttl.trim() || undefined });
+  submit: async ({ name, role, cluster, providers, ttl }) => {
+    const named = words(providers);
+    const { token } = await post("tokens", { name, role, cluster: cluster.trim() || undefined, providers: named.length ? named : undefined, ttl: ttl.trim() || undefined });
     return { result: [h("p", "Copy it now. It is not shown again."), command(token)] };
   },
 }));
 
 const revoke = (route, what, then) => h("div.actions", confirmed("Revoke", `Revoke ${what}?`, then, () => call("DELETE", route)));
 
+export const confirmRestore = () => confirmed("Confirm the restore", "Confirm the restore?",
+  "The tokens and machines that it has held work again. First revoke those that were revoked after the backup.", () => post("/restore/confirm"));
+
+function standing({ revokedAt, expiresAt, held }) {
+  if (revokedAt) return "Revoked";
+  if (Date.parse(expiresAt) < Date.now()) return "Expired";
+  return held ? "Held" : "Active";
+}
+
 export function tokens() {
-  const standing = ({ revokedAt, expiresAt }) => (revokedAt ? "Revoked" : Date.parse(expiresAt) < Date.now() ? "Expired" : "Active");
   const view = ([tokens, joinTokens]) => [
-    heading({ title: "Tokens" }, newToken()),
+    heading({ title: "Tokens" }, [...tokens, ...joinTokens].some((token) => standing(token) === "Held") && confirmRestore(), newToken()),
     card("", table(tokens, {
       Name: ({ id, name }) => [name || h("code", id), id === session.token.id && muted(" (yours)")],
       Role: ({ role }) => role,
-      Limits: ({ cluster, models, rate }) => [cluster && `cluster ${cluster}`, ...models, rate].filter(Boolean).join(", "),
+      Limits: ({ cluster, models, providers, rate }) => [cluster && `cluster ${cluster}`, ...models, ...providers, rate].filter(Boolean).join(", "),
       State: (token) => badge(standing(token)),
       Created: ({ createdAt }) => when(createdAt),
       Expires: ({ expiresAt }) => when(expiresAt) ?? muted("never"),
-      "": (token) => standing(token) === "Active" && revoke(path`tokens/${token.id}`, token.name || token.id, "Whatever uses it is refused from now on."),
+      "": (token) => ["Active", "Held"].includes(standing(token)) && revoke(path`tokens/${token.id}`, token.name || token.id, "Whatever uses it is refused from now on."),
     })),
     card("Join tokens", table(joinTokens, {
       Id: ({ id }) => h("code", id),
       Cluster: ({ cluster }) => cluster,
+      Labels: ({ labels, allowedLabels }) => [...pairs(labels), ...allowedLabels.map((key) => `${key}=*`)].join(", "),
+      State: (token) => badge(standing(token)),
       "Uses left": ({ usesLeft }) => usesLeft,
       Expires: ({ expiresAt }) => when(expiresAt),
       "": ({ id }) => revoke(path`join-tokens/${id}`, "this join token", "Machines that have joined with it stay."),

@@ -30,9 +30,10 @@ function actions({ metadata, spec }, selector) {
 }
 
 function results(runs = []) {
-  const mark = ({ run, phase, createdAt }) => {
-    const text = `${phase}, ${age(createdAt)}`;
-    return h("a", { href: href(["runs", run]), class: tone(phase), title: text, "aria-label": text });
+  const mark = ({ run, phase, partial, createdAt }) => {
+    const outcome = partial ? "Partial" : phase;
+    const text = `${outcome}, ${age(createdAt)}`;
+    return h("a", { href: href(["runs", run]), class: tone(outcome), title: text, "aria-label": text });
   };
   return runs.length ? h("span.results", runs.toReversed().map(mark)) : muted("none yet");
 }
@@ -51,7 +52,7 @@ export function jobs(query) {
       "Next due": ({ spec, status }) => suspended(spec) || when(status?.nextDueAt) || muted(status?.reason),
       "Recent results": ({ metadata }) => results(recent.get(metadata.name)),
       "": may("run") && ((job) => h("div.actions", actions(job, "button"))),
-    }, empty("No jobs yet", "A job is a command with a name, and a schedule if you like. A crontab can be turned into jobs.", command("crontab -l | outrigger import crontab - > jobs.yaml")))),
+    }, empty("No jobs yet", "A job is a command with a name, and a schedule if you like. A crontab can be turned into jobs.", command("crontab -l | outrigger import crontab - --machine NAME > jobs.yaml")))),
     pager(["jobs"], query, nextPageToken),
   ];
   return { title: "Jobs", kinds: ["Job", "Run"], load, view };
@@ -63,7 +64,7 @@ export function job(_, name) {
   const remove = () => call("DELETE", route).then(() => go(["jobs"]));
   const view = ([job, due, runs]) => [
     heading({ title: name, up: "Jobs", state: suspended(job.spec), about: job.status?.reason },
-      may("write") && [confirmed("Delete", `Delete job ${name}?`, "It will not be due again. Its runs stay.", remove), edit(route, job)],
+      may("write") && [confirmed("Delete", `Delete job ${name}?`, "It will not be due again, and its runs that wait are cancelled. The others stay.", remove), edit(route, job)],
       actions(job, "button.primary")),
     card("", [
       facts({ Schedule: schedule(job.spec), Placement: placement(job.spec), Timeout: job.spec.timeout, Attempts: job.spec.retry?.attempts, Labels: labels(job.metadata.labels) }),

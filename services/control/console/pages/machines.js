@@ -4,29 +4,41 @@ import { get, items, may, patch, path, post } from "../api.js";
 import { confirmed, dialog, opens } from "../dialogs.js";
 import { h } from "../dom.js";
 import { edit } from "../editor.js";
+import { quote, words } from "../format.js";
 import { action, badge, card, command, empty, facts, field, filters, heading, href, input, labels, link, meter, muted, pager, table, when } from "../parts.js";
+import { confirmRestore } from "./access.js";
 import { runTable } from "./runs.js";
+
+function label(pair) {
+  const [, key, value] = pair.match(/^([^=]+)=(.*)$/) ?? [];
+  if (!key) throw new Error(`Write the label ${pair} as KEY=VALUE.`);
+  return [key, value];
+}
 
 export const addMachine = () => opens("button.primary", "Add a machine", () => dialog({
   title: "Add a machine",
   content: [
     field("Cluster", input("cluster", { required: true, placeholder: "berlin" }), "Any name for a group of machines, such as their site."),
+    field("Labels", input("labels", { placeholder: "role=db, gpu=true" }), "Placements choose machines by these. A machine cannot give itself others."),
+    field("Jobs run as", input("user"), "A user of the machine. An agent that runs as root needs one; any other runs jobs as itself."),
     field("Machines that may join", input("uses", { type: "number", min: 1, value: 1, required: true })),
   ],
   buttons: h("button.primary", "Make the command"),
-  submit: async ({ cluster, uses }) => {
-    const { token } = await post("join-tokens", { cluster: cluster.trim(), uses: Number(uses) });
+  submit: async ({ cluster, labels, user, uses }) => {
+    const { token } = await post("join-tokens", { cluster: cluster.trim(), labels: Object.fromEntries(words(labels).map(label)), uses: Number(uses) });
+    const runAs = user.trim() && ` --run-as ${quote(user.trim())}`;
     return {
       result: [
         h("p", "Paste this on a machine that has outrigger installed. It works for an hour, and is shown only now."),
-        command(`(umask 077; cat > join.txt) <<'END'\n${token}\nEND\noutrigger agent --dir ~/outrigger-agent --join-file join.txt`),
+        command(`(umask 077; cat > join.txt) <<'END'\n${token}\nEND\noutrigger agent --dir ~/outrigger-agent --join-file join.txt${runAs}`),
         h("p.muted", "To keep it running under systemd, use outrigger agent install."),
       ],
     };
   },
 }));
 
-const state = ({ spec, status }) => [badge(status.phase), spec?.drained && [" ", badge("Drained")]];
+const state = ({ spec, status }) => [badge(status.phase), spec?.drained && [" ", badge("Drained")],
+  status.held && [" ", badge("Held")], status.worker?.cloneSeenAt && [" ", badge("Refused", "Clone refused")]];
 
 const slots = ({ status: { worker } }) => worker?.state === "Online" && meter(worker.runs ?? 0, worker.slots);
 
@@ -70,7 +82,8 @@ export function machine(_, name) {
     const served = (node.providers ?? []).map((provider) => h("div", link("providers", provider)));
     const troubles = Object.entries(node.troubles ?? {}).map(([provider, why]) => h("div", link("providers", provider), muted(`: ${why}`)));
     return [
-      heading({ title: name, up: "Machines", state: state(machine), about: spec?.description },
+      heading({ title: name, up: "Machines", state: state(machine), about: status.reason ?? spec?.description },
+        may("administer") && status.held && confirmRestore(),
         may("administer") && status.phase !== "Revoked"
           && confirmed("Revoke", `Revoke ${name}?`, "Its streams end, and it is refused from now on. This cannot be undone.", () => post(`${route}/revoke`)),
         may("run") && [edit(route, machine), drain(machine)]),

@@ -6,7 +6,7 @@ import { h, redraw } from "../dom.js";
 import { count, duration, placement, work } from "../format.js";
 import { logView } from "../log-view.js";
 import { action, badge, card, empty, facts, go, heading, href, labels, link, muted, tone, when } from "../parts.js";
-import { JOB, PARENT, took } from "./runs.js";
+import { JOB, PARENT, outcome, took } from "./runs.js";
 
 function timeline({ metadata, status }, chosen, choose) {
   const at = (time) => (time ? Date.parse(time) : Date.now());
@@ -46,13 +46,14 @@ export function run(_, name) {
     }
     const isOpen = ["Queued", "Running"].includes(status.phase);
     return [
-      heading({ title: name, up: "Runs", state: badge(status.phase), about: status.reason }, may("run") && (isOpen
+      heading({ title: name, up: "Runs", state: badge(outcome(status)), about: status.reason }, may("run") && (isOpen
         ? confirmed("Cancel run", `Cancel ${name}?`, "Its processes get SIGTERM, and SIGKILL ten seconds later.", () => post(`${route}/cancel`))
-        : [status.rollout && status.phase !== "Succeeded" && retry("Retry failed", true), retry("Retry", false)])),
+        : [status.rollout && outcome(status) !== "Succeeded" && retry("Retry failed", true), retry("Retry", false)])),
       card("", [
         facts({
           Job: link("jobs", job), Rollout: link("runs", parent), Placement: placement(spec), Created: when(metadata.createdAt),
-          Due: [when(status.scheduledAt), status.late && " (late)"], Took: took(status), "Exit code": status.exitCode, Labels: labels(own),
+          Due: [when(status.scheduledAt), status.late && " (late)"], Took: took(status), "Exit code": status.exitCode,
+          Stdout: status.stdout !== "Whole" && status.stdout, Labels: labels(own),
         }),
         h("pre.source", { tabindex: 0 }, work(spec)),
       ]),

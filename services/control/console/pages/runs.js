@@ -14,9 +14,12 @@ export function took({ attempts, finishedAt }) {
   return attempts?.length > 0 && duration((finishedAt ? Date.parse(finishedAt) : Date.now()) - Date.parse(attempts[0].startedAt));
 }
 
+/** A rollout that skipped machines has not happened everywhere, so it is not shown as a success. */
+export const outcome = ({ phase, rollout }) => (phase === "Succeeded" && rollout?.skipped > 0 ? "Partial" : phase);
+
 export const runTable = (runs, otherwise) => table(runs, {
   Run: ({ metadata }) => link("runs", metadata.name),
-  Phase: ({ status }) => badge(status.phase),
+  Phase: ({ status }) => badge(outcome(status)),
   What: ({ metadata, spec }) => link("jobs", metadata.labels?.[JOB]) ?? h("code.clipped", work(spec).slice(0, 200)),
   Machine: ({ status }) => (status.rollout ? `${status.rollout.total} in a rollout` : link("machines", status.machine)),
   Created: ({ metadata }) => when(metadata.createdAt),

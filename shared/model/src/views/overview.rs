@@ -117,11 +117,14 @@ struct RunResult {
     run: String,
     phase: String,
     reason: String,
+    /// It is a rollout that has succeeded, but skipped some of its machines.
+    partial: bool,
     created_at: Option<Time>,
 }
 
 fn results(wire: Vec<v1::RunResult>) -> Vec<RunResult> {
-    let result = |v1::RunResult { run, phase, reason, created_at }| RunResult {
+    let result = |v1::RunResult { run, phase, reason, created_at, partial }| RunResult {
+        partial,
         run,
         phase,
         reason,
