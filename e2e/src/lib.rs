@@ -9,6 +9,7 @@ mod origin;
 mod pair;
 mod peers;
 mod process;
+mod proxy;
 mod rest;
 mod stack;
 
@@ -21,6 +22,7 @@ pub use origin::{Origin, Reply, pattern, send, sha256_hex, status_of};
 pub use pair::Pair;
 pub use peers::{Impostor, call};
 pub use process::{Finished, Process, is_alive, outrigger, processes_with, run_as_itself, signal};
+pub use proxy::Proxy;
 pub use stack::{SERVICES, Stack, metric};
 
 /// How long anything may take before a test gives up. It is generous, since no test measures time with it.

@@ -180,7 +180,7 @@ async fn login_saves_a_config_that_works_and_trusts_only_the_given_ca() {
         user(&["login", &stack.fact("/web"), "--ca-sha256", &hash]).await.ok(),
         "logged in to project default as editor\n"
     );
-    let run = user(&["run", "--detach", "--", "true"]).await.ok();
+    let run = user(&["run", "-n", "--detach", "--", "true"]).await.ok();
     user(&["wait", "run", run.trim(), "--for", "phase=Succeeded"]).await.ok();
 }
 

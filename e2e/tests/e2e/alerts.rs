@@ -6,6 +6,7 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicU16, Ordering},
     },
+    time::Duration,
 };
 
 use axum::Router;
@@ -71,8 +72,11 @@ impl Inbox {
     }
 }
 
-/// Gives its URL, and each conversation as text.
-async fn mail_server() -> (String, Arc<Mutex<Vec<String>>>, AbortOnDropHandle<()>) {
+/// Gives its URL, and each conversation as text. It refuses the first few senders, and takes a while over each message.
+async fn mail_server(
+    mut refusals: u32,
+    accepts_after: Duration,
+) -> (String, Arc<Mutex<Vec<String>>>, AbortOnDropHandle<()>) {
     let (listener, mails) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(Mutex::new(Vec::new())));
     let (url, log) = (format!("smtp://{}", listener.local_addr().unwrap()), mails.clone());
     let server = tokio::spawn(async move {
@@ -83,7 +87,13 @@ async fn mail_server() -> (String, Arc<Mutex<Vec<String>>>, AbortOnDropHandle<()
             while let Ok(Some(line)) = lines.next_line().await {
                 said += &format!("{line}\n");
                 in_data = line == "DATA" || (in_data && line != ".");
-                let reply = if line == "DATA" {
+                if line == "." {
+                    tokio::time::sleep(accepts_after).await;
+                }
+                let reply = if line.starts_with("MAIL") && refusals > 0 {
+                    refusals -= 1;
+                    "535 authentication failed\r\n"
+                } else if line == "DATA" {
                     "354 go on\r\n"
                 } else if in_data {
                     ""
@@ -104,7 +114,7 @@ pub fn field(requests: &[Received], pointer: &str) -> Value {
 
 #[tokio::test]
 async fn a_failure_and_its_recovery_reach_all_five_targets_each_in_its_own_format() {
-    let (inbox, (smtp, mails, _server)) = (Inbox::start().await, mail_server().await);
+    let (inbox, (smtp, mails, _server)) = (Inbox::start().await, mail_server(0, Duration::ZERO).await);
     let settings = [
         ALLOW,
         ("CONTROL__ALERTS__SMTP__URL", &smtp),
@@ -271,4 +281,19 @@ async fn an_alert_follows_its_corrected_target_and_a_retried_child_recovers() {
     stack.cli(&["retry", &stack.runs("outrigger.dev/parent").await[0].0.metadata.name]).await.ok();
     let recovery = async || inbox.so_far("/hook").into_iter().find(|alert| alert.json["event"] == "Recovered");
     assert_eq!(eventually("it recovers", recovery).await.json["subject"], "job/fleet/local");
+}
+
+#[tokio::test]
+async fn mail_is_tried_again_after_a_refused_login_and_sent_once_to_a_slow_server() {
+    let (smtp, mails, _server) = mail_server(1, Duration::from_secs(12)).await;
+    let settings = [("CONTROL__ALERTS__SMTP__URL", &*smtp), ("CONTROL__ALERTS__SMTP__FROM", "alerts@example.com")];
+    let stack = Stack::start_with(&[], &settings).await;
+    let rule = "events: [Failed], targets: [{kind: email, address: ops@example.com}]";
+    stack.apply(&manifest("AlertRule", "name: mail", rule)).await.ok();
+    stack.cli(&["run", "--", "false"]).await.failed(1, "");
+    until("it is tried again", async || mails.lock().unwrap().len() >= 2).await;
+    let (sql, _connection) = stack.sql("control/database.url").await;
+    until("nothing is left to send", async || sql.query("SELECT FROM outbox", &[]).await.unwrap().is_empty()).await;
+    let said = mails.lock().unwrap().concat();
+    assert!(said.starts_with("EHLO example.com\n") && said.matches("Subject:").count() == 1, "{said}");
 }

@@ -40,18 +40,17 @@ async fn an_imported_crontab_runs_as_cron_would_run_it_and_what_cannot_carry_ove
     }
     let saved = format!("\u{feff}{}", SYSTEM.trim_end().replace('\n', "\r\n\r\n"));
     assert_eq!(import(&saved, &flags).await.ok(), imported.ok());
-    import(SYSTEM, &[]).await.failed(0, "give --system");
-    import(SYSTEM, &["--system"]).await.failed(0, "the jobs name no machine");
-    import("not a crontab", &[]).await.failed(1, "site:1: this line is left out");
+    import(SYSTEM, &["--anywhere"]).await.failed(0, "give --system");
+    import("not a crontab", &["--anywhere"]).await.failed(1, "site:1: this line is left out");
 
     // Here the jobs run as whoever runs the tests.
-    stack.apply(&imported.ok().replace("  user: root\n", "")).await.ok();
-    assert_eq!(stack.cli(&["run", "job/local-site-printf"]).await.ok(), "good morning, bash\n");
-    assert_eq!(stack.cli(&["run", "job/local-site-tac"]).await.ok(), "two\none\n");
-    for (name, cron, zone) in
-        [("local-site-scan", "2 * * * *", "Europe/Berlin"), ("local-site-scan-2", "@daily", "Asia/Tokyo")]
-    {
-        let spec = stack.get(Kind::Job, name).await.spec;
+    let applied = stack.apply(&imported.ok().replace("  user: root\n", "")).await.ok();
+    let jobs: Vec<_> = applied.lines().map(|line| line.split(' ').next().unwrap()).collect();
+    assert!(jobs[0].starts_with("job/local-site-printf-"), "{jobs:?}");
+    assert_eq!(stack.cli(&["run", jobs[0]]).await.ok(), "good morning, bash\n");
+    assert_eq!(stack.cli(&["run", jobs[1]]).await.ok(), "two\none\n");
+    for (job, cron, zone) in [(jobs[2], "2 * * * *", "Europe/Berlin"), (jobs[3], "@daily", "Asia/Tokyo")] {
+        let spec = stack.get(Kind::Job, &job["job/".len()..]).await.spec;
         assert_eq!(
             json!([spec["user"], spec["schedule"]["cron"], spec["schedule"]["timeZone"]]),
             json!(["keeper", cron, zone])
@@ -66,7 +65,7 @@ async fn two_users_crontabs_keep_their_jobs_apart_and_a_zone_is_never_guessed() 
         std::fs::write(&file, line).unwrap();
         let mut command = outrigger();
         command
-            .args(["import", "crontab", "-", "-o", "json"])
+            .args(["import", "crontab", "-", "--anywhere", "-o", "json"])
             .args(flags)
             .env("TZ", zone)
             .stdin(file.reopen().unwrap());
@@ -77,7 +76,7 @@ async fn two_users_crontabs_keep_their_jobs_apart_and_a_zone_is_never_guessed() 
     assert_ne!(alices.json()["items"][0]["metadata"], bobs.json()["items"][0]["metadata"]);
     bobs.failed(0, "the jobs name no user");
     let job = &import("@daily /bob/backup.sh", "UTC", &["--user", "bob"]).await.json()["items"][0];
-    assert_eq!([&job["metadata"]["name"], &job["spec"]["user"]], ["bob-backup", "bob"]);
+    assert!(job["metadata"]["name"].as_str().unwrap().starts_with("bob-backup-") && job["spec"]["user"] == "bob");
     import("@daily true", "CET-1CEST,M3.5.0,M10.5.0/3", &[]).await.failed(1, "give --tz");
 }
 
@@ -92,4 +91,40 @@ async fn preview_prints_due_times_with_no_server() {
     );
     preview("0 25 * * *", &[]).await.failed(1, "\"0 25 * * *\": hour 25 is not in 0-23");
     preview("@daily", &["--tz", "Berlin"]).await.failed(2, "is not a time zone");
+}
+
+async fn import(lines: &[&str], flags: &[&str]) -> Finished {
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("tasks").display().to_string();
+    std::fs::write(&file, lines.join("\n")).unwrap();
+    offline(&[&["import", "crontab", &file, "--tz", "UTC", "-o", "json"], flags].concat()).await
+}
+
+#[tokio::test]
+async fn a_jobs_name_does_not_depend_on_where_its_line_stands() {
+    let lines = ["@daily python3 -m a", "@daily python3 -m b", "@daily python3 -m c"];
+    let jobs = async |lines| import(lines, &["--machine", "m"]).await.json()["items"].as_array().unwrap().clone();
+    assert_eq!(jobs(&lines).await[1..], jobs(&lines[1..]).await);
+}
+
+#[tokio::test]
+async fn imported_jobs_roam_only_on_purpose() {
+    import(&["@daily true"], &[]).await.failed(2, "--machine");
+    let job = &import(&["@daily true"], &["--anywhere"]).await.json()["items"][0];
+    assert_eq!(job["spec"]["placement"], json!({"anywhere": true}));
+}
+
+#[tokio::test]
+async fn when_clocks_change_a_rule_with_a_star_follows_elapsed_time_and_any_other_is_fixed() {
+    // In Helsinki the hour from 03:00 comes twice in October, and not at all in March.
+    for (rule, after, expected) in [
+        ("*/30 0-5 * * *", "2027-10-31T02:45:00+03:00", "03:00+03 03:30+03 03:00+02 03:30+02 04:00+02"),
+        ("0 1-23/2 * * *", "2027-10-31T00:30:00+03:00", "01:00+03 03:00+03 05:00+02 07:00+02 09:00+02"),
+        ("0 1-23/2 * * *", "2027-03-28T00:30:00+02:00", "01:00+02 04:00+03 05:00+03 07:00+03 09:00+03"),
+    ] {
+        let times =
+            offline(&["schedule", "preview", rule, "--tz", "Europe/Helsinki", "--after", after, "-n", "5"]).await.ok();
+        let times: Vec<_> = times.lines().map(|time| [&time[11..16], &time[19..22]].concat()).collect();
+        assert_eq!(times.join(" "), expected, "{rule}");
+    }
 }

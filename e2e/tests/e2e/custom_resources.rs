@@ -54,3 +54,24 @@ async fn kubectl_applies_one_waits_for_it_and_deletes_it_and_idle_it_ticks_only_
     assert!(!Path::new(&path).exists());
     stack.cli(&["get", "architecture", "motd", "--cluster", "berlin"]).await.failed(1, "motd");
 }
+
+#[tokio::test]
+async fn a_label_and_a_finalizer_that_is_forced_off_both_reach_outrigger() {
+    let (stack, api) = tokio::join!(Stack::start_with(&["--no-agent"], &[]), KubeApiServer::start());
+    let _operator = Process::start(&mut join(&stack, &api, "berlin", "").await);
+    let (mut agent, path) = (stack.agent("pod", &[]).await, stack.scratch("motd"));
+    kubectl(&api, "wait --for=condition=Established crd --all").await;
+    let motd = architecture("motd", &file("f", &path, "hello"), "deletionPolicy: Destroy");
+    kubectl(&api, &format!("apply -f {}", stack.write("motd.yaml", motd))).await;
+    kubectl(&api, "wait --for=condition=Ready --timeout=90s architecture/motd").await;
+    let found = async || stack.cli(&["get", "architectures", "-l", "team=ops"]).await.ok().contains("motd");
+    kubectl(&api, "label architecture motd team=ops").await;
+    until("it has the label", async || found().await).await;
+
+    agent.stop(nix::sys::signal::Signal::SIGTERM).await;
+    kubectl(&api, "delete architecture motd --wait=false").await;
+    stack.reaches(Kind::Architecture, "motd", "Finalizing").await;
+    kubectl(&api, r#"patch architecture motd --type=merge -p {"metadata":{"finalizers":null}}"#).await;
+    until("it is gone", async || !found().await).await;
+    assert!(Path::new(&path).exists());
+}

@@ -240,3 +240,39 @@ async fn custom_kinds_are_mirrored_but_no_secrets_data_and_the_status_names_what
     stack.cli(&["token", "revoke", &token.id]).await.ok();
     operator.finish().await.failed(1, "needs a token with the role operator");
 }
+
+#[tokio::test]
+async fn a_large_object_is_mirrored_whole_and_one_that_cannot_be_stays_as_a_stub() {
+    let (stack, api) = tokio::join!(Stack::start_with(&["--no-agent"], &[]), KubeApiServer::start());
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let versions = json!([{"name": "v1", "served": true, "storage": true, "schema": schema}]);
+    let spec = json!({"group": "example.com", "scope": "Cluster", "names": {"plural": "widgets", "kind": "Widget"}, "versions": versions});
+    let definition = json!({"metadata": {"name": "widgets.example.com"}, "spec": spec});
+    api.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition).await;
+    kubectl(&api, "wait --for=condition=Established crd --all").await;
+    for (name, depth) in [("deep", 130), ("plain", 1)] {
+        let head = format!(r#""apiVersion": "example.com/v1", "kind": "Widget", "metadata": {{"name": "{name}"}}"#);
+        let widget = format!(r#"{{{head}, "spec": {}1{}}}"#, r#"{"a": "#.repeat(depth), "}".repeat(depth));
+        kubectl(&api, &format!("create -f {}", stack.write("widget.json", widget))).await;
+    }
+    // Each of these takes six bytes in JSON.
+    for (name, text) in [("quotes", "\""), ("controls", "\u{1}")] {
+        kubectl(
+            &api,
+            &format!("create configmap {name} --from-file=text={}", stack.write("text", text.repeat(1_000_000))),
+        )
+        .await;
+    }
+    let kinds = "{apiVersion: v1, kind: ConfigMap}, {apiVersion: example.com/v1, kind: Widget}";
+    let _operator = Process::start(&mut join(&stack, &api, "berlin", kinds).await);
+
+    let copy = async |kind, name| {
+        let found =
+            async || Some(stack.cli(&["get", kind, name, "-o", "json"]).await).filter(|get| get.code == Some(0));
+        eventually(&format!("{name} is mirrored"), found).await.ok()
+    };
+    assert!(copy("configmaps", "quotes").await.contains(&"\\\"".repeat(1_000_000)));
+    assert!(!copy("widgets.example.com", "plain").await.contains("stub"));
+    assert!(copy("widgets.example.com", "deep").await.contains("only this stub is mirrored: it is nested deeper"));
+    assert!(copy("configmaps", "controls").await.contains("more than the limit of 3 MiB"));
+}

@@ -106,10 +106,16 @@ fn collect(dir: &Path) -> anyhow::Result<Files> {
             paths.push(Path::new(service).join(entry?.file_name()));
         }
     }
-    let is_setting = |path: &PathBuf| {
-        dir.join(path).metadata().is_ok_and(|file| file.is_file() && file.len() <= archive::MAX_FILE_BYTES)
-    };
-    paths.retain(is_setting);
+    paths.retain(|path| {
+        let Some(file) = dir.join(path).metadata().ok().filter(|file| file.is_file()) else { return false };
+        if file.len() > archive::MAX_FILE_BYTES {
+            crate::output::note(format_args!(
+                "warning: {} is left out, since it is over 1 MiB",
+                dir.join(path).display()
+            ));
+        }
+        file.len() <= archive::MAX_FILE_BYTES
+    });
     if let Some(key) = KEYS.iter().find(|key| !paths.iter().any(|path| path == Path::new(key))) {
         bail!("{} is missing; give --dir the directory that `init` wrote", dir.join(key).display());
     }
