@@ -78,6 +78,9 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
     Process::start(&mut broken).finish().await.failed(1, "safe to run this again");
     stack.cli(&["migrate"]).await.failed(1, "did not finish");
     with_passphrase(&stack, &restore, PASSPHRASE).await.ok();
+    // The informer would give up on a token that is held.
+    let (restored, _connection) = Target::parse(&url, None).unwrap().connect().await.unwrap();
+    restored.batch_execute("UPDATE outrigger.tokens SET held = false").await.unwrap();
     fs::write(stack.path("ports.json"), ports).unwrap();
     stack.flags.extend(["--database-url".into(), url.clone()]);
     stack.start_again().await;
@@ -103,6 +106,7 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
         stack.cli(&["watch", "objects", "--since", &cursor]).await.failed(1, "cursor");
     }
 
+    stack.cli(&["restore", "confirm"]).await.ok();
     let check = ["run", "--secret", "WORD=word", "--", "sh", "-c", "test $WORD = s3cret-value"];
     stack.cli(&check).await.ok();
     assert_eq!(fs::read_to_string(&marks).unwrap(), "x\n");

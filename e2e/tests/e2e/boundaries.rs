@@ -150,7 +150,7 @@ async fn the_ingress_cannot_create_place_or_recover_a_run_or_read_anything() {
 
     // What it may call does nothing for a run that holds no lease.
     let queued = stack.detach(&[], "true").await;
-    let sql = "SELECT * FROM record_reports('default', ARRAY[(1, 1, 1, 0)::fence], '{}', '{}', ARRAY[((1, 1, 1, 0), 'Succeeded', 0, '')::ending])";
+    let sql = "SELECT * FROM record_reports('default', ARRAY[(1, 1, 1, 0)::fence], '{}', '{}', ARRAY[((1, 1, 1, 0), 'Succeeded', 0, '', NULL)::ending])";
     let verdicts = stack.sql("worker-ingress/database.url").await.0.query_one(sql, &[]).await.unwrap();
     assert_eq!([0, 2].map(|column| verdicts.get::<_, Vec<Option<String>>>(column)), [[None], [None]]);
     assert_eq!(stack.get(Kind::Run, &queued).await.phase(), "Queued");

@@ -123,7 +123,7 @@ async fn ssh_psql_and_a_websocket_reach_a_machine_that_lets_nothing_in() {
 async fn each_direction_closes_on_its_own_and_a_revoked_token_closes_both() {
     let (stack, origin) = (Stack::start().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
     provide(&stack, "raw", &format!("tcp://{}", origin.local_addr().unwrap()), "capacity: 1").await;
-    let token = stack.cli(&["token", "create", "--role", "caller", "-o", "json"]).await.json();
+    let token = stack.cli(&["token", "create", "--role", "caller", "--provider", "raw", "-o", "json"]).await.json();
     let as_caller = |arguments: &[&str]| {
         let mut command = stack.command(arguments);
         command.env("OUTRIGGER_TOKEN", token["token"].as_str().unwrap());

@@ -182,7 +182,7 @@ async fn custom_kinds_are_mirrored_but_no_secrets_data_and_the_status_names_what
     );
 
     let schema = |padding: Value| {
-        let spec = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": {"large": {"type": "object", "properties": {"padding": padding}}}});
+        let spec = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true, "properties": {"more": {"type": "array", "items": {"type": "object", "properties": {"padding": padding}}}}});
         json!([{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}}])
     };
     let names = json!({"plural": "widgets", "kind": "Widget"});
@@ -204,7 +204,12 @@ async fn custom_kinds_are_mirrored_but_no_secrets_data_and_the_status_names_what
 
     // A new schema ends the operator's watch, and Kubernetes forgets what came before it, so the next watch gets 410.
     // etcd would refuse an object as large as this one becomes, but a default is added when it is read.
-    api.call("POST", WIDGETS, &widget("huge", json!({"size": 2, "large": {}, "text": "x".repeat(1_000_000)}))).await;
+    api.call(
+        "POST",
+        WIDGETS,
+        &widget("huge", json!({"size": 2, "text": "x".repeat(1_000_000), "more": [{}, {}, {}, {}]})),
+    )
+    .await;
     expected.push("ADDED berlin huge 2");
     shows(&watch, "/object/spec/size", &expected).await;
     signal(operator.pid(), Signal::SIGSTOP);
@@ -216,14 +221,24 @@ async fn custom_kinds_are_mirrored_but_no_secrets_data_and_the_status_names_what
     witness.finish().await;
     kubectl(&api, "create namespace later").await;
     let size = async || api.send("GET", &format!("{WIDGETS}/huge"), &Value::Null).await.unwrap().body.len();
-    until("the default is in use", async || size().await > 1_600_000).await;
+    until("the default is in use", async || size().await > 3_200_000).await;
     api.call("DELETE", &format!("{WIDGETS}/gone"), &Value::Null).await;
     signal(operator.pid(), Signal::SIGCONT);
     let reason = async || stack.get(Kind::Cluster, "berlin").await.status["reason"].to_string();
-    until("it is refused by name", async || reason().await.contains("Widget: huge is not mirrored: its 17")).await;
+    until("it is named", async || reason().await.contains("huge") && reason().await.contains("limit of 3 MiB")).await;
     let left = stack.cli(&["get", "widgets.example.com", "-o", "json"]).await.json();
-    assert!(left["items"].as_array().unwrap().iter().map(|item| &item["metadata"]["name"]).eq(["kept"]));
-    assert!(!watch.stdout().contains("MODIFIED") && operator.stderr().contains("Syncing"), "{}", operator.stderr());
+    let left: Vec<_> = left["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| json!([it["metadata"]["name"], it["status"]["stub"]]))
+        .collect();
+    assert_eq!(left, [json!(["huge", true]), json!(["kept", null])]);
+    assert!(
+        watch.stdout().matches("MODIFIED").count() <= 1 && operator.stderr().contains("Syncing"),
+        "{}",
+        operator.stderr()
+    );
 
     stack
         .apply(&manifest("Cluster", "name: berlin", "mirror: [{apiVersion: example.com/v2, kind: Widget}]"))

@@ -24,7 +24,8 @@ async fn a_python_worker_joins_and_completes_runs_also_across_a_break() {
     let input = json!({"text": "é".repeat(5000)}).to_string();
     assert_eq!(run("echo", &["--input", &input]).finish().await.ok(), format!("hello from attempt 1\n{input}\n"));
     stack.set_secret("word", "hunter2").await;
-    assert_eq!(run("secret", &["--secret", "WORD=word"]).finish().await.ok(), "***7\n");
+    assert_eq!(run("secret", &["--secret", "WORD=word", "--lossy"]).finish().await.ok(), "***7\n");
+    run("secret", &["--secret", "WORD=word"]).finish().await.failed(1, "was masked");
     run("fail", &[]).finish().await.failed(1, "ended Failed: on purpose");
 
     let gate = stack.scratch("gate");

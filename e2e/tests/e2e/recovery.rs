@@ -28,7 +28,7 @@ async fn a_job_that_runs_across_restarts_succeeds_once_with_all_its_output() {
     let (marks, gate) = (stack.scratch("marks"), stack.scratch("gate"));
     let script =
         format!("echo x >>{marks}; i=0; until [ -e {gate} ]; do echo $((i += 1)); sleep 0.01; done; echo $i >&2");
-    let mut run = stack.spawn(&["run", "--attempts", "3", "--", "sh", "-c", &script]);
+    let mut run = stack.spawn(&["run", "--attempts", "3", "--lossy", "--", "sh", "-c", &script]);
     // First in good order, and then as in a crash. A service that a shell started in the background ignores SIGQUIT.
     for signals in [[Signal::SIGINT; 3], [Signal::SIGKILL, Signal::SIGKILL, Signal::SIGQUIT]] {
         for (process, signal) in ["worker-ingress", "control", "postgres"].into_iter().zip(signals) {

@@ -41,7 +41,10 @@ async fn a_rollout_over_ten_agents_keeps_to_max_parallel_and_stops_at_max_failur
     let script = format!("echo >>{tries}; test -e {mended} || test $(wc -l <{tries}) = 1");
     let flags = ["--all", "--max-parallel", "1", "--max-failures", "2", "--key", "k"];
     let parent = stack.detach(&flags, &script).await;
-    stack.cli(&[&["run"], &flags[..], &["--", "true"]].concat()).await.failed(1, "2 of 10 failed, 7 of 10 skipped");
+    stack
+        .cli(&[&["run"], &flags[..], &["--", "sh", "-c", &script]].concat())
+        .await
+        .failed(1, "2 of 10 failed, 7 of 10 skipped");
     let expected = [&[Phase::Succeeded, Phase::Failed, Phase::Failed][..], &[Phase::Skipped; 7]].concat();
     assert_eq!((phases(&stack, &parent).await, fs::read(&tries).unwrap().len()), (expected, 3));
 

@@ -98,7 +98,7 @@ async fn a_run_follows_its_model_whatever_its_worker_says_and_when() {
     };
     let connect = async |holds: bool| {
         let change = format!(
-            "(SELECT ROW(uid, NULL, '', 1, true, '{{}}', ARRAY(SELECT token FROM leases WHERE {holds}))::session_change FROM machines)"
+            "(SELECT ROW(uid, NULL, '', 1, true, '{{}}', ARRAY(SELECT token FROM leases WHERE {holds}), NULL, NULL)::session_change FROM machines)"
         );
         value(&format!("SELECT opened FROM change_sessions('default', gen_random_uuid(), ARRAY[{change}])"))
             .await
@@ -136,7 +136,7 @@ async fn a_run_follows_its_model_whatever_its_worker_says_and_when() {
                 Step::Start(back) => Some(report(fence(back), none(), none()).await),
                 Step::Renew(back) => Some(report(none(), fence(back), none()).await),
                 Step::End(back, how) => {
-                    (report(none(), none(), format!("ROW({}, '{how}', NULL, '')", fence(back))).await, None).1
+                    (report(none(), none(), format!("ROW({}, '{how}', NULL, '', NULL)", fence(back))).await, None).1
                 }
                 Step::Expire => (value("UPDATE leases SET expires_at = now() - interval '1 second'").await, None).1,
                 Step::Cancel => (stack.client.cancel(&name).await.unwrap(), None).1,

@@ -131,11 +131,11 @@ async fn the_children_of_a_shell_get_to_finish() {
 #[tokio::test]
 async fn a_run_whose_reader_has_gone_is_cancelled() {
     let stack = Stack::start().await;
-    let command = stack.command(&["run", "--key", "k", "--", "sh", "-c", "while echo y; do sleep 0.05; done"]);
+    let command = stack.command(&["run", "--", "sh", "-c", "while echo y; do sleep 0.05; done"]);
     let mut cli = tokio::process::Command::from(command).stdout(std::process::Stdio::piped()).spawn().unwrap();
     drop(cli.stdout.take());
-    assert!(in_time("its exit", cli.wait()).await.unwrap().success());
-    stack.reaches(Kind::Run, &stack.detach(&["--key", "k"], "true").await, "Cancelled").await;
+    assert_eq!(in_time("its exit", cli.wait()).await.unwrap().code(), Some(141));
+    stack.reaches(Kind::Run, &stack.runs("").await[0].0.metadata.name, "Cancelled").await;
 }
 
 #[tokio::test]
@@ -172,10 +172,7 @@ async fn a_job_gives_its_runs_its_spec_and_labels_and_a_key_gives_one_run() {
     let spec = r#"script: "echo $A $B $OUTRIGGER_ATTEMPT $PWD; test $OUTRIGGER_ATTEMPT = 2", env: {A: a, B: b}, workingDir: /tmp, retry: {attempts: 3, backoff: 0s}"#;
     stack.apply(&manifest("Job", "name: twice, labels: {team: ops}", spec)).await.ok();
     for _ in 0..2 {
-        assert_eq!(
-            stack.cli(&["run", "job/twice", "--env", "B=flag", "--key", "once"]).await.ok(),
-            "a flag 1 /tmp\na flag 2 /tmp\n"
-        );
+        assert_eq!(stack.cli(&["run", "job/twice", "--env", "B=flag", "--key", "once"]).await.ok(), "a flag 2 /tmp\n");
     }
     let runs = stack.cli(&["get", "runs", "-l", "outrigger.dev/job=twice,team=ops", "-o", "json"]).await.json();
     let [run] = &runs["items"].as_array().unwrap()[..] else { panic!("{runs}") };

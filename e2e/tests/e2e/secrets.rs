@@ -30,7 +30,7 @@ async fn a_secret_reaches_its_run_and_is_nowhere_else() {
         r#"printf %s "$KEY" | sha256sum; echo "$KEY" >&2; printf 'half %.20s' "$KEY"; until [ -e {gate} ]; do sleep 0.05; done; echo "${{KEY#{}}}""#,
         "?".repeat(20)
     );
-    let mut run = stack.spawn(&["run", "--secret", "KEY=key", "--", "sh", "-c", &script]);
+    let mut run = stack.spawn(&["run", "--lossy", "--secret", "KEY=key", "--", "sh", "-c", &script]);
     run.printed("half ").await;
     assert_eq!(processes_with(&value), [0; 0]);
     std::fs::write(gate, "").unwrap();

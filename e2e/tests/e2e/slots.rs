@@ -123,7 +123,8 @@ async fn only_a_request_that_no_origin_has_seen_is_tried_on_another_node() {
         });
     let origin = Origin::serve(router).await;
     let _agents = [stack.agent("barred", &["--allow", "127.0.0.1:1"]).await, stack.agent("other", &[]).await];
-    provide(&stack, "web", &origin.url.replace("127.0.0.1", "localhost"), "capacity: 1").await;
+    provide(&stack, "web", &origin.url.replace("127.0.0.1", "localhost"), "capacity: 1, placement: {anywhere: true}")
+        .await;
     until("all three serve it", async || stack.get(Kind::Provider, "web").await.status["nodes"] == 3).await;
 
     // Equals take turns, so some of these go to the node that may not dial.

@@ -254,7 +254,9 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
                         assert_eq!(code(own, Some(&tokens[5].1), request).await, Unauthenticated, "{path}");
                     }
                 }
-                assert_eq!(code(None, None, good).await, Code::Ok, "{path}");
+                // Only a machine that was revoked has anything to confirm.
+                let expected = if path.ends_with("ConfirmStopped") { Code::FailedPrecondition } else { Code::Ok };
+                assert_eq!(code(None, None, good).await, expected, "{path}");
             }
             Needs::Nothing => {
                 for (role, own) in certificates.iter().map(|(role, own)| (Some(*role), Some(own))).chain([(None, None)])

@@ -101,7 +101,7 @@ async fn allows_only_the_connections_of_the_trust_table(api: &KubeApiServer) {
         ("dns", Peer::other(Some("kube-system"), &[53, 443])),
         ("monitoring", Peer::other(Some("monitoring"), &[443, 4317])),
         ("neighbour", Peer::other(Some("outrigger"), &[53, 443, 4317, 7400])),
-        ("outside", Peer::other(None, &[53, 443, 4317, 5432, 7400])),
+        ("outside", Peer::other(None, &[53, 443, 587, 4317, 5432, 7400])),
     ]
     .map(|(name, peer)| (name.to_owned(), peer));
     let all = [&ours[..], &others].concat();
@@ -114,7 +114,8 @@ async fn allows_only_the_connections_of_the_trust_table(api: &KubeApiServer) {
     assert_eq!(
         ours.iter().map(|from| row(from, &all)).collect::<Vec<_>>(),
         [
-            "control -> node-edge:7402 watch:7403 worker-ingress:7401 dns:53 monitoring:4317 outside:5432",
+            "control -> node-edge:7402 watch:7403 worker-ingress:7401 dns:53 dns:443 monitoring:443 monitoring:4317 \
+             neighbour:443 outside:443 outside:587 outside:5432",
             "migrate -> dns:53 monitoring:4317 outside:5432",
             "node-edge -> control:7400 node-edge:7402 watch:7403 dns:53 monitoring:4317",
             "watch -> control:7400 dns:53 monitoring:4317 outside:5432",
@@ -130,11 +131,19 @@ async fn allows_only_the_connections_of_the_trust_table(api: &KubeApiServer) {
     }
 }
 
+/// It may hold 512 MiB of prompts, and a copy of each.
+async fn gives_the_edge_more_memory_than_its_budgets(api: &KubeApiServer) {
+    let edge = api.call("GET", "/apis/apps/v1/namespaces/outrigger/deployments/node-edge", &Value::Null).await;
+    let limit = text(&edge["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]["memory"]);
+    assert!(limit.strip_suffix("Gi").is_some_and(|gibibytes| gibibytes.parse::<u32>().unwrap() > 1), "{limit}");
+}
+
 #[tokio::test]
 async fn a_restricted_cluster_accepts_the_manifests_and_they_keep_the_trust_table() {
     each_kustomization(async |api| {
         admits_our_pods_and_no_privileged_one(api).await;
         gives_each_pod_only_its_own(api).await;
+        gives_the_edge_more_memory_than_its_budgets(api).await;
         allows_only_the_connections_of_the_trust_table(api).await;
     })
     .await;
