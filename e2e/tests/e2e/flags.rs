@@ -86,7 +86,7 @@ async fn commands() -> BTreeSet<String> {
 
 /// Makes what the cases name, and gives the values of their `{words}`.
 async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
-    let object = stack.write("object.yaml", manifest("Object", "name: there", ""));
+    let object = stack.write("object.yaml", manifest("Object", "name: there, cluster: local, namespace: default", ""));
     stack.cli(&["apply", "-f", &object]).await.ok();
     let all = manifest("Run", "name: done", "command: [echo, was-done]")
         + &manifest("Run", "name: queued", "command: ['true'], placement: {cluster: berlin}")

@@ -126,10 +126,7 @@ async fn a_self_signed_certificate_is_trusted_when_it_is_given_as_its_own_ca() {
     }
 
     let (admin, _connection) = stack.sql("database-superuser.url").await;
-    for (setting, contents) in [("ssl_cert_file", &own.certificate), ("ssl_key_file", &own.key)] {
-        let file: String = admin.query_one(&format!("SHOW {setting}"), &[]).await.unwrap().get(0);
-        std::fs::write(stack.path("postgres/data").join(file), contents).unwrap();
-    }
+    std::fs::write(stack.path("postgres/tls.pem"), own.certificate + &own.key).unwrap();
     admin.batch_execute("SELECT pg_reload_conf()").await.unwrap();
     let server = stack.read("database-superuser.url").split('?').next().unwrap().replace("127.0.0.1", "localhost");
     let connects = async |ca: &str| {

@@ -27,7 +27,7 @@ async fn switches_and_numbers_are_read_however_they_are_spelled_and_a_no_break_s
     stack.apply(&job("priority: '1200', schedule: {cron: '@daily', suspend: yes}")).await.ok();
     let clean = job("priority: 1200, schedule: {cron: '@daily', suspend: true}");
     assert_eq!(stack.apply(&clean).await.ok(), "job/a unchanged\n");
-    stack.apply(&clean.replace("kind: ", "kind:\u{a0}")).await.failed(1, "no-break space");
+    stack.apply(&clean.replace("kind: ", "kind:\u{a0}")).await.failed(1, "manifest.yaml:3: there is a no-break");
 }
 
 #[tokio::test]

@@ -166,9 +166,12 @@ async fn a_restore_brings_back_no_token_and_no_machine_that_was_revoked() {
             kept.printed("held since a restore").await;
             revoke(&stack).await;
             stack.cli(&["restore", "confirm"]).await.ok();
+            // Here the services have moved, which it would take a minute to ask about.
+            kept.stop(Signal::SIGTERM).await;
+            kept = agent("kept");
         }
         assert_eq!(work(&stack).await, [true, false]);
-        stack.cli(&["run", "--machine", "kept", "--", "true"]).await.ok();
+        kept.printed("the worker is connected").await;
         assert_eq!(stack.get(Kind::Machine, "revoked").await.phase(), "Revoked");
     }
     old.dev.stop(Signal::SIGTERM).await.ok();
@@ -177,11 +180,14 @@ async fn a_restore_brings_back_no_token_and_no_machine_that_was_revoked() {
 #[tokio::test]
 async fn a_new_project_shows_nothing_of_a_deleted_one_of_its_name() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
-    let shop = async |line: &str| stack.cli(&format!("--project shop {line}").split(' ').collect::<Vec<_>>()).await;
     let project = manifest("Project", "name: shop", "");
     stack.apply(&project).await.ok();
-    let (old_owner, join) =
-        (stack.token(Role::Owner, "shop", "").await, shop("join-token create --cluster local").await.ok());
+    let old_owner = stack.token(Role::Owner, "shop", "").await;
+    let as_owner = async |token: &str, line: &str| {
+        Process::start(stack.command(&line.split(' ').collect::<Vec<_>>()).env("OUTRIGGER_TOKEN", token)).finish().await
+    };
+    let shop = async |line: &str| as_owner(&old_owner, line).await;
+    let join = shop("join-token create --cluster local").await.ok();
     let _agent = stack.spawn(&["agent", "--dir", &stack.scratch("m"), "--name", "m", "--join", join.trim()]);
     let cursor = shop("get objects -o json").await.json()["cursor"].as_str().unwrap().to_owned();
     let all = architecture("old-site", "locals {}", "") + &manifest("Object", "name: old-object", "");
@@ -193,7 +199,9 @@ async fn a_new_project_shows_nothing_of_a_deleted_one_of_its_name() {
     stack.cli(&["delete", "project", "shop"]).await.ok();
     stack.apply(&project).await.ok();
 
-    assert_eq!(shop("token list -o json").await.json()["items"], json!([]));
+    let new_owner = stack.token(Role::Owner, "shop", "").await;
+    let shop = async |line: &str| as_owner(&new_owner, line).await;
+    assert_eq!(shop("token list -o json").await.json()["items"].as_array().unwrap().len(), 1);
     shop("receipts export old-site").await.failed(1, "old-site");
     shop(&format!("watch objects --since {cursor}")).await.failed(1, "cursor");
     assert!(!shop("audit").await.ok().contains("old-"));

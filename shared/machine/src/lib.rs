@@ -36,6 +36,10 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The same, once control has refused one. Each refusal is a row of the audit log.
 const REFUSED_INTERVAL: Duration = Duration::from_secs(300);
+/// The same, for a refusal that an owner is about to lift, such as a restore's hold.
+const HELD_INTERVAL: Duration = Duration::from_secs(30);
+const UNKNOWN: &str =
+    "control does not know this machine, or has revoked it; to join again, use an empty --dir and a new join token";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -249,12 +253,11 @@ impl Machine {
             machine_uid: record.uid.clone(),
             certificate_request: certificate_request(&self.0.directory.key)?.into(),
         };
-        let refused = "control does not know this machine, or has revoked it; to join again, use an empty --dir and a new join token";
         let response = in_time(self.control()?.renew(request)).await.map_err(|status| {
             if outrigger_proto::Reason::of(&status) == Some(outrigger_proto::Reason::Revoked) {
                 self.0.is_revoked.send_replace(true);
             }
-            Error::of_call(&status, refused)
+            Error::of_call(&status, UNKNOWN)
         })?;
         let record = Arc::new(Record::from(response.into_inner().membership.unwrap_or_default()));
         *self.0.record.lock() = record.clone();
@@ -280,7 +283,7 @@ impl Machine {
             match self.renew().await {
                 Err(Error::Refused(why)) => {
                     tracing::error!("{why}");
-                    pause = REFUSED_INTERVAL;
+                    pause = if why == UNKNOWN { REFUSED_INTERVAL } else { HELD_INTERVAL };
                 }
                 Err(error) => tracing::debug!(%error, "cannot renew"),
                 Ok(()) => {}
