@@ -105,13 +105,23 @@ impl Survivors {
     }
 }
 
-/// How many tokens and machines are held, and whether the token with this id is refused.
-pub async fn held(owner: &Target, token: &str) -> anyhow::Result<(i64, i64, bool)> {
+/// How many tokens and machines a restore has held in one project.
+pub struct Held {
+    pub project: String,
+    pub tokens: i64,
+    pub machines: i64,
+}
+
+/// What is held, and whether the token with this id is refused.
+pub async fn held(owner: &Target, token: &str) -> anyhow::Result<(Vec<Held>, bool)> {
     let (client, _connection) = owner.connect().await?;
-    let sql = "SELECT (SELECT count(*) FROM tokens WHERE held), (SELECT count(*) FROM machines WHERE held),
-                      NOT EXISTS (SELECT FROM tokens WHERE id = $1 AND NOT held AND revoked_at IS NULL)";
-    let row = client.query_one(sql, &[&token]).await.map_err(Error::from)?;
-    Ok((row.get(0), row.get(1), row.get(2)))
+    let sql = "SELECT project, sum(token), sum(1 - token) FROM (
+                   SELECT project, 1 AS token FROM tokens WHERE held UNION ALL SELECT project, 0 FROM machines WHERE held) held
+               GROUP BY project ORDER BY project";
+    let rows = client.query(sql, &[]).await.map_err(Error::from)?;
+    let held = rows.iter().map(|row| Held { project: row.get(0), tokens: row.get(1), machines: row.get(2) });
+    let sql = "SELECT FROM tokens WHERE id = $1 AND NOT held AND revoked_at IS NULL";
+    Ok((held.collect(), client.query_opt(sql, &[&token]).await.map_err(Error::from)?.is_none()))
 }
 
 /// Stores the token of whoever restored, so that there is an owner to confirm.

@@ -164,7 +164,7 @@ async fn each_direction_closes_on_its_own_and_a_revoked_token_closes_both() {
     Process::start(as_caller(&["forward", &port, "--stdio"]).stdin(Stdio::null()))
         .finish()
         .await
-        .failed(1, "only an editor or an owner");
+        .failed(1, "it takes an editor or an owner");
     stack.cli(&["forward", "machine/local:1", "--stdio"]).await.failed(1, "Connection refused");
     stack.cli(&["forward", "none", "0"]).await.failed(1, "there is no provider");
     assert_eq!(send(stack.request("GET", "/p/raw/"), "").await.unwrap().status, 400);

@@ -128,3 +128,20 @@ async fn when_clocks_change_a_rule_with_a_star_follows_elapsed_time_and_any_othe
         assert_eq!(times.join(" "), expected, "{rule}");
     }
 }
+
+#[tokio::test]
+async fn importing_a_crontab_again_never_runs_a_task_twice() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let apply = async |lines: &[&str], flags: &[&str]| {
+        let jobs = stack.write("jobs.json", import(lines, &["--machine", "m"]).await.ok());
+        stack.cli(&[&["apply", "-f", &jobs], flags].concat()).await
+    };
+    let count = async || stack.cli(&["get", "jobs", "-o", "json"]).await.json()["items"].as_array().unwrap().len();
+    apply(&["0 2 * * * backup", "@daily other"], &[]).await.ok();
+    apply(&["0 3 * * * backup"], &[]).await.failed(0, "goes on; --prune deletes it");
+    let twice = ["0 3 * * * backup", "0 15 * * * backup"];
+    apply(&twice, &[]).await.failed(1, "would run the task of job");
+    assert_eq!(count().await, 2);
+    apply(&twice, &["--prune"]).await.ok();
+    assert_eq!(count().await, 2);
+}

@@ -141,6 +141,9 @@ async fn a_rollout_that_skipped_a_machine_is_no_success() {
     stack.cli(&["run", "--all", "--", "true"]).await.failed(1, "1 of 2 skipped");
     stack.apply(&manifest("Job", "name: fleet", "command: ['true'], rollout: {offline: skip}")).await.ok();
     stack.cli(&["run", "job/fleet"]).await.ok();
+    let typo = manifest("Run", "name: typo", "command: ['true'], rollout: {machines: [local, lokal]}");
+    stack.apply(&typo).await.ok();
+    assert_eq!(stack.reaches(Kind::Run, "typo", "Succeeded").await.status["rollout"]["skipped"], 1);
 
     let browser = Browser::start().await;
     browser.open(&stack.fact("/console")).await;

@@ -38,7 +38,7 @@ const CASES: &[(&str, &str, &str)] = &[
     ("retry", "-n done", "was-done"),
     ("apply", "-f {object}", "object/there"),
     ("get", "objects", "there "),
-    ("describe", "object there", "uid"),
+    ("describe", "object there", "Created:"),
     ("label", "object there a=b", "labelled"),
     ("wait", "architecture site --for phase=Applied --timeout 2s", "Applied"),
     ("watch", "objects -o json", "\"there\""),

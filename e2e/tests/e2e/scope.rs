@@ -27,6 +27,8 @@ async fn a_job_is_in_the_cluster_that_it_is_placed_in() {
     let stack = start().await;
     stack.apply(&manifest("Job", "name: x", "command: ['true'], placement: {cluster: berlin}")).await.ok();
     stack.cli(&["delete", "job", "x", "--cluster", "paris"]).await.failed(1, "no job named \"x\" in cluster paris");
+    let unplaced = stack.write("x.yaml", manifest("Job", "name: x", "command: ['false']"));
+    stack.cli(&["apply", "-f", &unplaced, "--cluster", "paris"]).await.failed(1, "job x is in cluster berlin");
     assert_eq!(stack.cli(&["get", "jobs", "--cluster", "paris", "-o", "json"]).await.json()["items"], json!([]));
     stack.cli(&["get", "jobs", "--namespace", "n"]).await.failed(1, "namespace");
     stack.cli(&["delete", "job", "x", "--cluster", "berlin"]).await.ok();
@@ -45,7 +47,12 @@ async fn an_empty_value_is_refused() {
     ] {
         stack.cli(arguments).await.failed(2, "is empty");
     }
-    Process::start(stack.command(&["get", "runs"]).env("OUTRIGGER_TOKEN", "")).finish().await.failed(1, "is empty");
+    for variable in ["OUTRIGGER_TOKEN", "OUTRIGGER_CONFIG"] {
+        Process::start(stack.command(&["get", "runs"]).env(variable, "")).finish().await.failed(1, "is empty");
+    }
+    for field in ["placement: ", "placement: {labels: }", "rollout: ", "rollout: {machines: }"] {
+        stack.apply(&manifest("Job", "name: a", &format!("command: [id], {field}"))).await.failed(1, "is empty");
+    }
     stack.rest("POST tokens", json!({"role": "owner", "cluster": ""})).await.problem(422, "INVALID");
     stack.rest("POST tokens", json!({"role": "caller", "providers": []})).await.problem(422, "INVALID");
     assert_eq!(stack.rest("GET runs?cluster=", Value::Null).await.status, 400);
@@ -102,4 +109,15 @@ async fn a_second_login_keeps_the_first() {
         listed["items"].as_array().unwrap().iter().map(|it| json!([it["name"], it["current"]])).collect();
     assert_eq!(listed, [json!(["default", true]), json!(["shop", false])]);
     user(&["get", "objects", "--context", "typo"], "").await.failed(1, "no context named typo");
+}
+
+#[tokio::test]
+async fn what_cannot_be_honoured_is_refused() {
+    let stack = start().await;
+    stack.cli(&["run", "--on", "role=db", "--on", "role=web", "--", "id"]).await.failed(2, "gives role two values");
+    stack.cli(&["run", "--label", "outrigger.dev/job=other", "--", "id"]).await.failed(1, "only for that job's runs");
+    let put = stack.rest_as(&stack.fact("/token"), "PUT jobs/a").header("if-none-match", "*");
+    outrigger_e2e::send(put, r#"{"spec": {"command": ["id"]}}"#).await.unwrap().problem(400, "MALFORMED");
+    let parent = stack.detach(&["--all"], "id").await;
+    stack.rest(&format!("GET runs/{parent}/logs"), Value::Null).await.problem(409, "REFUSED");
 }

@@ -193,8 +193,11 @@ async fn a_new_project_shows_nothing_of_a_deleted_one_of_its_name() {
     let all = architecture("old-site", "locals {}", "") + &manifest("Object", "name: old-object", "");
     shop(&format!("apply -f {}", stack.write("shop.yaml", all))).await.ok();
     shop("wait architecture old-site --for phase=Applied").await.ok();
-    for what in ["architecture old-site", "object old-object", "machine m"] {
+    for what in ["architecture old-site", "object old-object", "machine m", "cluster local"] {
         shop(&format!("delete {what}")).await.ok();
+    }
+    for run in shop("get runs -o json").await.json()["items"].as_array().unwrap() {
+        shop(&format!("delete run {}", run["metadata"]["name"].as_str().unwrap())).await.ok();
     }
     stack.cli(&["delete", "project", "shop"]).await.ok();
     stack.apply(&project).await.ok();
@@ -246,4 +249,15 @@ async fn no_command_takes_over_the_database_of_another_deployment() {
     with_url(&["dev", "--free-ports", "--dir", "deployment"]).await.failed(1, "that `init` wrote");
     live.restart("control", Signal::SIGTERM).await;
     assert_eq!(owners().await, before);
+}
+
+#[tokio::test]
+async fn a_token_with_a_cluster_cannot_take_the_requests_for_a_model() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let editor = stack.client_as(&stack.token(Role::Editor, "", "berlin").await);
+    let mut spec = json!({"url": "http://127.0.0.1:9", "placement": {"cluster": "berlin"}});
+    let apply = async |spec| editor.apply(&[outrigger_client::Resource::new(Kind::Provider, "own", spec)]).await;
+    apply(spec.clone()).await.unwrap();
+    spec["models"] = "auto".into();
+    assert!(apply(spec).await.unwrap_err().to_string().contains("may not give a provider models"));
 }

@@ -104,12 +104,12 @@ impl Config {
     /// Reads the file that [`Config::find`] gives. `OUTRIGGER_TOKEN` overrides its token.
     pub fn load() -> Result<Self> {
         let nothing = "there is no Outrigger to talk to; start one with `outrigger dev`, or sign in to one with `outrigger login URL`";
-        let token = env::var("OUTRIGGER_TOKEN").ok();
-        // A script that failed to get a narrow token must not go on with the file's, which may be an owner's.
-        if token.as_ref().is_some_and(|token| token.trim().is_empty()) {
-            return Err(Error::config("OUTRIGGER_TOKEN is empty; give it a value, or unset it"));
+        // A script that failed to set one must not go on with the default, which may be an owner of another server.
+        let is_empty = |name: &&str| env::var(name).is_ok_and(|value| value.trim().is_empty());
+        if let Some(name) = ["OUTRIGGER_TOKEN", "OUTRIGGER_CONFIG"].into_iter().find(is_empty) {
+            return Err(Error::config(format!("{name} is empty; give it a value, or unset it")));
         }
-        Self::parse(&Self::find().ok_or_else(|| Error::config(nothing))?, token)
+        Self::parse(&Self::find().ok_or_else(|| Error::config(nothing))?, env::var("OUTRIGGER_TOKEN").ok())
     }
 
     /// Reads one file.

@@ -25,7 +25,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
             let (id, tag) = (operation["operationId"].as_str().unwrap(), operation["tags"][0].as_str().unwrap());
             let spec = match tag {
                 "Job" | "Run" => json!({"command": ["true"]}),
-                "Provider" => json!({"url": "http://127.0.0.1:9"}),
+                "Provider" => json!({"url": "http://127.0.0.1:9", "placement": {"anywhere": true}}),
                 "AlertRule" => {
                     json!({"events": ["Drifted"], "targets": [{"kind": "slack", "webhookSecretRef": "none"}]})
                 }

@@ -62,16 +62,20 @@ enum Action {
 async fn hand_over(dir: &Path, owner: &Target) -> anyhow::Result<String> {
     let deployment = Deployment(dir.to_owned());
     let token = files::read(&deployment.path("owner.token")).ok().and_then(|text| Token::parse(text.trim()));
-    let (tokens, machines, is_refused) = restore::held(owner, token.as_ref().map_or("", Token::id)).await?;
-    if tokens + machines == 0 {
+    let (held, is_refused) = restore::held(owner, token.as_ref().map_or("", Token::id)).await?;
+    if held.is_empty() {
         return Ok(String::new());
     }
     if is_refused {
         restore::add_owner(owner, &deployment.create_owner()?).await?;
     }
+    let line = |held: &restore::Held| {
+        format!("  project {}: {} tokens and {} machines\n", held.project, held.tokens, held.machines)
+    };
     Ok(format!(
-        "{tokens} tokens and {machines} machines are held, since any may have been revoked after the backup. As the owner whose token is \
-         now in {}, revoke those that were, and then run `outrigger restore confirm`.\n",
+        "These are held, since any may have been revoked after the backup:\n{}In each project, revoke again those that were. \
+         Then run `outrigger restore confirm`. For both:\n  export OUTRIGGER_TOKEN=$(cat {})\n",
+        held.iter().map(line).collect::<String>(),
         deployment.path("owner.token").display()
     ))
 }

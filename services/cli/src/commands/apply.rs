@@ -33,6 +33,9 @@ pub struct Apply {
     /// Also reads the folders within a directory.
     #[arg(short = 'R', long)]
     recursive: bool,
+    /// Also deletes the jobs that an earlier import of the same crontab made, and that these manifests no longer have.
+    #[arg(long)]
+    prune: bool,
     /// Checks everything and says what would happen, but stores nothing.
     #[arg(long)]
     dry_run: bool,
@@ -83,6 +86,35 @@ fn refuse(errors: Vec<outrigger_manifest::Error>) -> anyhow::Error {
 }
 
 /// A flag fills in what a manifest leaves out, and may not contradict it.
+/// The names of these kinds are the whole project's, so `--cluster` must not take one from another cluster.
+async fn check_none_is_elsewhere(
+    client: &outrigger_client::Client,
+    documents: &[Document],
+    cluster: &str,
+) -> anyhow::Result<()> {
+    for Document { kind, resource, .. } in documents {
+        let name = &resource.metadata.name;
+        match kind {
+            Kind::Machine => _ = client.get(&Filter::new(*kind).cluster(cluster).named(name)).await?,
+            Kind::Job | Kind::Provider => {
+                let stored = client.get(&Filter::new(*kind).named(name)).await.ok();
+                if let Some(other) = stored
+                    .as_ref()
+                    .and_then(|it| it.spec["placement"]["cluster"].as_str())
+                    .filter(|own| *own != cluster)
+                {
+                    bail!(
+                        "{} {name} is in cluster {other}; give this one another name, or move it by its placement",
+                        kind.singular()
+                    );
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 fn narrow(document: &mut Document, scope: &Scope) -> Result<(), Invalid> {
     if let Some(flag) = &scope.cluster {
         let differs =
@@ -169,11 +201,14 @@ impl Apply {
 
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (documents, client) = (self.documents(scope)?, scope.client()?);
-        for machine in documents.iter().filter(|document| document.kind == Kind::Machine && scope.cluster.is_some()) {
-            let in_cluster = Filter::new(Kind::Machine).cluster(scope.cluster.clone().unwrap_or_default());
-            client.get(&in_cluster.named(&machine.resource.metadata.name)).await?;
+        if let Some(cluster) = &scope.cluster {
+            check_none_is_elsewhere(&client, &documents, cluster).await?;
         }
         let resources: Vec<_> = documents.iter().map(|document| document.resource.clone()).collect();
+        let leftovers = super::leftovers::find(&client, &resources).await?;
+        if !self.prune {
+            super::leftovers::check(&client, &resources, &leftovers).await?;
+        }
         let applied = if self.dry_run { client.dry_run(&resources).await } else { client.apply(&resources).await };
         let applied = applied.map_err(|error| {
             match error.fields().iter().filter_map(|(field, why)| locate_in(&documents, field, why)).collect::<Vec<_>>()
@@ -182,6 +217,18 @@ impl Apply {
                 located => refuse(located),
             }
         })?;
+
+        for Resource { kind, metadata, .. } in leftovers.into_iter().filter(|_| self.prune) {
+            if !self.dry_run {
+                client.delete(&Filter::new(Kind::Job).named(&metadata.name)).await?;
+            }
+            note(format_args!(
+                "{}/{} pruned{}",
+                kind.to_lowercase(),
+                metadata.name,
+                if self.dry_run { " (dry run)" } else { "" }
+            ));
+        }
 
         let results: Items<Applied> = documents
             .iter()

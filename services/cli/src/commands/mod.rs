@@ -11,6 +11,7 @@ pub mod forward;
 pub mod get;
 pub mod init;
 pub mod join_token;
+mod leftovers;
 pub mod login;
 pub mod migrate;
 pub mod node;

@@ -56,7 +56,7 @@ pub enum Token {
     },
 }
 
-fn row(token: &outrigger_client::Token) -> [String; 7] {
+fn row(token: &outrigger_client::Token) -> [String; 8] {
     let expires = match (token.revoked_at, timestamp(token.expires_at)) {
         (Some(_), _) => "revoked".to_owned(),
         (None, Some(at)) if at < jiff::Timestamp::now() => "expired".to_owned(),
@@ -65,7 +65,9 @@ fn row(token: &outrigger_client::Token) -> [String; 7] {
         (None, None) => "never".to_owned(),
     };
     let created = timestamp(token.created_at).map(age).unwrap_or_default();
-    [&token.id, &token.name, &token.role, &token.cluster, &expires, &created, &token.pepper]
+    let limits = token.limits.clone().unwrap_or_default();
+    let only = [limits.providers, limits.models].concat().join(",");
+    [&token.id, &token.name, &token.role, &token.cluster, &expires, &created, &token.pepper, &only]
         .map(|cell| if cell.is_empty() { "-".into() } else { cell.clone() })
 }
 
@@ -88,7 +90,8 @@ impl Token {
             Self::List { output } => {
                 let mut tokens = client.tokens().await?;
                 tokens.retain(|token| scope.cluster.as_ref().is_none_or(|cluster| *cluster == token.cluster));
-                let table = || listing("tokens", "ID NAME ROLE CLUSTER EXPIRES AGE PEPPER", tokens.iter().map(row));
+                let table =
+                    || listing("tokens", "ID NAME ROLE CLUSTER EXPIRES AGE PEPPER ONLY", tokens.iter().map(row));
                 output.print(&Items::<views::Token>::from_iter(tokens.clone()), table)
             }
             Self::Revoke { id } => {

@@ -68,7 +68,15 @@ pub struct Crontab {
     format: Format,
 }
 
+/// The jobs of one crontab share its value, so that `apply` can tell which of them a later import no longer has.
+pub const LABEL: &str = "outrigger.dev/crontab";
+
 impl Crontab {
+    fn origin(&self) -> String {
+        let parts = json!([self.machine, self.user, self.file.file_name().map(|name| name.to_string_lossy())]);
+        data_encoding::HEXLOWER.encode(&sha256(parts.to_string().as_bytes())[..6])
+    }
+
     /// From the machine, the user, the file, the program and a hash of the command, so that it stays when lines move or go,
     /// and when its own time changes. `is_repeated` says that another entry has its command: their rules then tell them apart.
     fn name(&self, entry: &Entry<'_>, is_repeated: bool, taken: &mut HashMap<String, usize>) -> String {
@@ -158,6 +166,7 @@ impl Import {
                         let is_repeated = uses.get(&(entry.user, entry.command)) > Some(&1);
                         let mut metadata = json!({"name": import.name(entry, is_repeated, &mut taken)});
                         scope.project.iter().for_each(|project| metadata["project"] = json!(project));
+                        metadata["labels"] = json!({LABEL: import.origin()});
                         jobs.push(
                             json!({"apiVersion": API_VERSION, "kind": "Job", "metadata": metadata, "spec": spec}),
                         );

@@ -32,6 +32,8 @@ pub struct Admitted {
     /// What it needs of a worker, if it is a run.
     pub need: Option<Arc<Need>>,
     pub names_secrets: bool,
+    /// It is a provider that takes a share of the requests for its models.
+    serves_models: bool,
     pub unplaced: Option<Unplaced>,
     /// Control has given it its placement.
     pub was_pinned: bool,
@@ -98,6 +100,10 @@ pub fn resources(
                 if one.names_secrets {
                     principal.may_name_secrets()?;
                 }
+                if one.serves_models && !principal.cluster().is_empty() {
+                    let why = "a token with a cluster may not give a provider models, whose names belong to the whole project";
+                    return Err(Reason::Forbidden.status(why));
+                }
                 admitted.push(one);
             }
             Err(invalid) => faults.push((
@@ -147,6 +153,7 @@ pub fn unchecked(project: &str, resource: &v1::Resource, mode: Mode) -> Result<A
     if let Some(pem) = provider.as_ref().and_then(|provider| provider.ca.as_ref()) {
         outrigger_identity::tls::roots(pem).map_err(|error| Invalid::new("spec.ca", error.to_string()))?;
     }
+    let serves_models = provider.as_ref().is_some_and(|it| it.models != Default::default());
     let names_secrets = names_own_secrets
         || targets.iter().any(|(_, target)| target.secret().is_some())
         || !job.secrets.is_empty()
@@ -177,6 +184,7 @@ pub fn unchecked(project: &str, resource: &v1::Resource, mode: Mode) -> Result<A
         },
         need: None,
         names_secrets,
+        serves_models,
         unplaced,
         was_pinned: false,
         targets,
@@ -238,6 +246,14 @@ impl Template {
             unplaced: false,
         };
         let (need, unplaced) = (self.need.clone(), self.unplaced.clone());
-        Admitted { item, need, names_secrets: self.names_secrets, unplaced, was_pinned: false, targets: Vec::new() }
+        Admitted {
+            item,
+            need,
+            names_secrets: self.names_secrets,
+            serves_models: false,
+            unplaced,
+            was_pinned: false,
+            targets: Vec::new(),
+        }
     }
 }

@@ -48,6 +48,10 @@ impl Call {
             (None, named) if named.is_empty() => named,
             (None, named) => named.parse::<Kind>().map_err(|why| Reason::NotFound.status(why))?.to_string(),
         };
+        if !parts.method.is_safe() && ["if-match", "if-none-match"].iter().any(|name| parts.headers.contains_key(*name))
+        {
+            return Err(Problem::malformed("there are no ETags; give metadata.revision, or create with POST"));
+        }
         let caller: Caller = *parts.extensions.get().ok_or_else(outrigger_runtime::grpc::unauthenticated)?;
         Ok(Self {
             rpc: api.door.channel(caller, &parts.headers),

@@ -122,8 +122,14 @@ pub async fn logs(call: Call, LogsQuery { follow, attempt, offset, stream }: Log
     if offset > 0 && (attempt == 0 || stream != Streams::All) {
         return Err(Problem::malformed("offset needs an attempt, and all streams"));
     }
+    let run = call.get().await?;
+    if !run.spec["rollout"].is_null() {
+        let label = outrigger_model::names::PARENT_LABEL;
+        let why = format!("the output of a rollout is its children's, which have the label {label}={}", call.name);
+        return Err(outrigger_proto::Reason::Refused.status(why).into());
+    }
     if attempt > 0 {
-        let (made, possible) = attempts(&call.get().await?)?;
+        let (made, possible) = attempts(&run)?;
         if attempt > if follow { possible } else { made } {
             return Err(no_attempt(&call.name, attempt, made).into());
         }

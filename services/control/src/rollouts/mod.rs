@@ -70,6 +70,12 @@ async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Resu
         step.listed = machines.get(page - 1).map(|last| last.name.clone());
         step.children = machines.into_iter().filter_map(|machine| child(parent, &spec, &rollout, machine)).collect();
         step.progress.total += step.children.len() as u32;
+        // One that it names, and that is gone or no longer matches, has no child.
+        if let (None, Some(named)) = (&step.listed, &rollout.machines) {
+            let missing = (named.len() as u32).saturating_sub(step.progress.total);
+            step.progress.total += missing;
+            step.progress.skipped += missing;
+        }
     }
     let held = rollout.max_parallel.map_or(page, |most| page.min(most as usize + LOOK_AHEAD));
     let children = db.children(parent.id, held, rollout.offline == Some(Offline::Wait)).await?;

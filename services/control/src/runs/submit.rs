@@ -34,6 +34,12 @@ impl Control {
         let (mut seen, mut bytes) = (HashMap::new(), 0);
         for (run, name) in runs.iter().zip(&names) {
             names::check_labels("labels", &run.labels).map_err(invalid)?;
+            // It would count as that job's, for its overlap and its alerts.
+            if run.labels.get(names::JOB_LABEL).is_some_and(|job| *job != run.job) {
+                return Err(
+                    Reason::Invalid.status(format!("the label {} is only for that job's runs", names::JOB_LABEL))
+                );
+            }
             if let Some(earlier) = earlier.get(name) {
                 principal.may_change(&earlier.scope)?;
                 let rollout = keys::check_same(run, earlier)?.rollout.is_some();

@@ -120,7 +120,7 @@ impl Gateway {
             return Err(route.unknown());
         }
         if !reaches(&grant, &route.provider) {
-            return Err(self.forbidden(call, &grant, "this token is for something else"));
+            return Err(self.forbidden(call, &grant, &format!("this token is not for provider {}", route.provider)));
         }
         if !grant.limits.models.is_empty() {
             return Err(self.forbidden(call, &grant, "this token is held to some models, so it works only under /v1/"));

@@ -2,7 +2,7 @@
 
 use http::{
     HeaderMap, HeaderValue,
-    header::{CONTENT_LOCATION, LOCATION, SET_COOKIE},
+    header::{CONTENT_LOCATION, LOCATION, REFRESH, SET_COOKIE},
 };
 use url::{Position, Url};
 
@@ -33,7 +33,7 @@ impl Mount<'_> {
         if self.is_shared {
             OF_THE_HOST.into_iter().for_each(|name| _ = headers.remove(name));
         }
-        if ![LOCATION, CONTENT_LOCATION, SET_COOKIE].iter().any(|name| headers.contains_key(name)) {
+        if ![LOCATION, CONTENT_LOCATION, REFRESH, SET_COOKIE].iter().any(|name| headers.contains_key(name)) {
             return;
         }
         let Ok(url) = Url::parse(self.url) else { return };
@@ -43,6 +43,9 @@ impl Mount<'_> {
             let moved =
                 str::from_utf8(first.as_bytes()).ok().and_then(|location| self.location(&url, location)?.parse().ok());
             headers.insert(name, moved.unwrap_or(first));
+        }
+        if let Some(moved) = headers.get(REFRESH).and_then(|refresh| self.refresh(&url, refresh.to_str().ok()?)) {
+            headers.insert(REFRESH, moved);
         }
         // Every provider of a model answers on the same paths, so none can have a cookie of its own there.
         let has_place = !(self.is_shared && self.prefix.is_empty());
@@ -70,9 +73,18 @@ impl Mount<'_> {
         let target = if location.starts_with("//") { url.join(location) } else { Url::parse(location) }.ok()?;
         let is_gateway = target[Position::BeforeHost..Position::AfterPort].eq_ignore_ascii_case(self.host);
         // An origin may name a neighbour at the gateway on purpose.
-        let is_own =
-            target.origin() == url.origin() || (is_gateway && !(self.is_shared && target.path().starts_with("/p/")));
+        let is_local = |url: &Url| outrigger_dial::is_loopback(url.host_str().unwrap_or_default());
+        let is_alias =
+            is_local(&target) && is_local(url) && target.port_or_known_default() == url.port_or_known_default();
+        let is_own = target.origin() == url.origin()
+            || is_alias
+            || (is_gateway && !(self.is_shared && target.path().starts_with("/p/")));
         is_own.then(|| self.path(url, &target[Position::BeforePath..]))
+    }
+
+    fn refresh(&self, url: &Url, refresh: &str) -> Option<HeaderValue> {
+        let (delay, location) = refresh.split_once('=')?;
+        format!("{delay}={}", self.location(url, location.trim_matches([' ', '\'', '"']))?).parse().ok()
     }
 
     fn cookie(&self, url: &Url, cookie: &[u8]) -> Option<HeaderValue> {
@@ -119,8 +131,10 @@ mod tests {
             ("http://h:2", "/p/a", "/p/a/login", "/p/a/login"),
             ("http://h:2", "/p/a", "http://h:23/x", "http://h:23/x"),
             ("http://h:2", "/p/a", "next", "next"),
+            ("http://127.0.0.1:2", "/p/a", "http://localhost:2/home", "/p/a/home"),
         ] {
             assert_eq!(rewritten(url, prefix, LOCATION, location), expected, "{location}");
+            assert_eq!(rewritten(url, prefix, REFRESH, &format!("0; url={location}")), format!("0; url={expected}"));
         }
     }
 

@@ -22,8 +22,9 @@ pub struct Rollout {
     /// What becomes of the child of a machine that is offline or drained at its turn. By default it is skipped, and `run`
     /// then exits 1.
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Offline")]
     pub offline: Option<Offline>,
-    /// If given, only these of the matching machines.
+    /// If given, only these of the matching machines. One that does not match counts as skipped.
     #[serde(skip_serializing_if = "is_default")]
     pub machines: Option<BTreeSet<String>>,
 }

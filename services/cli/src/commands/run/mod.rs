@@ -126,6 +126,11 @@ impl Run {
     }
 
     fn submission(&self, scope: &Scope) -> Result<NewRun, Usage> {
+        if let Some((key, _)) =
+            self.on.iter().find(|(key, value)| self.on.iter().any(|other| other.0 == *key && other.1 != *value))
+        {
+            return Err(Usage(format!("--on gives {key} two values, and a machine must have all that it gives")));
+        }
         let mut spec = self.patch(scope);
         let run = match self
             .job

@@ -19,21 +19,24 @@ use crate::output::{columns::text, note, relay::Relay, table};
 
 /// How many children's output is read at once. That of the others waits at the server.
 const STREAMS: usize = 64;
-/// A longer line is broken, so that it need not be held whole.
-const LINE_BYTES: usize = 64 * 1024;
+/// A longer line is broken, since each is held until it is whole.
+const LINE_BYTES: usize = 8 * 1024 * 1024;
 
 /// One stream of one machine.
 struct Lines<'a> {
     machine: &'a str,
     unfinished: Vec<u8>,
+    has_broken_one: bool,
 }
 
 impl Lines<'_> {
     /// The lines that are whole now, each with the machine's name.
     fn take(&mut self, data: &[u8], is_last: bool) -> Vec<u8> {
+        let mut whole = data.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| self.unfinished.len() + at + 1);
         self.unfinished.extend_from_slice(data);
-        let mut whole = self.unfinished.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
-        if is_last || self.unfinished.len() - whole >= LINE_BYTES {
+        let is_too_long = self.unfinished.len() - whole >= LINE_BYTES;
+        self.has_broken_one |= is_too_long;
+        if is_last || is_too_long {
             whole = self.unfinished.len();
         }
         let lines = self.unfinished[..whole].split_inclusive(|byte| *byte == b'\n');
@@ -59,7 +62,8 @@ async fn show_child(
 ) -> anyhow::Result<Option<(Loss, String)>> {
     let (machine, mut events) = (machine_of(&child), client.logs(&child.metadata.name, follow));
     let mut exact = if is_exact { Exact::of(&serde_json::from_value(child.spec)?) } else { Exact::default() };
-    let [mut stdout, mut stderr] = [(); 2].map(|()| Lines { machine: &machine, unfinished: Vec::new() });
+    let [mut stdout, mut stderr] =
+        [(); 2].map(|()| Lines { machine: &machine, unfinished: Vec::new(), has_broken_one: false });
     let (mut own_out, mut own_err, mut ended) = (Relay::stdout(), Relay::stderr(), None);
     loop {
         exact.pass(events.try_next().await?.context("the output ended early")?, |event| {
@@ -83,6 +87,9 @@ async fn show_child(
             bar.suspend(|| own_out.pass(&out).and_then(|()| own_err.pass(&err)))
         })?;
         if let Some(run) = ended {
+            if stdout.has_broken_one {
+                return Ok(Some((Loss::Cut, format!("on {machine}, a line of more than 8 MiB was broken in parts"))));
+            }
             return Ok(exact.loss(&run).map(|loss| (loss, format!("on {machine}, {}", loss.describe(&run)))));
         }
     }
@@ -170,11 +177,12 @@ mod tests {
 
     #[test]
     fn each_line_gets_its_machine_once_however_it_arrives() {
-        let mut lines = Lines { machine: "m", unfinished: Vec::new() };
+        let mut lines = Lines { machine: "m", unfinished: Vec::new(), has_broken_one: false };
         assert_eq!(lines.take(b"a", false), b"");
         assert_eq!(lines.take(b"b\n\nc", false), b"m: ab\nm: \n");
         assert_eq!(lines.take(b"", true), b"m: c\n");
         assert_eq!(lines.take(b"", true), b"");
-        assert_eq!(lines.take(&[b'x'; LINE_BYTES], false).len(), LINE_BYTES + 4);
+        assert!(lines.take(&vec![b'x'; LINE_BYTES - 1], false).is_empty() && !lines.has_broken_one);
+        assert!(lines.take(b"x", false).len() == LINE_BYTES + 4 && lines.has_broken_one);
     }
 }
