@@ -50,7 +50,7 @@ impl Db {
 
     /// Says whether there was any.
     pub async fn abandon(&self, runs: Vec<Abandoned>) -> Result<bool> {
-        let mut by_project: BTreeMap<&str, (Vec<i64>, Vec<&str>, Vec<&str>)> = BTreeMap::new();
+        let mut by_project: BTreeMap<_, (Vec<_>, Vec<_>, Vec<_>)> = BTreeMap::new();
         for run in &runs {
             by_project.entry(&run.project).or_default().extend([(run.run, run.phase.as_str(), &*run.reason)]);
         }

@@ -75,7 +75,7 @@ async fn flood(stack: &Stack, url: &str, alerts: usize) {
     stack.apply(&jobs.collect::<String>()).await.ok();
     stack
         .client
-        .submit_all((0..alerts).map(|number| NewRun::of_job(&format!("j{number}"), &json!({}))).collect())
+        .submit_all((0..alerts).map(|number| NewRun::of_job(format!("j{number}"), &json!({}))).collect())
         .await
         .unwrap();
     let (sql, _connection) = stack.sql("control/database.url").await;

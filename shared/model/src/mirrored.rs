@@ -68,31 +68,6 @@ impl fmt::Debug for MirroredKind {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use crate::Kind;
-
-    #[test]
-    fn singular_and_plural_name_one_kind() {
-        for (spellings, name) in [
-            ("Deployment.apps deployments.APPS", "deployments.apps"),
-            ("Ingress.networking.k8s.io ingresses.networking.k8s.io", "ingresses.networking.k8s.io"),
-            ("NetworkPolicy.x networkpolicies.x", "networkpolicies.x"),
-            ("Gateway.x gateways.x", "gateways.x"),
-            ("Prometheus.x prometheuses.x", "prometheuses.x"),
-            ("GPU.x gpus.x gpuses.x", "gpuses.x"),
-            ("Pod pods pod.core pods.", "pods.core"),
-            ("secret.core", "secrets.core"),
-            ("secrets", "Secret"),
-        ] {
-            assert!(spellings.split(' ').all(|text| text.parse::<Kind>().unwrap().as_str() == name), "{name}");
-        }
-        for wrong in ["deployments", ".apps", "a..b", "a b.c", "é.x", &format!("a.{}", "b.".repeat(70))] {
-            assert!(wrong.parse::<Kind>().is_err(), "{wrong}");
-        }
-    }
-}
-
 /// Of a mirrored object's JSON. Kubernetes's own limits count bytes before they are escaped, and this counts them after.
 pub const MAX_OBJECT_BYTES: usize = 3 * 1024 * 1024;
 
@@ -125,4 +100,29 @@ pub fn stub(json: &str, why: &str) -> Option<serde_json::Value> {
     let mut stub = serde_json::to_value(head).ok()?;
     stub["status"] = serde_json::json!({"stub": true, "reason": format!("only this stub is mirrored: {why}")});
     Some(stub)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Kind;
+
+    #[test]
+    fn singular_and_plural_name_one_kind() {
+        for (spellings, name) in [
+            ("Deployment.apps deployments.APPS", "deployments.apps"),
+            ("Ingress.networking.k8s.io ingresses.networking.k8s.io", "ingresses.networking.k8s.io"),
+            ("NetworkPolicy.x networkpolicies.x", "networkpolicies.x"),
+            ("Gateway.x gateways.x", "gateways.x"),
+            ("Prometheus.x prometheuses.x", "prometheuses.x"),
+            ("GPU.x gpus.x gpuses.x", "gpuses.x"),
+            ("Pod pods pod.core pods.", "pods.core"),
+            ("secret.core", "secrets.core"),
+            ("secrets", "Secret"),
+        ] {
+            assert!(spellings.split(' ').all(|text| text.parse::<Kind>().unwrap().as_str() == name), "{name}");
+        }
+        for wrong in ["deployments", ".apps", "a..b", "a b.c", "é.x", &format!("a.{}", "b.".repeat(70))] {
+            assert!(wrong.parse::<Kind>().is_err(), "{wrong}");
+        }
+    }
 }
