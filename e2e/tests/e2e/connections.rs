@@ -167,7 +167,9 @@ async fn each_direction_closes_on_its_own_and_a_revoked_token_closes_both() {
         .failed(1, "it takes an editor or an owner");
     stack.cli(&["forward", "machine/local:1", "--stdio"]).await.failed(1, "Connection refused");
     stack.cli(&["forward", "none", "0"]).await.failed(1, "there is no provider");
-    assert_eq!(send(stack.request("GET", "/p/raw/"), "").await.unwrap().status, 400);
+    let named = format!("Bearer {}", token["token"].as_str().unwrap());
+    let request = http::Request::get(stack.fact("/gateway") + "/p/raw/").header("authorization", named);
+    assert_eq!(send(request, "").await.unwrap().status, 400);
     let editor = stack.client_as(&stack.token(Role::Editor, "", "").await);
     let (for_one_port, plain) = (editor.token_for("machine/local:1").await.unwrap().0, stack.fact("/gatewayToken"));
     for (token, path) in [(&plain, "/m/local/1"), (&for_one_port, "/m/local/2"), (&for_one_port, "/p/raw/")] {

@@ -51,7 +51,26 @@ fn settings(page: &str) -> Value {
     outrigger_e2e::SERVICES.into_iter().map(|service| (service, of(service))).collect()
 }
 
-/// Without its prose, and with what is required as text, which then cannot grow either.
+/// The deliberate breaks, each of which has its upgrade step in `CHANGELOG.md`.
+const BROKEN_IN_OPENAPI: [(&str, &str); 2] = [
+    // An empty value is refused, since it passed for no limit.
+    ("/components/schemas/NewToken/properties/cluster", "default"),
+    ("/components/schemas/NewToken/properties/models", "default"),
+];
+
+/// The schemas that no request can hold. A reply may come to have more fields.
+fn only_in_replies(document: &Value) -> Vec<String> {
+    let operations =
+        document["paths"].as_object().unwrap().values().flat_map(|path| path.as_object().unwrap().values());
+    let mut taken: String = operations.map(|operation| operation["requestBody"].to_string()).collect();
+    let mut others: Vec<_> = document["components"]["schemas"].as_object().unwrap().iter().collect();
+    while let Some(index) = others.iter().position(|(name, _)| taken.contains(&format!("/schemas/{name}\""))) {
+        taken += &others.swap_remove(index).1.to_string();
+    }
+    others.into_iter().map(|(name, _)| name.clone()).collect()
+}
+
+/// Without its prose, and with what a request needs as text, which then cannot grow either.
 fn routes(page: &str) -> Value {
     fn tidy(value: &mut Value) {
         if let Some(object) = value.as_object_mut() {
@@ -73,6 +92,12 @@ fn routes(page: &str) -> Value {
     }
     let mut document = serde_json::from_str(page).unwrap();
     tidy(&mut document);
+    let replies = only_in_replies(&document)
+        .into_iter()
+        .map(|name| (format!("/components/schemas/{name}"), "all that is required"));
+    for (place, key) in replies.chain(BROKEN_IN_OPENAPI.map(|(place, key)| (place.to_owned(), key))) {
+        document.pointer_mut(&place).unwrap().as_object_mut().unwrap().remove(key);
+    }
     document
 }
 
