@@ -13,6 +13,8 @@ BEGIN
     UPDATE tokens SET project = v_retired WHERE project = p_project;
     UPDATE usage SET project = v_retired WHERE project = p_project;
     UPDATE machines SET project = v_retired WHERE project = p_project;
+    DELETE FROM states WHERE project = p_project;
+    DELETE FROM blobs WHERE project = p_project;
     DELETE FROM feed WHERE project = p_project;
     DELETE FROM outbox WHERE project = p_project;
     DELETE FROM paused_targets WHERE project = p_project;

@@ -1,8 +1,10 @@
-CREATE OR REPLACE FUNCTION step_architectures(p_project text, p_steps architecture_step[]) RETURNS void
+-- Gives how many of the steps counted.
+CREATE OR REPLACE FUNCTION step_architectures(p_project text, p_steps architecture_step[]) RETURNS integer
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     v_revision bigint := next_revision(p_project);
     v_changes change[] := '{}';
+    v_counted integer := 0;
     v_rest runs;
     s architecture_step;
     d dependant;
@@ -14,6 +16,7 @@ BEGIN
     FOREACH s IN ARRAY p_steps LOOP
         SELECT * INTO a FROM architectures WHERE uid = s.uid AND version = s.version;
         CONTINUE WHEN NOT FOUND;
+        v_counted := v_counted + 1;
         IF s.last_run = 'stop' THEN
             v_changes := v_changes || stop_run(v_revision, a.run, 'its architecture no longer needs it');
         ELSIF s.last_run = 'delete' THEN
@@ -33,11 +36,14 @@ BEGIN
             SELECT u.id, s."order" INTO a.run, a."order";
         END IF;
         UPDATE architectures SET version = DEFAULT, due = s.due, asked = s.asked, uses = s.uses, memory = s.memory, run = a.run,
-            "order" = a."order", pending = s.pending, approved = CASE WHEN pending = s.pending THEN approved END
+            "order" = a."order", pending = s.pending, approved = CASE WHEN pending = s.pending THEN approved END, restored = false
         WHERE uid = s.uid;
 
         INSERT INTO secrets SELECT p_project, k.name, k.key, k.ciphertext FROM unnest(s.secrets) k
         ON CONFLICT (project, name) DO UPDATE SET key = excluded.key, ciphertext = excluded.ciphertext;
+        IF s.states <> '{}' THEN
+            PERFORM keep_states(a, s.states);
+        END IF;
         INSERT INTO outbox (project, rule, lane, target, alert)
         SELECT p_project, rule, lane, target, alert FROM unnest(s.notices) WITH ORDINALITY ORDER BY ordinality;
         IF (s.receipt).sequence IS NOT NULL THEN
@@ -52,7 +58,7 @@ BEGIN
 
         IF s.is_gone THEN
             DELETE FROM architectures WHERE uid = s.uid;
-            DELETE FROM secrets WHERE project = p_project AND name IN ('architecture/' || s.uid || '/key', 'architecture/' || s.uid || '/state');
+            DELETE FROM secrets WHERE project = p_project AND name = 'architecture/' || s.uid || '/key';
             DELETE FROM resources WHERE (project, kind, cluster, namespace, name) = (p_project, 'Architecture', a.cluster, a.namespace, a.name)
             RETURNING * INTO r;
             SELECT v_revision, s.status INTO r.revision, r.status;
@@ -67,4 +73,5 @@ BEGIN
         END IF;
     END LOOP;
     PERFORM append_feed(p_project, v_changes);
+    RETURN v_counted;
 END $$;

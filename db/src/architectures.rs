@@ -7,7 +7,7 @@ use outrigger_proto::v1::Stream;
 use postgres_types::ToSql;
 use uuid::Uuid;
 
-use crate::{Db, Hint, Result, alerts::Notice, resources::Stored, rollouts::NewRun};
+use crate::{Db, Hint, Result, alerts::Notice, resources::Stored, rollouts::NewRun, states::NewState};
 
 const PAGE: i64 = 64;
 const RECEIPTS_PER_PAGE: i64 = 256;
@@ -30,6 +30,23 @@ pub struct Due {
     pub reply: Vec<u8>,
     /// The sequence number and the body of the latest.
     pub receipt: Option<(i64, String)>,
+    /// The number of its name's newest state, or zero.
+    pub last_state: i64,
+    /// That of the state which an earlier architecture of its name left as an orphan, unless one has come after it.
+    pub orphan: Option<i64>,
+    pub is_restored: bool,
+    /// Who has approved destroying its present generation, by deleting it.
+    pub deleter: Option<String>,
+}
+
+/// What someone asks of an architecture.
+#[derive(Clone, Copy)]
+pub enum Ask<'a> {
+    Reconcile,
+    /// With the generation whose destruction that approves, if it does.
+    Delete(Option<i64>),
+    Approve(&'a str),
+    Reject(&'a str),
 }
 
 #[derive(Debug, ToSql)]
@@ -80,19 +97,33 @@ pub struct Step {
     pub notices: Vec<Notice>,
     pub dependants: Vec<Dependant>,
     pub is_gone: bool,
+    pub states: Vec<NewState>,
 }
 
 impl Db {
     /// A page of those whose run has ended, and one of those whose time has come.
     pub async fn due_architectures(&self) -> Result<Vec<Due>> {
+        self.read_architectures(PAGE, None).await
+    }
+
+    /// One, whether it is due or not.
+    pub async fn architecture(&self, uid: Uuid) -> Result<Option<Due>> {
+        Ok(self.read_architectures(0, Some(uid)).await?.pop())
+    }
+
+    async fn read_architectures(&self, due: i64, also: Option<Uuid>) -> Result<Vec<Due>> {
         let sql = "
             SELECT a.project, (SELECT resource_of(r) FROM resources r
                                WHERE (project, kind, cluster, namespace, name) = (a.project, 'Architecture', a.cluster, a.namespace, a.name)),
                    version, now(), asked, deleting, pending, approved, decider, memory, (SELECT resource_of(u) FROM runs u WHERE id = a.run),
-                   reply.ends, reply.chunks, last.sequence, last.body
-            FROM (SELECT * FROM architectures WHERE uid = ANY(ARRAY(
+                   reply.ends, reply.chunks, last.sequence, last.body, coalesce(state.number, 0), state.origin = 'orphan', restored,
+                   deleter, deleted_generation
+            FROM (SELECT * FROM architectures WHERE uid = ANY($3::uuid || ARRAY(
                 (SELECT uid FROM architectures a WHERE run IS NOT NULL AND (SELECT finished_at IS NOT NULL FROM runs WHERE id = a.run) LIMIT $1)
                 UNION ALL (SELECT uid FROM architectures WHERE due <= now() ORDER BY due LIMIT $1)))) a
+            LEFT JOIN LATERAL (
+                SELECT number, origin FROM states WHERE (project, name, cluster, namespace) = (a.project, a.name, a.cluster, a.namespace)
+                ORDER BY number DESC LIMIT 1) state ON true
             CROSS JOIN LATERAL (
                 -- No reply is larger, but a machine could send more.
                 SELECT coalesce(array_agg(through ORDER BY attempt, through), '{}') ends, coalesce(array_agg(data ORDER BY attempt, through), '{}') chunks
@@ -101,16 +132,23 @@ impl Db {
             LEFT JOIN LATERAL (
                 SELECT sequence, body FROM receipts WHERE (project, name, cluster, namespace) = (a.project, a.name, a.cluster, a.namespace)
                 ORDER BY sequence DESC LIMIT 1) last ON true";
-        let due = |row: &tokio_postgres::Row| {
+        let read = |row: &tokio_postgres::Row| {
             // Chunks that were sent again may overlap.
             let (mut reply, mut end) = (Vec::new(), 0);
             for (through, data) in row.get::<_, Vec<i64>>(11).into_iter().zip(row.get::<_, Vec<&[u8]>>(12)) {
                 reply.extend_from_slice(&data[data.len().saturating_sub((through - end).max(0) as usize)..]);
                 end = through;
             }
+            let resource: Stored = row.get(1);
             Due {
+                last_state: row.get(15),
+                orphan: (row.get::<_, Option<bool>>(16) == Some(true)).then(|| row.get(15)),
+                is_restored: row.get(17),
+                deleter: row
+                    .get::<_, Option<_>>(18)
+                    .filter(|_| row.get::<_, Option<i64>>(19) == Some(resource.generation)),
                 project: row.get(0),
-                resource: row.get(1),
+                resource,
                 version: row.get(2),
                 now: row.get(3),
                 is_asked: row.get(4),
@@ -123,7 +161,7 @@ impl Db {
                 receipt: row.get::<_, Option<_>>(13).zip(row.get(14)),
             }
         };
-        Ok(self.query(sql, &[&PAGE, &(Stream::Sealed as i32)]).await?.iter().map(due).collect())
+        Ok(self.query(sql, &[&due, &(Stream::Sealed as i32), &also]).await?.iter().map(read).collect())
     }
 
     pub async fn until_next_architecture(&self) -> Result<Option<Duration>> {
@@ -132,12 +170,13 @@ impl Db {
         Ok(seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default()))
     }
 
-    pub async fn step_architectures(&self, project: &str, steps: &[Step]) -> Result<()> {
-        self.execute("SELECT step_architectures($1, $2)", &[&project, &steps]).await?;
+    /// Gives how many counted.
+    pub async fn step_architectures(&self, project: &str, steps: &[Step]) -> Result<i32> {
+        let counted = self.query_one("SELECT step_architectures($1, $2)", &[&project, &steps]).await?.get(0);
         self.runs_moved(project, []);
         self.hints().changed(project, [Kind::Architecture]);
         self.hints().send(steps.iter().any(|step| !step.notices.is_empty()).then_some(Hint::Outbox));
-        Ok(())
+        Ok(counted)
     }
 
     /// So that one that cannot be stepped holds up no other.
@@ -145,20 +184,26 @@ impl Db {
         self.execute("UPDATE architectures SET due = now() + interval '10 seconds' WHERE uid = $1", &[&uid]).await
     }
 
-    /// `action` is reconcile or delete, or with a plan, approve or reject. Says whether it could be done.
-    pub async fn ask_architecture(
-        &self,
-        project: &str,
-        uid: Uuid,
-        action: &str,
-        plan: Option<&str>,
-        actor: &str,
-    ) -> Result<bool> {
-        let row = self
-            .query_one("SELECT ask_architecture($1, $2, $3, $4, $5)", &[&project, &uid, &action, &plan, &actor])
-            .await?;
+    /// Says whether it could be done.
+    pub async fn ask_architecture(&self, project: &str, uid: Uuid, ask: Ask<'_>, actor: &str) -> Result<bool> {
+        let (action, plan, generation) = match ask {
+            Ask::Reconcile => ("reconcile", None, None),
+            Ask::Delete(generation) => ("delete", None, generation),
+            Ask::Approve(plan) => ("approve", Some(plan), None),
+            Ask::Reject(plan) => ("reject", Some(plan), None),
+        };
+        let sql = "SELECT ask_architecture($1, $2, $3, $4, $5, $6)";
+        let row = self.query_one(sql, &[&project, &uid, &action, &plan, &generation, &actor]).await?;
         self.hints().send([Hint::Turns]);
         Ok(row.get(0))
+    }
+
+    /// Those that have a plan which is held or rejected.
+    pub async fn undecided_architectures(&self, project: &str) -> Result<Vec<Stored>> {
+        let sql =
+            "SELECT resource_of(r) FROM architectures a JOIN resources r USING (project, cluster, namespace, name)
+                   WHERE a.project = $1 AND a.pending IS NOT NULL AND r.kind = 'Architecture'";
+        Ok(self.query(sql, &[&project]).await?.iter().map(|row| row.get(0)).collect())
     }
 
     /// What the machine of a run is to be told, if an architecture is waiting for that run.

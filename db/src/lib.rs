@@ -4,6 +4,7 @@ pub mod access;
 pub mod alerts;
 pub mod architectures;
 pub mod audit;
+pub mod blobs;
 pub mod cancellation;
 pub mod census;
 pub mod feed;
@@ -19,6 +20,7 @@ pub mod rollouts;
 pub mod schedules;
 pub mod secrets;
 pub mod sessions;
+pub mod states;
 pub mod usage;
 pub mod writes;
 

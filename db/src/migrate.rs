@@ -27,6 +27,7 @@ const MIGRATIONS: &[(&str, &str)] = migrations![
     "0010_mirror",
     "0011_architectures",
     "0012_safe_defaults",
+    "0013_states",
 ];
 
 pub const SCHEMA_VERSION: i32 = MIGRATIONS.len() as i32;

@@ -8,6 +8,9 @@ UPDATE runs r SET phase = 'Lost', reason = 'Restored', finished_at = now(),
     revision = (SELECT revision + 1 FROM projects p WHERE p.name = r.project)
 WHERE phase IN ('Queued', 'Running');
 
+-- An architecture may have applied since, and a decision may have been taken back.
+UPDATE architectures SET restored = true, due = now(), approved = CASE WHEN NOT approved THEN false END, deleter = NULL;
+
 -- Any of these may have been revoked since.
 DELETE FROM tokens WHERE parent IS NOT NULL;
 UPDATE tokens SET held = true WHERE revoked_at IS NULL;

@@ -4,7 +4,7 @@ use outrigger_identity::vault::Encrypted;
 use outrigger_model::Kind;
 use tokio_postgres::Row;
 
-use crate::{Db, Result};
+use crate::{Db, Result, architectures::KeptSecret};
 
 pub struct StoredSecret {
     pub project: String,
@@ -38,6 +38,12 @@ impl Db {
             .iter()
             .map(secret)
             .collect())
+    }
+
+    /// Stores one of control's own, unless there is one of that name.
+    pub async fn add_secret(&self, project: &str, KeptSecret { name, key, ciphertext }: &KeptSecret) -> Result<()> {
+        let sql = "INSERT INTO secrets VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
+        self.execute(sql, &[&project, name, key, ciphertext]).await
     }
 
     /// Some of those that are encrypted with one of these keys.

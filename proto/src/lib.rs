@@ -19,6 +19,27 @@ pub mod internal {
     }
 }
 
+/// The size of each part of a blob but the last.
+pub const BLOB_PART_BYTES: usize = 1024 * 1024;
+
+/// Sends a blob from where the server has it. `put` sends a part, and gives the offset of the next.
+pub async fn put_blob<E, F>(
+    digest: &str,
+    blob: &prost::bytes::Bytes,
+    mut put: impl FnMut(v1::BlobPart) -> F,
+) -> Result<(), E>
+where
+    F: Future<Output = Result<u64, E>>,
+{
+    let part = |offset, data| v1::BlobPart { digest: digest.to_owned(), bytes: blob.len() as u64, offset, data };
+    let mut stored = put(part(0, Default::default())).await?;
+    while stored < blob.len() as u64 {
+        let end = blob.len().min(stored as usize + BLOB_PART_BYTES);
+        stored = put(part(stored, blob.slice(stored as usize..end))).await?;
+    }
+    Ok(())
+}
+
 /// An encoded `FileDescriptorSet` of both packages.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 

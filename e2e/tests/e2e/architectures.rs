@@ -6,7 +6,7 @@ use outrigger_client::{
     Kind, Role,
     kinds::{ArchitecturePhase, ArchitectureStatus, Class},
 };
-use outrigger_e2e::{Process, Stack, eventually};
+use outrigger_e2e::{Finished, Process, Stack, eventually, until};
 use serde_json::{Value, json};
 
 use crate::{boundaries::denied, manifest};
@@ -46,6 +46,44 @@ pub async fn tick(stack: &Stack, name: &str) -> ArchitectureStatus {
 /// The id of the plan that waits for approval.
 pub async fn held(stack: &Stack, name: &str) -> String {
     status_where(stack, name, |status| status.pending_plan.is_some()).await.pending_plan.unwrap().id
+}
+
+/// The plan that waits for approval, which must be critical and have this in its caution.
+pub async fn cautioned(stack: &Stack, name: &str, saying: &str) -> String {
+    let plan = status_where(stack, name, |status| status.pending_plan.is_some()).await.pending_plan.unwrap();
+    assert!(plan.class == Some(Class::Critical) && plan.caution.contains(saying), "{plan:?}");
+    plan.id
+}
+
+pub async fn fails(stack: &Stack, name: &str, saying: &str) -> ArchitectureStatus {
+    let has_failed = |status: &ArchitectureStatus| {
+        status.conditions.iter().any(|it| it.r#type.starts_with("Beat.") && it.status == "False")
+    };
+    status_where(stack, name, |status| has_failed(status) && status.reason.contains(saying)).await
+}
+
+/// Starts another agent of cluster local, or the same one again.
+pub async fn machine(stack: &Stack, name: &str) -> Process {
+    let token = stack.write(&format!("{name}.token"), stack.join_token("local").await);
+    let mut agent = stack.spawn(&["agent", "--dir", &stack.scratch(name), "--name", name, "--join-file", &token]);
+    agent.printed("the worker is connected").await;
+    until("it is online", async || stack.get(Kind::Machine, name).await.status["worker"]["state"] == "Online").await;
+    agent
+}
+
+pub async fn cli_as(stack: &Stack, role: Role, arguments: &[&str]) -> Finished {
+    Process::start(stack.command(arguments).env("OUTRIGGER_TOKEN", stack.token(role, "", "").await)).finish().await
+}
+
+/// All that a viewer can read of it.
+pub async fn in_the_open(stack: &Stack, name: &str) -> String {
+    let mut seen = stack.cli(&["receipts", "export", name]).await.ok()
+        + &stack.cli(&["get", "architecture", name, "-o", "json"]).await.ok();
+    for (run, _) in stack.runs(&format!("outrigger.dev/architecture={name}")).await {
+        let logs = stack.cli(&["logs", &run.metadata.name]).await;
+        seen += &format!("{}{}{}{}", run.spec, run.status, String::from_utf8_lossy(&logs.stdout), logs.stderr);
+    }
+    seen
 }
 
 /// Those of ticks that found something.
@@ -167,21 +205,17 @@ async fn a_plan_shows_the_file_that_is_in_its_way_and_a_failed_command_no_sensit
     let stack = Stack::start().await;
     let path = stack.write("taken", "precious");
     let command = "variable \"key\" { sensitive = true }\nresource \"command\" \"c\" { apply = \"echo ${var.key}; ${var.key}-tool\" }";
+    stack.set_secret("key", "hunter2").await;
     let all = [
-        architecture("taken", &file("f", &path, "new"), "remediationPolicyRef: ask"),
-        manifest("RemediationPolicy", "name: ask", "functional: RequireApproval"),
-        architecture("loud", command, "bindings: {key: hunter2}"),
+        architecture("taken", &file("f", &path, "new"), ""),
+        architecture("loud", command, "secrets: {TF_VAR_key: key}"),
     ];
     stack.apply(&all.concat()).await.ok();
     held(&stack, "taken").await;
     assert!(stack.cli(&["plan", "taken"]).await.ok().contains("- content = precious"));
 
     assert!(settles(&stack, "loud", "Failed").await.reason.contains("127"));
-    let mut seen = stack.cli(&["receipts", "export", "loud"]).await.ok();
-    for (run, _) in stack.runs("outrigger.dev/architecture=loud").await {
-        let logs = stack.cli(&["logs", &run.metadata.name]).await;
-        seen += &format!("{}{}", String::from_utf8_lossy(&logs.stdout), logs.stderr);
-    }
+    let seen = in_the_open(&stack, "loud").await;
     assert!(seen.contains("error: command.c") && !seen.contains("hunter2"), "{seen}");
 }
 

@@ -7,7 +7,7 @@ use outrigger_e2e::{KubeApiServer, Process, Stack, until};
 use serde_json::{Value, json};
 
 use crate::{
-    architectures::{architecture, file, status_where},
+    architectures::{architecture, file, held, status_where},
     manifest,
     mirror::{join, kubectl},
 };
@@ -50,7 +50,9 @@ async fn kubectl_applies_one_waits_for_it_and_deletes_it_and_idle_it_ticks_only_
     let times: Vec<_> = export.lines().skip(seen as usize - 1).take(4).map(time).collect();
     assert!(times.windows(2).all(|pair| pair[1].duration_since(pair[0]).as_secs() >= 3), "{times:?}");
 
-    kubectl(&api, "delete architecture motd --timeout=90s").await;
+    kubectl(&api, "delete architecture motd --wait=false").await;
+    stack.cli(&["approve", "motd", "--cluster", "berlin", "--plan", &held(&stack, "motd").await]).await.ok();
+    kubectl(&api, "delete architecture motd --ignore-not-found --timeout=90s").await;
     assert!(!Path::new(&path).exists());
     stack.cli(&["get", "architecture", "motd", "--cluster", "berlin"]).await.failed(1, "motd");
 }

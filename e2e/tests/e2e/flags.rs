@@ -57,6 +57,9 @@ const CASES: &[(&str, &str, &str)] = &[
     ("plan", "waits", "to delete"),
     ("reconcile", "site", "site"),
     ("receipts export", "site", "\"receipt\""),
+    ("state list", "waits", "current"),
+    ("state pull", "waits", "lineage"),
+    ("state push", "kept {state}", "is now version"),
     ("receipts key", "", "\n"),
     ("login", "{web} --context other", "logged in"),
     ("audit", "", "create"),
@@ -91,6 +94,7 @@ async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
     let all = manifest("Run", "name: done", "command: [echo, was-done]")
         + &manifest("Run", "name: queued", "command: ['true'], placement: {cluster: berlin}")
         + &architecture("site", "locals {}", "")
+        + &architecture("kept", "locals {}", "engine: tofu, suspend: true")
         + &inbox.rule("rule", "events: [MachineOffline]");
     stack.apply(&all).await.ok();
     stack.reaches(Kind::Run, "done", "Succeeded").await;
@@ -111,6 +115,7 @@ async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
     };
     words.push(("{token}", id("token create --role viewer -o json").await));
     words.push(("{join-token}", id("join-token create --cluster berlin -o json").await));
+    words.push(("{state}", stack.write("state", r#"{"version": 4, "serial": 1, "lineage": "l"}"#)));
     words.push(("{crontab}", stack.write("crontab", "@daily true")));
     words
 }

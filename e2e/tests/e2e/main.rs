@@ -3,6 +3,7 @@
 
 mod access;
 mod alerts;
+mod approvals;
 mod architectures;
 mod authorisation;
 mod backup;
@@ -25,6 +26,7 @@ mod limits;
 mod machines;
 mod mirror;
 mod models;
+mod modules;
 mod neighbours;
 mod nodes;
 mod origins;
@@ -46,6 +48,8 @@ mod scope;
 mod secrets;
 mod silence;
 mod slots;
+mod state_moves;
+mod states;
 mod telemetry;
 mod terminal;
 mod tofu;

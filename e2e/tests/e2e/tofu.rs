@@ -2,17 +2,16 @@
 
 use std::{fs, path::Path, process::Command};
 
-use nix::sys::signal::Signal;
-use outrigger_e2e::{Process, Stack, until};
+use outrigger_e2e::{Process, Stack};
 use serde_json::json;
 
 use crate::{
-    architectures::{architecture, held, outcomes, settles, status_where, tick},
-    gated, manifest,
+    architectures::{held, outcomes, settles, status_where, tick},
+    manifest,
 };
 
 /// The fields of a spec with which `tofu` finds the providers that came with it, and asks no registry.
-fn offline(stack: &Stack) -> String {
+pub fn offline(stack: &Stack) -> String {
     let on_path =
         std::env::split_paths(&std::env::var_os("PATH").unwrap()).find_map(|dir| dir.join("tofu").canonicalize().ok());
     let plugins = on_path.expect("tofu is missing; run scripts/test").ancestors().nth(2).unwrap().join("plugins");
@@ -21,14 +20,47 @@ fn offline(stack: &Stack) -> String {
     format!("engine: tofu, deletionPolicy: Destroy, env: {{TF_CLI_CONFIG_FILE: '{config}'}}")
 }
 
+/// Runs a script in a folder, which it makes.
+pub async fn shell(dir: &str, script: &str) -> String {
+    fs::create_dir_all(dir).unwrap();
+    let mut shell = Command::new("sh");
+    shell.envs(
+        ["AUTHOR", "COMMITTER"]
+            .into_iter()
+            .flat_map(|who| ["NAME", "EMAIL"].map(|what| (format!("GIT_{who}_{what}"), "test"))),
+    );
+    Process::start(shell.current_dir(dir).args(["-ec", script])).finish().await.ok()
+}
+
+/// Gives the commit's id.
+pub async fn commit_files(repo: &str, files: &[(&str, &str)]) -> String {
+    for (name, text) in files {
+        let path = Path::new(repo).join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+    }
+    shell(repo, "git init -q -b main; git add .; git commit -qm next; git update-server-info; git rev-parse HEAD")
+        .await
+        .trim()
+        .to_owned()
+}
+
 async fn commit(repo: &str, module: &str) {
-    fs::create_dir_all(format!("{repo}/infra")).unwrap();
     let providers =
         "terraform {\n required_providers {\n local = { source = \"registry.terraform.io/hashicorp/local\" }\n }\n}\n";
-    fs::write(format!("{repo}/infra/main.tf"), format!("{providers}{module}")).unwrap();
-    let script =
-        "git init -q -b main && git add . && git -c user.name=test -c user.email=test@example.com commit -qm next";
-    Process::start(Command::new("sh").current_dir(repo).args(["-c", script])).finish().await.ok();
+    commit_files(repo, &[("infra/main.tf", &format!("{providers}{module}"))]).await;
+}
+
+/// A resource that adds its name to a file when it is made and then runs `after`, and adds `-NAME` when it is destroyed.
+pub fn noted(stack: &Stack, name: &str, after: &str) -> String {
+    let ledger = stack.scratch("ledger");
+    format!(
+        "resource \"terraform_data\" \"{name}\" {{\n provisioner \"local-exec\" {{ command = \"echo {name} >>{ledger}; {after}\" }}\n \
+         provisioner \"local-exec\" {{\n when = destroy\n command = \"echo -{name} >>{ledger}\"\n }}\n}}\n"
+    )
+}
+
+pub fn ledger(stack: &Stack) -> String {
+    fs::read_to_string(stack.scratch("ledger")).unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 #[tokio::test]
@@ -71,28 +103,4 @@ async fn a_module_from_git_is_applied_corrected_held_approved_and_destroyed() {
     stack.cli(&["delete", "architecture", "motd"]).await.ok();
     assert!(!Path::new(&path).exists());
     assert_eq!(outcomes(&stack, "motd").await, ["Applied", "Applied", "Applied", "Held", "Applied", "Destroyed"]);
-}
-
-#[tokio::test]
-async fn after_the_agent_is_killed_in_an_apply_the_next_tick_plans_again_and_no_two_applies_overlap() {
-    let stack = Stack::start().await;
-    let (ledger, lock) = (stack.scratch("ledger"), stack.scratch("lock"));
-    let (script, gate) =
-        gated(&stack, &format!("exec 9>{lock}; flock -n 9 || echo overlap >>{ledger}; echo began >>{ledger}"), "true");
-    let hcl = format!(
-        "resource \"terraform_data\" \"slow\" {{\n provisioner \"local-exec\" {{ command = \"{script}\" }}\n}}"
-    );
-    let policy = manifest("RemediationPolicy", "name: eager", "critical: AutoCorrect");
-    stack
-        .apply(&(architecture("slow", &hcl, &format!("remediationPolicyRef: eager, {}", offline(&stack))) + &policy))
-        .await
-        .ok();
-    let has = |lines| fs::read_to_string(&ledger).unwrap_or_default().lines().count() >= lines;
-    until("the apply has begun", async || has(1)).await;
-    stack.restart("agent", Signal::SIGKILL).await;
-    until("the next apply has begun", async || has(2)).await;
-    fs::write(gate, "").unwrap();
-    settles(&stack, "slow", "Applied").await;
-    assert_eq!(fs::read_to_string(&ledger).unwrap(), "began\nbegan\n");
-    assert_eq!(outcomes(&stack, "slow").await, ["Failed", "Applied"]);
 }

@@ -68,7 +68,7 @@ impl Install {
             "[Unit]\nDescription=Outrigger agent\nWants=network-online.target\nAfter=network-online.target\nStartLimitIntervalSec=0\n\n\
              [Service]\nExecStart={}\nEnvironmentFile=-{}/environment\nRestart=always\nRestartSec=2\n\
              # The agent gives its jobs their grace, and reports them. What is left after that is killed.\n\
-             KillMode=mixed\nTimeoutStopSec=30\n\
+             KillMode=mixed\nTimeoutStopSec=330\n\
              # A job that is killed for its memory must not end the agent and the other jobs.\n\
              OOMPolicy=continue\n\n[Install]\nWantedBy=multi-user.target\n",
             command.join(" "),

@@ -44,6 +44,7 @@ enum Action {
     Supervise,
     #[command(hide = true)]
     Engine {
+        copy: std::path::PathBuf,
         order: std::path::PathBuf,
     },
 }
@@ -57,7 +58,7 @@ pub fn main(agent: Agent, words: &[&str]) -> anyhow::Result<()> {
             runtime.block_on(install.execute(words))
         }
         (Some(Action::Supervise), _) => Ok(runtime.block_on(supervisor::serve())?),
-        (Some(Action::Engine { order }), _) => runtime.block_on(engines::serve(&order)),
+        (Some(Action::Engine { copy, order }), _) => runtime.block_on(engines::serve(copy, &order)),
         (None, options) => {
             let _telemetry = start_telemetry(PROGRAM, Some(&options.log()))?;
             runtime.block_on(until_signalled(options, words))

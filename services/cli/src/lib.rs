@@ -74,6 +74,8 @@ enum Command {
     Reconcile(commands::architecture::Reconcile),
     #[command(subcommand)]
     Receipts(commands::receipts::Receipts),
+    #[command(subcommand)]
+    State(commands::state::State),
     Drain(commands::edit::Drain),
     Revoke(commands::token::Revoke),
     Login(commands::login::Login),
@@ -210,6 +212,7 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Reject(command) => block_on(command.execute(&scope, false)),
         Command::Reconcile(command) => block_on(command.execute(&scope)),
         Command::Receipts(command) => block_on(command.execute(&scope)),
+        Command::State(command) => block_on(command.execute(&scope)),
         Command::Schedule(command) => command.execute(),
         Command::Import(command) => command.execute(&scope),
         Command::Apply(command) => block_on(command.execute(&scope)),

@@ -30,7 +30,9 @@ pub struct Scope {
 fn honoured(command: &str) -> &'static [&'static str] {
     match command {
         "apply" | "get" | "describe" | "delete" | "label" | "wait" | "watch" | "plan" | "approve" | "reject"
-        | "reconcile" | "receipts export" | "operator manifests" => &["context", "project", "cluster", "namespace"],
+        | "reconcile" | "receipts export" | "state pull" | "state push" | "state list" | "operator manifests" => {
+            &["context", "project", "cluster", "namespace"]
+        }
         "run" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke" | "token create"
         | "token list" | "join-token create" | "join-token list" => &["context", "project", "cluster"],
         "alert test" | "secret set" | "token revoke" | "join-token revoke" | "forward" | "open" | "usage" | "audit"

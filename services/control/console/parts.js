@@ -6,9 +6,9 @@ import { age, dateTime, pairs } from "./format.js";
 
 const TONES = {
   good: "Succeeded Online Ready Applied True Active Connected create",
-  bad: "Failed TimedOut Lost Offline False Unavailable Refused critical delete replace",
+  bad: "Failed TimedOut Lost Offline False Unavailable Refused critical delete replace forget",
   busy: "Running Reconverging Synthesized Finalizing",
-  warn: "Drifted Planned Drained Suspended Waiting Partial Held functional update",
+  warn: "Drifted Planned Drained Suspended Waiting Partial Held functional update import move",
 };
 
 export const tone = (state) => Object.keys(TONES).find((name) => TONES[name].split(" ").includes(state)) ?? "plain";

@@ -7,6 +7,7 @@ mod alerts;
 mod architectures;
 mod auth;
 mod authority;
+mod blobs;
 mod census;
 mod config;
 mod dispatch;
@@ -31,7 +32,7 @@ mod web;
 use std::sync::Arc;
 
 use outrigger_db::{Batcher, Db, Role, writes::Apply};
-use outrigger_identity::PeerRole::{self, NodeEdge, Watch, WorkerIngress};
+use outrigger_identity::PeerRole::{self, Machine, NodeEdge, Watch, WorkerIngress};
 use outrigger_proto::{
     internal::v1::{
         authority_service_server::AuthorityServiceServer, dispatch_service_server::DispatchServiceServer,
@@ -39,10 +40,11 @@ use outrigger_proto::{
     },
     v1::{
         Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
-        architecture_service_server::ArchitectureServiceServer, machine_service_server::MachineServiceServer,
-        mirror_service_server::MirrorServiceServer, overview_service_server::OverviewServiceServer,
-        resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
-        secret_service_server::SecretServiceServer, system_service_server::SystemServiceServer,
+        architecture_service_server::ArchitectureServiceServer, blob_service_server::BlobServiceServer,
+        machine_service_server::MachineServiceServer, mirror_service_server::MirrorServiceServer,
+        overview_service_server::OverviewServiceServer, resource_service_server::ResourceServiceServer,
+        run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
+        system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -98,6 +100,12 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.ArchitectureService/Reject", Bearer),
     Rule::new("/outrigger.v1.ArchitectureService/ExportReceipts", Bearer),
     Rule::new("/outrigger.v1.ArchitectureService/ReceiptKeys", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/ListStates", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/PullState", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/UploadState", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/PushState", Bearer),
+    Rule::new("/outrigger.v1.BlobService/PutBlob", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.BlobService/GetBlob", Peers(&[Machine])),
     Rule::new("/outrigger.v1.MirrorService/Report", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Write", Bearer),
     Rule::new("/outrigger.v1.MirrorService/ListDigests", Bearer),
@@ -131,6 +139,8 @@ struct Control {
     backlog: runs::Backlog,
     followers: runs::Followers,
     secrets: Secrets,
+    /// A push has a whole state in memory, so they take turns.
+    pushing: tokio::sync::Mutex<()>,
     alerts: Arc<alerts::Sender>,
     nodes: nodes::Nodes,
     services: Services,
@@ -173,6 +183,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         alerts: alerts.clone(),
         nodes: nodes::Nodes { db: db.clone(), keys: keys.clone(), secrets: secrets.clone(), edge: services.edge() },
         secrets: secrets.clone(),
+        pushing: Default::default(),
         db: db.clone(),
         keys: keys.clone(),
         credentials: credentials.clone(),
@@ -189,6 +200,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
             .add_service(MachineServiceServer::from_arc(control.clone()))
             .add_service(MirrorServiceServer::from_arc(control.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
             .add_service(ArchitectureServiceServer::from_arc(control.clone()))
+            .add_service(BlobServiceServer::from_arc(control.clone()).max_decoding_message_size(blobs::MAX_CALL_BYTES))
             .add_service(AlertServiceServer::from_arc(control.clone()))
             .add_service(OverviewServiceServer::from_arc(control.clone()))
             .add_service(SecretServiceServer::from_arc(control.clone()))

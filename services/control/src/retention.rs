@@ -44,7 +44,7 @@ pub fn start(lifecycle: &Lifecycle, db: &Db, config: &Retention) {
 }
 
 async fn round(db: Db, feed: Duration, runs: Duration) -> Result<Pace> {
-    let mut found = db.prune_tokens().await? | db.prune_usage().await?;
+    let mut found = db.prune_tokens().await? | db.prune_usage().await? | db.collect_blob(crate::blobs::GRACE).await?;
     for project in db.projects().await? {
         found |= db.prune_feed(&project, feed).await?;
         found |= db.prune_runs(&project, runs).await?;

@@ -43,8 +43,8 @@ pub use outrigger_model::{Kind, Labels, Metadata, MirroredKind, Resource, Role, 
 pub use outrigger_proto::{
     Reason,
     v1::{
-        AuditEntry, CallerLimits, Endpoints, JoinToken, RefreshResponse as Refreshed, ServiceStatus, Submitted,
-        TestedTarget, Token, UsageTotal, refresh_response::Outcome as RefreshOutcome,
+        AuditEntry, CallerLimits, Endpoints, JoinToken, RefreshResponse as Refreshed, ServiceStatus, StateVersion,
+        Submitted, TestedTarget, Token, UsageTotal, refresh_response::Outcome as RefreshOutcome,
         service_status::State as ServiceState,
     },
 };

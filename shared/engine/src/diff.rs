@@ -1,13 +1,14 @@
 //! Differences as people read them, with nothing sensitive in them.
 
-use outrigger_model::kinds::Difference;
+use outrigger_model::kinds::{Change, Difference};
 use serde_json::Value;
 
-use crate::Reply;
+use crate::{Outputs, Reply};
 
 pub const SENSITIVE: &str = "(sensitive)";
 const UNKNOWN: &str = "(known after apply)";
 const MAX_SHOWN_BYTES: usize = 2000;
+const MAX_OUTPUT_BYTES: usize = 256 * 1024;
 
 /// One side of a difference. `sensitive` and `unknown` have the value's shape, with `true` where they hold.
 #[derive(Clone, Copy)]
@@ -114,7 +115,7 @@ fn mask_value(value: &mut Value, mask: &impl Fn(&mut String)) {
 }
 
 /// Hides the run's secrets in all that viewers will see. That comes before any cut, which could leave part of one.
-pub fn conceal(reply: &mut Reply, secrets: &[String]) {
+pub fn conceal(reply: &mut Reply, changes: &mut [Change], secrets: &[String]) {
     // Also as they stand within JSON.
     let forms = secrets.iter().map(|secret| secret.trim()).filter(|secret| !secret.is_empty()).flat_map(|secret| {
         let json = Value::from(secret).to_string();
@@ -124,11 +125,24 @@ pub fn conceal(reply: &mut Reply, secrets: &[String]) {
     let mask = |text: &mut String| forms.iter().for_each(|form| *text = text.replace(form, "***"));
     reply.error.iter_mut().for_each(mask);
     reply.outputs.iter_mut().flatten().for_each(|(_, value)| mask_value(value, &mask));
-    for change in &mut reply.changes {
+    for change in changes {
         mask(&mut change.address);
         for difference in &mut change.attributes {
             difference.before.iter_mut().chain(&mut difference.after).chain([&mut difference.path]).for_each(mask);
             shorten(difference);
+        }
+    }
+}
+
+/// Leaves out the largest outputs, until the rest fit in a status.
+pub fn bound(outputs: &mut Outputs) {
+    let mut sized: Vec<_> = outputs.values_mut().map(|value| (value.to_string().len(), value)).collect();
+    sized.sort_by_key(|(bytes, _)| *bytes);
+    let mut total = 0;
+    for (bytes, value) in sized {
+        total += bytes;
+        if total > MAX_OUTPUT_BYTES {
+            *value = "(too large to show)".into();
         }
     }
 }
@@ -170,7 +184,7 @@ mod tests {
     fn a_secret_is_hidden_in_keys_and_within_json() {
         let output = json!({"a\"b": [json!({"k": "a\"b"}).to_string()]});
         let mut reply = Reply { outputs: Some([("o".into(), output)].into()), ..Reply::default() };
-        conceal(&mut reply, &["a\"b\n".into()]);
+        conceal(&mut reply, &mut [], &["a\"b\n".into()]);
         assert_eq!(reply.outputs.unwrap()["o"], json!({"***": ["{\"k\":\"***\"}"]}));
     }
 

@@ -12,8 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Order, Reply};
 
-/// A state must be able to travel back in an order, and that beside others in a batch.
-const MAX_PACKED_REPLY: usize = 512 * 1024;
+/// An order travels beside others in a batch.
 const MAX_PACKED_ORDER: usize = 720 * 1024;
 pub const MAX_UNPACKED: usize = 32 * 1024 * 1024;
 const REPLY: &str = "reply";
@@ -32,10 +31,7 @@ fn unpack<T: DeserializeOwned>(packed: &[u8]) -> anyhow::Result<T> {
 /// `reply_key` is 32 bytes in hex.
 pub fn seal_order(order: &Order, reply_key: &str, machine_key: &[u8], run: &str) -> anyhow::Result<String> {
     let packed = pack(&(order, reply_key))?;
-    ensure!(
-        packed.len() <= MAX_PACKED_ORDER,
-        "its source, bindings and state are too large together; give the module a backend"
-    );
+    ensure!(packed.len() <= MAX_PACKED_ORDER, "its source and its bindings are too large together");
     Ok(BASE64.encode(&sealing::seal(machine_key, &packed, &format!("order/{run}"))?))
 }
 
@@ -44,16 +40,8 @@ pub fn open_order(sealed: &str, key: &SealingKey, run: &str) -> anyhow::Result<(
     unpack(&key.open(&BASE64.decode(sealed.as_bytes())?, &format!("order/{run}"))?)
 }
 
-/// One that is too large becomes an error. Its state is then only on the machine.
-pub fn seal_reply(reply: &mut Reply, reply_key: &str) -> anyhow::Result<Vec<u8>> {
-    let mut packed = pack(reply)?;
-    if packed.len() > MAX_PACKED_REPLY {
-        let error =
-            "its state and plan are more than 512 KiB when compressed; give the module a backend, or split it".into();
-        *reply = Reply { error: Some(error), has_resources: reply.has_resources, ..Reply::default() };
-        packed = pack(reply)?;
-    }
-    Ok(Vault::parse(reply_key)?.encrypt(&packed, REPLY)?.bytes)
+pub fn seal_reply(reply: &Reply, reply_key: &str) -> anyhow::Result<Vec<u8>> {
+    Ok(Vault::parse(reply_key)?.encrypt(&pack(reply)?, REPLY)?.bytes)
 }
 
 pub fn open_reply(sealed: Vec<u8>, reply_key: &str) -> anyhow::Result<Reply> {
@@ -70,13 +58,13 @@ mod tests {
     #[test]
     fn only_the_machine_opens_an_order_and_only_its_reply_opens() {
         let [own, other] = [(); 2].map(|()| SealingKey::parse(&random_hex::<32>()).unwrap());
-        let (order, key) = (Order { state: Some("state".into()), ..Order::default() }, random_hex::<32>());
+        let (order, key) = (Order { salt: "salt".into(), ..Order::default() }, random_hex::<32>());
         let sealed = seal_order(&order, &key, &own.public(), "r").unwrap();
         assert_eq!(open_order(&sealed, &own, "r").unwrap(), (order, key.clone()));
         assert!(open_order(&sealed, &other, "r").is_err() && open_order(&sealed, &own, "another").is_err());
 
-        let mut reply = Reply { plan: "p".into(), ..Reply::default() };
-        assert_eq!(open_reply(seal_reply(&mut reply, &key).unwrap(), &key).unwrap(), reply);
-        assert!(open_reply(seal_reply(&mut reply, &random_hex::<32>()).unwrap(), &key).is_err());
+        let reply = Reply { plan_hash: "p".into(), ..Reply::default() };
+        assert_eq!(open_reply(seal_reply(&reply, &key).unwrap(), &key).unwrap(), reply);
+        assert!(open_reply(seal_reply(&reply, &random_hex::<32>()).unwrap(), &key).is_err());
     }
 }

@@ -2,9 +2,14 @@
 //! This crate is not public.
 
 pub mod envelope;
+pub mod state;
 
+mod classify;
 mod diff;
 mod embedded;
+mod git;
+mod keeper;
+mod messages;
 mod program;
 mod source;
 mod syntax;
@@ -13,71 +18,56 @@ mod workspace;
 
 use std::collections::BTreeMap;
 
-use outrigger_model::kinds::{Change, Engine as EngineName, Source};
-use serde::{Deserialize, Serialize};
+pub use messages::{Fork, Order, Reply, Seen, Task};
+use outrigger_model::kinds::Change;
+pub use program::interrupt;
 use serde_json::Value;
 pub use syntax::{check, evaluate};
-pub use workspace::carry_out;
+pub use workspace::{Outcome, carry_out};
 
 /// The variable in which a run gets the secret of its git source.
 pub const GIT_SECRET: &str = "OUTRIGGER_GIT_SECRET";
 
 pub type Outputs = BTreeMap<String, Value>;
 
-/// One plan or one apply.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Order {
-    /// The architecture's, which names its working directory.
-    pub uid: String,
-    pub engine: EngineName,
-    /// It names no Module.
-    pub source: Source,
-    pub bindings: BTreeMap<String, Value>,
-    /// The plan is to delete everything.
-    pub destroy: bool,
-    /// The id of the saved plan to apply. Absent to make one.
-    pub apply: Option<String>,
-    /// The variables whose values are secrets.
-    pub secrets: Vec<String>,
-    /// Control's copy.
-    pub state: Option<String>,
-    /// Keeps a plan's id from telling anything of the sensitive values in it.
-    pub salt: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Reply {
-    /// Empty until the source has been had.
-    pub source_hash: String,
-    pub commit: String,
-    pub plan: String,
-    pub changes: Vec<Change>,
-    /// As they are now.
-    pub outputs: Option<Outputs>,
-    /// Whether the state has any.
-    pub has_resources: Option<bool>,
-    /// If it is not control's copy, after a failure too.
-    pub state: Option<String>,
-    pub error: Option<String>,
-}
-
 /// A plan that an engine has saved.
 struct Planned {
     changes: Vec<Change>,
-    /// The changes in full, and the version of the state that they start from.
-    exact: Value,
+    /// A hash of the changes in full.
+    exact: blake3::Hash,
 }
 
 /// What the state holds.
+#[derive(Default)]
 struct Standing {
     outputs: Outputs,
-    has_resources: bool,
+    seen: Seen,
+    /// The state itself, if its backend is a file that no other machine has.
+    copy: Option<Vec<u8>>,
+}
+
+/// How an apply has ended.
+struct Applied {
+    result: anyhow::Result<()>,
+    /// All that it did is in the state.
+    is_recorded: bool,
+    /// A state that it could not save.
+    rescued: Option<Vec<u8>>,
 }
 
 /// An engine works in the module's folder.
 trait Engine {
-    fn plan(&self, order: &Order) -> anyhow::Result<(Planned, Standing)>;
+    fn plan(&self) -> anyhow::Result<Planned>;
     /// Applies the plan that was saved last.
-    fn apply(&self) -> anyhow::Result<Standing>;
+    fn apply(&self) -> Applied;
+    fn standing(&self) -> anyhow::Result<Standing>;
+    /// Whether the state is in the workspace's own file.
+    fn keeps_state_here(&self) -> bool;
+}
+
+/// Why the value of a sensitive variable cannot be in a spec.
+fn exposed(variable: &str) -> String {
+    format!(
+        "variable {variable:?} is sensitive, and any viewer can read a spec; give it as secrets: {{TF_VAR_{variable}: SECRET}}"
+    )
 }

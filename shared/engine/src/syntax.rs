@@ -1,72 +1,79 @@
 //! Reading HCL, and what can be said of a source before any machine has seen it.
 
 use anyhow::{Context, anyhow, bail, ensure};
-use hcl::edit::{
-    Span,
-    structure::{Block, Body},
+use outrigger_hcl::{
+    Scope,
+    syntax::{Block, Body},
 };
 use outrigger_model::kinds::{ArchitectureSpec, Engine};
 
-use crate::{embedded::Module, source::tidy};
+use crate::{embedded::Module, exposed, source::tidy};
 
 /// The parser recurses, up to a depth that it limits itself.
 const STACK_BYTES: usize = 64 * 1024 * 1024;
 
 pub struct File {
-    name: String,
-    /// Where each line ends.
-    line_ends: Vec<usize>,
+    pub name: String,
     pub body: Body,
 }
 
 impl File {
     pub fn parse(name: &str, text: &str) -> anyhow::Result<Self> {
-        let text = tidy(text) + "\n";
-        let body = hcl::edit::parser::parse_body(&text)
-            .map_err(|error| anyhow!("{name}, line {}: {}", error.location().line(), error.message()))?;
-        Ok(Self { name: name.to_owned(), line_ends: text.match_indices('\n').map(|(at, _)| at).collect(), body })
+        Ok(Self {
+            name: name.to_owned(),
+            body: outrigger_hcl::parse_body(text).map_err(|error| anyhow!("{name}, {error}"))?,
+        })
     }
 
     /// Where something is, for an error.
-    pub fn place(&self, node: &impl Span) -> String {
-        let start = node.span().map_or(0, |span| span.start);
-        format!("{}, line {}", self.name, self.line_ends.partition_point(|end| *end < start) + 1)
+    pub fn place(&self, line: usize) -> String {
+        format!("{}, line {line}", self.name)
     }
 }
 
 pub fn label(block: &Block, index: usize) -> &str {
-    block.labels.get(index).map_or("", |label| label.as_str())
+    block.labels.get(index).map_or("", String::as_str)
 }
 
 /// Runs something that parses, with a stack that is deep enough.
-fn with_stack<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+pub fn with_stack<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work)?;
-        thread.join().ok().context("its HCL cannot be read")?
+        thread.join().ok().context("the engine has crashed")?
     })
 }
 
 /// For the fuzzer: works out a module's values as the embedded engine would, and makes nothing.
 pub fn evaluate(text: &str) -> anyhow::Result<()> {
-    Module::read(&[File::parse("main.tf", text)?])?.evaluate(&Default::default()).map(drop)
+    Module::read(&[File::parse("main.tf", text)?])?.evaluate(&Default::default(), &Default::default()).map(drop)
 }
 
-/// With a spec, also whether that engine can read it and each variable has a value.
+/// With a spec, also whether that engine can read it, and whether its variables get their values as they should.
 pub fn check(text: &str, spec: Option<&ArchitectureSpec>) -> anyhow::Result<()> {
     with_stack(|| {
-        let file = File::parse("main.tf", text)?;
-        ensure!(file.body.blocks().next().is_some(), "it is empty: it has no block");
+        let is_embedded = spec.is_some_and(|spec| spec.engine == Engine::Embedded);
+        let file = match File::parse("main.tf", &tidy(text)) {
+            // Another engine may read more than this parser does, and says itself what is wrong.
+            Err(_) if !is_embedded => return Ok(()),
+            parsed => parsed?,
+        };
+        ensure!(!file.body.blocks.is_empty(), "it is empty: it has no block");
         let Some(spec) = spec else { return Ok(()) };
-        if spec.engine == Engine::Embedded {
+        if is_embedded {
             Module::read(std::slice::from_ref(&file))?;
         }
-        for block in file.body.get_blocks("variable").filter(|block| !block.body.has_attribute("default")) {
+        let may_have_flags = !is_embedded && spec.env.keys().any(|name| name.starts_with("TF_CLI_ARGS"));
+        for block in file.body.blocks.iter().filter(|block| block.kind == "variable") {
             let (name, variable) = (label(block, 0), format!("TF_VAR_{}", label(block, 0)));
-            if !(spec.bindings.contains_key(name)
-                || spec.env.contains_key(&variable)
-                || spec.secrets.contains_key(&variable))
+            let is_in_spec = spec.bindings.contains_key(name) || spec.env.contains_key(&variable);
+            let marked = block.body.attribute("sensitive").map(|mark| mark.value.evaluate(&Scope::default())?.holds());
+            ensure!(!is_in_spec || marked != Some(Ok(true)), "{}: {}", file.place(block.line), exposed(name));
+            if !(is_in_spec
+                || may_have_flags
+                || spec.secrets.contains_key(&variable)
+                || block.body.attribute("default").is_some())
             {
-                bail!("{}: variable {name:?} has no binding", file.place(block));
+                bail!("{}: variable {name:?} has no binding", file.place(block.line));
             }
         }
         Ok(())
@@ -92,6 +99,7 @@ mod tests {
             (file("count = 2"), "line 5: the embedded engine has no count in file.a"),
             (file("lifecycle {}"), "line 5: the embedded engine has no lifecycle block in file.a"),
             (file("mode = timestamp()"), "line 5: the embedded engine has no function timestamp"),
+            (file("mode = true ? 1 : count.index"), "line 5: there is no count.index"),
             (file("mode = var.none"), "line 5: there is no var.none"),
             (file("mode = file.a.path"), "line 2: file.a depends on itself"),
             (file("") + &file("")[3..], "file.a is given twice"),

@@ -1,18 +1,33 @@
 //! An architecture's working directory on its machine, and one order in it.
 
 use std::{
-    fs,
+    fs::{self, File},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, ensure};
-use outrigger_identity::files;
-use outrigger_model::kinds::{Engine as EngineName, to_json};
-use serde_json::Value;
+use outrigger_model::kinds::{Change, Engine as EngineName, to_json};
 
-use crate::{Engine, Order, Reply, Standing, diff, embedded::Embedded, source, tofu::Tofu};
+use crate::{
+    Engine, Order, Reply, Standing, Task, classify, diff, embedded::Embedded, keeper::Keeper, program::say, source,
+    syntax::with_stack, tofu::Tofu,
+};
 
 pub struct Workspace(PathBuf);
+
+/// A reply, and the states that it names.
+#[derive(Default)]
+pub struct Outcome {
+    pub reply: Reply,
+    pub written: Vec<u8>,
+    pub fork: Vec<u8>,
+}
+
+impl Outcome {
+    fn show(&mut self, standing: Standing) {
+        (self.reply.outputs, self.reply.seen) = (Some(standing.outputs), Some(standing.seen));
+    }
+}
 
 impl Workspace {
     pub fn path(&self, name: &str) -> PathBuf {
@@ -28,36 +43,41 @@ impl Workspace {
         self.path("plan")
     }
 
-    /// The saved plan's id and its module's folder. It is there only while that plan may be applied.
+    /// It is there from the first plan on.
+    pub fn plan_mark(&self) -> PathBuf {
+        self.path("planned")
+    }
+
+    /// The saved plan's hash and its module's folder. It is there only while that plan may be applied.
     fn ticket(&self) -> PathBuf {
         self.path("plan.id")
     }
 
-    /// The one here is newer if an apply was cut off, and control's if the architecture has moved.
-    fn take_newer_state(&self, controls: Option<&str>) -> anyhow::Result<()> {
-        let serial = |state: &str| serde_json::from_str::<Value>(state).ok()?["serial"].as_u64();
-        if let Some(controls) = controls
-            .filter(|controls| serial(controls) > fs::read_to_string(self.state()).ok().as_deref().and_then(serial))
-        {
-            files::write_private(&self.state(), controls)?;
-        }
-        Ok(())
+    fn take_ticket(&self) -> anyhow::Result<String> {
+        let Ok(ticket) = fs::read_to_string(self.ticket()) else { return Ok(String::new()) };
+        fs::remove_file(self.ticket())?;
+        Ok(ticket)
     }
 
-    fn work(&self, order: &Order, reply: &mut Reply) -> anyhow::Result<Standing> {
-        self.take_newer_state(order.state.as_deref())?;
-        let engine: Box<dyn Engine> = match order.engine {
-            EngineName::Embedded => Box::new(Embedded(self)),
-            other => Box::new(Tofu { program: other.name(), workspace: self }),
-        };
-        let ticket = fs::read_to_string(self.ticket()).ok();
-        ticket.as_ref().map_or(Ok(()), |_| fs::remove_file(self.ticket()))?;
-        if let Some(id) = &order.apply {
-            let folder = ticket.as_deref().and_then(|ticket| ticket.strip_prefix(id.as_str())?.strip_prefix('\n'));
-            std::env::set_current_dir(folder.context("the plan that was decided on is no longer on the machine")?)?;
-            return engine.apply();
+    /// An apply whose agent has died may still be ending here.
+    fn lock(&self) -> anyhow::Result<File> {
+        let lock = File::open(&self.0)?;
+        if lock.try_lock().is_err() {
+            say("Waiting for an earlier apply to end.");
+            lock.lock()?;
         }
+        Ok(lock)
+    }
 
+    fn engine<'a>(&'a self, order: &'a Order) -> anyhow::Result<Box<dyn Engine + 'a>> {
+        Ok(match order.engine {
+            EngineName::Embedded => Box::new(Embedded { workspace: self, order }),
+            _ => Box::new(Tofu::new(self, order)?),
+        })
+    }
+
+    fn make_plan(&self, order: &Order, outcome: &mut Outcome) -> anyhow::Result<Vec<Change>> {
+        self.take_ticket()?;
         // The embedded engine destroys by its state alone, so a broken source cannot keep it from that.
         let source = if order.destroy && order.engine == EngineName::Embedded {
             source::Fetched::nothing(self)
@@ -71,29 +91,69 @@ impl Workspace {
             order.source.path.clone().unwrap_or_default()
         );
         std::env::set_current_dir(&source.folder)?;
-        (reply.source_hash, reply.commit) = (source.hash, source.commit);
-        let (planned, standing) = engine.plan(order)?;
-        let id = blake3::hash(to_json(&(&order.salt, &reply.source_hash, &order.bindings, planned.exact)).as_bytes());
-        (reply.plan, reply.changes) = (id.to_string(), planned.changes);
-        if !reply.changes.is_empty() {
-            fs::write(self.ticket(), format!("{id}\n{}", source.folder.display()))?;
+        (outcome.reply.source_hash, outcome.reply.commit) = (source.hash, source.commit);
+        let engine = self.engine(order)?;
+        let (planned, standing) = (engine.plan()?, engine.standing()?);
+        let inputs =
+            (&order.salt, &outcome.reply.source_hash, &order.bindings, &standing.seen, planned.exact.to_string());
+        outcome.reply.plan_hash = blake3::hash(to_json(&inputs).as_bytes()).to_string();
+        if !planned.changes.is_empty() {
+            File::create(self.plan_mark())?;
+            fs::write(self.ticket(), format!("{}\n{}", outcome.reply.plan_hash, source.folder.display()))?;
         }
-        Ok(standing)
+        outcome.show(standing);
+        Ok(planned.changes)
+    }
+
+    fn apply(&self, keeper: &Keeper<'_>, plan: &str, outcome: &mut Outcome) -> anyhow::Result<()> {
+        // Nothing has been done yet.
+        outcome.reply.is_complete = Some(true);
+        let ticket = self.take_ticket()?;
+        let folder = ticket.strip_prefix(plan).and_then(|rest| rest.strip_prefix('\n'));
+        std::env::set_current_dir(folder.context("the plan that was decided on is no longer on the machine")?)?;
+        let engine = self.engine(keeper.order)?;
+        keeper.begin()?;
+        outcome.reply.is_complete = None;
+        let mut applied = engine.apply();
+        keeper.end(&mut applied, engine.keeps_state_here(), outcome);
+        let standing = engine.standing().map(|mut standing| {
+            standing.copy.take().map(|copy| keeper.offer(outcome, copy));
+            let has_resources = standing.seen.has_resources;
+            outcome.show(standing);
+            has_resources
+        });
+        applied.result?;
+        ensure!(!(standing? && keeper.order.destroy), "the state still has resources after the destroy");
+        Ok(())
+    }
+
+    fn work(&self, order: &Order, copy: &Path, outcome: &mut Outcome) -> anyhow::Result<Vec<Change>> {
+        let (_lock, keeper) = (self.lock()?, Keeper { workspace: self, order });
+        match &order.task {
+            Task::Apply(plan) => self.apply(&keeper, plan, outcome).map(|()| Vec::new()),
+            Task::Collect => keeper.adopt(copy, outcome).map(|()| Vec::new()),
+            Task::Plan => keeper.adopt(copy, outcome).and_then(|()| self.make_plan(order, outcome)),
+        }
     }
 }
 
-/// It changes this process's directory. `dir` is absolute.
-pub fn carry_out(dir: &Path, order: &Order) -> Reply {
-    let (workspace, mut reply) = (Workspace(dir.to_owned()), Reply::default());
-    match workspace.work(order, &mut reply) {
-        Ok(Standing { outputs, has_resources }) => {
-            (reply.outputs, reply.has_resources) = (Some(outputs), Some(has_resources))
-        }
-        Err(error) => reply.error = Some(format!("{error:#}")),
-    }
-    reply.state = fs::read_to_string(workspace.state())
-        .ok()
-        .filter(|state| !state.is_empty() && Some(state) != order.state.as_ref());
-    diff::conceal(&mut reply, &order.secrets.iter().filter_map(|name| std::env::var(name).ok()).collect::<Vec<_>>());
-    reply
+/// It changes this process's directory. `dir` is absolute, and `copy` is a file with the state that the order names.
+pub fn carry_out(dir: &Path, order: &Order, copy: &Path) -> Outcome {
+    let (workspace, mut outcome) = (Workspace(dir.to_owned()), Outcome::default());
+    let worked = with_stack(|| workspace.work(order, copy, &mut outcome));
+    let reply = &mut outcome.reply;
+    let mut changes = worked.unwrap_or_else(|error| {
+        reply.error = Some(format!("{error:#}"));
+        Vec::new()
+    });
+    diff::conceal(
+        reply,
+        &mut changes,
+        &order.secrets.iter().filter_map(|name| std::env::var(name).ok()).collect::<Vec<_>>(),
+    );
+    reply.outputs.iter_mut().for_each(diff::bound);
+    reply.fingerprint = classify::fingerprint(&changes);
+    reply.changes_shown = (!changes.is_empty()).then(|| classify::plan(changes));
+    reply.error.iter().for_each(|error| say(&format!("error: {error}")));
+    outcome
 }

@@ -1,5 +1,6 @@
 //! A machine's identity: the directory that holds it, its join, and its renewals. This crate is not public.
 
+mod blobs;
 mod directory;
 mod outage;
 
@@ -212,14 +213,18 @@ impl Machine {
         signing::verify(signed, &self.record().signing_keys())
     }
 
-    /// A channel, with a connection of its own, to the ingress or to the edge.
+    /// A channel, with a connection of its own, that shows the machine's certificate.
     pub fn dial(&self, role: PeerRole, window: Option<u32>) -> Result<Channel, Error> {
         let usual = self.0.reach.dialling();
         let how = Dialling { window: window.unwrap_or(usual.window), ..usual };
         let record = self.record();
         let own = KeyedCertificate { certificate: record.certificate.clone(), key: self.0.directory.key.clone() };
         let config = Arc::new(tls::client(&record.ca_bundle, role, Some(&own))?);
-        let address = if role == PeerRole::NodeEdge { &record.node_edge } else { &record.worker_ingress };
+        let address = match role {
+            PeerRole::NodeEdge => &record.node_edge,
+            PeerRole::Control => self.0.reach.control.as_ref().unwrap_or(&record.control),
+            _ => &record.worker_ingress,
+        };
         Ok(outrigger_dial::channel(address, how, move || config.clone())?)
     }
 

@@ -39,7 +39,10 @@ pub struct Record {
     pub decision: String,
     pub approved_by: String,
     pub rejected_by: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub pushed_by: String,
     pub outcome: String,
+    /// In control's own words: it never holds what a program printed.
     pub reason: String,
 }
 

@@ -83,6 +83,7 @@ pub(crate) struct Controls {
     pub lease: watch::Sender<Duration>,
     /// What its reason is to say, however it ends.
     remark: Mutex<Option<String>>,
+    grace: Mutex<Duration>,
 }
 
 impl Controls {
@@ -92,6 +93,7 @@ impl Controls {
             room: Semaphore::new(OUTPUT_BYTES),
             lease: Default::default(),
             remark: Mutex::default(),
+            grace: Mutex::new(STOP_GRACE),
         })
     }
 
@@ -171,6 +173,12 @@ impl Context {
     #[doc(hidden)]
     pub fn ended_in_time(&self) {
         self.controls.stop.send_if_modified(|stop| stop.take_if(|stop| *stop == Stop::TimedOut).is_some());
+    }
+
+    /// Not public: gives the handler more time to return once it is told to stop.
+    #[doc(hidden)]
+    pub fn extend_grace(&self, more: Duration) {
+        *self.controls.grace.lock() += more;
     }
 
     /// Not public: says something in the attempt's log, and in its reason.
@@ -266,7 +274,8 @@ async fn work_through(work: Result<Work, String>, context: &Context) -> End {
             () = tokio::time::sleep(timeout), if !timeout.is_zero() => controls.stop(Stop::TimedOut),
             _ = context.stopped() => {}
         }
-        let _ = tokio::time::timeout(STOP_GRACE, controls.until(|stop| *stop == Stop::Lost)).await;
+        let grace = *controls.grace.lock();
+        let _ = tokio::time::timeout(grace, controls.until(|stop| *stop == Stop::Lost)).await;
     };
     let result = tokio::select! {
         biased;

@@ -1,6 +1,7 @@
 //! Runs all of Outrigger's work under faults, records what happens, and checks that against the invariants.
 //! `docs/reliability.md` gives the method.
 
+mod applies;
 mod campaign;
 mod check;
 mod fault;
@@ -40,6 +41,8 @@ enum Trial {
     Campaign(campaign::Campaign),
     /// Steady work with a short retention, to see whether anything grows without end.
     Soak(soak::Soak),
+    /// A fault in each apply of an OpenTofu architecture.
+    Applies(applies::Applies),
 }
 
 #[tokio::main]
@@ -49,7 +52,8 @@ async fn main() -> anyhow::Result<()> {
     match (trial, inside) {
         (Trial::Campaign(campaign), None) => campaign.run(seed).await,
         (Trial::Campaign(campaign), Some(dir)) => campaign.run_one(&dir, pace).await,
-        (Trial::Soak(_), None) => sandbox::run(seed).await.map(drop),
+        (Trial::Applies(applies), Some(dir)) => applies.run(&dir, pace).await,
+        (Trial::Soak(_) | Trial::Applies(_), None) => sandbox::run(seed).await.map(drop),
         (Trial::Soak(soak), Some(dir)) => soak.run(&dir, pace).await,
     }
 }

@@ -6,10 +6,15 @@ use std::{
     os::unix::fs::{PermissionsExt, chown},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
-use outrigger_engine::{Order, Reply, envelope};
-use outrigger_identity::files::create_private_dir;
+use bytes::{Bytes, BytesMut};
+use outrigger_engine::{
+    Order, Outcome, Reply, Task, envelope,
+    state::{self, Version},
+};
+use outrigger_identity::files::{create_private_dir, write_private};
 use outrigger_machine::Machine;
 use outrigger_model::kinds::{Engine, to_json};
 use outrigger_worker::{Context, Failure};
@@ -17,6 +22,12 @@ use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Runner, accounts::Account, order};
+
+/// From SIGINT to SIGKILL: time for providers to finish what they have begun, so that it enters the state.
+const APPLY_GRACE: Duration = Duration::from_secs(300);
+const SENDING_GRACE: Duration = Duration::from_secs(15);
+/// A reply, and the two states that it can name.
+const MAX_SAID_BYTES: usize = envelope::MAX_UNPACKED + 2 * state::MAX_BYTES as usize;
 
 /// The embedded one, and those whose programs are on the agent's `PATH`.
 pub fn installed() -> impl Iterator<Item = Engine> {
@@ -40,6 +51,53 @@ fn working_directory(machine: &Machine, uid: &str, account: &Account) -> io::Res
     Ok(own)
 }
 
+/// The file through which an engine gets control's copy of its state. It stays, so that each version travels once.
+#[derive(Clone)]
+struct Copy {
+    path: PathBuf,
+    reader: Option<u32>,
+}
+
+impl Copy {
+    async fn write(&self, state: Bytes) -> io::Result<()> {
+        let Self { path, reader } = self.clone();
+        tokio::task::spawn_blocking(move || write_private(&path, state).and_then(|()| chown(&path, reader, None)))
+            .await?
+    }
+
+    async fn fetch(&self, machine: &Machine, context: &Context, wanted: &Version) -> anyhow::Result<()> {
+        let (Self { path, reader }, bytes) = (self.clone(), wanted.bytes);
+        let digest = move || {
+            chown(&path, reader, None).ok().filter(|()| path.metadata().is_ok_and(|found| found.len() == bytes))?;
+            Some(state::digest(&fs::read(path).ok()?))
+        };
+        if tokio::task::spawn_blocking(digest).await?.as_ref() != Some(&wanted.digest) {
+            self.write(machine.get_blob(context.assignment().fence, &wanted.digest, bytes).await?.into()).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Reads what [`serve`] writes: the reply, its state and its fork.
+fn parse(mut said: Bytes) -> Option<(Reply, Bytes, Bytes)> {
+    let reply: Reply = serde_json::from_slice(&said.split_to(said.iter().position(|byte| *byte == b'\n')? + 1)).ok()?;
+    let bytes = reply.written.as_ref().map_or(0, |version| version.bytes as usize);
+    let written = (bytes <= said.len()).then(|| said.split_to(bytes))?;
+    Some((reply, written, said))
+}
+
+/// Sends the states that a reply names. What control does not get is taken out of the reply, so that control asks again.
+async fn send_states(machine: &Machine, context: &Context, reply: &mut Reply, written: &Bytes, fork: &Bytes) {
+    let versions = [reply.written.clone(), reply.fork.clone().map(|fork| fork.version)];
+    for (version, state) in versions.into_iter().zip([written, fork]) {
+        let Some(version) = version else { continue };
+        if let Err(error) = machine.put_blob(context.assignment().fence, &version.digest, state).await {
+            reply.error = Some(format!("its state could not be sent to control: {error}"));
+            return (reply.written, reply.fork, reply.is_complete) = (None, None, None);
+        }
+    }
+}
+
 impl Runner {
     pub async fn reconcile(self: Arc<Self>, machine: Machine, context: Context) -> Result<(), Failure> {
         let opened =
@@ -51,37 +109,58 @@ impl Runner {
         }
         let account = self.accounts.choose(&context.assignment().user)?;
         let dir = working_directory(&machine, &order.uid, account)?;
+        let copy = Copy { path: dir.with_extension("state"), reader: account.other.as_ref().map(|user| user.uid) };
+        let is_apply = matches!(order.task, Task::Apply(_));
+        let grace = if is_apply && order.engine != Engine::Embedded { APPLY_GRACE } else { Duration::ZERO };
+        context.extend_grace(grace + SENDING_GRACE);
+        if let Some(wanted) = order.state.as_ref().filter(|_| !is_apply) {
+            // The engine may not need it, and says so if it does.
+            let fetched = tokio::select! {
+                fetched = copy.fetch(&machine, &context, wanted) => fetched,
+                _ = context.stopped() => Ok(()),
+            };
+            if let Err(error) = fetched {
+                context.stderr(format!("Cannot fetch control's copy of the state: {error:#}\n")).await;
+            }
+        }
         let mut launch = order::launch(&context, account);
-        launch.argv =
-            ["/proc/self/exe"].into_iter().chain(self.pool.words()).chain(["engine"]).map(str::to_owned).collect();
+        let words = ["/proc/self/exe"].into_iter().chain(self.pool.words()).chain(["engine"]);
+        launch.argv = words.map(str::to_owned).chain([copy.path.display().to_string()]).collect();
         (launch.script, launch.dir) = (Some(to_json(&order)), dir.clone().into_os_string().into_encoded_bytes());
+        launch.grace_ms = grace.as_millis() as u64;
 
-        let said = Mutex::new(Vec::new());
-        let keep = |data: bytes::Bytes| {
+        let said = Mutex::new(BytesMut::new());
+        let keep = |data: Bytes| {
             let mut said = said.lock();
-            let room = envelope::MAX_UNPACKED.saturating_sub(said.len());
-            said.extend(data.into_iter().take(room));
+            if said.len() < MAX_SAID_BYTES {
+                said.extend_from_slice(&data);
+            }
             async {}
         };
         let ended = self.supervise(&context, account, launch, keep).await;
-        let Ok(mut reply) = serde_json::from_slice::<Reply>(&said.into_inner()) else {
+        let Some((mut reply, written, fork)) = parse(said.into_inner().freeze()) else {
             return ended.and(Err(Failure::new("the engine gave no reply")));
         };
-        context.tell_control(
-            &envelope::seal_reply(&mut reply, &reply_key).map_err(|error| Failure::new(error.to_string()))?,
-        );
-        if order.destroy && order.apply.is_some() && reply.error.is_none() {
-            let _ = fs::remove_dir_all(dir);
+        send_states(&machine, &context, &mut reply, &written, &fork).await;
+        context
+            .tell_control(&envelope::seal_reply(&reply, &reply_key).map_err(|error| Failure::new(error.to_string()))?);
+        if order.destroy && is_apply && reply.error.is_none() {
+            let _ = (fs::remove_dir_all(dir), fs::remove_file(copy.path));
+        } else if reply.written.is_some() {
+            let _ = copy.write(written).await;
         }
         reply.error.map_or(ended, |error| Err(Failure::new(error)))
     }
 }
 
-/// The job's side. It outlasts a SIGTERM, which ends what it has started, so that it can still send the state.
-pub async fn serve(order: &Path) -> anyhow::Result<()> {
-    let _unheeded = signal(SignalKind::terminate())?;
-    let order: Order = serde_json::from_slice(&fs::read(order)?)?;
-    let reply = outrigger_engine::carry_out(&std::env::current_dir()?, &order);
-    reply.error.iter().for_each(|error| eprintln!("error: {error}"));
-    Ok(io::Write::write_all(&mut io::stdout(), (to_json(&reply) + "\n").as_bytes())?)
+/// The job's side. It outlasts a SIGTERM, so that it can still send the state.
+pub async fn serve(copy: PathBuf, order: &Path) -> anyhow::Result<()> {
+    let mut terminations = signal(SignalKind::terminate())?;
+    let (order, dir): (Order, _) = (serde_json::from_slice(&fs::read(order)?)?, std::env::current_dir()?);
+    tokio::spawn(async move { terminations.recv().await.map(|()| outrigger_engine::interrupt()) });
+    let Outcome { reply, written, fork } =
+        tokio::task::spawn_blocking(move || outrigger_engine::carry_out(&dir, &order, &copy)).await?;
+    let parts = [(to_json(&reply) + "\n").into_bytes(), written, fork];
+    let mut stdout = io::stdout();
+    Ok(parts.iter().try_for_each(|part| io::Write::write_all(&mut stdout, part)).and(io::Write::flush(&mut stdout))?)
 }

@@ -53,6 +53,7 @@ pub fn launch(context: &Context, account: &Account) -> Launch {
         dir: account.home.join(&assignment.working_dir).into_os_string().into_encoded_bytes(),
         user: account.other.clone(),
         open_files: crate::limits::inherited(),
+        grace_ms: 0,
     }
 }
 

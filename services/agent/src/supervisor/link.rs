@@ -37,6 +37,9 @@ pub struct Launch {
     /// Its soft limit.
     #[prost(uint64)]
     pub open_files: u64,
+    /// If not zero, whatever ends the job first sends SIGTERM to its first process alone, and then waits this long.
+    #[prost(uint64)]
+    pub grace_ms: u64,
 }
 
 #[derive(Message)]
@@ -83,7 +86,7 @@ pub struct Link(Framed<UnixStream, LengthDelimitedCodec>);
 impl Link {
     pub fn new(socket: net::UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        // An engine's order holds its state, beside its source and its bindings.
+        // An engine's order holds its source and its bindings.
         let mut frames = LengthDelimitedCodec::builder();
         frames.max_frame_length(2 * outrigger_engine::envelope::MAX_UNPACKED);
         Ok(Self(frames.new_framed(UnixStream::from_std(socket)?)))

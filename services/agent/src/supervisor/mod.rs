@@ -15,7 +15,10 @@ use std::{
 
 pub use link::{Launch, Link, Order, Outcome, User, Variable};
 use nix::{
-    sys::{prctl, signal::Signal},
+    sys::{
+        prctl,
+        signal::{Signal, kill},
+    },
     unistd::{Pid, setsid},
 };
 use outrigger_worker::clock;
@@ -48,7 +51,9 @@ pub async fn serve() -> io::Result<()> {
         let Some(launch) = launch else { continue };
         let deadline = Duration::from_millis(deadline_ms);
         let outcome = match (clock::now() < deadline).then(|| start::start(&launch)) {
-            Some(Ok((first, _script))) => follow(first, deadline, &mut link, &mut deaths).await,
+            Some(Ok((first, _script))) => {
+                follow(first, deadline, Duration::from_millis(launch.grace_ms), &mut link, &mut deaths).await
+            }
             Some(Err(outcome)) => outcome,
             None => outcome(None, true),
         };
@@ -72,9 +77,15 @@ fn reap(first: Pid, status: &mut Option<ExitStatus>) -> bool {
     }
 }
 
-async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mut unix::Signal) -> Outcome {
+async fn follow(
+    first: Pid,
+    mut deadline: Duration,
+    grace: Duration,
+    link: &mut Link,
+    deaths: &mut unix::Signal,
+) -> Outcome {
     let (mut status, mut lost, mut term_at, mut kill_at) = (None, false, NEVER, NEVER);
-    let (mut was_asked, mut left_behind) = (false, String::new());
+    let (mut was_asked, mut left_behind, mut grace_ends_at) = (false, String::new(), None);
     let left_nothing = loop {
         if !reap(first, &mut status) {
             break true;
@@ -83,21 +94,29 @@ async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mu
         if status.is_some() {
             term_at = term_at.min(now + LINGER);
         }
-        if now >= deadline {
-            (lost, kill_at) = (lost || status.is_none(), kill_at.min(now));
+        lost |= now >= deadline && status.is_none();
+        let is_in_grace = !grace.is_zero() && status.is_none() && now >= deadline.min(term_at) && {
+            now < *grace_ends_at.get_or_insert_with(|| {
+                let _ = kill(first, Signal::SIGTERM);
+                now + grace
+            })
+        };
+        if now >= deadline && !is_in_grace {
+            kill_at = kill_at.min(now);
         }
         if now >= kill_at {
             tree::kill_descendants();
             if now > kill_at + KILL_PATIENCE {
                 break false;
             }
-        } else if now >= term_at && kill_at == NEVER {
+        } else if now >= term_at && kill_at == NEVER && !is_in_grace {
             let terminated = tree::terminate_descendants();
             if !was_asked {
                 left_behind = terminated;
             }
             kill_at = now + TERM_GRACE;
         }
+        let pause = if is_in_grace { TICK } else { kill_at.min(deadline).saturating_sub(now).clamp(KILL_TICK, TICK) };
         tokio::select! {
             biased;
             order = link.receive::<Order>(), if now < deadline => match order {
@@ -109,7 +128,7 @@ async fn follow(first: Pid, mut deadline: Duration, link: &mut Link, deaths: &mu
                 Err(_) => deadline = Duration::ZERO,
             },
             _ = deaths.recv() => {}
-            () = tokio::time::sleep(kill_at.min(deadline).saturating_sub(now).clamp(KILL_TICK, TICK)) => {}
+            () = tokio::time::sleep(pause) => {}
         }
     };
     Outcome { ended_unasked: !was_asked, left_behind, ..outcome(status.filter(|_| !lost), left_nothing) }

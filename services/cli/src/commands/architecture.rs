@@ -42,6 +42,9 @@ fn diff(plan: &kinds::Plan) -> String {
             ChangeAction::Create => "+",
             ChangeAction::Delete => "-",
             ChangeAction::Replace => "-/+",
+            ChangeAction::Forget => ".",
+            ChangeAction::Import => "<=",
+            ChangeAction::Move => "->",
             _ => "~",
         };
         lines.push(format!("{sign} {} ({})", change.address, format!("{:?}", change.action).to_lowercase()));
@@ -60,17 +63,17 @@ fn diff(plan: &kinds::Plan) -> String {
             }
         }
     }
-    let kinds::Counts { create, update, replace, delete, .. } = plan.counts;
     let shown = plan.changes.iter().filter(|change| change.action != ChangeAction::Output).count();
-    let left_out = ((create + update + replace + delete) as usize).saturating_sub(shown);
+    let left_out = (plan.counts.total() as usize).saturating_sub(shown);
     lines.extend((left_out > 0).then(|| format!("… and {left_out} more, which are no graver")));
     let class = plan.class.map(|class| format!(" is {class:?}").to_lowercase()).unwrap_or_default();
     lines.push(format!("Plan {}{class}: {}.", plan.id, plan.counts));
+    lines.extend((!plan.caution.is_empty()).then(|| format!("! Caution: {}.", plan.caution)));
     let has_colour = style::has_colour(&std::io::stdout());
     let paint = |line: String| match line.trim_start().split(' ').next() {
         Some("+") if has_colour => style::paint(style::GOOD, &line),
-        Some("~") if has_colour => style::paint(style::WARNING, &line),
-        Some("-" | "-/+") if has_colour => style::paint(style::BAD, &line),
+        Some("~" | "<=" | "->" | "!") if has_colour => style::paint(style::WARNING, &line),
+        Some("-" | "-/+" | ".") if has_colour => style::paint(style::BAD, &line),
         _ => line,
     };
     lines.iter().map(|line| paint(plain(line)) + "\n").collect()
@@ -129,36 +132,55 @@ pub struct Reconcile {
     wait: bool,
 }
 
-/// Waits until it has more receipts than `before`, and for `enough`; or until it is gone. A failed tick is an error.
-pub async fn follow(
+fn status(found: &Resource) -> ArchitectureStatus {
+    found.status_as().unwrap_or_default()
+}
+
+fn failure(status: &ArchitectureStatus) -> Option<&kinds::Condition> {
+    status.conditions.iter().find(|condition| condition.r#type.starts_with("Beat.") && condition.status == "False")
+}
+
+/// Waits until its status is as wanted, or until it is gone. A tick that has failed since `before` is an error.
+async fn follow(
     client: &Client,
     reference: &Reference,
     before: &Resource,
-    enough: bool,
+    is_wanted: impl Fn(&ArchitectureStatus) -> bool,
 ) -> anyhow::Result<Option<Resource>> {
-    let failure = |found: &Resource| {
-        let status: ArchitectureStatus = found.status_as().ok()?;
-        status
-            .conditions
-            .into_iter()
-            .find(|condition| condition.r#type.starts_with("Beat.") && condition.status == "False")
-    };
-    let receipts = |found: &Resource| found.status["receipts"].as_u64().unwrap_or_default();
-    let has_ended = |found: &Resource| {
-        receipts(found) > receipts(before) && (enough || (found.phase() == "Finalizing" && failure(found).is_some()))
-    };
     let _spinner = style::spinner("Waiting for its tick");
-    let last = client
-        .wait(reference, |found| found.filter(|found| found.metadata.uid == before.metadata.uid).is_none_or(has_ended))
-        .await?;
-    let last = last.filter(|found| found.metadata.uid == before.metadata.uid);
-    match last.as_ref().and_then(failure) {
+    let is_same = |found: &Resource| found.metadata.uid == before.metadata.uid;
+    let last =
+        client.wait(reference, |found| found.is_none_or(|found| !is_same(found) || is_wanted(&status(found)))).await?;
+    let last = last.filter(is_same);
+    let ticked = last.as_ref().map(status).filter(|now| now.last_tick_at != status(before).last_tick_at);
+    match ticked.as_ref().and_then(failure) {
         Some(beat) => bail!(
             "a tick of architecture {} failed, and it keeps trying: {}",
             before.metadata.name,
             plain(&beat.message)
         ),
         None => Ok(last),
+    }
+}
+
+/// After a delete. It is an error if it fails, or waits for a person or for another architecture.
+pub async fn wait_until_gone(client: &Client, reference: &Reference, before: &Resource) -> anyhow::Result<()> {
+    let (name, ticked_at) = (&before.metadata.name, status(before).last_tick_at);
+    let is_stuck = |now: &ArchitectureStatus| {
+        let (word, has_ticked) =
+            (now.condition("Ready").map_or("", |ready| &ready.reason), now.last_tick_at != ticked_at);
+        now.phase == kinds::ArchitecturePhase::Finalizing
+            && (word == "Blocked"
+                || has_ticked && (["PlanPending", "Rejected"].contains(&word) || failure(now).is_some()))
+    };
+    match follow(client, reference, before, is_stuck).await?.as_ref().map(status) {
+        Some(ArchitectureStatus { reason, pending_plan: Some(plan), .. }) => bail!(
+            "architecture {name} is not deleted yet: {}\nRead the plan with `outrigger plan {name}`. To destroy: outrigger approve {name} --plan {}",
+            plain(&reason),
+            plan.id
+        ),
+        Some(stuck) => bail!("architecture {name} is not deleted yet: {}", plain(&stuck.reason)),
+        None => Ok(()),
     }
 }
 
@@ -175,7 +197,8 @@ impl Reconcile {
         } else if before.spec["suspend"] == true {
             note("Waiting for a tick. It is suspended.");
         }
-        let after = follow(&client, &reference, &before, true).await?;
+        let after =
+            follow(&client, &reference, &before, |now| now.last_tick_at != status(&before).last_tick_at).await?;
         Ok(print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)))?)
     }
 }

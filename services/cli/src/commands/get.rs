@@ -73,7 +73,7 @@ impl Delete {
             if self.no_wait {
                 return Ok(print(format!("architecture/{name} is being deleted\n"))?);
             }
-            super::architecture::follow(&client, &reference, &last, false).await?;
+            super::architecture::wait_until_gone(&client, &reference, &last).await?;
         }
         Ok(print(format!("{}/{name} deleted\n", kind.singular()))?)
     }

@@ -21,6 +21,7 @@ pub mod receipts;
 pub mod run;
 pub mod schedule;
 pub mod secret;
+pub mod state;
 pub mod status;
 pub mod token;
 pub mod usage;

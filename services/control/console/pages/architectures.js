@@ -7,7 +7,7 @@ import { graph } from "../graph.js";
 import { action, badge, card, command, empty, facts, heading, href, link, muted, table, tone, when } from "../parts.js";
 
 const BEATS = ["Observe", "Diff", "Classify", "Decide", "Act", "Attest", "Tick"];
-const SIGNS = { create: "+", update: "~", replace: "±", delete: "−", output: "→" };
+const SIGNS = { create: "+", update: "~", replace: "±", delete: "−", forget: "✕", import: "←", move: "↷", output: "→" };
 const RECEIPTS = 20;
 
 const EXAMPLE = `metadata:
@@ -76,7 +76,8 @@ function plan(route, status) {
   if (!shown) return null;
   const decide = (selector, label) => action(selector, label, () => post(`${route}/${label.toLowerCase()}`, { plan: shown.id }));
   const counts = Object.entries(shown.counts).filter(([, number]) => number).map(([what, number]) => `${number} to ${what}`);
-  return card(pendingPlan ? "The plan that waits" : isRejected ? "The plan that was rejected" : "Drift", [h("p.calm", shown.class && badge(shown.class), counts.join(", "), muted("plan ", h("code", shown.id))), diff(shown)],
+  return card(pendingPlan ? "The plan that waits" : isRejected ? "The plan that was rejected" : "Drift", [h("p.calm", shown.class && badge(shown.class), counts.join(", "), muted("plan ", h("code", shown.id))),
+    shown.caution && h("p", badge("critical", "Caution"), " ", shown.caution), diff(shown)],
     (pendingPlan || isRejected) && may("approve") && [pendingPlan && decide("button.danger", "Reject"), decide("button.primary", "Approve")]);
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use outrigger_db::{Db, writes::Item};
 use outrigger_model::{
     Invalid, Kind,
-    kinds::{ArchitectureRef, ArchitectureSpec, DependencySpec, ModuleSpec},
+    kinds::{ArchitecturePhase, ArchitectureRef, ArchitectureSpec, ArchitectureStatus, DependencySpec, ModuleSpec},
     parse_spec,
 };
 use outrigger_proto::Reason;
@@ -17,11 +17,12 @@ use tonic::Status;
 
 use super::{
     gate::validator,
+    hosts::Hosts,
     surroundings::{Key, Surroundings},
 };
 use crate::resources::admit::Admitted;
 
-fn key(item: &Item) -> Key {
+pub(super) fn key(item: &Item) -> Key {
     (item.kind, item.cluster.clone(), item.namespace.clone(), item.name.clone())
 }
 
@@ -33,6 +34,21 @@ async fn hcl(text: Option<&str>, spec: Option<ArchitectureSpec>, checked: &mut u
     *checked += text.len();
     let checked = tokio::task::spawn_blocking(move || outrigger_engine::check(&text, spec.as_ref())).await;
     checked.map_err(anyhow::Error::from).flatten().map_err(|error| Invalid::new("spec.source", format!("{error:#}")))
+}
+
+/// Why it must say where it goes. One that has a machine stays there, and one that is being deleted goes nowhere.
+async fn ambiguity(
+    around: &mut Surroundings<'_>,
+    item: &Item,
+    spec: &ArchitectureSpec,
+) -> outrigger_db::Result<Option<String>> {
+    let hosts = Hosts::new(around.machines().await?, spec, &item.cluster);
+    let Err((_, why)) = hosts.check_clear() else { return Ok(None) };
+    let names: Vec<_> = hosts.matching().iter().map(|machine| machine.site.name.clone()).collect();
+    let stored = around.find(Kind::Architecture, &item.cluster, &item.namespace, &item.name).await?;
+    let status: ArchitectureStatus =
+        stored.and_then(|stored| serde_json::from_str(&stored.status).ok()).unwrap_or_default();
+    Ok((!names.contains(&status.machine) && status.phase != ArchitecturePhase::Finalizing).then_some(why))
 }
 
 async fn architecture(
@@ -53,6 +69,7 @@ async fn architecture(
                 .filter(|other| *other != own.cluster)
                 .map(|_| format!("it cannot leave its own cluster, {}", own.cluster)),
         ),
+        ("spec.placement", ambiguity(around, item, &spec).await?),
         ("spec.source.name", source.clone().err().map(|fault| fault.1)),
         ("spec.gate", gate.err().map(|fault| fault.1)),
         ("spec.remediationPolicyRef", policy.err().map(|fault| fault.1)),

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use outrigger_engine::Seen;
 use outrigger_model::kinds::{AlertEvent, Target};
 use outrigger_receipts::Record;
 use serde::{Deserialize, Serialize};
+
+use super::custody::{Custody, Host};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,6 +21,12 @@ pub struct Memory {
     /// Whether anything may exist that it has made, and if so whether with the embedded engine.
     pub owns: Option<bool>,
     pub has_key: bool,
+    /// Absent before its first step, and in what 0.1.0 stored.
+    pub custody: Option<Custody>,
+    /// The hash of what was declared when a tick last left nothing to do.
+    pub declared: String,
+    /// Before it is orphaned, its machine has been asked for the state.
+    pub has_asked_last: bool,
     pub failures: u32,
     /// The fingerprint of the drift that was corrected last, and how often in a row.
     pub corrections: (String, u32),
@@ -33,6 +42,18 @@ pub struct Tick {
     pub record: Record,
     pub destroy: bool,
     pub is_applying: bool,
+    /// Its machine only hands over the state.
+    pub is_collecting: bool,
+    pub host: Host,
+    /// The embedded engine starts from no state, since its state describes another machine.
+    pub is_move: bool,
+    /// The apply that its machine is to account for.
+    pub awaited: Option<String>,
+    /// The machine's own hash of the plan, and the state that this starts from.
+    pub saved: String,
+    pub seen: Seen,
+    pub is_cautioned: bool,
+    pub declared: String,
     /// Of its engine and its bindings.
     pub inputs: String,
     /// As `owns` was before the apply.

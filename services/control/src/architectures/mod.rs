@@ -1,14 +1,18 @@
 //! Drives architectures: gathers the facts of each that is due, and commits the step that follows. Every replica does so.
 
 pub mod admit;
+pub mod decisions;
 pub mod order;
 
-mod classify;
+mod custody;
 mod gate;
+mod hosts;
 mod memory;
 mod service;
+mod states;
 mod surroundings;
 mod tick;
+mod upgrade;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -19,12 +23,14 @@ use outrigger_db::{
 };
 use outrigger_model::{
     Kind,
-    kinds::{ArchitectureRef, ArchitectureSpec, DependencyKind, DependencySpec, Phase, RunStatus, to_json},
+    kinds::{ArchitectureRef, ArchitectureSpec, DependencyKind, DependencySpec, Phase, RunStatus, Source, to_json},
 };
 use outrigger_receipts::{Link, Record, Signed, hash};
 use outrigger_runtime::{Lifecycle, Pace};
 
 use self::{
+    custody::Additions,
+    hosts::Hosts,
     surroundings::Surroundings,
     tick::{Facts, News, State},
 };
@@ -38,6 +44,50 @@ pub struct Reconciler {
     pub keys: Keys,
     pub secrets: Secrets,
     pub recovery: Arc<Recovery>,
+}
+
+fn receipt(keys: &Keys, due: &Due, record: Record) -> anyhow::Result<NewReceipt> {
+    let (sequence, previous) =
+        due.receipt.as_ref().map_or((1, String::new()), |(sequence, body)| (sequence + 1, hash(body)));
+    let own = &due.resource;
+    let link = Link {
+        architecture: format!("{}/{}/{}/{}", due.project, own.cluster, own.namespace, own.name),
+        sequence: sequence as u64,
+        time: due.now.try_into()?,
+        previous,
+    };
+    let signer = keys.signer.get();
+    let Signed { body, signature } = Signed::new(&signer, &link, Some(&Record { uid: own.uid.to_string(), ..record }));
+    Ok(NewReceipt { sequence, body, signature, key: signer.public_keys()[0].to_vec() })
+}
+
+/// The resources whose change has it tick.
+fn uses(spec: &ArchitectureSpec) -> Vec<String> {
+    let named = [
+        (Kind::Module, spec.source.module()),
+        (Kind::Gate, spec.gate.as_deref()),
+        (Kind::RemediationPolicy, spec.remediation_policy_ref.as_deref()),
+    ];
+    named.into_iter().filter_map(|(kind, name)| Some(format!("{kind}/{}", name?))).collect()
+}
+
+/// A hash of all that decides what is made.
+fn declared(spec: &ArchitectureSpec, source: Option<&Source>) -> String {
+    hash(&to_json(&(source, spec.engine, &spec.bindings, &spec.placement, &spec.env, &spec.secrets, &spec.user)))
+}
+
+impl State {
+    fn of(due: &Due) -> anyhow::Result<Self> {
+        let (status, memory): (_, memory::Memory) =
+            (serde_json::from_str(&due.resource.status)?, serde_json::from_str(&due.memory)?);
+        let custody = memory.custody.clone().unwrap_or_default();
+        Ok(Self { status, memory, custody, is_asked: due.is_asked, pending: due.pending.clone() })
+    }
+
+    fn stored_memory(&mut self) -> String {
+        self.memory.custody = Some(self.custody.clone());
+        to_json(&self.memory)
+    }
 }
 
 impl Reconciler {
@@ -90,14 +140,21 @@ impl Reconciler {
             Phase::Queued => News::Queued(is_machine_away),
             Phase::Running => News::Running,
             phase => {
-                let reply = order::open_reply(
-                    &self.secrets,
-                    &due.project,
-                    due.resource.uid,
-                    &run.name,
-                    std::mem::take(&mut due.reply),
-                )
-                .await?;
+                let sealed = std::mem::take(&mut due.reply);
+                let mut reply =
+                    order::open_reply(&self.secrets, &due.project, due.resource.uid, &run.name, sealed).await?;
+                if let Some(named) = &reply {
+                    for version in named
+                        .written
+                        .iter()
+                        .chain(named.fork.iter().map(|fork| &fork.version))
+                        .cloned()
+                        .collect::<Vec<_>>()
+                    {
+                        let blob = self.db.touch_blob(&due.project, &version.digest).await?;
+                        reply.take_if(|_| !blob.is_some_and(|blob| blob.is_whole && blob.bytes == version.bytes));
+                    }
+                }
                 let reason = format!(
                     "run {} ended {phase}{}{}",
                     run.name,
@@ -109,21 +166,6 @@ impl Reconciler {
         })
     }
 
-    fn receipt(&self, due: &Due, own: &ArchitectureRef, record: Record) -> anyhow::Result<NewReceipt> {
-        let (sequence, previous) =
-            due.receipt.as_ref().map_or((1, String::new()), |(sequence, body)| (sequence + 1, hash(body)));
-        let link = Link {
-            architecture: format!("{}/{own}", due.project),
-            sequence: sequence as u64,
-            time: due.now.try_into()?,
-            previous,
-        };
-        let signer = self.keys.signer.get();
-        let Signed { body, signature } =
-            Signed::new(&signer, &link, Some(&Record { uid: due.resource.uid.to_string(), ..record }));
-        Ok(NewReceipt { sequence, body, signature, key: signer.public_keys()[0].to_vec() })
-    }
-
     async fn step(
         &self,
         around: &mut Surroundings<'_>,
@@ -133,8 +175,13 @@ impl Reconciler {
         let (stored, now) = (due.resource.clone(), due.now.try_into()?);
         let own = ArchitectureRef::new(&stored.cluster, &stored.namespace, &stored.name);
         let spec: ArchitectureSpec = serde_json::from_str(&stored.spec).context("this release cannot read its spec")?;
-        let (status, memory) = (serde_json::from_str(&stored.status)?, serde_json::from_str(&due.memory)?);
-        let mut state = State { status, memory, is_asked: due.is_asked, pending: due.pending.clone() };
+        let (mut state, mut additions) = (State::of(&due)?, Additions { last: due.last_state, states: Vec::new() });
+        let source = around.source(&spec).await?;
+        let declared = declared(&spec, source.as_ref().ok());
+        if state.memory.has_key && state.memory.custody.is_none() {
+            self.take_over(&due, &mut state, around.machines().await?, &mut additions).await?;
+            state.memory.declared.clone_from(&declared);
+        }
 
         let (policy, mut doubts) = around
             .policy(&spec, &own)
@@ -145,20 +192,39 @@ impl Reconciler {
             doubts.extend(own_doubts.clone());
             blocked = if blocked.is_some() { blocked } else { around.holds(dependency).await? };
         }
+        if due.is_deleting {
+            blocked = None;
+            for (dependency, _) in dependencies.iter().filter(|(dependency, _)| dependency.to == own) {
+                blocked = if blocked.is_some() { blocked } else { around.needs(dependency).await? };
+            }
+        }
         // After an outage of our own, machines have as long to return as after one of theirs.
         let away_after = Some(self.recovery.away_after())
             .filter(|after| self.recovery.active_for() >= *after)
             .unwrap_or(Duration::MAX);
-        let machine = around.machine(&spec, &stored, &state.status.machine, now, away_after).await?;
+        let hosts = Hosts::new(around.machines().await?, &spec, &stored.cluster);
+        if due.is_restored {
+            state.rewind();
+        }
+        if state.memory.tick.is_none()
+            && state.custody.behind.as_ref().is_some_and(|behind| hosts.find(&behind.host).is_none())
+        {
+            state.lose_host();
+        }
+        let machine = hosts.choose(&state.custody, due.is_deleting, stored.uid.as_u128() as usize, now, away_after);
         let news = self.news(&mut due, machine.is_err()).await?;
         // The embedded engine destroys by its state alone.
-        let needs_source = !(due.is_deleting && state.memory.owns == Some(true));
-        let source = if needs_source { around.source(&spec).await? } else { Ok(Default::default()) };
+        let source = if due.is_deleting && state.memory.owns == Some(true) { Ok(Source::default()) } else { source };
         let gate =
             if due.is_deleting || state.memory.tick.is_some() { Ok(()) } else { around.pass_gate(&spec).await? };
-        let machine = source.clone().and(gate).and(machine);
         let facts = Facts {
+            name: stored.name.clone(),
             spec,
+            declared,
+            is_usable: source.clone().and(gate),
+            deleter: due.deleter.clone(),
+            orphan: due.orphan,
+            apply_id: outrigger_identity::random_hex::<8>(),
             generation: stored.generation,
             now,
             is_deleting: due.is_deleting,
@@ -171,8 +237,8 @@ impl Reconciler {
 
         let seen_by_others = |state: &State| (state.status.phase, state.status.observed_generation);
         let before = seen_by_others(&state);
-        let effects = tick::advance(&facts, &mut state);
-        let receipt = effects.receipt.clone().map(|record| self.receipt(&due, &own, record)).transpose()?;
+        let effects = tick::advance(&facts, &mut state, &mut additions);
+        let receipt = effects.receipt.clone().map(|record| receipt(&self.keys, &due, record)).transpose()?;
         state.status.receipts = receipt
             .as_ref()
             .map(|receipt| receipt.sequence)
@@ -185,21 +251,14 @@ impl Reconciler {
         }
 
         let mut secrets = Vec::new();
-        if let News::Ended { reply: Some(reply), .. } = &facts.news {
-            secrets.extend(
-                reply
-                    .state
-                    .as_ref()
-                    .map(|state| order::keep_state(&self.secrets, &due.project, stored.uid, state))
-                    .transpose()?,
-            );
-        }
         if effects.starts && !std::mem::replace(&mut state.memory.has_key, true) {
             secrets.push(order::new_key(&self.secrets, &due.project, stored.uid)?);
         }
         let started = state.memory.tick.as_ref().filter(|_| effects.starts);
         let (next_run, order) = started
-            .map(|tick| order::run(&due.project, &stored, &facts.spec, source.unwrap_or_default(), tick))
+            .map(|tick| {
+                order::run(&due.project, &stored, &facts.spec, source.unwrap_or_default(), tick, &state.custody)
+            })
             .unzip();
 
         let dependants =
@@ -211,6 +270,15 @@ impl Reconciler {
                     is_news.then_some(Dependant { cluster, namespace, name, is_influenced })
                 },
             );
+        // What it depends on may be waiting to be destroyed.
+        let released = dependencies.iter().filter(|(dependency, _)| effects.is_gone && dependency.from == own).map(
+            |(dependency, _)| {
+                let ArchitectureRef { cluster, namespace, name, .. } = dependency.to.clone();
+                Dependant { cluster, namespace, name, is_influenced: false }
+            },
+        );
+        let dependants = dependants.chain(released).collect();
+        let memory = state.stored_memory();
         let rules = if effects.events.is_empty() { &[] } else { around.list(Kind::AlertRule).await? };
         let about = alerts::AboutArchitecture {
             project: &due.project,
@@ -219,18 +287,13 @@ impl Reconciler {
             id: due.version,
             now,
         };
-        let named = [
-            (Kind::Module, facts.spec.source.module()),
-            (Kind::Gate, facts.spec.gate.as_deref()),
-            (Kind::RemediationPolicy, facts.spec.remediation_policy_ref.as_deref()),
-        ];
         Ok(Step {
             uid: stored.uid,
             version: due.version,
             due: effects.due.try_into()?,
             asked: state.is_asked,
-            uses: named.into_iter().filter_map(|(kind, name)| Some(format!("{kind}/{}", name?))).collect(),
-            memory: to_json(&state.memory),
+            uses: uses(&facts.spec),
+            memory,
             status: to_json(&state.status),
             last_run: format!("{:?}", effects.last_run).to_lowercase(),
             next_run,
@@ -243,7 +306,8 @@ impl Reconciler {
                 facts.spec.remediation_policy_ref.as_deref().unwrap_or_default(),
                 &effects.escalations,
             ),
-            dependants: dependants.collect(),
+            dependants,
+            states: additions.states,
             is_gone: effects.is_gone,
             pending: state.pending,
         })

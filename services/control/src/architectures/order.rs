@@ -5,7 +5,7 @@ use data_encoding::HEXLOWER;
 use outrigger_db::{
     Db, Result, architectures::KeptSecret, machines::Worker, queue::Offer, resources::Stored, rollouts::NewRun,
 };
-use outrigger_engine::{GIT_SECRET, Order, Reply, envelope};
+use outrigger_engine::{GIT_SECRET, Order, Reply, Task, envelope};
 use outrigger_identity::{random_hex, sha256};
 use outrigger_model::{
     Duration,
@@ -15,13 +15,13 @@ use outrigger_model::{
 use serde_json::json;
 use uuid::Uuid;
 
-use super::memory::Tick;
+use super::{custody::Custody, memory::Tick};
 use crate::{resources::admit::Template, secrets::Secrets};
 
 /// How long a plan or an apply may go on while its machine is cut off.
 const LOST_AFTER: Duration = Duration::from_secs(3600);
 
-fn secret_name(uid: impl std::fmt::Display, part: &str) -> String {
+pub fn secret_name(uid: impl std::fmt::Display, part: &str) -> String {
     format!("architecture/{uid}/{part}")
 }
 
@@ -34,32 +34,42 @@ pub fn new_key(secrets: &Secrets, project: &str, uid: Uuid) -> anyhow::Result<Ke
     secrets.keep(project, secret_name(uid, "key"), random_hex::<32>().as_bytes())
 }
 
-pub fn keep_state(secrets: &Secrets, project: &str, uid: Uuid, state: &str) -> anyhow::Result<KeptSecret> {
-    secrets.keep(project, secret_name(uid, "state"), state.as_bytes())
-}
-
 /// The run of a tick, and its order without what is secret. Its concurrency key is the architecture's lock.
-pub fn run(project: &str, own: &Stored, spec: &ArchitectureSpec, source: Source, tick: &Tick) -> (NewRun, String) {
-    let (mut run, step) = (spec.run(), if tick.is_applying { "apply" } else { "plan" });
+pub fn run(
+    project: &str,
+    own: &Stored,
+    spec: &ArchitectureSpec,
+    source: Source,
+    tick: &Tick,
+    custody: &Custody,
+) -> (NewRun, String) {
+    let (mut run, mut bindings) = (spec.run(), spec.bindings.clone());
+    let (step, task, head, source) = if tick.is_collecting {
+        (run.secrets, run.env, bindings) = Default::default();
+        ("state", Task::Collect, custody.head.as_ref(), Source::default())
+    } else if tick.is_applying {
+        ("apply", Task::Apply(tick.saved.clone()), custody.head_of(&tick.seen), source)
+    } else {
+        ("plan", Task::Plan, custody.head.as_ref().filter(|_| !tick.is_move), source)
+    };
     run.input = json!({"cluster": own.cluster, "namespace": own.namespace, "architecture": own.name, "step": step});
     run.placement = Default::default();
     (run.placement.cluster, run.placement.machine) = (Some(own.cluster.clone()), Some(tick.record.machine.clone()));
     run.concurrency = serde_json::from_value(json!({"key": format!("architecture/{}", own.uid)})).ok();
     run.lost_after = Some(LOST_AFTER);
-    run.secrets.extend(
-        source
-            .secret_ref
-            .clone()
-            .filter(|_| !tick.is_applying && source.text().is_none())
-            .map(|name| (GIT_SECRET.into(), name)),
-    );
+    run.secrets.extend(source.secret_ref.clone().filter(|_| task == Task::Plan).map(|name| (GIT_SECRET.into(), name)));
     let order = Order {
         uid: own.uid.to_string(),
         engine: spec.engine,
         source,
-        bindings: spec.bindings.clone(),
+        machine: tick.host.uid.clone(),
+        task,
+        bindings,
         destroy: tick.destroy,
-        apply: tick.is_applying.then(|| tick.record.plan_hash.clone()),
+        state: head.map(|head| head.version.clone()),
+        is_pushed: custody.is_pushed,
+        awaited: tick.awaited.clone(),
+        abandoned: custody.abandoned.clone(),
         secrets: run.secrets.keys().cloned().collect(),
         ..Order::default()
     };
@@ -76,11 +86,14 @@ pub async fn sealed(db: &Db, secrets: &Secrets, worker: &Worker, offer: &Offer) 
     else {
         return Ok(Err("only an architecture's own tick can use an engine; see `outrigger reconcile`".into()));
     };
-    let kept = secrets.kept(&worker.project, ["key", "state"].map(|part| secret_name(&order.uid, part))).await?;
+    if order.machine != worker.machine.to_string() {
+        return Ok(Err("its order is for an earlier machine of this name, or from before an upgrade".into()));
+    }
+    let kept = secrets.kept(&worker.project, [secret_name(&order.uid, "key")]).await?;
     let seal = || {
-        let [key, state] = kept?;
+        let [key] = kept?;
         let key = key.context("its architecture has no key")?;
-        let order = Order { state: state.map(String::from_utf8).transpose()?, salt: derive(&key, "salt"), ..order };
+        let order = Order { salt: derive(&key, "salt"), ..order };
         anyhow::Ok(to_json(&envelope::seal_order(
             &order,
             &derive(&key, &format!("run/{}", offer.run)),

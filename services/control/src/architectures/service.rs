@@ -1,10 +1,11 @@
-//! Ticking now, deciding on a plan, and exporting receipts.
+//! The calls about an architecture: ticking now, deciding on a plan, its receipts and its state.
 
 use std::collections::BTreeSet;
 
+use outrigger_db::{architectures::Ask, resources};
 use outrigger_model::{
     Action, Kind,
-    kinds::{ArchitectureSpec, ArchitectureStatus},
+    kinds::{ArchitectureRef, ArchitectureSpec, ArchitectureStatus},
     names::quoted,
 };
 use outrigger_proto::{
@@ -15,23 +16,50 @@ use outrigger_receipts::{Link, Signed, hash};
 use outrigger_runtime::grpc::Replies;
 use tonic::{Request, Response, Status};
 
-use crate::{Control, auth::Principal, resources};
+use crate::{Control, auth::Principal, resources::filter_for};
 
 fn of_architecture(reference: Option<Reference>) -> Reference {
     Reference { kind: Kind::Architecture.to_string(), ..reference.unwrap_or_default() }
 }
 
 impl Control {
+    /// The one place where this name has receipts. Its architecture may have been deleted.
+    async fn place(
+        &self,
+        principal: &Principal,
+        action: Action,
+        reference: Option<Reference>,
+    ) -> Result<(resources::Filter, ArchitectureRef), Status> {
+        let Reference { project, kind, name, cluster, namespace } = of_architecture(reference);
+        let filter = filter_for(
+            principal,
+            principal.may(action, &project)?,
+            Filter { kind, cluster, namespace, ..Filter::default() },
+        )?;
+        let none = || Reason::NotFound.status(format!("no architecture named {} has a receipt", quoted(&name)));
+        Kind::Architecture.check_name(&name).map_err(|_| none())?;
+        let mut chains = self.db.chains(&filter, &name).await?;
+        if chains.len() > 1 {
+            let places: Vec<_> = chains.iter().map(ToString::to_string).collect();
+            return Err(Reason::Ambiguous.status(format!(
+                "there are several ({}); name one with --cluster and --namespace",
+                places.join(", ")
+            )));
+        }
+        Ok((filter, chains.pop().ok_or_else(none)?))
+    }
+
     async fn decide(
         &self,
         principal: &Principal,
         reference: Option<Reference>,
-        action: &str,
+        approves: bool,
         plan: &str,
     ) -> Result<(), Status> {
         let (filter, found) = self.resolve(principal, Action::Approve, Some(of_architecture(reference))).await?;
         let plan = plan.trim().to_ascii_lowercase().replace('\0', "");
-        if self.db.ask_architecture(&filter.project, found.uid, action, Some(&plan), &principal.actor()).await? {
+        let ask = if approves { Ask::Approve(&plan) } else { Ask::Reject(&plan) };
+        if self.db.ask_architecture(&filter.project, found.uid, ask, &principal.actor()).await? {
             return Ok(());
         }
         let status = serde_json::from_str::<ArchitectureStatus>(&found.status).unwrap_or_default();
@@ -59,18 +87,18 @@ impl ArchitectureService for Control {
         if serde_json::from_str::<ArchitectureSpec>(&found.spec).is_ok_and(|spec| spec.suspend) {
             return Err(Reason::Refused.status(format!("architecture {} is suspended", found.name)));
         }
-        self.db.ask_architecture(&filter.project, found.uid, "reconcile", None, &principal.actor()).await?;
+        self.db.ask_architecture(&filter.project, found.uid, Ask::Reconcile, &principal.actor()).await?;
         Ok(Response::new(ReconcileResponse {}))
     }
 
     async fn approve(&self, request: Request<ApproveRequest>) -> Result<Response<ApproveResponse>, Status> {
         let (principal, ApproveRequest { architecture, plan }) = (self.auth.of(&request).await?, request.into_inner());
-        self.decide(&principal, architecture, "approve", &plan).await.map(|()| Response::new(ApproveResponse {}))
+        self.decide(&principal, architecture, true, &plan).await.map(|()| Response::new(ApproveResponse {}))
     }
 
     async fn reject(&self, request: Request<RejectRequest>) -> Result<Response<RejectResponse>, Status> {
         let (principal, RejectRequest { architecture, plan }) = (self.auth.of(&request).await?, request.into_inner());
-        self.decide(&principal, architecture, "reject", &plan).await.map(|()| Response::new(RejectResponse {}))
+        self.decide(&principal, architecture, false, &plan).await.map(|()| Response::new(RejectResponse {}))
     }
 
     type ExportReceiptsStream = Replies<ExportReceiptsResponse>;
@@ -81,23 +109,8 @@ impl ArchitectureService for Control {
     ) -> Result<Response<Self::ExportReceiptsStream>, Status> {
         let principal = self.auth.of(&request).await?;
         let ExportReceiptsRequest { architecture, after } = request.into_inner();
-        let Reference { project, kind, name, cluster, namespace } = of_architecture(architecture);
-        let filter = resources::filter_for(
-            &principal,
-            principal.may(Action::Read, &project)?,
-            Filter { kind, cluster, namespace, ..Filter::default() },
-        )?;
-        let none = || Reason::NotFound.status(format!("no architecture named {} has a receipt", quoted(&name)));
-        Kind::Architecture.check_name(&name).map_err(|_| none())?;
-        let mut chains = self.db.chains(&filter, &name).await?;
-        if chains.len() > 1 {
-            let places: Vec<_> = chains.iter().map(ToString::to_string).collect();
-            return Err(Reason::Ambiguous.status(format!(
-                "there are several ({}); name one with --cluster and --namespace",
-                places.join(", ")
-            )));
-        }
-        let (own, db, signer) = (chains.pop().ok_or_else(none)?, self.db.clone(), self.keys.signer.get());
+        let (filter, own) = self.place(&principal, Action::Read, architecture).await?;
+        let (db, signer) = (self.db.clone(), self.keys.signer.get());
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             let mut head = Link { architecture: format!("{}/{own}", filter.project), sequence: 1, ..Link::default() };
             // The head needs the hash of the last receipt, so that of number `after` is read too.
@@ -115,6 +128,39 @@ impl ArchitectureService for Control {
             head.time = db.now().await?.try_into().unwrap_or_default();
             yield ExportReceiptsResponse { lines: vec![Signed::new(&signer, &head, None).line()] };
         })))
+    }
+
+    async fn list_states(&self, request: Request<ListStatesRequest>) -> Result<Response<ListStatesResponse>, Status> {
+        let principal = self.auth.of(&request).await?;
+        let (filter, own) = self.place(&principal, Action::Read, request.into_inner().architecture).await?;
+        Ok(Response::new(ListStatesResponse { versions: self.list_versions(&filter, &own).await? }))
+    }
+
+    type PullStateStream = Replies<PullStateResponse>;
+
+    async fn pull_state(&self, request: Request<PullStateRequest>) -> Result<Response<Self::PullStateStream>, Status> {
+        let (principal, PullStateRequest { architecture, version }) =
+            (self.auth.of(&request).await?, request.into_inner());
+        let (filter, own) = self.place(&principal, Action::Administer, architecture).await?;
+        self.pull(&principal, &filter, &own, version).await.map(Response::new)
+    }
+
+    async fn upload_state(
+        &self,
+        request: Request<UploadStateRequest>,
+    ) -> Result<Response<UploadStateResponse>, Status> {
+        let (principal, UploadStateRequest { architecture, part }) =
+            (self.auth.of(&request).await?, request.into_inner());
+        let target = self.push_target(&principal, architecture.unwrap_or_default()).await?;
+        let stored = self.blobs(&target.project).await?.put(part.unwrap_or_default()).await?;
+        Ok(Response::new(UploadStateResponse { stored }))
+    }
+
+    async fn push_state(&self, request: Request<PushStateRequest>) -> Result<Response<PushStateResponse>, Status> {
+        let (principal, PushStateRequest { architecture, digest, force }) =
+            (self.auth.of(&request).await?, request.into_inner());
+        let version = self.push(&principal, architecture.unwrap_or_default(), &digest, force).await? as u64;
+        Ok(Response::new(PushStateResponse { version }))
     }
 
     async fn receipt_keys(

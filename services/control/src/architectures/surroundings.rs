@@ -1,8 +1,7 @@
 //! The other resources that architectures go by. Each is read once for all that are stepped or applied together.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
-use jiff::Timestamp;
 use outrigger_db::{
     Db, Result,
     resources::{Filter, Stored},
@@ -10,14 +9,14 @@ use outrigger_db::{
 use outrigger_model::{
     Kind,
     kinds::{
-        ArchitectureRef, ArchitectureSpec, ArchitectureStatus, DependencyKind, DependencySpec, GateSpec, MachinePhase,
-        MachineStatus, ModuleSpec, Placement, RemediationPolicySpec, SideState, Site, Source, Work, tolerate,
+        ArchitectureRef, ArchitectureSpec, ArchitectureStatus, DependencyKind, DependencySpec, GateSpec, ModuleSpec,
+        RemediationPolicySpec, Source, tolerate,
     },
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::tick::Fault;
+use super::{hosts::Machine, tick::Fault};
 
 /// A kind, a cluster, a namespace and a name.
 pub type Key = (Kind, String, String, String);
@@ -29,7 +28,7 @@ pub struct Surroundings<'a> {
     pub specs: HashMap<Key, Option<String>>,
     lists: HashMap<Kind, Vec<Stored>>,
     gates: HashMap<String, Result<jsonschema::Validator, String>>,
-    machines: Option<Vec<(Site, MachineStatus)>>,
+    machines: Option<Vec<Machine>>,
 }
 
 /// Also gives what in it was not understood.
@@ -45,7 +44,7 @@ impl<'a> Surroundings<'a> {
         Self { db, project, specs: HashMap::new(), lists: HashMap::new(), gates: HashMap::new(), machines: None }
     }
 
-    async fn find(&self, kind: Kind, cluster: &str, namespace: &str, name: &str) -> Result<Option<Stored>> {
+    pub async fn find(&self, kind: Kind, cluster: &str, namespace: &str, name: &str) -> Result<Option<Stored>> {
         Ok(self
             .db
             .find(
@@ -153,52 +152,22 @@ impl<'a> Surroundings<'a> {
         Ok(state.map(|state| format!("it waits for architecture {to} to be {require_phase}; that {state}")))
     }
 
-    /// It stays with `current` for as long as that is there and matches, since that has its working directory.
-    pub async fn machine(
-        &mut self,
-        spec: &ArchitectureSpec,
-        own: &Stored,
-        current: &str,
-        now: Timestamp,
-        away_after: Duration,
-    ) -> Result<Result<String, Fault>> {
+    /// Why an architecture cannot be destroyed yet, if this is what keeps it.
+    pub async fn needs(&self, DependencySpec { from, kind, .. }: &DependencySpec) -> Result<Option<String>> {
+        let is_needed = *kind == DependencyKind::BlocksOn
+            && self.find(Kind::Architecture, &from.cluster, &from.namespace, &from.name).await?.is_some();
+        Ok(is_needed
+            .then(|| format!("it waits for architecture {from}, which depends on it; delete that, or its Dependency")))
+    }
+
+    pub async fn machines(&mut self) -> Result<&[Machine]> {
         if self.machines.is_none() {
-            self.machines = Some(self.list(Kind::Machine).await?.iter().cloned().map(Stored::into_machine).collect());
+            let read = |stored: &Stored| {
+                let (site, status) = stored.clone().into_machine();
+                Machine { uid: stored.uid.to_string(), site, status }
+            };
+            self.machines = Some(self.list(Kind::Machine).await?.iter().map(read).collect());
         }
-        let mut placement: Placement = spec.placement.clone();
-        placement.cluster = Some(own.cluster.clone());
-        let mut matching: Vec<_> = self
-            .machines
-            .iter()
-            .flatten()
-            .filter(|(site, status)| status.phase != MachinePhase::Revoked && placement.matches(site))
-            .collect();
-        if matching.iter().any(|(site, _)| site.name == current) {
-            matching.retain(|(site, _)| site.name == current);
-        }
-        let is_there = |(site, status): &&(Site, MachineStatus)| {
-            let has_just_left =
-                status.worker.since.is_some_and(|since| now.duration_since(since).unsigned_abs() < away_after);
-            !site.drained && (status.worker.state == SideState::Online || has_just_left)
-        };
-        let there: Vec<_> = matching.iter().copied().filter(is_there).collect();
-        let able: Vec<_> =
-            there.iter().filter(|(_, status)| status.worker.can(&Work::Handler(spec.engine.handler()))).collect();
-        Ok(match (&able[..], &there[..], &matching[..]) {
-            ([_, ..], ..) => Ok(able[own.uid.as_u128() as usize % able.len()].0.name.clone()),
-            (_, [(site, _), ..], _) => Err((
-                "EngineMissing",
-                format!(
-                    "the agent of machine {} found no {} on its PATH when it started",
-                    site.name,
-                    spec.engine.name()
-                ),
-            )),
-            (.., [(site, _), ..]) => Err((
-                "MachineAway",
-                format!("machine {} is {}", site.name, if site.drained { "drained" } else { "offline" }),
-            )),
-            _ => Err(("NoMachine", placement.unmatched("worker"))),
-        })
+        Ok(self.machines.as_deref().unwrap_or_default())
     }
 }

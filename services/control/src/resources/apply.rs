@@ -45,6 +45,7 @@ impl Control {
                 }
             }
             crate::architectures::admit::check(&self.db, project, principal.cluster(), &admitted).await?;
+            crate::architectures::decisions::check_apply(&self.db, principal, project, &admitted).await?;
             match self.store(principal, project, admitted, dry_run).await {
                 Err(status) if merges && tries < TRIES && Reason::of(&status) == Some(Reason::Conflict) => tries += 1,
                 stored => return stored,

@@ -193,16 +193,23 @@ impl ResourceService for Control {
 
     async fn delete(&self, request: Request<DeleteRequest>) -> Result<Response<DeleteResponse>, Status> {
         let principal = self.auth.of(&request).await?;
-        let (Filter { project, kind, .. }, found) =
-            self.resolve(&principal, Action::WriteInCluster, request.into_inner().reference).await?;
+        let reference = request.into_inner().reference;
+        if let Some(resource) = self.second_delete(&principal, &reference).await? {
+            return Ok(Response::new(DeleteResponse { resource: Some(resource) }));
+        }
+        let (Filter { project, kind, .. }, found) = self.resolve(&principal, Action::WriteInCluster, reference).await?;
         admit::may_write(&principal, kind, &found.scope)?;
         if kind == Kind::Machine {
             // Deleting a machine revokes it.
             principal.may(Action::Administer, "")?;
         }
         if kind == Kind::Architecture {
-            self.db.ask_architecture(&project, found.uid, "delete", None, &principal.actor()).await?;
-            return Ok(Response::new(DeleteResponse { resource: Some(found.into_wire(&project)) }));
+            return Ok(Response::new(DeleteResponse {
+                resource: Some(self.delete_architecture(&principal, &project, found).await?),
+            }));
+        }
+        if kind == Kind::RemediationPolicy {
+            crate::architectures::decisions::check_delete(&self.db, &principal, &project, &found).await?;
         }
         if kind == Kind::Cluster {
             self.clear_mirror(&project, &found.name).await?;

@@ -1,22 +1,19 @@
 //! From a module and its bindings to the resources and outputs that should be.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use anyhow::{Context as _, anyhow, bail};
-use hcl::eval::{Context, Evaluate};
+use anyhow::{Context as _, anyhow, bail, ensure};
+use outrigger_hcl::{Constraint, Value, parse_expression};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::{
-    Module, functions,
+    Module,
+    inputs::Variables,
     module::{Declaration, Formula},
     resource::Resource,
-    types::Type,
 };
-use crate::{Order, Outputs, diff::SENSITIVE};
+use crate::{Order, Outputs, diff::SENSITIVE, exposed};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Desired {
@@ -27,8 +24,8 @@ pub struct Desired {
 
 #[derive(Default)]
 struct Scope {
-    /// By root, and then by name.
-    values: HashMap<String, Map<String, Value>>,
+    /// By address.
+    values: HashMap<String, Value>,
     /// The addresses of variables and locals, and `ADDRESS.ATTRIBUTE` for resources.
     sensitive: HashSet<String>,
     /// The resources that have such an attribute.
@@ -43,56 +40,59 @@ impl Scope {
                     self.sensitive.contains(&format!("{address}.{name}"))
                 })
         };
-        formula.functions.contains("sensitive") || formula.references.iter().any(is_own)
+        formula.is_marked || formula.references.iter().any(is_own)
     }
 
     fn value(&self, formula: &Formula, each: Option<&Value>) -> anyhow::Result<Value> {
-        let mut context: Context<'_> = functions::context(|name| formula.functions.contains(name));
-        let mut roots = BTreeMap::from([("path", json!({"module": ".", "root": "."}))]);
-        roots.extend(each.map(|each| ("each", each.clone())));
-        for (root, name) in formula.references.iter().filter_map(|(address, _)| address.split_once('.')) {
-            roots.entry(root).or_insert(json!({}))[name] =
-                self.values.get(root).and_then(|values| values.get(name)).cloned().unwrap_or_default();
-        }
-        for (root, value) in roots {
-            context.declare_var(root, hcl::to_value(value)?);
-        }
-        // The library panics on a number that is not finite.
-        let Ok(outcome) = catch_unwind(AssertUnwindSafe(|| formula.expression.evaluate(&context))) else {
-            bail!("{}: it divides by zero, or gives a number that is too large", formula.place);
-        };
-        match outcome {
-            Ok(value) => Ok(serde_json::to_value(value)?),
-            // The cause would quote the value.
-            Err(_) if self.is_sensitive(formula) => {
-                bail!("{}: it cannot be worked out, and has a sensitive value in it", formula.place)
+        let mut roots = BTreeMap::<&str, Vec<_>>::new();
+        roots.insert("path", ["module", "root"].map(|name| (name.to_owned(), Value::string("."))).into());
+        for (address, _) in &formula.references {
+            if let Some(((root, name), value)) = address.split_once('.').zip(self.values.get(address)) {
+                roots.entry(root).or_default().push((name.to_owned(), value.clone()));
             }
-            Err(error) => bail!("{}: {}", formula.place, error.kind()),
         }
+        let roots = roots.into_iter().map(|(root, fields)| (root.to_owned(), Value::object(fields)));
+        let scope =
+            outrigger_hcl::Scope::new(roots.chain(each.map(|each| ("each".to_owned(), each.clone()))).collect());
+        formula.expression.evaluate(&scope).map_err(|error| anyhow!("{}, {error}", formula.file))
     }
 
     fn is_marked(&self, own: &Declaration) -> anyhow::Result<bool> {
-        Ok(own.formulas.get("sensitive").map(|mark| self.value(mark, None)).transpose()? == Some(true.into()))
+        let Some(mark) = own.formulas.get("sensitive") else { return Ok(false) };
+        self.value(mark, None)?.holds().with_context(|| mark.place.clone())
     }
 
-    /// A binding, else `TF_VAR_NAME`, else the default.
-    fn variable(&self, own: &Declaration, order: &Order) -> anyhow::Result<(Value, bool)> {
+    /// A binding, else a `.tfvars` file, else `TF_VAR_NAME`, else the default.
+    fn variable(&self, own: &Declaration, order: &Order, from_files: &Variables) -> anyhow::Result<(Value, bool)> {
         let (name, variable) = (&own.name, format!("TF_VAR_{}", own.name));
-        let r#type = own.formulas.get("type").map(|formula| formula.expression.to_string()).unwrap_or_default();
-        let from_text = |text: String| {
-            if ["", "string"].contains(&&*r#type) { Ok(text.into()) } else { serde_json::from_str(&text) }
+        let constraint = |formula: &Formula| {
+            Constraint::of(&formula.expression).map_err(|error| anyhow!("{}, {error}", formula.file))
         };
-        let value = match (order.bindings.get(name), std::env::var(&variable), own.formulas.get("default")) {
-            (Some(value), ..) => value.clone(),
-            (_, Ok(text), _) => from_text(text).map_err(|_| anyhow!("{}: {variable} is not JSON", own.place))?,
+        let (wanted, is_marked) = (own.formulas.get("type").map(constraint).transpose()?, self.is_marked(own)?);
+        ensure!(!(is_marked && order.exposes(name)), "{}: {}", own.place, exposed(name));
+        let from_text = |text: String| match wanted.as_ref().is_none_or(|wanted| wanted.r#type.is_primitive()) {
+            true => Ok(Value::string(text)),
+            false => parse_expression(&text)?.evaluate(&Default::default()),
+        };
+        let value = match (
+            order.bindings.get(name),
+            from_files.get(name),
+            std::env::var(&variable),
+            own.formulas.get("default"),
+        ) {
+            (Some(bound), ..) => Value::from_json(&bound.to_string())?,
+            (_, Some(value), ..) => value.clone(),
+            // The cause could name a part of a secret.
+            (.., Ok(text), _) => {
+                from_text(text).map_err(|_| anyhow!("{}: {variable} is not a value in HCL", own.place))?
+            }
             (.., Some(default)) => self.value(default, None)?,
             _ => bail!("{}: variable {name:?} has no binding", own.place),
         };
-        let wanted = own.formulas.get("type").map_or(Some(Type::Any), |formula| Type::of(&formula.expression));
-        let wanted = wanted.with_context(|| format!("{}: there is no type {type}", own.place))?;
+        let value = wanted.map_or(Ok(value.clone()), |wanted| wanted.convert(&value));
         let value =
-            wanted.convert(&value).with_context(|| format!("{}: variable {name:?} must be a {type}", own.place))?;
-        Ok((value, self.is_marked(own)? || order.secrets.contains(&variable)))
+            value.map_err(|error| anyhow!("{}: variable {name:?} is not of its type: {}", own.place, error.message))?;
+        Ok((value, is_marked || order.secrets.contains(&variable)))
     }
 
     /// Gives what references to it see.
@@ -108,37 +108,36 @@ impl Scope {
         let mut instance = |address: String, each: Option<&Value>| {
             let given = formulas()
                 .map(|(key, formula)| Ok((key.clone(), self.value(formula, each)?)))
-                .collect::<anyhow::Result<Map<_, _>>>()?;
+                .collect::<anyhow::Result<BTreeMap<_, _>>>()?;
             let resource = Resource::new(address, given, sensitive.clone()).with_context(|| own.place.clone())?;
             resources.push(resource.clone());
-            anyhow::Ok(resource.attributes)
+            anyhow::Ok(Value::from_json(&resource.attributes.to_string())?)
         };
         let Some(for_each) = own.formulas.get("for_each") else { return instance(own.address(), None) };
-        let items: BTreeMap<_, _> = match self.value(for_each, None)? {
-            _ if self.is_sensitive(for_each) => {
-                bail!("{}: for_each cannot be sensitive, since its keys are shown", for_each.place)
-            }
-            Value::Object(fields) => fields.into_iter().collect(),
-            Value::Array(items) if items.iter().all(Value::is_string) => {
-                items.into_iter().map(|item| (item.as_str().unwrap_or_default().to_owned(), item)).collect()
-            }
-            _ => bail!("{}: for_each takes a map, or a set of strings", for_each.place),
-        };
+        ensure!(
+            !self.is_sensitive(for_each),
+            "{}: for_each cannot be sensitive, since its keys are shown",
+            for_each.place
+        );
+        let all = self.value(for_each, None)?;
+        let named =
+            |item: &Value| if let Value::String(name) = item { Some((name.to_string(), item.clone())) } else { None };
+        let items = all.fields().cloned().or_else(|| all.items()?.iter().map(named).collect());
+        let items = items.with_context(|| format!("{}: for_each takes a map, or a set of strings", for_each.place))?;
         let each = |(key, value): (String, Value)| {
-            let attributes =
-                instance(format!("{}[{}]", own.address(), json!(key)), Some(&json!({"key": key, "value": value})))?;
-            Ok((key, attributes))
+            let each = Value::object([("key".to_owned(), Value::string(&key)), ("value".to_owned(), value)]);
+            Ok((key.clone(), instance(format!("{}[{}]", own.address(), json!(key)), Some(&each))?))
         };
-        items.into_iter().map(each).collect::<anyhow::Result<Map<_, _>>>().map(Value::from)
+        items.into_iter().map(each).collect::<anyhow::Result<Vec<_>>>().map(Value::object)
     }
 }
 
 impl Module {
-    pub fn evaluate(&self, order: &Order) -> anyhow::Result<Desired> {
+    pub fn evaluate(&self, order: &Order, from_files: &Variables) -> anyhow::Result<Desired> {
         let (mut scope, mut desired) = (Scope::default(), Desired::default());
         for own in &self.0 {
             let (value, is_sensitive) = match (own.root.as_str(), own.formulas.get("value")) {
-                ("var", _) => scope.variable(own, order)?,
+                ("var", _) => scope.variable(own, order, from_files)?,
                 (_, Some(formula)) => {
                     (scope.value(formula, None)?, scope.is_sensitive(formula) || scope.is_marked(own)?)
                 }
@@ -146,9 +145,10 @@ impl Module {
             };
             scope.sensitive.extend(is_sensitive.then(|| own.address()));
             if own.root == "output" {
-                desired.outputs.insert(own.name.clone(), if is_sensitive { SENSITIVE.into() } else { value });
+                let shown = if is_sensitive { Ok(SENSITIVE.into()) } else { serde_json::from_str(&value.to_json()) };
+                desired.outputs.insert(own.name.clone(), shown.with_context(|| own.place.clone())?);
             } else {
-                scope.values.entry(own.root.clone()).or_default().insert(own.name.clone(), value);
+                scope.values.insert(own.address(), value);
             }
         }
         Ok(desired)
@@ -161,9 +161,9 @@ mod tests {
     use crate::syntax::File;
 
     fn desired(text: &str) -> anyhow::Result<Desired> {
-        let order =
-            Order { bindings: [("n".into(), json!("3")), ("key".into(), json!("hunter2"))].into(), ..Order::default() };
-        Module::read(&[File::parse("main.tf", text)?])?.evaluate(&order)
+        let order = Order { bindings: [("n".into(), json!("3"))].into(), ..Order::default() };
+        let from_files = [("n".into(), Value::string("0")), ("key".into(), Value::string("hunter2"))].into();
+        Module::read(&[File::parse("main.tf", text)?])?.evaluate(&order, &from_files)
     }
 
     #[test]
@@ -210,11 +210,11 @@ mod tests {
                 Ok(json!({"k": {"a": "1", "b": 5}})),
             ),
             ("tuple([bool, any])", r#"["true", {}]"#, Ok(json!([true, {}]))),
-            ("list(number)", r#"["x"]"#, Err("line 1: variable \"v\" must be a list(number)")),
-            ("strng", "{}", Err("line 1: there is no type strng")),
+            ("list(number)", r#"["x"]"#, Err("line 1: variable \"v\" is not of its type: a number is needed")),
+            ("strng", "{}", Err("line 2: there is no type strng")),
             ("number", "1 / 0", Err("line 3: it divides by zero")),
-            ("number", "10000000000 * 10000000000", Err("a number that is too large")),
-            ("string", "<<-EOT\n  %{ if true }a%{ endif }\n  EOT", Err("line 3: the embedded engine has no %{ }")),
+            ("string", "10000000000 * 10000000000", Ok(json!("100000000000000000000"))),
+            ("string", "<<-EOT\n  a\n  ${null}\n  EOT", Err("line 5: a string is needed, but this is null")),
         ] {
             let text =
                 format!("variable \"v\" {{\ntype = {type}\ndefault = {default}\n}}\noutput \"o\" {{ value = var.v }}");

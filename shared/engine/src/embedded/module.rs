@@ -3,26 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use hcl::edit::{
-    expr::{Expression, FuncCall, Traversal, TraversalOperator},
-    structure::{Attribute, Block},
-    template::{ForTemplateExpr, HeredocTemplate},
-    visit::{Visit, visit_func_call, visit_traversal},
-};
+use outrigger_hcl::syntax::{Attribute, Block, Expression, Reference};
 use petgraph::{algo::toposort, graphmap::DiGraphMap};
 
-use super::{functions, resource};
+use super::resource;
 use crate::syntax::{File, label};
 
 /// One attribute.
 pub struct Formula {
+    pub file: String,
     pub place: String,
-    pub expression: hcl::Expression,
+    pub expression: Expression,
     /// Each as its declaration's address, and the name after that if there is one.
     pub references: BTreeSet<(String, Option<String>)>,
-    pub functions: BTreeSet<String>,
-    /// The library would indent its lines in another way than Terraform does.
-    has_indented_directive: bool,
+    /// It calls `sensitive`.
+    pub is_marked: bool,
 }
 
 /// A variable, a local, an output or a resource.
@@ -37,55 +32,30 @@ pub struct Declaration {
 /// Each comes after those that it refers to.
 pub struct Module(pub Vec<Declaration>);
 
-impl Visit for Formula {
-    fn visit_traversal(&mut self, node: &Traversal) {
-        let name = |index: usize| match node.operators.get(index)?.value() {
-            TraversalOperator::GetAttr(name) => Some(name.as_str().to_owned()),
-            _ => None,
-        };
-        if let (Expression::Variable(root), Some(first)) = (&node.expr, name(0))
-            && (["var", "local"].contains(&root.as_str()) || resource::attributes(root.as_str()).is_some())
-        {
-            self.references.insert((format!("{}.{first}", root.as_str()), name(1)));
-        }
-        visit_traversal(self, node);
-    }
-
-    /// The library's own walk leaves out the collection.
-    fn visit_for_template_expr(&mut self, node: &ForTemplateExpr) {
-        self.visit_expr(&node.collection_expr);
-        self.visit_template(&node.template);
-    }
-
-    fn visit_heredoc_template(&mut self, node: &HeredocTemplate) {
-        self.has_indented_directive |= node.indent().is_some_and(|indent| indent > 0)
-            && node.template.iter().any(|element| element.is_directive());
-        self.visit_template(&node.template);
-    }
-
-    fn visit_func_call(&mut self, node: &FuncCall) {
-        self.functions.insert(node.name.name.as_str().to_owned());
-        visit_func_call(self, node);
-    }
-}
-
 impl Formula {
-    fn of(file: &File, attribute: &Attribute) -> anyhow::Result<Self> {
-        let (references, functions, has_indented_directive) = Default::default();
-        let mut formula = Self {
-            place: file.place(attribute),
-            expression: attribute.value.clone().into(),
-            references,
-            functions,
-            has_indented_directive,
+    fn of(file: &File, attribute: &Attribute, has_each: bool) -> anyhow::Result<Self> {
+        let (expression, mut references) = (attribute.value.clone(), BTreeSet::new());
+        // A type looks like a call or a reference, and is none.
+        let (calls, used) = if attribute.name == "type" {
+            Default::default()
+        } else {
+            (attribute.value.calls(), expression.references())
         };
-        formula.visit_expr(&attribute.value);
-        ensure!(
-            !formula.has_indented_directive,
-            "{}: the embedded engine has no %{{ }} in an indented heredoc; write << for <<-, and do not indent it",
-            formula.place
-        );
-        Ok(formula)
+        if let Some((unknown, line)) = calls.iter().find(|(name, _)| !outrigger_hcl::is_function(name)) {
+            bail!("{}: the embedded engine has no function {unknown}; try engine: tofu", file.place(*line));
+        }
+        for Reference { names, line } in used {
+            match &names.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+                ["path", "module" | "root", ..] => {}
+                ["each", "key" | "value", ..] if has_each => {}
+                [root, name, rest @ ..] if ["var", "local"].contains(root) || resource::attributes(root).is_some() => {
+                    references.insert((format!("{root}.{name}"), rest.first().map(|name| (*name).to_owned())));
+                }
+                other => bail!("{}: there is no {}", file.place(line), other[..other.len().min(2)].join(".")),
+            }
+        }
+        let is_marked = calls.iter().any(|(name, _)| *name == "sensitive");
+        Ok(Self { file: file.name.clone(), place: file.place(attribute.line), expression, references, is_marked })
     }
 }
 
@@ -102,19 +72,20 @@ impl Declaration {
         optional: &[&str],
     ) -> anyhow::Result<Self> {
         let mut own =
-            Self { root: root.into(), name: name.into(), place: file.place(block), formulas: BTreeMap::new() };
+            Self { root: root.into(), name: name.into(), place: file.place(block.line), formulas: BTreeMap::new() };
         let address = own.address();
-        if let Some(inner) = block.body.blocks().next() {
-            bail!("{}: the embedded engine has no {} block in {address}", file.place(inner), inner.ident.as_str());
+        if let Some(inner) = block.body.blocks.first() {
+            bail!("{}: the embedded engine has no {} block in {address}", file.place(inner.line), inner.kind);
         }
-        for attribute in block.body.attributes() {
-            let key = attribute.key.as_str();
+        for attribute in &block.body.attributes {
+            let key = attribute.name.as_str();
             ensure!(
                 required.contains(&key) || optional.contains(&key),
                 "{}: the embedded engine has no {key} in {address}",
-                file.place(attribute)
+                file.place(attribute.line)
             );
-            own.formulas.insert(key.to_owned(), Formula::of(file, attribute)?);
+            let has_each = key != "for_each" && block.body.attribute("for_each").is_some();
+            own.formulas.insert(key.to_owned(), Formula::of(file, attribute, has_each)?);
         }
         required.iter().try_for_each(|key| {
             own.formulas.get(*key).map(drop).with_context(|| format!("{}: {address} needs {key}", own.place))
@@ -123,8 +94,8 @@ impl Declaration {
     }
 
     fn all_of(file: &File, block: &Block) -> anyhow::Result<Vec<Self>> {
-        let (place, first) = (file.place(block), label(block, 0));
-        Ok(vec![match (block.ident.as_str(), block.labels.len()) {
+        let (place, first) = (file.place(block.line), label(block, 0));
+        Ok(vec![match (block.kind.as_str(), block.labels.len()) {
             ("variable", 1) => {
                 Self::of(file, block, ["var", first], &[], &["type", "default", "description", "sensitive"])?
             }
@@ -137,17 +108,17 @@ impl Declaration {
                 let optional = [optional, &["for_each", "depends_on", "tags", "labels", "annotations"]].concat();
                 Self::of(file, block, [first, label(block, 1)], required, &optional)?
             }
-            ("locals", 0) if block.body.blocks().next().is_none() => {
+            ("locals", 0) if block.body.blocks.is_empty() => {
                 let local = |attribute: &Attribute| {
-                    let formulas = [("value".into(), Formula::of(file, attribute)?)].into();
+                    let formulas = [("value".into(), Formula::of(file, attribute, false)?)].into();
                     Ok(Self {
                         root: "local".into(),
-                        name: attribute.key.as_str().into(),
-                        place: file.place(attribute),
+                        name: attribute.name.clone(),
+                        place: file.place(attribute.line),
                         formulas,
                     })
                 };
-                return block.body.attributes().map(local).collect();
+                return block.body.attributes.iter().map(local).collect();
             }
             ("terraform", 0) => {
                 return Self::of(file, block, ["the", "terraform block"], &[], &["required_version"])
@@ -166,10 +137,10 @@ impl Module {
         let (mut declarations, mut indexes, mut graph) =
             (Vec::new(), HashMap::new(), DiGraphMap::<usize, (), std::hash::RandomState>::default());
         for file in files {
-            if let Some(attribute) = file.body.attributes().next() {
-                bail!("{}: {} is outside any block", file.place(attribute), attribute.key.as_str());
+            if let Some(attribute) = file.body.attributes.first() {
+                bail!("{}: {} is outside any block", file.place(attribute.line), attribute.name);
             }
-            for block in file.body.blocks() {
+            for block in &file.body.blocks {
                 for own in Declaration::all_of(file, block)? {
                     ensure!(
                         indexes.insert(own.address(), declarations.len()).is_none(),
@@ -183,13 +154,7 @@ impl Module {
             }
         }
         for (index, own) in declarations.iter().flatten().enumerate() {
-            // A type looks like a call, and is none.
-            for (_, formula) in own.formulas.iter().filter(|(key, _)| *key != "type") {
-                if let Some(unknown) =
-                    formula.functions.iter().find(|name| !functions::ALL.iter().any(|(known, _)| known == name))
-                {
-                    bail!("{}: the embedded engine has no function {unknown}", formula.place);
-                }
+            for formula in own.formulas.values() {
                 for (address, _) in &formula.references {
                     graph.add_edge(
                         *indexes.get(address).with_context(|| format!("{}: there is no {address}", formula.place))?,

@@ -14,11 +14,12 @@ use nix::unistd::{Group, User};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::functions;
 use crate::{GIT_SECRET, diff::SENSITIVE, program};
 
 /// A file that is longer than this, and than it should be, is not read.
 const MAX_READ: u64 = 1024 * 1024;
+/// The attribute that says that something else is at a resource's path.
+pub const OTHER_KIND: &str = "in_its_place";
 const MAPS: [&str; 4] = ["tags", "labels", "annotations", "environment"];
 
 /// Those that a type needs, and those that it may have.
@@ -50,18 +51,23 @@ fn absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 impl Resource {
-    pub fn new(address: String, given: Map<String, Value>, sensitive: BTreeMap<String, bool>) -> anyhow::Result<Self> {
+    pub fn new(
+        address: String,
+        given: BTreeMap<String, outrigger_hcl::Value>,
+        sensitive: BTreeMap<String, bool>,
+    ) -> anyhow::Result<Self> {
         let mut own = Map::new();
         for (key, value) in given.into_iter().filter(|(_, value)| !value.is_null()) {
-            let text = |value: &Value| functions::text(value).ok().map(Value::from);
-            let value = match (key.as_str(), &value) {
-                (key, Value::Object(map)) if MAPS.contains(&key) => map
+            let text = |value: &outrigger_hcl::Value| value.text().ok().map(|text| Value::from(&*text));
+            let value = match (key.as_str(), value.fields()) {
+                (key, Some(map)) if MAPS.contains(&key) => map
                     .iter()
                     .map(|(name, value)| Some((name.clone(), text(value)?)))
                     .collect::<Option<Map<_, _>>>()
                     .map(Value::from),
                 (key, _) if MAPS.contains(&key) => None,
-                ("mode", _) => functions::text(&value)
+                ("mode", _) => value
+                    .text()
                     .ok()
                     .and_then(|mode| u32::from_str_radix(&mode, 8).ok())
                     .filter(|mode| *mode <= 0o7777)
@@ -84,6 +90,9 @@ impl Resource {
         required
             .iter()
             .try_for_each(|key| own.get(*key).map(drop).with_context(|| format!("the {key} of {address} is null")))?;
+        if sensitive.contains_key("content") {
+            own.entry("mode").or_insert("0600".into());
+        }
         // So that it means the same from any folder. This also drops a last slash.
         if let Some(Value::String(path)) = own.get_mut("path") {
             *path = std::path::absolute(&*path)?.components().collect::<PathBuf>().display().to_string();
@@ -159,6 +168,16 @@ impl Resource {
         }
     }
 
+    /// Whether anything is at its path.
+    pub fn is_taken(&self) -> bool {
+        self.path().is_some_and(|path| path.symlink_metadata().is_ok())
+    }
+
+    /// A command with no check cannot tell whether it has run.
+    pub fn leaves_no_trace(&self) -> bool {
+        self.path().is_none() && self.get("check").is_none()
+    }
+
     /// Its attributes as they are on the machine, given how it was last made. Absent if it is not there.
     pub fn observe(&self, old: &Self) -> anyhow::Result<Option<Value>> {
         let mut actual = old.attributes.clone();
@@ -171,9 +190,11 @@ impl Resource {
         if old.path() != self.path() {
             return Ok(Some(actual));
         }
-        let Some(found) = absent(path.symlink_metadata())?.filter(|found| self.is_own_type(found)) else {
-            return Ok(None);
-        };
+        let Some(found) = absent(path.symlink_metadata())? else { return Ok(None) };
+        if !self.is_own_type(&found) {
+            actual[OTHER_KIND] = format!("something that is no {}", self.r#type()).into();
+            return Ok(Some(actual));
+        }
         if let Some(content) = self.get("content") {
             let is_long = found.len() > MAX_READ.max(content.len() as u64);
             let text = if is_long { None } else { String::from_utf8(fs::read(path)?).ok() };

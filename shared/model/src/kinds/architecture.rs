@@ -19,7 +19,7 @@ pub const ENGINE_HANDLERS: &str = "outrigger.dev/";
 #[non_exhaustive]
 pub struct ArchitectureSpec {
     pub source: Source,
-    /// The values of its variables.
+    /// The values of its variables. Any viewer can read them, so one that is sensitive is refused here.
     #[serde(skip_serializing_if = "is_default")]
     pub bindings: BTreeMap<String, Value>,
     /// A Gate that the bindings must meet.
@@ -86,13 +86,13 @@ pub struct Source {
     /// Of a git repository.
     #[serde(skip_serializing_if = "is_default")]
     pub url: Option<String>,
-    /// A branch, a tag or a whole commit id.
+    /// A branch, a tag or a commit id.
     #[serde(skip_serializing_if = "is_default")]
     pub rev: Option<String>,
     /// The folder in it, or `.`.
     #[serde(skip_serializing_if = "is_default")]
     pub path: Option<String>,
-    /// A Secret with a token, `USER:PASSWORD`, or a private key for ssh.
+    /// A Secret with a token, `USER:PASSWORD`, or a private key for ssh. It is used for submodules and child modules too.
     #[serde(skip_serializing_if = "is_default")]
     pub secret_ref: Option<String>,
 }
@@ -120,9 +120,10 @@ impl Engine {
         format!("{self:?}").to_lowercase()
     }
 
+    /// It has the version of orders and replies, so that no agent is given an order that it would misread.
     #[doc(hidden)]
     pub fn handler(self) -> String {
-        format!("{ENGINE_HANDLERS}{}", self.name())
+        format!("{ENGINE_HANDLERS}{}.v2", self.name())
     }
 }
 
@@ -166,7 +167,7 @@ impl Source {
         }) {
             return wrong(".url", "a URL may not hold a password or a token; use secretRef");
         } else if rev.contains([':', '*', ' ']) || rev.starts_with(['+', '^']) {
-            return wrong(".rev", "give a branch, a tag or a whole commit id");
+            return wrong(".rev", "give a branch, a tag or a commit id");
         } else if path.starts_with('/') || path.split('/').any(|part| part == "..") {
             return wrong(".path", "give a folder within the repository");
         }

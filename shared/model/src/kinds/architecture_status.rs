@@ -104,6 +104,9 @@ pub struct Plan {
     pub id: String,
     /// That of its worst change. Absent if only outputs change.
     pub class: Option<Class>,
+    /// Why the state that it starts from may be wrong. Such a plan always waits for approval.
+    #[serde(skip_serializing_if = "is_default")]
+    pub caution: String,
     pub counts: Counts,
     /// The worst first. A long plan is cut here, and whole in `counts`.
     pub changes: Vec<Change>,
@@ -127,6 +130,12 @@ pub struct Counts {
     pub update: u32,
     pub replace: u32,
     pub delete: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub forget: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub import: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub r#move: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -145,6 +154,12 @@ pub enum ChangeAction {
     Update,
     Replace,
     Delete,
+    /// It stays, but leaves the state.
+    Forget,
+    /// It is there already, and enters the state. Its attributes are those that change as it does.
+    Import,
+    /// It gets another address.
+    Move,
     /// Of an output, which is no resource.
     Output,
 }
@@ -170,9 +185,19 @@ impl Difference {
     }
 }
 
+impl Counts {
+    pub fn total(&self) -> u32 {
+        self.create + self.update + self.replace + self.delete + self.forget + self.import + self.r#move
+    }
+}
+
 impl std::fmt::Display for Counts {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { create, update, replace, delete } = self;
-        write!(out, "{create} to create, {update} to update, {replace} to replace, {delete} to delete")
+        let Self { create, update, replace, delete, forget, import, r#move } = self;
+        write!(out, "{create} to create, {update} to update, {replace} to replace, {delete} to delete")?;
+        let rare = [(forget, "forget"), (import, "import"), (r#move, "move")];
+        rare.into_iter()
+            .filter(|(count, _)| **count > 0)
+            .try_for_each(|(count, verb)| write!(out, ", {count} to {verb}"))
     }
 }

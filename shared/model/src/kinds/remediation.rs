@@ -63,6 +63,13 @@ fn quarter_hour() -> Duration {
     Duration::from_secs(900)
 }
 
+impl Remedy {
+    /// Whether a plan waits for a person.
+    pub fn holds(self) -> bool {
+        matches!(self, Self::RequireApproval | Self::Escalate)
+    }
+}
+
 impl RemediationPolicySpec {
     /// For a plan of this class.
     pub fn remedy(&self, class: Class) -> Remedy {

@@ -19,7 +19,7 @@ use outrigger_e2e::{SERVICES, outrigger, until};
 use outrigger_identity::{Peer, authority::Authority, files};
 use postgres::Postgres;
 pub use relay::Relay;
-use site::Site;
+pub use site::Site;
 
 use crate::work::insist;
 

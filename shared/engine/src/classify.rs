@@ -5,7 +5,6 @@ use outrigger_model::kinds::{Change, ChangeAction, Class, Plan, to_json};
 /// A plan is part of a status, which each tick writes to the feed.
 const MAX_SHOWN_BYTES: usize = 48 * 1024;
 const MAX_ATTRIBUTES: usize = 50;
-const ID_DIGITS: usize = 16;
 
 /// `tags.team`, `tags_all`, or `metadata.0.labels.app`. Labels anywhere else may be a selector.
 fn is_cosmetic(path: &str) -> bool {
@@ -22,7 +21,9 @@ fn class(change: &Change) -> Option<Class> {
         {
             Class::Cosmetic
         }
-        ChangeAction::Create | ChangeAction::Update => Class::Functional,
+        ChangeAction::Create | ChangeAction::Update | ChangeAction::Move => Class::Functional,
+        // One that changes what it takes over would lose what was there.
+        ChangeAction::Import if change.attributes.is_empty() => Class::Functional,
         _ => Class::Critical,
     })
 }
@@ -33,18 +34,22 @@ pub fn fingerprint(changes: &[Change]) -> String {
         .iter()
         .map(|change| (&change.address, change.action, change.attributes.iter().map(|it| &it.path).collect::<Vec<_>>()))
         .collect();
-    outrigger_receipts::hash(&to_json(&shape))
+    blake3::hash(to_json(&shape).as_bytes()).to_string()
 }
 
-pub fn plan(hash: &str, mut changes: Vec<Change>) -> Plan {
+/// It has no id yet.
+pub fn plan(mut changes: Vec<Change>) -> Plan {
     let mut plan = Plan::default();
-    (plan.id, plan.class) = (hash.chars().take(ID_DIGITS).collect(), changes.iter().filter_map(class).max());
+    plan.class = changes.iter().filter_map(class).max();
     for change in &changes {
         match change.action {
             ChangeAction::Create => plan.counts.create += 1,
             ChangeAction::Update => plan.counts.update += 1,
             ChangeAction::Replace => plan.counts.replace += 1,
             ChangeAction::Delete => plan.counts.delete += 1,
+            ChangeAction::Forget => plan.counts.forget += 1,
+            ChangeAction::Import => plan.counts.import += 1,
+            ChangeAction::Move => plan.counts.r#move += 1,
             _ => {}
         }
     }
@@ -63,12 +68,12 @@ pub fn plan(hash: &str, mut changes: Vec<Change>) -> Plan {
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use outrigger_model::kinds::Difference;
 
     use super::*;
 
-    pub fn change(action: ChangeAction, paths: &str) -> Change {
+    fn change(action: ChangeAction, paths: &str) -> Change {
         let attributes = paths.split_whitespace().map(|path| Difference::new(path, None, None));
         Change::new("a", action, attributes.collect())
     }
@@ -84,9 +89,12 @@ pub mod tests {
             (&[(Update, "tags"), (Create, "tags")], Some(Class::Functional)),
             (&[(Create, ""), (Replace, "tags")], Some(Class::Critical)),
             (&[(Delete, "")], Some(Class::Critical)),
+            (&[(Forget, "")], Some(Class::Critical)),
+            (&[(Import, ""), (Move, "")], Some(Class::Functional)),
+            (&[(Import, "tags")], Some(Class::Critical)),
         ] {
             assert_eq!(
-                plan("", changes.iter().map(|(action, paths)| change(*action, paths)).collect()).class,
+                plan(changes.iter().map(|(action, paths)| change(*action, paths)).collect()).class,
                 expected,
                 "{changes:?}"
             );
