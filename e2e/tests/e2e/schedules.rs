@@ -120,6 +120,39 @@ async fn a_time_that_meets_an_earlier_run_is_skipped_queued_or_takes_its_place()
 }
 
 #[tokio::test]
+async fn releasing_a_queued_run_reads_none_of_those_behind_it() {
+    const PILE: i64 = 3000;
+    const RELEASED: i64 = 100;
+    let stack = Stack::start().await;
+    let (sql, _connection) = stack.sql("database-owner.url").await;
+    let number = async |query: &str| sql.query_one(query, &[]).await.unwrap().get::<_, i64>(0);
+    stack.cli(&["drain", "local"]).await.ok();
+    every_second(&stack, "pile", "command: ['true']", "overlap: queue, missed: all").await;
+    runs_until(&stack, "pile", |runs| !runs.is_empty()).await;
+    let outage = format!(
+        "SET search_path = outrigger; SELECT next_revision('default');
+         UPDATE schedules SET after = after - interval '{PILE} seconds', due = now(), version = 0"
+    );
+    sql.batch_execute(&outage).await.unwrap();
+    until("they have piled up", async || number("SELECT count(*) FROM runs").await > PILE).await;
+    every_second(&stack, "pile", "command: ['true']", "overlap: queue, suspend: true").await;
+    until("the late ones are marked", async || {
+        number("SELECT count(*) FROM runs WHERE due < now() - interval '6 minutes' AND NOT late").await == 0
+    })
+    .await;
+
+    let rows_read =
+        "SELECT (seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid))::bigint
+                     FROM pg_stat_user_tables t WHERE relname = 'scheduled_runs'";
+    let before = number(rows_read).await;
+    stack.cli(&["drain", "local", "--undo"]).await.ok();
+    let succeeded = "SELECT count(*) FROM runs WHERE phase = 'Succeeded'";
+    until("enough have run", async || number(succeeded).await >= RELEASED).await;
+    let for_each = (number(rows_read).await - before) / number(succeeded).await;
+    assert!((1..PILE / 5).contains(&for_each), "{for_each} rows were read for each run");
+}
+
+#[tokio::test]
 async fn a_start_deadline_and_jitter_hold_and_a_broken_job_holds_up_no_other() {
     let stack = Stack::start().await;
     every_second(&stack, "broken", "command: ['true']", "").await;

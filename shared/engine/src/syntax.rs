@@ -2,8 +2,8 @@
 
 use anyhow::{Context, anyhow, bail, ensure};
 use outrigger_hcl::{
-    Scope,
-    syntax::{Block, Body},
+    Value,
+    syntax::{Block, Body, Form},
 };
 use outrigger_model::kinds::{ArchitectureSpec, Engine};
 
@@ -66,8 +66,10 @@ pub fn check(text: &str, spec: Option<&ArchitectureSpec>) -> anyhow::Result<()> 
         for block in file.body.blocks.iter().filter(|block| block.kind == "variable") {
             let (name, variable) = (label(block, 0), format!("TF_VAR_{}", label(block, 0)));
             let is_in_spec = spec.bindings.contains_key(name) || spec.env.contains_key(&variable);
-            let marked = block.body.attribute("sensitive").map(|mark| mark.value.evaluate(&Scope::default())?.holds());
-            ensure!(!is_in_spec || marked != Some(Ok(true)), "{}: {}", file.place(block.line), exposed(name));
+            // Control evaluates nothing, since an expression can read files and has no bound. The machine checks the rest.
+            let mark = block.body.attribute("sensitive").map(|mark| &mark.value.form);
+            let is_sensitive = matches!(mark, Some(Form::Literal(Value::Bool(true))));
+            ensure!(!(is_in_spec && is_sensitive), "{}: {}", file.place(block.line), exposed(name));
             if !(is_in_spec
                 || may_have_flags
                 || spec.secrets.contains_key(&variable)
@@ -109,5 +111,14 @@ mod tests {
             assert!(error.contains(saying), "{error}");
         }
         check(&file(""), Some(&ArchitectureSpec::default())).unwrap();
+    }
+
+    #[test]
+    fn a_check_tells_nothing_of_the_files_where_it_runs() {
+        let mut spec = ArchitectureSpec::default();
+        spec.bindings.insert("a".into(), 1.into());
+        let marked = |mark: &str| check(&format!("variable \"a\" {{\nsensitive = {mark}\n}}"), Some(&spec));
+        assert!(marked("true").is_err());
+        marked(&format!("fileexists({:?})", std::env::current_exe().unwrap())).unwrap();
     }
 }

@@ -185,6 +185,10 @@ impl Expression {
             }
             Form::Not(_) | Form::Binary(..) => Type::Bool,
             Form::Tuple(items) => Type::Tuple(items.iter().map(of).collect::<Option<_>>()?),
+            Form::Object(fields) => {
+                let field = |(key, value): &(Self, Self)| Some((key.text(scope).ok()?, of(value)?));
+                Type::Object(fields.iter().map(field).collect::<Option<_>>()?)
+            }
             _ => return None,
         })
     }
