@@ -94,6 +94,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "report_cluster(text,text,text)",
     "retire_project(text)",
     "revoke_machine(text,uuid,text)",
+    "scheduled_turns(bigint)",
     "set_schedule(text,text,text,text)",
     "set_secret(text,text,text,bytea,text)",
     "set_status(text,bigint,text,text,text)",

@@ -89,20 +89,7 @@ impl Db {
     /// Releases some of the runs whose job has no earlier one left, and deals with some whose time to start is up.
     /// Says whether it found any.
     pub async fn advance_scheduled(&self) -> Result<bool> {
-        // It steps from job to job, and looks only at the first held run of each.
-        let sql = "
-            WITH RECURSIVE heads AS (
-                (SELECT project, job, run FROM scheduled_runs WHERE held ORDER BY project, job, run LIMIT 1)
-                UNION ALL
-                SELECT n.* FROM heads h, LATERAL (
-                    SELECT project, job, run FROM scheduled_runs WHERE held AND (project, job) > (h.project, h.job)
-                    ORDER BY project, job, run LIMIT 1) n
-            )
-            (SELECT project, run, true FROM heads s WHERE NOT EXISTS (
-                 SELECT FROM scheduled_runs e WHERE (e.project, e.job) = (s.project, s.job) AND NOT e.held AND e.run < s.run
-                 AND may_be_at_work(e.run) OFFSET 0) LIMIT $1)
-            UNION ALL (SELECT project, run, false FROM scheduled_runs WHERE check_at < now() LIMIT $1)";
-        let rows = self.query(sql, &[&PAGE]).await?;
+        let rows = self.query("SELECT * FROM scheduled_turns($1)", &[&PAGE]).await?;
         let mut work: BTreeMap<&str, (Vec<i64>, Vec<i64>)> = BTreeMap::new();
         for row in &rows {
             let (release, check) = work.entry(row.get(0)).or_default();

@@ -66,8 +66,8 @@ fn object(spec: &str) -> String {
     manifest("Object", "name: a", spec)
 }
 
-fn module(hcl: &str) -> String {
-    manifest("Module", "name: a", &format!("source: {{inline: {}}}", json!(hcl)))
+fn embedded(hcl: &str) -> String {
+    manifest("Architecture", "name: a", &format!("source: {{inline: {}}}", json!(hcl)))
 }
 
 #[tokio::test]
@@ -96,10 +96,10 @@ async fn manifests_past_a_limit_are_refused_by_the_api_and_the_cli() {
         ),
         (manifest("Provider", "name: a", &format!("url: 'http://a/{}'", "x".repeat(2048))), "limit of 2048"),
         (manifest("Gate", "name: a", "schema: {items: {$ref: '#'}}"), "may not refer to itself"),
-        (module(&format!("locals {{ a = {} }}", nested("[", "]"))), "nesting depth"),
-        (module(&format!("locals {{ a = {} }}", "\"${".repeat(500) + "1" + &"}\"".repeat(500))), "nesting depth"),
-        (module(&format!("locals {{ a = {} }}", nested("!", ""))), "nesting depth"),
-        (module(&format!("locals {{ a = {} }}", nested("1+", ""))), "chained binary operators"),
+        (embedded(&format!("locals {{ a = {} }}", nested("[", "]"))), "nesting depth"),
+        (embedded(&format!("locals {{ a = {} }}", "\"${".repeat(500) + "1" + &"}\"".repeat(500))), "nesting depth"),
+        (embedded(&format!("locals {{ a = {} }}", nested("!", ""))), "nesting depth"),
+        (embedded(&format!("locals {{ a = {} }}", nested("1+", ""))), "operators in a chain"),
     ];
     for (index, (text, saying)) in cases.into_iter().enumerate() {
         let mut cli = Command::new("prlimit");

@@ -80,7 +80,14 @@ async fn a_released_backup_is_restored() {
             assert_eq!(stored[run]["status"]["reason"], "Restored");
             stored[run]["metadata"]["revision"].take();
         }
-        assert_eq!(lacks(&seen(&release)["stored"], &stored), None);
+        // A restore ticks each architecture at once, since its machine may have gone on. Here that machine is away.
+        let mut seen = seen(&release);
+        let motd = &mut seen["stored"]["Architecture/motd"];
+        motd["metadata"].as_object_mut().unwrap().remove("revision");
+        for field in ["phase", "lastTickAt", "receipts", "conditions"] {
+            motd["status"].as_object_mut().unwrap().remove(field);
+        }
+        assert_eq!(lacks(&seen["stored"], &stored), None);
     }
 }
 

@@ -43,6 +43,7 @@ fn reply(source: &str, plan: &str, changed: &str) -> News {
     let reply = Reply {
         source_hash: source.into(),
         plan_hash: plan.into(),
+        fingerprint: changed.into(),
         changes_shown: (!changed.is_empty()).then_some(shown),
         is_complete: Some(true),
         ..Reply::default()
