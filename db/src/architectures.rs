@@ -206,6 +206,14 @@ impl Db {
         Ok(self.query(sql, &[&project]).await?.iter().map(|row| row.get(0)).collect())
     }
 
+    /// The memory of each architecture of a cluster.
+    pub async fn memories(&self, project: &str, cluster: &str) -> Result<Vec<(ArchitectureRef, String)>> {
+        let sql = "SELECT namespace, name, memory FROM architectures WHERE (project, cluster) = ($1, $2) ORDER BY 1, 2";
+        let own =
+            |row: &tokio_postgres::Row| ArchitectureRef::new(cluster, row.get::<_, &str>(0), row.get::<_, &str>(1));
+        Ok(self.query(sql, &[&project, &cluster]).await?.iter().map(|row| (own(row), row.get(2))).collect())
+    }
+
     /// What the machine of a run is to be told, if an architecture is waiting for that run.
     pub async fn order_of(&self, run: i64) -> Result<Option<String>> {
         Ok(self.query_opt("SELECT \"order\" FROM architectures WHERE run = $1", &[&run]).await?.map(|row| row.get(0)))

@@ -9,7 +9,7 @@ use outrigger_client::{
 use outrigger_e2e::{Finished, Stack, until};
 
 use crate::{
-    architectures::{architecture, cli_as, file, held, receipts, settles, status_where, tick},
+    architectures::{architecture, cautioned, cli_as, file, held, machine, receipts, settles, status_where, tick},
     manifest,
     states::on,
     tofu::{ledger, noted},
@@ -155,4 +155,42 @@ async fn applied_means_that_what_is_declared_now_has_been_applied() {
     assert_eq!(stack.get(Kind::Architecture, "app").await.phase(), "Pending");
     stack.apply(&inline(2, "")).await.ok();
     settles(&stack, "app", "Applied").await;
+}
+
+#[tokio::test]
+async fn an_approval_covers_no_other_environment_and_no_other_machine() {
+    let stack = Stack::start().await;
+    let _other = machine(&stack, "other").await;
+    let with = |target, machine| {
+        let fields = format!("remediationPolicyRef: ask, env: {{TARGET: {target}}}, placement: {{machine: {machine}}}");
+        architecture("it", "resource \"command\" \"c\" { apply = \"echo $TARGET\" }", &fields)
+    };
+    stack.apply(&manifest("RemediationPolicy", "name: ask", "functional: RequireApproval")).await.ok();
+    stack.apply(&with("staging", "local")).await.ok();
+    let first = held(&stack, "it").await;
+    for (target, machine) in [("production", "local"), ("staging", "other")] {
+        stack.apply(&with(target, machine)).await.ok();
+        tick(&stack, "it").await;
+        stack.cli(&["approve", "it", "--plan", &first]).await.failed(1, "does not wait");
+    }
+}
+
+#[tokio::test]
+async fn deleting_it_and_applying_it_again_undoes_no_rejection() {
+    let stack = Stack::start().await;
+    let path = stack.scratch("motd");
+    let with = |fields| architecture("it", &file("f", &path, "x"), fields);
+    let ask = manifest("RemediationPolicy", "name: ask", "functional: RequireApproval");
+    stack.apply(&(with("remediationPolicyRef: ask") + &ask)).await.ok();
+    stack.cli(&["reject", "it", "--plan", &held(&stack, "it").await]).await.ok();
+    let mut id = String::new();
+    for _ in 0..2 {
+        cli_as(&stack, Role::Editor, &["delete", "architecture", "it"]).await.ok();
+        apply_as(&stack, Role::Editor, &with("")).await.ok();
+        id = cautioned(&stack, "it", "rejected a plan of an earlier architecture").await;
+    }
+    assert!(!Path::new(&path).exists());
+    stack.cli(&["approve", "it", "--plan", &id]).await.ok();
+    settles(&stack, "it", "Applied").await;
+    assert_eq!(tick(&stack, "it").await.pending_plan, None);
 }

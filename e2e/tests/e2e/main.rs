@@ -15,6 +15,7 @@ mod crontabs;
 mod custom_resources;
 mod deploy;
 mod dev;
+mod embedded;
 mod exact_runs;
 mod fencing;
 mod flags;

@@ -155,3 +155,62 @@ async fn bindings_reach_the_backend_and_the_apply_and_a_changed_backend_is_held(
             && fs::read_to_string(stack.scratch("second.tfstate")).unwrap().contains("terraform_data")
     );
 }
+
+#[tokio::test]
+async fn tofu_shows_no_earlier_value_of_a_secret_and_none_that_is_made_from_one() {
+    let stack = Stack::start().await;
+    stack.set_secret("key", "hunter2-old").await;
+    let resource = "resource \"terraform_data\" \"a\" { input = [\"key=${var.key}\", upper(var.key)] }\n";
+    let fields = "engine: tofu, secrets: {TF_VAR_key: key}";
+    let all = [
+        architecture("marked", &format!("variable \"key\" {{ sensitive = true }}\n{resource}"), fields),
+        architecture("plain", &format!("variable \"key\" {{}}\n{resource}output \"o\" {{ value = var.key }}"), fields),
+    ];
+    stack.apply(&all.concat()).await.ok();
+    for name in ["marked", "plain"] {
+        settles(&stack, name, "Applied").await;
+    }
+    let ask = manifest("RemediationPolicy", "name: ask", "functional: RequireApproval");
+    stack.apply(&(ask + &all.concat().replace("engine: tofu", "remediationPolicyRef: ask, engine: tofu"))).await.ok();
+    stack.set_secret("key", "hunter2-new").await;
+    for name in ["marked", "plain"] {
+        assert!(tick(&stack, name).await.pending_plan.is_some());
+        let seen = in_the_open(&stack, name).await;
+        assert!(seen.contains("~ terraform_data.a (update)") && !seen.to_lowercase().contains("hunter2"), "{seen}");
+    }
+}
+
+#[tokio::test]
+async fn a_binding_or_a_secret_that_would_not_count_is_refused() {
+    let stack = Stack::start().await;
+    stack.set_secret("key", "hunter2").await;
+    let (module, repo) = ("variable \"key\" { default = \"dev\" }\n", stack.scratch("repo"));
+    commit_files(&repo, &[("main.tf", module), ("terraform.tfvars", "key = \"changeme\"\n")]).await;
+    for engine in ["embedded", "tofu"] {
+        let mistyped = format!("engine: {engine}, bindings: {{kye: x}}");
+        stack.apply(&architecture(engine, module, &mistyped)).await.failed(1, "no such variable");
+        stack.apply(&from_git(engine, &repo, "main", &mistyped)).await.ok();
+        fails(&stack, engine, "no such variable").await;
+        stack
+            .apply(&from_git(engine, &repo, "main", &format!("engine: {engine}, secrets: {{TF_VAR_key: key}}")))
+            .await
+            .ok();
+        fails(&stack, engine, "would win over that").await;
+    }
+}
+
+#[tokio::test]
+async fn a_workspace_never_takes_the_state_of_another_or_passes_over_its_own() {
+    let stack = Stack::start().await;
+    let (repo, module) = (stack.scratch("repo"), "resource \"terraform_data\" \"a\" { input = terraform.workspace }");
+    commit_files(&repo, &[("main.tf", module)]).await;
+    shell(&repo, "tofu workspace new prod && tofu apply -auto-approve && rm -r .terraform").await;
+    commit_files(&repo, &[]).await;
+    let within =
+        |name, workspace| from_git(name, &repo, "main", &format!("engine: tofu, env: {{TF_WORKSPACE: {workspace}}}"));
+    stack.apply(&(within("stray", "prod") + &within("it", "staging"))).await.ok();
+    cautioned(&stack, "stray", "terraform.tfstate").await;
+    settles(&stack, "it", "Applied").await;
+    stack.apply(&within("it", "test")).await.ok();
+    cautioned(&stack, "it", "workspace \"staging\"").await;
+}

@@ -294,3 +294,19 @@ async fn a_state_in_the_repository_and_that_of_an_orphan_are_held_until_they_are
     settles(&stack, "it", "Applied").await;
     assert_eq!(ledger(&stack), "a");
 }
+
+#[tokio::test]
+async fn it_says_how_to_go_on_while_a_deleted_machine_may_still_be_applying() {
+    let stack = Stack::start().await;
+    let mut a = machine(&stack, "a").await;
+    stack.apply(&on("a", &stalling(&stack))).await.ok();
+    until("b is begun", async || ledger(&stack) == "a b").await;
+    a.stop(Signal::SIGKILL).await;
+    stack.apply(&on("local", &stalling(&stack))).await.ok();
+    stack.cli(&["delete", "machine", "a"]).await.ok();
+    let reason = status_where(&stack, "it", |status| status.reason.contains("surely stopped")).await.reason;
+    let way: Vec<_> = reason.split('`').nth(1).unwrap().split(' ').skip(1).collect();
+    stack.cli(&way).await.ok();
+    cautioned(&stack, "it", "machine a was removed").await;
+    fs::write(stack.scratch("gate"), "").unwrap();
+}

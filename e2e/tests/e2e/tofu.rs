@@ -104,3 +104,18 @@ async fn a_module_from_git_is_applied_corrected_held_approved_and_destroyed() {
     assert!(!Path::new(&path).exists());
     assert_eq!(outcomes(&stack, "motd").await, ["Applied", "Applied", "Applied", "Held", "Applied", "Destroyed"]);
 }
+
+#[tokio::test]
+async fn a_destroy_ends_when_all_that_it_made_is_gone_already() {
+    let stack = Stack::start().await;
+    let (repo, path) = (stack.scratch("repo"), stack.scratch("motd"));
+    commit(&repo, &format!("resource \"local_file\" \"f\" {{\n filename = \"{path}\"\n content = \"x\"\n}}\n")).await;
+    let ask = manifest("RemediationPolicy", "name: ask", "functional: RequireApproval");
+    let spec =
+        format!("source: {{url: '{repo}', rev: main, path: infra}}, remediationPolicyRef: ask, {}", offline(&stack));
+    stack.apply(&(ask + &manifest("Architecture", "name: it", &spec))).await.ok();
+    stack.cli(&["approve", "it", "--plan", &held(&stack, "it").await]).await.ok();
+    settles(&stack, "it", "Applied").await;
+    fs::remove_file(path).unwrap();
+    stack.cli(&["delete", "architecture", "it"]).await.ok();
+}

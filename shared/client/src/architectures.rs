@@ -1,5 +1,7 @@
 //! Ticking architectures, deciding on their plans, reading their receipts, and moving their states.
 
+use std::time::SystemTime;
+
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -15,8 +17,14 @@ use crate::{Client, Error, Reference, Result, answer};
 impl Client {
     /// Has an architecture tick at once. It does not wait for that.
     pub async fn reconcile(&self, architecture: &Reference) -> Result<()> {
+        self.reconcile_timed(architecture).await.map(drop)
+    }
+
+    /// The same. That tick has ended once `status.lastTickBeganAt` is no earlier than the time that this gives.
+    pub async fn reconcile_timed(&self, architecture: &Reference) -> Result<SystemTime> {
         let request = self.request(ReconcileRequest { architecture: self.reference(architecture) });
-        answer(ArchitectureServiceClient::new(self.control()).reconcile(request)).await.map(drop)
+        let asked = answer(ArchitectureServiceClient::new(self.control()).reconcile(request)).await?.time;
+        asked.and_then(|time| time.try_into().ok()).ok_or_else(|| Error::unreachable("its answer has no time"))
     }
 
     /// Lets the plan with this id be applied, and no other.

@@ -1,5 +1,7 @@
 //! Differences as people read them, with nothing sensitive in them.
 
+use std::collections::BTreeSet;
+
 use outrigger_model::kinds::{Change, Difference};
 use serde_json::Value;
 
@@ -7,6 +9,8 @@ use crate::{Outputs, Reply};
 
 pub const SENSITIVE: &str = "(sensitive)";
 const UNKNOWN: &str = "(known after apply)";
+/// A shorter text is part of too many others.
+const MIN_HIDDEN_BYTES: usize = 6;
 const MAX_SHOWN_BYTES: usize = 2000;
 const MAX_OUTPUT_BYTES: usize = 256 * 1024;
 
@@ -61,7 +65,7 @@ pub fn differences(path: &str, before: Side<'_>, after: Side<'_>, found: &mut Ve
     if before.value == after.value && !holds_somewhere(after.unknown) {
         return;
     }
-    let keys: std::collections::BTreeSet<_> = [before.keys(), after.keys()].concat().into_iter().collect();
+    let keys: BTreeSet<_> = [before.keys(), after.keys()].concat().into_iter().collect();
     let is_scalar = |side: Side<'_>| side.value.is_string() || side.value.is_number() || side.value.is_boolean();
     if keys.is_empty()
         || is_scalar(before)
@@ -131,6 +135,32 @@ pub fn conceal(reply: &mut Reply, changes: &mut [Change], secrets: &[String]) {
             difference.before.iter_mut().chain(&mut difference.after).chain([&mut difference.path]).for_each(mask);
             shorten(difference);
         }
+    }
+}
+
+/// Adds each text that is marked as sensitive.
+pub fn sensitive_texts(side: Side<'_>, is_within: bool, found: &mut BTreeSet<String>) {
+    let is_sensitive = is_within || *side.sensitive == true;
+    match side.value {
+        Value::String(text) if is_sensitive && text.len() >= MIN_HIDDEN_BYTES => _ = found.insert(text.clone()),
+        _ if is_sensitive || holds_somewhere(side.sensitive) => {
+            side.keys().iter().for_each(|key| sensitive_texts(side.child(key), is_sensitive, found));
+        }
+        _ => {}
+    }
+}
+
+/// Shows what changes, but no value for which `is_hidden` holds.
+pub fn hide_values(changes: &mut [Change], placeholder: &str, is_hidden: impl Fn(&str) -> bool) {
+    let differences = changes.iter_mut().flat_map(|change| &mut change.attributes);
+    let values = differences.flat_map(|difference| difference.before.iter_mut().chain(&mut difference.after));
+    values.filter(|value| *value != UNKNOWN && is_hidden(value)).for_each(|value| *value = placeholder.into());
+}
+
+/// An output that is about to change may hold a Secret's earlier value, which nobody here knows any more.
+pub fn hide_changing(outputs: &mut Outputs, changes: &[Change]) {
+    for name in changes.iter().filter_map(|change| change.address.strip_prefix("output.")) {
+        outputs.entry(name.into()).and_modify(|value| *value = UNKNOWN.into());
     }
 }
 

@@ -31,10 +31,17 @@ pub const GIT_SECRET: &str = "OUTRIGGER_GIT_SECRET";
 pub type Outputs = BTreeMap<String, Value>;
 
 /// A plan that an engine has saved.
+#[derive(Default)]
 struct Planned {
     changes: Vec<Change>,
     /// A hash of the changes in full.
-    exact: blake3::Hash,
+    exact: String,
+    /// As in a reply.
+    claims: BTreeMap<String, bool>,
+    /// The state has resources, but none of them exists any more.
+    is_all_gone: bool,
+    /// The engine has put the plan into the log itself.
+    is_logged: bool,
 }
 
 /// What the state holds.
@@ -70,4 +77,13 @@ fn exposed(variable: &str) -> String {
     format!(
         "variable {variable:?} is sensitive, and any viewer can read a spec; give it as secrets: {{TF_VAR_{variable}: SECRET}}"
     )
+}
+
+fn undeclared(variable: &str) -> String {
+    format!("there is a binding for {variable:?}, but the module has no such variable")
+}
+
+/// Why a Secret would not count.
+fn overridden(variable: &str) -> String {
+    format!("variable {variable:?} has a Secret, but a binding or a .tfvars file would win over that; take one away")
 }

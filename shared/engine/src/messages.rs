@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::{
     Outputs,
     state::{Position, Version},
+    undeclared,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -47,6 +48,8 @@ pub struct Order {
     pub abandoned: Vec<String>,
     /// Keeps a plan's hash from telling anything of the sensitive values in it.
     pub salt: String,
+    /// A hash of its spec, with the user and the environment. A plan's hash covers it, and so an approval does.
+    pub declared: String,
 }
 
 /// The state that an engine has read.
@@ -60,6 +63,9 @@ pub struct Seen {
     pub backend: String,
     /// The source has a `terraform.tfstate` with resources, which is not this state.
     pub has_stray_file: bool,
+    /// OpenTofu's workspace. Absent where that is not known, or a backend keeps a state for each.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<String>,
 }
 
 /// A state that control is to keep, but not to go on from.
@@ -81,6 +87,8 @@ pub struct Reply {
     pub changes_shown: Option<Plan>,
     /// It stays the same while the same things drift.
     pub fingerprint: String,
+    /// A hash of each path that the embedded engine is to manage, with whether that is new to its state.
+    pub claims: BTreeMap<String, bool>,
     /// As they are now.
     pub outputs: Option<Outputs>,
     pub seen: Option<Seen>,
@@ -100,6 +108,18 @@ impl Seen {
 }
 
 impl Order {
+    /// The variables that Secrets give their values.
+    pub(crate) fn secret_variables(&self) -> impl Iterator<Item = &str> {
+        self.secrets.iter().filter_map(|name| name.strip_prefix("TF_VAR_"))
+    }
+
+    /// A mistyped name would leave its variable at the default.
+    pub(crate) fn check_bindings(&self, is_declared: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+        self.bindings
+            .keys()
+            .find(|name| !is_declared(name))
+            .map_or(Ok(()), |name| Err(anyhow::anyhow!(undeclared(name))))
+    }
     /// Whether the spec itself gives a variable its value.
     pub(crate) fn exposes(&self, variable: &str) -> bool {
         let name = format!("TF_VAR_{variable}");

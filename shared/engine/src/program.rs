@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -35,6 +35,29 @@ pub fn interrupt() {
     if let Stoppable::Process(pid) = std::mem::replace(&mut *STOPPABLE.lock(), Stoppable::Stopped) {
         let _ = kill(pid, Signal::SIGINT);
     }
+}
+
+pub fn ensure_not_stopped() -> anyhow::Result<()> {
+    ensure!(!is_stopped(), "it was stopped");
+    Ok(())
+}
+
+fn is_stopped() -> bool {
+    matches!(*STOPPABLE.lock(), Stoppable::Stopped)
+}
+
+/// A program was stopped part of the way, so nobody knows how much of its work it has done.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct CutOff(String);
+
+pub fn check(status: ExitStatus, what: &str, last_words: &str) -> anyhow::Result<()> {
+    let failure = match last_words {
+        _ if status.success() => return Ok(()),
+        "" => format!("{what} failed with {status}"),
+        said => format!("{what} failed: {said}"),
+    };
+    Err(if status.code().is_none() || is_stopped() { CutOff(failure).into() } else { anyhow!(failure) })
 }
 
 /// Nobody reads the log once the agent has died, and the work must go on then.
@@ -86,11 +109,7 @@ pub struct Ended {
 
 impl Ended {
     pub fn check(&self, what: &str) -> anyhow::Result<()> {
-        match String::from_utf8_lossy(&self.heard.last_words).trim() {
-            _ if self.status.success() => Ok(()),
-            "" => bail!("{what} failed with {}", self.status),
-            said => bail!("{what} failed: {said}"),
-        }
+        check(self.status, what, String::from_utf8_lossy(&self.heard.last_words).trim())
     }
 }
 

@@ -13,8 +13,15 @@ pub struct Fetched {
 }
 
 impl Fetched {
+    /// A command's `destroy` runs where its `apply` did.
     pub fn nothing(workspace: &Workspace) -> Self {
-        Self { folder: workspace.path(""), hash: blake3::hash(b"").to_string(), commit: String::new() }
+        let folder =
+            fs::read_to_string(workspace.applied_in()).ok().map(PathBuf::from).filter(|folder| folder.is_dir());
+        Self {
+            folder: folder.unwrap_or_else(|| workspace.path("")),
+            hash: blake3::hash(b"").to_string(),
+            commit: String::new(),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use outrigger_hcl::{
 };
 use outrigger_model::kinds::{ArchitectureSpec, Engine};
 
-use crate::{embedded::Module, exposed, source::tidy};
+use crate::{embedded::Module, exposed, source::tidy, undeclared};
 
 /// The parser recurses, up to a depth that it limits itself.
 const STACK_BYTES: usize = 64 * 1024 * 1024;
@@ -78,7 +78,9 @@ pub fn check(text: &str, spec: Option<&ArchitectureSpec>) -> anyhow::Result<()> 
                 bail!("{}: variable {name:?} has no binding", file.place(block.line));
             }
         }
-        Ok(())
+        let variables: Vec<_> = file.body.blocks.iter().filter(|block| block.kind == "variable").collect();
+        let is_declared = |name: &&String| variables.iter().any(|block| label(block, 0) == *name);
+        spec.bindings.keys().find(|name| !is_declared(name)).map_or(Ok(()), |name| Err(anyhow!(undeclared(name))))
     })
 }
 

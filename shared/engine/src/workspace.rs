@@ -6,11 +6,12 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use outrigger_identity::files;
 use outrigger_model::kinds::{Change, Engine as EngineName, to_json};
 
 use crate::{
-    Engine, Order, Reply, Standing, Task, classify, diff, embedded::Embedded, keeper::Keeper, program::say, source,
-    syntax::with_stack, tofu::Tofu,
+    Engine, Order, Planned, Reply, Standing, Task, classify, diff, embedded::Embedded, keeper::Keeper, program::say,
+    source, syntax::with_stack, tofu::Tofu,
 };
 
 pub struct Workspace(PathBuf);
@@ -48,6 +49,11 @@ impl Workspace {
         self.path("planned")
     }
 
+    /// It names the module's folder of the last apply.
+    pub fn applied_in(&self) -> PathBuf {
+        self.path("applied-in")
+    }
+
     /// The saved plan's hash and its module's folder. It is there only while that plan may be applied.
     fn ticket(&self) -> PathBuf {
         self.path("plan.id")
@@ -76,7 +82,7 @@ impl Workspace {
         })
     }
 
-    fn make_plan(&self, order: &Order, outcome: &mut Outcome) -> anyhow::Result<Vec<Change>> {
+    fn make_plan(&self, order: &Order, outcome: &mut Outcome) -> anyhow::Result<Planned> {
         self.take_ticket()?;
         // The embedded engine destroys by its state alone, so a broken source cannot keep it from that.
         let source = if order.destroy && order.engine == EngineName::Embedded {
@@ -93,16 +99,23 @@ impl Workspace {
         std::env::set_current_dir(&source.folder)?;
         (outcome.reply.source_hash, outcome.reply.commit) = (source.hash, source.commit);
         let engine = self.engine(order)?;
-        let (planned, standing) = (engine.plan()?, engine.standing()?);
-        let inputs =
-            (&order.salt, &outcome.reply.source_hash, &order.bindings, &standing.seen, planned.exact.to_string());
+        let (planned, mut standing) = (engine.plan()?, engine.standing()?);
+        standing.seen.has_resources &= !planned.is_all_gone;
+        if order.secret_variables().next().is_some() && order.engine != EngineName::Embedded {
+            diff::hide_changing(&mut standing.outputs, &planned.changes);
+        }
+        if !self.applied_in().exists() {
+            fs::write(self.applied_in(), source.folder.as_os_str().as_encoded_bytes())?;
+        }
+        let setting = (&order.salt, &order.machine, &order.declared, &order.bindings);
+        let inputs = (setting, &outcome.reply.source_hash, &standing.seen, &planned.exact);
         outcome.reply.plan_hash = blake3::hash(to_json(&inputs).as_bytes()).to_string();
         if !planned.changes.is_empty() {
             File::create(self.plan_mark())?;
             fs::write(self.ticket(), format!("{}\n{}", outcome.reply.plan_hash, source.folder.display()))?;
         }
         outcome.show(standing);
-        Ok(planned.changes)
+        Ok(planned)
     }
 
     fn apply(&self, keeper: &Keeper<'_>, plan: &str, outcome: &mut Outcome) -> anyhow::Result<()> {
@@ -110,7 +123,11 @@ impl Workspace {
         outcome.reply.is_complete = Some(true);
         let ticket = self.take_ticket()?;
         let folder = ticket.strip_prefix(plan).and_then(|rest| rest.strip_prefix('\n'));
-        std::env::set_current_dir(folder.context("the plan that was decided on is no longer on the machine")?)?;
+        let folder = folder.context("the plan that was decided on is no longer on the machine")?;
+        std::env::set_current_dir(folder)?;
+        if fs::read_to_string(self.applied_in()).ok().as_deref() != Some(folder) {
+            files::write_private(&self.applied_in(), folder)?;
+        }
         let engine = self.engine(keeper.order)?;
         keeper.begin()?;
         outcome.reply.is_complete = None;
@@ -127,11 +144,11 @@ impl Workspace {
         Ok(())
     }
 
-    fn work(&self, order: &Order, copy: &Path, outcome: &mut Outcome) -> anyhow::Result<Vec<Change>> {
+    fn work(&self, order: &Order, copy: &Path, outcome: &mut Outcome) -> anyhow::Result<Planned> {
         let (_lock, keeper) = (self.lock()?, Keeper { workspace: self, order });
         match &order.task {
-            Task::Apply(plan) => self.apply(&keeper, plan, outcome).map(|()| Vec::new()),
-            Task::Collect => keeper.adopt(copy, outcome).map(|()| Vec::new()),
+            Task::Apply(plan) => self.apply(&keeper, plan, outcome).map(|()| Planned::default()),
+            Task::Collect => keeper.adopt(copy, outcome).map(|()| Planned::default()),
             Task::Plan => keeper.adopt(copy, outcome).and_then(|()| self.make_plan(order, outcome)),
         }
     }
@@ -142,10 +159,11 @@ pub fn carry_out(dir: &Path, order: &Order, copy: &Path) -> Outcome {
     let (workspace, mut outcome) = (Workspace(dir.to_owned()), Outcome::default());
     let worked = with_stack(|| workspace.work(order, copy, &mut outcome));
     let reply = &mut outcome.reply;
-    let mut changes = worked.unwrap_or_else(|error| {
+    let Planned { mut changes, claims, is_logged, .. } = worked.unwrap_or_else(|error| {
         reply.error = Some(format!("{error:#}"));
-        Vec::new()
+        Planned::default()
     });
+    reply.claims = claims;
     diff::conceal(
         reply,
         &mut changes,
@@ -154,6 +172,9 @@ pub fn carry_out(dir: &Path, order: &Order, copy: &Path) -> Outcome {
     reply.outputs.iter_mut().for_each(diff::bound);
     reply.fingerprint = classify::fingerprint(&changes);
     reply.changes_shown = (!changes.is_empty()).then(|| classify::plan(changes));
+    if let Some(plan) = reply.changes_shown.as_ref().filter(|_| !is_logged) {
+        plan.changes.iter().flat_map(Change::lines).for_each(|line| say(&line));
+    }
     reply.error.iter().for_each(|error| say(&format!("error: {error}")));
     outcome
 }

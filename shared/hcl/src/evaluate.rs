@@ -241,6 +241,13 @@ impl Expression {
         }
     }
 
+    fn is_collection(&self) -> bool {
+        match &self.form {
+            Form::Parenthesised(inner) => inner.is_collection(),
+            form => matches!(form, Form::Tuple(_) | Form::Object(_)),
+        }
+    }
+
     /// Evaluates the parts that use none of these variables, and gives the value if that is all of it.
     fn without(&self, unknown: &[&String], scope: &Scope<'_>) -> Result<Option<Value>> {
         if self.references().iter().all(|reference| !unknown.contains(&&reference.names[0])) {
@@ -248,7 +255,12 @@ impl Expression {
         }
         match &self.form {
             Form::Conditional(parts) => _ = parts[0].without(unknown, scope)?,
-            Form::For(own) => _ = own.collection.without(unknown, scope)?,
+            Form::For(own) => {
+                // OpenTofu would go through the items, though it knows only some of them.
+                if own.collection.without(unknown, scope)?.is_none() && own.collection.is_collection() {
+                    return Err(Error::unsupported("such a for in the condition of an empty for"));
+                }
+            }
             Form::Splat(both) => _ = both[0].without(unknown, scope)?,
             _ => self.children().into_iter().try_for_each(|part| part.without(unknown, scope).map(drop))?,
         }
@@ -261,6 +273,9 @@ impl For {
         let entries = self.collection.evaluate(scope)?.entries()?;
         // OpenTofu tries the condition once before it knows any item.
         if let Some(condition) = self.condition.as_ref().filter(|_| entries.is_empty()) {
+            if condition.is_collection() {
+                return Err(Error::invalid("the condition must be true or false"));
+            }
             condition.without(&self.names().collect::<Vec<_>>(), scope)?.as_ref().map(Value::holds).transpose()?;
         }
         let (mut items, mut groups) = (Vec::new(), BTreeMap::<String, Vec<Value>>::new());

@@ -3,13 +3,15 @@
 use std::{
     fs::{self, Permissions},
     io,
-    os::unix::fs::{PermissionsExt, chown},
+    os::unix::fs::{MetadataExt, PermissionsExt, chown},
     path::{Path, PathBuf},
+    process::Command,
     sync::Arc,
     time::Duration,
 };
 
 use bytes::{Bytes, BytesMut};
+use nix::unistd::geteuid;
 use outrigger_engine::{
     Order, Outcome, Reply, Task, envelope,
     state::{self, Version},
@@ -41,6 +43,18 @@ fn working_directory(machine: &Machine, uid: &str, account: &Account) -> io::Res
     let all = std::path::absolute(machine.dir())?.join("architectures");
     let own = all.join(uid);
     create_private_dir(&own)?;
+    let (before, owner) = (own.metadata()?.uid(), account.other.as_ref().map_or(geteuid().as_raw(), |user| user.uid));
+    if before != owner {
+        // Its `user` has changed. Only the earlier user's own files go over, and no link is followed.
+        let handed = Command::new("chown")
+            .arg("-hR")
+            .args([format!("--from=+{before}"), format!("+{owner}")])
+            .arg(&own)
+            .status()?;
+        if !handed.success() {
+            return Err(io::Error::other(format!("cannot give {} to user {}", own.display(), account.name)));
+        }
+    }
     if let Some(user) = &account.other {
         chown(&own, Some(user.uid), Some(user.gid))?;
         // That user may pass through these, and can read nothing else in them.

@@ -2,6 +2,7 @@
 
 use anyhow::bail;
 use clap::Args;
+use jiff::Timestamp;
 use outrigger_client::{
     Client, Kind, Reference, Resource,
     kinds::{self, ArchitectureStatus, ChangeAction},
@@ -36,33 +37,7 @@ pub struct Plan {
 }
 
 fn diff(plan: &kinds::Plan) -> String {
-    let mut lines = Vec::new();
-    for change in &plan.changes {
-        let sign = match change.action {
-            ChangeAction::Create => "+",
-            ChangeAction::Delete => "-",
-            ChangeAction::Replace => "-/+",
-            ChangeAction::Forget => ".",
-            ChangeAction::Import => "<=",
-            ChangeAction::Move => "->",
-            _ => "~",
-        };
-        lines.push(format!("{sign} {} ({})", change.address, format!("{:?}", change.action).to_lowercase()));
-        for difference in &change.attributes {
-            let path = if difference.path.is_empty() { "value" } else { &difference.path };
-            let sides = [("-", &difference.before), ("+", &difference.after)]
-                .into_iter()
-                .filter_map(|(sign, text)| Some((sign, text.as_ref()?)));
-            if sides.clone().any(|(_, text)| text.contains('\n')) {
-                lines.push(format!("    {path}:"));
-                lines.extend(
-                    sides.flat_map(|(sign, text)| text.lines().map(move |line| format!("      {sign} {line}"))),
-                );
-            } else {
-                lines.extend(sides.map(|(sign, text)| format!("    {sign} {path} = {text}")));
-            }
-        }
-    }
+    let mut lines: Vec<_> = plan.changes.iter().flat_map(kinds::Change::lines).collect();
     let shown = plan.changes.iter().filter(|change| change.action != ChangeAction::Output).count();
     let left_out = (plan.counts.total() as usize).saturating_sub(shown);
     lines.extend((left_out > 0).then(|| format!("… and {left_out} more, which are no graver")));
@@ -85,9 +60,18 @@ impl Plan {
         let status: ArchitectureStatus = found.status_as()?;
         let plan = status.pending_plan.as_ref().or(status.drift.as_ref());
         self.output.print(&plan, || plan.map(diff).unwrap_or_default())?;
-        match &status.pending_plan {
-            Some(plan) => note(format_args!("To apply it: outrigger approve {name} --plan {}", plan.id)),
-            None => note(plain(
+        let is_rejected = status.condition("Ready").is_some_and(|ready| ready.reason == "Rejected");
+        match plan {
+            Some(plan) if status.pending_plan.is_some() => {
+                note(format_args!("To apply it: outrigger approve {name} --plan {}", plan.id));
+            }
+            Some(plan) if is_rejected => {
+                note(format_args!(
+                    "It was rejected. To apply it after all: outrigger approve {name} --plan {}",
+                    plan.id
+                ));
+            }
+            _ => note(plain(
                 format!("No plan of {name} waits for approval. It is {}. {}", found.phase(), status.reason).trim(),
             )),
         }
@@ -127,7 +111,7 @@ impl Decision {
 pub struct Reconcile {
     #[command(flatten)]
     architecture: Named,
-    /// Returns only once a tick has ended, and exits 1 if that failed.
+    /// Returns only once that tick has ended, and exits 1 if that failed.
     #[arg(long)]
     wait: bool,
 }
@@ -170,7 +154,7 @@ pub async fn wait_until_gone(client: &Client, reference: &Reference, before: &Re
         let (word, has_ticked) =
             (now.condition("Ready").map_or("", |ready| &ready.reason), now.last_tick_at != ticked_at);
         now.phase == kinds::ArchitecturePhase::Finalizing
-            && (word == "Blocked"
+            && (["Blocked", "Suspended"].contains(&word)
                 || has_ticked && (["PlanPending", "Rejected"].contains(&word) || failure(now).is_some()))
     };
     match follow(client, reference, before, is_stuck).await?.as_ref().map(status) {
@@ -188,17 +172,14 @@ impl Reconcile {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (client, reference, name) = (scope.client()?, self.architecture.reference(scope), &self.architecture.name);
         let before = client.get(&reference).await?;
-        client.reconcile(&reference).await?;
+        let asked_at = Timestamp::try_from(client.reconcile_timed(&reference).await?)?;
         if !self.wait {
             return Ok(print(format!("architecture/{name} ticks now\n"))?);
         }
         if let Some(reason) = before.status["reason"].as_str() {
             note(plain(&format!("Waiting for a tick. It is {}: {reason}", before.phase())));
-        } else if before.spec["suspend"] == true {
-            note("Waiting for a tick. It is suspended.");
         }
-        let after =
-            follow(&client, &reference, &before, |now| now.last_tick_at != status(&before).last_tick_at).await?;
+        let after = follow(&client, &reference, &before, |now| now.last_tick_began_at >= Some(asked_at)).await?;
         Ok(print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)))?)
     }
 }

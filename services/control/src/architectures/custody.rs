@@ -47,6 +47,8 @@ pub struct Custody {
     pub is_pushed: bool,
     /// It came from a backup, and no plan has matched it since.
     pub is_restored: bool,
+    /// Who rejected the last plan of an earlier architecture of this name.
+    pub rejected_by: Option<String>,
 }
 
 /// The versions that one step adds.
@@ -82,6 +84,8 @@ pub struct Sighting<'a> {
     pub has_changes: bool,
     /// The version that an earlier architecture of this name has left.
     pub orphan: Option<i64>,
+    /// Another architecture that manages a path which this plan takes.
+    pub rival: Option<&'a str>,
 }
 
 fn place(seen: &Seen) -> String {
@@ -133,6 +137,7 @@ impl Custody {
     /// The same, on a person's word.
     pub fn accept(&mut self, seen: &Seen, host: &Host) {
         (self.head, self.known, self.doubt) = (self.head_of(seen).cloned(), Some(seen.clone()), None);
+        self.rejected_by = None;
         self.trust(seen, host);
     }
 
@@ -176,7 +181,15 @@ impl Custody {
         });
         let is_new_stray = seen.has_stray_file && !self.known.as_ref().is_some_and(|known| known.has_stray_file);
         let orphan = sighting.orphan.filter(|_| self.known.is_none() && seen.position.is_none());
+        let earlier =
+            self.known.as_ref().filter(|known| known.has_resources).and_then(|known| known.workspace.as_ref());
+        let workspaces = earlier.zip(seen.workspace.as_ref()).filter(|(earlier, own)| earlier != own);
         let all = [
+            workspaces.map(|(earlier, own)| {
+                format!("its state is that of workspace {earlier:?}, and would now serve {own:?}; give each workspace an architecture of its own")
+            }),
+            sighting.rival.map(|rival| format!("architecture {rival} manages one of these paths on this machine too")),
+            self.rejected_by.as_ref().map(|rejecter| format!("{rejecter} rejected a plan of an earlier architecture of this name")),
             self.doubt.as_ref().map(|doubt| format!("{doubt}. Look at what exists; then approve, or mend the state with {push}")),
             moved.or_else(|| self.loss(sighting)),
             is_new_stray.then(|| format!("its source has a terraform.tfstate, which is not used. To take those resources in, run {push}")),

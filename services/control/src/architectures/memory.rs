@@ -1,6 +1,6 @@
 //! What control keeps of an architecture from one step to the next. It is stored, so later releases must read it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use outrigger_engine::Seen;
@@ -27,6 +27,10 @@ pub struct Memory {
     pub declared: String,
     /// Before it is orphaned, its machine has been asked for the state.
     pub has_asked_last: bool,
+    /// The last run, if it ended with no reply. Its machine may still be at work on it, and it keeps the lock until then.
+    pub silent_run: Option<(String, Host)>,
+    /// The hashes of the paths that its embedded engine manages.
+    pub claims: BTreeSet<String>,
     pub failures: u32,
     /// The fingerprint of the drift that was corrected last, and how often in a row.
     pub corrections: (String, u32),
@@ -40,6 +44,7 @@ pub struct Memory {
 pub struct Tick {
     /// Its receipt so far.
     pub record: Record,
+    pub began_at: Timestamp,
     pub destroy: bool,
     pub is_applying: bool,
     /// Its machine only hands over the state.
@@ -53,6 +58,9 @@ pub struct Tick {
     pub saved: String,
     pub seen: Seen,
     pub is_cautioned: bool,
+    /// Those of its plan, until that is decided on.
+    #[serde(skip)]
+    pub claims: BTreeSet<String>,
     pub declared: String,
     /// Of its engine and its bindings.
     pub inputs: String,

@@ -80,7 +80,11 @@ impl State {
     fn of(due: &Due) -> anyhow::Result<Self> {
         let (status, memory): (_, memory::Memory) =
             (serde_json::from_str(&due.resource.status)?, serde_json::from_str(&due.memory)?);
-        let custody = memory.custody.clone().unwrap_or_default();
+        let mut custody = memory.custody.clone().unwrap_or_default();
+        if let Some((_, last)) = due.receipt.as_ref().filter(|_| memory.custody.is_none()) {
+            let last: Record = serde_json::from_str(last)?;
+            custody.rejected_by = Some(last.rejected_by).filter(|by| !by.is_empty() && last.outcome == "Deleted");
+        }
         Ok(Self { status, memory, custody, is_asked: due.is_asked, pending: due.pending.clone() })
     }
 
@@ -213,6 +217,10 @@ impl Reconciler {
         }
         let machine = hosts.choose(&state.custody, due.is_deleting, stored.uid.as_u128() as usize, now, away_after);
         let news = self.news(&mut due, machine.is_err()).await?;
+        let rival = match (&news, &state.memory.tick) {
+            (News::Ended { reply: Some(reply), .. }, Some(tick)) => around.rival(&own, &tick.host, reply).await?,
+            _ => None,
+        };
         // The embedded engine destroys by its state alone.
         let source = if due.is_deleting && state.memory.owns == Some(true) { Ok(Source::default()) } else { source };
         let gate =
@@ -224,6 +232,8 @@ impl Reconciler {
             is_usable: source.clone().and(gate),
             deleter: due.deleter.clone(),
             orphan: due.orphan,
+            rival,
+            run: due.run.as_ref().map(|run| run.name.clone()),
             apply_id: outrigger_identity::random_hex::<8>(),
             generation: stored.generation,
             now,

@@ -66,6 +66,7 @@ pub fn run(
         task,
         bindings,
         destroy: tick.destroy,
+        declared: tick.declared.clone(),
         state: head.map(|head| head.version.clone()),
         is_pushed: custody.is_pushed,
         awaited: tick.awaited.clone(),

@@ -23,7 +23,7 @@ fn of_architecture(reference: Option<Reference>) -> Reference {
 }
 
 impl Control {
-    /// The one place where this name has receipts. Its architecture may have been deleted.
+    /// The one place where this name has receipts, or else an architecture. That may have been deleted.
     async fn place(
         &self,
         principal: &Principal,
@@ -36,9 +36,14 @@ impl Control {
             principal.may(action, &project)?,
             Filter { kind, cluster, namespace, ..Filter::default() },
         )?;
-        let none = || Reason::NotFound.status(format!("no architecture named {} has a receipt", quoted(&name)));
+        let none =
+            || Reason::NotFound.status(format!("there is no architecture {}, and there never was", quoted(&name)));
         Kind::Architecture.check_name(&name).map_err(|_| none())?;
         let mut chains = self.db.chains(&filter, &name).await?;
+        if chains.is_empty() {
+            let found = self.db.find(&filter, &name).await?;
+            chains.extend(found.iter().map(|own| ArchitectureRef::new(&own.cluster, &own.namespace, &own.name)));
+        }
         if chains.len() > 1 {
             let places: Vec<_> = chains.iter().map(ToString::to_string).collect();
             return Err(Reason::Ambiguous.status(format!(
@@ -87,8 +92,9 @@ impl ArchitectureService for Control {
         if serde_json::from_str::<ArchitectureSpec>(&found.spec).is_ok_and(|spec| spec.suspend) {
             return Err(Reason::Refused.status(format!("architecture {} is suspended", found.name)));
         }
+        let time = Some(self.db.now().await?.into());
         self.db.ask_architecture(&filter.project, found.uid, Ask::Reconcile, &principal.actor()).await?;
-        Ok(Response::new(ReconcileResponse {}))
+        Ok(Response::new(ReconcileResponse { time }))
     }
 
     async fn approve(&self, request: Request<ApproveRequest>) -> Result<Response<ApproveResponse>, Status> {

@@ -6,6 +6,7 @@ use outrigger_db::{
     Db, Result,
     resources::{Filter, Stored},
 };
+use outrigger_engine::Reply;
 use outrigger_model::{
     Kind,
     kinds::{
@@ -16,7 +17,7 @@ use outrigger_model::{
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{hosts::Machine, tick::Fault};
+use super::{custody::Host, hosts::Machine, memory::Memory, tick::Fault};
 
 /// A kind, a cluster, a namespace and a name.
 pub type Key = (Kind, String, String, String);
@@ -29,6 +30,8 @@ pub struct Surroundings<'a> {
     lists: HashMap<Kind, Vec<Stored>>,
     gates: HashMap<String, Result<jsonschema::Validator, String>>,
     machines: Option<Vec<Machine>>,
+    /// By cluster.
+    memories: HashMap<String, Vec<(ArchitectureRef, Memory)>>,
 }
 
 /// Also gives what in it was not understood.
@@ -41,7 +44,15 @@ fn tolerated<S: DeserializeOwned>(kind: Kind, name: &str, spec: &str) -> Option<
 
 impl<'a> Surroundings<'a> {
     pub fn new(db: &'a Db, project: &'a str) -> Self {
-        Self { db, project, specs: HashMap::new(), lists: HashMap::new(), gates: HashMap::new(), machines: None }
+        Self {
+            db,
+            project,
+            specs: HashMap::new(),
+            lists: HashMap::new(),
+            gates: HashMap::new(),
+            machines: None,
+            memories: HashMap::new(),
+        }
     }
 
     pub async fn find(&self, kind: Kind, cluster: &str, namespace: &str, name: &str) -> Result<Option<Stored>> {
@@ -158,6 +169,24 @@ impl<'a> Surroundings<'a> {
             && self.find(Kind::Architecture, &from.cluster, &from.namespace, &from.name).await?.is_some();
         Ok(is_needed
             .then(|| format!("it waits for architecture {from}, which depends on it; delete that, or its Dependency")))
+    }
+
+    /// Another architecture on the same machine that manages a path which is new to this plan.
+    pub async fn rival(&mut self, own: &ArchitectureRef, host: &Host, plan: &Reply) -> Result<Option<String>> {
+        let new: Vec<_> = plan.claims.iter().filter(|(_, is_new)| **is_new).map(|(claim, _)| claim).collect();
+        if new.is_empty() {
+            return Ok(None);
+        }
+        if !self.memories.contains_key(&own.cluster) {
+            let all = self.db.memories(self.project, &own.cluster).await?.into_iter();
+            let readable = all.filter_map(|(other, memory)| Some((other, serde_json::from_str(&memory).ok()?)));
+            self.memories.insert(own.cluster.clone(), readable.collect());
+        }
+        let is_rival = |(other, memory): &&(ArchitectureRef, Memory)| {
+            let home = memory.custody.as_ref().and_then(|custody| custody.home.as_ref());
+            other != own && home == Some(host) && new.iter().any(|claim| memory.claims.contains(*claim))
+        };
+        Ok(self.memories[&own.cluster].iter().find(is_rival).map(|(other, _)| other.to_string()))
     }
 
     pub async fn machines(&mut self) -> Result<&[Machine]> {

@@ -13,7 +13,7 @@ use super::{
     module::{Declaration, Formula},
     resource::Resource,
 };
-use crate::{Order, Outputs, diff::SENSITIVE, exposed};
+use crate::{Order, Outputs, diff::SENSITIVE, exposed, overridden};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Desired {
@@ -70,6 +70,8 @@ impl Scope {
         };
         let (wanted, is_marked) = (own.formulas.get("type").map(constraint).transpose()?, self.is_marked(own)?);
         ensure!(!(is_marked && order.exposes(name)), "{}: {}", own.place, exposed(name));
+        let is_given = order.bindings.contains_key(name) || from_files.contains_key(name);
+        ensure!(!(is_given && order.secrets.contains(&variable)), "{}: {}", own.place, overridden(name));
         let from_text = |text: String| match wanted.as_ref().is_none_or(|wanted| wanted.r#type.is_primitive()) {
             true => Ok(Value::string(text)),
             false => parse_expression(&text)?.evaluate(&Default::default()),

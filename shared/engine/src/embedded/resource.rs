@@ -41,6 +41,9 @@ pub struct Resource {
     pub sensitive: BTreeMap<String, bool>,
     /// Its making began, and is not known to have ended well.
     pub is_unfinished: bool,
+    /// Where its path led when it was made, through the links on the way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub real_path: Option<PathBuf>,
 }
 
 fn absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -97,10 +100,10 @@ impl Resource {
         if let Some(Value::String(path)) = own.get_mut("path") {
             *path = std::path::absolute(&*path)?.components().collect::<PathBuf>().display().to_string();
         }
-        Ok(Self { address, attributes: own.into(), sensitive, is_unfinished: false })
+        Ok(Self { address, attributes: own.into(), sensitive, is_unfinished: false, real_path: None })
     }
 
-    fn r#type(&self) -> &str {
+    pub fn r#type(&self) -> &str {
         self.address.split('.').next().unwrap_or_default()
     }
 
@@ -110,6 +113,27 @@ impl Resource {
 
     pub fn path(&self) -> Option<&Path> {
         self.get("path").map(Path::new)
+    }
+
+    /// Where its path leads now, as far as its folders exist.
+    pub fn resolved(&self) -> Option<PathBuf> {
+        let path = self.path()?;
+        path.ancestors().skip(1).find_map(|dir| Some(dir.canonicalize().ok()?.join(path.strip_prefix(dir).ok()?)))
+    }
+
+    /// Whether what is at the path of `new` is what this has made.
+    pub fn is_at(&self, new: &Self) -> bool {
+        !self.is_unfinished && (self.real_path.is_none() || self.real_path == new.real_path)
+    }
+
+    /// Whether writing it over what is at its path would keep all that.
+    pub fn loses_nothing(&self) -> anyhow::Result<bool> {
+        let Some(actual) = self.observe(self)? else { return Ok(true) };
+        Ok(["content", "target", OTHER_KIND].iter().all(|key| actual[key] == self.attributes[key]))
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.path().and_then(|path| path.metadata().ok()).is_none_or(|found| found.mode() & 0o004 == 0)
     }
 
     fn mode(&self) -> Option<u32> {
@@ -143,12 +167,12 @@ impl Resource {
 
     /// What a command with a sensitive value prints may have that value in it.
     fn run(&self, mut command: Command, what: &str) -> anyhow::Result<()> {
+        program::ensure_not_stopped()?;
         if self.sensitive.is_empty() {
             return program::run(&mut command, what);
         }
         let status = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
-        ensure!(status.success(), "{what} failed ({status}); its output is hidden, since it has a sensitive value");
-        Ok(())
+        program::check(status, what, &format!("{status}; its output is hidden, since it has a sensitive value"))
     }
 
     /// Absent if it has no check.
@@ -201,6 +225,10 @@ impl Resource {
             actual["content"] = text.unwrap_or_else(|| format!("({} other bytes)", found.len())).into();
         } else if found.is_symlink() {
             actual["target"] = fs::read_link(path)?.display().to_string().into();
+        }
+        // What it does not declare stays as it is.
+        if let Some(fields) = actual.as_object_mut() {
+            fields.retain(|key, _| !["mode", "owner", "group"].contains(&&**key) || self.get(key).is_some());
         }
         if self.mode().is_some() {
             actual["mode"] = format!("{:04o}", found.mode() & 0o7777).into();
@@ -265,27 +293,24 @@ impl Resource {
         write().with_context(|| format!("cannot make {}", self.shown_path()))
     }
 
-    /// A directory with other things in it is left, and so is whatever has taken its place.
-    pub fn remove(&self) -> anyhow::Result<()> {
-        let Some(path) = self.path() else {
-            return self.shell("destroy").map_or(Ok(()), |destroy| self.run(destroy, "its destroy"));
+    /// A directory with other things in it is left, and so is whatever has taken its place. Says whether it is gone.
+    pub fn remove(&self) -> anyhow::Result<bool> {
+        let Some(path) = self.real_path.as_deref().or(self.path()) else {
+            return self.shell("destroy").map_or(Ok(()), |destroy| self.run(destroy, "its destroy")).map(|()| true);
         };
+        if self.is_unfinished && !self.loses_nothing()? {
+            return Ok(false);
+        }
         let removed = match path.symlink_metadata() {
-            Ok(found) if !self.is_own_type(&found) => Ok(()),
+            Ok(found) if !self.is_own_type(&found) => return Ok(false),
             Ok(found) if found.is_dir() => fs::remove_dir(path),
             Ok(_) => fs::remove_file(path),
             Err(error) => Err(error),
         };
-        match removed {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::DirectoryNotEmpty
-                ) =>
-            {
-                Ok(())
-            }
-            removed => removed.with_context(|| format!("cannot remove {}", self.shown_path())),
+        match removed.as_ref().map_err(io::Error::kind) {
+            Ok(()) | Err(ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(true),
+            Err(ErrorKind::DirectoryNotEmpty) => Ok(false),
+            Err(_) => removed.map(|()| false).with_context(|| format!("cannot remove {}", self.shown_path())),
         }
     }
 }

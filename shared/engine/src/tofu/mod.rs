@@ -9,15 +9,21 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use outrigger_identity::files;
 use outrigger_model::kinds::{Engine as EngineName, to_json};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    Applied, Engine, GIT_SECRET, Order, Outputs, Planned, Seen, Standing, diff::SENSITIVE, exposed, git::Login,
-    keeper::read_if_there, program, state::Version, workspace::Workspace,
+    Applied, Engine, GIT_SECRET, Order, Outputs, Planned, Seen, Standing,
+    diff::{SENSITIVE, hide_values},
+    exposed,
+    git::Login,
+    keeper::read_if_there,
+    overridden, program,
+    state::Version,
+    workspace::Workspace,
 };
 
 /// Someone else may be applying to the same backend.
@@ -163,6 +169,21 @@ impl<'a> Tofu<'a> {
         Ok(Applied { result, is_recorded, rescued })
     }
 
+    /// `variables` has those that the module declares, each with whether it is sensitive.
+    fn check_variables(&self, shown: &plan::Shown<'_>, variables: &BTreeMap<String, bool>) -> anyhow::Result<()> {
+        self.order.check_bindings(|name| variables.contains_key(name))?;
+        for (name, _) in variables.iter().filter(|(_, is_sensitive)| **is_sensitive) {
+            ensure!(!self.order.exposes(name), exposed(name));
+        }
+        let has_files =
+            fs::read_dir(".")?.flatten().any(|entry| entry.file_name().to_string_lossy().contains(".tfvars"));
+        for name in self.order.secret_variables() {
+            let differs = shown.text_of(name).is_some_and(|text| std::env::var(format!("TF_VAR_{name}")) != Ok(text));
+            ensure!(!(self.order.bindings.contains_key(name) || (has_files && differs)), overridden(name));
+        }
+        Ok(())
+    }
+
     fn send_unsent(&self) -> anyhow::Result<()> {
         if self.unsent().exists() && !self.keeps_state_here() {
             self.push(&self.unsent()).with_context(|| {
@@ -184,19 +205,26 @@ impl Engine for Tofu<'_> {
         }
         self.send_unsent()?;
         let (mut command, saved) = (self.on_state("plan"), self.workspace.plan());
-        program::run(
-            command.arg(format!("-out={}", saved.display())).args(self.order.destroy.then_some("-destroy")),
-            "the plan",
-        )?;
+        command.arg(format!("-out={}", saved.display())).args(self.order.destroy.then_some("-destroy"));
+        // What it prints may have a Secret's earlier value, or one that is made from a Secret.
+        let is_logged = self.order.secret_variables().next().is_none();
+        match is_logged {
+            true => program::run(&mut command, "the plan")?,
+            false => _ = program::read(&mut command, "the plan")?,
+        }
         let json = program::read(self.command(&["show", "-json"]).arg(saved), "showing the plan")?;
         let shown = plan::Shown::parse(&json)?;
+        let (variables, mut planned) = (shown.declared_variables(), shown.planned()?);
         if !self.order.destroy {
             ensure!(!shown.has_no_module(), "the source is empty: it has no resource, module, variable or output");
-            if let Some(variable) = shown.sensitive_variables().iter().find(|variable| self.order.exposes(variable)) {
-                bail!(exposed(variable));
-            }
+            self.check_variables(&shown, &variables)?;
         }
-        shown.planned()
+        // OpenTofu follows only a marked value, so any other may be made from that Secret.
+        if let Some(name) = self.order.secret_variables().find(|name| variables.get(*name) == Some(&false)) {
+            hide_values(&mut planned.changes, &format!("(hidden until variable {name} is marked sensitive)"), |_| true);
+        }
+        let is_all_gone = self.order.destroy && planned.changes.is_empty() && !shown.found_resources();
+        Ok(Planned { is_all_gone, is_logged, ..planned })
     }
 
     fn apply(&self) -> Applied {
@@ -219,7 +247,13 @@ impl Engine for Tofu<'_> {
             standing.seen.position = Some(version.position);
             standing.copy = (standing.seen.backend == "local").then_some(state);
         }
-        let stray = fs::read("terraform.tfstate").ok().and_then(|state| Version::of(&state).ok());
+        let workspace = std::env::var("TF_WORKSPACE").ok().filter(|name| !name.is_empty()).unwrap_or("default".into());
+        let stray = match &*workspace {
+            "default" => "terraform.tfstate".into(),
+            other => format!("terraform.tfstate.d/{other}/terraform.tfstate"),
+        };
+        standing.seen.workspace = Some(workspace).filter(|_| self.keeps_state_here());
+        let stray = fs::read(stray).ok().and_then(|state| Version::of(&state).ok());
         let is_other =
             |stray: &Version| standing.seen.position.as_ref().is_none_or(|own| own.lineage != stray.position.lineage);
         standing.seen.has_stray_file = stray.is_some_and(|stray| stray.has_resources && is_other(&stray));

@@ -1,7 +1,8 @@
 //! Reading what `show -json` says of a plan. One change at a time is parsed, since a plan can be large.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use aho_corasick::AhoCorasick;
 use anyhow::Context;
 use outrigger_model::kinds::{Change, ChangeAction, Difference};
 use serde::Deserialize;
@@ -9,7 +10,7 @@ use serde_json::{Value, json, value::RawValue};
 
 use crate::{
     Planned,
-    diff::{Side, differences},
+    diff::{SENSITIVE, Side, differences, hide_values, sensitive_texts},
 };
 
 #[derive(Deserialize)]
@@ -20,6 +21,11 @@ pub struct Shown<'a> {
     output_changes: BTreeMap<String, &'a RawValue>,
     #[serde(borrow, default)]
     configuration: Configuration<'a>,
+    #[serde(borrow, default)]
+    variables: BTreeMap<String, &'a RawValue>,
+    /// The state after its refresh. Absent if nothing is left of it.
+    #[serde(borrow, default)]
+    prior_state: Option<&'a RawValue>,
 }
 
 #[derive(Default, Deserialize)]
@@ -28,12 +34,17 @@ struct Configuration<'a> {
     root_module: BTreeMap<String, &'a RawValue>,
 }
 
+fn sides(change: &Value) -> [Side<'_>; 2] {
+    [
+        Side { value: &change["before"], sensitive: &change["before_sensitive"], unknown: &Value::Null },
+        Side { value: &change["after"], sensitive: &change["after_sensitive"], unknown: &change["after_unknown"] },
+    ]
+}
+
 fn change(address: &str, action: ChangeAction, change: &Value) -> Change {
     let mut attributes = Vec::new();
     if ![ChangeAction::Delete, ChangeAction::Forget].contains(&action) {
-        let before = Side { value: &change["before"], sensitive: &change["before_sensitive"], unknown: &Value::Null };
-        let after =
-            Side { value: &change["after"], sensitive: &change["after_sensitive"], unknown: &change["after_unknown"] };
+        let [before, after] = sides(change);
         differences("", before, after, &mut attributes);
     }
     Change::new(address, action, attributes)
@@ -71,19 +82,33 @@ impl<'a> Shown<'a> {
         self.configuration.root_module.is_empty()
     }
 
-    pub fn sensitive_variables(&self) -> Vec<String> {
+    /// Each with whether it is marked as sensitive.
+    pub fn declared_variables(&self) -> BTreeMap<String, bool> {
         let variables = self.configuration.root_module.get("variables").map(|raw| serde_json::from_str(raw.get()));
         let variables: BTreeMap<String, Value> = variables.and_then(Result::ok).unwrap_or_default();
-        variables.into_iter().filter(|(_, own)| own["sensitive"] == true).map(|(name, _)| name).collect()
+        variables.into_iter().map(|(name, own)| (name, own["sensitive"] == true)).collect()
+    }
+
+    /// The value that a variable has got, if that is a text.
+    pub fn text_of(&self, variable: &str) -> Option<String> {
+        Some(serde_json::from_str::<Value>(self.variables.get(variable)?.get()).ok()?["value"].as_str()?.to_owned())
+    }
+
+    /// Whether any resource of the state still exists.
+    pub fn found_resources(&self) -> bool {
+        let has_any = |state: Value| super::has_resources(&state["values"]["root_module"]);
+        self.prior_state.is_some_and(|raw| serde_json::from_str(raw.get()).map_or(true, has_any))
     }
 
     pub fn planned(&self) -> anyhow::Result<Planned> {
         let parse = |raw: &RawValue| {
             serde_json::from_str::<Value>(raw.get()).ok().context("a change of the plan is nested too deep")
         };
-        let (mut changes, mut exact) = (Vec::new(), blake3::Hasher::new());
+        let (mut changes, mut exact, mut sensitive) = (Vec::new(), blake3::Hasher::new(), BTreeSet::new());
         for raw in &self.resource_changes {
-            if let Some(change) = of_resource(&parse(raw)?) {
+            let resource = parse(raw)?;
+            sides(&resource["change"]).into_iter().for_each(|side| sensitive_texts(side, false, &mut sensitive));
+            if let Some(change) = of_resource(&resource) {
                 exact.update(raw.get().as_bytes());
                 changes.push(change);
             }
@@ -95,6 +120,9 @@ impl<'a> Shown<'a> {
                 changes.push(change(&format!("output.{name}"), ChangeAction::Output, &output));
             }
         }
-        Ok(Planned { changes, exact: exact.finalize() })
+        // A provider may copy a sensitive value into an attribute that has no mark.
+        let sensitive = AhoCorasick::new(&sensitive)?;
+        hide_values(&mut changes, SENSITIVE, |value| sensitive.is_match(value));
+        Ok(Planned { changes, exact: exact.finalize().to_string(), ..Planned::default() })
     }
 }

@@ -1,6 +1,6 @@
 //! Functions of paths and files. A file is taken byte for byte, with its BOM and its line ends.
 
-use std::{fs, io::ErrorKind, rc::Rc};
+use std::{fs, io::ErrorKind, path::Path, rc::Rc};
 
 use crate::{
     Error, Result, Scope, Value, is_function,
@@ -37,7 +37,8 @@ pub fn read(name: &Value) -> Result<String> {
 }
 
 pub fn exists(a: &[Value]) -> Result<Value> {
-    match fs::metadata(&*path(&a[0])?) {
+    // An empty path is the module's folder.
+    match fs::metadata(Path::new(".").join(&*path(&a[0])?)) {
         Ok(found) if found.is_file() => Ok(Value::Bool(true)),
         Ok(_) => Err(Error::invalid("what is there is no file")),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Value::Bool(false)),

@@ -9,7 +9,7 @@ use unicode_segmentation::UnicodeSegmentation;
 
 use super::{Parser, name_at};
 use crate::{
-    Result, Value,
+    Error, Result, Value,
     syntax::{Expression, For, Form},
 };
 
@@ -113,7 +113,11 @@ impl Parser<'_> {
             if self.rest.starts_with('~') {
                 self.take(1);
                 if let Some(Piece::Text(before)) = pieces.last_mut() {
-                    before.truncate(before.trim_end().len());
+                    let space = before.split_off(before.trim_end().len());
+                    // OpenTofu reads the byte after a $ or a % along with it, and then may not strip that byte.
+                    if before.ends_with(['$', '%']) && matches!(space.get(1..), Some("\n" | "\r\n")) {
+                        return Err(Error::unsupported("~ after a line that ends in $ or % and a space").at(self.line));
+                    }
                 }
             }
             pieces.push(self.within(false, |parser| {

@@ -33,6 +33,10 @@ pub struct ArchitectureStatus {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(with = "Option<String>")]
     pub last_tick_at: Option<Timestamp>,
+    /// When the tick began that ended at `lastTickAt`.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<String>")]
+    pub last_tick_began_at: Option<Timestamp>,
     /// The sequence number of its latest receipt.
     pub receipts: u64,
     pub outputs: BTreeMap<String, Value>,
@@ -176,6 +180,36 @@ pub struct Difference {
 impl Change {
     pub fn new(address: impl Into<String>, action: ChangeAction, attributes: Vec<Difference>) -> Self {
         Self { address: address.into(), action, attributes }
+    }
+
+    /// As `outrigger plan` shows it.
+    pub fn lines(&self) -> Vec<String> {
+        let (sign, action) = match self.action {
+            ChangeAction::Create => ("+", "create"),
+            ChangeAction::Update => ("~", "update"),
+            ChangeAction::Replace => ("-/+", "replace"),
+            ChangeAction::Delete => ("-", "delete"),
+            ChangeAction::Forget => (".", "forget"),
+            ChangeAction::Import => ("<=", "import"),
+            ChangeAction::Move => ("->", "move"),
+            ChangeAction::Output => ("~", "output"),
+        };
+        let mut lines = vec![format!("{sign} {} ({action})", self.address)];
+        for difference in &self.attributes {
+            let path = if difference.path.is_empty() { "value" } else { &difference.path };
+            let sides = [("-", &difference.before), ("+", &difference.after)]
+                .into_iter()
+                .filter_map(|(sign, text)| Some((sign, text.as_ref()?)));
+            if sides.clone().any(|(_, text)| text.contains('\n')) {
+                lines.push(format!("    {path}:"));
+                lines.extend(
+                    sides.flat_map(|(sign, text)| text.lines().map(move |line| format!("      {sign} {line}"))),
+                );
+            } else {
+                lines.extend(sides.map(|(sign, text)| format!("    {sign} {path} = {text}")));
+            }
+        }
+        lines
     }
 }
 

@@ -88,7 +88,8 @@ impl Step<'_> {
         } else {
             status.conditions.retain(|condition| condition.r#type != "NotConverging");
         }
-        (status.last_tick_at, memory.next_tick) = (Some(now), after(now, pause));
+        (status.last_tick_began_at, status.last_tick_at) = (Some(tick.began_at), Some(now));
+        memory.next_tick = after(now, pause);
         memory.failures = if fault.is_some() { memory.failures.saturating_add(1) } else { 0 };
         tick.record.outcome = outcome.into();
         // Anyone may keep a receipt for ever, so it quotes nothing that a machine or a program has said.

@@ -16,7 +16,7 @@ use outrigger_model::kinds::{
 use outrigger_receipts::{Record, hash};
 
 use super::{
-    custody::{Additions, Behind, Custody},
+    custody::{Additions, Behind, Custody, Host},
     hosts::Choice,
     memory::{Memory, Tick},
 };
@@ -53,6 +53,10 @@ pub struct Facts {
     pub deleter: Option<String>,
     /// The version of the state that an earlier architecture of its name has left.
     pub orphan: Option<i64>,
+    /// Another architecture that manages a path which the plan in the news takes.
+    pub rival: Option<String>,
+    /// The name of the run in flight, unless someone has deleted it.
+    pub run: Option<String>,
     /// For an apply that this step starts.
     pub apply_id: String,
     pub generation: i64,
@@ -150,6 +154,10 @@ pub fn advance(facts: &Facts, state: &mut State, additions: &mut Additions) -> E
         (None, _) => step.consider(),
         (Some(tick), News::Ended { has_started, reason, reply }) => {
             step.effects.last_run = LastRun::Leave;
+            if *has_started {
+                let silent = facts.run.clone().filter(|_| reply.is_none());
+                step.state.memory.silent_run = silent.map(|run| (run, tick.host.clone()));
+            }
             let reply = reply.as_deref().cloned().unwrap_or_else(|| Reply {
                 error: Some(format!("its run gave no reply: {reason}")),
                 ..Reply::default()
@@ -196,6 +204,7 @@ impl Step<'_> {
         let (spec, is_deleting) = (&facts.spec, facts.is_deleting);
         let mut tick = Tick {
             record: Record { generation: facts.generation, machine: status.machine.clone(), ..Record::default() },
+            began_at: facts.now,
             destroy: is_deleting,
             inputs: hash(&to_json(&(spec.engine, &spec.bindings))),
             declared: facts.declared.clone(),
@@ -210,7 +219,7 @@ impl Step<'_> {
         }
         let is_new = std::mem::replace(&mut status.observed_generation, facts.generation) != facts.generation;
         let is_unapplied = facts.declared != memory.declared;
-        let suspended = (spec.suspend && !is_deleting).then_some(("Suspended", "it is suspended"));
+        let suspended = spec.suspend.then_some(("Suspended", "it is suspended"));
         let hold = suspended.or(facts.blocked.as_deref().map(|why| ("Blocked", why)));
         // A state that control lacks is fetched even while no plan may begin.
         if let Some((word, why)) =
@@ -231,7 +240,7 @@ impl Step<'_> {
         let same_engine = match memory.owns {
             Some(was_embedded) if was_embedded != is_embedded => Err((
                 "EngineChanged",
-                "another engine has made its resources, and this one cannot read that state".into(),
+                "another engine has made its resources, and this one cannot read that state; go back to that engine, or delete it with deletionPolicy: Orphan".into(),
             )),
             _ => Ok(()),
         };
@@ -252,7 +261,17 @@ impl Step<'_> {
         tick.is_move |=
             is_embedded && custody.head.as_ref().is_some_and(|head| !["", &host.uid].contains(&&*head.version.machine));
         (status.machine, tick.record.machine, tick.host) = (host.name.clone(), host.name.clone(), host);
-        if is_deleting || is_new || is_unapplied && status.phase == Phase::Applied || status.phase == Phase::Pending {
+        if let Some((run, Host { name, .. })) = memory.silent_run.clone().filter(|(_, host)| host.uid != tick.host.uid)
+        {
+            let why = format!(
+                "it is planned once machine {name} has surely stopped run {run}, in an hour at most. If that machine is off, go on with `outrigger delete run {run}`"
+            );
+            self.show(Phase::Synthesized, "Planning", &why);
+        } else if is_deleting
+            || is_new
+            || is_unapplied && status.phase == Phase::Applied
+            || status.phase == Phase::Pending
+        {
             self.show(Phase::Synthesized, "Planning", "it is being planned");
         }
         self.start(tick);
@@ -268,6 +287,10 @@ impl Step<'_> {
         }
         tick.record.decision = format!("{:?}", self.facts.spec.deletion_policy);
         if memory.owns.is_none() {
+            // So that deleting it and applying it again undoes no rejection.
+            let rejecter = self.facts.verdict.clone().filter(|(approves, _)| !approves).map(|(_, rejecter)| rejecter);
+            let rejecter = rejecter.or(custody.rejected_by.clone()).filter(|_| self.facts.deleter.is_none());
+            tick.record.rejected_by = rejecter.unwrap_or_default();
             return self.vanish(tick, "Deleted");
         }
         let head = custody.head.as_ref().filter(|head| {

@@ -94,6 +94,7 @@ impl Step<'_> {
             is_move: tick.is_move && self.state.memory.owns.is_some(),
             has_changes: reply.changes_shown.is_some(),
             orphan: self.facts.orphan,
+            rival: self.facts.rival.as_deref(),
         };
         let mut plan = reply.changes_shown.clone().unwrap_or_default();
         plan.caution = self.state.custody.caution(&sighting).unwrap_or_default();
@@ -105,6 +106,11 @@ impl Step<'_> {
             if tick.is_cautioned { hash(&format!("{}{}", tick.saved, plan.caution)) } else { tick.saved.clone() };
         plan.id = tick.record.plan_hash.chars().take(PLAN_ID_DIGITS).collect();
         (tick.record.changes, tick.record.class) = (plan.counts, plan.class);
+        // A path is claimed once it is in the state, or is about to be.
+        tick.claims = std::mem::take(&mut reply.claims).into_keys().collect();
+        if reply.changes_shown.is_none() {
+            self.state.memory.claims = std::mem::take(&mut tick.claims);
+        }
         if !tick.is_cautioned {
             self.take_stock(tick, reply);
         }
@@ -226,6 +232,7 @@ impl Step<'_> {
     fn apply(&mut self, mut tick: Tick, is_spec_change: bool, about: &str) {
         (tick.is_applying, tick.owned) =
             (true, self.state.memory.owns.replace(self.facts.spec.engine == Engine::Embedded));
+        self.state.memory.claims.append(&mut tick.claims);
         tick.awaited = Some(self.facts.apply_id.clone());
         self.state.custody.behind = Some(Behind { host: tick.host.clone(), apply: self.facts.apply_id.clone() });
         self.show(

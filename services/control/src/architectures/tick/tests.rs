@@ -25,6 +25,8 @@ fn facts(remedy: &str) -> Facts {
         is_usable: Ok(()),
         deleter: None,
         orphan: None,
+        rival: None,
+        run: None,
         apply_id: "1".into(),
         generation: 1,
         now: Timestamp::UNIX_EPOCH,

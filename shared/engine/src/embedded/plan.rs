@@ -1,0 +1,139 @@
+//! Comparing what should be with the state and with the machine.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use outrigger_model::kinds::{Change, ChangeAction, Difference, to_json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{
+    State,
+    evaluate::Desired,
+    resource::{OTHER_KIND, Resource},
+};
+use crate::{
+    Planned,
+    diff::{Side, differences},
+};
+
+/// The steps of a plan.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Saved {
+    pub serial: u64,
+    /// In the order in which to do so.
+    pub remove: Vec<Resource>,
+    /// The addresses that leave the state while their paths stay, since other resources have those now.
+    pub release: Vec<String>,
+    /// Each with where the plan found something at its path.
+    pub make: Vec<(Resource, Option<PathBuf>)>,
+    pub desired: Desired,
+}
+
+fn change(address: &str, action: ChangeAction, values: [&Value; 2], sensitive: &Value) -> Change {
+    let [before, after] = values.map(|value| Side { value, sensitive, unknown: &Value::Null });
+    let mut attributes = Vec::new();
+    differences("", before, after, &mut attributes);
+    Change::new(address, action, attributes)
+}
+
+/// What is to be done about a resource that should be, and how it is now.
+fn compare(new: &Resource, old: Option<&Resource>) -> anyhow::Result<Option<(ChangeAction, Value)>> {
+    // A path that is new to the state may be taken, and the plan then shows what is there.
+    let actual = old.or(new.path().map(|_| new)).map(|old| new.observe(old)).transpose()?.flatten();
+    let action = match (old, &actual) {
+        (Some(old), _) if old.path() != new.path() => ChangeAction::Replace,
+        (_, None) => ChangeAction::Create,
+        (None, Some(_)) => ChangeAction::Import,
+        (Some(old), Some(_)) if old.address != new.address && actual.as_ref() == Some(&new.attributes) => {
+            ChangeAction::Move
+        }
+        (_, Some(actual)) if *actual == new.attributes => return Ok(None),
+        (_, Some(actual)) if actual.get(OTHER_KIND).is_some() => ChangeAction::Replace,
+        _ => ChangeAction::Update,
+    };
+    let mut actual = actual.unwrap_or_default();
+    if old.is_some_and(|old| old.path() != new.path()) && new.is_taken() {
+        actual[OTHER_KIND] = "something is at the new path already".into();
+    }
+    Ok(Some((action, actual)))
+}
+
+/// Every viewer reads a plan, so it quotes nothing that someone else has put into a private file.
+fn shown(new: &Resource, old: Option<&Resource>, mut actual: Value) -> Value {
+    let is_declared = old.into_iter().chain([new]).any(|own| own.attributes["content"] == actual["content"]);
+    if actual.get("content").is_some() && !is_declared && new.is_private() {
+        actual["content"] = "(other content, which not everyone may read)".into();
+    }
+    actual
+}
+
+pub fn make(state: &State, mut desired: Desired) -> anyhow::Result<(Saved, Planned)> {
+    desired.resources.iter_mut().for_each(|new| new.real_path = new.resolved());
+    let by_address = |all| -> HashMap<_, _> { <[Resource]>::iter(all).map(|own| (&own.address, own)).collect() };
+    let by_path =
+        |all| -> HashMap<&Path, _> { <[Resource]>::iter(all).filter_map(|own| Some((own.path()?, own))).collect() };
+    let (known, known_at) = (by_address(&state.resources), by_path(&state.resources));
+    let (wanted, wanted_at) = (by_address(&desired.resources), by_path(&desired.resources));
+
+    let mut saved = Saved { serial: state.serial, ..Saved::default() };
+    let (mut changes, mut seen, mut renamed) = (Vec::new(), Vec::new(), HashMap::new());
+    for old in state.resources.iter().rev() {
+        let new = wanted.get(&old.address);
+        if new.is_some_and(|new| new.path() == old.path()) {
+            continue;
+        }
+        let heir = old.path().and_then(|path| wanted_at.get(path)).filter(|heir| heir.r#type() == old.r#type());
+        match heir {
+            Some(_) => saved.release.push(old.address.clone()),
+            None => saved.remove.push(old.clone()),
+        }
+        match heir.filter(|heir| old.is_at(heir) && !known.contains_key(&heir.address)) {
+            _ if new.is_some() => {}
+            Some(heir) => _ = renamed.insert(&heir.address, old),
+            None => {
+                let path = json!({"path": old.attributes["path"]});
+                changes.push(change(&old.address, ChangeAction::Delete, [&path, &json!({})], &json!(old.sensitive)));
+            }
+        }
+    }
+    for new in &desired.resources {
+        let recorded = known.get(&new.address).or(renamed.get(&new.address)).copied();
+        let old = recorded.filter(|old| new.path().is_none() || old.path() != new.path() || old.is_at(new));
+        let Some((action, actual)) = compare(new, old).with_context(|| new.address.clone())? else { continue };
+        let predecessor = new.path().and_then(|path| known_at.get(path)).copied();
+        let marks = recorded.into_iter().chain(predecessor).chain([new]).flat_map(|own| &own.sensitive);
+        let sensitive: Map<_, _> = marks.map(|(name, is)| (name.clone(), json!(is))).collect();
+        let mut own =
+            change(&new.address, action, [&shown(new, old, actual.clone()), &new.attributes], &sensitive.into());
+        if let Some(old) = renamed.get(&new.address) {
+            own.attributes.insert(0, Difference::new("address", Some(old.address.clone()), Some(new.address.clone())));
+        }
+        changes.push(own);
+        seen.push(actual);
+        saved.make.push((new.clone(), new.real_path.clone().filter(|_| new.is_taken())));
+    }
+    for name in state.outputs.keys().chain(desired.outputs.keys()).collect::<BTreeSet<_>>() {
+        let [before, after] = [&state.outputs, &desired.outputs].map(|outputs| outputs.get(name));
+        if before != after {
+            let values = [before, after].map(|value| value.unwrap_or(&Value::Null));
+            changes.push(change(&format!("output.{name}"), ChangeAction::Output, values, &Value::Null));
+        }
+    }
+
+    let claims =
+        wanted_at.iter().map(|(path, new)| (*path, !known_at.contains_key(path) || !known_at[path].is_at(new)));
+    let claims =
+        claims.map(|(path, is_new)| (claim(wanted_at[path].real_path.as_deref().unwrap_or(path)), is_new)).collect();
+    saved.desired = desired;
+    let exact = blake3::hash(to_json(&(&saved, seen)).as_bytes()).to_string();
+    Ok((saved, Planned { changes, exact, claims, ..Planned::default() }))
+}
+
+/// A path may be sensitive, and control needs only to compare it.
+fn claim(path: &Path) -> String {
+    blake3::hash(path.as_os_str().as_encoded_bytes()).to_hex()[..16].to_owned()
+}
