@@ -83,14 +83,16 @@ async fn a_private_file_is_not_quoted_and_stays_private_when_its_resource_is_ren
 }
 
 #[tokio::test]
-async fn a_path_that_another_architecture_manages_is_taken_only_with_approval() {
+async fn a_path_that_another_architecture_manages_is_taken_or_removed_only_with_approval() {
     let stack = Stack::start().await;
     let hcl = file("f", &stack.scratch("motd"), "x");
     stack.apply(&architecture("first", &hcl, "")).await.ok();
     settles(&stack, "first", "Applied").await;
     stack.apply(&architecture("second", &hcl, DESTROY)).await.ok();
     cautioned(&stack, "second", "architecture local/default/first manages").await;
-    stack.cli(&["delete", "architecture", "second"]).await.ok();
+    stack.cli(&["approve", "second", "--plan", &held(&stack, "second").await]).await.ok();
+    settles(&stack, "second", "Applied").await;
+    stack.cli(&["delete", "architecture", "second"]).await.failed(1, "architecture local/default/first manages");
     assert_eq!(read(&stack.scratch("motd")), "x");
 }
 
@@ -158,4 +160,25 @@ async fn reconcile_waits_for_a_tick_that_began_after_it() {
     fs::write(&gate, "").unwrap();
     waiting.finish().await.ok();
     assert_eq!(read(&output), "new");
+}
+
+#[tokio::test]
+async fn all_that_it_made_is_destroyed_after_a_rename_that_failed_and_whatever_the_order_of_its_blocks() {
+    let stack = Stack::start().await;
+    let dir = stack.scratch("app");
+    let with = |block: String| {
+        architecture("it", &format!("{block}resource \"directory\" \"d\" {{ path = \"{dir}\" }}"), DESTROY)
+    };
+    stack.apply(&architecture("it", &file("plain", &dir, "x"), DESTROY)).await.ok();
+    settles(&stack, "it", "Applied").await;
+    stack.apply(&with(file("a", &format!("{dir}/conf"), "x"))).await.ok();
+    stack.cli(&["approve", "it", "--plan", &held(&stack, "it").await]).await.ok();
+    settles(&stack, "it", "Applied").await;
+    stack
+        .apply(&with(file("b", &format!("{dir}/conf"), "x").replace("\n}", "\n owner = \"no-such-user\"\n}")))
+        .await
+        .ok();
+    fails(&stack, "it", "is not known on this machine").await;
+    stack.cli(&["delete", "architecture", "it"]).await.ok();
+    assert!(!fs::exists(dir).unwrap());
 }

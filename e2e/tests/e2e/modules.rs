@@ -164,7 +164,11 @@ async fn tofu_shows_no_earlier_value_of_a_secret_and_none_that_is_made_from_one(
     let fields = "engine: tofu, secrets: {TF_VAR_key: key}";
     let all = [
         architecture("marked", &format!("variable \"key\" {{ sensitive = true }}\n{resource}"), fields),
-        architecture("plain", &format!("variable \"key\" {{}}\n{resource}output \"o\" {{ value = var.key }}"), fields),
+        architecture(
+            "plain",
+            &format!("variable \"key\" {{}}\n{resource}output \"o\" {{ value = upper(var.key) }}"),
+            fields,
+        ),
     ];
     stack.apply(&all.concat()).await.ok();
     for name in ["marked", "plain"] {
@@ -177,6 +181,10 @@ async fn tofu_shows_no_earlier_value_of_a_secret_and_none_that_is_made_from_one(
         assert!(tick(&stack, name).await.pending_plan.is_some());
         let seen = in_the_open(&stack, name).await;
         assert!(seen.contains("~ terraform_data.a (update)") && !seen.to_lowercase().contains("hunter2"), "{seen}");
+        let without = "resource \"terraform_data\" \"a\" { input = [1, 2] }";
+        stack.apply(&architecture(name, without, "engine: tofu")).await.ok();
+        settles(&stack, name, "Applied").await;
+        assert!(!in_the_open(&stack, name).await.to_lowercase().contains("hunter2"));
     }
 }
 

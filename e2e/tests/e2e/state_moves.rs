@@ -1,14 +1,18 @@
 //! `state push` and `state pull`, with plain OpenTofu at the other end.
 
-use std::fs;
+use std::{
+    fs,
+    sync::{Arc, Mutex},
+};
 
+use axum::{Router, routing::get};
 use outrigger_client::{Kind, Reference, Role};
-use outrigger_e2e::Stack;
+use outrigger_e2e::{Origin, Stack};
 use serde_json::Value;
 
 use crate::{
-    architectures::{architecture, cautioned, cli_as, outcomes, receipts, settles},
-    states::pull,
+    architectures::{architecture, cautioned, cli_as, held, outcomes, receipts, settles},
+    states::{on, pull},
     tofu::{ledger, noted, shell},
 };
 
@@ -116,4 +120,31 @@ async fn the_newest_versions_are_kept_and_a_blob_goes_once_nothing_names_it() {
     outrigger_e2e::until("two are collected", async || blobs().await == 20).await;
     assert_eq!(pull(&stack, &["--version", "3"]).await, state(3));
     stack.cli(&["state", "pull", "it", "--version", "2"]).await.failed(1, "no version 2");
+}
+
+#[tokio::test]
+async fn a_push_reaches_a_remote_backend_that_is_empty_and_by_force_one_that_is_ahead() {
+    let (stack, kept) = (Stack::start().await, Arc::new(Mutex::new(String::new())));
+    let (read, written) = (kept.clone(), kept.clone());
+    let routes = get(async move || read.lock().unwrap().clone())
+        .post(async move |state: String| *written.lock().unwrap() = state);
+    let backend = Origin::serve(Router::new().fallback(routes)).await;
+    let remote =
+        format!("terraform {{\n backend \"http\" {{ address = \"{}\" }}\n}}\n", backend.url) + &noted(&stack, "a", "");
+    stack.apply(&on("local", &noted(&stack, "a", ""))).await.ok();
+    settles(&stack, "it", "Applied").await;
+    stack.apply(&on("local", &remote)).await.ok();
+    cautioned(&stack, "it", "--version 1").await;
+    stack.cli(&["state", "push", "it", &stack.write("state", pull(&stack, &["--version", "1"]).await)]).await.ok();
+    settles(&stack, "it", "Applied").await;
+
+    let earlier = stack.write("earlier", kept.lock().unwrap().clone());
+    stack.apply(&on("local", &(remote.clone() + &noted(&stack, "b", "")))).await.ok();
+    settles(&stack, "it", "Applied").await;
+    stack.apply(&on("local", &remote)).await.ok();
+    held(&stack, "it").await;
+    stack.cli(&["state", "push", "it", &earlier]).await.failed(1, "is older");
+    stack.cli(&["state", "push", "it", &earlier, "--force"]).await.ok();
+    settles(&stack, "it", "Applied").await;
+    assert!(ledger(&stack) == "a b" && !kept.lock().unwrap().contains("\"b\""));
 }

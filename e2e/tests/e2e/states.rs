@@ -310,3 +310,21 @@ async fn it_says_how_to_go_on_while_a_deleted_machine_may_still_be_applying() {
     cautioned(&stack, "it", "machine a was removed").await;
     fs::write(stack.scratch("gate"), "").unwrap();
 }
+
+#[tokio::test]
+async fn an_agents_directory_that_goes_back_in_time_does_not_vouch_for_an_apply() {
+    let stack = Stack::start().await;
+    let (mut a, first) = (machine(&stack, "a").await, noted(&stack, "first", ""));
+    stack.apply(&on("a", &first)).await.ok();
+    settles(&stack, "it", "Applied").await;
+    shell(&stack.scratch("a"), "cp -a architectures ../snapshot").await;
+    stack.apply(&on("a", &(first + &stalling(&stack)))).await.ok();
+    until("b is begun", async || ledger(&stack) == "first a b").await;
+    a.stop(Signal::SIGKILL).await;
+    fs::write(stack.scratch("gate"), "").unwrap();
+    until("the engine has ended", async || processes_with(&stack.scratch("a/architectures")).is_empty()).await;
+    shell(&stack.scratch("a"), "rm -r architectures && mv ../snapshot architectures").await;
+    let _a = machine(&stack, "a").await;
+    cautioned(&stack, "it", "was cut off").await;
+    assert_eq!(ledger(&stack), "first a b");
+}

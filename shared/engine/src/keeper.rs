@@ -99,20 +99,17 @@ impl Keeper<'_> {
         let is_controls = local.as_deref().map(digest) == self.order.state.as_ref().map(|own| own.digest.clone());
         let mut is_good = is_controls;
         if let Some(apply) = &self.order.awaited {
-            if !apply.is_empty() && !self.workspace.plan_mark().exists() {
-                // The folder is new, so nothing is known of that apply.
-                File::create(self.mark(BEGUN, apply))?;
-            }
+            // Control awaits only an apply that has started. So the folder is new, or an earlier copy has come back.
+            let is_unknown = !apply.is_empty() && !self.has_begun(apply);
             is_good = is_controls || local.is_some_and(|local| self.offer(outcome, local));
             // The embedded engine records each step before it takes it, so only a command can be in doubt.
             let is_resumable = is_good
                 && self.order.engine == Engine::Embedded
-                && self.workspace.plan_mark().exists()
                 && read_if_there(&path)?
                     .and_then(|state| embedded::State::parse(&state))
                     .is_some_and(|state| state.is_resumable());
             let was_cut = !is_resumable && !self.marks(&format!("{BEGUN}{apply}"))?.is_empty();
-            outcome.reply.is_complete = Some(!was_cut && (is_good || !self.has_begun(apply)));
+            outcome.reply.is_complete = Some(!is_unknown && !was_cut && (is_good || !self.has_begun(apply)));
         }
         if is_good {
             return Ok(());

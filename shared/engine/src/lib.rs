@@ -16,7 +16,7 @@ mod syntax;
 mod tofu;
 mod workspace;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use messages::{Fork, Order, Reply, Seen, Task};
 use outrigger_model::kinds::Change;
@@ -36,8 +36,9 @@ struct Planned {
     changes: Vec<Change>,
     /// A hash of the changes in full.
     exact: String,
-    /// As in a reply.
-    claims: BTreeMap<String, bool>,
+    /// These two are as in a reply.
+    claims: BTreeSet<String>,
+    contested: BTreeSet<String>,
     /// The state has resources, but none of them exists any more.
     is_all_gone: bool,
     /// The engine has put the plan into the log itself.

@@ -1,6 +1,6 @@
 //! What control orders, and what the machine replies. A state travels beside these, as a blob.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use outrigger_model::kinds::{Engine, Plan, Source};
 use serde::{Deserialize, Serialize};
@@ -42,6 +42,10 @@ pub struct Order {
     pub state: Option<Version>,
     /// A person has pushed that, so it is to go into the module's backend too.
     pub is_pushed: bool,
+    /// The backend is to take it whatever it has.
+    pub is_forced: bool,
+    /// The module's variables that have a Secret now, or had one when the state was written.
+    pub secrets_in_state: BTreeSet<String>,
     /// The id of the apply on this machine whose state control lacks: this one, or an earlier one. Empty for any.
     pub awaited: Option<String>,
     /// The ids of the applies that control has stopped waiting for.
@@ -87,8 +91,10 @@ pub struct Reply {
     pub changes_shown: Option<Plan>,
     /// It stays the same while the same things drift.
     pub fingerprint: String,
-    /// A hash of each path that the embedded engine is to manage, with whether that is new to its state.
-    pub claims: BTreeMap<String, bool>,
+    /// A hash of each path that the embedded engine is to manage.
+    pub claims: BTreeSet<String>,
+    /// The same, of each path that this plan takes or removes.
+    pub contested: BTreeSet<String>,
     /// As they are now.
     pub outputs: Option<Outputs>,
     pub seen: Option<Seen>,

@@ -72,6 +72,9 @@ pub struct Heard {
     pub state: Option<Vec<u8>>,
     /// A provider may have made something, and died before it could say so.
     pub has_lost_provider: bool,
+    /// The program ends its stdout with its outputs. Those belong in the status, where they can be hidden.
+    skips_outputs: bool,
+    is_in_outputs: bool,
 }
 
 impl Heard {
@@ -82,7 +85,10 @@ impl Heard {
             return self.state = Some(text);
         }
         self.has_lost_provider |= has("Error: Plugin did not respond");
-        let _ = io::stderr().write_all(&text);
+        self.is_in_outputs |= self.skips_outputs && text == b"Outputs:\n";
+        if is_stderr || !self.is_in_outputs {
+            let _ = io::stderr().write_all(&text);
+        }
         if is_stderr {
             self.last_words.extend(text);
             self.last_words.drain(..self.last_words.len().saturating_sub(LAST_WORDS));
@@ -130,7 +136,8 @@ fn finish(command: &mut Command, mode: Mode) -> anyhow::Result<Ended> {
         *stoppable = Stoppable::Process(Pid::from_raw(child.id() as i32));
     }
 
-    let (heard, (listening, all_ended)) = (Arc::new(Mutex::new(Heard::default())), mpsc::channel::<()>());
+    let heard = Arc::new(Mutex::new(Heard { skips_outputs: mode == Mode::Interruptible, ..Heard::default() }));
+    let (listening, all_ended) = mpsc::channel::<()>();
     let start = |stream: Box<dyn Read + Send>, is_stderr| {
         let (heard, listening) = (heard.clone(), listening.clone());
         std::thread::spawn(move || {

@@ -44,11 +44,6 @@ impl Workspace {
         self.path("plan")
     }
 
-    /// It is there from the first plan on.
-    pub fn plan_mark(&self) -> PathBuf {
-        self.path("planned")
-    }
-
     /// It names the module's folder of the last apply.
     pub fn applied_in(&self) -> PathBuf {
         self.path("applied-in")
@@ -101,7 +96,7 @@ impl Workspace {
         let engine = self.engine(order)?;
         let (planned, mut standing) = (engine.plan()?, engine.standing()?);
         standing.seen.has_resources &= !planned.is_all_gone;
-        if order.secret_variables().next().is_some() && order.engine != EngineName::Embedded {
+        if !order.secrets_in_state.is_empty() && order.engine != EngineName::Embedded {
             diff::hide_changing(&mut standing.outputs, &planned.changes);
         }
         if !self.applied_in().exists() {
@@ -111,7 +106,6 @@ impl Workspace {
         let inputs = (setting, &outcome.reply.source_hash, &standing.seen, &planned.exact);
         outcome.reply.plan_hash = blake3::hash(to_json(&inputs).as_bytes()).to_string();
         if !planned.changes.is_empty() {
-            File::create(self.plan_mark())?;
             fs::write(self.ticket(), format!("{}\n{}", outcome.reply.plan_hash, source.folder.display()))?;
         }
         outcome.show(standing);
@@ -159,11 +153,11 @@ pub fn carry_out(dir: &Path, order: &Order, copy: &Path) -> Outcome {
     let (workspace, mut outcome) = (Workspace(dir.to_owned()), Outcome::default());
     let worked = with_stack(|| workspace.work(order, copy, &mut outcome));
     let reply = &mut outcome.reply;
-    let Planned { mut changes, claims, is_logged, .. } = worked.unwrap_or_else(|error| {
+    let Planned { mut changes, claims, contested, is_logged, .. } = worked.unwrap_or_else(|error| {
         reply.error = Some(format!("{error:#}"));
         Planned::default()
     });
-    reply.claims = claims;
+    (reply.claims, reply.contested) = (claims, contested);
     diff::conceal(
         reply,
         &mut changes,

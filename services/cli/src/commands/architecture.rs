@@ -155,7 +155,9 @@ pub async fn wait_until_gone(client: &Client, reference: &Reference, before: &Re
             (now.condition("Ready").map_or("", |ready| &ready.reason), now.last_tick_at != ticked_at);
         now.phase == kinds::ArchitecturePhase::Finalizing
             && (["Blocked", "Suspended"].contains(&word)
-                || has_ticked && (["PlanPending", "Rejected"].contains(&word) || failure(now).is_some()))
+                || has_ticked
+                    && (["PlanPending", "Rejected"].contains(&word)
+                        || failure(now).is_some_and(|beat| beat.reason == word)))
     };
     match follow(client, reference, before, is_stuck).await?.as_ref().map(status) {
         Some(ArchitectureStatus { reason, pending_plan: Some(plan), .. }) => bail!(

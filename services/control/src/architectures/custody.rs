@@ -1,6 +1,8 @@
 //! Who has an architecture's state, and when a plan that starts from it cannot be trusted. It does no I/O.
 //! It is stored, so later releases must read it.
 
+use std::collections::BTreeSet;
+
 use outrigger_db::states::NewState;
 use outrigger_engine::{Reply, Seen, state::Version};
 use serde::{Deserialize, Serialize};
@@ -45,6 +47,10 @@ pub struct Custody {
     pub abandoned: Vec<String>,
     /// No machine has used the head since it was pushed.
     pub is_pushed: bool,
+    /// That push was by force.
+    pub is_forced: bool,
+    /// The module's variables whose Secrets' values may be in the state.
+    pub secrets_in_state: BTreeSet<String>,
     /// It came from a backup, and no plan has matched it since.
     pub is_restored: bool,
     /// Who rejected the last plan of an earlier architecture of this name.
@@ -84,7 +90,7 @@ pub struct Sighting<'a> {
     pub has_changes: bool,
     /// The version that an earlier architecture of this name has left.
     pub orphan: Option<i64>,
-    /// Another architecture that manages a path which this plan takes.
+    /// Another architecture that manages a path which this plan takes or removes.
     pub rival: Option<&'a str>,
 }
 
@@ -188,7 +194,7 @@ impl Custody {
             workspaces.map(|(earlier, own)| {
                 format!("its state is that of workspace {earlier:?}, and would now serve {own:?}; give each workspace an architecture of its own")
             }),
-            sighting.rival.map(|rival| format!("architecture {rival} manages one of these paths on this machine too")),
+            sighting.rival.map(|rival| format!("architecture {rival} manages one of these paths on this machine too; to hand a path over, delete its present architecture with deletionPolicy: Orphan")),
             self.rejected_by.as_ref().map(|rejecter| format!("{rejecter} rejected a plan of an earlier architecture of this name")),
             self.doubt.as_ref().map(|doubt| format!("{doubt}. Look at what exists; then approve, or mend the state with {push}")),
             moved.or_else(|| self.loss(sighting)),

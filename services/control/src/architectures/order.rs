@@ -34,6 +34,11 @@ pub fn new_key(secrets: &Secrets, project: &str, uid: Uuid) -> anyhow::Result<Ke
     secrets.keep(project, secret_name(uid, "key"), random_hex::<32>().as_bytes())
 }
 
+/// The module's variables that Secrets give their values.
+pub fn secret_variables(spec: &ArchitectureSpec) -> impl Iterator<Item = String> {
+    spec.secrets.keys().filter_map(|name| name.strip_prefix("TF_VAR_")).map(str::to_owned)
+}
+
 /// The run of a tick, and its order without what is secret. Its concurrency key is the architecture's lock.
 pub fn run(
     project: &str,
@@ -69,6 +74,8 @@ pub fn run(
         declared: tick.declared.clone(),
         state: head.map(|head| head.version.clone()),
         is_pushed: custody.is_pushed,
+        is_forced: custody.is_forced,
+        secrets_in_state: custody.secrets_in_state.iter().cloned().chain(secret_variables(spec)).collect(),
         awaited: tick.awaited.clone(),
         abandoned: custody.abandoned.clone(),
         secrets: run.secrets.keys().cloned().collect(),

@@ -263,7 +263,7 @@ impl Control {
         let mut additions = Additions { last: due.last_state, states: Vec::new() };
         custody.abandon();
         custody.head = Some(additions.add(version, "push", &actor, custody.doubt.is_none()));
-        (custody.known, custody.is_pushed) = (Some(Seen::of(version)), true);
+        (custody.known, custody.is_pushed, custody.is_forced) = (Some(Seen::of(version)), true, push.force);
         memory.owns = (version.has_resources || custody.doubt.is_some()).then_some(version.is_embedded);
         // What a plan in flight finds is about the state before.
         memory.tick.iter_mut().for_each(|tick| (tick.record.generation, tick.awaited) = (0, None));

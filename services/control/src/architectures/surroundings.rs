@@ -171,10 +171,9 @@ impl<'a> Surroundings<'a> {
             .then(|| format!("it waits for architecture {from}, which depends on it; delete that, or its Dependency")))
     }
 
-    /// Another architecture on the same machine that manages a path which is new to this plan.
+    /// Another architecture on the same machine that manages a path which this plan takes or removes.
     pub async fn rival(&mut self, own: &ArchitectureRef, host: &Host, plan: &Reply) -> Result<Option<String>> {
-        let new: Vec<_> = plan.claims.iter().filter(|(_, is_new)| **is_new).map(|(claim, _)| claim).collect();
-        if new.is_empty() {
+        if plan.contested.is_empty() {
             return Ok(None);
         }
         if !self.memories.contains_key(&own.cluster) {
@@ -184,7 +183,7 @@ impl<'a> Surroundings<'a> {
         }
         let is_rival = |(other, memory): &&(ArchitectureRef, Memory)| {
             let home = memory.custody.as_ref().and_then(|custody| custody.home.as_ref());
-            other != own && home == Some(host) && new.iter().any(|claim| memory.claims.contains(*claim))
+            other != own && home == Some(host) && !plan.contested.is_disjoint(&memory.claims)
         };
         Ok(self.memories[&own.cluster].iter().find(is_rival).map(|(other, _)| other.to_string()))
     }

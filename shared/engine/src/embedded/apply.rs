@@ -51,23 +51,47 @@ impl Embedded<'_> {
         Ok(())
     }
 
-    fn take_steps(&self, state: &mut State, saved: Saved, is_recorded: &mut bool) -> anyhow::Result<()> {
-        let Saved { remove, release, make, mut desired, .. } = saved;
-        for old in remove {
+    /// A directory that is not empty yet gets a second turn, after what was in it.
+    fn remove(&self, state: &mut State, all: Vec<Resource>) -> anyhow::Result<()> {
+        let mut turn = |old: &Resource, is_last: bool| {
             program::ensure_not_stopped()?;
             let is_gone = old.remove().with_context(|| old.address.clone())?;
-            say(&format!(
-                "{}: {}",
-                old.address,
-                if is_gone { "removed" } else { "left, since it holds what is not ours" }
-            ));
-            state.resources.retain(|own| own.address != old.address);
-            self.store(state)?;
+            if is_gone || is_last {
+                let outcome = if is_gone { "removed" } else { "left, since it is not empty or has been replaced" };
+                say(&format!("{}: {outcome}", old.address));
+                state.resources.retain(|own| own.address != old.address);
+                self.store(state)?;
+            }
+            anyhow::Ok(is_gone)
+        };
+        let mut left = Vec::new();
+        for old in all {
+            if !turn(&old, false)? {
+                left.push(old);
+            }
         }
-        state.resources.retain(|own| !release.contains(&own.address));
+        left.sort_by(|one, other| other.path().cmp(&one.path()));
+        left.iter().try_for_each(|old| turn(old, true).map(drop))
+    }
+
+    fn take_steps(&self, state: &mut State, saved: Saved, is_recorded: &mut bool) -> anyhow::Result<()> {
+        let Saved { remove, mut heirs, make, mut desired, .. } = saved;
+        self.remove(state, remove)?;
+        for own in &mut state.resources {
+            if let Some(heir) = heirs.remove(&own.address) {
+                own.address = heir;
+            }
+        }
         for (new, planned_over) in make {
             program::ensure_not_stopped()?;
             check_path(&new, planned_over.as_deref())?;
+            let is_stranded =
+                |old: &Resource| old.address == new.address && old.real_path == new.real_path && old.is_left_behind();
+            ensure!(
+                !state.resources.iter().any(is_stranded),
+                "{}: its path leads somewhere else now; the next plan shows it",
+                new.address
+            );
             let index = desired.resources.iter().position(|own| own.address == new.address);
             self.make(state, new, is_recorded)?;
             if let Some(made) = index.map(|index| &mut desired.resources[index]) {

@@ -1,11 +1,11 @@
 //! Comparing what should be with the state and with the machine.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     path::{Path, PathBuf},
 };
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use outrigger_model::kinds::{Change, ChangeAction, Difference, to_json};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -26,8 +26,8 @@ pub struct Saved {
     pub serial: u64,
     /// In the order in which to do so.
     pub remove: Vec<Resource>,
-    /// The addresses that leave the state while their paths stay, since other resources have those now.
-    pub release: Vec<String>,
+    /// For each address whose path stays, the resource that has that path now.
+    pub heirs: BTreeMap<String, String>,
     /// Each with where the plan found something at its path.
     pub make: Vec<(Resource, Option<PathBuf>)>,
     pub desired: Desired,
@@ -71,7 +71,32 @@ fn shown(new: &Resource, old: Option<&Resource>, mut actual: Value) -> Value {
     actual
 }
 
+/// A directory is removed only once it is empty, so it cannot make way while it holds something that is to stay.
+fn check_room(resources: &[Resource]) -> anyhow::Result<()> {
+    let is_directory = |path: &&Path| path.symlink_metadata().is_ok_and(|found| found.is_dir());
+    for own in resources.iter().filter(|own| own.r#type() != "directory") {
+        let Some(dir) = own.path().filter(is_directory) else { continue };
+        let is_within = |other: &&Resource| {
+            other.is_taken() && other.path().is_some_and(|path| path != dir && path.starts_with(dir))
+        };
+        if let Some(inner) = resources.iter().find(is_within) {
+            bail!(
+                "a directory with {} in it is in the way of {}; first apply the module without that",
+                inner.address,
+                own.address
+            );
+        }
+    }
+    Ok(())
+}
+
+fn deletion(old: &Resource) -> Change {
+    let path = json!({"path": old.real_path.as_deref().or(old.path()).map(Path::to_string_lossy)});
+    change(&old.address, ChangeAction::Delete, [&path, &json!({})], &json!(old.sensitive))
+}
+
 pub fn make(state: &State, mut desired: Desired) -> anyhow::Result<(Saved, Planned)> {
+    check_room(&desired.resources)?;
     desired.resources.iter_mut().for_each(|new| new.real_path = new.resolved());
     let by_address = |all| -> HashMap<_, _> { <[Resource]>::iter(all).map(|own| (&own.address, own)).collect() };
     let by_path =
@@ -83,21 +108,22 @@ pub fn make(state: &State, mut desired: Desired) -> anyhow::Result<(Saved, Plann
     let (mut changes, mut seen, mut renamed) = (Vec::new(), Vec::new(), HashMap::new());
     for old in state.resources.iter().rev() {
         let new = wanted.get(&old.address);
-        if new.is_some_and(|new| new.path() == old.path()) {
+        if old.is_left_behind() && !desired.resources.iter().any(|own| own.real_path == old.real_path) {
+            saved.remove.push(old.clone());
+            changes.push(deletion(old));
+            continue;
+        } else if new.is_some_and(|new| new.path() == old.path()) {
             continue;
         }
         let heir = old.path().and_then(|path| wanted_at.get(path)).filter(|heir| heir.r#type() == old.r#type());
         match heir {
-            Some(_) => saved.release.push(old.address.clone()),
+            Some(heir) => _ = saved.heirs.insert(old.address.clone(), heir.address.clone()),
             None => saved.remove.push(old.clone()),
         }
         match heir.filter(|heir| old.is_at(heir) && !known.contains_key(&heir.address)) {
             _ if new.is_some() => {}
             Some(heir) => _ = renamed.insert(&heir.address, old),
-            None => {
-                let path = json!({"path": old.attributes["path"]});
-                changes.push(change(&old.address, ChangeAction::Delete, [&path, &json!({})], &json!(old.sensitive)));
-            }
+            None => changes.push(deletion(old)),
         }
     }
     for new in &desired.resources {
@@ -124,16 +150,16 @@ pub fn make(state: &State, mut desired: Desired) -> anyhow::Result<(Saved, Plann
         }
     }
 
-    let claims =
-        wanted_at.iter().map(|(path, new)| (*path, !known_at.contains_key(path) || !known_at[path].is_at(new)));
-    let claims =
-        claims.map(|(path, is_new)| (claim(wanted_at[path].real_path.as_deref().unwrap_or(path)), is_new)).collect();
+    let claims = desired.resources.iter().filter_map(claim).collect();
+    let taken = wanted_at.iter().filter(|(path, new)| known_at.get(*path).is_none_or(|old| !old.is_at(new)));
+    let contested = taken.map(|(_, new)| *new).chain(&saved.remove).filter_map(claim).collect();
     saved.desired = desired;
     let exact = blake3::hash(to_json(&(&saved, seen)).as_bytes()).to_string();
-    Ok((saved, Planned { changes, exact, claims, ..Planned::default() }))
+    Ok((saved, Planned { changes, exact, claims, contested, ..Planned::default() }))
 }
 
 /// A path may be sensitive, and control needs only to compare it.
-fn claim(path: &Path) -> String {
-    blake3::hash(path.as_os_str().as_encoded_bytes()).to_hex()[..16].to_owned()
+fn claim(resource: &Resource) -> Option<String> {
+    let path = resource.real_path.as_deref().or(resource.path())?;
+    Some(blake3::hash(path.as_os_str().as_encoded_bytes()).to_hex()[..16].to_owned())
 }

@@ -48,9 +48,13 @@ pub struct Resource {
 
 fn absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
         result => result.map(Some),
     }
+}
+
+fn resolve(path: &Path) -> Option<PathBuf> {
+    path.ancestors().skip(1).find_map(|dir| Some(dir.canonicalize().ok()?.join(path.strip_prefix(dir).ok()?)))
 }
 
 impl Resource {
@@ -117,8 +121,13 @@ impl Resource {
 
     /// Where its path leads now, as far as its folders exist.
     pub fn resolved(&self) -> Option<PathBuf> {
-        let path = self.path()?;
-        path.ancestors().skip(1).find_map(|dir| Some(dir.canonicalize().ok()?.join(path.strip_prefix(dir).ok()?)))
+        resolve(self.path()?)
+    }
+
+    /// Whether what it has made is still there, though its path now leads somewhere else.
+    pub fn is_left_behind(&self) -> bool {
+        let made = self.real_path.as_deref().filter(|made| !self.is_unfinished && made.symlink_metadata().is_ok());
+        made.is_some_and(|made| resolve(made) != self.resolved())
     }
 
     /// Whether what is at the path of `new` is what this has made.

@@ -124,9 +124,31 @@ impl<'a> Tofu<'a> {
         init(&[]).or_else(|error| if error.to_string().contains("-upgrade") { init(&["-upgrade"]) } else { Err(error) })
     }
 
-    /// Into the backend. The program refuses one of another lineage, and an older one.
-    fn push(&self, state: &Path) -> anyhow::Result<()> {
-        program::run(self.command(&["state", "push", LOCK_TIMEOUT]).arg(state), "putting the state into the backend")
+    /// Into the backend. Unless it is forced, the program refuses one of another lineage, and an older one.
+    fn push(&self, state: &Path, is_forced: bool) -> anyhow::Result<()> {
+        let mut command = self.command(&["state", "push", "-no-color", LOCK_TIMEOUT]);
+        program::run(command.args(is_forced.then_some("-force")).arg(state), "putting the state into the backend")
+    }
+
+    /// Once, since a backend that was empty gives it another lineage.
+    fn pass_on_push(&self) -> anyhow::Result<()> {
+        let (mark, digest) = (self.workspace.path("pushed"), self.order.state.as_ref().map(|own| &own.digest));
+        let Some(digest) = digest.filter(|_| self.order.is_pushed && !self.keeps_state_here()) else {
+            let _ = fs::remove_file(mark);
+            return Ok(());
+        };
+        if fs::read_to_string(&mark).ok().as_ref() != Some(digest) {
+            let _ = fs::remove_file(self.unsent());
+            let way = "its backend has not taken the state that was pushed; push that with --force, or push the backend's own";
+            self.push(&self.workspace.state(), self.order.is_forced).context(way)?;
+            fs::write(mark, digest)?;
+        }
+        Ok(())
+    }
+
+    /// It holds what is shown in place of each value, while any may be made from a Secret.
+    fn placeholder(&self) -> PathBuf {
+        self.workspace.path("placeholder")
     }
 
     /// What only the program can read, such as an encrypted state.
@@ -186,7 +208,7 @@ impl<'a> Tofu<'a> {
 
     fn send_unsent(&self) -> anyhow::Result<()> {
         if self.unsent().exists() && !self.keeps_state_here() {
-            self.push(&self.unsent()).with_context(|| {
+            self.push(&self.unsent(), false).with_context(|| {
                 format!("an apply could not save its state, which is in {}", self.unsent().display())
             })?;
             fs::remove_file(self.unsent())?;
@@ -199,15 +221,12 @@ impl Engine for Tofu<'_> {
     fn plan(&self) -> anyhow::Result<Planned> {
         files::write_private(&self.variables(), to_json(&self.order.bindings))?;
         self.init()?;
-        if self.order.is_pushed && !self.keeps_state_here() {
-            let _ = fs::remove_file(self.unsent());
-            self.push(&self.workspace.state())?;
-        }
+        self.pass_on_push()?;
         self.send_unsent()?;
         let (mut command, saved) = (self.on_state("plan"), self.workspace.plan());
         command.arg(format!("-out={}", saved.display())).args(self.order.destroy.then_some("-destroy"));
         // What it prints may have a Secret's earlier value, or one that is made from a Secret.
-        let is_logged = self.order.secret_variables().next().is_none();
+        let is_logged = self.order.secrets_in_state.is_empty();
         match is_logged {
             true => program::run(&mut command, "the plan")?,
             false => _ = program::read(&mut command, "the plan")?,
@@ -220,8 +239,17 @@ impl Engine for Tofu<'_> {
             self.check_variables(&shown, &variables)?;
         }
         // OpenTofu follows only a marked value, so any other may be made from that Secret.
-        if let Some(name) = self.order.secret_variables().find(|name| variables.get(*name) == Some(&false)) {
-            hide_values(&mut planned.changes, &format!("(hidden until variable {name} is marked sensitive)"), |_| true);
+        let is_unmarked = |name: &&str| variables.get(*name) == Some(&false);
+        if let Some(name) = self.order.secret_variables().find(is_unmarked) {
+            let placeholder = format!("(hidden until variable {name} is marked sensitive)");
+            hide_values(&mut planned.changes, &placeholder, |_| true);
+            files::write_private(&self.placeholder(), placeholder)?;
+        } else {
+            let _ = fs::remove_file(self.placeholder());
+        }
+        if self.order.secrets_in_state.iter().any(|name| !self.order.secret_variables().any(|own| own == name)) {
+            let differences = planned.changes.iter_mut().flat_map(|change| &mut change.attributes);
+            differences.filter_map(|difference| difference.before.as_mut()).for_each(|old| *old = SENSITIVE.into());
         }
         let is_all_gone = self.order.destroy && planned.changes.is_empty() && !shown.found_resources();
         Ok(Planned { is_all_gone, is_logged, ..planned })
@@ -244,6 +272,9 @@ impl Engine for Tofu<'_> {
                     (outputs(marked.outputs), version.has_resources)
                 }
             };
+            if let Ok(placeholder) = fs::read_to_string(self.placeholder()) {
+                standing.outputs.values_mut().for_each(|value| *value = placeholder.clone().into());
+            }
             standing.seen.position = Some(version.position);
             standing.copy = (standing.seen.backend == "local").then_some(state);
         }

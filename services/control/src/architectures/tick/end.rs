@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use outrigger_model::kinds::{AlertEvent, ArchitecturePhase as Phase, Remedy};
 
 use super::{BEATS, Fault, State, Step, after, one_line};
-use crate::architectures::memory::Tick;
+use crate::architectures::{memory::Tick, order::secret_variables};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 const FUTILE_CORRECTIONS: u32 = 3;
@@ -23,6 +23,7 @@ impl Step<'_> {
         self.state.memory.converged.clone_from(&self.state.status.last_synthesized_hash);
         self.state.memory.declared.clone_from(&tick.declared);
         if tick.declared == self.facts.declared {
+            self.state.custody.secrets_in_state = secret_variables(&self.facts.spec).collect();
             self.show(Phase::Applied, "Applied", "it is as its source says");
         } else {
             self.show(Phase::Pending, "Changed", "what is declared has changed since this apply began");
@@ -39,7 +40,9 @@ impl Step<'_> {
     }
 
     pub(super) fn fail(&mut self, tick: Tick, fault: Fault) {
-        self.show(Phase::Failed, fault.0, &fault.1);
+        // The failure of a tick from before the delete is not that of the destroy.
+        let word = if self.facts.is_deleting && !tick.destroy { "Finalizing" } else { fault.0 };
+        self.show(Phase::Failed, word, &fault.1);
         self.trouble(AlertEvent::Failed, "");
         let pause = Duration::from_secs(1 << self.state.memory.failures.min(6)).min(LONGEST_BACKOFF);
         self.end(tick, "Failed", Some(fault), pause);

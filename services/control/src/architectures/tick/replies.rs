@@ -10,6 +10,7 @@ use super::{LastRun, State, Step, one_line};
 use crate::architectures::{
     custody::{Behind, Sighting},
     memory::Tick,
+    order::secret_variables,
 };
 
 const AFTER_CORRECTION: Duration = Duration::from_secs(10);
@@ -87,6 +88,10 @@ impl Step<'_> {
     /// The plan as people are shown it. Its id covers its caution, so that an approval does too.
     fn weigh(&mut self, tick: &mut Tick, reply: &mut Reply) -> Plan {
         (tick.seen, tick.saved) = (reply.seen.clone().unwrap_or_default(), one_line(&reply.plan_hash));
+        if self.state.custody.is_pushed && !tick.seen.backend.is_empty() && tick.seen.position.is_some() {
+            // The backend has just taken the state, and may have given it a lineage of its own.
+            self.state.custody.known = Some(tick.seen.clone());
+        }
         let sighting = Sighting {
             name: &self.facts.name,
             seen: &tick.seen,
@@ -107,7 +112,7 @@ impl Step<'_> {
         plan.id = tick.record.plan_hash.chars().take(PLAN_ID_DIGITS).collect();
         (tick.record.changes, tick.record.class) = (plan.counts, plan.class);
         // A path is claimed once it is in the state, or is about to be.
-        tick.claims = std::mem::take(&mut reply.claims).into_keys().collect();
+        tick.claims = std::mem::take(&mut reply.claims);
         if reply.changes_shown.is_none() {
             self.state.memory.claims = std::mem::take(&mut tick.claims);
         }
@@ -233,6 +238,7 @@ impl Step<'_> {
         (tick.is_applying, tick.owned) =
             (true, self.state.memory.owns.replace(self.facts.spec.engine == Engine::Embedded));
         self.state.memory.claims.append(&mut tick.claims);
+        self.state.custody.secrets_in_state.extend(secret_variables(&self.facts.spec));
         tick.awaited = Some(self.facts.apply_id.clone());
         self.state.custody.behind = Some(Behind { host: tick.host.clone(), apply: self.facts.apply_id.clone() });
         self.show(
