@@ -255,12 +255,16 @@ impl Expression {
         }
         match &self.form {
             Form::Conditional(parts) => _ = parts[0].without(unknown, scope)?,
-            Form::For(own) => {
-                // OpenTofu would go through the items, though it knows only some of them.
-                if own.collection.without(unknown, scope)?.is_none() && own.collection.is_collection() {
-                    return Err(Error::unsupported("such a for in the condition of an empty for"));
-                }
+            // OpenTofu goes on with the parts that it knows, and may find a fault that shows in no other way.
+            Form::Tuple(_) | Form::Object(_) => {
+                return Err(Error::unsupported("list or map of the item in the condition of an empty for"));
             }
+            Form::Call { arguments, .. } => {
+                let parts =
+                    arguments.iter().flat_map(|own| if own.is_collection() { own.children() } else { vec![own] });
+                parts.into_iter().try_for_each(|part| part.without(unknown, scope).map(drop))?;
+            }
+            Form::For(own) => _ = own.collection.without(unknown, scope)?,
             Form::Splat(both) => _ = both[0].without(unknown, scope)?,
             _ => self.children().into_iter().try_for_each(|part| part.without(unknown, scope).map(drop))?,
         }
@@ -273,9 +277,6 @@ impl For {
         let entries = self.collection.evaluate(scope)?.entries()?;
         // OpenTofu tries the condition once before it knows any item.
         if let Some(condition) = self.condition.as_ref().filter(|_| entries.is_empty()) {
-            if condition.is_collection() {
-                return Err(Error::invalid("the condition must be true or false"));
-            }
             condition.without(&self.names().collect::<Vec<_>>(), scope)?.as_ref().map(Value::holds).transpose()?;
         }
         let (mut items, mut groups) = (Vec::new(), BTreeMap::<String, Vec<Value>>::new());

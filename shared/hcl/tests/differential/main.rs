@@ -138,6 +138,7 @@ fn what_modules_commonly_say_is_never_refused() {
         "length(var.names) > 0 ? var.names : []",
         "length(var.sites) > 5 ? var.sites : {}",
         "var.empty[*].name",
+        "[for own in var.empty : own if contains([own.name, \"a\"], \"b\") && own.name != \"\"]",
         "var.users[*].name",
         "var.none[*].name",
         "coalesce(var.word, \"default\")",
