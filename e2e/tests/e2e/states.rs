@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use nix::sys::signal::Signal;
@@ -327,4 +328,18 @@ async fn an_agents_directory_that_goes_back_in_time_does_not_vouch_for_an_apply(
     let _a = machine(&stack, "a").await;
     cautioned(&stack, "it", "was cut off").await;
     assert_eq!(ledger(&stack), "first a b");
+}
+
+#[tokio::test]
+async fn a_state_is_sent_though_the_certificate_expires_while_control_is_away() {
+    let stack = Stack::start_with(&[], &[("CONTROL__MACHINES__CERTIFICATE_TTL", "4s")]).await;
+    stack.apply(&on("local", &stalling(&stack))).await.ok();
+    until("b is begun", async || ledger(&stack) == "a b").await;
+    signal(stack.pid("control"), Signal::SIGSTOP);
+    let expired = Instant::now() + Duration::from_secs(6);
+    fs::write(stack.scratch("gate"), "").unwrap();
+    until("the certificate has expired", async || Instant::now() > expired).await;
+    signal(stack.pid("control"), Signal::SIGCONT);
+    settles(&stack, "it", "Applied").await;
+    assert_eq!(names(&pull(&stack, &[]).await), ["a", "b"]);
 }
