@@ -71,7 +71,7 @@ impl Client {
 
     /// Makes this its state, and gives the number of that version. With `force`, its lineage and serial are not checked.
     pub async fn push_state(&self, architecture: &Reference, state: Vec<u8>, force: bool) -> Result<u64> {
-        let digest: String = outrigger_identity::sha256(&state).iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = outrigger_identity::sha256_hex(&state);
         let upload = |part| async move {
             let request =
                 self.request(UploadStateRequest { architecture: self.reference(architecture), part: Some(part) });

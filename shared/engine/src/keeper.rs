@@ -109,7 +109,7 @@ impl Keeper<'_> {
                     .and_then(|state| embedded::State::parse(&state))
                     .is_some_and(|state| state.is_resumable());
             let was_cut = !is_resumable && !self.marks(&format!("{BEGUN}{apply}"))?.is_empty();
-            outcome.reply.is_complete = Some(!is_unknown && !was_cut && (is_good || !self.has_begun(apply)));
+            outcome.reply.is_complete = Some(!is_unknown && !was_cut && (is_good || apply.is_empty()));
         }
         if is_good {
             return Ok(());

@@ -80,8 +80,12 @@ fn exposed(variable: &str) -> String {
     )
 }
 
-fn undeclared(variable: &str) -> String {
-    format!("there is a binding for {variable:?}, but the module has no such variable")
+/// A mistyped name would leave its variable at the default.
+fn check_bindings(bindings: &BTreeMap<String, Value>, is_declared: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+    match bindings.keys().find(|name| !is_declared(name)) {
+        Some(name) => anyhow::bail!("there is a binding for {name:?}, but the module has no such variable"),
+        None => Ok(()),
+    }
 }
 
 /// Why a Secret would not count.

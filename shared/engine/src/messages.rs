@@ -9,7 +9,6 @@ use serde_json::Value;
 use crate::{
     Outputs,
     state::{Position, Version},
-    undeclared,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -119,13 +118,6 @@ impl Order {
         self.secrets.iter().filter_map(|name| name.strip_prefix("TF_VAR_"))
     }
 
-    /// A mistyped name would leave its variable at the default.
-    pub(crate) fn check_bindings(&self, is_declared: impl Fn(&str) -> bool) -> anyhow::Result<()> {
-        self.bindings
-            .keys()
-            .find(|name| !is_declared(name))
-            .map_or(Ok(()), |name| Err(anyhow::anyhow!(undeclared(name))))
-    }
     /// Whether the spec itself gives a variable its value.
     pub(crate) fn exposes(&self, variable: &str) -> bool {
         let name = format!("TF_VAR_{variable}");

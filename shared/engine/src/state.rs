@@ -1,7 +1,7 @@
 //! What can be told of a state without its engine.
 
 use anyhow::{Context, ensure};
-use data_encoding::HEXLOWER;
+pub use outrigger_identity::sha256_hex as digest;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 pub const MAX_BYTES: u64 = 256 * 1024 * 1024;
@@ -46,10 +46,6 @@ struct Item {
     mode: Option<String>,
     #[serde(default)]
     instances: Vec<IgnoredAny>,
-}
-
-pub fn digest(bytes: &[u8]) -> String {
-    HEXLOWER.encode(&outrigger_identity::sha256(bytes))
 }
 
 impl Position {

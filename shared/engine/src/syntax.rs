@@ -7,7 +7,7 @@ use outrigger_hcl::{
 };
 use outrigger_model::kinds::{ArchitectureSpec, Engine};
 
-use crate::{embedded::Module, exposed, source::tidy, undeclared};
+use crate::{check_bindings, embedded::Module, exposed, source::tidy};
 
 /// The parser recurses, up to a depth that it limits itself.
 const STACK_BYTES: usize = 64 * 1024 * 1024;
@@ -63,7 +63,8 @@ pub fn check(text: &str, spec: Option<&ArchitectureSpec>) -> anyhow::Result<()> 
             Module::read(std::slice::from_ref(&file))?;
         }
         let may_have_flags = !is_embedded && spec.env.keys().any(|name| name.starts_with("TF_CLI_ARGS"));
-        for block in file.body.blocks.iter().filter(|block| block.kind == "variable") {
+        let variables = || file.body.blocks.iter().filter(|block| block.kind == "variable");
+        for block in variables() {
             let (name, variable) = (label(block, 0), format!("TF_VAR_{}", label(block, 0)));
             let is_in_spec = spec.bindings.contains_key(name) || spec.env.contains_key(&variable);
             // Control evaluates nothing, since an expression can read files and has no bound. The machine checks the rest.
@@ -78,9 +79,7 @@ pub fn check(text: &str, spec: Option<&ArchitectureSpec>) -> anyhow::Result<()> 
                 bail!("{}: variable {name:?} has no binding", file.place(block.line));
             }
         }
-        let variables: Vec<_> = file.body.blocks.iter().filter(|block| block.kind == "variable").collect();
-        let is_declared = |name: &&String| variables.iter().any(|block| label(block, 0) == *name);
-        spec.bindings.keys().find(|name| !is_declared(name)).map_or(Ok(()), |name| Err(anyhow!(undeclared(name))))
+        check_bindings(&spec.bindings, |name| variables().any(|block| label(block, 0) == name))
     })
 }
 

@@ -1,9 +1,9 @@
 //! The one string that a machine needs to join.
 
-use data_encoding::{BASE64URL_NOPAD, HEXLOWER};
+use data_encoding::BASE64URL_NOPAD;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, sha256, tls};
+use crate::{Error, sha256_hex, tls};
 
 const PREFIX: &str = "otj_";
 
@@ -35,12 +35,12 @@ impl JoinToken {
 
 /// The SHA-256, in hex, of the first certificate of a bundle.
 pub fn fingerprint(bundle: &str) -> Result<String, Error> {
-    Ok(HEXLOWER.encode(&sha256(&tls::certificates(bundle)?[0])))
+    Ok(sha256_hex(&tls::certificates(bundle)?[0]))
 }
 
 /// The one certificate of a bundle that has this fingerprint, in PEM. Nothing vouches for the others.
 pub fn pinned(bundle: &str, fingerprint: &str) -> Result<String, Error> {
-    let is_pinned = |der: &[u8]| HEXLOWER.encode(&sha256(der)).eq_ignore_ascii_case(fingerprint);
+    let is_pinned = |der: &[u8]| sha256_hex(der).eq_ignore_ascii_case(fingerprint);
     let found = tls::certificates(bundle)?.into_iter().find(|der| is_pinned(der));
     found.map(|der| tls::to_pem(&der)).ok_or_else(|| Error::new("the server's CA does not have the expected SHA-256"))
 }

@@ -43,6 +43,10 @@ pub fn random_hex<const N: usize>() -> String {
     data_encoding::HEXLOWER.encode(&random::<N>())
 }
 
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    data_encoding::HEXLOWER.encode(&sha256(bytes))
+}
+
 pub fn sha256(bytes: &[u8]) -> [u8; 32] {
     let mut digest = [0; 32];
     digest.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());

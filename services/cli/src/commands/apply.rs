@@ -66,11 +66,13 @@ fn files(source: &Path, is_top: bool) -> io::Result<(Vec<PathBuf>, Vec<PathBuf>)
 }
 
 /// A file, or stdin for `-`.
+pub fn open(file: &Path) -> io::Result<Box<dyn Read>> {
+    Ok(if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(fs::File::open(file)?) })
+}
+
 pub fn read_bytes(file: &Path) -> anyhow::Result<Vec<u8>> {
-    let source: Box<dyn Read> =
-        if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(fs::File::open(file)?) };
     let mut bytes = Vec::new();
-    source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    open(file)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() <= MAX_FILE_BYTES, "it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
     Ok(bytes)
 }
@@ -85,7 +87,6 @@ fn refuse(errors: Vec<outrigger_manifest::Error>) -> anyhow::Error {
     Exit(1).into()
 }
 
-/// A flag fills in what a manifest leaves out, and may not contradict it.
 /// The names of these kinds are the whole project's, so `--cluster` must not take one from another cluster.
 async fn check_none_is_elsewhere(
     client: &outrigger_client::Client,
@@ -115,6 +116,7 @@ async fn check_none_is_elsewhere(
     Ok(())
 }
 
+/// A flag fills in what a manifest leaves out, and may not contradict it.
 fn narrow(document: &mut Document, scope: &Scope) -> Result<(), Invalid> {
     if let Some(flag) = &scope.cluster {
         let differs =

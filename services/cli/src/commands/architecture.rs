@@ -60,12 +60,11 @@ impl Plan {
         let status: ArchitectureStatus = found.status_as()?;
         let plan = status.pending_plan.as_ref().or(status.drift.as_ref());
         self.output.print(&plan, || plan.map(diff).unwrap_or_default())?;
-        let is_rejected = status.condition("Ready").is_some_and(|ready| ready.reason == "Rejected");
-        match plan {
-            Some(plan) if status.pending_plan.is_some() => {
+        match (&status.pending_plan, status.rejected_plan()) {
+            (Some(plan), _) => {
                 note(format_args!("To apply it: outrigger approve {name} --plan {}", plan.id));
             }
-            Some(plan) if is_rejected => {
+            (_, Some(plan)) => {
                 note(format_args!(
                     "It was rejected. To apply it after all: outrigger approve {name} --plan {}",
                     plan.id

@@ -1,7 +1,6 @@
 //! `state`.
 
 use std::{
-    fs::File,
     io::{self, IsTerminal, Read},
     path::{Path, PathBuf},
 };
@@ -53,9 +52,8 @@ pub enum State {
 }
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut state = Vec::new();
-    outrigger_text::reader(source).take(MAX_BYTES + 1).read_to_end(&mut state)?;
+    outrigger_text::reader(super::apply::open(path)?).take(MAX_BYTES + 1).read_to_end(&mut state)?;
     ensure!(!state.is_empty(), "the state does not parse: it is empty");
     Version::of(&state)?;
     Ok(state)

@@ -1,12 +1,11 @@
 //! A plan or an apply as a run, and the secrets by which its order goes out and its reply comes back.
 
 use anyhow::Context;
-use data_encoding::HEXLOWER;
 use outrigger_db::{
     Db, Result, architectures::KeptSecret, machines::Worker, queue::Offer, resources::Stored, rollouts::NewRun,
 };
 use outrigger_engine::{GIT_SECRET, Order, Reply, Task, envelope};
-use outrigger_identity::{random_hex, sha256};
+use outrigger_identity::{random_hex, sha256_hex};
 use outrigger_model::{
     Duration,
     kinds::{ArchitectureSpec, Source, to_json},
@@ -27,7 +26,7 @@ pub fn secret_name(uid: impl std::fmt::Display, part: &str) -> String {
 
 /// From an architecture's own key, one for a purpose.
 fn derive(key: &[u8], purpose: &str) -> String {
-    HEXLOWER.encode(&sha256(&[key, b"/", purpose.as_bytes()].concat()))
+    sha256_hex(&[key, b"/", purpose.as_bytes()].concat())
 }
 
 pub fn new_key(secrets: &Secrets, project: &str, uid: Uuid) -> anyhow::Result<KeptSecret> {

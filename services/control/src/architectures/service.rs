@@ -68,8 +68,7 @@ impl Control {
             return Ok(());
         }
         let status = serde_json::from_str::<ArchitectureStatus>(&found.status).unwrap_or_default();
-        let is_rejected = status.condition("Ready").is_some_and(|ready| ready.reason == "Rejected");
-        let waiting = status.pending_plan.or(status.drift.filter(|_| is_rejected));
+        let waiting = status.pending_plan.as_ref().or(status.rejected_plan());
         Err(Reason::Refused.status(match waiting {
             Some(other) => format!(
                 "plan {} does not wait, but plan {} does; read it with `outrigger plan {}`",

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use self::module::Module;
 use self::{evaluate::Desired, resource::Resource};
 use crate::{
-    Applied, Engine, Order, Outputs, Planned, Seen, Standing, keeper::read_if_there, state::Position,
+    Applied, Engine, Order, Outputs, Planned, Seen, Standing, check_bindings, keeper::read_if_there, state::Position,
     workspace::Workspace,
 };
 
@@ -72,11 +72,12 @@ impl Embedded<'_> {
             return Ok(Desired::default());
         }
         let module = Module::read(&inputs::sources()?)?;
-        self.order.check_bindings(|name| module.0.iter().any(|own| own.root == "var" && own.name == name))?;
-        let desired = module.evaluate(self.order, &inputs::variables()?)?;
+        check_bindings(&self.order.bindings, |name| module.0.iter().any(|own| own.root == "var" && own.name == name))?;
+        let mut desired = module.evaluate(self.order, &inputs::variables()?)?;
+        desired.resources.iter_mut().for_each(|resource| resource.real_path = resource.resolved());
         let mut paths = HashMap::new();
         for resource in &desired.resources {
-            if let Some(other) = resource.resolved().and_then(|path| paths.insert(path, &resource.address)) {
+            if let Some(other) = resource.real_path.as_ref().and_then(|path| paths.insert(path, &resource.address)) {
                 bail!("{other} and {} have the same path", resource.address);
             }
         }

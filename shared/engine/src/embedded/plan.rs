@@ -95,9 +95,8 @@ fn deletion(old: &Resource) -> Change {
     change(&old.address, ChangeAction::Delete, [&path, &json!({})], &json!(old.sensitive))
 }
 
-pub fn make(state: &State, mut desired: Desired) -> anyhow::Result<(Saved, Planned)> {
+pub fn make(state: &State, desired: Desired) -> anyhow::Result<(Saved, Planned)> {
     check_room(&desired.resources)?;
-    desired.resources.iter_mut().for_each(|new| new.real_path = new.resolved());
     let by_address = |all| -> HashMap<_, _> { <[Resource]>::iter(all).map(|own| (&own.address, own)).collect() };
     let by_path =
         |all| -> HashMap<&Path, _> { <[Resource]>::iter(all).filter_map(|own| Some((own.path()?, own))).collect() };

@@ -16,7 +16,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    Applied, Engine, GIT_SECRET, Order, Outputs, Planned, Seen, Standing,
+    Applied, Engine, GIT_SECRET, Order, Outputs, Planned, Seen, Standing, check_bindings,
     diff::{SENSITIVE, hide_values},
     exposed,
     git::Login,
@@ -193,7 +193,7 @@ impl<'a> Tofu<'a> {
 
     /// `variables` has those that the module declares, each with whether it is sensitive.
     fn check_variables(&self, shown: &plan::Shown<'_>, variables: &BTreeMap<String, bool>) -> anyhow::Result<()> {
-        self.order.check_bindings(|name| variables.contains_key(name))?;
+        check_bindings(&self.order.bindings, |name| variables.contains_key(name))?;
         for (name, _) in variables.iter().filter(|(_, is_sensitive)| **is_sensitive) {
             ensure!(!self.order.exposes(name), exposed(name));
         }

@@ -83,6 +83,11 @@ impl ArchitectureStatus {
         self.conditions.iter().find(|condition| condition.r#type == r#type)
     }
 
+    /// The plan that stands because someone has rejected it.
+    pub fn rejected_plan(&self) -> Option<&Plan> {
+        self.drift.as_ref().filter(|_| self.condition("Ready").is_some_and(|ready| ready.reason == "Rejected"))
+    }
+
     #[doc(hidden)]
     pub fn set(&mut self, r#type: &str, holds: Option<bool>, reason: &str, message: &str, now: Timestamp) {
         let status = holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
