@@ -222,3 +222,17 @@ async fn a_workspace_never_takes_the_state_of_another_or_passes_over_its_own() {
     stack.apply(&within("it", "test")).await.ok();
     cautioned(&stack, "it", "workspace \"staging\"").await;
 }
+
+#[tokio::test]
+async fn an_apply_that_fails_shows_no_output_with_an_earlier_value_of_a_secret() {
+    let stack = Stack::start().await;
+    stack.set_secret("key", "hunter2-old").await;
+    let hcl = "variable \"key\" {}\nresource \"terraform_data\" \"a\" { input = var.key }\n\
+               output \"o\" { value = terraform_data.a.output }\n";
+    stack.apply(&architecture("it", hcl, "engine: tofu, secrets: {TF_VAR_key: key}")).await.ok();
+    settles(&stack, "it", "Applied").await;
+    let failing = hcl.replace("input = var.key", "input = terraform_data.b.id") + &noted(&stack, "b", "false");
+    stack.apply(&architecture("it", &failing, "engine: tofu, bindings: {key: none}")).await.ok();
+    fails(&stack, "it", "the apply failed").await;
+    assert!(!in_the_open(&stack, "it").await.contains("hunter2"));
+}

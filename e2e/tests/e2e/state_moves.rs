@@ -147,4 +147,10 @@ async fn a_push_reaches_a_remote_backend_that_is_empty_and_by_force_one_that_is_
     stack.cli(&["state", "push", "it", &earlier, "--force"]).await.ok();
     settles(&stack, "it", "Applied").await;
     assert!(ledger(&stack) == "a b" && !kept.lock().unwrap().contains("\"b\""));
+
+    // The same state again, with no plan in between.
+    kept.lock().unwrap().clear();
+    stack.cli(&["state", "push", "it", &earlier, "--force"]).await.ok();
+    settles(&stack, "it", "Applied").await;
+    assert!(ledger(&stack) == "a b" && kept.lock().unwrap().contains("\"a\""));
 }

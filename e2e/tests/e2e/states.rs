@@ -328,6 +328,8 @@ async fn an_agents_directory_that_goes_back_in_time_does_not_vouch_for_an_apply(
     let _a = machine(&stack, "a").await;
     cautioned(&stack, "it", "was cut off").await;
     assert_eq!(ledger(&stack), "first a b");
+    stack.cli(&["state", "pull", "it"]).await.failed(1, "give --version 1");
+    assert_eq!(names(&pull(&stack, &["--version", "1"]).await), ["first"]);
 }
 
 #[tokio::test]

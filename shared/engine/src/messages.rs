@@ -39,8 +39,8 @@ pub struct Order {
     pub secrets: Vec<String>,
     /// Control's copy. It replaces the machine's, unless an apply is awaited.
     pub state: Option<Version>,
-    /// A person has pushed that, so it is to go into the module's backend too.
-    pub is_pushed: bool,
+    /// The number of that version, if a person has pushed it. It is then to go into the module's backend too.
+    pub pushed: Option<i64>,
     /// The backend is to take it whatever it has.
     pub is_forced: bool,
     /// The module's variables that have a Secret now, or had one when the state was written.

@@ -133,6 +133,10 @@ impl Workspace {
             outcome.show(standing);
             has_resources
         });
+        if applied.result.is_err() && !keeper.order.secrets_in_state.is_empty() {
+            // Those that it did not get to may still hold a Secret's earlier value.
+            outcome.reply.outputs = None;
+        }
         applied.result?;
         ensure!(!(standing? && keeper.order.destroy), "the state still has resources after the destroy");
         Ok(())

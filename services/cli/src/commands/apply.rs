@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
-use outrigger_client::{Filter, Kind, Resource};
+use outrigger_client::{Filter, Kind, Reason, Resource};
 
 use outrigger_manifest::{Document, MAX_FILE_BYTES, locate_in};
 use outrigger_model::{
@@ -98,12 +98,11 @@ async fn check_none_is_elsewhere(
         match kind {
             Kind::Machine => _ = client.get(&Filter::new(*kind).cluster(cluster).named(name)).await?,
             Kind::Job | Kind::Provider => {
-                let stored = client.get(&Filter::new(*kind).named(name)).await.ok();
-                if let Some(other) = stored
-                    .as_ref()
-                    .and_then(|it| it.spec["placement"]["cluster"].as_str())
-                    .filter(|own| *own != cluster)
-                {
+                let stored = match client.get(&Filter::new(*kind).named(name)).await {
+                    Err(error) if error.reason() == Some(Reason::NotFound) => continue,
+                    stored => stored?,
+                };
+                if let Some(other) = stored.spec["placement"]["cluster"].as_str().filter(|own| *own != cluster) {
                     bail!(
                         "{} {name} is in cluster {other}; give this one another name, or move it by its placement",
                         kind.singular()

@@ -72,7 +72,7 @@ pub fn run(
         destroy: tick.destroy,
         declared: tick.declared.clone(),
         state: head.map(|head| head.version.clone()),
-        is_pushed: custody.is_pushed,
+        pushed: custody.head.as_ref().filter(|_| custody.is_pushed).map(|head| head.number),
         is_forced: custody.is_forced,
         secrets_in_state: custody.secrets_in_state.iter().cloned().chain(secret_variables(spec)).collect(),
         awaited: tick.awaited.clone(),

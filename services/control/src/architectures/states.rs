@@ -83,9 +83,14 @@ struct Push<'a> {
     force: bool,
 }
 
-/// Whatever its line ends and its indentation.
+/// Whatever its line ends and its indentation. White space within a string counts.
 fn content(mut state: Vec<u8>) -> blake3::Hash {
-    state.retain(|byte| !byte.is_ascii_whitespace());
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    state.retain(|byte| {
+        is_in_string ^= *byte == b'"' && !is_escaped;
+        is_escaped = *byte == b'\\' && !is_escaped;
+        is_in_string || !byte.is_ascii_whitespace()
+    });
     blake3::hash(&state)
 }
 
@@ -122,7 +127,8 @@ impl Control {
         number: u64,
     ) -> Result<Replies<PullStateResponse>, Status> {
         let (all, custody) = self.versions(filter, own).await?;
-        let number = if number == 0 { latest(custody.as_ref(), &all).map_err(refused)? } else { number as i64 };
+        let is_named = number != 0;
+        let number = if !is_named { latest(custody.as_ref(), &all).map_err(refused)? } else { number as i64 };
         let stored = all.iter().find(|stored| stored.state.number == number).ok_or_else(|| {
             Reason::NotFound.status(format!(
                 "it has no version {number}; `outrigger state list {}` shows those that it has",
@@ -132,8 +138,14 @@ impl Control {
         if stored.state.digest.is_empty() {
             return Err(refused("control did not have that state: it is in its backend, or only on its machine"));
         }
+        let version = shown(stored, custody.as_ref());
+        if !is_named && !version.complete {
+            return Err(refused(format!(
+                "its latest state may lack resources, which a plan from it would make again; to take it all the same, give --version {number}"
+            )));
+        }
         let (blobs, digest) = (self.blobs(&filter.project).await?, stored.state.digest.clone());
-        let (blob, mut version) = (blobs.find(&digest).await?, Some(shown(stored, custody.as_ref())));
+        let (blob, mut version) = (blobs.find(&digest).await?, Some(version));
         self.audit_state(principal, &filter.project, own, "pull-state", number).await?;
         Ok(Box::pin(async_stream::try_stream! {
             for index in 0..blob.parts {
@@ -319,8 +331,9 @@ impl Control {
 fn shown(StoredState { state, bytes, at }: &StoredState, custody: Option<&Custody>) -> StateVersion {
     let NewState { number, lineage, serial, origin, author, is_complete, .. } = state.clone();
     let current = custody.and_then(|custody| custody.head.as_ref()).is_some_and(|head| head.number == number);
+    // An approval settles the doubt about the one that is in use.
     let complete =
-        is_complete && !(current && custody.is_some_and(|custody| custody.doubt.is_some() || custody.behind.is_some()));
+        custody.filter(|_| current).map_or(is_complete, |custody| custody.doubt.is_none() && custody.behind.is_none());
     StateVersion {
         number: number as u64,
         time: Some((*at).into()),
@@ -331,5 +344,18 @@ fn shown(StoredState { state, bytes, at }: &StoredState, custody: Option<&Custod
         bytes: *bytes as u64,
         complete,
         current,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_white_space_between_values_is_passed_over() {
+        let of = |state: &str| content(state.into());
+        assert_eq!(of("{\r\n  \"a\\\\\": \"b \\\" c\"\r\n}"), of(r#"{"a\\":"b \" c"}"#));
+        assert_ne!(of(r#"{"a":"b c"}"#), of(r#"{"a":"bc"}"#));
+        assert_ne!(of(r#"{"a":"\" c"}"#), of(r#"{"a":"\"c"}"#));
     }
 }

@@ -130,18 +130,20 @@ impl<'a> Tofu<'a> {
         program::run(command.args(is_forced.then_some("-force")).arg(state), "putting the state into the backend")
     }
 
-    /// Once, since a backend that was empty gives it another lineage.
+    /// Once for each push, since a backend that was empty gives it another lineage.
     fn pass_on_push(&self) -> anyhow::Result<()> {
-        let (mark, digest) = (self.workspace.path("pushed"), self.order.state.as_ref().map(|own| &own.digest));
-        let Some(digest) = digest.filter(|_| self.order.is_pushed && !self.keeps_state_here()) else {
+        let mark = self.workspace.path("pushed");
+        let Some(number) = self.order.pushed.filter(|_| !self.keeps_state_here()).map(|number| number.to_string())
+        else {
+            // After a restore, the same number can come again.
             let _ = fs::remove_file(mark);
             return Ok(());
         };
-        if fs::read_to_string(&mark).ok().as_ref() != Some(digest) {
+        if fs::read_to_string(&mark).ok().as_ref() != Some(&number) {
             let _ = fs::remove_file(self.unsent());
             let way = "its backend has not taken the state that was pushed; push that with --force, or push the backend's own";
             self.push(&self.workspace.state(), self.order.is_forced).context(way)?;
-            fs::write(mark, digest)?;
+            fs::write(mark, number)?;
         }
         Ok(())
     }
