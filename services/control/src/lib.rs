@@ -1,33 +1,23 @@
 //! The control service: the API, the identity of machines, and the admitting, placing and recovering of runs.
 //! This crate is not public.
 
-mod access;
-mod activation;
-mod alerts;
-mod architectures;
-mod auth;
-mod authority;
-mod blobs;
-mod census;
+mod api;
+mod authz;
 mod config;
-mod dispatch;
+mod features;
 mod keys;
-mod machines;
-mod mirror;
-mod nodes;
-mod overview;
-mod placement;
-mod recovery;
-mod resources;
-mod rest;
-mod retention;
-mod rollouts;
-mod runs;
-mod schedules;
-mod secrets;
-mod sweep;
-mod system;
-mod web;
+mod store;
+
+use api::{
+    grpc::{authority, system},
+    rest, web,
+};
+use authz::subject as auth;
+use features::{
+    activation, alerts, architectures, census, jobs as schedules, mirror, nodes, placement, recovery, resources,
+    retention, rollouts, runs,
+};
+use store::{blobs, secrets, sweep};
 
 use std::sync::Arc;
 

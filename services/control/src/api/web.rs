@@ -16,7 +16,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 macro_rules! console {
-    ($($name:literal)*) => { [$((concat!("/console/", $name), include_str!(concat!("../console/", $name))),)*] };
+    ($($name:literal)*) => { [$((concat!("/console/", $name), include_str!(concat!("../../console/", $name))),)*] };
 }
 
 /// Each file of the console, by its path.
@@ -55,7 +55,7 @@ pub fn router(credentials: Credentials, control: &str, api: rest::Api) -> Router
     let mut router = rest::router(api)
         .route("/ca.pem", get(async move || ([(CONTENT_TYPE, "application/x-pem-file")], credentials.services_ca())))
         .route("/.well-known/outrigger.json", get(async move || discovery));
-    for &(path, text) in CONSOLE.iter().chain(&[("/", include_str!("../console/index.html"))]) {
+    for &(path, text) in CONSOLE.iter().chain(&[("/", include_str!("../../console/index.html"))]) {
         router = router.route(path, get(async move || ([(CONTENT_TYPE, media_type(path))], text)));
     }
     router.fallback(rest::no_route).method_not_allowed_fallback(rest::method_not_allowed).layer(map_response(harden))

@@ -1,0 +1,6 @@
+pub mod access;
+pub mod authority;
+pub mod dispatch;
+pub mod machines;
+pub mod overview;
+pub mod system;

@@ -1,0 +1,13 @@
+pub mod activation;
+pub mod alerts;
+pub mod architectures;
+pub mod census;
+pub mod jobs;
+pub mod mirror;
+pub mod nodes;
+pub mod placement;
+pub mod recovery;
+pub mod resources;
+pub mod retention;
+pub mod rollouts;
+pub mod runs;

@@ -1,0 +1,3 @@
+pub mod blobs;
+pub mod secrets;
+pub mod sweep;
