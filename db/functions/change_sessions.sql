@@ -62,7 +62,7 @@ BEGIN
                 UPDATE machines SET session = concerned, worker_replica = p_replica, version = left(c.version, 64),
                     instance = c.instance, challenged_at = NULL, clones = array_remove(clones, c.instance),
                     worker = jsonb_build_object('state', 'Online', 'since', rfc3339(now()), 'slots', c.slots,
-                                                'commands', c.commands, 'handlers', c.handlers)
+                                                'commands', c.commands, 'handlers', c.handlers, 'capabilities', c.capabilities)
                 WHERE uid = c.machine RETURNING * INTO m;
                 UPDATE leases SET session = concerned,
                     outcome = CASE WHEN token <> ALL(c.held) THEN 'Lost' END,

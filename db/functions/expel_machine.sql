@@ -1,5 +1,5 @@
--- The caller holds the project's counter.
-CREATE OR REPLACE FUNCTION expel_machine(p_revision bigint, p_machine uuid) RETURNS change[] LANGUAGE plpgsql AS $$
+-- Revokes a machine. `p_reason` is for the runs that it holds.
+CREATE OR REPLACE FUNCTION expel_machine(p_revision bigint, p_machine uuid, p_reason text) RETURNS change[] LANGUAGE plpgsql AS $$
 DECLARE
     m machines;
 BEGIN
@@ -10,7 +10,7 @@ BEGIN
         RETURN '{}';
     END IF;
     -- An attempt that has started keeps its lease until the machine says that it has stopped, or the lease expires.
-    UPDATE leases SET outcome = CASE WHEN NOT started THEN 'Lost' END, reason = format('machine %s was revoked', m.name)
+    UPDATE leases SET outcome = CASE WHEN NOT started THEN 'Lost' END, reason = p_reason
     WHERE machine = p_machine AND outcome IS NULL;
-    RETURN publish_machine(p_revision, m) || publish_providers(m.project, p_revision);
+    RETURN publish_machine(p_revision, m);
 END $$;

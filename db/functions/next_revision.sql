@@ -5,7 +5,7 @@ DECLARE
 BEGIN
     SELECT revision + 1 INTO v_revision FROM projects WHERE name = p_project AND NOT deleted FOR UPDATE;
     IF NOT FOUND THEN
-        RAISE no_data_found USING MESSAGE = format('project %s does not exist', p_project);
+        RAISE no_data_found USING MESSAGE = p_project;
     END IF;
     RETURN v_revision;
 END $$;

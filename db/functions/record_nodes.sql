@@ -20,7 +20,6 @@ BEGIN
             v_changes := v_changes || publish_machine(v_revision, m);
         END IF;
     END LOOP;
-    v_changes := v_changes || publish_providers(p_project, v_revision);
     PERFORM append_feed(p_project, v_changes);
     RETURN cardinality(v_changes) > 0;
 END $$;

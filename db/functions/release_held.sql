@@ -1,6 +1,6 @@
 -- Lets a project's tokens, join tokens and machines work again after a restore: all, or those whose ids are given.
 CREATE OR REPLACE FUNCTION release_held(
-    p_project text, p_only text[], p_actor text, OUT tokens_released bigint, OUT machines_released bigint
+    p_project text, p_only text[], p_actor text, p_detail_format text, OUT tokens_released bigint, OUT machines_released bigint
 ) LANGUAGE plpgsql AS $$
 DECLARE
     v_revision bigint := next_revision(p_project);
@@ -18,5 +18,5 @@ BEGIN
     END LOOP;
     PERFORM append_feed(p_project, v_changes);
     INSERT INTO audit (project, actor, action, detail)
-    VALUES (p_project, p_actor, 'confirm-restore', format('%s tokens and %s machines', tokens_released, machines_released));
+    VALUES (p_project, p_actor, 'confirm-restore', format(p_detail_format, tokens_released, machines_released));
 END $$;

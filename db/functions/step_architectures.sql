@@ -5,38 +5,20 @@ DECLARE
     v_revision bigint := next_revision(p_project);
     v_changes change[] := '{}';
     v_counted integer := 0;
-    v_rest runs;
     s architecture_step;
     d dependant;
     a architectures;
-    u runs;
     r resources;
 BEGIN
-    v_rest.due := now();
     FOREACH s IN ARRAY p_steps LOOP
         SELECT * INTO a FROM architectures WHERE uid = s.uid AND version = s.version;
         CONTINUE WHEN NOT FOUND;
         v_counted := v_counted + 1;
-        IF s.last_run = 'stop' THEN
-            v_changes := v_changes || stop_run(v_revision, a.run, 'its architecture no longer needs it');
-        ELSIF s.last_run = 'delete' THEN
-            FOR u IN DELETE FROM runs WHERE id = a.run RETURNING * LOOP
-                u.revision := v_revision;
-                v_changes := v_changes || ROW('DELETED', resource_of(u), NULL, NULL)::change;
-            END LOOP;
-            PERFORM forget_runs(ARRAY[a.run]);
-        END IF;
-        IF s.last_run IN ('leave', 'delete') THEN
-            SELECT NULL, NULL INTO a.run, a."order";
-        END IF;
-        IF s."order" IS NOT NULL THEN
-            u := make_run(p_project, v_revision, s.next_run, v_rest);
-            PERFORM enqueue(u.id);
-            v_changes := v_changes || ROW('ADDED', resource_of(u), NULL, NULL)::change;
-            SELECT u.id, s."order" INTO a.run, a."order";
-        END IF;
-        UPDATE architectures SET version = DEFAULT, due = s.due, asked = s.asked, uses = s.uses, memory = s.memory, run = a.run,
-            "order" = a."order", pending = s.pending, approved = CASE WHEN pending = s.pending THEN approved END, restored = false
+        v_changes := v_changes || move_runs(p_project, v_revision, s.moves);
+        UPDATE architectures SET version = DEFAULT, due = s.due, asked = s.asked, uses = s.uses, memory = s.memory,
+            "order" = CASE WHEN EXISTS (SELECT FROM owned_runs WHERE (owner_kind, owner, project) = ('Architecture', s.uid::text, p_project))
+                           THEN coalesce(s."order", "order") END,
+            pending = s.pending, approved = CASE WHEN pending = s.pending THEN approved END, restored = false
         WHERE uid = s.uid;
 
         INSERT INTO secrets SELECT p_project, k.name, k.key, k.ciphertext FROM unnest(s.secrets) k
@@ -50,7 +32,8 @@ BEGIN
             INSERT INTO receipts VALUES (p_project, a.name, a.cluster, a.namespace, (s.receipt).sequence, (s.receipt).body, (s.receipt).signature);
             INSERT INTO receipt_keys VALUES ((s.receipt).key) ON CONFLICT DO NOTHING;
         END IF;
-        -- One that BlocksOn holds has been asked already. A step that was decided on the old phase no longer counts.
+        -- A blocked architecture already has a tick requested, so only Influences needs one here. The new version voids a step
+        -- that was decided on the old phase.
         FOREACH d IN ARRAY s.dependants LOOP
             UPDATE architectures SET asked = asked OR d.is_influenced, due = now(), version = DEFAULT
             WHERE (name, namespace, cluster, project) = (d.name, d.namespace, d.cluster, p_project);

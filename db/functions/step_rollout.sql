@@ -3,10 +3,7 @@ CREATE OR REPLACE FUNCTION step_rollout(p_project text, p_run bigint, p_version 
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     v_revision bigint := next_revision(p_project);
-    v_changes change[] := '{}';
-    v_rest runs;
-    c new_child;
-    m child_move;
+    v_changes change[];
     r runs;
 BEGIN
     UPDATE rollouts SET version = version + 1, listed = s.listed WHERE run = p_run AND version = p_version;
@@ -14,34 +11,7 @@ BEGIN
         RETURN;
     END IF;
 
-    SELECT id, due, traceparent, scheduled_at, deadline
-    INTO v_rest.parent, v_rest.due, v_rest.traceparent, v_rest.scheduled_at, v_rest.deadline FROM runs WHERE id = p_run;
-    FOREACH c IN ARRAY s.children LOOP
-        r := make_run(p_project, v_revision, c.run, v_rest);
-        INSERT INTO children VALUES (p_run, r.id, c.machine, true);
-        v_changes := v_changes || ROW('ADDED', resource_of(r), NULL, NULL)::change;
-    END LOOP;
-
-    FOREACH m IN ARRAY s.moves LOOP
-        CASE m.action
-        WHEN 'count' THEN
-            DELETE FROM children WHERE (parent, run) = (p_run, m.run);
-        WHEN 'release' THEN
-            UPDATE children SET held = false WHERE (parent, run) = (p_run, m.run) AND held;
-            IF FOUND THEN
-                PERFORM enqueue(m.run);
-            END IF;
-        WHEN 'hold' THEN
-            DELETE FROM queue WHERE (lane, due, run) = (SELECT lane, due, id FROM runs WHERE id = m.run);
-            IF FOUND THEN
-                UPDATE children SET held = true WHERE (parent, run) = (p_run, m.run);
-            END IF;
-        WHEN 'stop' THEN
-            v_changes := v_changes || stop_run(v_revision, m.run, m.reason);
-        ELSE
-            v_changes := v_changes || end_waiting(v_revision, m.run, m.action, m.reason);
-        END CASE;
-    END LOOP;
+    v_changes := move_runs(p_project, v_revision, s.moves);
 
     UPDATE runs SET phase = s.phase, reason = s.reason, progress = s.progress, revision = v_revision,
         finished_at = CASE WHEN s.phase <> 'Running' THEN clock_timestamp() END

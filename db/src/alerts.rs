@@ -8,7 +8,7 @@ use std::{
 use outrigger_model::kinds::AlertEvent;
 use postgres_types::{Json, ToSql};
 
-use crate::{Db, Hint, Result, feed::Cursor, resources::Stored};
+use crate::{Db, Hint, Result, Stored, feed::Cursor};
 
 const AT_ONCE_TO_A_TARGET: i64 = 4;
 const AT_ONCE_OF_A_PROJECT: i64 = 32;

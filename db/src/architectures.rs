@@ -7,10 +7,17 @@ use outrigger_proto::v1::Stream;
 use postgres_types::ToSql;
 use uuid::Uuid;
 
-use crate::{Db, Hint, Result, alerts::Notice, resources::Stored, rollouts::NewRun, states::NewState};
+use crate::{Db, Hint, Result, Stored, alerts::Notice, owned_runs::RunMove, states::NewState};
 
 const PAGE: i64 = 64;
 const RECEIPTS_PER_PAGE: i64 = 256;
+
+/// A person's decision on a plan.
+#[derive(Clone, Debug)]
+pub enum Verdict {
+    Approved { by: String },
+    Rejected { by: String },
+}
 
 pub struct Due {
     pub project: String,
@@ -21,12 +28,13 @@ pub struct Due {
     pub is_asked: bool,
     pub is_deleting: bool,
     pub pending: Option<String>,
-    /// Whether that was approved or rejected, and by whom.
-    pub verdict: Option<(bool, String)>,
+    /// On the pending plan.
+    pub verdict: Option<Verdict>,
     pub memory: String,
     /// The one in flight, unless someone has deleted it.
     pub run: Option<Stored>,
-    /// What that has told control.
+    pub run_id: Option<i64>,
+    /// What that run has sent to control.
     pub reply: Vec<u8>,
     /// The sequence number and the body of the latest.
     pub receipt: Option<(i64, String)>,
@@ -78,7 +86,7 @@ pub struct NewReceipt {
 
 #[derive(Debug, ToSql)]
 #[postgres(name = "architecture_step")]
-pub struct Step {
+pub struct ArchitectureStep {
     pub uid: Uuid,
     /// It does nothing if the architecture has changed since it was read.
     pub version: i64,
@@ -88,9 +96,8 @@ pub struct Step {
     pub uses: Vec<String>,
     pub memory: String,
     pub status: String,
-    /// keep, stop, leave or delete.
-    pub last_run: String,
-    pub next_run: Option<NewRun>,
+    pub moves: Vec<RunMove>,
+    /// For a run that the moves add.
     pub order: Option<String>,
     pub secrets: Vec<KeptSecret>,
     pub receipt: Option<NewReceipt>,
@@ -117,10 +124,12 @@ impl Db {
                                WHERE (project, kind, cluster, namespace, name) = (a.project, 'Architecture', a.cluster, a.namespace, a.name)),
                    version, now(), asked, deleting, pending, approved, decider, memory, (SELECT resource_of(u) FROM runs u WHERE id = a.run),
                    reply.ends, reply.chunks, last.sequence, last.body, coalesce(state.number, 0), state.origin = 'orphan', restored,
-                   deleter, deleted_generation
-            FROM (SELECT * FROM architectures WHERE uid = ANY($3::uuid || ARRAY(
-                (SELECT uid FROM architectures a WHERE run IS NOT NULL AND (SELECT finished_at IS NOT NULL FROM runs WHERE id = a.run) LIMIT $1)
-                UNION ALL (SELECT uid FROM architectures WHERE due <= now() ORDER BY due LIMIT $1)))) a
+                   deleter, deleted_generation, a.run
+            FROM (SELECT *, (SELECT max(run) FROM owned_runs WHERE (owner_kind, owner, project) = ('Architecture', a.uid::text, a.project)) AS run
+                  FROM architectures a WHERE uid = ANY($3::uuid || ARRAY(
+                (SELECT owner::uuid FROM owned_runs o WHERE owner_kind = 'Architecture' AND NOT held
+                   AND (SELECT finished_at IS NOT NULL FROM runs WHERE id = o.run) LIMIT $1)
+                UNION ALL (SELECT uid FROM architectures WHERE due <= now() ORDER BY due LIMIT $1))) OFFSET 0) a
             LEFT JOIN LATERAL (
                 SELECT number, origin FROM states WHERE (project, name, cluster, namespace) = (a.project, a.name, a.cluster, a.namespace)
                 ORDER BY number DESC LIMIT 1) state ON true
@@ -154,7 +163,10 @@ impl Db {
                 is_asked: row.get(4),
                 is_deleting: row.get(5),
                 pending: row.get(6),
-                verdict: row.get::<_, Option<_>>(7).zip(row.get(8)),
+                verdict: row.get::<_, Option<bool>>(7).zip(row.get(8)).map(|(is_approved, by)| {
+                    if is_approved { Verdict::Approved { by } } else { Verdict::Rejected { by } }
+                }),
+                run_id: row.get(20),
                 memory: row.get(9),
                 run: row.get(10),
                 reply,
@@ -171,9 +183,9 @@ impl Db {
     }
 
     /// Gives how many counted.
-    pub async fn step_architectures(&self, project: &str, steps: &[Step]) -> Result<i32> {
+    pub async fn step_architectures(&self, project: &str, steps: &[ArchitectureStep]) -> Result<i32> {
         let counted = self.query_one("SELECT step_architectures($1, $2)", &[&project, &steps]).await?.get(0);
-        self.runs_moved(project, []);
+        self.owned_runs_moved(project, steps.iter().flat_map(|step| &step.moves));
         self.hints().changed(project, [Kind::Architecture]);
         self.hints().send(steps.iter().any(|step| !step.notices.is_empty()).then_some(Hint::Outbox));
         Ok(counted)
@@ -216,7 +228,8 @@ impl Db {
 
     /// What the machine of a run is to be told, if an architecture is waiting for that run.
     pub async fn order_of(&self, run: i64) -> Result<Option<String>> {
-        Ok(self.query_opt("SELECT \"order\" FROM architectures WHERE run = $1", &[&run]).await?.map(|row| row.get(0)))
+        let sql = "SELECT \"order\" FROM architectures WHERE uid = (SELECT owner::uuid FROM owned_runs WHERE (run, owner_kind) = ($1, 'Architecture'))";
+        Ok(self.query_opt(sql, &[&run]).await?.and_then(|row| row.get(0)))
     }
 
     /// The places in which a name has receipts, as far as a filter's cluster and namespace allow.

@@ -17,16 +17,9 @@ pub struct Abandoned {
 }
 
 impl Db {
-    pub async fn cancel(&self, project: &str, run: i64, actor: &str) -> Result<()> {
-        self.execute("SELECT cancel_run($1, $2, $3)", &[&project, &run, &actor]).await?;
+    pub async fn cancel(&self, project: &str, run: i64, actor: &str, reason: &str) -> Result<()> {
+        self.execute("SELECT cancel_run($1, $2, $3, $4)", &[&project, &run, &actor, &reason]).await?;
         self.runs_moved(project, [run]);
-        Ok(())
-    }
-
-    /// For a job that is about to be deleted. The deletion cancels the rest, but in one write.
-    pub(crate) async fn cancel_most_waiting_runs(&self, project: &str, job: &str) -> Result<()> {
-        let sql = "SELECT cardinality(c), append_feed($1, c) FROM cancel_waiting_runs($1, next_revision($1), $2, $3) c";
-        while self.query_one(sql, &[&project, &job, &(PAGE as i32)]).await?.get::<_, i32>(0) == PAGE as i32 {}
         Ok(())
     }
 

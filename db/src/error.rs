@@ -3,7 +3,7 @@
 use std::error::Error as _;
 
 use outrigger_proto::Reason;
-use outrigger_runtime::Lack;
+use outrigger_runtime::Unavailable;
 use tokio_postgres::error::SqlState;
 use tonic::Status;
 
@@ -19,12 +19,17 @@ pub enum Error {
     CannotWrite(String),
     #[error("too many writes are waiting for the database")]
     Overloaded,
-    /// One of our functions found nothing to act on, and says what.
-    #[error("{0}")]
-    NotFound(String),
-    /// One of our functions refused, and says why.
-    #[error("{0}")]
-    Refused(String),
+    #[error("project {0} does not exist")]
+    NoProject(String),
+    /// A hook has refused a deletion. The kind knows why.
+    #[error("it is still in use")]
+    InUse,
+    /// It names the value, and never quotes it.
+    #[error("{0} is stored in a form that this release cannot read")]
+    Unreadable(String),
+    /// It gave up waiting for a lock, and nothing was written.
+    #[error("a query failed: {0}")]
+    Locked(String),
     #[error("text may not hold a zero byte")]
     ZeroByte,
     #[error("a query failed: {0}")]
@@ -33,13 +38,13 @@ pub enum Error {
 
 impl Error {
     /// As a reason not to admit requests.
-    pub fn lack(&self) -> Lack {
+    pub fn to_unavailable(&self) -> Unavailable {
         match self {
-            Self::CannotWrite(_) => Lack::new(Reason::DatabaseUnavailable, self.to_string()),
+            Self::CannotWrite(_) => Unavailable::new(Reason::DatabaseUnavailable, self.to_string()),
             // The cause may name the server's address, or a role.
-            _ => Lack {
+            _ => Unavailable {
                 detail: Some(self.to_string()),
-                ..Lack::new(Reason::DatabaseUnavailable, "the database is unavailable")
+                ..Unavailable::new(Reason::DatabaseUnavailable, "the database is unavailable")
             },
         }
     }
@@ -59,8 +64,9 @@ impl From<tokio_postgres::Error> for Error {
         // Only the message is kept: an error's detail may quote the row.
         let (code, message) = (server.code(), server.message().to_owned());
         match code {
-            &SqlState::NO_DATA_FOUND => Self::NotFound(message),
-            &SqlState::OBJECT_IN_USE => Self::Refused(message),
+            &SqlState::NO_DATA_FOUND => Self::NoProject(message),
+            &SqlState::OBJECT_IN_USE => Self::InUse,
+            &SqlState::LOCK_NOT_AVAILABLE | &SqlState::T_R_DEADLOCK_DETECTED => Self::Locked(message),
             &SqlState::CHARACTER_NOT_IN_REPERTOIRE | &SqlState::UNTRANSLATABLE_CHARACTER => Self::ZeroByte,
             &SqlState::READ_ONLY_SQL_TRANSACTION | &SqlState::INVALID_CATALOG_NAME => Self::Unavailable(message),
             &SqlState::DISK_FULL | &SqlState::OUT_OF_MEMORY | &SqlState::IO_ERROR => Self::CannotWrite(message),
@@ -74,10 +80,17 @@ impl From<tokio_postgres::Error> for Error {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
-            Error::Unavailable(_) | Error::CannotWrite(_) => error.lack().status(),
+            Error::Unavailable(_) | Error::CannotWrite(_) => error.to_unavailable().status(),
             Error::Overloaded => outrigger_proto::retry_later(error, std::time::Duration::from_secs(1)),
-            Error::NotFound(message) => Reason::NotFound.status(message),
-            Error::Refused(message) => Reason::Refused.status(message),
+            Error::Locked(_) => {
+                outrigger_proto::retry_later("the database was busy", std::time::Duration::from_secs(1))
+            }
+            Error::NoProject(_) => Reason::NotFound.status(error.to_string()),
+            Error::InUse => Reason::Refused.status(error.to_string()),
+            Error::Unreadable(_) => {
+                tracing::error!(%error, "a call failed");
+                Reason::Internal.status(error.to_string())
+            }
             Error::ZeroByte => Reason::Invalid.status(error.to_string()),
             Error::Query(_) => {
                 tracing::error!(%error, "a call failed");

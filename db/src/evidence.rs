@@ -1,9 +1,10 @@
 //! What shows that a database is fit for a role.
 
-use std::{cmp::Ordering, collections::BTreeSet};
+use std::collections::BTreeSet;
 
 use outrigger_proto::Reason;
-use outrigger_runtime::{Evidence, Lack};
+use outrigger_runtime::{Evidence, Unavailable};
+use postgres_types::{Json, Type};
 use tokio_postgres::Client;
 
 use crate::{Error, Result, Role, SCHEMA_VERSION};
@@ -12,16 +13,16 @@ const OLDEST_SERVER: i32 = 15;
 
 pub(crate) const WRITABLE: &str = "SELECT current_setting('transaction_read_only') = 'off'";
 
-pub(crate) fn read_only() -> Lack {
-    Lack::new(Reason::DatabaseUnavailable, "the database is not a writable primary")
+pub(crate) fn read_only() -> Unavailable {
+    Unavailable::new(Reason::DatabaseUnavailable, "the database is not a writable primary")
 }
 
-fn unfit(message: String) -> Lack {
-    Lack::new(Reason::DatabaseUnfit, message)
+fn unfit(message: String) -> Unavailable {
+    Unavailable::new(Reason::DatabaseUnfit, message)
 }
 
-pub(crate) async fn gather(client: &Client, role: Role) -> Result<Evidence, Lack> {
-    let ask = async |sql| client.query_typed(sql, &[]).await.map_err(|error| Error::from(error).lack());
+pub(crate) async fn gather(client: &Client, role: Role) -> Result<Evidence, Unavailable> {
+    let ask = async |sql| client.query_typed(sql, &[]).await.map_err(|error| Error::from(error).to_unavailable());
     let server = &ask(
         "SELECT current_setting('server_version'), current_setting('server_version_num')::integer / 10000, session_user::text,
                 EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('outrigger', 'migrations')),
@@ -45,15 +46,18 @@ pub(crate) async fn gather(client: &Client, role: Role) -> Result<Evidence, Lack
     }
 
     // The grants of another version's schema differ too, and the version is then the better thing to say.
-    let schema =
-        client.query_typed_one("SELECT max(version) FROM outrigger.migrations", &[]).await.map(|row| row.get(0));
-    let schema = match schema.map_err(Error::from) {
-        Err(error @ Error::Unavailable(_)) => return Err(error.lack()),
-        other => other.ok(),
+    let held: BTreeSet<String>;
+    let schema = loop {
+        let schema = Schema::read(client, role).await?;
+        schema.as_ref().map_or(Ok(()), Schema::check).map_err(unfit)?;
+        let now_held = ask(include_str!("privileges.sql")).await?.iter().map(|row| row.get(0)).collect();
+        // A migration that commits between the two reads would make its own grants look stray.
+        if Schema::read(client, role).await? == schema {
+            held = now_held;
+            break schema.unwrap_or_default();
+        }
     };
-    schema.map_or(Ok(()), |found: Option<i32>| check_schema(found.unwrap_or(0))).map_err(unfit)?;
-    let held = ask(include_str!("privileges.sql")).await?.iter().map(|row| row.get(0)).collect();
-    check_grants(role, &held).map_err(unfit)?;
+    check_grants(role, &held, &schema.grants).map_err(unfit)?;
 
     Ok(Evidence::from([
         (
@@ -64,24 +68,60 @@ pub(crate) async fn gather(client: &Client, role: Role) -> Result<Evidence, Lack
                 if tls { "TLS" } else { "no TLS" }
             ),
         ),
-        ("schema".into(), format!("version {SCHEMA_VERSION}")),
+        ("schema".into(), format!("version {}", schema.version)),
         ("grants".into(), format!("exactly the {} of {user}", held.len())),
     ]))
 }
 
-fn check_schema(found: i32) -> Result<(), String> {
-    match found.cmp(&SCHEMA_VERSION) {
-        Ordering::Equal => Ok(()),
-        Ordering::Less => Err(format!(
-            "the schema is too old: it has version {found}, and {SCHEMA_VERSION} is needed; run `outrigger migrate`"
-        )),
-        Ordering::Greater => Err(format!(
-            "the schema is too new: it has version {found}, and this release knows {SCHEMA_VERSION}; upgrade the service"
-        )),
+/// What the latest `migrate` has recorded.
+#[derive(Default, PartialEq)]
+struct Schema {
+    version: i32,
+    /// The oldest version whose programs can work with it.
+    works_with: i32,
+    /// What it gave this role.
+    grants: BTreeSet<String>,
+}
+
+impl Schema {
+    /// Gives nothing if the role may not read it. The check of its grants then says so.
+    async fn read(client: &Client, role: Role) -> Result<Option<Self>, Unavailable> {
+        // An older schema lacks two of the columns.
+        let sql = "SELECT version, coalesce((to_jsonb(m) ->> 'works_with')::integer, version), to_jsonb(m) -> 'grants' -> $1::text
+                   FROM outrigger.migrations m ORDER BY version DESC LIMIT 1";
+        let row = match client.query_typed(sql, &[(&role.name(), Type::TEXT)]).await.map_err(Error::from) {
+            Ok(mut rows) => rows.pop(),
+            Err(error @ Error::Unavailable(_)) => return Err(error.to_unavailable()),
+            Err(_) => return Ok(None),
+        };
+        let Some(row) = row else { return Ok(Some(Self::default())) };
+        let grants: Option<Json<_>> =
+            row.try_get(2).map_err(|_| unfit("the schema's list of grants cannot be read".into()))?;
+        Ok(Some(Self {
+            version: row.get(0),
+            works_with: row.get(1),
+            grants: grants.map(|json| json.0).unwrap_or_default(),
+        }))
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let found = self.version;
+        if found < SCHEMA_VERSION {
+            Err(format!(
+                "the schema is too old: it has version {found}, and {SCHEMA_VERSION} is needed; run `outrigger migrate`"
+            ))
+        } else if self.works_with > SCHEMA_VERSION {
+            Err(format!(
+                "the schema is too new: it has version {found}, and this release knows {SCHEMA_VERSION}; upgrade the service"
+            ))
+        } else {
+            Ok(())
+        }
     }
 }
 
-fn check_grants(role: Role, held: &BTreeSet<String>) -> Result<(), String> {
+/// A role must hold all that this release needs, and may hold beside that only what `migrate` has `recorded`.
+fn check_grants(role: Role, held: &BTreeSet<String>, recorded: &BTreeSet<String>) -> Result<(), String> {
     let needed: BTreeSet<_> = role.grants().iter().map(ToString::to_string).collect();
     let list = |what: &str, grants: Vec<&String>| {
         let (shown, more) = grants.split_at(grants.len().min(5));
@@ -89,8 +129,8 @@ fn check_grants(role: Role, held: &BTreeSet<String>) -> Result<(), String> {
         let more = if more.is_empty() { String::new() } else { format!(" and {} more", more.len()) };
         (!names.is_empty()).then(|| format!("{what} {}{more}", names.join(", ")))
     };
-    let faults =
-        [list("must not have", held.difference(&needed).collect()), list("lacks", needed.difference(held).collect())];
+    let stray = held.difference(&needed).filter(|grant| !recorded.contains(*grant));
+    let faults = [list("must not have", stray.collect()), list("lacks", needed.difference(held).collect())];
     match faults.into_iter().flatten().collect::<Vec<_>>()[..] {
         [] => Ok(()),
         ref faults => {

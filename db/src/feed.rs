@@ -9,7 +9,7 @@ use outrigger_proto::Reason;
 use postgres_types::{FromSql, Json};
 use tonic::Status;
 
-use crate::{Db, Error, Result, resources::Stored};
+use crate::{Db, Error, Result, Stored};
 
 const ROWS_PER_READ: i64 = 512;
 const BYTES_PER_READ: i64 = 2 * 1024 * 1024;
@@ -88,8 +88,7 @@ pub enum Read {
 pub(crate) async fn head(client: &impl GenericClient, project: &str) -> Result<Cursor> {
     let statement = client.prepare_cached("SELECT revision, tag FROM projects WHERE name = $1 AND NOT deleted").await?;
     let row = client.query_opt(&statement, &[&project]).await?;
-    row.map(|row| Cursor::after(row.get(0), row.get(1)))
-        .ok_or_else(|| Error::NotFound(format!("project {project} does not exist")))
+    row.map(|row| Cursor::after(row.get(0), row.get(1))).ok_or_else(|| Error::NoProject(project.to_owned()))
 }
 
 impl Db {

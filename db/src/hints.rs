@@ -1,4 +1,4 @@
-//! Word that something changed, between all processes that use the database.
+//! Hints tell all processes that use the database that something has changed.
 //!
 //! `NOTIFY` serialises commits, so hints are sent after the write, many to one statement. They can be lost,
 //! so whoever waits for one also polls.
@@ -22,12 +22,13 @@ const MAX_UNSENT: usize = 100_000;
 /// The first hint goes at once; those that follow it this closely go together.
 const DEBOUNCE: Duration = Duration::from_millis(2);
 
-#[derive(Clone, Copy, Debug)]
+/// The names pass between processes, so replicas of two releases must agree on them.
+#[derive(Clone, Copy, Debug, strum::IntoStaticStr)]
 pub enum Hint<'a> {
     /// The feed of a project has a new change of this kind.
     Feed(&'a str, Kind),
-    /// Some project has a new change of a Machine, a Provider, a Project or a Secret.
-    Fleet,
+    /// The same, of any project. It is only waited for: each `Feed` wakes it.
+    Changed(Kind),
     /// Runs were queued.
     Queue,
     /// Some leases have ended, and wait for control's decision.
@@ -36,8 +37,6 @@ pub enum Hint<'a> {
     Turns,
     /// Some runs were told to stop.
     Cancelled,
-    /// Some Job has changed.
-    Jobs,
     /// Alerts wait to be sent.
     Outbox,
     /// A run has new output or a new phase.
@@ -56,10 +55,11 @@ impl Hint<'_> {
     fn key(self) -> String {
         match self {
             Self::Feed(project, kind) => format!("{project}/{kind}"),
+            Self::Changed(kind) => format!("/{kind}"),
             Self::Run(run) => run.to_string(),
             Self::Stop(session) => format!("s{session}"),
             Self::Contested(session) => format!("c{session}"),
-            other => format!("{other:?}"),
+            other => <&str>::from(other).to_owned(),
         }
     }
 }
@@ -71,6 +71,8 @@ struct Shared {
     /// Lets a process pass over the echo of its own hints.
     sender: String,
     waiting: Mutex<HashMap<String, watch::Sender<()>>>,
+    /// Those who wait for any of several hints. Each is here under all of its keys.
+    loops: Mutex<HashMap<String, Vec<watch::Sender<()>>>>,
     unsent: Mutex<HashSet<String>>,
     has_unsent: Notify,
 }
@@ -80,6 +82,7 @@ impl Default for Shared {
         Self {
             sender: outrigger_identity::random_hex::<6>(),
             waiting: Mutex::default(),
+            loops: Mutex::default(),
             unsent: Mutex::default(),
             has_unsent: Notify::new(),
         }
@@ -101,17 +104,7 @@ impl Hints {
 
     /// Tells of changes to these kinds.
     pub(crate) fn changed(&self, project: &str, kinds: impl IntoIterator<Item = Kind>) {
-        self.send(kinds.into_iter().flat_map(|kind| {
-            let wider = match kind {
-                Kind::Machine | Kind::Provider | Kind::Project | Kind::Secret => Some(Hint::Fleet),
-                Kind::Job => Some(Hint::Jobs),
-                Kind::Architecture | Kind::RemediationPolicy | Kind::Dependency | Kind::Module | Kind::Gate => {
-                    Some(Hint::Turns)
-                }
-                _ => None,
-            };
-            [Some(Hint::Feed(project, kind)), wider].into_iter().flatten()
-        }));
+        self.send(kinds.into_iter().map(|kind| Hint::Feed(project, kind)));
     }
 
     fn enqueue(&self, keys: Vec<String>) {
@@ -128,19 +121,32 @@ impl Hints {
         Subscription { hints: self.clone(), key, receiver }
     }
 
-    /// A subscription for as long as the process lives.
-    pub fn receiver(&self, hint: Hint<'_>) -> watch::Receiver<()> {
-        self.0.waiting.lock().entry(hint.key()).or_default().subscribe()
+    /// Changes on any of these hints. It is for loops, which are few and live long.
+    pub fn receiver(&self, hints: &[Hint<'_>]) -> watch::Receiver<()> {
+        let (sender, receiver) = watch::channel(());
+        let mut loops = self.0.loops.lock();
+        for hint in hints {
+            let senders = loops.entry(hint.key()).or_default();
+            senders.retain(|sender| !sender.is_closed());
+            senders.push(sender.clone());
+        }
+        receiver
     }
 
     fn wake<'a>(&self, keys: impl Iterator<Item = &'a str>) {
         let waiting = self.0.waiting.lock();
-        keys.filter_map(|key| waiting.get(key)).for_each(|waiter| waiter.send_replace(()));
+        let loops = self.0.loops.lock();
+        for key in keys {
+            let of_any_project = key.find('/').and_then(|slash| loops.get(&key[slash..]));
+            let loops = loops.get(key).into_iter().chain(of_any_project).flatten();
+            waiting.get(key).into_iter().chain(loops).for_each(|waiter| waiter.send_replace(()));
+        }
     }
 
     /// For when hints may have been missed.
     pub(crate) fn wake_all(&self) {
         self.0.waiting.lock().values().for_each(|waiter| waiter.send_replace(()));
+        self.0.loops.lock().values().flatten().for_each(|waiter| waiter.send_replace(()));
     }
 
     pub(crate) fn receive(&self, payload: &str) {

@@ -2,15 +2,20 @@
 
 pub mod access;
 pub mod alerts;
+pub mod apply;
 pub mod architectures;
 pub mod audit;
 pub mod blobs;
 pub mod cancellation;
 pub mod census;
+pub mod delete;
 pub mod feed;
+pub mod hooks;
 pub mod logs;
 pub mod machines;
 pub mod mirror;
+pub mod owned_runs;
+pub mod providers;
 pub mod queue;
 pub mod reports;
 pub mod resources;
@@ -21,8 +26,8 @@ pub mod schedules;
 pub mod secrets;
 pub mod sessions;
 pub mod states;
+pub mod statuses;
 pub mod usage;
-pub mod writes;
 
 mod batch;
 mod connect;
@@ -35,6 +40,7 @@ mod overview;
 mod ownership;
 mod pool;
 mod readiness;
+mod stored;
 
 pub use batch::Batcher;
 pub use connect::{Config, Target};
@@ -45,4 +51,5 @@ pub use migrate::{SCHEMA_VERSION, migrate, prepare};
 pub use ownership::{KeyIds, check_free};
 pub use pool::Db;
 pub use postgres_types::Json;
-pub use readiness::Gate;
+pub use readiness::DatabaseReadiness;
+pub use stored::{Stored, parse_stored};

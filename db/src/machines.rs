@@ -7,12 +7,12 @@ use std::{
 
 use outrigger_model::{
     Kind, Labels,
-    kinds::{MachineSpec, Site, Work, WorkerStatus},
+    kinds::{Site, Work, WorkerStatus},
 };
 use postgres_types::{Json, ToSql};
 use uuid::Uuid;
 
-use crate::{Db, Hint, Result, resources::Stored};
+use crate::{Db, Error, Hint, Result, Stored, stored::is_drained};
 
 const MACHINES_PER_CALL: i32 = 256;
 
@@ -74,9 +74,24 @@ pub struct NodeEvent {
     pub event: serde_json::Value,
 }
 
-/// By a Machine's spec.
-pub(crate) fn is_drained(spec: &str) -> bool {
-    serde_json::from_str::<MachineSpec>(spec).is_ok_and(|spec| spec.drained)
+/// What the runs of a revoked machine say.
+pub fn revocation_reason(machine: &str) -> String {
+    format!("machine {machine} was revoked")
+}
+
+fn worker(machine: Uuid, row: &tokio_postgres::Row) -> Result<Worker> {
+    let name: String = row.get("name");
+    let status: Json<_> =
+        row.try_get("worker").map_err(|_| Error::Unreadable(format!("the status of machine {name}")))?;
+    let drained = is_drained(&name, row.get("spec"))?;
+    Ok(Worker {
+        machine,
+        project: row.get("project"),
+        site: Site { name, cluster: row.get("cluster"), labels: row.get::<_, Json<_>>("labels").0, drained },
+        status: status.0,
+        sealing_key: row.get("sealing_key"),
+        revision: row.get("revision"),
+    })
 }
 
 impl Db {
@@ -112,9 +127,10 @@ impl Db {
         self.execute("UPDATE machines SET renewed_at = now() WHERE uid = $1", &[&uid]).await
     }
 
-    pub async fn revoke_machine(&self, project: &str, uid: Uuid, actor: &str) -> Result<()> {
-        self.execute("SELECT revoke_machine($1, $2, $3)", &[&project, &uid, &actor]).await?;
-        self.expelled(project);
+    pub async fn revoke_machine(&self, project: &str, machine: &Stored, actor: &str) -> Result<()> {
+        let reason = revocation_reason(&machine.name);
+        self.execute("SELECT revoke_machine($1, $2, $3, $4)", &[&project, &machine.uid, &actor, &reason]).await?;
+        self.machine_revoked(project);
         Ok(())
     }
 
@@ -145,34 +161,20 @@ impl Db {
         Ok(found)
     }
 
-    pub(crate) fn expelled(&self, project: &str) {
+    /// Tells every service that a machine was revoked.
+    pub fn machine_revoked(&self, project: &str) {
         self.hints().send([Hint::Revoked, Hint::Sessions, Hint::Leases, Hint::Cancelled]);
-        self.hints().changed(project, [Kind::Machine, Kind::Provider]);
+        self.hints().changed(project, [Kind::Machine]);
     }
 
     /// For each `(session, revision)` whose Machine no longer has that revision: the worker, or nothing if the session has ended.
-    pub async fn changed_workers(&self, known: &[(i64, i64)]) -> Result<Vec<(i64, Option<Worker>)>> {
+    pub async fn changed_workers(&self, known: &[(i64, i64)]) -> Result<Vec<(i64, Option<Result<Worker>>)>> {
         let (sessions, revisions): (Vec<i64>, Vec<i64>) = known.iter().copied().unzip();
         let sql = "SELECT s.session, w.* FROM unnest($1::bigint[], $2::bigint[]) s (session, revision)
                    LEFT JOIN LATERAL worker_of(s.session) w ON true WHERE w.revision IS DISTINCT FROM s.revision";
         let rows = self.query(sql, &[&sessions, &revisions]).await?;
-        let workers = rows.iter().map(|row| {
-            let worker = row.get::<_, Option<Uuid>>("uid").map(|machine| Worker {
-                machine,
-                project: row.get("project"),
-                site: Site {
-                    name: row.get("name"),
-                    cluster: row.get("cluster"),
-                    labels: row.get::<_, Json<_>>("labels").0,
-                    drained: is_drained(row.get("spec")),
-                },
-                status: row.try_get::<_, Json<_>>("worker").map(|status| status.0).unwrap_or_default(),
-                sealing_key: row.get("sealing_key"),
-                revision: row.get("revision"),
-            });
-            (row.get("session"), worker)
-        });
-        Ok(workers.collect())
+        let read = |row: &tokio_postgres::Row| row.get::<_, Option<Uuid>>("uid").map(|machine| worker(machine, row));
+        Ok(rows.iter().map(|row| (row.get("session"), read(row))).collect())
     }
 
     /// The Machines that have changed since a revision of their project, and these others.
@@ -182,12 +184,12 @@ impl Db {
         Ok(self.query(sql, &[&project, &since, &also]).await?.iter().map(|row| row.get(0)).collect())
     }
 
-    /// Records what an edge says of nodes, and brings the project's Providers in line.
+    /// Records what an edge says of nodes.
     pub async fn record_nodes(&self, project: &str, replica: Uuid, nodes: &[NodeState]) -> Result<()> {
         let changed = self.query_one("SELECT record_nodes($1, $2, $3)", &[&project, &replica, &nodes]).await?.get(0);
         // Whoever calls this also does so on these hints, so a call that changed nothing must not send them.
         if changed {
-            self.hints().changed(project, [Kind::Machine, Kind::Provider]);
+            self.hints().changed(project, [Kind::Machine]);
         }
         Ok(())
     }
@@ -213,8 +215,13 @@ impl Db {
         let sql = "SELECT DISTINCT project FROM machines WHERE worker_replica = ANY($1) OR node_replica = ANY($1)";
         let projects = self.query(sql, &[&silent]).await?;
         for project in projects.iter().map(|row| row.get::<_, &str>(0)) {
-            self.execute("SELECT drop_silent_machines($1, $2, $3)", &[&project, &silent, &MACHINES_PER_CALL]).await?;
-            self.hints().changed(project, [Kind::Machine, Kind::Provider]);
+            let sql = "SELECT drop_silent_machines($1, $2, $3, $4, $5)";
+            self.execute(
+                sql,
+                &[&project, &silent, &MACHINES_PER_CALL, &"its ingress fell silent", &"its edge fell silent"],
+            )
+            .await?;
+            self.hints().changed(project, [Kind::Machine]);
         }
         if projects.is_empty() {
             let sql = "DELETE FROM replicas WHERE id = ANY($1) AND seen_at < now() - $2 * interval '1 second'";

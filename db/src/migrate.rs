@@ -1,5 +1,7 @@
 //! Making the roles, and bringing the schema and the grants up to date.
 
+use std::time::Duration;
+
 use anyhow::{Context, bail, ensure};
 use postgres_protocol::{
     escape::{escape_identifier, escape_literal},
@@ -9,28 +11,24 @@ use tokio_postgres::{Client, Transaction};
 
 use crate::{Error, Role, Target};
 
-macro_rules! migrations {
-    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../migrations/", $name, ".sql")))),*] };
-}
-
-/// In order. A released migration is never edited.
-const MIGRATIONS: &[(&str, &str)] = migrations![
-    "0001_resources",
-    "0002_access",
-    "0003_runs",
-    "0004_machines",
-    "0005_rollouts",
-    "0006_schedules",
-    "0007_alerts",
-    "0008_apply",
-    "0009_usage",
-    "0010_mirror",
-    "0011_architectures",
-    "0012_safe_defaults",
-    "0013_states",
-];
+/// Every file of `migrations/`, in order. A released migration is never edited.
+const MIGRATIONS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/migrations.rs"));
 
 pub const SCHEMA_VERSION: i32 = MIGRATIONS.len() as i32;
+
+/// How a migration begins if the programs from before it can go on working after it.
+const ADDITIVE: &str = "-- Additive";
+
+/// A migration that waits for a table holds up every service that asks for that table after it. So it waits only briefly,
+/// lets them through, and tries again.
+const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '1s'";
+const PAUSE: Duration = Duration::from_secs(2);
+const TRIES: usize = 100;
+
+/// The oldest schema version whose programs can work with a database that has these migrations.
+fn works_with(migrations: &[(&str, &str)]) -> i32 {
+    migrations.iter().rposition(|(_, sql)| !sql.starts_with(ADDITIVE)).map_or(1, |index| index as i32 + 1)
+}
 
 /// Every file of `functions/`, by its name.
 const FUNCTIONS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/functions.rs"));
@@ -85,8 +83,25 @@ pub async fn migrate(owner: &Target) -> anyhow::Result<Vec<&'static str>> {
         owner.login().0
     );
     let (mut client, _connection) = owner.connect().await?;
-    let transaction = begin(&mut client).await?;
+    for _ in 1..TRIES {
+        match try_migrate(&mut client).await {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Locked(_))) => {
+                // Dropping the transaction has only queued its rollback.
+                client.batch_execute("").await.map_err(Error::from)?;
+                tokio::time::sleep(PAUSE).await;
+            }
+            result => return result,
+        }
+    }
+    try_migrate(&mut client)
+        .await
+        .context("a table stayed in use for minutes, as it does during a backup; nothing was changed")
+}
+
+async fn try_migrate(client: &mut Client) -> anyhow::Result<Vec<&'static str>> {
+    let transaction = begin(client).await?;
     let run = async |sql: &str| transaction.batch_execute(sql).await.map_err(Error::from);
+    run(LOCK_TIMEOUT).await?;
     crate::restore::check_whole(&transaction).await?;
     run("CREATE SCHEMA IF NOT EXISTS outrigger;
          CREATE TABLE IF NOT EXISTS migrations (
@@ -113,6 +128,11 @@ pub async fn migrate(owner: &Target) -> anyhow::Result<Vec<&'static str>> {
     install_functions(&transaction).await?;
     crate::restore::finish(&transaction).await?;
     run(&grants(&escape_identifier(state.get(1)))).await.context("the grants")?;
+    let granted =
+        Role::SERVICES.map(|role| (role.name(), role.grants().iter().map(ToString::to_string).collect::<Vec<_>>()));
+    let sql = "UPDATE migrations SET works_with = $2, grants = $3 WHERE version = $1";
+    let granted = serde_json::Value::from_iter(granted);
+    transaction.execute(sql, &[&SCHEMA_VERSION, &works_with(MIGRATIONS), &granted]).await.map_err(Error::from)?;
     transaction.commit().await.map_err(Error::from)?;
     Ok(applied)
 }
@@ -120,14 +140,19 @@ pub async fn migrate(owner: &Target) -> anyhow::Result<Vec<&'static str>> {
 /// Replaces each function in place, so that a call of it that is under way goes on, and drops those that have no file.
 async fn install_functions(transaction: &Transaction<'_>) -> anyhow::Result<()> {
     let run = async |sql: &str| transaction.batch_execute(sql).await.map_err(Error::from);
+    // Replacing a function gives its row a new place.
+    let places = "SELECT coalesce(array_agg(oid || ctid::text), '{}') FROM pg_proc WHERE pronamespace = 'outrigger'::regnamespace";
+    let before: Vec<String> = transaction.query_one(places, &[]).await.map_err(Error::from)?.get(0);
     // A function may call one that comes after it.
     run("SET LOCAL check_function_bodies = off").await?;
     for (name, sql) in FUNCTIONS {
         run(sql).await.with_context(|| format!("function {name}"))?;
     }
     let untouched = "SELECT string_agg(oid::regprocedure::text, ', ') FROM pg_proc
-                     WHERE pronamespace = 'outrigger'::regnamespace AND prokind = 'f' AND xmin <> pg_current_xact_id()::xid";
-    if let Some(stale) = transaction.query_one(untouched, &[]).await.map_err(Error::from)?.get::<_, Option<&str>>(0) {
+                     WHERE pronamespace = 'outrigger'::regnamespace AND prokind = 'f' AND oid || ctid::text = ANY($1)";
+    if let Some(stale) =
+        transaction.query_one(untouched, &[&before]).await.map_err(Error::from)?.get::<_, Option<&str>>(0)
+    {
         run(&format!("DROP FUNCTION {stale}")).await?;
     }
     Ok(())
@@ -146,4 +171,17 @@ fn grants(database: &str) -> String {
         sql.extend(role.grants().iter().map(|grant| format!("GRANT {grant} TO {};\n", role.name())));
     }
     sql
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn older_programs_work_back_to_the_last_migration_that_is_not_additive() {
+        let [breaking, additive] = [("", "-- Drops a table."), ("", "-- Additive: a new table.")];
+        assert_eq!(works_with(&[breaking, breaking]), 2);
+        assert_eq!(works_with(&[breaking, breaking, additive, additive]), 2);
+        assert_eq!(works_with(&[breaking, additive, breaking, additive]), 3);
+    }
 }

@@ -94,20 +94,25 @@ impl Db {
         Ok(())
     }
 
-    /// Marks some of the clusters whose operator has been silent as Offline. Says whether it found any.
-    pub async fn drop_silent_operators(&self, patience: Duration) -> Result<bool> {
-        let sql = "SELECT project, array_agg(cluster) FROM (SELECT * FROM operators WHERE seen_at < now() - $1 * interval '1 second' LIMIT 256) o GROUP BY 1";
-        let (seconds, mut found) = (patience.as_secs_f64(), false);
-        for row in self.query(sql, &[&seconds]).await? {
-            let (project, clusters): (&str, Vec<&str>) = (row.get(0), row.get(1));
-            self.execute(
-                "SELECT drop_silent_operators($1, $2, $3 * interval '1 second')",
-                &[&project, &clusters, &seconds],
-            )
-            .await?;
-            self.hints().changed(project, [Kind::Cluster]);
-            found = true;
-        }
-        Ok(found)
+    /// Some of the Clusters whose operator has been silent for `timeout`, each with its project.
+    pub async fn silent_clusters(&self, timeout: Duration) -> Result<Vec<(String, crate::Stored)>> {
+        let sql = "SELECT o.project, resource_of(r) FROM operators o
+                   JOIN resources r ON (r.project, r.kind, r.cluster, r.namespace, r.name) = (o.project, 'Cluster', '', '', o.cluster)
+                   WHERE seen_at < now() - $1 * interval '1 second' LIMIT 256";
+        Ok(self.query(sql, &[&timeout.as_secs_f64()]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    /// Does nothing if the operator has reported meanwhile.
+    pub async fn drop_silent_operator(
+        &self,
+        project: &str,
+        cluster: &str,
+        timeout: Duration,
+        status: &str,
+    ) -> Result<()> {
+        let sql = "SELECT drop_silent_operator($1, $2, $3 * interval '1 second', $4)";
+        self.execute(sql, &[&project, &cluster, &timeout.as_secs_f64(), &status]).await?;
+        self.hints().changed(project, [Kind::Cluster]);
+        Ok(())
     }
 }

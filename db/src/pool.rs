@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use deadpool_postgres::{Manager, Object, Pool, PoolError, QueueMode};
 use outrigger_runtime::{Admission, Lifecycle, Tasks};
 use parking_lot::Mutex;
-use tokio_postgres::{Row, types::ToSql};
+use tokio_postgres::{Row, error::SqlState, types::ToSql};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Config, Error, Hints, Result, Role, Target};
@@ -85,7 +85,7 @@ impl Db {
             }
         };
         if let Err(error @ Error::CannotWrite(_)) = &result {
-            self.0.admission.note_fault(error.lack());
+            self.0.admission.note_fault(error.to_unavailable());
         }
         if let (Err(Error::Unavailable(_)), Some(connection)) = (&result, lent) {
             drop(Object::take(connection));
@@ -96,7 +96,15 @@ impl Db {
     pub(crate) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
         self.with(async |connection| {
             let statement = connection.prepare_cached(sql).await?;
-            Ok(connection.query(&statement, params).await?)
+            match connection.query(&statement, params).await {
+                // A migration has added a column to what it selects. PostgreSQL refuses such a statement before it runs it.
+                Err(error) if error.code() == Some(&SqlState::FEATURE_NOT_SUPPORTED) => {
+                    connection.statement_cache.clear();
+                    let statement = connection.prepare_cached(sql).await?;
+                    Ok(connection.query(&statement, params).await?)
+                }
+                result => Ok(result?),
+            }
         })
         .await
     }

@@ -10,7 +10,7 @@ use outrigger_proto::{time::millis, v1::Fence};
 use postgres_types::ToSql;
 use uuid::Uuid;
 
-use crate::{Db, Hint, Result, resources::Stored};
+use crate::{Db, Hint, Result, Stored, stored::parse_phase};
 
 /// A lane with a run that is due.
 pub struct LaneHead {
@@ -191,20 +191,22 @@ impl Db {
              FROM leases l WHERE {condition}"
         );
         let rows = self.query(&sql, params).await?;
-        let leases = rows.iter().map(|row| DueLease {
-            project: row.get(0),
-            run: row.get(1),
-            token: row.get(2),
-            attempt: row.get::<_, i32>(3) as u32,
-            machine: row.get(4),
-            started: row.get(5),
-            stop: row.get(6),
-            outcome: row.get::<_, Option<&str>>(7).and_then(|outcome| outcome.parse().ok()),
-            exit_code: row.get(8),
-            reason: row.get(9),
-            spec: row.get(10),
+        let leases = rows.iter().map(|row| {
+            Ok(DueLease {
+                project: row.get(0),
+                run: row.get(1),
+                token: row.get(2),
+                attempt: row.get::<_, i32>(3) as u32,
+                machine: row.get(4),
+                started: row.get(5),
+                stop: row.get(6),
+                outcome: row.get::<_, Option<&str>>(7).map(parse_phase).transpose()?,
+                exit_code: row.get(8),
+                reason: row.get(9),
+                spec: row.get(10),
+            })
         });
-        Ok(leases.collect())
+        leases.collect()
     }
 
     /// Carries out decisions for leases of one project. One that has changed since it was read is left alone.
@@ -257,7 +259,7 @@ impl Db {
     }
 
     /// Tells all concerned that control has made, released or ended these runs, or others.
-    pub(crate) fn runs_moved(&self, project: &str, runs: impl IntoIterator<Item = i64>) {
+    pub fn runs_moved(&self, project: &str, runs: impl IntoIterator<Item = i64>) {
         self.hints().send(runs.into_iter().map(Hint::Run).chain([Hint::Queue, Hint::Turns, Hint::Cancelled]));
         self.hints().changed(project, [Kind::Run]);
     }

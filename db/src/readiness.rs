@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream::poll_fn};
-use outrigger_runtime::{Evidence, Lack, Readiness};
+use outrigger_runtime::{Evidence, Readiness, Unavailable};
 use tokio::sync::oneshot;
 use tokio_postgres::{AsyncMessage, Client};
 use tokio_util::task::AbortOnDropHandle;
@@ -20,23 +20,23 @@ const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(10);
 ///
 /// That connection has a thread of its own. Among a busy service's tasks, an answer can wait for longer than
 /// `probe_timeout`, and the service would drop all its callers for an outage that there is not.
-pub struct Gate {
+pub struct DatabaseReadiness {
     db: Db,
     /// Dropping it ends the thread.
-    lost: Option<oneshot::Receiver<Lack>>,
+    lost: Option<oneshot::Receiver<Unavailable>>,
 }
 
-impl Gate {
+impl DatabaseReadiness {
     pub fn new(db: &Db) -> Self {
         Self { db: db.clone(), lost: None }
     }
 }
 
-fn unavailable(why: impl ToString) -> Lack {
-    Error::Unavailable(why.to_string()).lack()
+fn unavailable(why: impl ToString) -> Unavailable {
+    Error::Unavailable(why.to_string()).to_unavailable()
 }
 
-fn closed() -> Lack {
+fn closed() -> Unavailable {
     unavailable("its connection closed")
 }
 
@@ -59,17 +59,18 @@ async fn listen(db: &Db) -> Result<(Client, AbortOnDropHandle<()>)> {
     Ok((client, listener))
 }
 
-async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Lack>>) -> Result<T, Lack> {
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Unavailable>>) -> Result<T, Unavailable> {
     let silent = |_| unavailable(format!("it did not answer within {limit:?}"));
     tokio::time::timeout(limit, work).await.map_err(silent)?
 }
 
-async fn keep_probing(db: &Db, client: &Client) -> Result<std::convert::Infallible, Lack> {
+async fn keep_probing(db: &Db, client: &Client) -> Result<std::convert::Infallible, Unavailable> {
     let mut checked = Instant::now();
     loop {
         tokio::time::sleep(PROBE_INTERVAL).await;
-        let probe =
-            async { client.query_typed_one(evidence::WRITABLE, &[]).await.map_err(|error| Error::from(error).lack()) };
+        let probe = async {
+            client.query_typed_one(evidence::WRITABLE, &[]).await.map_err(|error| Error::from(error).to_unavailable())
+        };
         let writable: bool = within(db.0.probe_timeout, probe).await?.get(0);
         if db.0.role.writes() && !writable {
             return Err(evidence::read_only());
@@ -82,9 +83,9 @@ async fn keep_probing(db: &Db, client: &Client) -> Result<std::convert::Infallib
 }
 
 /// Connects, sends the evidence, and goes on until the database is lost.
-async fn watch_over(db: &Db, found: oneshot::Sender<Evidence>) -> Result<std::convert::Infallible, Lack> {
+async fn watch_over(db: &Db, found: oneshot::Sender<Evidence>) -> Result<std::convert::Infallible, Unavailable> {
     let (client, listener) = within(EVIDENCE_TIMEOUT.min(db.0.call_timeout), async {
-        let listening = listen(db).await.map_err(|error| error.lack())?;
+        let listening = listen(db).await.map_err(|error| error.to_unavailable())?;
         let _ = found.send(evidence::gather(&listening.0, db.0.role).await?);
         Ok(listening)
     })
@@ -95,24 +96,28 @@ async fn watch_over(db: &Db, found: oneshot::Sender<Evidence>) -> Result<std::co
     }
 }
 
-fn watch_on_this_thread(db: &Db, found: oneshot::Sender<Evidence>, lost: &mut oneshot::Sender<Lack>) -> Lack {
+fn watch_on_this_thread(
+    db: &Db,
+    found: oneshot::Sender<Evidence>,
+    lost: &mut oneshot::Sender<Unavailable>,
+) -> Unavailable {
     match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Err(error) => unavailable(error),
         Ok(runtime) => runtime.block_on(async {
             tokio::select! {
-                Err(lack) = watch_over(db, found) => lack,
+                Err(cause) = watch_over(db, found) => cause,
                 () = lost.closed() => closed(),
             }
         }),
     }
 }
 
-impl Readiness for Gate {
-    async fn gather(&mut self) -> Result<Evidence, Lack> {
+impl Readiness for DatabaseReadiness {
+    async fn gather(&mut self) -> Result<Evidence, Unavailable> {
         let (db, (found, evidence), (mut tell, lost)) = (self.db.clone(), oneshot::channel(), oneshot::channel());
         let watch = move || {
-            let lack = watch_on_this_thread(&db, found, &mut tell);
-            let _ = tell.send(lack);
+            let cause = watch_on_this_thread(&db, found, &mut tell);
+            let _ = tell.send(cause);
         };
         std::thread::Builder::new().name("database".into()).spawn(watch).map_err(unavailable)?;
         let Ok(evidence) = evidence.await else { return Err(lost.await.unwrap_or_else(|_| closed())) };
@@ -121,10 +126,10 @@ impl Readiness for Gate {
         Ok(evidence)
     }
 
-    async fn lost(&mut self) -> Lack {
+    async fn lost(&mut self) -> Unavailable {
         let Some(lost) = self.lost.take() else { return closed() };
-        let lack = lost.await.unwrap_or_else(|_| closed());
+        let cause = lost.await.unwrap_or_else(|_| closed());
         self.db.abandon_connections();
-        lack
+        cause
     }
 }

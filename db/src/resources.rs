@@ -1,77 +1,16 @@
 //! Reading resources.
 
-use std::time::SystemTime;
-
 use deadpool_postgres::GenericClient;
-use outrigger_model::{
-    Kind, Labels, Selector,
-    kinds::{MachineStatus, Site},
-    names,
-};
+use outrigger_model::{Kind, Selector, names};
 use outrigger_proto::{Reason, v1};
-use postgres_types::{FromSql, Json, ToSql};
+use postgres_types::ToSql;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
-use uuid::Uuid;
 
-use crate::{Db, Result, feed::Cursor, machines::is_drained};
+use crate::{Db, Result, Stored, feed::Cursor};
 
 /// A page ends before it passes this, to stay within a client's default limit of 4 MiB for a message.
 pub const PAGE_BYTES: usize = 3 * 1024 * 1024;
-
-/// A resource as it is stored.
-#[derive(Clone, Debug, FromSql)]
-#[postgres(name = "resource")]
-pub struct Stored {
-    pub kind: String,
-    pub cluster: String,
-    pub namespace: String,
-    pub name: String,
-    pub uid: Uuid,
-    pub labels: Json<Labels>,
-    pub generation: i64,
-    pub revision: i64,
-    pub created_at: SystemTime,
-    pub spec: String,
-    pub status: String,
-    /// The cluster that its events carry.
-    pub location: String,
-    /// The cluster that it is confined to.
-    pub scope: String,
-}
-
-impl Stored {
-    /// What placement asks about a Machine, and its status.
-    pub fn into_machine(self) -> (Site, MachineStatus) {
-        (
-            Site { name: self.name, cluster: self.location, labels: self.labels.0, drained: is_drained(&self.spec) },
-            serde_json::from_str(&self.status).unwrap_or_default(),
-        )
-    }
-    pub fn into_wire(self, project: &str) -> v1::Resource {
-        let Self {
-            kind,
-            cluster,
-            namespace,
-            name,
-            uid,
-            labels: Json(labels),
-            generation,
-            revision,
-            created_at,
-            mut spec,
-            status,
-            ..
-        } = self;
-        let (project, uid, created_at) = (project.to_owned(), uid.to_string(), Some(created_at.into()));
-        let metadata =
-            v1::Metadata { name, project, cluster, namespace, uid, labels, generation, revision, created_at };
-        // A mirrored object has the rest of itself after its spec.
-        let kubernetes =
-            kind.contains('.').then(|| spec.find('\n')).flatten().map(|end| spec.split_off(end)[1..].to_owned());
-        v1::Resource { kind, metadata: Some(metadata), spec, status, kubernetes: kubernetes.unwrap_or_default() }
-    }
-}
 
 /// Chooses resources of one kind. Empty parts do not narrow.
 #[derive(Clone, Debug)]
@@ -192,11 +131,7 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
             "resources",
             "NULL::bigint AS id, cluster, namespace, name",
             "cluster, namespace, name",
-            match filter.kind {
-                Kind::Cluster => "name",
-                kind if kind.is_namespaced() => "cluster",
-                _ => "coalesce(nullif(location, ''), scope)",
-            },
+            if filter.kind.is_namespaced() { "cluster" } else { "coalesce(nullif(location, ''), scope)" },
         )
     };
     if !filter.cluster.is_empty() {

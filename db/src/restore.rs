@@ -11,6 +11,9 @@ use uuid::Uuid;
 
 use crate::{Db, Error, Hint, Result, Target};
 
+/// For the audit log, with the counts of what was released.
+const RELEASED: &str = "%s tokens and %s machines";
+
 const MARKED: &str = "SELECT to_regnamespace('outrigger_restoring') IS NOT NULL";
 
 /// Refuses a database that holds an Outrigger. What an interrupted restore left is no such thing.
@@ -93,10 +96,10 @@ impl Survivors {
                 &[&ids, &uses],
             ),
             (
-                "SELECT revoke_machine(project, uid, 'restore') FROM machines WHERE held AND uid::text <> ALL($1)",
-                &[&ids],
+                "SELECT revoke_machine(project, uid, 'restore', format($2, name)) FROM machines WHERE held AND uid::text <> ALL($1)",
+                &[&ids, &crate::machines::revocation_reason("%s")],
             ),
-            ("SELECT release_held(name, $1, 'restore') FROM projects WHERE NOT deleted", &[&released]),
+            ("SELECT release_held(name, $1, 'restore', $2) FROM projects WHERE NOT deleted", &[&released, &RELEASED]),
         ];
         for (sql, params) in steps {
             transaction.execute(sql, params).await.map_err(Error::from)?;
@@ -137,7 +140,8 @@ pub async fn add_owner(owner: &Target, FirstOwner { id, digest }: &FirstOwner) -
 impl Db {
     /// Lets what a restore has held in a project work again. Gives how many tokens and machines that was.
     pub async fn confirm_restore(&self, project: &str, actor: &str) -> Result<(i64, i64)> {
-        let row = self.query_one("SELECT * FROM release_held($1, NULL, $2)", &[&project, &actor]).await?;
+        let row =
+            self.query_one("SELECT * FROM release_held($1, NULL, $2, $3)", &[&project, &actor, &RELEASED]).await?;
         self.hints().send([Hint::Revoked]);
         self.hints().changed(project, [Kind::Machine]);
         Ok((row.get(0), row.get(1)))

@@ -1,7 +1,9 @@
 -- Sets a restored database right: the world went on after the dump was made.
 
 -- A queued run may have started since, and a running one ended, so neither is safe to make again.
-TRUNCATE queue, leases, rollouts, children, scheduled_runs, replicas, feed;
+TRUNCATE queue, leases, rollouts, replicas, feed;
+-- An architecture must still see that its run has ended.
+DELETE FROM owned_runs WHERE owner_kind <> 'Architecture';
 -- The same goes for the times that have come due since.
 UPDATE schedules SET after = now(), due = now();
 UPDATE runs r SET phase = 'Lost', reason = 'Restored', finished_at = now(),
@@ -20,7 +22,6 @@ UPDATE machines SET held = true, session = NULL, worker_replica = NULL, node_rep
     node = CASE WHEN node ? 'since' THEN offline('the database was restored') ELSE node END
 WHERE revoked_at IS NULL;
 SELECT publish_machine(p.revision + 1, m) FROM machines m JOIN projects p ON p.name = m.project WHERE m.revoked_at IS NULL;
-SELECT publish_providers(name, revision + 1) FROM projects;
 
 -- Each feed starts anew with a row whose tag no cursor has.
 SELECT write_feed(name, '{}') FROM projects;

@@ -24,7 +24,7 @@ impl Db {
                     WHERE project || '' = $1 AND finished_at < now() - $2 * interval '1 second' AND id < coalesce((
                         SELECT id FROM runs WHERE project || '' = $1 AND created_at >= now() - $2 * interval '1 second' ORDER BY id LIMIT 1
                     ), 9223372036854775807)
-                    AND NOT EXISTS (SELECT FROM children c WHERE (c.parent, c.run) = (r.parent, r.id))
+                    AND (parent IS NULL OR NOT EXISTS (SELECT FROM owned_runs o WHERE o.run = r.id))
                     ORDER BY id LIMIT $3) old
             ) old WHERE bytes <= $4";
         let rows = self.query(sql, &[&project, &keep.as_secs_f64(), &RUNS, &SPEC_BYTES]).await?;
@@ -34,7 +34,7 @@ impl Db {
         }
         // Logs go first, and without the project's counter, since they can be large.
         if self.delete_some_logs(&runs).await? {
-            self.execute("SELECT prune_runs($1, $2)", &[&project, &runs]).await?;
+            self.execute("SELECT append_feed($1, remove_runs(next_revision($1), $2))", &[&project, &runs]).await?;
             self.hints().changed(project, [Kind::Run]);
         }
         Ok(true)
@@ -57,12 +57,12 @@ impl Db {
 
     /// Removes the logs of some of the oldest runs that have ended, up to `excess` bytes. Gives how many bytes that was.
     pub async fn remove_oldest_logs(&self, project: &str, excess: i64, reason: &str) -> Result<i64> {
-        // An architecture's run holds its engine's reply until control has read that.
+        // An owner may need a run's output, as an architecture needs its engine's reply.
         let sql = "
             SELECT run, bytes FROM (
                 SELECT run, bytes, sum(bytes) OVER (ORDER BY run) - bytes AS before FROM (
                     SELECT run, bytes FROM log_sizes s WHERE project = $1 AND NOT may_be_at_work(run)
-                      AND NOT EXISTS (SELECT FROM architectures a WHERE a.run = s.run)
+                      AND NOT EXISTS (SELECT FROM owned_runs o WHERE o.run = s.run AND awaited)
                     ORDER BY run LIMIT $3) oldest
             ) oldest WHERE before < $2::bigint";
         let rows = self.query(sql, &[&project, &excess, &MARKED_RUNS]).await?;

@@ -2,27 +2,14 @@
 
 use std::time::Duration;
 
-use outrigger_model::{
-    Labels,
-    kinds::{Phase, Progress, to_json},
+use outrigger_model::kinds::{Phase, Progress, to_json};
+use postgres_types::ToSql;
+
+use crate::{
+    Db, Result, Stored,
+    owned_runs::RunMove,
+    stored::{is_drained, parse_phase},
 };
-use postgres_types::{Json, ToSql};
-use uuid::Uuid;
-
-use crate::{Db, Result, machines::is_drained, resources::Stored};
-
-/// A run that control makes by itself.
-#[derive(Debug, ToSql)]
-#[postgres(name = "new_run")]
-pub struct NewRun {
-    pub name: String,
-    pub labels: Json<Labels>,
-    pub spec: String,
-    pub scope: String,
-    /// A rollout's parent has none.
-    pub lane: Option<Uuid>,
-    pub lost_after_ms: i64,
-}
 
 /// A rollout that is due and has not ended.
 pub struct Parent {
@@ -60,49 +47,20 @@ pub struct Child {
     pub machine: Presence,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Move {
-    /// It has ended, and is in the progress now.
-    Count,
-    Release,
-    /// If it is still in the queue.
-    Hold,
-    Stop(String),
-    /// If it is still Queued.
-    End(Phase, String),
-}
-
-#[derive(Debug, ToSql)]
-#[postgres(name = "new_child")]
-pub struct NewChild {
-    pub machine: Uuid,
-    pub run: NewRun,
-}
-
 #[derive(Debug, Default)]
-pub struct Step {
+pub struct RolloutStep {
     pub listed: Option<String>,
-    pub children: Vec<NewChild>,
-    pub moves: Vec<(i64, Move)>,
+    pub moves: Vec<RunMove>,
     pub progress: Progress,
     /// How the parent ends, if it does.
     pub end: Option<(Phase, Option<String>)>,
 }
 
 #[derive(Debug, ToSql)]
-#[postgres(name = "child_move")]
-struct MoveRow<'a> {
-    run: i64,
-    action: &'a str,
-    reason: &'a str,
-}
-
-#[derive(Debug, ToSql)]
 #[postgres(name = "rollout_step")]
 struct StepRow<'a> {
     listed: &'a Option<String>,
-    children: &'a [NewChild],
-    moves: Vec<MoveRow<'a>>,
+    moves: &'a [RunMove],
     progress: String,
     phase: &'a str,
     reason: Option<String>,
@@ -127,7 +85,7 @@ impl Db {
     }
 
     /// All that are released, and then the first `held` of the others: with `online_first`, those of offline machines last.
-    pub async fn children(&self, parent: i64, held: usize, online_first: bool) -> Result<Vec<Child>> {
+    pub async fn children(&self, parent: &Parent, held: usize, online_first: bool) -> Result<Vec<Child>> {
         let order = if online_first {
             "(SELECT session IS NULL AND revoked_at IS NULL FROM machines WHERE uid = machine),"
         } else {
@@ -136,31 +94,33 @@ impl Db {
         let sql = format!(
             "SELECT c.run, c.held, r.phase, r.attempt > 0, (SELECT stop IS NOT NULL FROM leases WHERE run = c.run),
                     m.revoked_at IS NOT NULL, m.session IS NOT NULL, m.spec,
-                    extract(epoch FROM now() - (m.worker ->> 'since')::timestamptz)::float8
-             FROM ((SELECT * FROM children WHERE parent = $1 AND NOT held)
-                   UNION ALL (SELECT * FROM children WHERE parent = $1 AND held ORDER BY {order} run LIMIT $2)) c,
+                    extract(epoch FROM now() - (m.worker ->> 'since')::timestamptz)::float8, m.name
+             FROM ((SELECT * FROM owned_runs WHERE (owner_kind, owner, project) = ('Run', $1, $3) AND NOT held)
+                   UNION ALL (SELECT * FROM owned_runs WHERE (owner_kind, owner, project) = ('Run', $1, $3) AND held ORDER BY {order} run LIMIT $2)) c,
                   LATERAL (SELECT phase, attempt FROM runs WHERE id = c.run OFFSET 0) r,
                   LATERAL (SELECT *, (SELECT spec FROM resources s WHERE (s.project, kind, s.cluster, namespace, s.name) = (m.project, 'Machine', '', '', m.name))
                            FROM machines m WHERE uid = c.machine OFFSET 0) m
              ORDER BY c.held, c.run"
         );
-        let child = |row: &tokio_postgres::Row| Child {
-            run: row.get(0),
-            held: row.get(1),
-            phase: row.get::<_, &str>(2).parse().unwrap_or_default(),
-            has_started: row.get(3),
-            offered: row.get::<_, Option<bool>>(4).is_some(),
-            stopping: row.get::<_, Option<_>>(4) == Some(true),
-            machine: match (row.get(5), row.get::<_, Option<_>>(7).is_some_and(is_drained), row.get(6)) {
-                (true, ..) => Presence::Gone,
-                (_, true, _) => Presence::Drained,
-                (.., true) => Presence::Online,
-                _ => Presence::OfflineFor(
-                    Duration::try_from_secs_f64(row.get::<_, Option<_>>(8).unwrap_or_default()).unwrap_or_default(),
-                ),
-            },
+        let child = |row: &tokio_postgres::Row| {
+            Ok(Child {
+                run: row.get(0),
+                held: row.get(1),
+                phase: parse_phase(row.get(2))?,
+                has_started: row.get(3),
+                offered: row.get::<_, Option<bool>>(4).is_some(),
+                stopping: row.get::<_, Option<_>>(4) == Some(true),
+                machine: match (row.get(5), row.get(7), row.get(6)) {
+                    (true, ..) => Presence::Gone,
+                    (_, Some(spec), _) if is_drained(row.get(9), spec)? => Presence::Drained,
+                    (.., true) => Presence::Online,
+                    _ => Presence::OfflineFor(
+                        Duration::try_from_secs_f64(row.get::<_, Option<_>>(8).unwrap_or_default()).unwrap_or_default(),
+                    ),
+                },
+            })
         };
-        Ok(self.query(&sql, &[&parent, &(held as i64)]).await?.iter().map(child).collect())
+        self.query(&sql, &[&parent.id.to_string(), &(held as i64), &parent.project]).await?.iter().map(child).collect()
     }
 
     /// A page of a project's Machines, by name.
@@ -171,29 +131,19 @@ impl Db {
     }
 
     /// It does nothing if the rollout has changed since it was read.
-    pub async fn step_rollout(&self, parent: &Parent, step: &Step) -> Result<()> {
-        let moves = step.moves.iter().map(|(run, action)| {
-            let (action, reason) = match action {
-                Move::Count => ("count", ""),
-                Move::Release => ("release", ""),
-                Move::Hold => ("hold", ""),
-                Move::Stop(reason) => ("stop", reason.as_str()),
-                Move::End(phase, reason) => (phase.as_str(), reason.as_str()),
-            };
-            MoveRow { run: *run, action, reason }
-        });
+    pub async fn step_rollout(&self, parent: &Parent, step: &RolloutStep) -> Result<()> {
         let (phase, reason) = step.end.clone().unwrap_or((Phase::Running, None));
         let row = StepRow {
             listed: &step.listed,
-            children: &step.children,
-            moves: moves.collect(),
+            moves: &step.moves,
             progress: to_json(&step.progress),
             phase: phase.as_str(),
             reason,
         };
         self.execute("SELECT step_rollout($1, $2, $3, $4)", &[&parent.project, &parent.id, &parent.version, &row])
             .await?;
-        self.runs_moved(&parent.project, step.moves.iter().map(|(run, _)| *run).chain([parent.id]));
+        self.owned_runs_moved(&parent.project, &step.moves);
+        self.hints().send([crate::Hint::Run(parent.id)]);
         Ok(())
     }
 }

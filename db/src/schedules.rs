@@ -1,14 +1,11 @@
 //! Reading the schedules that are due, and recording their runs.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use outrigger_model::Kind;
 use postgres_types::ToSql;
 
-use crate::{Db, Result, resources::Stored, rollouts::NewRun};
+use crate::{Db, Result, Stored, owned_runs::RunMove};
 
 const PAGE: i64 = 64;
 
@@ -24,17 +21,19 @@ pub struct DueSchedule {
     pub open_run: Option<String>,
 }
 
-#[derive(Debug, ToSql)]
-#[postgres(name = "occurrence")]
-pub struct Occurrence {
-    pub name: String,
-    pub at: SystemTime,
-    /// With its jitter.
-    pub due: SystemTime,
-    pub deadline: Option<SystemTime>,
-    /// start, hold, replace or skip.
-    pub action: String,
-    pub reason: Option<String>,
+/// One of a job's runs that needs attention.
+pub struct Turn {
+    pub project: String,
+    pub job: String,
+    pub run: i64,
+    pub why: TurnReason,
+}
+
+pub enum TurnReason {
+    /// It is held, and the job has no earlier run left.
+    Next,
+    /// It should have started by now.
+    TimeIsUp { has_deadline: bool },
 }
 
 #[derive(Debug, ToSql)]
@@ -47,8 +46,7 @@ pub struct Firing {
     /// When to look again.
     pub due: SystemTime,
     pub status: String,
-    pub template: Option<NewRun>,
-    pub occurrences: Vec<Occurrence>,
+    pub moves: Vec<RunMove>,
 }
 
 impl Db {
@@ -56,8 +54,8 @@ impl Db {
     pub async fn due_schedules(&self) -> Result<Vec<DueSchedule>> {
         let sql = "
             SELECT s.project, j.job, s.version, s.after, now(), (
-                SELECT r.name FROM scheduled_runs o, LATERAL (SELECT name FROM runs WHERE id = o.run OFFSET 0) r
-                WHERE (o.project, o.job) = (s.project, s.job) AND may_be_at_work(o.run) ORDER BY o.run LIMIT 1)
+                SELECT r.name FROM owned_runs o, LATERAL (SELECT name FROM runs WHERE id = o.run OFFSET 0) r
+                WHERE (o.owner_kind, o.owner, o.project) = ('Job', s.job, s.project) AND may_be_at_work(o.run) ORDER BY o.run LIMIT 1)
             FROM (SELECT * FROM schedules WHERE due <= now() ORDER BY due LIMIT $1) s, LATERAL (
                 SELECT resource_of(r) AS job FROM resources r
                 WHERE (project, kind, cluster, namespace, name) = (s.project, 'Job', '', '', s.job) OFFSET 0) j";
@@ -86,19 +84,13 @@ impl Db {
         Ok(())
     }
 
-    /// Releases some of the runs whose job has no earlier one left, and deals with some whose time to start is up.
-    /// Says whether it found any.
-    pub async fn advance_scheduled(&self) -> Result<bool> {
-        let rows = self.query("SELECT * FROM scheduled_turns($1)", &[&PAGE]).await?;
-        let mut work: BTreeMap<&str, (Vec<i64>, Vec<i64>)> = BTreeMap::new();
-        for row in &rows {
-            let (release, check) = work.entry(row.get(0)).or_default();
-            (if row.get(2) { release } else { check }).push(row.get(1));
-        }
-        for (project, (release, check)) in &work {
-            self.execute("SELECT advance_scheduled($1, $2, $3)", &[project, release, check]).await?;
-            self.runs_moved(project, check.iter().copied());
-        }
-        Ok(!work.is_empty())
+    pub async fn scheduled_turns(&self) -> Result<Vec<Turn>> {
+        let turn = |row: &tokio_postgres::Row| Turn {
+            project: row.get(0),
+            job: row.get(1),
+            run: row.get(2),
+            why: if row.get(3) { TurnReason::Next } else { TurnReason::TimeIsUp { has_deadline: row.get(4) } },
+        };
+        Ok(self.query("SELECT * FROM scheduled_turns($1)", &[&PAGE]).await?.iter().map(turn).collect())
     }
 }

@@ -22,18 +22,18 @@ pub struct Enrolment {
 pub struct SessionChange {
     pub replica: Uuid,
     pub machine: Uuid,
-    pub step: Step,
+    pub event: SessionEvent,
 }
 
 #[derive(Debug)]
-pub enum Step {
+pub enum SessionEvent {
     Open(Hello),
     /// The worker of a contested session has spoken.
     Answer(i64),
     Close(i64),
 }
 
-/// What became of a [`Step::Open`].
+/// What became of a [`SessionEvent::Open`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Opening {
     Opened(i64),
@@ -57,10 +57,11 @@ struct Row<'a> {
     held: Vec<i64>,
     instance: Option<&'a [u8]>,
     answers: Option<i64>,
+    capabilities: &'a [String],
 }
 
 impl Batch for SessionChange {
-    /// It means nothing for the other steps.
+    /// It means nothing for the other events.
     type Output = Opening;
 
     fn take<'a>(waiting: impl Iterator<Item = &'a Self>) -> usize {
@@ -69,10 +70,10 @@ impl Batch for SessionChange {
     }
 
     async fn run(db: &Db, project: &str, calls: &[Self]) -> Result<Vec<Opening>> {
-        let rows = calls.iter().map(|Self { machine, step, .. }| match step {
-            Step::Close(session) => Row { machine: *machine, closes: Some(*session), ..Row::default() },
-            Step::Answer(session) => Row { machine: *machine, answers: Some(*session), ..Row::default() },
-            Step::Open(hello) => Row {
+        let rows = calls.iter().map(|Self { machine, event, .. }| match event {
+            SessionEvent::Close(session) => Row { machine: *machine, closes: Some(*session), ..Row::default() },
+            SessionEvent::Answer(session) => Row { machine: *machine, answers: Some(*session), ..Row::default() },
+            SessionEvent::Open(hello) => Row {
                 instance: Some(&*hello.instance).filter(|instance| !instance.is_empty()),
                 answers: None,
                 machine: *machine,
@@ -81,6 +82,7 @@ impl Batch for SessionChange {
                 slots: hello.slots as i32,
                 commands: hello.commands,
                 handlers: &hello.handlers,
+                capabilities: &hello.capabilities,
                 held: hello.held.iter().map(|fence| fence.token).collect(),
             },
         });

@@ -60,7 +60,8 @@ impl Db {
     ) -> Result<Option<(String, bool)>> {
         let sql = "
             SELECT a.project, EXISTS (SELECT FROM blobs b JOIN states s ON s.blob = b.id WHERE (b.project, b.digest, s.uid) = (a.project, $4, a.uid))
-            FROM leases l JOIN architectures a ON a.run = l.run JOIN machines m ON m.uid = l.machine
+            FROM leases l JOIN owned_runs o ON o.run = l.run
+            JOIN architectures a ON a.uid = CASE o.owner_kind WHEN 'Architecture' THEN o.owner::uuid END JOIN machines m ON m.uid = l.machine
             WHERE (l.run, l.token, l.machine) = ($2, $3, $1) AND m.revoked_at IS NULL";
         Ok(self.query_opt(sql, &[&machine, &run, &token, &digest]).await?.map(|row| (row.get(0), row.get(1))))
     }

@@ -234,13 +234,7 @@ async fn a_machine_that_is_off_is_told_of_once_and_so_is_each_job_that_misses_it
     until("each has missed several", async || stack.runs("outrigger.dev/job=patient").await.len() >= 4).await;
     assert!(inbox.so_far("/patient").is_empty());
     // As if five minutes had passed.
-    stack
-        .sql("control/database.url")
-        .await
-        .0
-        .batch_execute("UPDATE scheduled_runs SET check_at = now()")
-        .await
-        .unwrap();
+    stack.sql("control/database.url").await.0.batch_execute("UPDATE owned_runs SET check_at = now()").await.unwrap();
     for path in ["/machines", "/tied", "/fleet", "/waiting", "/patient"] {
         inbox.at(path, 1).await;
     }

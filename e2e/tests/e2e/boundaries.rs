@@ -135,10 +135,10 @@ async fn the_ingress_cannot_create_place_or_recover_a_run_or_read_anything() {
     let reads = ["tokens", "join_tokens", "secrets", "resources", "runs", "feed", "machines", "audit"]
         .map(|table| format!("SELECT FROM {table}"));
     let calls = [
-        "SELECT apply_resources('default', '{}', '{}', '{}', false)",
+        "SELECT apply_resources('default', '{}', '{}', '{}', '{}', false)",
         "SELECT place_runs('{}', '{}', '{}', 1, 1)",
         "SELECT settle_leases('default', '{}')",
-        "SELECT cancel_run('default', 1, '')",
+        "SELECT cancel_run('default', 1, '', '')",
         "SELECT write_feed('default', '{}')",
         "SELECT fire_schedules('default', '{}')",
         "SELECT step_rollout('default', 1, 0, NULL)",

@@ -11,7 +11,7 @@ use axum::{Router, routing::get};
 use futures::{FutureExt, StreamExt};
 use nix::sys::signal::Signal;
 use outrigger_client::{Filter, Kind, NewRun, Reason, Resource, Role, kinds::RunSpec};
-use outrigger_db::{Db, Gate};
+use outrigger_db::{DatabaseReadiness, Db};
 use outrigger_e2e::{
     Origin, Process, SERVICES, Stack, call, eventually, in_time, outrigger, pattern, send, signal, until,
 };
@@ -70,6 +70,29 @@ async fn one_grant_too_many_or_too_few_fails_readiness_by_name() {
     not_ready(&stack, "watch", "MEMBER OF pg_read_all_data").await;
     not_ready(&stack, "worker-ingress", "must not have CREATEDB").await;
     not_ready(&stack, "control", "lo_create").await;
+}
+
+#[tokio::test]
+async fn running_services_go_on_through_a_newer_releases_additive_migration() {
+    let stack = Stack::start().await;
+    assert_eq!(stack.cli(&["run", "--", "echo", "before"]).await.ok(), "before\n");
+    let (sql, _connection) = stack.sql("database-owner.url").await;
+    // What the next release's `migrate` would do.
+    let migration = "
+        ALTER TABLE tokens ADD person text; ALTER TABLE resources ADD note text; ALTER TABLE runs ADD started_by text;
+        CREATE TABLE widgets (name text); GRANT SELECT ON widgets TO outrigger_control;
+        INSERT INTO migrations SELECT version + 1, 'future', now(), version, jsonb_insert(grants, '{outrigger_control,0}', '\"SELECT ON TABLE widgets\"')
+        FROM migrations ORDER BY version DESC LIMIT 1";
+    sql.batch_execute(migration).await.unwrap();
+    assert_eq!(stack.cli(&["run", "--", "echo", "after"]).await.ok(), "after\n");
+    stack.apply(&crate::manifest("Job", "name: later", "command: ['true']")).await.ok();
+
+    stack.restart("control", Signal::SIGTERM).await;
+    let newer = format!("version {}", outrigger_db::SCHEMA_VERSION + 1);
+    assert_eq!(stack.readyz("control").await.unwrap()["evidence"]["schema"], newer);
+    // A grant that no migration made is still refused.
+    sql.batch_execute("GRANT DELETE ON widgets TO outrigger_control").await.unwrap();
+    not_ready(&stack, "control", "must not have DELETE ON TABLE widgets").await;
 }
 
 #[tokio::test]
@@ -362,7 +385,7 @@ async fn a_busy_service_does_not_take_its_own_delay_for_an_outage() {
     let config =
         outrigger_db::Config { url: Some(stack.read("watch/database.url").trim().into()), ..Default::default() };
     let lifecycle = Lifecycle::new(Watch, &Stop::default(), &Default::default()).unwrap();
-    let mut gate = Gate::new(&Db::open(&lifecycle, outrigger_db::Role::Watch, &config).unwrap());
+    let mut gate = DatabaseReadiness::new(&Db::open(&lifecycle, outrigger_db::Role::Watch, &config).unwrap());
     gate.gather().await.unwrap();
     let mut lost = std::pin::pin!(gate.lost());
     for _ in 0..4 {

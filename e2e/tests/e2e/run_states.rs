@@ -98,7 +98,7 @@ async fn a_run_follows_its_model_whatever_its_worker_says_and_when() {
     };
     let connect = async |holds: bool| {
         let change = format!(
-            "(SELECT ROW(uid, NULL, '', 1, true, '{{}}', ARRAY(SELECT token FROM leases WHERE {holds}), NULL, NULL)::session_change FROM machines)"
+            "(SELECT ROW(uid, NULL, '', 1, true, '{{}}', ARRAY(SELECT token FROM leases WHERE {holds}), NULL, NULL, '{{}}')::session_change FROM machines)"
         );
         value(&format!("SELECT concerned FROM change_sessions('default', gen_random_uuid(), ARRAY[{change}])"))
             .await

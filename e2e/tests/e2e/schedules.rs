@@ -143,7 +143,7 @@ async fn releasing_a_queued_run_reads_none_of_those_behind_it() {
 
     let rows_read =
         "SELECT (seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid))::bigint
-                     FROM pg_stat_user_tables t WHERE relname = 'scheduled_runs'";
+                     FROM pg_stat_user_tables t WHERE relname = 'owned_runs'";
     let before = number(rows_read).await;
     stack.cli(&["drain", "local", "--undo"]).await.ok();
     let succeeded = "SELECT count(*) FROM runs WHERE phase = 'Succeeded'";

@@ -101,7 +101,10 @@ async fn run(options: Options, words: &[&str], stop: &CancellationToken) -> anyh
 
     let work = async {
         if options.roles.contains(&Role::Worker) {
-            let (worker, own) = (Worker::on(machine.clone()).slots(options.slots()), runner.clone());
+            let own = runner.clone();
+            let worker = Worker::on(machine.clone())
+                .slots(options.slots())
+                .capability(outrigger_model::Capability::ArchitectureStates);
             let worker = engines::installed().fold(worker, |worker, engine| {
                 let (runner, machine) = (runner.clone(), machine.clone());
                 worker.handler(&engine.handler(), move |context| runner.clone().reconcile(machine.clone(), context))

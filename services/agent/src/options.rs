@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use outrigger_dial::Patience;
+use outrigger_dial::Timeouts;
 use outrigger_identity::files;
 use outrigger_machine::{Error, Joining, Reach};
 use outrigger_model::names;
@@ -46,7 +46,7 @@ pub struct Options {
     control: Option<String>,
     /// A connection that has answered nothing for this long counts as dead. It is pinged after half of that.
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_patience)]
-    connection_timeout: Patience,
+    connection_timeout: Timeouts,
     /// How much to log: error, warn, info or debug.
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: String,
@@ -65,9 +65,9 @@ pub fn parse_name(text: &str) -> Result<String, String> {
     names::check_name(text).map(|()| text.to_owned())
 }
 
-fn parse_patience(text: &str) -> Result<Patience, String> {
+fn parse_patience(text: &str) -> Result<Timeouts, String> {
     let timeout = text.parse::<outrigger_model::Duration>().map_err(|error| error.to_string())?;
-    Ok(Patience::new(timeout.get())?)
+    Ok(Timeouts::new(timeout.get())?)
 }
 
 /// Reads `K=V`.
@@ -99,7 +99,7 @@ impl Options {
     }
 
     pub(crate) fn reach(&self) -> Reach {
-        Reach { control: self.control.clone(), patience: self.connection_timeout }
+        Reach { control: self.control.clone(), timeouts: self.connection_timeout }
     }
 
     pub(crate) fn log(&self) -> Log {
@@ -123,7 +123,7 @@ impl Options {
             self.slots.map(|slots| format!("--slots={slots}")),
             self.control.as_ref().map(|control| format!("--control={control}")),
             Some(self.connection_timeout.get())
-                .filter(|timeout| *timeout != Patience::USUAL)
+                .filter(|timeout| *timeout != Timeouts::USUAL)
                 .map(|timeout| format!("--connection-timeout={}ms", timeout.as_millis())),
             Some(format!("--log={}", self.log)),
             Some(format!("--log-format={}", self.log_format)),

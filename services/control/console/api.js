@@ -2,22 +2,15 @@
 
 const STORED = "outrigger.token";
 
-const RIGHTS = {
-  run: ["editor", "owner"],
-  reconcile: ["editor", "owner", "operator"],
-  approve: ["approver", "owner"],
-  administer: ["owner"],
-};
+export const session = { secret: localStorage.getItem(STORED), token: null, rights: [], gateway: "", project: "" };
 
-export const session = { secret: localStorage.getItem(STORED), token: null, gateway: "", project: "" };
+const right = (verb, on) => session.rights.find((own) => own.verb === verb && own.on === on);
 
-/** A token that is confined to a cluster cannot touch what belongs to the whole project. */
-export function may(right) {
-  const { role, cluster } = session.token;
-  if (right === "seeProject") return !cluster;
-  if (right === "write") return may("run") && !cluster;
-  return RIGHTS[right].includes(role) && !(right === "administer" && cluster);
-}
+/** The server has said what the token may do. This only chooses what to show; the server checks each request. */
+export const may = (verb, on) => Boolean(right(verb, on));
+
+/** For what belongs to the whole project, which a token with a cluster cannot touch. */
+export const mayEverywhere = (verb, on) => Boolean(right(verb, on)?.wholeProject);
 
 export class Problem extends Error {
   constructor({ detail, status, code, errors }) {
@@ -76,15 +69,15 @@ export async function all(route, query) {
 export async function signIn(secret) {
   session.secret = secret;
   if (!/^[!-~]+$/.test(secret)) throw new Problem({ status: 401, detail: "That is not a token." });
-  const { token, gateway } = await get("/whoami");
-  if (token.role === "caller") throw new Problem({ status: 403, detail: "A caller's token is for the gateway alone." });
-  Object.assign(session, { token, gateway, project: token.project });
+  const { token, rights, gateway } = await get("/whoami");
+  if (!rights.some(({ verb }) => verb === "get")) throw new Problem({ status: 403, detail: "A caller's token is for the gateway alone." });
+  Object.assign(session, { token, rights, gateway, project: token.project });
   localStorage.setItem(STORED, secret);
 }
 
 export function signOut() {
   localStorage.removeItem(STORED);
-  Object.assign(session, { secret: null, token: null });
+  Object.assign(session, { secret: null, token: null, rights: [] });
 }
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

@@ -22,9 +22,9 @@ const SECTIONS = [
   { name: "Machines", list: machines, one: machine },
   { name: "Providers", list: providers, one: provider },
   { name: "Architectures", list: architectures, one: architecture },
-  { name: "Tokens", list: tokens, needs: "administer" },
+  { name: "Tokens", list: tokens, needs: "tokens" },
   { name: "Secrets", list: secrets },
-  { name: "Audit", list: audit, needs: "administer" },
+  { name: "Audit", list: audit, needs: "audit" },
 ];
 const KINDS = ["Run", "Job", "Machine", "Provider", "Architecture", "Dependency", "Secret"];
 const THEME = "outrigger.theme";
@@ -32,7 +32,7 @@ const THEME = "outrigger.theme";
 const root = document.getElementById("app");
 let [shown, changes, isLive, refusal] = [null, null, true, null];
 
-const sections = () => SECTIONS.filter(({ needs }) => !needs || may(needs));
+const sections = () => SECTIONS.filter(({ needs }) => !needs || may("get", needs));
 const brand = () => [h("img", { src: "/console/icon.svg", alt: "", width: 26, height: 26 }), "Outrigger"];
 
 function signInForm() {

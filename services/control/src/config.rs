@@ -18,7 +18,7 @@ clusters.offline_after = '1m'
 alerts = {allow_private = false, offline_after = '1m'}
 ";
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub(crate) grpc: Listen,
@@ -68,7 +68,7 @@ impl Config {
     }
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KeyFiles {
     /// The peppers of tokens' digests. security.md says how to rotate each of these keys.
@@ -84,7 +84,7 @@ pub struct KeyFiles {
 }
 
 /// Where the world reaches the services.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Advertise {
     /// Where machines and users reach it: `HOST:PORT`.
@@ -125,7 +125,7 @@ impl Advertise {
 }
 
 /// Where control reaches the other services, if not where the world does.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Peers {
     /// Where control reaches it, if not as advertised.
@@ -136,14 +136,14 @@ pub struct Peers {
     pub watch: Option<String>,
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Machines {
     /// A machine renews after a third of it.
     pub certificate_ttl: Duration,
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Clusters {
     /// A cluster whose operator has been silent for this long is Offline.
@@ -163,7 +163,7 @@ pub struct Recovery {
     pub offer_timeout: Duration,
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Retention {
     /// How long a cursor lasts.
@@ -172,7 +172,7 @@ pub struct Retention {
     pub runs: Duration,
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
     /// How much of each attempt's output is kept.
@@ -185,7 +185,7 @@ pub struct Limits {
     pub queued_runs: u64,
 }
 
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Alerts {
     /// Whether a target may be on loopback or in a private network.
@@ -195,7 +195,7 @@ pub struct Alerts {
     pub smtp: Option<Smtp>,
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Smtp {
     /// `smtps://USER:PASSWORD@HOST`; for STARTTLS, `smtp://USER:PASSWORD@HOST:587?tls=required`; with no TLS, `smtp://HOST`.

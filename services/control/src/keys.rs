@@ -10,7 +10,7 @@ use outrigger_identity::{
 };
 use outrigger_runtime::{Lifecycle, Reloading};
 
-use crate::Config;
+use crate::config::Config;
 
 #[derive(Clone)]
 pub struct Keys {

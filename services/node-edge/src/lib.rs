@@ -22,7 +22,7 @@ use outrigger_proto::{
     Reason, internal::v1::replica_service_server::ReplicaServiceServer, v1::node_service_server::NodeServiceServer,
 };
 use outrigger_runtime::{
-    Arguments, Credentials, Evidence, Lack, Lifecycle, Listener, Readiness,
+    Arguments, Credentials, Evidence, Lifecycle, Listener, Readiness, Unavailable,
     grpc::{self, Rule, Who::Peers},
 };
 use tokio::{sync::watch, time::timeout};
@@ -120,9 +120,9 @@ struct FirstSync {
 }
 
 impl Readiness for FirstSync {
-    async fn gather(&mut self) -> Result<Evidence, Lack> {
+    async fn gather(&mut self) -> Result<Evidence, Unavailable> {
         let patience = Duration::from_secs(2);
-        let waiting = |what: &str| Lack::new(Reason::Starting, format!("the edge is waiting for {what}"));
+        let waiting = |what: &str| Unavailable::new(Reason::Starting, format!("the edge is waiting for {what}"));
         timeout(patience, self.access.synced()).await.map_err(|_| waiting("its first revocations from control"))?;
         let routes = timeout(patience, self.routes.wait_for(|synced| *synced)).await;
         routes.map(drop).map_err(|_| waiting("its first routes from watch"))?;
@@ -131,7 +131,7 @@ impl Readiness for FirstSync {
         Ok(Evidence::from([("routes".into(), "synced".into()), ("revocations".into(), "synced".into())]))
     }
 
-    async fn lost(&mut self) -> Lack {
+    async fn lost(&mut self) -> Unavailable {
         std::future::pending().await
     }
 }

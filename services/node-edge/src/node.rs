@@ -7,6 +7,7 @@ use std::{
 };
 
 use outrigger_identity::random;
+use outrigger_model::Capability;
 use outrigger_model::Duration;
 use outrigger_proto::{
     internal::v1::AskResponse,
@@ -27,7 +28,7 @@ pub const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const UNREAD: &str = "it does not read its session";
 
 /// Why a session ended, in a word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Cause {
     Closed,
     Broken,
@@ -79,6 +80,7 @@ pub struct Node {
     pub name: String,
     pub generation: u64,
     pub version: String,
+    carries_any_upgrade: bool,
     /// What its tunnels name it by.
     pub session: [u8; 16],
     pub link: Arc<Link>,
@@ -137,6 +139,7 @@ impl Node {
             name,
             generation: register.generation,
             version: register.version.chars().filter(char::is_ascii_graphic).take(64).collect(),
+            carries_any_upgrade: Capability::AnyUpgrade.is_among(&register.capabilities),
             session: random(),
             link: Link::for_edge(),
             config: watch::Sender::new(None),
@@ -146,6 +149,15 @@ impl Node {
             ended: watch::Sender::new(None),
         };
         (Arc::new(node), messages)
+    }
+
+    /// Refuses a request that needs a capability which the node has not declared. Another node may still take it.
+    pub fn check_capable(&self, head: &outrigger_proto::v1::RequestHead) -> Result<(), outrigger_tunnel::Broken> {
+        if head.upgrade.starts_with(outrigger_tunnel::OTHER_PROTOCOL) && !self.carries_any_upgrade {
+            let why = Capability::AnyUpgrade.missing_on(&self.name);
+            return Err(outrigger_tunnel::Broken::new(&why).seen(outrigger_tunnel::Seen::Never));
+        }
+        Ok(())
     }
 
     pub fn send(&self, message: Message) -> Result<(), End> {

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use outrigger_proto::{internal::v1::ReserveResponse, v1::RequestHead};
-use outrigger_tunnel::{Broken, Link, Receiver, Sender};
+use outrigger_tunnel::{Broken, Receiver, Sender};
 use tokio::time::{Instant, interval, sleep_until, timeout};
 use tonic::Streaming;
 use uuid::Uuid;
@@ -24,8 +24,7 @@ const LOOK_AROUND: Duration = Duration::from_millis(100);
 pub struct Slot {
     pub machine: Uuid,
     pub provider: String,
-    link: Arc<Link>,
-    is_relayed: bool,
+    place: Place,
     _ticket: Option<Ticket>,
     _reservation: Option<Box<Streaming<ReserveResponse>>>,
 }
@@ -33,11 +32,7 @@ pub struct Slot {
 impl Slot {
     /// One that counts against no capacity.
     pub fn free(place: &Place, machine: Uuid, provider: String) -> Self {
-        let (link, is_relayed) = match place {
-            Place::Here(node) => (node.link.clone(), false),
-            Place::At(replica) => (replica.link.clone(), true),
-        };
-        Self { machine, provider, link, is_relayed, _ticket: None, _reservation: None }
+        Self { machine, provider, place: place.clone(), _ticket: None, _reservation: None }
     }
 
     fn here(ticket: Ticket) -> Self {
@@ -54,10 +49,15 @@ impl Slot {
     }
 
     pub fn request(&self, head: RequestHead) -> impl Future<Output = Result<(Sender, Receiver), Broken>> + use<> {
-        let provider =
-            if self.is_relayed { format!("{}/{}", self.machine, self.provider) } else { self.provider.clone() };
-        let link = self.link.clone();
-        async move { link.request(RequestHead { provider, ..head }).await }
+        let (link, provider, checked) = match &self.place {
+            Place::Here(node) => (node.link.clone(), self.provider.clone(), node.check_capable(&head)),
+            // The replica that holds the node checks its capabilities.
+            Place::At(replica) => (replica.link.clone(), format!("{}/{}", self.machine, self.provider), Ok(())),
+        };
+        async move {
+            checked?;
+            link.request(RequestHead { provider, ..head }).await
+        }
     }
 }
 

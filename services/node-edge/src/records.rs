@@ -101,7 +101,7 @@ impl Records {
             generation: node.generation,
             connected: end.is_none(),
             at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64,
-            reason: end.map(|end| format!("{:?}", end.cause)).unwrap_or_default(),
+            reason: end.map(|end| end.cause.to_string()).unwrap_or_default(),
             error: end.map(|end| end.error.clone()).unwrap_or_default(),
         });
         if events.len() > self.max_events {

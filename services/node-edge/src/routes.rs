@@ -109,7 +109,10 @@ impl Follower {
 
 fn provider(event: Event) -> Option<(String, Option<ProviderSpec>)> {
     let (exists, object) = (event.r#type() != Type::Deleted, event.object?);
-    Some((object.metadata?.name, serde_json::from_str(&object.spec).ok().filter(|_| exists)))
+    let name = object.metadata?.name;
+    let spec = serde_json::from_str(&object.spec)
+        .inspect_err(|_| tracing::error!(provider = name, "a provider's spec cannot be read, so it is not served"));
+    Some((name, spec.ok().filter(|_| exists)))
 }
 
 fn machine(event: Event) -> Option<(Uuid, Option<Site>)> {

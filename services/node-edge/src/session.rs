@@ -67,7 +67,7 @@ impl Nodes {
         }
         let was_held = directory.node(node.machine).is_some();
         if !directory.connect(node, rival.as_ref()) {
-            return Err(lifecycle.admission.admit().map_or_else(|lack| lack.status(), |_| taken()));
+            return Err(lifecycle.admission.admit().map_or_else(|cause| cause.status(), |_| taken()));
         }
         if let Some(rival) = rival.filter(|_| was_held) {
             rival.end(replaced());

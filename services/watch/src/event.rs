@@ -4,8 +4,9 @@ use std::sync::OnceLock;
 
 use bytes::Bytes;
 use outrigger_db::{
+    Stored,
     feed::{Change, Cursor},
-    resources::{Filter, Stored},
+    resources::Filter,
 };
 use outrigger_model::Labels;
 use outrigger_proto::v1::{Event, event::Type};

@@ -11,7 +11,7 @@ mod watcher;
 use std::sync::Arc;
 
 use outrigger_access::Access;
-use outrigger_db::{Db, Gate, Role};
+use outrigger_db::{DatabaseReadiness, Db, Role};
 use outrigger_identity::PeerRole;
 use outrigger_runtime::{
     Arguments, Credentials, Lifecycle, Listener,
@@ -60,6 +60,6 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         grpc::Intake::small(),
     )
     .await?;
-    lifecycle.admit_when(Gate::new(&db));
+    lifecycle.admit_when(DatabaseReadiness::new(&db));
     Ok(())
 }

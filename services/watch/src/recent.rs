@@ -15,7 +15,7 @@ const STEP_BYTES: usize = 1024 * 1024;
 const ALL: &str = "";
 
 /// Some changes that follow a cursor.
-pub struct Step {
+pub struct Changes {
     pub entries: Vec<Arc<Entry>>,
     /// There is no other up to here.
     pub through: Cursor,
@@ -72,7 +72,7 @@ impl Recent {
     }
 
     /// For one cluster, or for all if that is empty. Absent if only the database has it.
-    pub fn after(&self, cluster: &str, cursor: Cursor) -> Option<Step> {
+    pub fn after(&self, cluster: &str, cursor: Cursor) -> Option<Changes> {
         let (through, empty) = (self.through.max(cursor), Lane { floor: self.origin, entries: VecDeque::new() });
         let lane = Some(self.lanes.get(cluster).unwrap_or(&empty)).filter(|lane| lane.floor <= cursor)?;
         let (start, mut bytes) = (lane.entries.partition_point(|entry| entry.cursor <= cursor), 0);
@@ -82,13 +82,13 @@ impl Recent {
         };
         let entries: Vec<_> = lane.entries.range(start..).take_while(fits).cloned().collect();
         let more = start + entries.len() < lane.entries.len();
-        Some(Step { through: entries.last().filter(|_| more).map_or(through, |last| last.cursor), entries, more })
+        Some(Changes { through: entries.last().filter(|_| more).map_or(through, |last| last.cursor), entries, more })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use outrigger_db::{feed::Change, resources::Stored};
+    use outrigger_db::{Stored, feed::Change};
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
     use super::*;

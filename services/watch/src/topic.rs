@@ -21,7 +21,7 @@ use tokio::sync::watch;
 
 use crate::{
     event::Entry,
-    recent::{Recent, Step, lanes_of},
+    recent::{Changes, Recent, lanes_of},
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -45,7 +45,7 @@ pub struct Topic {
 
 /// What memory has after a cursor.
 pub enum Found {
-    Step(Step),
+    Changes(Changes),
     /// The database has it.
     TooOld,
     Broken,
@@ -126,6 +126,6 @@ impl Topic {
         if self.is_broken.load(Relaxed) {
             return Found::Broken;
         }
-        self.recent.read().after(cluster, cursor).map_or(Found::TooOld, Found::Step)
+        self.recent.read().after(cluster, cursor).map_or(Found::TooOld, Found::Changes)
     }
 }

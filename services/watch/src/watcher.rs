@@ -16,7 +16,7 @@ use tonic::Status;
 use crate::{
     event::{self, Encoded, Entry, MESSAGE_BYTES},
     initial::List,
-    recent::Step,
+    recent::Changes,
     topic::{Found, Topic},
 };
 
@@ -31,13 +31,13 @@ pub enum Start {
     /// The list, and the place at which it was read.
     List(List, Cursor),
     /// The first changes after a cursor. Reading them from the database has shown the cursor to be good.
-    Resume(Step),
+    Resume(Changes),
 }
 
 impl Watcher {
-    pub async fn read_stored(&self, after: Cursor) -> Result<Step, Status> {
+    pub async fn read_stored(&self, after: Cursor) -> Result<Changes, Status> {
         match self.db.read_feed(&self.filter.project, self.filter.kind, after).await? {
-            Read::Changes { changes, through, .. } => Ok(Step {
+            Read::Changes { changes, through, .. } => Ok(Changes {
                 entries: changes.into_iter().map(|change| Arc::new(Entry::new(change))).collect(),
                 through,
                 more: true,
@@ -49,9 +49,9 @@ impl Watcher {
         }
     }
 
-    async fn read(&self, after: Cursor) -> Result<Step, Status> {
+    async fn read(&self, after: Cursor) -> Result<Changes, Status> {
         match self.topic.after(&self.filter.cluster, after) {
-            Found::Step(step) => Ok(step),
+            Found::Changes(step) => Ok(step),
             Found::TooOld => self.read_stored(after).await,
             // On its next call the watcher gets a new topic, and hears whether its own cursor is still good.
             Found::Broken => Err(Reason::Starting.status("the feed has moved; resume from your cursor")),
@@ -78,7 +78,7 @@ impl Watcher {
             };
             let mut quiet_until = Instant::now() + self.bookmark_interval;
             loop {
-                let Step { entries, through, more } = step;
+                let Changes { entries, through, more } = step;
                 let mut rest = entries.into_iter().filter_map(|entry| entry.event_for(&self.filter)).peekable();
                 while rest.peek().is_some() {
                     let (mut events, mut bytes) = (Vec::new(), 0);

@@ -11,14 +11,14 @@ mod turns;
 
 use std::sync::Arc;
 
-use outrigger_db::{Batcher, Db, Gate, Role, reports::Reports, sessions::SessionChange};
+use outrigger_db::{Batcher, DatabaseReadiness, Db, Role, reports::Reports, sessions::SessionChange};
 use outrigger_identity::{PeerRole, token::Peppers};
 use outrigger_proto::v1::{
     EnrolRequest, EnrolResponse, IngressMessage, WorkerMessage,
     worker_service_server::{WorkerService, WorkerServiceServer},
 };
 use outrigger_runtime::{
-    Arguments, Credentials, Evidence, Lack, Lifecycle, Listener, Readiness, Reloading,
+    Arguments, Credentials, Evidence, Lifecycle, Listener, Readiness, Reloading, Unavailable,
     grpc::{self, Rule, Who::Peers},
 };
 use tokio::sync::mpsc;
@@ -89,22 +89,22 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
     grpc::serve(lifecycle, listener, &credentials, Routes::new(service), RULES, grpc::Intake::small()).await?;
 
-    lifecycle.admit_when(Afresh { gate: Gate::new(&db), registry });
+    lifecycle.admit_when(Afresh { gate: DatabaseReadiness::new(&db), registry });
     Ok(())
 }
 
 /// The replica starts afresh each time that it has the database again.
 struct Afresh {
-    gate: Gate,
+    gate: DatabaseReadiness,
     registry: Arc<Registry>,
 }
 
 impl Readiness for Afresh {
-    async fn gather(&mut self) -> Result<Evidence, Lack> {
+    async fn gather(&mut self) -> Result<Evidence, Unavailable> {
         self.gate.gather().await.inspect(|_| self.registry.start_afresh())
     }
 
-    async fn lost(&mut self) -> Lack {
+    async fn lost(&mut self) -> Unavailable {
         self.gate.lost().await
     }
 }
@@ -124,7 +124,7 @@ impl WorkerService for Ingress {
         request: Request<Streaming<WorkerMessage>>,
     ) -> Result<Response<Self::SessionStream>, Status> {
         // A stop waits for this, so that the session is closed in the database before the pool is.
-        let permit = self.0.lifecycle.admission.admit().map_err(|lack| lack.status())?;
+        let permit = self.0.lifecycle.admission.admit().map_err(|cause| cause.status())?;
         let (machine, credential) = (grpc::peer(&request)?.uid, grpc::bearer(&request)?.to_owned());
         let worker = {
             let _call = self.0.calls.acquire().await;

@@ -2,7 +2,7 @@
 
 use outrigger_proto::v1::{Batch, Receipt, Report, Signed, end::Outcome, verdict};
 use outrigger_runtime::{Labels, Metrics};
-use outrigger_telemetry::{Step, is_exporting, step};
+use outrigger_telemetry::{TraceStep, is_exporting, step};
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use prost::Message;
 
@@ -12,7 +12,7 @@ pub struct Observed {
 }
 
 /// The ends in some reports, while they are being recorded.
-pub struct Ends(Vec<(Outcome, Option<Step>)>);
+pub struct Ends(Vec<(Outcome, Option<TraceStep>)>);
 
 impl Observed {
     pub fn new(metrics: &Metrics) -> Self {
@@ -42,7 +42,7 @@ impl Ends {
 }
 
 /// A step for each assignment of a batch, which the ingress has no other reason to read.
-pub fn offered(batch: &Signed, machine: &str) -> Vec<Step> {
+pub fn offered(batch: &Signed, machine: &str) -> Vec<TraceStep> {
     let batch = is_exporting().then(|| Batch::decode(batch.payload.clone()).ok()).flatten().unwrap_or_default();
     let traced = batch.assignments.iter().filter(|assignment| !assignment.traceparent.is_empty());
     traced.map(|one| step!(&one.traceparent, "offer", outrigger.run = one.run, outrigger.machine = machine)).collect()

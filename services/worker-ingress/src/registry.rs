@@ -54,7 +54,7 @@ pub struct Registry {
 impl Registry {
     pub fn start(lifecycle: &Lifecycle, db: &Db, calls: Arc<Turns>) -> Arc<Self> {
         let registry = Arc::new(Self::default());
-        let (own, db, hint) = (registry.clone(), db.clone(), db.hints().receiver(Hint::Sessions));
+        let (own, db, hint) = (registry.clone(), db.clone(), db.hints().receiver(&[Hint::Sessions]));
         lifecycle.tasks.every("heartbeat", lifecycle.admission.clone(), HEARTBEAT, Some(hint), move || {
             own.clone().heartbeat(db.clone(), calls.lag())
         });

@@ -5,8 +5,9 @@ use std::time::Duration;
 use outrigger_db::{
     Hint,
     reports::Reports,
-    sessions::{Opening, SessionChange, Step},
+    sessions::{Opening, SessionChange, SessionEvent},
 };
+use outrigger_model::Capability;
 use outrigger_proto::{
     Reason,
     v1::{
@@ -48,9 +49,9 @@ async fn send(outbox: &Outbox, reply: Reply) -> Result<(), Status> {
     outbox.send(Ok(IngressMessage { message: Some(reply) })).await.map_err(|_| gone())
 }
 
-async fn change(shared: &Shared, worker: &AuthenticatedWorker, step: Step) -> outrigger_db::Result<Opening> {
+async fn change(shared: &Shared, worker: &AuthenticatedWorker, event: SessionEvent) -> outrigger_db::Result<Opening> {
     let _call = shared.calls.acquire().await;
-    let change = SessionChange { replica: shared.registry.replica(), machine: worker.machine, step };
+    let change = SessionChange { replica: shared.registry.replica(), machine: worker.machine, event };
     shared.sessions.call(&worker.project, change).await
 }
 
@@ -63,12 +64,12 @@ pub async fn serve(
     let admission = &shared.lifecycle.admission;
     let hello = tokio::select! {
         hello = tokio::time::timeout(HELLO_TIMEOUT, greet(shared, &mut inbound, &outbox)) => hello.unwrap_or_else(|_| Err(violation("no Hello came"))),
-        lack = admission.withdrawn() => Err(lack.status()),
+        cause = admission.withdrawn() => Err(cause.status()),
     };
     let open = async {
         let hello = hello?;
         loop {
-            match change(shared, &worker, Step::Open(hello.clone())).await? {
+            match change(shared, &worker, SessionEvent::Open(hello.clone())).await? {
                 Opening::Opened(id) => return Ok(id),
                 Opening::Contested => tokio::time::sleep(CONTEST_POLL).await,
                 Opening::Refused => return Err(unauthenticated()),
@@ -97,13 +98,13 @@ pub async fn serve(
         Err(status) = session.offer(batches) => status,
         Err(status) = session.defend() => status,
         status = shared.auth.follow_peppers(&worker) => status,
-        lack = admission.withdrawn() => lack.status(),
+        cause = admission.withdrawn() => cause.status(),
     };
     shared.registry.remove(id);
     tracing::info!(machine = worker.name, project = worker.project, reason = end.message(), "a worker disconnected");
     let _ = outbox.try_send(Err(end));
     drop(outbox);
-    if let Err(error) = change(shared, &worker, Step::Close(id)).await {
+    if let Err(error) = change(shared, &worker, SessionEvent::Close(id)).await {
         tracing::debug!(%error, "a session could not be closed");
     }
 }
@@ -123,6 +124,10 @@ async fn greet(shared: &Shared, inbound: &mut Streaming<WorkerMessage>, outbox: 
         }
         if hello.handlers.iter().any(|name| name.len() > 317) {
             return Err(violation("a handler's name is too long"));
+        }
+        let is_name = |name: &String| name.len() <= Capability::MAX_NAME_BYTES && !name.contains(char::is_control);
+        if hello.capabilities.len() > Capability::MAX_COUNT || !hello.capabilities.iter().all(is_name) {
+            return Err(violation("a worker declares up to 128 capabilities, each with up to 64 bytes of plain text"));
         }
         if hello.instance.len() > 32 {
             return Err(violation("an instance has 32 bytes at most"));
@@ -173,7 +178,7 @@ impl Session<'_> {
             let spoke = self.spoke.notified();
             send(self.outbox, Reply::RenewNow(RenewNow {})).await?;
             spoke.await;
-            change(self.shared, self.worker, Step::Answer(self.id)).await?;
+            change(self.shared, self.worker, SessionEvent::Answer(self.id)).await?;
         }
     }
 

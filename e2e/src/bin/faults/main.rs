@@ -1,5 +1,5 @@
 //! Runs all of Outrigger's work under faults, records what happens, and checks that against the invariants.
-//! `docs/reliability.md` gives the method.
+//! `docs/contributing/testing.md` gives the method.
 
 mod applies;
 mod campaign;

@@ -12,13 +12,14 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 use nix::unistd::geteuid;
-use outrigger_engine::{
-    Order, Outcome, Reply, Task, envelope,
-    state::{self, Version},
-};
+use outrigger_engine::Outcome;
 use outrigger_identity::files::{create_private_dir, write_private};
 use outrigger_machine::Machine;
 use outrigger_model::kinds::{Engine, to_json};
+use outrigger_orders::{
+    Order, Reply, Task, envelope,
+    state::{self, Version},
+};
 use outrigger_worker::{Context, Failure};
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};

@@ -101,7 +101,8 @@ impl Session {
     ) -> Result<Infallible, Failure> {
         let mut tunnels = JoinSet::new();
         let connect = async {
-            self.send(Message::Register(Register { version: VERSION.into(), generation }))?;
+            let capabilities = vec![outrigger_model::Capability::AnyUpgrade.to_string()];
+            self.send(Message::Register(Register { version: VERSION.into(), generation, capabilities }))?;
             let mut client = tunnels::dial(&self.node)?;
             let mut inbox = client.session(ReceiverStream::new(messages)).await?.into_inner();
             let Some(Reply::Registered(mut registered)) = inbox.message().await?.and_then(|message| message.message)

@@ -88,7 +88,7 @@ impl Link {
         socket.set_nonblocking(true)?;
         // An engine's order holds its source and its bindings.
         let mut frames = LengthDelimitedCodec::builder();
-        frames.max_frame_length(2 * outrigger_engine::envelope::MAX_UNPACKED);
+        frames.max_frame_length(2 * outrigger_orders::envelope::MAX_UNPACKED);
         Ok(Self(frames.new_framed(UnixStream::from_std(socket)?)))
     }
 

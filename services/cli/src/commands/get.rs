@@ -7,7 +7,7 @@ use serde_json::json;
 use super::Target;
 use crate::{
     Scope, Usage,
-    output::{Output, columns, listing, print},
+    output::{Output, listing, print},
 };
 
 /// Lists the resources of a kind, in all clusters unless one is named; or prints one.
@@ -29,7 +29,12 @@ impl Get {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (kind, name) = self.target.parse()?;
         let table = |items: &[_]| {
-            listing(kind.plural(), columns::headings(kind), items.iter().map(|item| columns::row(kind, item)))
+            let headings: Vec<_> = kind.columns().iter().map(|column| column.heading).collect();
+            let row = |item| {
+                let cells = kind.columns().iter().map(|column| (column.cell)(item));
+                cells.map(|cell| if cell.is_empty() { "-".into() } else { cell }).collect::<Vec<_>>()
+            };
+            listing(kind.plural(), &headings.join(" "), items.iter().map(row))
         };
         match (name, &self.selector) {
             (Some(_), Some(_)) => Err(Usage("give a name or a selector, not both".into()).into()),

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, ensure};
 use clap::Subcommand;
 use outrigger_client::{Kind, StateVersion};
-use outrigger_engine::state::{MAX_BYTES, Version};
+use outrigger_orders::state::{MAX_BYTES, Version};
 use serde_json::json;
 
 use super::architecture::Named;

@@ -46,7 +46,7 @@ pub fn row(event: &Event) -> String {
         "" => object.metadata.name.clone(),
         namespace => format!("{namespace}/{}", object.metadata.name),
     });
-    let (kind, revision) = (format!("{:?}", event.r#type).to_uppercase(), event.revision.to_string());
+    let (kind, revision) = (columns::text(&serde_json::json!(event.r#type)), event.revision.to_string());
     let [cluster, cursor] = [&event.cluster, &event.cursor].map(|cell| cell.as_deref().unwrap_or_default());
     line([&kind, &revision, cluster, &name, event.object.as_ref().map_or("", Resource::phase), cursor])
 }

@@ -1,6 +1,5 @@
 //! Printing: data on stdout, and everything else on stderr.
 
-pub mod columns;
 pub mod relay;
 pub mod style;
 
@@ -11,6 +10,7 @@ use std::{
 
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
+pub use outrigger_model::columns::{self, age};
 use serde::Serialize;
 
 #[derive(Args)]
@@ -113,16 +113,6 @@ pub fn listing<R: AsRef<[String]>>(what: &str, headings: &str, rows: impl IntoIt
     };
     let rows = rows.into_iter().map(|row| headings.iter().zip(row).map(cell).collect());
     align([headings.iter().map(|heading| paint(style::HEADING, heading)).collect()].into_iter().chain(rows))
-}
-
-/// How long ago, or how long until, in its largest unit.
-pub fn age(time: Timestamp) -> String {
-    match Timestamp::now().duration_since(time).as_secs().abs() {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..7200 => format!("{}m", seconds / 60),
-        seconds @ ..172_800 => format!("{}h", seconds / 3600),
-        seconds => format!("{}d", seconds / 86_400),
-    }
 }
 
 pub fn timestamp(wire: Option<outrigger_proto::time::Timestamp>) -> Option<Timestamp> {

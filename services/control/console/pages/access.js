@@ -1,6 +1,6 @@
 // Tokens, secrets and the audit log.
 
-import { all, call, items, may, path, post, session } from "../api.js";
+import { all, call, items, mayEverywhere, path, post, session } from "../api.js";
 import { confirmed, dialog, opens } from "../dialogs.js";
 import { h } from "../dom.js";
 import { pairs, words } from "../format.js";
@@ -75,12 +75,12 @@ const setSecret = (selector, label, known) => opens(selector, label, () => dialo
 export function secrets() {
   const remove = (name) => confirmed("Delete", `Delete secret ${name}?`, "What names it cannot start until it is set again.", () => call("DELETE", path`secrets/${name}`));
   const view = (secrets) => [
-    heading({ title: "Secrets", about: "Only their names are shown." }, may("write") && setSecret("button.primary", "New secret")),
+    heading({ title: "Secrets", about: "Only their names are shown." }, mayEverywhere("apply", "secrets") && setSecret("button.primary", "New secret")),
     card("", table(secrets, {
       Secret: ({ metadata }) => metadata.name,
       Created: ({ metadata }) => when(metadata.createdAt),
       "Last set": ({ status }) => when(status?.updatedAt) ?? muted("it has no value"),
-      "": may("write") && (({ metadata: { name } }) => h("div.actions", setSecret("button", "Replace", name), remove(name))),
+      "": mayEverywhere("apply", "secrets") && (({ metadata: { name } }) => h("div.actions", setSecret("button", "Replace", name), remove(name))),
     }, empty("No secrets yet", "Jobs get them as environment variables, and providers as their origin's token.", command("outrigger secret set db-password < password.txt")))),
   ];
   return { title: "Secrets", kinds: ["Secret"], load: () => all("secrets"), view };

@@ -47,7 +47,7 @@ export function architectures() {
   const load = () => Promise.all([all("architectures"), all("dependencies")]);
   const pulse = ({ status }) => h("span.results", BEATS.map((name) => h("span", { class: tone(beat(status, name).status), title: `${name}: ${beat(status, name).reason ?? "not yet"}` })));
   const view = ([architectures, edges]) => [
-    heading({ title: "Architectures" }, may("run") && create("Architecture", EXAMPLE)),
+    heading({ title: "Architectures" }, may("apply", "architectures") && create("Architecture", EXAMPLE)),
     dependencies(architectures, edges),
     card("", table(architectures, {
       Architecture: ({ metadata }) => h("a", { href: href(addressOf(metadata)) }, metadata.name),
@@ -78,7 +78,7 @@ function plan(route, status) {
   const counts = Object.entries(shown.counts).filter(([, number]) => number).map(([what, number]) => `${number} to ${what}`);
   return card(pendingPlan ? "The plan that waits" : isRejected ? "The plan that was rejected" : "Drift", [h("p.calm", shown.class && badge(shown.class), counts.join(", "), muted("plan ", h("code", shown.id))),
     shown.caution && h("p", badge("critical", "Caution"), " ", shown.caution), diff(shown)],
-    (pendingPlan || isRejected) && may("approve") && [pendingPlan && decide("button.danger", "Reject"), decide("button.primary", "Approve")]);
+    (pendingPlan || isRejected) && may("approve", "architectures") && [pendingPlan && decide("button.danger", "Reject"), decide("button.primary", "Approve")]);
 }
 
 async function receipts(route, { receipts = 0 }) {
@@ -102,7 +102,7 @@ export function architecture(_, cluster, namespace, name) {
     const outputs = Object.entries(status.outputs ?? {}).map(([name, value]) => [name, h("code", JSON.stringify(value))]);
     return [
       heading({ title: name, up: "Architectures", state: state(one), about: status.reason },
-        may("reconcile") && [edit(route, one), action("button", "Reconcile now", () => post(`${route}/reconcile`))]),
+        may("apply", "architectures") && [edit(route, one), action("button", "Reconcile now", () => post(`${route}/reconcile`))]),
       plan(route, status),
       card("", facts({
         Cluster: `${cluster} / ${namespace}`, Machine: link("machines", status.machine), Engine: spec.engine ?? "embedded",

@@ -1,6 +1,6 @@
 // Jobs and their schedules.
 
-import { call, get, items, may, patch, path, post } from "../api.js";
+import { call, get, items, may, mayEverywhere, patch, path, post } from "../api.js";
 import { confirmed } from "../dialogs.js";
 import { h } from "../dom.js";
 import { create, edit } from "../editor.js";
@@ -24,8 +24,8 @@ const suspended = ({ schedule }) => schedule?.suspend && badge("Suspended");
 function actions({ metadata, spec }, selector) {
   const [route, suspend] = [path`jobs/${metadata.name}`, !spec.schedule?.suspend];
   return [
-    may("write") && spec.schedule && action("button", suspend ? "Suspend" : "Resume", () => patch(route, { spec: { schedule: { suspend } } })),
-    may("run") && action(selector, "Run now", async () => go(["runs", (await post(`${route}/start`, {})).metadata.name])),
+    mayEverywhere("apply", "jobs") && spec.schedule && action("button", suspend ? "Suspend" : "Resume", () => patch(route, { spec: { schedule: { suspend } } })),
+    may("run", "runs") && action(selector, "Run now", async () => go(["runs", (await post(`${route}/start`, {})).metadata.name])),
   ];
 }
 
@@ -45,13 +45,13 @@ export function jobs(query) {
     return { ...page, recent: new Map((names ? await items("overview/jobs", { names }) : []).map(({ job, runs }) => [job, runs])) };
   };
   const view = ({ items, nextPageToken, recent }) => [
-    heading({ title: "Jobs" }, may("write") && create("Job", EXAMPLE)),
+    heading({ title: "Jobs" }, mayEverywhere("apply", "jobs") && create("Job", EXAMPLE)),
     card("", table(items, {
       Job: ({ metadata }) => link("jobs", metadata.name),
       Schedule: ({ spec }) => schedule(spec),
       "Next due": ({ spec, status }) => suspended(spec) || when(status?.nextDueAt) || muted(status?.reason),
       "Recent results": ({ metadata }) => results(recent.get(metadata.name)),
-      "": may("run") && ((job) => h("div.actions", actions(job, "button"))),
+      "": may("run", "runs") && ((job) => h("div.actions", actions(job, "button"))),
     }, empty("No jobs yet", "A job is a command with a name, and a schedule if you like. A crontab can be turned into jobs.", command("crontab -l | outrigger import crontab - --machine NAME > jobs.yaml")))),
     pager(["jobs"], query, nextPageToken),
   ];
@@ -64,7 +64,7 @@ export function job(_, name) {
   const remove = () => call("DELETE", route).then(() => go(["jobs"]));
   const view = ([job, due, runs]) => [
     heading({ title: name, up: "Jobs", state: suspended(job.spec), about: job.status?.reason },
-      may("write") && [confirmed("Delete", `Delete job ${name}?`, "It will not be due again, and its runs that wait are cancelled. The others stay.", remove), edit(route, job)],
+      mayEverywhere("apply", "jobs") && [confirmed("Delete", `Delete job ${name}?`, "It will not be due again, and its runs that wait are cancelled. The others stay.", remove), edit(route, job)],
       actions(job, "button.primary")),
     card("", [
       facts({ Schedule: schedule(job.spec), Placement: placement(job.spec), Timeout: job.spec.timeout, Attempts: job.spec.retry?.attempts, Labels: labels(job.metadata.labels) }),

@@ -54,7 +54,7 @@ export function machines(query) {
     throw error;
   });
   const view = ({ items, nextPageToken, refusal }) => [
-    heading({ title: "Machines" }, may("administer") && addMachine()),
+    heading({ title: "Machines" }, may("apply", "join-tokens") && addMachine()),
     filters(["machines"], query, field("Cluster", input("cluster", { value: cluster })), field("Labels", input("selector", { value: selector, placeholder: "gpu=true" }))),
     card("", table(items, {
       Machine: ({ metadata }) => link("machines", metadata.name),
@@ -63,7 +63,7 @@ export function machines(query) {
       Labels: ({ metadata }) => labels(metadata.labels),
       "Slots in use": slots,
       Since: ({ status }) => when(status.worker?.since ?? status.node?.since),
-      "": may("run") && ((machine) => h("div.actions", drain(machine))),
+      "": may("apply", "machines") && ((machine) => h("div.actions", drain(machine))),
     }, Object.keys(query).length
       ? empty("No machine matches", refusal ?? "Change the filters, or clear them.")
       : empty("No machines yet", "A machine runs one agent, which dials out. An owner can add one here."))),
@@ -83,10 +83,10 @@ export function machine(_, name) {
     const troubles = Object.entries(node.troubles ?? {}).map(([provider, why]) => h("div", link("providers", provider), muted(`: ${why}`)));
     return [
       heading({ title: name, up: "Machines", state: state(machine), about: status.reason ?? spec?.description },
-        may("administer") && status.held && confirmRestore(),
-        may("administer") && status.phase !== "Revoked"
+        may("apply", "tokens") && status.held && confirmRestore(),
+        may("revoke", "machines") && status.phase !== "Revoked"
           && confirmed("Revoke", `Revoke ${name}?`, "Its streams end, and it is refused from now on. This cannot be undone.", () => post(`${route}/revoke`)),
-        may("run") && [edit(route, machine), drain(machine)]),
+        may("apply", "machines") && [edit(route, machine), drain(machine)]),
       card("", facts({
         Cluster: h("a", { href: href(["machines"], { cluster: status.cluster }) }, status.cluster),
         Worker: side(worker), Node: side(node), "Slots in use": slots(machine), Version: status.version,

@@ -70,7 +70,7 @@ export function overview(query) {
         Online: ({ online }) => count(online),
         Offline: ({ offline }) => (offline ? badge("Offline", count(offline)) : muted("0")),
         "Slots in use": ({ runs, slots }) => meter(runs, slots),
-      }, empty("No machines yet", "A machine runs one agent, which dials out. It needs no open port.", may("administer") && addMachine()))),
+      }, empty("No machines yet", "A machine runs one agent, which dials out. It needs no open port.", may("apply", "join-tokens") && addMachine()))),
     ];
   };
   return { title: "Overview", kinds: ["Run", "Machine", "Architecture", "Provider"], every: 30_000, load, view };

@@ -1,6 +1,6 @@
 // The services that the gateway reaches.
 
-import { all, call, get, items, may, path, session } from "../api.js";
+import { all, call, get, items, may, mayEverywhere, path, session } from "../api.js";
 import { confirmed } from "../dialogs.js";
 import { h } from "../dom.js";
 import { create, edit } from "../editor.js";
@@ -21,7 +21,7 @@ const models = ({ spec }) => [spec.models ?? []].flat().join(", ");
 
 /** Load and usage are the whole project's. Without an edge there is no load to show, and the rest is still true. */
 async function measures() {
-  const [loads, used] = may("seeProject")
+  const [loads, used] = may("get", "usage")
     ? await Promise.all([items("overview/providers").catch(() => null), items("usage", { by: "provider", since: "24h" })]) : [];
   const of = (list, { metadata }) => list?.find(({ provider }) => provider === metadata.name);
   return {
@@ -35,7 +35,7 @@ async function measures() {
   };
 }
 
-const usage = (provider) => may("seeProject") && items("usage", { by: "token", since: "24h", provider });
+const usage = (provider) => may("get", "usage") && items("usage", { by: "token", since: "24h", provider });
 
 const usageCard = (used) => used && card("Usage by token", table(used, {
   Token: ({ name, token }) => name || (token ? h("code", token) : muted("public")),
@@ -48,7 +48,7 @@ const usageCard = (used) => used && card("Usage by token", table(used, {
 export function providers() {
   const load = () => Promise.all([all("providers"), measures(), usage()]);
   const view = ([providers, measures, used]) => [
-    heading({ title: "Providers" }, may("write") && create("Provider", EXAMPLE)),
+    heading({ title: "Providers" }, mayEverywhere("apply", "providers") && create("Provider", EXAMPLE)),
     card("", table(providers, {
       Provider: ({ metadata }) => link("providers", metadata.name),
       Health: health,
@@ -68,7 +68,7 @@ export function provider(_, name) {
   const address = `${session.gateway}/p/${name}${session.project === "default" ? "" : `--${session.project}`}/`;
   const view = ([provider, measures, used]) => [
     heading({ title: name, up: "Providers", state: health(provider), about: provider.status?.reason },
-      may("write") && [confirmed("Delete", `Delete provider ${name}?`, "Callers can no longer reach it.", remove), edit(route, provider)]),
+      mayEverywhere("apply", "providers") && [confirmed("Delete", `Delete provider ${name}?`, "Callers can no longer reach it.", remove), edit(route, provider)]),
     card("", facts({
       Origin: h("code", provider.spec.url),
       Address: h("code", provider.spec.url.startsWith("tcp:") ? `outrigger forward ${name} PORT` : address),

@@ -46,7 +46,7 @@ export function run(_, name) {
     }
     const isOpen = ["Queued", "Running"].includes(status.phase);
     return [
-      heading({ title: name, up: "Runs", state: badge(outcome(status)), about: status.reason }, may("run") && (isOpen
+      heading({ title: name, up: "Runs", state: badge(outcome(status)), about: status.reason }, may("run", "runs") && (isOpen
         ? confirmed("Cancel run", `Cancel ${name}?`, "Its processes get SIGTERM, and SIGKILL ten seconds later.", () => post(`${route}/cancel`))
         : [status.rollout && outcome(status) !== "Succeeded" && retry("Retry failed", true), retry("Retry", false)])),
       card("", [

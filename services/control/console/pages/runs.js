@@ -48,7 +48,7 @@ export function runs(query) {
     throw error;
   });
   const view = ({ items, nextPageToken, refusal }) => [
-    heading({ title: "Runs" }, may("run") && runScript()),
+    heading({ title: "Runs" }, may("run", "runs") && runScript()),
     filters(["runs"], query,
       field("Phase", select("phase", PHASES, phase)),
       field("Job", input("job", { value: job })),

@@ -10,21 +10,14 @@ use axum::{
 use outrigger_runtime::Credentials;
 use serde_json::json;
 
-use crate::rest;
+use super::rest;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-macro_rules! console {
-    ($($name:literal)*) => { [$((concat!("/console/", $name), include_str!(concat!("../../console/", $name))),)*] };
-}
-
-/// Each file of the console, by its path.
-const CONSOLE: &[(&str, &str)] = &console!(
-    "icon.svg" "style.css" "app.js" "api.js" "dom.js" "format.js" "parts.js" "dialogs.js" "editor.js" "charts.js" "graph.js"
-    "log-lines.js" "log-view.js" "pages/overview.js" "pages/runs.js" "pages/run.js" "pages/jobs.js" "pages/machines.js" "pages/providers.js"
-    "pages/architectures.js" "pages/access.js"
-);
+#[derive(rust_embed::Embed)]
+#[folder = "console"]
+struct Console;
 
 fn media_type(path: &str) -> &'static str {
     match path.rsplit('.').next() {
@@ -55,8 +48,9 @@ pub fn router(credentials: Credentials, control: &str, api: rest::Api) -> Router
     let mut router = rest::router(api)
         .route("/ca.pem", get(async move || ([(CONTENT_TYPE, "application/x-pem-file")], credentials.services_ca())))
         .route("/.well-known/outrigger.json", get(async move || discovery));
-    for &(path, text) in CONSOLE.iter().chain(&[("/", include_str!("../../console/index.html"))]) {
-        router = router.route(path, get(async move || ([(CONTENT_TYPE, media_type(path))], text)));
+    for (name, file) in Console::iter().filter_map(|name| Console::get(&name).map(|file| (name, file))) {
+        let path = if name == "index.html" { "/".into() } else { format!("/console/{name}") };
+        router = router.route(&path, get(async move || ([(CONTENT_TYPE, media_type(&name))], file.data)));
     }
     router.fallback(rest::no_route).method_not_allowed_fallback(rest::method_not_allowed).layer(map_response(harden))
 }

@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use outrigger_db::{Db, Gate, KeyIds, Result, access::NewToken, audit::NewEntry};
+use outrigger_db::{DatabaseReadiness, Db, KeyIds, Result, access::NewToken, audit::NewEntry};
 use outrigger_identity::{random_hex, token::FirstOwner};
 use outrigger_model::{DEFAULT_PROJECT, Role};
-use outrigger_runtime::{Evidence, Lack, Lifecycle, Readiness};
+use outrigger_runtime::{Evidence, Lifecycle, Readiness, Unavailable};
 
-use crate::{keys::Keys, recovery::Recovery};
+use crate::{features::recovery::Recovery, keys::Keys};
 
 /// A step that cannot be recorded in this time holds up nothing.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -49,39 +49,39 @@ impl Journal {
 }
 
 pub struct Activation {
-    gate: Gate,
+    gate: DatabaseReadiness,
     journal: Journal,
     recovery: Arc<Recovery>,
     keys: Keys,
     /// Why it is not active, and whether that is on record. An outage can be recorded only when it is over.
-    failure: Option<(Lack, bool)>,
+    failure: Option<(Unavailable, bool)>,
 }
 
 impl Activation {
     pub fn new(journal: Journal, recovery: Arc<Recovery>, keys: Keys) -> Self {
-        Self { gate: Gate::new(&journal.db), journal, recovery, keys, failure: None }
+        Self { gate: DatabaseReadiness::new(&journal.db), journal, recovery, keys, failure: None }
     }
 
     /// A control with other keys would add its own owner, and send work that no machine believes.
-    async fn claim(&self, evidence: Evidence) -> Result<Evidence, Lack> {
+    async fn claim(&self, evidence: Evidence) -> Result<Evidence, Unavailable> {
         let ids = KeyIds::of(&self.keys.peppers.get(), &self.keys.signer.get());
-        if self.journal.db.claim(&ids).await.map_err(|error| error.lack())? {
+        if self.journal.db.claim(&ids).await.map_err(|error| error.to_unavailable())? {
             return Ok(evidence);
         }
         let why = "the database belongs to another deployment: it knows neither this API pepper nor this signing key";
-        Err(Lack::new(outrigger_proto::Reason::DatabaseUnfit, why))
+        Err(Unavailable::new(outrigger_proto::Reason::DatabaseUnfit, why))
     }
 
     async fn record_failure(&mut self) {
-        if let Some((lack, recorded @ false)) = &mut self.failure {
-            *recorded = self.journal.try_record(vec![("failed", lack.status().message().to_owned())]).await;
+        if let Some((cause, recorded @ false)) = &mut self.failure {
+            *recorded = self.journal.try_record(vec![("failed", cause.status().message().to_owned())]).await;
         }
     }
 
     async fn activate(&mut self, mut evidence: Evidence) -> Result<Evidence> {
         self.record_failure().await;
         let journal = &self.journal;
-        if self.failure.as_ref().is_none_or(|(lack, _)| *lack.message != *RECOVERY_FAILED) {
+        if self.failure.as_ref().is_none_or(|(cause, _)| *cause.message != *RECOVERY_FAILED) {
             journal.record(vec![("schema-ready", evidence.get("schema").cloned().unwrap_or_default())]).await?;
         }
         if let Some(FirstOwner { id, digest }) = &self.keys.first_owner {
@@ -109,23 +109,24 @@ impl Activation {
 const RECOVERY_FAILED: &str = "control could not recover";
 
 impl Readiness for Activation {
-    async fn gather(&mut self) -> Result<Evidence, Lack> {
+    async fn gather(&mut self) -> Result<Evidence, Unavailable> {
         let gathered = async {
             let evidence = self.gate.gather().await?;
             self.claim(evidence).await
         };
         let result = match gathered.await {
-            Ok(evidence) => {
-                self.activate(evidence).await.map_err(|error| Lack { message: RECOVERY_FAILED.into(), ..error.lack() })
-            }
-            Err(lack) => Err(lack),
+            Ok(evidence) => self
+                .activate(evidence)
+                .await
+                .map_err(|error| Unavailable { message: RECOVERY_FAILED.into(), ..error.to_unavailable() }),
+            Err(cause) => Err(cause),
         };
         match &result {
             Ok(_) => self.failure = None,
-            Err(lack) if self.failure.as_ref().is_some_and(|(known, _)| known.message == lack.message) => {}
-            Err(lack) => {
-                self.failure = Some((lack.clone(), false));
-                if lack.reason != outrigger_proto::Reason::DatabaseUnavailable || lack.message == RECOVERY_FAILED {
+            Err(cause) if self.failure.as_ref().is_some_and(|(known, _)| known.message == cause.message) => {}
+            Err(cause) => {
+                self.failure = Some((cause.clone(), false));
+                if cause.reason != outrigger_proto::Reason::DatabaseUnavailable || cause.message == RECOVERY_FAILED {
                     self.record_failure().await;
                 }
             }
@@ -133,7 +134,7 @@ impl Readiness for Activation {
         result
     }
 
-    async fn lost(&mut self) -> Lack {
+    async fn lost(&mut self) -> Unavailable {
         self.gate.lost().await
     }
 }

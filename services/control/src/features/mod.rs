@@ -1,13 +1,23 @@
+//! What control does. A feature reaches another only through that one's `mod.rs`, and never in a circle.
+
+pub mod access;
 pub mod activation;
 pub mod alerts;
 pub mod architectures;
 pub mod census;
+pub mod context;
 pub mod jobs;
+pub mod machines;
 pub mod mirror;
 pub mod nodes;
+pub mod objects;
 pub mod placement;
+pub mod projects;
+pub mod providers;
 pub mod recovery;
 pub mod resources;
 pub mod retention;
 pub mod rollouts;
 pub mod runs;
+pub mod secrets;
+pub mod system;

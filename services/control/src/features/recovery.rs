@@ -5,16 +5,15 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use outrigger_db::{
     Db, Hint, Result,
     cancellation::Abandoned,
+    parse_stored,
     queue::{DueLease, Next},
 };
 
 use outrigger_model::kinds::{Phase, Retry, RunSpec};
-use outrigger_runtime::{Lifecycle, Pace};
-use parking_lot::Mutex;
+use outrigger_runtime::Pace;
 use prometheus_client::metrics::counter::Counter;
-use tokio::time::Instant;
 
-use crate::config;
+use crate::features::context::Context;
 
 const PAGE: usize = 256;
 const POLL: Duration = Duration::from_secs(1);
@@ -27,60 +26,41 @@ const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
 pub const PAST_DEADLINE: &str = "it had not started by its startDeadline";
 
 pub struct Recovery {
+    context: Context,
     db: Db,
-    config: config::Recovery,
-    /// For a while after this, silence proves nothing: it was we who were away.
-    active_since: Mutex<Instant>,
     expired: Counter,
 }
 
 impl Recovery {
-    pub fn start(lifecycle: &Lifecycle, db: &Db, config: &config::Recovery) -> Arc<Self> {
-        let expired = lifecycle.metrics.register(
+    pub fn start(context: &Context) -> Arc<Self> {
+        let expired = context.lifecycle.metrics.register(
             "leases_expired",
             "Attempts that were lost because their machine fell silent",
             Counter::default(),
         );
-        let recovery = Arc::new(Self {
-            db: db.clone(),
-            config: config.clone(),
-            expired,
-            active_since: Mutex::new(Instant::now()),
+        let recovery = Arc::new(Self { context: context.clone(), db: context.db.clone(), expired });
+        let own = recovery.clone();
+        context.every("recovery", POLL, &[Hint::Leases], move |_| {
+            let recovery = own.clone();
+            async move { recovery.settle_page().await.map(|settled| Pace::again_if(settled == PAGE)) }
         });
-        let (leases, replicas, admission) = (recovery.clone(), recovery.clone(), &lifecycle.admission);
-        lifecycle.tasks.every(
-            "recovery",
-            admission.clone(),
-            POLL,
-            Some(db.hints().receiver(Hint::Leases)),
-            move || {
-                let recovery = leases.clone();
-                async move { recovery.settle_page().await.map(|settled| Pace::again_if(settled == PAGE)) }
-            },
-        );
-        let (cancelled, db) = (db.hints().receiver(Hint::Cancelled), db.clone());
-        lifecycle.tasks.every("cancellation", admission.clone(), POLL, Some(cancelled), move || {
-            let db = db.clone();
-            async move {
-                abandon_revoked(&db).await?;
-                db.pursue_cancelled(CANCEL_PATIENCE).await.map(Pace::again_if)
-            }
+        context.every("cancellation", POLL, &[Hint::Cancelled], async |Context { db, .. }| {
+            abandon_revoked(&db).await?;
+            db.pursue_cancelled(CANCEL_PATIENCE).await.map(Pace::again_if)
         });
-        lifecycle.tasks.every("replicas", admission.clone(), config.replica_timeout.get() / 8, None, move || {
-            let recovery = replicas.clone();
-            async move {
-                if !recovery.grace_is_over() {
-                    return Ok(Pace::Idle);
-                }
-                recovery.db.drop_silent_machines(recovery.config.replica_timeout.get()).await.map(Pace::again_if)
+        let replica_timeout = context.config.recovery.replica_timeout.get();
+        context.every("replicas", replica_timeout / 8, &[], move |context| async move {
+            if !grace_is_over(&context) {
+                return Ok(Pace::Idle);
             }
+            context.db.drop_silent_machines(replica_timeout).await.map(Pace::again_if)
         });
         recovery
     }
 
     /// At start, and after each outage of the database. Says what it found.
     pub async fn recover(&self) -> Result<String> {
-        *self.active_since.lock() = Instant::now();
+        self.context.uptime.restart();
 
         let mut settled = 0;
         for _ in 0..PAGES_AT_START {
@@ -94,24 +74,10 @@ impl Recovery {
         Ok(format!("{settled} leases settled, {held} still held, {queued} runs queued"))
     }
 
-    pub fn active_for(&self) -> Duration {
-        self.active_since.lock().elapsed()
-    }
-
-    fn grace_is_over(&self) -> bool {
-        self.active_for() >= self.config.grace.get()
-    }
-
-    /// How long a machine must have been offline to count as away. None does until we have been back for as long.
-    pub fn away_after(&self) -> Duration {
-        Some(self.config.away_after.get()).filter(|after| self.active_for() >= *after).unwrap_or(Duration::MAX)
-    }
-
     async fn settle_page(&self) -> Result<usize> {
         let mut by_project: HashMap<String, Vec<_>> = HashMap::new();
-        for lease in self.db.due_leases(self.grace_is_over(), PAGE).await? {
-            let retry = serde_json::from_str::<RunSpec>(&lease.spec).unwrap_or_default().retry;
-            let next = after_attempt(&retry, &lease);
+        for lease in self.db.due_leases(grace_is_over(&self.context), PAGE).await? {
+            let next = next_for(&lease);
             by_project.entry(lease.project.clone()).or_default().push((lease, next));
         }
         let mut settled = 0;
@@ -124,12 +90,23 @@ impl Recovery {
     }
 }
 
+fn grace_is_over(context: &Context) -> bool {
+    context.uptime.active_for() >= context.config.recovery.grace.get()
+}
+
+/// A run whose spec cannot be read ends with that as its reason, since nobody knows whether it may be tried again.
+fn next_for(lease: &DueLease) -> Next {
+    match parse_stored::<RunSpec>(&lease.spec, || "its spec".into()) {
+        Ok(spec) => after_attempt(&spec.retry, lease),
+        Err(error) => Next::Finish { phase: lease.outcome.unwrap_or(Phase::Lost), reason: Some(error.to_string()) },
+    }
+}
+
 /// A run on a revoked machine ends at once, unless another attempt is to follow. That one waits, as the concurrency key
 /// does, until the job is known to have stopped.
 async fn abandon_revoked(db: &Db) -> Result<()> {
     let last = |lease: DueLease| {
-        let retry = serde_json::from_str::<RunSpec>(&lease.spec).unwrap_or_default().retry;
-        let Next::Finish { phase, reason } = after_attempt(&retry, &lease) else { return None };
+        let Next::Finish { phase, reason } = next_for(&lease) else { return None };
         Some(Abandoned { project: lease.project, run: lease.run, phase, reason: reason.unwrap_or_default() })
     };
     db.abandon(db.leases_of_revoked().await?.into_iter().filter_map(last).collect()).await.map(drop)

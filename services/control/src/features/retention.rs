@@ -3,18 +3,23 @@
 use std::time::{Duration, Instant};
 
 use outrigger_db::{Db, Result};
-use outrigger_runtime::{Lifecycle, Pace};
+use outrigger_runtime::Pace;
 
-use crate::{config::Retention, sweep};
+use crate::{
+    features::context::Context,
+    store::{blobs, sweep},
+};
 
 /// Logs can grow quickly, so their budget is looked at often.
 const BUDGET_POLL: Duration = Duration::from_secs(2);
 
-pub fn keep_logs_within(lifecycle: &Lifecycle, db: &Db, budget: u64) {
-    let db = db.clone();
-    lifecycle
-        .tasks
-        .every("log budget", lifecycle.admission.clone(), BUDGET_POLL, None, move || trim_logs(db.clone(), budget));
+pub fn start(context: &Context) {
+    let (feed, runs) = (context.config.retention.feed.get(), context.config.retention.runs.get());
+    let period = (feed.min(runs) / 2).clamp(Duration::from_millis(500), Duration::from_secs(60));
+    context.every("retention", period, &[], move |context| round(context.db, feed, runs));
+    context.every("log budget", BUDGET_POLL, &[], |context| {
+        trim_logs(context.db, context.config.limits.project_log_bytes)
+    });
 }
 
 async fn trim_logs(db: Db, budget: u64) -> Result<Pace> {
@@ -35,16 +40,8 @@ async fn trim_logs(db: Db, budget: u64) -> Result<Pace> {
     Ok(Pace::Idle)
 }
 
-pub fn start(lifecycle: &Lifecycle, db: &Db, config: &Retention) {
-    let (db, feed, runs) = (db.clone(), config.feed.get(), config.runs.get());
-    let period = (feed.min(runs) / 2).clamp(Duration::from_millis(500), Duration::from_secs(60));
-    lifecycle
-        .tasks
-        .every("retention", lifecycle.admission.clone(), period, None, move || round(db.clone(), feed, runs));
-}
-
 async fn round(db: Db, feed: Duration, runs: Duration) -> Result<Pace> {
-    let mut found = db.prune_tokens().await? | db.prune_usage().await? | db.collect_blob(crate::blobs::GRACE).await?;
+    let mut found = db.prune_tokens().await? | db.prune_usage().await? | db.collect_blob(blobs::GRACE).await?;
     for project in db.projects().await? {
         found |= db.prune_feed(&project, feed).await?;
         found |= db.prune_runs(&project, runs).await?;

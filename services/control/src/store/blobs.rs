@@ -6,23 +6,16 @@ use bytes::Bytes;
 use data_encoding::HEXLOWER;
 use miniz_oxide::{deflate::compress_to_vec, inflate::decompress_to_vec_with_limit};
 use outrigger_db::{Db, blobs::Blob};
-use outrigger_engine::state::MAX_BYTES;
 use outrigger_identity::{
     random_hex,
     vault::{Encrypted, Vault},
 };
-use outrigger_proto::{
-    BLOB_PART_BYTES, Reason,
-    v1::{
-        BlobPart, Fence, GetBlobRequest, GetBlobResponse, PutBlobRequest, PutBlobResponse,
-        blob_service_server::BlobService,
-    },
-};
-use outrigger_runtime::grpc;
+use outrigger_orders::state::MAX_BYTES;
+use outrigger_proto::{BLOB_PART_BYTES, Reason, v1::BlobPart};
 use ring::digest::{Context, SHA256};
-use tonic::{Request, Response, Status};
+use tonic::Status;
 
-use crate::{Control, secrets::Secrets};
+use super::Secrets;
 
 const PART: u64 = BLOB_PART_BYTES as u64;
 /// The most that a call with a part may hold.
@@ -124,45 +117,5 @@ impl Blobs {
             return Err(Reason::Invalid.status("the blob does not match its digest"));
         }
         Ok(self.db.finish_blob(blob.id).await?)
-    }
-}
-
-impl Control {
-    pub(crate) async fn blobs(&self, project: &str) -> Result<Blobs, Status> {
-        Blobs::of(&self.db, &self.secrets, project).await
-    }
-
-    /// The project of the attempt that the calling machine holds, and whether that may read this blob.
-    async fn holder<T>(
-        &self,
-        request: &Request<T>,
-        fence: Option<Fence>,
-        digest: &str,
-    ) -> Result<(String, bool), Status> {
-        let (machine, Fence { run, token, .. }) = (grpc::peer(request)?.uid, fence.unwrap_or_default());
-        let found = self.db.state_lease(machine, run, token, digest).await?;
-        found.ok_or_else(|| Reason::NotFound.status("this machine does not hold that attempt"))
-    }
-}
-
-#[tonic::async_trait]
-impl BlobService for Control {
-    async fn put_blob(&self, request: Request<PutBlobRequest>) -> Result<Response<PutBlobResponse>, Status> {
-        let (project, _) = self.holder(&request, request.get_ref().fence, "").await?;
-        let stored = self.blobs(&project).await?.put(request.into_inner().part.unwrap_or_default()).await?;
-        Ok(Response::new(PutBlobResponse { stored }))
-    }
-
-    async fn get_blob(&self, request: Request<GetBlobRequest>) -> Result<Response<GetBlobResponse>, Status> {
-        let GetBlobRequest { fence, digest, offset } = request.get_ref();
-        let (project, true) = self.holder(&request, *fence, digest).await? else {
-            return Err(Reason::NotFound.status("that attempt has no such blob"));
-        };
-        let blobs = self.blobs(&project).await?;
-        let blob = blobs.find(digest).await?;
-        if offset % PART != 0 || *offset >= blob.bytes {
-            return Err(Reason::Invalid.status("no part of the blob begins at that offset"));
-        }
-        Ok(Response::new(GetBlobResponse { data: blobs.part(&blob, digest, offset / PART).await? }))
     }
 }

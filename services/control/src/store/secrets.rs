@@ -1,22 +1,13 @@
 //! Secrets: storing their values, reading them for a run, and moving them to a new key.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
-use outrigger_db::{Db, Result, architectures::KeptSecret, secrets::StoredSecret};
+use outrigger_db::{Db, Result, architectures::KeptSecret};
 use outrigger_identity::vault::{Encrypted, Vault};
-use outrigger_model::{Action, names};
-use outrigger_proto::{
-    Reason,
-    v1::{self, SetSecretRequest, SetSecretResponse, secret_service_server::SecretService},
-};
-use outrigger_runtime::{Lifecycle, Pace, Reloading};
-use tonic::{Request, Response, Status};
+use outrigger_proto::v1;
+use outrigger_runtime::Reloading;
 
-use crate::Control;
-
-const MAX_VALUE_BYTES: usize = 16 * 1024;
 const MAX_BYTES_FOR_A_RUN: usize = 64 * 1024;
-const ROTATION_POLL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Secrets {
@@ -29,13 +20,12 @@ fn context(project: &str, name: &str) -> String {
 }
 
 impl Secrets {
-    pub fn start(lifecycle: &Lifecycle, db: &Db, vault: Reloading<Vault>) -> Self {
-        let secrets = Self { db: db.clone(), vault };
-        let own = secrets.clone();
-        lifecycle
-            .tasks
-            .every("rotation", lifecycle.admission.clone(), ROTATION_POLL, None, move || own.clone().rotate());
-        secrets
+    pub fn new(db: &Db, vault: Reloading<Vault>) -> Self {
+        Self { db: db.clone(), vault }
+    }
+
+    pub fn encrypt(&self, project: &str, name: &str, value: &[u8]) -> anyhow::Result<Encrypted> {
+        Ok(self.vault.get().encrypt(value, &context(project, name))?)
     }
 
     /// The values for a run's `secrets`, or why it cannot have them.
@@ -78,7 +68,7 @@ impl Secrets {
 
     /// A value of control's own, to be stored beside the secrets. Its name has a slash, so no run can name it.
     pub fn keep(&self, project: &str, name: String, value: &[u8]) -> anyhow::Result<KeptSecret> {
-        let Encrypted { key, bytes } = self.vault.get().encrypt(value, &context(project, &name))?;
+        let Encrypted { key, bytes } = self.encrypt(project, &name, value)?;
         Ok(KeptSecret { name, key, ciphertext: bytes })
     }
 
@@ -100,10 +90,11 @@ impl Secrets {
         Ok(Ok(values))
     }
 
-    async fn rotate(self) -> Result<Pace> {
+    /// Moves some of the secrets that are under an older key to the first one.
+    pub async fn rotate(&self) -> Result<()> {
         let (vault, mut moved) = (self.vault.get(), 0);
         if vault.older_keys().is_empty() {
-            return Ok(Pace::Idle);
+            return Ok(());
         }
         for secret in self.db.secrets_under(&vault.older_keys()).await? {
             let context = context(&secret.project, &secret.name);
@@ -118,39 +109,6 @@ impl Secrets {
         if moved > 0 {
             tracing::info!(moved, "moved secrets to the new key");
         }
-        // Never at once again: while replicas disagree on the first key, each would undo the other's work without end.
-        Ok(Pace::Idle)
-    }
-}
-
-#[tonic::async_trait]
-impl SecretService for Control {
-    async fn set_secret(&self, request: Request<SetSecretRequest>) -> Result<Response<SetSecretResponse>, Status> {
-        let principal = self.auth.of(&request).await?;
-        let SetSecretRequest { project, name, value } = request.into_inner();
-        let project = principal.may(Action::Write, &project)?.to_owned();
-        principal.may_change("")?;
-        let invalid = |message: String| Reason::Invalid.status(message);
-        names::check_name(&name).map_err(invalid)?;
-        match value.len() {
-            0 => return Err(invalid("the value is empty".into())),
-            bytes if bytes > MAX_VALUE_BYTES => {
-                return Err(invalid("the value is larger than the limit of 16 KiB".into()));
-            }
-            _ if value.contains(&0) => {
-                return Err(invalid(
-                    "the value holds a zero byte, which no variable can; encode it, in base64 for one".into(),
-                ));
-            }
-            _ => {}
-        }
-        let value = self
-            .secrets
-            .vault
-            .get()
-            .encrypt(&value, &context(&project, &name))
-            .map_err(|error| Reason::Internal.status(error.to_string()))?;
-        let created = self.db.set_secret(&StoredSecret { project, name, value }, &principal.actor()).await?;
-        Ok(Response::new(SetSecretResponse { created }))
+        Ok(())
     }
 }

@@ -176,8 +176,10 @@ impl Gateway {
                 .map_or_else(|| call.caller.address.ip().to_string(), |grant| grant.account().to_owned()),
             except: Vec::new(),
         });
-        let (deadline, mut standing, mut pause, mut failure) =
-            (Instant::now() + timeout.get(), Standing::New(limit), FIRST_PAUSE, None);
+        let deadline = Instant::now() + timeout.get();
+        let mut standing = Standing::New(limit);
+        let mut pause = FIRST_PAUSE;
+        let mut failure = None;
         let timed_out = || {
             Refusal::unavailable(format!("{} had no free slot within {timeout}", destination.describe()))
                 .code("queue_timeout")

@@ -23,7 +23,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::
 use hyper::body::Incoming;
 use outrigger_model::names::quoted;
 use outrigger_runtime::{CallPermit, Caller, Metrics};
-use outrigger_telemetry::{Step, parent_in, step};
+use outrigger_telemetry::{TraceStep, parent_in, step};
 use outrigger_tunnel::TCP;
 use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
 
@@ -51,7 +51,7 @@ pub struct Gateway {
 struct Call {
     caller: Caller,
     parts: Parts,
-    step: Step,
+    step: TraceStep,
     permit: CallPermit,
 }
 
@@ -88,7 +88,7 @@ impl Gateway {
         let is_openai = matches!(route, Some(Route::Models(_)));
         let admission = &self.edge.lifecycle.admission;
         let answer = async {
-            let permit = admission.admit_even_if_stopping().map_err(|lack| Refusal::unavailable(lack.message))?;
+            let permit = admission.admit_even_if_stopping().map_err(|cause| Refusal::unavailable(cause.message))?;
             let call = Call { caller, parts, step: step.clone(), permit };
             match route {
                 _ if call.parts.method == Method::CONNECT => {

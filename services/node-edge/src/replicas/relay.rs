@@ -33,6 +33,7 @@ async fn carry(edge: &Edge, mut head: RequestHead, body: Receiver, reply: &mut S
     let (machine, provider) = head.provider.split_once('/').ok_or_else(gone)?;
     let node = machine.parse().ok().and_then(|machine| edge.directory.node(machine)).ok_or_else(gone)?;
     head.provider = provider.to_owned();
+    node.check_capable(&head)?;
     let (has_body, is_connection) = (!head.end, !head.upgrade.is_empty());
     let (mut sender, mut receiver) = node.link.request(head).await?;
 

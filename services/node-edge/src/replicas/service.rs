@@ -61,7 +61,7 @@ impl ReplicaService for Replicas {
         let ReserveRequest { project, providers, model, cluster, caller, except, wait } = request.into_inner();
         let except = except.iter().filter_map(|machine| machine.parse().ok()).collect();
         let (want, directory) = (Arc::new(Want { providers, model, cluster, caller, except }), &self.0.directory);
-        let permit = self.0.lifecycle.admission.admit_even_if_stopping().map_err(|lack| lack.status())?;
+        let permit = self.0.lifecycle.admission.admit_even_if_stopping().map_err(|cause| cause.status())?;
         let take = async {
             if wait {
                 directory.wait(&project, &want, Standing::Relayed).ticket().await

@@ -2,10 +2,10 @@
 
 mod failure;
 mod fetch;
-mod patience;
 mod proxy;
 mod resend;
 mod retry;
+mod timeouts;
 
 use std::{error::Error, io, sync::Arc};
 
@@ -13,11 +13,11 @@ pub use failure::Failure;
 pub use fetch::{exchange, fetch};
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
-pub use patience::Patience;
 pub use proxy::{Route, is_loopback};
 pub use resend::Resending;
 pub use retry::Backoff;
 use rustls::{ClientConfig, pki_types::ServerName};
+pub use timeouts::Timeouts;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tonic::{
@@ -37,12 +37,12 @@ pub struct Dialling {
     pub window: u32,
     /// What the server's certificate must name, if not the host that is dialled.
     pub name: Option<&'static str>,
-    pub patience: Patience,
+    pub timeouts: Timeouts,
 }
 
 impl From<Route> for Dialling {
     fn from(route: Route) -> Self {
-        Self { route, window: 2 * WINDOW, name: None, patience: Patience::default() }
+        Self { route, window: 2 * WINDOW, name: None, timeouts: Timeouts::default() }
     }
 }
 
@@ -53,7 +53,7 @@ pub fn channel(
     how: impl Into<Dialling>,
     tls: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static,
 ) -> io::Result<Channel> {
-    let Dialling { route, window, name, patience } = how.into();
+    let Dialling { route, window, name, timeouts } = how.into();
     let authority = parse_address(address)?;
     let uri = |scheme| {
         Uri::builder().scheme(scheme).authority(authority.clone()).path_and_query("/").build().map_err(io::Error::other)
@@ -64,15 +64,15 @@ pub fn channel(
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(window)
         .max_frame_size(FRAME)
-        .http2_keep_alive_interval(patience.ping())
-        .keep_alive_timeout(patience.ping())
+        .http2_keep_alive_interval(timeouts.ping())
+        .keep_alive_timeout(timeouts.ping())
         .keep_alive_while_idle(true);
     Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
         let (authority, tls) = (authority.clone(), tls());
         async move {
             let (host, port) = (authority.host(), authority.port_u16().unwrap_or(443));
             let connect = async { secure(route.connect(host, port).await?, name.unwrap_or(host), tls).await };
-            let connected = within(patience, connect).await.map(TokioIo::new);
+            let connected = within(timeouts, connect).await.map(TokioIo::new);
             connected.map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot connect to {authority}: {}", advised(&error)))
             })
@@ -110,11 +110,11 @@ pub fn tune(stream: &TcpStream) -> io::Result<()> {
 
 /// Bounds the making of a connection.
 pub async fn within_timeout<T>(connect: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    within(Patience::default(), connect).await
+    within(Timeouts::default(), connect).await
 }
 
-async fn within<T>(patience: Patience, connect: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    tokio::time::timeout(patience.connect(), connect).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
+async fn within<T>(timeouts: Timeouts, connect: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    tokio::time::timeout(timeouts.connect(), connect).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
 }
 
 /// A URL's host, without the brackets of an IPv6 address.

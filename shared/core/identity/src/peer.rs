@@ -8,7 +8,8 @@ use std::{
 use uuid::Uuid;
 use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum PeerRole {
     Control,
     WorkerIngress,
@@ -21,19 +22,7 @@ impl PeerRole {
     pub const SERVICES: [Self; 4] = [Self::Control, Self::WorkerIngress, Self::NodeEdge, Self::Watch];
 
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Control => "control",
-            Self::WorkerIngress => "worker-ingress",
-            Self::NodeEdge => "node-edge",
-            Self::Watch => "watch",
-            Self::Machine => "machine",
-        }
-    }
-}
-
-impl fmt::Display for PeerRole {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.as_str())
+        self.into()
     }
 }
 

@@ -20,6 +20,13 @@ impl Invalid {
     }
 }
 
+impl From<Invalid> for tonic::Status {
+    fn from(invalid: Invalid) -> Self {
+        let [field, why] = [&invalid.field, &invalid.message].map(|text| text.chars().take(300).collect::<String>());
+        outrigger_proto::Reason::Invalid.with_fields(format!("{field}: {why}"), [(field, why)])
+    }
+}
+
 /// The known name that `given` is most likely a slip for.
 pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let given = given.to_lowercase();

@@ -1,5 +1,6 @@
 //! Each kind of resource, defined once. This crate is not public, except for what `outrigger-client` re-exports.
 
+pub mod columns;
 pub mod cron;
 pub mod duration;
 pub mod kinds;
@@ -8,19 +9,24 @@ pub mod names;
 pub mod selector;
 pub mod views;
 
+mod capability;
 mod invalid;
 mod kind;
 mod resource;
 mod role;
+mod spec;
+
+pub use capability::Capability;
 
 pub use duration::Duration;
 pub use invalid::{Invalid, nearest, unknown_name};
-pub use kind::{Kind, Spec, parse_json, parse_spec};
+pub use kinds::Kind;
 pub use mirrored::MirroredKind;
 pub use names::Labels;
 pub use resource::{API_VERSION, Metadata, Resource};
-pub use role::{Action, Role};
+pub use role::Role;
 pub use selector::Selector;
+pub use spec::{Registered, Scope, Spec, parse_json, parse_spec};
 
 /// The project, cluster and namespace of a resource that names none.
 pub const DEFAULT_PROJECT: &str = "default";

@@ -73,7 +73,7 @@ impl Resource {
 
     /// The JSON Schema of a manifest of any kind.
     pub fn schema() -> schemars::Schema {
-        crate::kind::schema_of::<Self>()
+        crate::spec::schema_of::<Self>()
     }
 
     /// Its `status.phase`, or nothing if its kind has none.
@@ -103,11 +103,7 @@ impl Metadata {
             names::check_name(&self.cluster).map_err(Invalid::at("metadata.cluster"))?;
             names::check_namespace(&self.namespace).map_err(Invalid::at("metadata.namespace"))?;
         } else if !self.cluster.is_empty() {
-            let hint = if matches!(kind, Kind::Job | Kind::Run | Kind::Provider) {
-                "; use spec.placement.cluster"
-            } else {
-                ""
-            };
+            let hint = if kind.scope() == crate::Scope::Placement { "; use spec.placement.cluster" } else { "" };
             return Err(Invalid::new("metadata.cluster", format!("a {kind} has no cluster in its key{hint}")));
         } else if !self.namespace.is_empty() {
             return Err(Invalid::new("metadata.namespace", format!("a {kind} has no namespace")));

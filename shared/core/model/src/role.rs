@@ -1,10 +1,22 @@
-//! What a token's role allows.
+//! The roles that a token can have. Control's `authz` says what each allows.
 
-use std::{fmt, str::FromStr};
+use strum::VariantNames;
 
 use crate::unknown_name;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive, parse_err_ty = String, parse_err_fn = unknown_role)]
 #[non_exhaustive]
 pub enum Role {
     Viewer,
@@ -15,59 +27,14 @@ pub enum Role {
     Operator,
 }
 
-/// What a call needs leave to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    Read,
-    /// Change what has a cluster in its key.
-    WriteInCluster,
-    /// Change anything else, and start or cancel runs.
-    Write,
-    /// Approve and reject plans.
-    Approve,
-    /// Use providers.
-    Call,
-    /// Manage tokens and machines' membership, and read the audit log.
-    Administer,
+fn unknown_role(text: &str) -> String {
+    unknown_name("role", text, Role::VARIANTS)
 }
 
 impl Role {
-    pub const ALL: [Self; 6] = [Self::Viewer, Self::Approver, Self::Editor, Self::Owner, Self::Caller, Self::Operator];
+    pub const ALL: [Self; 6] = *<Self as strum::VariantArray>::VARIANTS.first_chunk().expect("six roles");
 
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Viewer => "viewer",
-            Self::Approver => "approver",
-            Self::Editor => "editor",
-            Self::Owner => "owner",
-            Self::Caller => "caller",
-            Self::Operator => "operator",
-        }
-    }
-
-    pub fn allows(self, action: Action) -> bool {
-        match self {
-            Self::Owner => true,
-            Self::Editor => !matches!(action, Action::Administer | Action::Approve),
-            Self::Viewer => action == Action::Read,
-            Self::Approver => matches!(action, Action::Read | Action::Approve),
-            Self::Operator => matches!(action, Action::Read | Action::WriteInCluster),
-            Self::Caller => action == Action::Call,
-        }
-    }
-}
-
-impl FromStr for Role {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|role| role.as_str().eq_ignore_ascii_case(text));
-        found.ok_or_else(|| unknown_name("role", text, &Self::ALL.map(Self::as_str)))
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.as_str())
+        self.into()
     }
 }

@@ -11,6 +11,6 @@ pub use self::{
     export::{Telemetry, start},
     logs::{Log, LogFormat},
 };
-pub use step::{Step, is_exporting, parent_in};
+pub use step::{TraceStep, is_exporting, parent_in};
 #[doc(hidden)]
 pub use tracing;

@@ -31,22 +31,22 @@ pub fn parent_in(headers: &HeaderMap) -> &str {
     headers.get(TRACEPARENT).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-/// Begins a [`Step`] under a `traceparent`, or a new trace if that is empty or malformed. The rest is as for a span.
+/// Begins a [`TraceStep`] under a `traceparent`, or a new trace if that is empty or malformed. The rest is as for a span.
 #[macro_export]
 macro_rules! step {
     ($parent:expr, $($span:tt)+) => {
-        $crate::Step::new($parent, || $crate::tracing::info_span!(parent: None, $($span)+))
+        $crate::TraceStep::new($parent, || $crate::tracing::info_span!(parent: None, $($span)+))
     };
 }
 
 /// It ends when it is dropped. A process that exports nothing still passes its parent on, and logs its trace id.
 #[derive(Clone)]
-pub struct Step {
+pub struct TraceStep {
     span: Span,
     context: Context,
 }
 
-impl Step {
+impl TraceStep {
     #[doc(hidden)]
     pub fn new(parent: &str, span: impl FnOnce() -> Span) -> Self {
         let mut context = Context::new();

@@ -6,7 +6,7 @@ use data_encoding::BASE64;
 use outrigger_model::kinds::Source;
 use tempfile::NamedTempFile;
 
-use crate::{GIT_SECRET, program, source::tidy};
+use crate::{GIT_SECRET, program, syntax::tidy};
 
 /// The variables with which git logs in.
 pub struct Login {

@@ -106,8 +106,8 @@ impl Keeper<'_> {
             let is_resumable = is_good
                 && self.order.engine == Engine::Embedded
                 && read_if_there(&path)?
-                    .and_then(|state| embedded::State::parse(&state))
-                    .is_some_and(|state| state.is_resumable());
+                    .and_then(|state| embedded::parse_state(&state))
+                    .is_some_and(|state| embedded::is_resumable(&state));
             let was_cut = !is_resumable && !self.marks(&format!("{BEGUN}{apply}"))?.is_empty();
             outcome.reply.is_complete = Some(!is_unknown && !was_cut && (is_good || apply.is_empty()));
         }

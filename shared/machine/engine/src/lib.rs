@@ -1,34 +1,22 @@
-//! Planning and applying an architecture on its machine, and what control and the machine say to each other about that.
-//! This crate is not public.
-
-pub mod envelope;
-pub mod state;
+//! Planning and applying an architecture on its machine. This crate is not public.
 
 mod classify;
 mod diff;
 mod embedded;
 mod git;
 mod keeper;
-mod messages;
 mod program;
 mod source;
-mod syntax;
 mod tofu;
 mod workspace;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-pub use messages::{Fork, Order, Reply, Seen, Task};
+pub use embedded::evaluate_text as evaluate;
 use outrigger_model::kinds::Change;
+use outrigger_orders::{Fork, GIT_SECRET, Order, Outputs, Reply, Seen, Task, check_bindings, exposed, state, syntax};
 pub use program::interrupt;
-use serde_json::Value;
-pub use syntax::{check, evaluate};
 pub use workspace::{Outcome, carry_out};
-
-/// The variable in which a run gets the secret of its git source.
-pub const GIT_SECRET: &str = "OUTRIGGER_GIT_SECRET";
-
-pub type Outputs = BTreeMap<String, Value>;
 
 /// A plan that an engine has saved.
 #[derive(Default)]
@@ -71,21 +59,6 @@ trait Engine {
     fn standing(&self) -> anyhow::Result<Standing>;
     /// Whether the state is in the workspace's own file.
     fn keeps_state_here(&self) -> bool;
-}
-
-/// Why the value of a sensitive variable cannot be in a spec.
-fn exposed(variable: &str) -> String {
-    format!(
-        "variable {variable:?} is sensitive, and any viewer can read a spec; give it as secrets: {{TF_VAR_{variable}: SECRET}}"
-    )
-}
-
-/// A mistyped name would leave its variable at the default.
-fn check_bindings(bindings: &BTreeMap<String, Value>, is_declared: impl Fn(&str) -> bool) -> anyhow::Result<()> {
-    match bindings.keys().find(|name| !is_declared(name)) {
-        Some(name) => anyhow::bail!("there is a binding for {name:?}, but the module has no such variable"),
-        None => Ok(()),
-    }
 }
 
 /// Why a Secret would not count.

@@ -25,10 +25,7 @@ impl Fetched {
     }
 }
 
-/// As editors save it.
-pub fn tidy(text: &str) -> String {
-    outrigger_text::unmarked(text).replace("\r\n", "\n")
-}
+use crate::syntax::tidy;
 
 pub fn fetch(workspace: &Workspace, source: &Source) -> anyhow::Result<Fetched> {
     let Some(text) = source.text().map(tidy) else { return from_git(workspace, source) };

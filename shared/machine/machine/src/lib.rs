@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use outrigger_dial::{Backoff, Dialling, Failure, Patience, Route, explain, is_transient};
+use outrigger_dial::{Backoff, Dialling, Failure, Route, Timeouts, explain, is_transient};
 use outrigger_identity::{
     PeerRole,
     authority::{KeyedCertificate, certificate_request},
@@ -79,12 +79,12 @@ pub struct Joining {
 pub struct Reach {
     /// In place of the address that it remembers.
     pub control: Option<String>,
-    pub patience: Patience,
+    pub timeouts: Timeouts,
 }
 
 impl Reach {
     fn dialling(&self) -> Dialling {
-        Dialling { patience: self.patience, ..Route::Environment.into() }
+        Dialling { timeouts: self.timeouts, ..Route::Environment.into() }
     }
 }
 
@@ -205,7 +205,7 @@ impl Machine {
 
     /// For its tries at a service.
     pub fn backoff(&self) -> Backoff {
-        Backoff::up_to(self.0.reach.patience.longest_backoff())
+        Backoff::up_to(self.0.reach.timeouts.longest_backoff())
     }
 
     /// The message, if control signed it.

@@ -62,7 +62,7 @@ impl Config {
             endpoints,
             ca: ca.into(),
             path: None,
-            connection_timeout: outrigger_dial::Patience::USUAL,
+            connection_timeout: outrigger_dial::Timeouts::USUAL,
             token: outrigger_text::unmarked(token).trim().into(),
         }
     }

@@ -37,7 +37,7 @@ use std::{sync::Arc, time::Duration};
 pub use access::{Identity, NewJoinToken, NewToken};
 pub use config::Config;
 pub use error::{Error, Result};
-use outrigger_dial::{Dialling, Patience, Resending, Route};
+use outrigger_dial::{Dialling, Resending, Route, Timeouts};
 use outrigger_identity::{PeerRole, tls};
 pub use outrigger_model::{Kind, Labels, Metadata, MirroredKind, Resource, Role, kinds};
 pub use outrigger_proto::{
@@ -88,9 +88,9 @@ fn bearer(token: &str) -> Result<MetadataValue<Ascii>> {
 
 fn dial(config: &Config, role: PeerRole, address: &str) -> Result<Channel> {
     let tls = Arc::new(tls::client(&config.ca, role, None).map_err(Error::config)?);
-    let patience =
-        Patience::new(config.connection_timeout).map_err(|why| Error::config(format!("connection_timeout: {why}")))?;
-    outrigger_dial::channel(address, Dialling { patience, ..Route::Environment.into() }, move || tls.clone())
+    let timeouts =
+        Timeouts::new(config.connection_timeout).map_err(|why| Error::config(format!("connection_timeout: {why}")))?;
+    outrigger_dial::channel(address, Dialling { timeouts, ..Route::Environment.into() }, move || tls.clone())
         .map_err(Error::config)
 }
 

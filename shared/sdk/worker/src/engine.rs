@@ -182,6 +182,7 @@ impl Engine {
                     held: self.ledger.fences(),
                     more: false,
                     instance: self.instance.clone(),
+                    capabilities: self.worker.capabilities.clone(),
                 });
                 self.ledger.rewind();
                 self.link = Link::Open(session, backoff);

@@ -53,6 +53,7 @@ pub struct Worker {
     slots: u32,
     handlers: BTreeMap<String, Work>,
     commands: Option<Work>,
+    capabilities: Vec<String>,
 }
 
 fn boxed<T: Serialize, F: Future<Output = Result<T, Failure>> + Send + 'static>(
@@ -71,7 +72,7 @@ impl Worker {
     /// Not public: the agent's worker shares its machine with its node.
     #[doc(hidden)]
     pub fn on(machine: Machine) -> Self {
-        Self { machine, slots: 1, handlers: BTreeMap::new(), commands: None }
+        Self { machine, slots: 1, handlers: BTreeMap::new(), commands: None, capabilities: Vec::new() }
     }
 
     /// How many runs it works on at once: 1 by default, and [`MAX_SLOTS`] at most.
@@ -97,6 +98,13 @@ impl Worker {
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         Self { commands: Some(boxed(run)), ..self }
+    }
+
+    /// Not public: declares something that the agent can do.
+    #[doc(hidden)]
+    pub fn capability(mut self, name: impl ToString) -> Self {
+        self.capabilities.push(name.to_string());
+        self
     }
 
     /// Works, and reconnects by itself, until `shutdown`. Then it stops its attempts, and reports them lost.

@@ -21,7 +21,7 @@ pub type Evidence = BTreeMap<String, String>;
 
 /// Why a service cannot do its job.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lack {
+pub struct Unavailable {
     pub reason: Reason,
     /// Any caller may be told this.
     pub message: String,
@@ -29,7 +29,7 @@ pub struct Lack {
     pub detail: Option<String>,
 }
 
-impl Lack {
+impl Unavailable {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into(), detail: None }
     }
@@ -41,22 +41,22 @@ impl Lack {
 
 /// What a service depends on, such as its database.
 pub trait Readiness: Send + 'static {
-    fn gather(&mut self) -> impl Future<Output = Result<Evidence, Lack>> + Send;
+    fn gather(&mut self) -> impl Future<Output = Result<Evidence, Unavailable>> + Send;
 
     /// Waits until the evidence that was last gathered no longer holds.
-    fn lost(&mut self) -> impl Future<Output = Lack> + Send;
+    fn lost(&mut self) -> impl Future<Output = Unavailable> + Send;
 }
 
 #[derive(Clone, Debug)]
 struct State {
-    ready: Result<Evidence, Lack>,
+    ready: Result<Evidence, Unavailable>,
     stopping: bool,
 }
 
 impl State {
-    fn refusal(&self) -> Option<Lack> {
+    fn refusal(&self) -> Option<Unavailable> {
         if self.stopping {
-            Some(Lack::new(Reason::Stopping, "the service is stopping"))
+            Some(Unavailable::new(Reason::Stopping, "the service is stopping"))
         } else {
             self.ready.as_ref().err().cloned()
         }
@@ -68,7 +68,7 @@ pub struct Admission {
     state: Arc<watch::Sender<State>>,
     calls: TaskTracker,
     /// With when it was last seen.
-    fault: Arc<Mutex<Option<(Lack, Instant)>>>,
+    fault: Arc<Mutex<Option<(Unavailable, Instant)>>>,
 }
 
 /// Held by a call in flight. A stop waits for it.
@@ -76,7 +76,7 @@ pub struct CallPermit(#[allow(dead_code)] TaskTrackerToken);
 
 impl Admission {
     pub(crate) fn new() -> Self {
-        let ready = Err(Lack::new(Reason::Starting, "the service is starting"));
+        let ready = Err(Unavailable::new(Reason::Starting, "the service is starting"));
         Self {
             state: Arc::new(watch::Sender::new(State { ready, stopping: false })),
             calls: TaskTracker::new(),
@@ -84,29 +84,29 @@ impl Admission {
         }
     }
 
-    pub fn admit(&self) -> Result<CallPermit, Lack> {
+    pub fn admit(&self) -> Result<CallPermit, Unavailable> {
         // The permit comes first, so that a stop either refuses the call or waits for it.
         let permit = CallPermit(self.calls.token());
         self.state.borrow().refusal().map_or(Ok(permit), Err)
     }
 
     /// As `admit`, for a call that is still taken while the service drains.
-    pub fn admit_even_if_stopping(&self) -> Result<CallPermit, Lack> {
+    pub fn admit_even_if_stopping(&self) -> Result<CallPermit, Unavailable> {
         let permit = CallPermit(self.calls.token());
-        self.state.borrow().ready.as_ref().map(|_| permit).map_err(Lack::clone)
+        self.state.borrow().ready.as_ref().map(|_| permit).map_err(Unavailable::clone)
     }
 
     /// Notes a fault that fails some calls, such as a full disk. The service goes on admitting, since reads work and
     /// deletes may mend it, but its status is no longer ready.
-    pub fn note_fault(&self, lack: Lack) {
+    pub fn note_fault(&self, cause: Unavailable) {
         if self.fault().is_none() {
-            tracing::error!("{}", lack.message);
+            tracing::error!("{}", cause.message);
         }
-        *self.fault.lock() = Some((lack, Instant::now()));
+        *self.fault.lock() = Some((cause, Instant::now()));
     }
 
-    pub fn fault(&self) -> Option<Lack> {
-        self.fault.lock().clone().filter(|(_, seen)| seen.elapsed() < FAULT_LASTS).map(|(lack, _)| lack)
+    pub fn fault(&self) -> Option<Unavailable> {
+        self.fault.lock().clone().filter(|(_, seen)| seen.elapsed() < FAULT_LASTS).map(|(cause, _)| cause)
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -117,7 +117,7 @@ impl Admission {
         self.calls.len()
     }
 
-    pub fn evidence(&self) -> Result<Evidence, Lack> {
+    pub fn evidence(&self) -> Result<Evidence, Unavailable> {
         let state = self.state.borrow();
         state.refusal().map_or_else(|| state.ready.clone(), Err)
     }
@@ -138,12 +138,12 @@ impl Admission {
     }
 
     /// Waits until the evidence is gone.
-    pub async fn outage(&self) -> Lack {
+    pub async fn outage(&self) -> Unavailable {
         self.until(|state| state.ready.as_ref().err().cloned()).await
     }
 
     /// Waits until the evidence is gone or the service stops.
-    pub async fn withdrawn(&self) -> Lack {
+    pub async fn withdrawn(&self) -> Unavailable {
         self.until(State::refusal).await
     }
 
@@ -159,10 +159,10 @@ impl Admission {
         tokio::time::timeout(deadline, self.calls.wait()).await.is_ok()
     }
 
-    fn lack(&self, lack: Lack) {
-        if self.state.borrow().ready.as_ref().err() != Some(&lack) {
-            tracing::warn!(reason = lack.reason.as_str(), detail = lack.detail, "not admitting: {}", lack.message);
-            self.state.send_modify(|state| state.ready = Err(lack));
+    fn withdraw(&self, cause: Unavailable) {
+        if self.state.borrow().ready.as_ref().err() != Some(&cause) {
+            tracing::warn!(reason = cause.reason.as_str(), detail = cause.detail, "not admitting: {}", cause.message);
+            self.state.send_modify(|state| state.ready = Err(cause));
         }
     }
 
@@ -174,9 +174,9 @@ impl Admission {
                 Ok(evidence) => {
                     tracing::info!("admitting requests");
                     self.state.send_modify(|state| state.ready = Ok(evidence));
-                    self.lack(readiness.lost().await);
+                    self.withdraw(readiness.lost().await);
                 }
-                Err(lack) => self.lack(lack),
+                Err(cause) => self.withdraw(cause),
             }
             backoff.wait().await;
         }

@@ -190,6 +190,6 @@ pub struct Connections {
 
 impl Default for Connections {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(outrigger_dial::Patience::USUAL.as_secs()), limit: 65_536 }
+        Self { timeout: Duration::from_secs(outrigger_dial::Timeouts::USUAL.as_secs()), limit: 65_536 }
     }
 }

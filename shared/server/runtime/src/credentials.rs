@@ -3,7 +3,7 @@
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::SystemTime};
 
 use anyhow::{Context, ensure};
-use outrigger_dial::{Dialling, Patience, Route};
+use outrigger_dial::{Dialling, Route, Timeouts};
 use outrigger_identity::{Peer, PeerRole, authority::KeyedCertificate, expiry, tls};
 use rustls::{ClientConfig, ServerConfig};
 use tonic::transport::Channel;
@@ -19,7 +19,7 @@ struct Loaded {
 }
 
 #[derive(Clone)]
-pub struct Credentials(Reloading<Loaded>, Patience);
+pub struct Credentials(Reloading<Loaded>, Timeouts);
 
 impl Credentials {
     pub fn load(lifecycle: &Lifecycle, config: &config::Tls) -> anyhow::Result<Self> {
@@ -47,7 +47,7 @@ impl Credentials {
             metrics.record_expiry("machines_ca", machines_ca);
             Ok(loaded)
         })?;
-        let credentials = Self(loaded.clone(), lifecycle.patience);
+        let credentials = Self(loaded.clone(), lifecycle.timeouts);
         lifecycle.witness(move |evidence| {
             let expires = jiff::Timestamp::try_from(loaded.get().expires).unwrap_or(jiff::Timestamp::MAX);
             evidence.insert("certificate".into(), format!("expires {expires}"));
@@ -80,7 +80,7 @@ impl Credentials {
     }
 
     fn channel(&self, role: PeerRole, address: &str, how: Dialling) -> anyhow::Result<Channel> {
-        let (loaded, how) = (self.0.clone(), Dialling { patience: self.1, ..how });
+        let (loaded, how) = (self.0.clone(), Dialling { timeouts: self.1, ..how });
         outrigger_dial::channel(address, how, move || loaded.get().clients[&role].clone())
             .with_context(|| format!("the address of {role}"))
     }

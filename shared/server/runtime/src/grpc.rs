@@ -24,7 +24,7 @@ use tonic_health::ServingStatus;
 use crate::{Caller, Credentials, Lifecycle, Listener, guard::Guard};
 pub use crate::{
     guard::{Rule, Who},
-    intake::{Intake, Vouch},
+    intake::{Intake, TokenCheck},
 };
 
 /// The most that a question to reflection may hold.
@@ -41,7 +41,7 @@ pub async fn serve(
     routes: Routes,
     rules: &'static [Rule],
     intake: Intake,
-) -> anyhow::Result<Door> {
+) -> anyhow::Result<LocalChannel> {
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_service_status("", ServingStatus::NotServing).await;
     let admission = lifecycle.admission.clone();
@@ -72,33 +72,33 @@ pub async fn serve(
     let guard = Arc::new(Guard::new(lifecycle, routes.prepare(), rules, intake));
     let credentials = credentials.clone();
     let listener = listener.with_tls(Some(move || credentials.server()));
-    let door = Door(guard.clone());
+    let local = LocalChannel(guard.clone());
     listener.serve(lifecycle, move |caller, request| guard.clone().call(caller, request.map(Body::new)));
-    Ok(door)
+    Ok(local)
 }
 
 /// A way to a service's methods from inside its own process. Calls through it pass the guard, as all others do.
 #[derive(Clone)]
-pub struct Door(Arc<Guard>);
+pub struct LocalChannel(Arc<Guard>);
 
-impl Door {
+impl LocalChannel {
     /// A channel whose calls come from `caller`, with the credential and the trace that are in `headers`.
-    pub fn channel(&self, caller: Caller, headers: &HeaderMap) -> Local {
+    pub fn for_caller(&self, caller: Caller, headers: &HeaderMap) -> CallerChannel {
         let passed = [http::header::AUTHORIZATION, http::HeaderName::from_static("traceparent")];
         let headers = passed.into_iter().filter_map(|name| headers.get(&name).cloned().map(|value| (name, value)));
-        Local { guard: self.0.clone(), caller, headers: headers.collect() }
+        CallerChannel { guard: self.0.clone(), caller, headers: headers.collect() }
     }
 }
 
-/// See [`Door::channel`].
+/// See [`LocalChannel::for_caller`].
 #[derive(Clone)]
-pub struct Local {
+pub struct CallerChannel {
     guard: Arc<Guard>,
     caller: Caller,
     headers: HeaderMap,
 }
 
-impl tower::Service<http::Request<Body>> for Local {
+impl tower::Service<http::Request<Body>> for CallerChannel {
     type Response = http::Response<Body>;
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
@@ -125,7 +125,7 @@ pub fn attribution<T>(request: &Request<T>) -> crate::Attribution {
 
 /// The parent for what follows from a call. Empty if it is in no trace.
 pub fn traceparent<T>(request: &Request<T>) -> String {
-    request.extensions().get().map(outrigger_telemetry::Step::traceparent).unwrap_or_default()
+    request.extensions().get().map(outrigger_telemetry::TraceStep::traceparent).unwrap_or_default()
 }
 
 /// The holder of the certificate that a call came with.
@@ -156,9 +156,9 @@ impl Lifecycle {
                 status.set_state(State::Ready);
                 status.evidence = evidence;
             }
-            Err(lack) => {
-                status.set_state(if lack.reason == Reason::Stopping { State::Stopped } else { State::Unavailable });
-                lack.status().message().clone_into(&mut status.reason);
+            Err(cause) => {
+                status.set_state(if cause.reason == Reason::Stopping { State::Stopped } else { State::Unavailable });
+                cause.status().message().clone_into(&mut status.reason);
             }
         }
         status

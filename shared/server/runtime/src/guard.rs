@@ -19,7 +19,7 @@ use outrigger_telemetry::{parent_in, step};
 use tonic::{Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
-use crate::{Attribution, Caller, Lack, Lifecycle, grpc::unauthenticated, intake::Intake, listener::Farewell};
+use crate::{Attribution, Caller, Lifecycle, Unavailable, grpc::unauthenticated, intake::Intake, listener::Farewell};
 
 /// These tell of the service's state, so they must answer in every state, and to anyone.
 const ALWAYS_OPEN: [&str; 2] = ["/grpc.health.v1.", "/outrigger.v1.ProbeService/"];
@@ -113,12 +113,12 @@ impl Guard {
         let Lifecycle { admission, throttle, .. } = &self.lifecycle;
         let admitted = if rule.begins_in_drain { admission.admit_even_if_stopping() } else { admission.admit() };
         let _permit = match admitted {
-            Err(lack) if lack.reason == Reason::Stopping => {
-                let mut response = lack.status().into_http();
+            Err(cause) if cause.reason == Reason::Stopping => {
+                let mut response = cause.status().into_http();
                 response.extensions_mut().insert(Farewell);
                 return Ok(response);
             }
-            admitted => admitted.map_err(|lack| lack.status())?,
+            admitted => admitted.map_err(|cause| cause.status())?,
         };
         let (header, attribution) =
             (request.headers().get(http::header::AUTHORIZATION).cloned(), Attribution::default());
@@ -138,7 +138,7 @@ impl Guard {
                 tokio::select! {
                     biased;
                     response = answer => response,
-                    lack = admission.outage() => return Err(lack.status()),
+                    cause = admission.outage() => return Err(cause.status()),
                 }
             }
         };
@@ -201,7 +201,7 @@ fn is_refusal(status: &Status) -> bool {
 /// A reply that ends with the reason when admission is withdrawn. tonic's frames hold whole messages.
 struct Admitted {
     body: Option<Body>,
-    withdrawn: BoxFuture<'static, Lack>,
+    withdrawn: BoxFuture<'static, Unavailable>,
 }
 
 impl HttpBody for Admitted {
@@ -213,10 +213,10 @@ impl HttpBody for Admitted {
         if let Poll::Ready(frame) = Pin::new(body).poll_frame(context) {
             return Poll::Ready(frame);
         }
-        let lack = ready!(self.withdrawn.poll_unpin(context));
+        let cause = ready!(self.withdrawn.poll_unpin(context));
         self.body = None;
         let mut trailers = HeaderMap::new();
-        Poll::Ready(Some(lack.status().add_header(&mut trailers).map(|()| Frame::trailers(trailers))))
+        Poll::Ready(Some(cause.status().add_header(&mut trailers).map(|()| Frame::trailers(trailers))))
     }
 }
 

@@ -24,22 +24,26 @@ const SMALL_BYTES: usize = 64 * 1024;
 const CALL_BYTES: usize = 4 * 1024;
 /// For the small calls that show a token, and as much for those that show none.
 const ALL_STRANGERS_BYTES: usize = 32 * 1024 * 1024;
-const ALL_VOUCHED_BYTES: usize = 128 * 1024 * 1024;
-const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
-const VOUCHED_PATIENCE: Duration = Duration::from_secs(60);
+const ALL_AUTHENTICATED_BYTES: usize = 128 * 1024 * 1024;
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
+const AUTHENTICATED_TIMEOUT: Duration = Duration::from_secs(60);
 /// An item of two bytes takes a hundred once it is decoded.
 const MAX_ITEMS: usize = 100_000;
 
 /// Checks the token among a call's headers.
-pub type Vouch = Box<dyn Fn(&HeaderMap) -> BoxFuture<'static, Result<(), Status>> + Send + Sync>;
+pub type TokenCheck = Box<dyn Fn(&HeaderMap) -> BoxFuture<'static, Result<(), Status>> + Send + Sync>;
+
+struct LargeMessages {
+    check: TokenCheck,
+    max_message_bytes: usize,
+}
 
 pub struct Intake {
-    /// With the largest message.
-    vouch: Option<(Vouch, usize)>,
+    large: Option<LargeMessages>,
     /// Apart from `bearers`, so that users' load holds up no join and no health check.
     tokenless: Semaphore,
     bearers: Semaphore,
-    vouched: Semaphore,
+    authenticated: Semaphore,
 }
 
 /// A message as it comes, and its share of a budget.
@@ -61,8 +65,8 @@ impl<'a> Reading<'a> {
         self.bytes.get(1..PREFIX_BYTES).map(|mut length| length.get_u32() as usize)
     }
 
-    async fn finish(&mut self, budget: &'a Semaphore, limit: usize, patience: Duration) -> Result<(), Halt> {
-        let (deadline, mut counted) = (Instant::now() + patience, 0);
+    async fn finish(&mut self, budget: &'a Semaphore, limit: usize, timeout: Duration) -> Result<(), Halt> {
+        let (deadline, mut counted) = (Instant::now() + timeout, 0);
         self.held = None;
         loop {
             if self.declared().is_some_and(|length| length > limit) || self.bytes.len() > PREFIX_BYTES + limit {
@@ -95,15 +99,13 @@ impl<'a> Reading<'a> {
 }
 
 impl Halt {
-    fn status(self, limit: usize, patience: Duration) -> Status {
+    fn status(self, limit: usize, timeout: Duration) -> Status {
         match self {
             Self::TooLarge if limit > SMALL_BYTES => {
                 Reason::Invalid.status(format!("the call is larger than the limit of {} MiB", limit >> 20))
             }
             Self::TooLarge => Reason::Invalid.status("the call is larger than the limit of 64 KiB"),
-            Self::TooSlow => {
-                retry_later(format!("the call's message did not come within {patience:?}"), Duration::ZERO)
-            }
+            Self::TooSlow => retry_later(format!("the call's message did not come within {timeout:?}"), Duration::ZERO),
             Self::NoRoom => retry_later("too many calls are in progress", Duration::from_secs(1)),
             Self::Broken(status) => status,
         }
@@ -114,12 +116,12 @@ impl Intake {
     /// For a service that takes only small messages.
     pub fn small() -> Self {
         let [tokenless, bearers] = [ALL_STRANGERS_BYTES; 2].map(Semaphore::new);
-        Self { vouch: None, tokenless, bearers, vouched: Semaphore::new(ALL_VOUCHED_BYTES) }
+        Self { large: None, tokenless, bearers, authenticated: Semaphore::new(ALL_AUTHENTICATED_BYTES) }
     }
 
-    /// For one that takes up to `limit` bytes from those whom `vouch` accepts.
-    pub fn up_to(limit: usize, vouch: Vouch) -> Self {
-        Self { vouch: Some((vouch, limit)), ..Self::small() }
+    /// For a service that takes larger messages from callers whose token passes `check`.
+    pub fn up_to(max_message_bytes: usize, check: TokenCheck) -> Self {
+        Self { large: Some(LargeMessages { check, max_message_bytes }), ..Self::small() }
     }
 
     /// Gives the call with its whole message, and what it is to hold until it is answered.
@@ -128,14 +130,15 @@ impl Intake {
         let mut reading = Reading { body, bytes: BytesMut::new(), held: None };
         let has_token = head.headers.contains_key(http::header::AUTHORIZATION);
         let budget = if has_token { &self.bearers } else { &self.tokenless };
-        if let Err(halt) = reading.finish(budget, SMALL_BYTES, STRANGER_PATIENCE).await {
-            let Some((vouch, limit)) = self.vouch.as_ref().filter(|_| has_token && !matches!(halt, Halt::Broken(_)))
+        if let Err(halt) = reading.finish(budget, SMALL_BYTES, STRANGER_TIMEOUT).await {
+            let Some(LargeMessages { check, max_message_bytes: limit }) =
+                self.large.as_ref().filter(|_| has_token && !matches!(halt, Halt::Broken(_)))
             else {
-                return Err(halt.status(SMALL_BYTES, STRANGER_PATIENCE));
+                return Err(halt.status(SMALL_BYTES, STRANGER_TIMEOUT));
             };
-            vouch(&head.headers).await?;
-            let finished = reading.finish(&self.vouched, *limit, VOUCHED_PATIENCE).await;
-            finished.map_err(|halt| halt.status(*limit, VOUCHED_PATIENCE))?;
+            check(&head.headers).await?;
+            let finished = reading.finish(&self.authenticated, *limit, AUTHENTICATED_TIMEOUT).await;
+            finished.map_err(|halt| halt.status(*limit, AUTHENTICATED_TIMEOUT))?;
             if reading.has_too_many_items() {
                 return Err(Reason::Invalid.status(format!("the call has more than {MAX_ITEMS} items")));
             }

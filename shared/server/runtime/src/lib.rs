@@ -5,6 +5,7 @@ pub mod config;
 pub mod grpc;
 
 mod admission;
+mod connection_limit;
 mod credentials;
 mod gather;
 mod guard;
@@ -16,12 +17,11 @@ mod probes;
 mod process;
 mod refusals;
 mod reload;
-mod room;
 mod streams;
 mod tasks;
 mod throttle;
 
-pub use admission::{Admission, CallPermit, Evidence, Lack, Readiness};
+pub use admission::{Admission, CallPermit, Evidence, Readiness, Unavailable};
 pub use credentials::Credentials;
 pub use lifecycle::{Lifecycle, run};
 pub use listener::{Caller, Listener};

@@ -8,13 +8,14 @@ use futures::{
     future::{BoxFuture, OptionFuture},
 };
 use nix::sys::resource::{Resource, getrlimit};
-use outrigger_dial::Patience;
+use outrigger_dial::Timeouts;
 use outrigger_identity::PeerRole;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Admission, Evidence, Listener, Metrics, Readiness, Tasks, Throttle, config, probes, refusals::Refusals, room::Room,
+    Admission, Evidence, Listener, Metrics, Readiness, Tasks, Throttle, config, connection_limit::ConnectionLimiter,
+    probes, refusals::Refusals,
 };
 
 /// How long a connection has to flush its last replies.
@@ -38,8 +39,8 @@ pub struct Lifecycle {
     pub(crate) refusals: Refusals,
     pub(crate) connections: Tasks,
     pub(crate) closing: CancellationToken,
-    pub(crate) room: Room,
-    pub(crate) patience: Patience,
+    pub(crate) limiter: ConnectionLimiter,
+    pub(crate) timeouts: Timeouts,
     drain_timeout: Duration,
     closers: Arc<Mutex<Vec<Closer>>>,
     handover: Arc<Mutex<Option<BoxFuture<'static, ()>>>>,
@@ -49,14 +50,17 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     pub fn new(role: PeerRole, stop: &config::Stop, connections: &config::Connections) -> anyhow::Result<Self> {
-        let patience = Patience::new(connections.timeout.get()).map_err(|why| anyhow!("connections.timeout: {why}"))?;
+        let timeouts = Timeouts::new(connections.timeout.get()).map_err(|why| anyhow!("connections.timeout: {why}"))?;
         anyhow::ensure!(connections.limit > 0, "connections.limit must be 1 at least");
         let (files, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let limit = connections.limit.min(files.saturating_sub(OWN_FILES).max(files / 2) as usize);
         let (tasks, metrics) = (Tasks::new(), Metrics::default());
         Ok(Self {
-            room: Room::new(limit, metrics.gauge("connections", "Connections that callers hold, but for the probes'")),
-            patience,
+            limiter: ConnectionLimiter::new(
+                limit,
+                metrics.gauge("connections", "Connections that callers hold, but for the probes'"),
+            ),
+            timeouts,
             role,
             admission: Admission::new(),
             connections: tasks.sibling(),
@@ -89,7 +93,7 @@ impl Lifecycle {
         self.witnesses.lock().push(Box::new(witness));
     }
 
-    pub(crate) fn evidence(&self) -> Result<Evidence, crate::Lack> {
+    pub(crate) fn evidence(&self) -> Result<Evidence, crate::Unavailable> {
         let mut evidence = self.admission.evidence()?;
         evidence.insert("version".into(), env!("CARGO_PKG_VERSION").into());
         self.witnesses.lock().iter().for_each(|witness| witness(&mut evidence));

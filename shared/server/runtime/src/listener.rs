@@ -23,13 +23,13 @@ use tower::ServiceExt;
 
 use crate::{
     Lifecycle,
+    connection_limit::{ConnectionLimiter, Place},
     gather::Gathering,
-    room::{Place, Room},
     tasks::until,
 };
 
 /// How long a connection may take over its handshake, or over the head of a request.
-const PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 const STREAMS_PER_CONNECTION: u32 = 4096;
 const PROBE_CONNECTIONS: usize = 64;
@@ -54,7 +54,7 @@ pub struct Listener {
     socket: TcpListener,
     tls: Option<TlsSource>,
     /// If not the service's.
-    room: Option<Room>,
+    limiter: Option<ConnectionLimiter>,
     gathers: bool,
     closing: Option<CancellationToken>,
 }
@@ -72,7 +72,7 @@ impl Listener {
             io::ErrorKind::AddrInUse => anyhow!("{address} is in use; stop what listens there, or change {setting}"),
             _ => anyhow!("cannot listen on {address} ({setting}): {error}"),
         })?;
-        Ok(Self { socket, tls: None, room: None, gathers: false, closing: None })
+        Ok(Self { socket, tls: None, limiter: None, gathers: false, closing: None })
     }
 
     /// `tls` is asked for each connection.
@@ -87,7 +87,7 @@ impl Listener {
 
     /// For the probes, which must answer when the service has all the connections that it can hold.
     pub(crate) fn apart(self) -> Self {
-        Self { room: Some(Room::for_passers_by(PROBE_CONNECTIONS)), ..self }
+        Self { limiter: Some(ConnectionLimiter::for_passers_by(PROBE_CONNECTIONS)), ..self }
     }
 
     /// Gives what closes it ahead of the stop's last step. Requests in flight still finish.
@@ -112,8 +112,8 @@ impl Listener {
     {
         let (connections, closing) = (lifecycle.connections.clone(), self.closer(lifecycle));
         let closed = closing.clone();
-        let http = Arc::new(Protocols::new(lifecycle.patience));
-        let room = self.room.take().unwrap_or_else(|| lifecycle.room.clone());
+        let http = Arc::new(Protocols::new(lifecycle.timeouts));
+        let limiter = self.limiter.take().unwrap_or_else(|| lifecycle.limiter.clone());
         let accept = async move {
             loop {
                 let (stream, address) = match self.socket.accept().await {
@@ -125,7 +125,7 @@ impl Listener {
                         continue;
                     }
                 };
-                let Some(place) = room.enter().await else {
+                let Some(place) = limiter.enter().await else {
                     tracing::debug!(%address, "a connection is over connections.limit");
                     continue;
                 };
@@ -138,7 +138,7 @@ impl Listener {
                         let caller = Caller { address, peer: None, secure: false };
                         return converse(&http, stream, caller, handle, closing, place).await;
                     };
-                    match tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                    match tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
                         Ok(Ok(stream)) => {
                             let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
                             let caller =
@@ -163,18 +163,18 @@ struct Protocols {
 }
 
 impl Protocols {
-    fn new(patience: dial::Patience) -> Self {
+    fn new(timeouts: dial::Timeouts) -> Self {
         let mut for_stranger = auto::Builder::new(TokioExecutor::new());
         for_stranger
             .http1()
             .timer(TokioTimer::new())
-            .header_read_timeout(6 * PATIENCE)
+            .header_read_timeout(6 * HANDSHAKE_TIMEOUT)
             .max_buf_size(4 * MAX_HEAD_BYTES);
         for_stranger
             .http2()
             .timer(TokioTimer::new())
-            .keep_alive_interval(patience.ping())
-            .keep_alive_timeout(patience.ping())
+            .keep_alive_interval(timeouts.ping())
+            .keep_alive_timeout(timeouts.ping())
             .max_concurrent_streams(STREAMS_PER_CONNECTION)
             .max_header_list_size(MAX_HEAD_BYTES as u32)
             .max_frame_size(dial::FRAME);
@@ -213,7 +213,7 @@ async fn converse<H, F, B>(
     let mut connection = pin!(http.serve_connection_with_upgrades(TokioIo::new(stream), service));
     // A stranger who never asks for anything may not keep a connection.
     let unwanted = async {
-        if caller.peer.is_some() || tokio::time::timeout(PATIENCE, asked.notified()).await.is_ok() {
+        if caller.peer.is_some() || tokio::time::timeout(HANDSHAKE_TIMEOUT, asked.notified()).await.is_ok() {
             place.settle();
             closing.cancelled().await;
         }
@@ -223,6 +223,6 @@ async fn converse<H, F, B>(
         () = unwanted => connection.as_mut().graceful_shutdown(),
     }
     // The stop's last step bounds the others.
-    let patience = if closing.is_cancelled() { Duration::MAX } else { PATIENCE };
-    let _ = tokio::time::timeout(patience, connection).await;
+    let timeout = if closing.is_cancelled() { Duration::MAX } else { HANDSHAKE_TIMEOUT };
+    let _ = tokio::time::timeout(timeout, connection).await;
 }

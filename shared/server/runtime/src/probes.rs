@@ -25,8 +25,8 @@ async fn readyz(State(lifecycle): State<Lifecycle>) -> impl IntoResponse {
     let service = lifecycle.role.as_str();
     match lifecycle.evidence() {
         Ok(evidence) => (StatusCode::OK, Json(json!({"service": service, "ready": true, "evidence": evidence}))),
-        Err(lack) => {
-            let body = json!({"service": service, "ready": false, "reason": lack.reason.as_str(), "message": lack.message, "detail": lack.detail});
+        Err(cause) => {
+            let body = json!({"service": service, "ready": false, "reason": cause.reason.as_str(), "message": cause.message, "detail": cause.detail});
             (StatusCode::SERVICE_UNAVAILABLE, Json(body))
         }
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_stream::try_stream;
-use outrigger_db::{Db, Hint, audit::NewEntry};
+use outrigger_db::Hint;
 use outrigger_identity::{PeerRole, token::Token};
 use outrigger_model::Role;
 use outrigger_proto::{
@@ -15,25 +15,14 @@ use outrigger_proto::{
 use outrigger_runtime::grpc::{self, Replies};
 use tonic::{Request, Response, Status};
 
-use crate::Control;
+use super::Api;
+use crate::features::access;
 
 /// A revocation must reach every service within two seconds, even if its hint is lost.
 const POLL: Duration = Duration::from_millis(1500);
 
-/// How long a browser stays signed in.
-const SESSION_TTL: Duration = Duration::from_secs(12 * 3600);
-
-/// `reporter` is the service that says so, if it is not control.
-pub async fn audit(db: Db, refusals: Vec<Refusal>, reporter: Option<PeerRole>) -> outrigger_db::Result<()> {
-    let entries = refusals.into_iter().map(|Refusal { project, actor, action, detail }| {
-        let detail = reporter.map_or(detail.clone(), |reporter| format!("at {reporter}: {detail}"));
-        NewEntry { project, actor, action, targets: Vec::new(), refused: true, detail }
-    });
-    db.audit(&entries.collect::<Vec<_>>()).await
-}
-
 #[tonic::async_trait]
-impl AuthorityService for Control {
+impl AuthorityService for Api {
     async fn check_token(&self, request: Request<CheckTokenRequest>) -> Result<Response<CheckTokenResponse>, Status> {
         let wanted = if grpc::peer(&request)?.role == PeerRole::NodeEdge { Role::Caller } else { Role::Viewer };
         // A greater token gets the answer of a wrong one, so that the service cannot tell that it is worth replaying.
@@ -44,12 +33,12 @@ impl AuthorityService for Control {
             Err(status) if status.code() == tonic::Code::Unauthenticated => None,
             found => found?,
         };
-        let Some(principal) = found.filter(|principal| principal.role() == wanted) else {
+        let Some(subject) = found.filter(|subject| subject.role() == wanted) else {
             // Watch may write nothing, not even its refusals, so control records those that it sees.
             if wanted == Role::Viewer {
                 let attribution = grpc::attribution(&request);
                 attribution.set(outrigger_model::DEFAULT_PROJECT, "unknown".into());
-                self.lifecycle.refused(
+                self.context.lifecycle.refused(
                     grpc::caller(&request)?,
                     &attribution,
                     "WatchService/Watch",
@@ -58,7 +47,7 @@ impl AuthorityService for Control {
             }
             return Err(refusal());
         };
-        let live = principal.token().clone();
+        let live = subject.token().clone();
         Ok(Response::new(CheckTokenResponse {
             id: live.token.id,
             parent: live.parent.unwrap_or_default(),
@@ -77,14 +66,7 @@ impl AuthorityService for Control {
         let RedeemLinkRequest { secret, project, provider } = request.get_ref();
         let refusal = || Reason::NotFound.status("there is no such link");
         let holder = self.auth.check(&Token::parse(secret).ok_or_else(refusal)?).await?.ok_or_else(refusal)?;
-        let link = holder.token();
-        if link.token.project != *project
-            || link.target != format!("link/{provider}")
-            || !self.db.spend_token(&link.token.id).await?
-        {
-            return Err(refusal());
-        }
-        Ok(Response::new(self.lesser_token(&holder, Role::Caller, &format!("provider/{provider}"), SESSION_TTL).await?))
+        access::redeem_link(&self.context, &holder, project, provider).await?.map(Response::new).ok_or_else(refusal)
     }
 
     async fn record_refusals(
@@ -92,7 +74,7 @@ impl AuthorityService for Control {
         request: Request<RecordRefusalsRequest>,
     ) -> Result<Response<RecordRefusalsResponse>, Status> {
         let reporter = grpc::peer(&request)?.role;
-        audit(self.db.clone(), request.into_inner().refusals, Some(reporter)).await?;
+        access::audit_refusals(self.context.db.clone(), request.into_inner().refusals, Some(reporter)).await?;
         Ok(Response::new(RecordRefusalsResponse {}))
     }
 
@@ -102,7 +84,7 @@ impl AuthorityService for Control {
         &self,
         _: Request<FollowRevocationsRequest>,
     ) -> Result<Response<Self::FollowRevocationsStream>, Status> {
-        let db = self.db.clone();
+        let db = self.context.db.clone();
         Ok(Response::new(Box::pin(try_stream! {
             let (mut hint, mut sent) = (db.hints().subscribe(Hint::Revoked), None);
             loop {

@@ -7,13 +7,13 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::Control;
+use super::Api;
 
 /// An ingress that falls this many batches behind loses its stream.
 const BACKLOG: usize = 16_384;
 
 #[tonic::async_trait]
-impl DispatchService for Control {
+impl DispatchService for Api {
     type DispatchStream = ReceiverStream<Result<DispatchResponse, Status>>;
 
     async fn dispatch(
@@ -25,8 +25,8 @@ impl DispatchService for Control {
             (STREAMS.fetch_add(1, Ordering::Relaxed), self.placer.clone(), request.into_inner());
         let (outlet, batches) = mpsc::channel(BACKLOG);
         placer.attach(stream, outlet);
-        let admission = self.lifecycle.admission.clone();
-        self.lifecycle.tasks.spawn(async move {
+        let admission = self.context.lifecycle.admission.clone();
+        self.context.lifecycle.tasks.spawn(async move {
             let read = async {
                 while let Ok(Some(request)) = requests.message().await {
                     placer.want(stream, request.wants);

@@ -1,6 +1,150 @@
-pub mod access;
-pub mod authority;
-pub mod dispatch;
-pub mod machines;
-pub mod overview;
-pub mod system;
+//! The gRPC methods. Each converts its request, has it authorised, and calls a feature.
+
+mod access;
+mod alerts;
+mod architectures;
+mod authority;
+mod blobs;
+mod dispatch;
+mod edge;
+mod machines;
+mod mirror;
+mod overview;
+mod resources;
+mod runs;
+mod secrets;
+mod system;
+
+use std::sync::Arc;
+
+use outrigger_identity::PeerRole::{Machine, NodeEdge, Watch, WorkerIngress};
+use outrigger_proto::{
+    internal::v1::{
+        authority_service_server::AuthorityServiceServer, dispatch_service_server::DispatchServiceServer,
+        edge_service_server::EdgeServiceServer,
+    },
+    v1::{
+        Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
+        architecture_service_server::ArchitectureServiceServer, blob_service_server::BlobServiceServer,
+        machine_service_server::MachineServiceServer, mirror_service_server::MirrorServiceServer,
+        overview_service_server::OverviewServiceServer, resource_service_server::ResourceServiceServer,
+        run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
+        system_service_server::SystemServiceServer,
+    },
+};
+use outrigger_runtime::{
+    Credentials,
+    grpc::{
+        Rule,
+        Who::{Bearer, Peers},
+    },
+};
+use tonic::service::Routes;
+
+use crate::{
+    authz::Authenticator,
+    features::{
+        alerts::Sender,
+        architectures::Architectures,
+        context::Context,
+        machines::Members,
+        nodes::Nodes,
+        placement::Placer,
+        resources::{MAX_REQUEST_BYTES, Resources},
+        runs::Runs,
+        system::Services,
+    },
+    store::blobs::MAX_CALL_BYTES,
+};
+
+/// Who may call each method. One that is not here cannot be called.
+pub const RULES: &[Rule] = &[
+    Rule::new("/outrigger.v1.ResourceService/Apply", Bearer),
+    Rule::new("/outrigger.v1.ResourceService/Get", Bearer),
+    Rule::new("/outrigger.v1.ResourceService/List", Bearer),
+    Rule::new("/outrigger.v1.ResourceService/Delete", Bearer),
+    Rule::new("/outrigger.v1.RunService/Submit", Bearer),
+    Rule::new("/outrigger.v1.RunService/Cancel", Bearer),
+    Rule::new("/outrigger.v1.RunService/Retry", Bearer),
+    Rule::new("/outrigger.v1.RunService/Logs", Bearer),
+    Rule::new("/outrigger.v1.AlertService/TestAlertRule", Bearer),
+    Rule::new("/outrigger.v1.AccessService/WhoAmI", Bearer),
+    Rule::new("/outrigger.v1.AccessService/ExchangeToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/CreateToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/ListTokens", Bearer),
+    Rule::new("/outrigger.v1.AccessService/RevokeToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/CreateJoinToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/ListJoinTokens", Bearer),
+    Rule::new("/outrigger.v1.AccessService/RevokeJoinToken", Bearer),
+    Rule::new("/outrigger.v1.AccessService/ConfirmRestore", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Join", Bearer),
+    Rule::new("/outrigger.v1.MachineService/ConfirmStopped", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Renew", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Revoke", Bearer),
+    Rule::new("/outrigger.v1.MachineService/PingNode", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Refresh", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/Reconcile", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/Approve", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/Reject", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/ExportReceipts", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/ReceiptKeys", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/ListStates", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/PullState", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/UploadState", Bearer),
+    Rule::new("/outrigger.v1.ArchitectureService/PushState", Bearer),
+    Rule::new("/outrigger.v1.BlobService/PutBlob", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.BlobService/GetBlob", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.MirrorService/Report", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/Write", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/ListDigests", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/ListKinds", Bearer),
+    Rule::new("/outrigger.v1.OverviewService/Fleet", Bearer),
+    Rule::new("/outrigger.v1.OverviewService/RunHistory", Bearer),
+    Rule::new("/outrigger.v1.OverviewService/JobResults", Bearer),
+    Rule::new("/outrigger.v1.OverviewService/ProviderLoad", Bearer),
+    Rule::new("/outrigger.v1.SecretService/SetSecret", Bearer),
+    Rule::new("/outrigger.v1.SystemService/Status", Bearer),
+    Rule::new("/outrigger.v1.SystemService/Audit", Bearer),
+    Rule::new("/outrigger.v1.SystemService/Usage", Bearer),
+    Rule::new("/outrigger.internal.v1.DispatchService/Dispatch", Peers(&[WorkerIngress])),
+    Rule::new("/outrigger.internal.v1.AuthorityService/CheckToken", Peers(&[NodeEdge, Watch])),
+    Rule::new("/outrigger.internal.v1.AuthorityService/FollowRevocations", Peers(&[NodeEdge, Watch])),
+    Rule::new("/outrigger.internal.v1.AuthorityService/RecordRefusals", Peers(&[NodeEdge, WorkerIngress])),
+    Rule::new("/outrigger.internal.v1.AuthorityService/RedeemLink", Peers(&[NodeEdge])),
+    Rule::new("/outrigger.internal.v1.EdgeService/Link", Peers(&[NodeEdge])),
+    Rule::new("/outrigger.internal.v1.EdgeService/Record", Peers(&[NodeEdge])),
+];
+
+/// All that the methods call.
+pub struct Api {
+    pub context: Context,
+    pub auth: Arc<Authenticator>,
+    pub credentials: Credentials,
+    pub endpoints: Endpoints,
+    pub alerts: Arc<Sender>,
+    pub architectures: Architectures,
+    pub members: Members,
+    pub nodes: Nodes,
+    pub placer: Arc<Placer>,
+    pub resources: Arc<Resources>,
+    pub runs: Runs,
+    pub services: Services,
+}
+
+pub fn routes(api: Api) -> Routes {
+    let api = Arc::new(api);
+    Routes::new(ResourceServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(RunServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(AccessServiceServer::from_arc(api.clone()))
+        .add_service(MachineServiceServer::from_arc(api.clone()))
+        .add_service(MirrorServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(ArchitectureServiceServer::from_arc(api.clone()))
+        .add_service(BlobServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_CALL_BYTES))
+        .add_service(AlertServiceServer::from_arc(api.clone()))
+        .add_service(OverviewServiceServer::from_arc(api.clone()))
+        .add_service(SecretServiceServer::from_arc(api.clone()))
+        .add_service(SystemServiceServer::from_arc(api.clone()))
+        .add_service(DispatchServiceServer::from_arc(api.clone()))
+        .add_service(AuthorityServiceServer::from_arc(api.clone()))
+        .add_service(EdgeServiceServer::from_arc(api))
+}

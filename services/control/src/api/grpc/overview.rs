@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outrigger_dial::explain;
-use outrigger_model::{Action, names};
+use outrigger_model::{Kind, names};
 use outrigger_proto::{
     Reason,
     internal::v1::{LoadRequest, replica_service_client::ReplicaServiceClient},
@@ -11,46 +11,49 @@ use outrigger_proto::{
 };
 use tonic::{Request, Response, Status};
 
-use crate::Control;
+use super::Api;
+use crate::authz::{Target, Verb, authorise};
 
 const MAX_JOBS: usize = 100;
 const EDGE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[tonic::async_trait]
-impl OverviewService for Control {
+impl OverviewService for Api {
     async fn fleet(&self, request: Request<FleetRequest>) -> Result<Response<FleetResponse>, Status> {
-        let principal = self.auth.of(&request).await?;
-        let project = principal.may(Action::Read, &request.get_ref().project)?;
-        Ok(Response::new(FleetResponse { clusters: self.db.fleet(project, principal.cluster()).await? }))
+        let subject = self.auth.of(&request).await?;
+        let project = authorise(&subject, Verb::Get, Target::Kind(Kind::Machine).of(&request.get_ref().project))?;
+        Ok(Response::new(FleetResponse { clusters: self.context.db.fleet(project, subject.cluster()).await? }))
     }
 
     async fn run_history(&self, request: Request<RunHistoryRequest>) -> Result<Response<RunHistoryResponse>, Status> {
-        let principal = self.auth.of(&request).await?;
-        let project = principal.may(Action::Read, &request.get_ref().project)?;
+        let subject = self.auth.of(&request).await?;
+        let project = authorise(&subject, Verb::Get, Target::Kind(Kind::Run).of(&request.get_ref().project))?;
         let since = match request.get_ref().since_ms {
             0 => Duration::from_secs(86_400),
             millis @ 60_000..=2_678_400_000 => Duration::from_millis(millis),
             _ => return Err(Reason::Invalid.status("since must be from 1m to 31d")),
         };
-        Ok(Response::new(self.db.run_history(project, principal.cluster(), since).await?))
+        Ok(Response::new(self.context.db.run_history(project, subject.cluster(), since).await?))
     }
 
     async fn job_results(&self, request: Request<JobResultsRequest>) -> Result<Response<JobResultsResponse>, Status> {
-        let (principal, JobResultsRequest { project, jobs }) = (self.auth.of(&request).await?, request.into_inner());
-        let project = principal.may(Action::Read, &project)?;
+        let (subject, JobResultsRequest { project, jobs }) = (self.auth.of(&request).await?, request.into_inner());
+        let project = authorise(&subject, Verb::Get, Target::Kind(Kind::Run).of(&project))?;
         if jobs.len() > MAX_JOBS {
             return Err(Reason::Invalid.status(format!("{} jobs are more than the limit of {MAX_JOBS}", jobs.len())));
         }
         jobs.iter().try_for_each(|job| names::check_name(job)).map_err(|why| Reason::Invalid.status(why))?;
-        Ok(Response::new(JobResultsResponse { jobs: self.db.job_results(project, principal.cluster(), jobs).await? }))
+        Ok(Response::new(JobResultsResponse {
+            jobs: self.context.db.job_results(project, subject.cluster(), jobs).await?,
+        }))
     }
 
     async fn provider_load(
         &self,
         request: Request<ProviderLoadRequest>,
     ) -> Result<Response<ProviderLoadResponse>, Status> {
-        let principal = self.auth.of(&request).await?;
-        let project = principal.may_read_usage(&request.get_ref().project)?.to_owned();
+        let subject = self.auth.of(&request).await?;
+        let project = authorise(&subject, Verb::Get, Target::Usage.of(&request.get_ref().project))?.to_owned();
         let mut edge = ReplicaServiceClient::new(self.services.edge());
         let why = match tokio::time::timeout(EDGE_TIMEOUT, edge.load(LoadRequest { project, forwarded: false })).await {
             Ok(Ok(load)) => return Ok(load),

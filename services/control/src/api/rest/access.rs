@@ -24,6 +24,19 @@ pub struct Identity {
     token: Token,
     /// The URL of the gateway.
     gateway: String,
+    /// All that the token may do.
+    rights: Vec<Right>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Right {
+    /// Such as `get`, `apply` or `approve`.
+    verb: String,
+    /// The plural of a kind, or something that is no kind, such as `tokens` or `audit`.
+    on: String,
+    /// If not, the right holds only within the token's cluster.
+    whole_project: bool,
 }
 
 pub async fn who_am_i(call: Call, _: NoQuery, _: ()) -> Result<Json<Identity>> {
@@ -31,6 +44,11 @@ pub async fn who_am_i(call: Call, _: NoQuery, _: ()) -> Result<Json<Identity>> {
     Ok(Json(Identity {
         token: own.token.unwrap_or_default().into(),
         gateway: own.endpoints.unwrap_or_default().gateway,
+        rights: own
+            .rights
+            .into_iter()
+            .map(|right| Right { verb: right.verb, on: right.on, whole_project: right.whole_project })
+            .collect(),
     }))
 }
 

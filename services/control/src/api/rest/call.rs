@@ -14,7 +14,7 @@ use outrigger_proto::{
         resource_service_client::ResourceServiceClient,
     },
 };
-use outrigger_runtime::{Caller, grpc::Local};
+use outrigger_runtime::{Caller, grpc::CallerChannel};
 
 use super::{
     Api,
@@ -24,7 +24,7 @@ use super::{
 #[derive(Clone)]
 pub struct Call {
     pub api: Arc<Api>,
-    pub rpc: Local,
+    pub rpc: CallerChannel,
     pub headers: HeaderMap,
     /// Each of these is empty if the path has none.
     pub project: String,
@@ -54,7 +54,7 @@ impl Call {
         }
         let caller: Caller = *parts.extensions.get().ok_or_else(outrigger_runtime::grpc::unauthenticated)?;
         Ok(Self {
-            rpc: api.door.channel(caller, &parts.headers),
+            rpc: api.local.for_caller(caller, &parts.headers),
             api,
             headers: std::mem::take(&mut parts.headers),
             project: part(&["project"]),
@@ -71,11 +71,11 @@ impl Call {
         value.map_err(|_| Problem::malformed(format!("the header {name} is not ASCII")))
     }
 
-    pub fn access(&self) -> AccessServiceClient<Local> {
+    pub fn access(&self) -> AccessServiceClient<CallerChannel> {
         AccessServiceClient::new(self.rpc.clone()).max_decoding_message_size(usize::MAX)
     }
 
-    pub fn resources(&self) -> ResourceServiceClient<Local> {
+    pub fn resources(&self) -> ResourceServiceClient<CallerChannel> {
         ResourceServiceClient::new(self.rpc.clone())
     }
 

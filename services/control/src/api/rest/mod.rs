@@ -16,13 +16,13 @@ mod watch;
 
 use std::sync::Arc;
 
-use outrigger_runtime::{Admission, grpc::Door};
+use outrigger_runtime::{Admission, grpc::LocalChannel};
 pub use problem::{method_not_allowed, no_route};
 use tonic::transport::Channel;
 
 /// What the routes share.
 pub struct Api {
-    pub door: Door,
+    pub local: LocalChannel,
     pub watch: Channel,
     pub admission: Admission,
 }

@@ -113,7 +113,7 @@ impl From<Status> for Problem {
 
 impl From<Invalid> for Problem {
     fn from(invalid: Invalid) -> Self {
-        crate::runs::invalid(invalid).into()
+        Status::from(invalid).into()
     }
 }
 

@@ -154,7 +154,7 @@ pub async fn patch(call: Call, _: NoQuery, MergePatch(patch): MergePatch) -> Res
     let mut tries = 1..if patch["metadata"]["revision"].is_null() { PATCH_TRIES } else { 1 };
     loop {
         let mut manifest = serde_json::to_value(call.get().await?)?;
-        crate::runs::merge(&mut manifest, patch.clone());
+        json_patch::merge(&mut manifest, &patch);
         match store(&call, &complete(&call, manifest)?, false).await {
             Err(problem) if problem.code == Reason::Conflict.as_str() && tries.next().is_some() => {}
             stored => return stored.map(|made| made.output),

@@ -147,7 +147,8 @@ pub async fn logs(call: Call, LogsQuery { follow, attempt, offset, stream }: Log
     };
     Ok(Text(Box::pin(try_stream! {
         while let Some(response) = responses.message().await? {
-            let status = response.run.and_then(|run| serde_json::from_str::<RunStatus>(&run.status).ok());
+            let status = response.run.map(|run| outrigger_db::parse_stored::<RunStatus>(&run.status, || format!("the status of run {name}")));
+            let status = status.transpose().map_err(tonic::Status::from)?;
             let made = status.filter(|it| it.phase.is_final()).map(|it| it.attempts.len() as u32);
             if let Some(made) = made.filter(|made| *made < attempt) {
                 Err(no_attempt(&name, attempt, made))?;

@@ -55,7 +55,7 @@ async fn follow(call: Call, token: AsciiMetadataValue, mut wanted: WatchRequest)
         loop {
             let next = tokio::select! {
                 next = responses.message() => next,
-                lack = call.api.admission.withdrawn() => Err(lack.status()),
+                cause = call.api.admission.withdrawn() => Err(cause.status()),
             };
             match next {
                 Ok(Some(response)) => {

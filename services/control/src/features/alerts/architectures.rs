@@ -1,7 +1,7 @@
 //! The alerts of an architecture's step. They enter the outbox in the commit of that step.
 
 use jiff::Timestamp;
-use outrigger_db::{alerts::Notice, resources::Stored};
+use outrigger_db::{Stored, alerts::Notice};
 use outrigger_model::{
     kinds::{AlertEvent, AlertRuleSpec, ArchitectureStatus, Target, to_json},
     names::ARCHITECTURE_LABEL,
@@ -37,8 +37,8 @@ impl AboutArchitecture<'_> {
         };
         let lane = digest(&[self.project, &subject, &target]);
         let alert = Alert {
-            id: digest(&[&uid.to_string(), &self.id.to_string(), &rule, &format!("{event:?}")]),
-            event: format!("{event:?}"),
+            id: digest(&[&uid.to_string(), &self.id.to_string(), &rule, &event.to_string()]),
+            event: event.to_string(),
             project: self.project.into(),
             rule: rule.clone(),
             subject,
@@ -58,17 +58,17 @@ impl AboutArchitecture<'_> {
         events: &[(AlertEvent, Vec<AlertEvent>)],
         policy: &str,
         tiers: &[(AlertEvent, Target)],
-    ) -> Vec<Notice> {
+    ) -> outrigger_db::Result<Vec<Notice>> {
         let mut notices: Vec<_> =
             tiers.iter().map(|(event, target)| self.notice(*event, format!("{OF_POLICY}{policy}"), target)).collect();
         let mut labels = self.architecture.labels.0.clone();
         labels.insert(ARCHITECTURE_LABEL.into(), self.architecture.name.clone());
         for rule in rules {
-            let spec: AlertRuleSpec = serde_json::from_str(&rule.spec).unwrap_or_default();
+            let spec: AlertRuleSpec = rule.parse_spec()?;
             for (event, _) in events.iter().filter(|(event, ends)| concerns(&spec, *event, ends, &labels)) {
                 notices.extend(spec.targets.iter().map(|target| self.notice(*event, rule.name.clone(), target)));
             }
         }
-        notices
+        Ok(notices)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use outrigger_db::{alerts::Troubles, feed::Change, resources::Stored};
+use outrigger_db::{Stored, alerts::Troubles, feed::Change};
 use outrigger_model::{
     Labels,
     kinds::{AlertEvent, AlertRuleSpec, MachinePhase, Phase, RunSpec, RunStatus},
@@ -40,19 +40,22 @@ fn event_of(status: &RunStatus) -> Option<AlertEvent> {
 
 impl Happening {
     fn new(event: AlertEvent, source: Stored, lasts: bool, alert: Alert) -> Self {
-        let alert = Alert { id: format!("{}/{}", source.uid, source.revision), event: format!("{event:?}"), ..alert };
+        let alert = Alert { id: format!("{}/{}", source.uid, source.revision), event: event.to_string(), ..alert };
         Self { event, labels: source.labels.0, lasts, alert, ends: BTreeSet::new() }
     }
 
-    pub fn of_run(Change { op, resource: run, previous_labels, .. }: Change) -> Option<Self> {
-        let status: RunStatus =
-            serde_json::from_str(&run.status).ok().filter(|_| op != "DELETED" && previous_labels.is_none())?;
-        let (event, job) = (event_of(&status)?, run.labels.0.get(JOB_LABEL).cloned());
+    pub fn of_run(Change { op, resource: run, previous_labels, .. }: Change) -> outrigger_db::Result<Option<Self>> {
+        if op == "DELETED" || previous_labels.is_some() {
+            return Ok(None);
+        }
+        let status: RunStatus = run.parse_status()?;
+        let Some(event) = event_of(&status) else { return Ok(None) };
+        let job = run.labels.0.get(JOB_LABEL).cloned();
         // An architecture speaks for its own runs.
         if (event == AlertEvent::Recovered && job.is_none()) || run.labels.0.contains_key(ARCHITECTURE_LABEL) {
-            return None;
+            return Ok(None);
         }
-        let tied_to = serde_json::from_str::<RunSpec>(&run.spec).ok()?.placement.machine;
+        let tied_to = run.parse_spec::<RunSpec>()?.placement.machine;
         let subject = match (&job, tied_to.as_ref().filter(|_| run.labels.0.contains_key(PARENT_LABEL))) {
             (Some(job), Some(machine)) => format!("job/{job}/{machine}"),
             (Some(job), None) => format!("job/{job}"),
@@ -81,12 +84,14 @@ impl Happening {
             at: status.finished_at.unwrap_or_else(Timestamp::now),
             ..Alert::default()
         };
-        Some(Self::new(event, run, alert.job.is_some(), alert))
+        Ok(Some(Self::new(event, run, alert.job.is_some(), alert)))
     }
 
     /// A job's success on a machine also ends that machine's trouble in a rollout, as when a child is tried again.
     pub fn with_its_machine(self) -> impl Iterator<Item = Self> {
-        let is_of_job = self.event == AlertEvent::Recovered && self.alert.subject.matches('/').count() == 1;
+        let is_of_job = self.event == AlertEvent::Recovered
+            && self.alert.job.is_some()
+            && self.alert.subject.matches('/').count() == 1;
         let own = self.alert.machine.as_ref().filter(|_| is_of_job).map(|machine| {
             let [id, subject] = [&self.alert.id, &self.alert.subject].map(|whole| format!("{whole}/{machine}"));
             Self { alert: Alert { id, subject, ..self.alert.clone() }, ..self.clone() }
@@ -94,8 +99,8 @@ impl Happening {
         [self].into_iter().chain(own)
     }
 
-    pub fn of_machine(machine: Stored) -> Self {
-        let (site, status) = machine.clone().into_machine();
+    pub fn of_machine(machine: Stored) -> outrigger_db::Result<Self> {
+        let (site, status) = machine.clone().into_machine()?;
         let (event, how) = match status.phase {
             MachinePhase::Online => (AlertEvent::Recovered, "is online again"),
             _ => (AlertEvent::MachineOffline, "is offline"),
@@ -107,7 +112,7 @@ impl Happening {
             at: status.worker.since.max(status.node.since).unwrap_or_else(Timestamp::now),
             ..Alert::default()
         };
-        Self::new(event, machine, true, alert)
+        Ok(Self::new(event, machine, true, alert))
     }
 
     /// Notes it among the troubles, and gives it if it is news. Each failure is; a run of missed times is news once.

@@ -2,7 +2,7 @@
 
 use data_encoding::{BASE64, HEXLOWER};
 use jiff::Timestamp;
-use outrigger_db::resources::Stored;
+use outrigger_db::Stored;
 use outrigger_identity::{random_hex, sha256};
 use outrigger_model::kinds::{Target, TargetKind, to_json};
 use ring::hmac;

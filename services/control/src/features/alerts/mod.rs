@@ -5,12 +5,12 @@ mod architectures;
 mod events;
 mod format;
 mod outbox;
+mod rule;
 mod send;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 pub use architectures::AboutArchitecture;
-use futures::future::join_all;
 use outrigger_db::{
     Db, Result,
     alerts::{Notice, Reading},
@@ -18,36 +18,27 @@ use outrigger_db::{
     resources::Filter,
 };
 use outrigger_model::{
-    Action, Kind,
+    Kind,
     kinds::{AlertRuleSpec, to_json},
 };
-use outrigger_proto::v1::{
-    TestAlertRuleRequest, TestAlertRuleResponse, TestedTarget, alert_service_server::AlertService,
-};
-use outrigger_runtime::{Lifecycle, Pace};
-pub use send::Sender;
-use tonic::{Request, Response, Status};
+use outrigger_runtime::Pace;
+pub use rule::test_rule;
+pub use send::{Sender, check_target};
 
-use self::{
-    events::Happening,
-    format::{Alert, digest},
-};
-use crate::{Control, recovery::Recovery};
+use self::{events::Happening, format::digest};
+use crate::features::context::Context;
 
 const POLL: Duration = Duration::from_secs(1);
-/// A caller waits for a test.
-const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub fn start(lifecycle: &Lifecycle, db: &Db, sender: Arc<Sender>, recovery: Arc<Recovery>, offline_after: Duration) {
-    outbox::start(lifecycle, db, sender);
-    let db = db.clone();
-    lifecycle.tasks.every("alerts", lifecycle.admission.clone(), POLL, None, move || {
-        // After an outage of our own, machines have as long to return as after one of theirs.
-        round(db.clone(), Some(offline_after).filter(|after| recovery.active_for() >= *after))
-    });
+fn start(context: &Context) -> anyhow::Result<()> {
+    outbox::start(&context.lifecycle, &context.db, Sender::new(&context.config.alerts, &context.secrets)?);
+    context.every("alerts", POLL, &[], round);
+    Ok(())
 }
 
-async fn round(db: Db, offline_after: Option<Duration>) -> Result<Pace> {
+async fn round(Context { db, uptime, config, .. }: Context) -> Result<Pace> {
+    // After an outage of our own, machines have as long to return as after one of theirs.
+    let offline_after = Some(config.alerts.offline_after.get()).filter(|after| uptime.active_for() >= *after);
     let mut more = false;
     for reading in db.alert_readings().await? {
         match raise(&db, &reading, offline_after).await {
@@ -72,9 +63,12 @@ async fn raise(db: &Db, reading: &Reading, offline_after: Option<Duration>) -> R
     if through == reading.cursor && machines.is_empty() {
         return Ok(false);
     }
-    let of_runs =
-        changes.into_iter().filter_map(|(_, change)| Happening::of_run(change)).flat_map(Happening::with_its_machine);
-    let happenings: Vec<_> = of_runs.chain(machines.into_iter().map(Happening::of_machine)).collect();
+    let of_runs = changes.into_iter().filter_map(|(_, change)| Happening::of_run(change).transpose());
+    let readable = of_runs.chain(machines.into_iter().map(Happening::of_machine)).filter_map(|happening| {
+        // The feed never changes, so waiting for this one would hold up every later alert for good.
+        happening.inspect_err(|error| tracing::error!(project, %error, "an alert may be missed")).ok()
+    });
+    let happenings: Vec<_> = readable.flat_map(Happening::with_its_machine).collect();
 
     let subjects: Vec<_> = happenings.iter().filter(|it| it.lasts).map(|it| it.alert.subject.as_str()).collect();
     let mut troubles = db.troubles(project, &subjects).await?;
@@ -83,7 +77,10 @@ async fn raise(db: &Db, reading: &Reading, offline_after: Option<Duration>) -> R
 
     let mut notices = Vec::new();
     for rule in rules {
-        let Ok(spec) = serde_json::from_str::<AlertRuleSpec>(&rule.spec) else { continue };
+        let spec = rule.parse_spec::<AlertRuleSpec>();
+        let Ok(spec) = spec.inspect_err(|error| tracing::error!(project, %error, "a rule gets no alerts")) else {
+            continue;
+        };
         for alert in news.iter().filter(|news| news.concerns(&spec)).map(|news| news.alert.under(project, &rule)) {
             notices.extend(spec.targets.iter().map(to_json).map(|target| Notice {
                 rule: rule.name.clone(),
@@ -95,30 +92,4 @@ async fn raise(db: &Db, reading: &Reading, offline_after: Option<Duration>) -> R
     }
     db.raise_alerts(reading, through, &troubles, &notices).await?;
     Ok(more)
-}
-
-#[tonic::async_trait]
-impl AlertService for Control {
-    async fn test_alert_rule(
-        &self,
-        request: Request<TestAlertRuleRequest>,
-    ) -> Result<Response<TestAlertRuleResponse>, Status> {
-        let principal = self.auth.of(&request).await?;
-        let TestAlertRuleRequest { project, rule } = request.get_ref();
-        let project = principal.may(Action::Write, project)?;
-        principal.may_change("")?;
-        let rule = self.find_one(&Filter::all(project, Kind::AlertRule), rule).await?;
-        let (spec, alert) = (
-            serde_json::from_str::<AlertRuleSpec>(&rule.spec).unwrap_or_default(),
-            Alert::test().under(project, &rule),
-        );
-        let tests = spec.targets.iter().map(async |target| {
-            let error = match tokio::time::timeout(TEST_TIMEOUT, self.alerts.send(target, &alert)).await {
-                Ok(sent) => sent.err().map(|failure| failure.why).unwrap_or_default(),
-                Err(_) => format!("it did not answer within {TEST_TIMEOUT:?}"),
-            };
-            TestedTarget { kind: target.kind.to_string(), error }
-        });
-        Ok(Response::new(TestAlertRuleResponse { targets: join_all(tests).await }))
-    }
 }

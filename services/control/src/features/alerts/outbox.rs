@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 
 use super::{
     format::Alert,
-    send::{Sender, Verdict},
+    send::{Retry, Sender},
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -28,19 +28,19 @@ struct Outbox {
     sender: Arc<Sender>,
     tries: Family<Labels<1>, Counter>,
     /// Each try is a task, so that a slow target holds up no other.
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 pub fn start(lifecycle: &Lifecycle, db: &Db, sender: Arc<Sender>) {
     let tries =
         lifecycle.metrics.register("alert_deliveries", "Tries at sending an alert to a target", Family::default());
-    let outbox = Arc::new(Outbox { db: db.clone(), sender, tries, room: Semaphore::new(AT_ONCE).into() });
-    let (tasks, hint) = (lifecycle.tasks.clone(), db.hints().receiver(Hint::Outbox));
+    let outbox = Arc::new(Outbox { db: db.clone(), sender, tries, permits: Semaphore::new(AT_ONCE).into() });
+    let (tasks, hint) = (lifecycle.tasks.clone(), db.hints().receiver(&[Hint::Outbox]));
     lifecycle.tasks.every("outbox", lifecycle.admission.clone(), POLL, Some(hint), move || {
         let (outbox, tasks) = (outbox.clone(), tasks.clone());
         async move {
-            for claimed in outbox.db.claim_notices(outbox.room.available_permits(), CLAIM).await? {
-                let (outbox, permit) = (outbox.clone(), outbox.room.clone().acquire_owned().await);
+            for claimed in outbox.db.claim_notices(outbox.permits.available_permits(), CLAIM).await? {
+                let (outbox, permit) = (outbox.clone(), outbox.permits.clone().acquire_owned().await);
                 tasks.spawn(async move {
                     if let Err(error) = outbox.deliver(claimed).await {
                         tracing::warn!(%error, "a try at an alert could not be recorded");
@@ -58,9 +58,9 @@ impl Outbox {
         let (target, alert): (Target, Alert) =
             (serde_json::from_str(&notice.target)?, serde_json::from_str(&notice.alert)?);
         let rule = self.db.find(&Filter::all(&project, Kind::AlertRule), &notice.rule).await?.pop();
-        let spec = rule.and_then(|rule| serde_json::from_str::<AlertRuleSpec>(&rule.spec).ok()).unwrap_or_default();
+        let targets = rule.map(|rule| rule.parse_spec::<AlertRuleSpec>()).transpose()?.map(|spec| spec.targets);
         // A target that the rule no longer has was corrected, if one of its kind is left, and else removed.
-        let mut successors = spec.targets.into_iter().filter(|own| own.kind == target.kind).collect::<Vec<_>>();
+        let mut successors = targets.into_iter().flatten().filter(|own| own.kind == target.kind).collect::<Vec<_>>();
         successors.extend(notice.rule.starts_with(super::architectures::OF_POLICY).then_some(target));
         successors.sort_by_key(|own| to_json(own) == notice.target);
         let Some(target) = successors.pop() else { return Ok(self.db.drop_notice(id).await?) };
@@ -81,10 +81,10 @@ impl Outbox {
             return Ok(self.db.drop_notice(id).await?);
         };
         tracing::warn!(project, rule = notice.rule, attempts, "an alert to {} failed: {}", target.kind, failure.why);
-        if let Verdict::SlowDown(asked) = failure.verdict {
+        if let Retry::SlowDown(asked) = failure.retry {
             self.db.pause_target(&project, &notice.target, asked).await?;
         }
-        if failure.verdict != Verdict::Never && age < GIVE_UP_AFTER {
+        if failure.retry != Retry::Never && age < GIVE_UP_AFTER {
             count("failed");
             return Ok(self
                 .db

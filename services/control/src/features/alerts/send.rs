@@ -23,7 +23,7 @@ use super::{
     address,
     format::{Alert, Post},
 };
-use crate::{config, secrets::Secrets};
+use crate::{config, store::Secrets};
 
 const POST_TIMEOUT: Duration = Duration::from_secs(10);
 /// The sum of RFC 5321's for one message. A server that is given up sooner may deliver it all the same.
@@ -39,11 +39,11 @@ pub struct Sender {
 
 pub struct Failure {
     pub why: String,
-    pub verdict: Verdict,
+    pub retry: Retry,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Retry {
     TryAgain,
     /// The target gets too many, and may have said how long to wait.
     SlowDown(Option<Duration>),
@@ -66,8 +66,19 @@ fn is_final(error: &smtp::Error) -> bool {
 
 impl<T: ToString> From<T> for Failure {
     fn from(why: T) -> Self {
-        Self { why: why.to_string(), verdict: Verdict::TryAgain }
+        Self { why: why.to_string(), retry: Retry::TryAgain }
     }
+}
+
+/// Refuses at `apply` what is sure to be refused later. A host's name is checked only when it is looked up.
+pub fn check_target(config: &config::Alerts, target: &Target, path: &str) -> Result<(), Invalid> {
+    let at = |field: &str, why: String| Invalid::new(format!("{path}.{field}"), why);
+    let literal = target.url.as_ref().and_then(|url| bare(target_url(url).ok()?.host_str()?).parse().ok());
+    literal.map_or(Ok(()), |ip| address::check(ip, config.allow_private)).map_err(|why| at("url", why))?;
+    if target.address.as_ref().is_some_and(|address| address.parse::<Address>().is_err()) {
+        return Err(at("address", "give one address, such as ops@example.com".into()));
+    }
+    Ok(())
 }
 
 impl Sender {
@@ -91,17 +102,6 @@ impl Sender {
             tls,
             mail: mail.transpose()?,
         }))
-    }
-
-    /// Refuses at `apply` what is sure to be refused later. A name is checked only when it is looked up.
-    pub fn check(&self, target: &Target, path: &str) -> Result<(), Invalid> {
-        let at = |field: &str, why: String| Invalid::new(format!("{path}.{field}"), why);
-        let literal = target.url.as_ref().and_then(|url| bare(target_url(url).ok()?.host_str()?).parse().ok());
-        literal.map_or(Ok(()), |ip| address::check(ip, self.allow_private)).map_err(|why| at("url", why))?;
-        if target.address.as_ref().is_some_and(|address| address.parse::<Address>().is_err()) {
-            return Err(at("address", "give one address, such as ops@example.com".into()));
-        }
-        Ok(())
     }
 
     pub async fn send(&self, target: &Target, alert: &Alert) -> Result<(), Failure> {
@@ -134,16 +134,14 @@ impl Sender {
         let read = async |response: http::Response<_>| Ok((response.status(), retry_after(response.headers())));
         let stream = TcpStream::connect(&*addresses).await?;
         let (status, wait) = outrigger_dial::exchange(stream, request, self.tls.clone(), read).await?;
-        let verdict = match status {
+        let retry = match status {
             _ if status.is_success() => return Ok(()),
-            StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE | StatusCode::UNPROCESSABLE_ENTITY => {
-                Verdict::Never
-            }
-            _ if status == StatusCode::TOO_MANY_REQUESTS || wait.is_some() => Verdict::SlowDown(wait),
+            StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE | StatusCode::UNPROCESSABLE_ENTITY => Retry::Never,
+            _ if status == StatusCode::TOO_MANY_REQUESTS || wait.is_some() => Retry::SlowDown(wait),
             // Any other may pass, or be mended by setting a secret anew.
-            _ => Verdict::TryAgain,
+            _ => Retry::TryAgain,
         };
-        Err(Failure { why: format!("it answered {status}"), verdict })
+        Err(Failure { why: format!("it answered {status}"), retry })
     }
 
     async fn mail(&self, to: &str, alert: &Alert) -> Result<(), Failure> {
@@ -158,7 +156,7 @@ impl Sender {
             .body(format!("{}\n\n{}\n", alert.summary, alert.details()))?;
         transport.send(message).await.map(drop).map_err(|error| Failure {
             why: error.to_string(),
-            verdict: if is_final(&error) { Verdict::Never } else { Verdict::TryAgain },
+            retry: if is_final(&error) { Retry::Never } else { Retry::TryAgain },
         })
     }
 }

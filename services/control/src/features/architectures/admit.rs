@@ -2,13 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use outrigger_db::{Db, writes::Item};
+use outrigger_db::apply::Item;
 use outrigger_model::{
     Invalid, Kind,
     kinds::{ArchitecturePhase, ArchitectureRef, ArchitectureSpec, ArchitectureStatus, DependencySpec, ModuleSpec},
     parse_spec,
 };
-use outrigger_proto::Reason;
 use petgraph::{
     algo::{astar, kosaraju_scc},
     graphmap::DiGraphMap,
@@ -16,11 +15,13 @@ use petgraph::{
 use tonic::Status;
 
 use super::{
-    gate::validator,
     hosts::Hosts,
     surroundings::{Key, Surroundings},
 };
-use crate::resources::admit::Admitted;
+use crate::{
+    authz::{Target, Verb, allows},
+    features::resources::{Draft, Request, invalid_at},
+};
 
 pub(super) fn key(item: &Item) -> Key {
     (item.kind, item.cluster.clone(), item.namespace.clone(), item.name.clone())
@@ -32,7 +33,7 @@ const HCL_BYTES_A_CALL: usize = 4 * 1024 * 1024;
 async fn hcl(text: Option<&str>, spec: Option<ArchitectureSpec>, checked: &mut usize) -> Result<(), Invalid> {
     let Some(text) = text.filter(|_| *checked < HCL_BYTES_A_CALL).map(str::to_owned) else { return Ok(()) };
     *checked += text.len();
-    let checked = tokio::task::spawn_blocking(move || outrigger_engine::check(&text, spec.as_ref())).await;
+    let checked = tokio::task::spawn_blocking(move || outrigger_orders::check(&text, spec.as_ref())).await;
     checked.map_err(anyhow::Error::from).flatten().map_err(|error| Invalid::new("spec.source", format!("{error:#}")))
 }
 
@@ -46,9 +47,10 @@ async fn ambiguity(
     let Err((_, why)) = hosts.check_clear() else { return Ok(None) };
     let names: Vec<_> = hosts.matching().iter().map(|machine| machine.site.name.clone()).collect();
     let stored = around.find(Kind::Architecture, &item.cluster, &item.namespace, &item.name).await?;
-    let status: ArchitectureStatus =
-        stored.and_then(|stored| serde_json::from_str(&stored.status).ok()).unwrap_or_default();
-    Ok((!names.contains(&status.machine) && status.phase != ArchitecturePhase::Finalizing).then_some(why))
+    let status = stored.map(|stored| stored.parse_status::<ArchitectureStatus>()).transpose()?;
+    let is_settled =
+        status.is_some_and(|status| names.contains(&status.machine) || status.phase == ArchitecturePhase::Finalizing);
+    Ok((!is_settled).then_some(why))
 }
 
 async fn architecture(
@@ -101,55 +103,51 @@ fn cycle<'a>(graph: &Graph<'a>, own: &'a DependencySpec) -> Result<(), Invalid> 
     ))
 }
 
-/// What is applied in the same call counts as there.
-pub async fn check(db: &Db, project: &str, confined_to: &str, admitted: &[Admitted]) -> Result<(), Status> {
-    let items = |kinds: &'static [Kind]| admitted.iter().map(|one| &one.item).filter(|item| kinds.contains(&item.kind));
-    let (mut around, mut dependencies) = (Surroundings::new(db, project), BTreeMap::new());
-    around.specs.extend(
-        items(&[Kind::Module, Kind::Gate, Kind::RemediationPolicy]).map(|item| (key(item), Some(item.spec.clone()))),
-    );
-    if items(&[Kind::Dependency]).next().is_some() {
-        dependencies.extend(around.dependencies().await?.into_iter().map(|(key, spec, _)| (key, spec)));
-        let read = |item: &Item| {
-            Some((key(item), parse_spec::<DependencySpec>(&item.spec).ok()?.completed(&item.cluster, &item.namespace)))
-        };
-        dependencies.extend(items(&[Kind::Dependency]).filter_map(read));
+/// The items of one kind, each with its place in the call.
+fn items(drafts: &[Draft], kind: Kind) -> impl Iterator<Item = (usize, &Item)> {
+    drafts.iter().map(|draft| &draft.item).enumerate().filter(move |(_, item)| item.kind == kind)
+}
+
+pub async fn modules(drafts: &[Draft]) -> Result<(), Status> {
+    let mut hcl_bytes = 0;
+    for (index, item) in items(drafts, Kind::Module) {
+        let module: ModuleSpec = parse_spec(&item.spec)?;
+        hcl(module.source.text(), None, &mut hcl_bytes).await.map_err(|invalid| invalid_at(index, invalid))?;
     }
-    let graph: Graph<'_> = dependencies.values().map(|one| (&one.from, &one.to)).collect();
-    let (components, mut hcl_bytes) = (components(&graph), 0);
-    for (index, Admitted { item, .. }) in admitted.iter().enumerate() {
-        let checked = match item.kind {
-            Kind::Architecture => {
-                architecture(&mut around, item, serde_json::from_str(&item.spec).unwrap_or_default(), &mut hcl_bytes)
-                    .await?
-            }
-            Kind::Module => {
-                hcl(
-                    serde_json::from_str::<ModuleSpec>(&item.spec).unwrap_or_default().source.text(),
-                    None,
-                    &mut hcl_bytes,
-                )
-                .await
-            }
-            Kind::Gate => {
-                parse_spec(&item.spec).and_then(|gate| validator(&gate).map(drop).map_err(Invalid::at("spec.schema")))
-            }
-            Kind::Dependency => dependencies.get(&key(item)).map_or(Ok(()), |own| {
-                match ["", &own.from.cluster].contains(&confined_to) {
-                    true if components[&own.from] != components[&own.to] => Ok(()),
-                    true => cycle(&graph, own),
-                    false => Err(Invalid::new(
-                        "spec.from.cluster",
-                        format!("this token may hold up only what is in cluster {confined_to}"),
-                    )),
-                }
-            }),
-            _ => Ok(()),
-        };
-        if let Err(Invalid { field, message, .. }) = checked {
-            let (field, message) =
-                (format!("resources[{index}].{field}"), message.chars().take(1200).collect::<String>());
-            return Err(Reason::Invalid.with_fields(format!("{field}: {message}"), [(field, message)]));
+    Ok(())
+}
+
+/// A Module, a Gate or a policy that is applied in the same call counts as there.
+pub async fn architectures(request: &Request<'_>, drafts: &[Draft]) -> Result<(), Status> {
+    let mut around = Surroundings::new(&request.context.db, request.project);
+    let named = [Kind::Module, Kind::Gate, Kind::RemediationPolicy].into_iter().flat_map(|kind| items(drafts, kind));
+    around.specs.extend(named.map(|(_, item)| (key(item), Some(item.spec.clone()))));
+    let mut hcl_bytes = 0;
+    for (index, item) in items(drafts, Kind::Architecture) {
+        let checked = architecture(&mut around, item, parse_spec(&item.spec)?, &mut hcl_bytes).await?;
+        checked.map_err(|invalid| invalid_at(index, invalid))?;
+    }
+    Ok(())
+}
+
+pub async fn dependencies(request: &Request<'_>, drafts: &[Draft]) -> Result<(), Status> {
+    let mut around = Surroundings::new(&request.context.db, request.project);
+    // Those that this call replaces are not read, so that an apply can mend one that cannot be.
+    around.specs.extend(items(drafts, Kind::Dependency).map(|(_, item)| (key(item), None)));
+    let mut all: BTreeMap<_, _> = around.dependencies().await?.into_iter().map(|(key, spec, _)| (key, spec)).collect();
+    for (_, item) in items(drafts, Kind::Dependency) {
+        all.insert(key(item), parse_spec::<DependencySpec>(&item.spec)?.completed(&item.cluster, &item.namespace));
+    }
+    let graph: Graph<'_> = all.values().map(|one| (&one.from, &one.to)).collect();
+    let components = components(&graph);
+    for (index, item) in items(drafts, Kind::Dependency) {
+        let own = &all[&key(item)];
+        if !allows(request.subject, Verb::Apply, Target::Kind(Kind::Dependency).within(&own.from.cluster)) {
+            let why = format!("this token may hold up only what is in cluster {}", request.subject.cluster());
+            return Err(invalid_at(index, Invalid::new("spec.from.cluster", why)));
+        }
+        if components[&own.from] == components[&own.to] {
+            cycle(&graph, own).map_err(|invalid| invalid_at(index, invalid))?;
         }
     }
     Ok(())

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use outrigger_db::states::NewState;
-use outrigger_engine::{Reply, Seen, state::Version};
+use outrigger_orders::{Reply, Seen, state::Version};
 use serde::{Deserialize, Serialize};
 
 /// A machine has one state, so only its latest apply can have forked.

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use outrigger_model::kinds::{
-    ArchitectureSpec, ENGINE_HANDLERS, Engine, MachinePhase, MachineStatus, Placement, SideState, Site, Work,
+use outrigger_model::{
+    Capability,
+    kinds::{ArchitectureSpec, Engine, MachinePhase, MachineStatus, Placement, SideState, Site, Work},
 };
 
 use super::{
@@ -39,8 +40,9 @@ impl Machine {
         Host { uid: self.uid.clone(), name: self.site.name.clone() }
     }
 
-    fn has_older(&self, engine: Engine) -> bool {
-        self.status.worker.can(&Work::Handler(format!("{ENGINE_HANDLERS}{}", engine.name())))
+    /// Only an agent runs commands. Another worker has no engine, whatever its age.
+    fn has_old_agent(&self) -> bool {
+        self.status.worker.commands && self.status.worker.lacks(&[Capability::ArchitectureStates]).is_some()
     }
 }
 
@@ -64,13 +66,12 @@ impl<'a> Hosts<'a> {
     }
 
     fn has_engine(&self, machine: &Machine) -> bool {
-        machine.status.worker.can(&Work::Handler(self.engine.handler()))
+        !machine.has_old_agent() && machine.status.worker.can(&Work::Handler(self.engine.handler()))
     }
 
     /// The embedded engine changes the machine that it runs on, so control does not pick one of several.
     pub fn check_clear(&self) -> Result<(), Fault> {
-        let able =
-            self.matching().into_iter().filter(|machine| self.has_engine(machine) || machine.has_older(self.engine));
+        let able = self.matching().into_iter().filter(|machine| self.has_engine(machine) || machine.has_old_agent());
         let names: Vec<_> = able.map(|machine| machine.site.name.as_str()).take(NAMES_SHOWN + 1).collect();
         if self.engine != Engine::Embedded || self.placement.anywhere || names.len() < 2 {
             return Ok(());
@@ -98,10 +99,9 @@ impl<'a> Hosts<'a> {
         let able: Vec<_> = there.iter().filter(|machine| self.has_engine(machine)).collect();
         match (&able[..], &there[..], among) {
             ([_, ..], ..) => Ok(able[seed % able.len()].host()),
-            (_, [old, ..], _) if old.has_older(self.engine) => Err((
-                "AgentTooOld",
-                format!("the agent of machine {} is too old to keep a state safe; upgrade it", old.site.name),
-            )),
+            (_, [old, ..], _) if old.has_old_agent() => {
+                Err(("AgentTooOld", Capability::ArchitectureStates.missing_on(&old.site.name)))
+            }
             (_, [Machine { site, .. }, ..], _) => Err((
                 "EngineMissing",
                 format!(

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use outrigger_engine::Seen;
 use outrigger_model::kinds::{AlertEvent, Target};
+use outrigger_orders::Seen;
 use outrigger_receipts::Record;
 use serde::{Deserialize, Serialize};
 

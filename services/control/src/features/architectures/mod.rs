@@ -1,49 +1,55 @@
 //! Drives architectures: gathers the facts of each that is due, and commits the step that follows. Every replica does so.
 
-pub mod admit;
-pub mod decisions;
-pub mod order;
-
+mod admit;
 mod custody;
+mod decisions;
 mod gate;
 mod hosts;
+mod kind;
 mod memory;
-mod service;
+mod order;
+mod parts;
+mod requests;
 mod states;
 mod surroundings;
 mod tick;
 mod upgrade;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::Context;
+pub use order::OrderSealer;
 use outrigger_db::{
-    Db, Hint,
-    architectures::{Dependant, Due, NewReceipt, Step},
+    Hint,
+    architectures::{ArchitectureStep, Dependant, Due, NewReceipt},
+    owned_runs::{Begin, Move, Moves, Owner},
 };
 use outrigger_model::{
     Kind,
     kinds::{ArchitectureRef, ArchitectureSpec, DependencyKind, DependencySpec, Phase, RunStatus, Source, to_json},
 };
 use outrigger_receipts::{Link, Record, Signed, hash};
-use outrigger_runtime::{Lifecycle, Pace};
+use outrigger_runtime::Pace;
+pub use requests::Architectures;
 
 use self::{
     custody::Additions,
     hosts::Hosts,
     surroundings::Surroundings,
-    tick::{Facts, News, State},
+    tick::{Facts, LastRun, News, State},
 };
-use crate::{alerts, keys::Keys, recovery::Recovery, secrets::Secrets};
+use crate::{
+    features::{alerts, context::Context},
+    keys::Keys,
+};
 
 const POLL: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
-pub struct Reconciler {
-    pub db: Db,
-    pub keys: Keys,
-    pub secrets: Secrets,
-    pub recovery: Arc<Recovery>,
+struct Reconciler(Context);
+
+fn start(context: &Context) {
+    let kinds = [Kind::Architecture, Kind::RemediationPolicy, Kind::Dependency, Kind::Module, Kind::Gate];
+    let hints: Vec<_> = kinds.into_iter().map(Hint::Changed).chain([Hint::Turns]).collect();
+    context.every("architectures", POLL, &hints, |context| Reconciler(context).round());
 }
 
 fn receipt(keys: &Keys, due: &Due, record: Record) -> anyhow::Result<NewReceipt> {
@@ -95,28 +101,28 @@ impl State {
 }
 
 impl Reconciler {
-    pub fn start(self, lifecycle: &Lifecycle) {
-        let turns = self.db.hints().receiver(Hint::Turns);
-        lifecycle
-            .tasks
-            .every("architectures", lifecycle.admission.clone(), POLL, Some(turns), move || self.clone().round());
-    }
-
     /// A step sends the hint for the next round.
     async fn round(self) -> outrigger_db::Result<Pace> {
         let mut by_project = BTreeMap::<_, Vec<_>>::new();
-        self.db
+        self.0
+            .db
             .due_architectures()
             .await?
             .into_iter()
             .for_each(|due| by_project.entry(due.project.clone()).or_default().push(due));
         for (project, all) in by_project {
-            let (mut around, mut steps) = (Surroundings::new(&self.db, &project), Vec::new());
-            let dependencies: Vec<_> =
-                around.dependencies().await?.into_iter().map(|(_, spec, doubts)| (spec, doubts)).collect();
+            let (mut around, mut steps) = (Surroundings::new(&self.0.db, &project), Vec::new());
+            let dependencies = around
+                .dependencies()
+                .await
+                .map(|all| all.into_iter().map(|(_, spec, doubts)| (spec, doubts)).collect::<Vec<_>>());
             for due in all {
                 let (uid, name) = (due.resource.uid, due.resource.name.clone());
-                match self.step(&mut around, &dependencies, due).await {
+                let step = match &dependencies {
+                    Ok(dependencies) => self.step(&mut around, dependencies, due).await,
+                    Err(error) => Err(error.clone().into()),
+                };
+                match step {
                     Ok(step) => steps.push(step),
                     Err(error) => {
                         // That is no fault of this architecture's, so it is not put off.
@@ -124,29 +130,29 @@ impl Reconciler {
                             return Err(outage.clone());
                         }
                         tracing::warn!(project, architecture = name, "a step failed: {error:#}");
-                        self.db.postpone_architecture(uid).await?;
+                        self.0.db.postpone_architecture(uid).await?;
                     }
                 }
             }
             if !steps.is_empty() {
-                self.db.step_architectures(&project, &steps).await?;
+                self.0.db.step_architectures(&project, &steps).await?;
             }
         }
-        Ok(self.db.until_next_architecture().await?.map_or(Pace::Idle, Pace::Within))
+        Ok(self.0.db.until_next_architecture().await?.map_or(Pace::Idle, Pace::Within))
     }
 
     async fn news(&self, due: &mut Due, is_machine_away: bool) -> outrigger_db::Result<News> {
         let Some(run) = &due.run else {
             return Ok(News::Ended { has_started: true, reason: "it was deleted".into(), reply: None });
         };
-        let status: RunStatus = serde_json::from_str(&run.status).unwrap_or_default();
+        let status: RunStatus = run.parse_status()?;
         Ok(match status.phase {
-            Phase::Queued => News::Queued(is_machine_away),
+            Phase::Queued => News::Queued { is_machine_away },
             Phase::Running => News::Running,
             phase => {
                 let sealed = std::mem::take(&mut due.reply);
                 let mut reply =
-                    order::open_reply(&self.secrets, &due.project, due.resource.uid, &run.name, sealed).await?;
+                    order::open_reply(&self.0.secrets, &due.project, due.resource.uid, &run.name, sealed).await?;
                 if let Some(named) = &reply {
                     for version in named
                         .written
@@ -155,7 +161,7 @@ impl Reconciler {
                         .cloned()
                         .collect::<Vec<_>>()
                     {
-                        let blob = self.db.touch_blob(&due.project, &version.digest).await?;
+                        let blob = self.0.db.touch_blob(&due.project, &version.digest).await?;
                         reply.take_if(|_| !blob.is_some_and(|blob| blob.is_whole && blob.bytes == version.bytes));
                     }
                 }
@@ -175,10 +181,10 @@ impl Reconciler {
         around: &mut Surroundings<'_>,
         dependencies: &[(DependencySpec, Vec<String>)],
         mut due: Due,
-    ) -> anyhow::Result<Step> {
+    ) -> anyhow::Result<ArchitectureStep> {
         let (stored, now) = (due.resource.clone(), due.now.try_into()?);
         let own = ArchitectureRef::new(&stored.cluster, &stored.namespace, &stored.name);
-        let spec: ArchitectureSpec = serde_json::from_str(&stored.spec).context("this release cannot read its spec")?;
+        let spec: ArchitectureSpec = stored.parse_spec()?;
         let (mut state, mut additions) = (State::of(&due)?, Additions { last: due.last_state, states: Vec::new() });
         let source = around.source(&spec).await?;
         let declared = declared(&spec, source.as_ref().ok());
@@ -202,10 +208,7 @@ impl Reconciler {
                 blocked = if blocked.is_some() { blocked } else { around.needs(dependency).await? };
             }
         }
-        // After an outage of our own, machines have as long to return as after one of theirs.
-        let away_after = Some(self.recovery.away_after())
-            .filter(|after| self.recovery.active_for() >= *after)
-            .unwrap_or(Duration::MAX);
+        let away_after = self.0.uptime.away_after();
         let hosts = Hosts::new(around.machines().await?, &spec, &stored.cluster);
         if due.is_restored {
             state.rewind();
@@ -248,7 +251,7 @@ impl Reconciler {
         let seen_by_others = |state: &State| (state.status.phase, state.status.observed_generation);
         let before = seen_by_others(&state);
         let effects = tick::advance(&facts, &mut state, &mut additions);
-        let receipt = effects.receipt.clone().map(|record| receipt(&self.keys, &due, record)).transpose()?;
+        let receipt = effects.receipt.clone().map(|record| receipt(&self.0.keys, &due, record)).transpose()?;
         state.status.receipts = receipt
             .as_ref()
             .map(|receipt| receipt.sequence)
@@ -262,7 +265,7 @@ impl Reconciler {
 
         let mut secrets = Vec::new();
         if effects.starts && !std::mem::replace(&mut state.memory.has_key, true) {
-            secrets.push(order::new_key(&self.secrets, &due.project, stored.uid)?);
+            secrets.push(order::new_key(&self.0.secrets, &due.project, stored.uid)?);
         }
         let started = state.memory.tick.as_ref().filter(|_| effects.starts);
         let (next_run, order) = started
@@ -270,6 +273,19 @@ impl Reconciler {
                 order::run(&due.project, &stored, &facts.spec, source.unwrap_or_default(), tick, &state.custody)
             })
             .unzip();
+        let mut moves = Moves::of(Owner::architecture(stored.uid));
+        let of_last_run = match effects.last_run {
+            LastRun::Keep => None,
+            LastRun::Stop => Some(Move::Stop("its architecture no longer needs it".into())),
+            LastRun::Leave => Some(Move::Forget),
+            LastRun::Delete => Some(Move::Delete),
+        };
+        if let Some((run, what)) = due.run_id.zip(of_last_run) {
+            moves.push(run, what);
+        }
+        if let Some(run) = next_run {
+            moves.add(run, Begin::Queued);
+        }
 
         let dependants =
             dependencies.iter().map(|(dependency, _)| dependency).filter(|dependency| dependency.to == own).filter_map(
@@ -297,7 +313,7 @@ impl Reconciler {
             id: due.version,
             now,
         };
-        Ok(Step {
+        Ok(ArchitectureStep {
             uid: stored.uid,
             version: due.version,
             due: effects.due.try_into()?,
@@ -305,8 +321,7 @@ impl Reconciler {
             uses: uses(&facts.spec),
             memory,
             status: to_json(&state.status),
-            last_run: format!("{:?}", effects.last_run).to_lowercase(),
-            next_run,
+            moves: moves.into_rows(),
             order,
             secrets,
             receipt,
@@ -315,7 +330,7 @@ impl Reconciler {
                 &effects.events,
                 facts.spec.remediation_policy_ref.as_deref().unwrap_or_default(),
                 &effects.escalations,
-            ),
+            )?,
             dependants,
             states: additions.states,
             is_gone: effects.is_gone,

@@ -1,21 +1,27 @@
 //! A plan or an apply as a run, and the secrets by which its order goes out and its reply comes back.
 
-use anyhow::Context;
+use anyhow::Context as _;
 use outrigger_db::{
-    Db, Result, architectures::KeptSecret, machines::Worker, queue::Offer, resources::Stored, rollouts::NewRun,
+    Result, Stored, architectures::KeptSecret, machines::Worker, owned_runs::NewRun, parse_stored, queue::Offer,
 };
-use outrigger_engine::{GIT_SECRET, Order, Reply, Task, envelope};
 use outrigger_identity::{random_hex, sha256_hex};
 use outrigger_model::{
     Duration,
     kinds::{ArchitectureSpec, Source, to_json},
     names::ARCHITECTURE_LABEL,
 };
+use outrigger_orders::{GIT_SECRET, Order, Reply, Task, envelope};
 use serde_json::json;
 use uuid::Uuid;
 
 use super::{custody::Custody, memory::Tick};
-use crate::{resources::admit::Template, secrets::Secrets};
+use crate::{
+    features::{
+        context::Context,
+        placement::{EngineInput, Template},
+    },
+    store::Secrets,
+};
 
 /// How long a plan or an apply may go on while its machine is cut off.
 const LOST_AFTER: Duration = Duration::from_secs(3600);
@@ -82,33 +88,42 @@ pub fn run(
     };
     let name = format!("{}-{step}-{}", own.name[..own.name.len().min(36)].trim_end_matches('-'), random_hex::<8>());
     (
-        Template::new(project, &run).own_run(name, [(ARCHITECTURE_LABEL.into(), own.name.clone())].into()),
+        Template::new(project, &run).owned_run(name, [(ARCHITECTURE_LABEL.into(), own.name.clone())].into()),
         to_json(&order),
     )
 }
 
-/// The input for an engine's handler, or why the run cannot have one.
-pub async fn sealed(db: &Db, secrets: &Secrets, worker: &Worker, offer: &Offer) -> Result<Result<String, String>> {
-    let Some(order) = db.order_of(offer.fence.run).await?.and_then(|order| serde_json::from_str::<Order>(&order).ok())
-    else {
-        return Ok(Err("only an architecture's own tick can use an engine; see `outrigger reconcile`".into()));
-    };
-    if order.machine != worker.machine.to_string() {
-        return Ok(Err("its order is for an earlier machine of this name, or from before an upgrade".into()));
+/// Makes the input of an engine's run: its order, sealed to the machine that it is offered to.
+pub struct OrderSealer;
+
+#[tonic::async_trait]
+impl EngineInput for OrderSealer {
+    async fn input(&self, context: &Context, worker: &Worker, offer: &Offer) -> Result<Result<String, String>> {
+        let Context { db, secrets, .. } = context;
+        let Some(order) = db.order_of(offer.fence.run).await? else {
+            return Ok(Err("only an architecture's own tick can use an engine; see `outrigger reconcile`".into()));
+        };
+        let order: Order = match parse_stored(&order, || "its order".into()) {
+            Ok(order) => order,
+            Err(error) => return Ok(Err(error.to_string())),
+        };
+        if order.machine != worker.machine.to_string() {
+            return Ok(Err("its order is for an earlier machine of this name, or from before an upgrade".into()));
+        }
+        let kept = secrets.kept(&worker.project, [secret_name(&order.uid, "key")]).await?;
+        let seal = || {
+            let [key] = kept?;
+            let key = key.context("its architecture has no key")?;
+            let order = Order { salt: derive(&key, "salt"), ..order };
+            anyhow::Ok(to_json(&envelope::seal_order(
+                &order,
+                &derive(&key, &format!("run/{}", offer.run)),
+                &worker.sealing_key,
+                &offer.run,
+            )?))
+        };
+        Ok(seal().map_err(|error| format!("{error:#}")))
     }
-    let kept = secrets.kept(&worker.project, [secret_name(&order.uid, "key")]).await?;
-    let seal = || {
-        let [key] = kept?;
-        let key = key.context("its architecture has no key")?;
-        let order = Order { salt: derive(&key, "salt"), ..order };
-        anyhow::Ok(to_json(&envelope::seal_order(
-            &order,
-            &derive(&key, &format!("run/{}", offer.run)),
-            &worker.sealing_key,
-            &offer.run,
-        )?))
-    };
-    Ok(seal().map_err(|error| format!("{error:#}")))
 }
 
 /// Absent unless the run's own machine has sent one.

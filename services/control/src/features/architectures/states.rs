@@ -1,19 +1,16 @@
 //! Listing, pulling and pushing an architecture's state.
 
 use outrigger_db::{
-    architectures::{Due, Step},
+    architectures::{ArchitectureStep, Due},
     audit::NewEntry,
     resources::Filter,
     states::{NewState, StoredState},
 };
-use outrigger_engine::{Seen, state::Version};
-use outrigger_model::{
-    Action, Kind,
-    kinds::{ArchitecturePhase, ArchitectureRef, ArchitectureSpec, Engine, to_json},
-};
+use outrigger_model::kinds::{ArchitecturePhase, ArchitectureRef, ArchitectureSpec, Engine, to_json};
+use outrigger_orders::{Seen, state::Version};
 use outrigger_proto::{
     Reason,
-    v1::{PullStateResponse, Reference, StateVersion},
+    v1::{BlobPart, PullStateResponse, Reference, StateVersion},
 };
 use outrigger_receipts::Record;
 use outrigger_runtime::grpc::Replies;
@@ -21,10 +18,14 @@ use tonic::Status;
 
 use super::{
     custody::{Additions, Custody, Host},
+    requests::{Architectures, of_architecture},
     surroundings::Surroundings,
     tick::State,
 };
-use crate::{Control, auth::Principal};
+use crate::{
+    authz::{Subject, Target, Verb, allows, authorise},
+    features::resources::resolve,
+};
 
 /// How often a push is tried on an architecture that keeps changing.
 const TRIES: usize = 20;
@@ -77,7 +78,7 @@ fn check_follows(new: &Version, current: &Seen, is_same: bool) -> Result<(), Str
 
 /// A state on its way in.
 struct Push<'a> {
-    principal: &'a Principal,
+    subject: &'a Subject,
     version: Version,
     content: blake3::Hash,
     force: bool,
@@ -94,7 +95,7 @@ fn content(mut state: Vec<u8>) -> blake3::Hash {
     blake3::hash(&state)
 }
 
-impl Control {
+impl Architectures {
     /// Also gives the custody of the architecture, unless that was deleted.
     async fn versions(
         &self,
@@ -102,30 +103,32 @@ impl Control {
         own: &ArchitectureRef,
     ) -> Result<(Vec<StoredState>, Option<Custody>), Status> {
         let place = Filter { cluster: own.cluster.clone(), namespace: own.namespace.clone(), ..filter.clone() };
-        let due = match self.db.find(&place, &own.name).await?.pop() {
-            Some(found) => self.db.architecture(found.uid).await?,
+        let due = match self.context.db.find(&place, &own.name).await?.pop() {
+            Some(found) => self.context.db.architecture(found.uid).await?,
             None => None,
         };
         let state = due.as_ref().map(State::of).transpose().map_err(internal)?;
-        Ok((self.db.states(&filter.project, own).await?, state.map(|state| state.custody)))
+        Ok((self.context.db.states(&filter.project, own).await?, state.map(|state| state.custody)))
     }
 
-    pub(super) async fn list_versions(
+    pub async fn list_versions(
         &self,
-        filter: &Filter,
-        own: &ArchitectureRef,
+        subject: &Subject,
+        reference: Option<Reference>,
     ) -> Result<Vec<StateVersion>, Status> {
-        let (all, custody) = self.versions(filter, own).await?;
+        let (filter, own) = self.place(subject, reference).await?;
+        let (all, custody) = self.versions(&filter, &own).await?;
         Ok(all.iter().map(|stored| shown(stored, custody.as_ref())).collect())
     }
 
-    pub(super) async fn pull(
+    pub async fn pull(
         &self,
-        principal: &Principal,
-        filter: &Filter,
-        own: &ArchitectureRef,
+        subject: &Subject,
+        reference: Option<Reference>,
         number: u64,
     ) -> Result<Replies<PullStateResponse>, Status> {
+        authorise(subject, Verb::Get, Target::States.of(""))?;
+        let (filter, own) = &self.place(subject, reference).await?;
         let (all, custody) = self.versions(filter, own).await?;
         let is_named = number != 0;
         let number = if !is_named { latest(custody.as_ref(), &all).map_err(refused)? } else { number as i64 };
@@ -144,9 +147,9 @@ impl Control {
                 "its latest state may lack resources, which a plan from it would make again; to take it all the same, give --version {number}"
             )));
         }
-        let (blobs, digest) = (self.blobs(&filter.project).await?, stored.state.digest.clone());
+        let (blobs, digest) = (self.context.blobs(&filter.project).await?, stored.state.digest.clone());
         let (blob, mut version) = (blobs.find(&digest).await?, Some(version));
-        self.audit_state(principal, &filter.project, own, "pull-state", number).await?;
+        self.audit_state(subject, &filter.project, own, "pull-state", number).await?;
         Ok(Box::pin(async_stream::try_stream! {
             for index in 0..blob.parts {
                 yield PullStateResponse { version: version.take(), data: blobs.part(&blob, &digest, index).await? };
@@ -156,7 +159,7 @@ impl Control {
 
     async fn audit_state(
         &self,
-        principal: &Principal,
+        subject: &Subject,
         project: &str,
         own: &ArchitectureRef,
         action: &str,
@@ -164,53 +167,58 @@ impl Control {
     ) -> Result<(), Status> {
         let entry = NewEntry {
             project: project.to_owned(),
-            actor: principal.actor(),
+            actor: subject.actor(),
             action: action.into(),
             targets: vec![format!("architecture/{own}")],
             refused: false,
             detail: format!("version {number}"),
         };
-        Ok(self.db.audit(&[entry]).await?)
+        Ok(self.context.db.audit(&[entry]).await?)
     }
 
-    pub(super) async fn push_target(&self, principal: &Principal, reference: Reference) -> Result<Due, Status> {
+    /// Takes a part of a state that is about to be pushed, and gives the offset of the part that is due next.
+    pub async fn upload(&self, subject: &Subject, reference: Reference, part: BlobPart) -> Result<u64, Status> {
+        let target = self.push_target(subject, reference).await?;
+        self.context.blobs(&target.project).await?.put(part).await
+    }
+
+    async fn push_target(&self, subject: &Subject, reference: Reference) -> Result<Due, Status> {
+        authorise(subject, Verb::Apply, Target::States.of(&reference.project))?;
         let gone = || {
             Reason::NotFound.status(
                 "there is no such architecture; apply it with suspend: true, push its state, and then resume it",
             )
         };
-        let resolved = self
-            .resolve(principal, Action::Write, Some(Reference { kind: Kind::Architecture.to_string(), ..reference }))
-            .await;
+        let resolved = resolve(&self.context.db, subject, Verb::Apply, of_architecture(Some(reference))).await;
         let (_, found) =
             resolved.map_err(|status| if Reason::of(&status) == Some(Reason::NotFound) { gone() } else { status })?;
-        self.db.architecture(found.uid).await?.ok_or_else(gone)
+        self.context.db.architecture(found.uid).await?.ok_or_else(gone)
     }
 
     /// Gives the number of the new version.
-    pub(super) async fn push(
+    pub async fn push(
         &self,
-        principal: &Principal,
+        subject: &Subject,
         reference: Reference,
         digest: &str,
         force: bool,
     ) -> Result<i64, Status> {
-        let due = self.push_target(principal, reference.clone()).await?;
+        let due = self.push_target(subject, reference.clone()).await?;
         if force {
-            principal.may(Action::Administer, "")?;
+            authorise(subject, Verb::Force, Target::States.of(""))?;
         }
         let _turn = self.pushing.lock().await;
-        let state = self.blobs(&due.project).await?.read(digest).await?;
+        let state = self.context.blobs(&due.project).await?.read(digest).await?;
         let parsed =
             tokio::task::spawn_blocking(move || (Version::of(&state), content(state))).await.map_err(internal)?;
         let version = parsed.0.map_err(|error| Reason::Invalid.status(format!("{error:#}")))?;
-        let push = Push { principal, version, content: parsed.1, force };
+        let push = Push { subject, version, content: parsed.1, force };
         for _ in 0..TRIES {
-            let due = self.push_target(principal, reference.clone()).await?;
+            let due = self.push_target(subject, reference.clone()).await?;
             let (step, number) = (self.push_step(&push, &due).await?, due.last_state + 1);
-            if self.db.step_architectures(&due.project, &[step]).await? == 1 {
+            if self.context.db.step_architectures(&due.project, &[step]).await? == 1 {
                 let own = ArchitectureRef::new(&due.resource.cluster, &due.resource.namespace, &due.resource.name);
-                self.audit_state(principal, &due.project, &own, "push-state", number).await?;
+                self.audit_state(subject, &due.project, &own, "push-state", number).await?;
                 return Ok(number);
             }
         }
@@ -223,7 +231,7 @@ impl Control {
         due: &Due,
         State { memory, custody, .. }: &State,
     ) -> Result<(), Status> {
-        let spec: ArchitectureSpec = serde_json::from_str(&due.resource.spec).map_err(internal)?;
+        let spec: ArchitectureSpec = due.resource.parse_spec()?;
         if push.version.is_embedded != (spec.engine == Engine::Embedded) {
             return Err(refused(format!("the state is not one of engine {}", spec.engine.name())));
         } else if push.version.is_embedded && push.version.machine.is_empty() && memory.owns.is_none() {
@@ -246,20 +254,21 @@ impl Control {
         let known = custody.known.clone().unwrap_or_default();
         let head = custody.head.as_ref().map(|head| &head.version);
         let head = head.filter(|head| known.backend.is_empty() || known.position.as_ref() == Some(&head.position));
-        let is_same =
-            match head.filter(|head| head.position == push.version.position && head.digest != push.version.digest) {
-                Some(head) => content(self.blobs(&due.project).await?.read(&head.digest).await?) == push.content,
-                None => true,
-            };
+        let is_same = match head
+            .filter(|head| head.position == push.version.position && head.digest != push.version.digest)
+        {
+            Some(head) => content(self.context.blobs(&due.project).await?.read(&head.digest).await?) == push.content,
+            None => true,
+        };
         let checked = check_follows(&push.version, &head.map_or(known, Seen::of), is_same);
         checked.map_err(|why| refused(format!("{why}. Nothing has changed; an owner can push it with --force")))
     }
 
-    async fn push_step(&self, push: &Push<'_>, due: &Due) -> Result<Step, Status> {
-        let (mut state, Push { principal, version, .. }) = (State::of(due).map_err(internal)?, push);
+    async fn push_step(&self, push: &Push<'_>, due: &Due) -> Result<ArchitectureStep, Status> {
+        let (mut state, Push { subject, version, .. }) = (State::of(due).map_err(internal)?, push);
         self.check_push(push, due, &state).await?;
-        let (State { status, memory, custody, .. }, actor) = (&mut state, principal.actor());
-        if principal.role().allows(Action::Approve) {
+        let (State { status, memory, custody, .. }, actor) = (&mut state, subject.actor());
+        if allows(subject, Verb::Approve, Target::Kind(outrigger_model::Kind::Architecture).of("")) {
             (custody.doubt, custody.is_restored) = (None, false);
         } else if memory.owns.is_some()
             && custody.head.as_ref().is_none_or(|head| head.version.digest != version.digest)
@@ -267,7 +276,7 @@ impl Control {
             custody.doubt.get_or_insert(format!("{actor}, who may not approve, has replaced the state"));
         }
         if !version.machine.is_empty() {
-            let mut around = Surroundings::new(&self.db, &due.project);
+            let mut around = Surroundings::new(&self.context.db, &due.project);
             let found = around.machines().await?.iter().find(|machine| machine.uid == version.machine);
             let name = found.map_or("(deleted)".into(), |machine| machine.site.name.clone());
             custody.home = Some(Host { uid: version.machine.clone(), name });
@@ -304,19 +313,18 @@ impl Control {
             ),
             ..Record::default()
         };
-        let receipt = super::receipt(&self.keys, due, record).map_err(internal)?;
+        let receipt = super::receipt(&self.context.keys, due, record).map_err(internal)?;
         status.receipts = receipt.sequence as u64;
-        Ok(Step {
+        Ok(ArchitectureStep {
             uid: due.resource.uid,
             version: due.version,
             due: due.now,
             asked: true,
             pending: None,
-            uses: super::uses(&serde_json::from_str(&due.resource.spec).map_err(internal)?),
+            uses: super::uses(&due.resource.parse_spec()?),
             status: to_json(status),
             memory: state.stored_memory(),
-            last_run: "keep".into(),
-            next_run: None,
+            moves: Vec::new(),
             order: None,
             secrets: Vec::new(),
             receipt: Some(receipt),

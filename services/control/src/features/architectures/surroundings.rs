@@ -2,11 +2,7 @@
 
 use std::collections::HashMap;
 
-use outrigger_db::{
-    Db, Result,
-    resources::{Filter, Stored},
-};
-use outrigger_engine::Reply;
+use outrigger_db::{Db, Result, Stored, resources::Filter};
 use outrigger_model::{
     Kind,
     kinds::{
@@ -14,6 +10,7 @@ use outrigger_model::{
         RemediationPolicySpec, Source, tolerate,
     },
 };
+use outrigger_orders::Reply;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -131,14 +128,20 @@ impl<'a> Surroundings<'a> {
             .map_err(|why| ("PolicyMissing", why)))
     }
 
-    /// Each with its key, and with what in it was not understood.
+    /// The stored dependencies that are not being applied, each with its key and with what in it was not understood.
     pub async fn dependencies(&mut self) -> Result<Vec<(Key, DependencySpec, Vec<String>)>> {
-        let read = |stored: &Stored| {
-            let (spec, doubts): (DependencySpec, _) = tolerated(Kind::Dependency, &stored.name, &stored.spec)?;
-            let key = (Kind::Dependency, stored.cluster.clone(), stored.namespace.clone(), stored.name.clone());
-            Some((key, spec.completed(&stored.cluster, &stored.namespace), doubts))
-        };
-        Ok(self.list(Kind::Dependency).await?.iter().filter_map(read).collect())
+        let mut all = Vec::new();
+        for Stored { cluster, namespace, name, spec, .. } in self.list(Kind::Dependency).await?.to_vec() {
+            let key = (Kind::Dependency, cluster.clone(), namespace.clone(), name.clone());
+            if self.specs.contains_key(&key) {
+                continue;
+            }
+            // Passing over it would let an architecture go ahead of what it depends on.
+            let (spec, doubts): (DependencySpec, _) = tolerated(Kind::Dependency, &name, &spec)
+                .ok_or_else(|| outrigger_db::Error::Unreadable(format!("the spec of dependency {name}")))?;
+            all.push((key, spec.completed(&cluster, &namespace), doubts));
+        }
+        Ok(all)
     }
 
     /// What it waits for, if this holds it.
@@ -149,14 +152,14 @@ impl<'a> Surroundings<'a> {
         if *kind == DependencyKind::Influences {
             return Ok(None);
         }
-        let state = self.find(Kind::Architecture, &to.cluster, &to.namespace, &to.name).await?.map(|other| {
-            let status: ArchitectureStatus = serde_json::from_str(&other.status).unwrap_or_default();
-            if status.observed_generation == other.generation {
-                format!("{:?}", status.phase)
-            } else {
-                "Pending".into()
-            }
-        });
+        let mut state = None;
+        if let Some(other) = self.find(Kind::Architecture, &to.cluster, &to.namespace, &to.name).await? {
+            let status: ArchitectureStatus = other.parse_status()?;
+            let is_current = status.observed_generation == other.generation;
+            state = Some(
+                if is_current { status.phase } else { outrigger_model::kinds::ArchitecturePhase::Pending }.to_string(),
+            );
+        }
         let state = state.map_or(Some("does not exist".into()), |phase| {
             (!phase.eq_ignore_ascii_case(require_phase)).then(|| format!("is {phase}"))
         });
@@ -178,8 +181,11 @@ impl<'a> Surroundings<'a> {
         }
         if !self.memories.contains_key(&own.cluster) {
             let all = self.db.memories(self.project, &own.cluster).await?.into_iter();
-            let readable = all.filter_map(|(other, memory)| Some((other, serde_json::from_str(&memory).ok()?)));
-            self.memories.insert(own.cluster.clone(), readable.collect());
+            let parsed = all.map(|(other, memory)| {
+                let memory = outrigger_db::parse_stored(&memory, || format!("the memory of architecture {other}"))?;
+                Ok((other, memory))
+            });
+            self.memories.insert(own.cluster.clone(), parsed.collect::<Result<_>>()?);
         }
         let is_rival = |(other, memory): &&(ArchitectureRef, Memory)| {
             let home = memory.custody.as_ref().and_then(|custody| custody.home.as_ref());
@@ -191,10 +197,10 @@ impl<'a> Surroundings<'a> {
     pub async fn machines(&mut self) -> Result<&[Machine]> {
         if self.machines.is_none() {
             let read = |stored: &Stored| {
-                let (site, status) = stored.clone().into_machine();
-                Machine { uid: stored.uid.to_string(), site, status }
+                let (site, status) = stored.clone().into_machine()?;
+                Ok(Machine { uid: stored.uid.to_string(), site, status })
             };
-            self.machines = Some(self.list(Kind::Machine).await?.iter().map(read).collect());
+            self.machines = Some(self.list(Kind::Machine).await?.iter().map(read).collect::<Result<_>>()?);
         }
         Ok(self.machines.as_deref().unwrap_or_default())
     }

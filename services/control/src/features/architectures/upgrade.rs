@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use outrigger_db::architectures::Due;
-use outrigger_engine::{Seen, state::Version};
+use outrigger_orders::{Seen, state::Version};
 
 use super::{
     Reconciler,
@@ -11,7 +11,6 @@ use super::{
     order::secret_name,
     tick::State,
 };
-use crate::blobs::Blobs;
 
 impl Reconciler {
     pub(super) async fn take_over(
@@ -30,13 +29,13 @@ impl Reconciler {
         // Its machine's reply is of another form.
         memory.tick.iter_mut().for_each(|tick| tick.record.generation = 0);
 
-        let [kept] = self.secrets.kept(&due.project, [secret_name(due.resource.uid, "state")]).await??;
+        let [kept] = self.0.secrets.kept(&due.project, [secret_name(due.resource.uid, "state")]).await??;
         let Some(kept) = kept.map(Bytes::from) else { return Ok(()) };
         let Ok(version) = Version::of(&kept) else {
             custody.doubt = Some("control's copy of the state was damaged before the upgrade".into());
             return Ok(());
         };
-        let blobs = &Blobs::of(&self.db, &self.secrets, &due.project).await?;
+        let blobs = &self.0.blobs(&due.project).await?;
         outrigger_proto::put_blob(&version.digest, &kept, |part| blobs.put(part)).await?;
         custody.known = Some(Seen::of(&version));
         custody.head = Some(additions.add(&version, "upgrade", &status.machine, true));

@@ -1,114 +1,75 @@
-//! The scheduler. Every replica runs it; of those that decide on one due time, the database takes the first.
+//! Jobs, and their schedules.
 
 mod decide;
+mod scheduler;
 
-use std::{collections::BTreeMap, time::Duration};
-
-use jiff::Timestamp;
-use outrigger_db::{
-    Db, Hint, Result,
-    schedules::{DueSchedule, Firing, Occurrence},
-};
-use outrigger_identity::random;
+use outrigger_db::{Db, Stored, apply::NewStatus, hooks::Hook, owned_runs::Owner, resources::Filter};
 use outrigger_model::{
-    kinds::{JobSpec, JobStatus, to_json},
-    names::JOB_LABEL,
+    Invalid, Metadata,
+    kinds::{JobSpec, to_json},
 };
-use outrigger_runtime::{Lifecycle, Pace};
+use serde_json::{Value, json};
+use tonic::Status;
 
-use self::decide::{Action, Decision, decide};
-use crate::{resources::admit::Template, runs::naming};
+use crate::features::{
+    context::Context,
+    placement::Unplaced,
+    resources::{Behaviour, Confinement, Creation, Draft, Request},
+};
 
-const POLL: Duration = Duration::from_secs(5);
-const TURNS_POLL: Duration = Duration::from_secs(1);
-/// When a schedule that cannot be followed is tried again.
-const BROKEN_RETRY: Duration = Duration::from_secs(60);
-/// The most runs, and bytes of their specs, that one job adds in one round.
-const RUNS_PER_ROUND: usize = 256;
-const BYTES_PER_ROUND: usize = 256 * 1024;
+const DELETED: &str = "its job was deleted";
 
-pub fn start(lifecycle: &Lifecycle, db: &Db) {
-    let (Lifecycle { tasks, admission, .. }, own) = (lifecycle, db.clone());
-    tasks
-        .every("scheduler", admission.clone(), POLL, Some(db.hints().receiver(Hint::Jobs)), move || round(own.clone()));
-    let (turns, db) = (db.hints().receiver(Hint::Turns), db.clone());
-    tasks.every("scheduled runs", admission.clone(), TURNS_POLL, Some(turns), move || {
-        let db = db.clone();
-        async move { db.advance_scheduled().await.map(Pace::again_if) }
-    });
-}
+#[tonic::async_trait]
+impl Behaviour for JobSpec {
+    const CREATION: Creation = Creation::ByApply;
 
-async fn round(db: Db) -> Result<Pace> {
-    let mut firings: BTreeMap<String, Vec<Firing>> = BTreeMap::new();
-    for due in db.due_schedules().await? {
-        let firing = firing(&due).unwrap_or_else(|error| {
-            tracing::warn!(project = due.project, job = due.job.name, "a schedule cannot be followed: {error}");
-            let mut status = JobStatus::default();
-            status.reason = error.to_string();
-            Firing { status: to_json(&status), ..put_off(&due) }
-        });
-        firings.entry(due.project).or_default().push(firing);
+    fn confinement(&self, _: &Metadata) -> Confinement {
+        Confinement::by_placement(&self.placement.cluster)
     }
-    for (project, firings) in &firings {
-        db.fire(project, firings).await?;
+
+    fn secrets(&self) -> Vec<&str> {
+        self.secrets.values().map(String::as_str).collect()
     }
-    Ok(db.until_next_schedule().await?.map_or(Pace::Idle, Pace::Within))
-}
 
-fn put_off(due: &DueSchedule) -> Firing {
-    Firing {
-        job: due.job.name.clone(),
-        version: due.version,
-        after: due.after,
-        due: due.now + BROKEN_RETRY,
-        status: String::new(),
-        template: None,
-        occurrences: Vec::new(),
+    fn first_status(&self) -> Value {
+        json!({})
     }
-}
 
-fn firing(due: &DueSchedule) -> anyhow::Result<Firing> {
-    let spec: JobSpec = serde_json::from_str(&due.job.spec)?;
-    let schedule = spec.schedule.clone().unwrap_or_default();
-    let (rule, after, now) = (schedule.rule()?, Timestamp::try_from(due.after)?, Timestamp::try_from(due.now)?);
-    let jitter = || Duration::from_millis(u64::from_le_bytes(random()) % (schedule.jitter.millis() + 1));
-    let decisions: Vec<_> = decide(&schedule, &rule, (after, now), due.open_run.as_deref(), jitter)
-        .take((BYTES_PER_ROUND / due.job.spec.len()).clamp(1, RUNS_PER_ROUND))
-        .collect();
+    fn admit(&self, _: &Context, draft: &mut Draft) -> Result<(), Invalid> {
+        // This is all that its due times depend on. When it changes, they are counted from then.
+        let timing = self
+            .schedule
+            .as_ref()
+            .filter(|schedule| !schedule.suspend)
+            .map(|schedule| to_json(&(&schedule.cron, &schedule.time_zone)));
+        if timing.is_none() {
+            draft.item.new_status = Some(NewStatus { status: draft.item.first_status.clone(), seen: None });
+        }
+        draft.item.hook = Some(Hook::new("on_job_applied").with_argument(timing));
+        draft.unplaced = Unplaced::of(&self.run());
+        Ok(())
+    }
 
-    let after = decisions.last().map_or(after, |last| last.at);
-    let mut status = JobStatus::default();
-    status.next_due_at = rule.next_after(after);
-    let mut labels = due.job.labels.0.clone();
-    labels.insert(JOB_LABEL.into(), due.job.name.clone());
-    let put_off = put_off(due);
-    Ok(Firing {
-        after: after.try_into()?,
-        due: status.next_due_at.map_or(Ok(put_off.due), TryInto::try_into)?,
-        status: to_json(&status),
-        template: Some(Template::new(&due.project, &spec.run()).own_run(String::new(), labels)),
-        occurrences: decisions
-            .into_iter()
-            .map(|decision| occurrence(&due.job.name, decision))
-            .collect::<anyhow::Result<_>>()?,
-        ..put_off
-    })
-}
+    async fn admit_together(_: &Request<'_>, _: &mut [Draft]) -> Result<(), Status> {
+        Ok(())
+    }
 
-fn occurrence(job: &str, Decision { at, due, deadline, action }: Decision) -> anyhow::Result<Occurrence> {
-    let waiting = || Some("it waits for the job's earlier runs to end".to_owned());
-    let (action, reason) = match action {
-        Action::Start => ("start", None),
-        Action::Hold => ("hold", waiting()),
-        Action::Replace => ("replace", waiting()),
-        Action::Skip(why) => ("skip", Some(why)),
-    };
-    Ok(Occurrence {
-        name: naming::name(job, ""),
-        at: at.try_into()?,
-        due: due.try_into()?,
-        deadline: deadline.map(TryInto::try_into).transpose()?,
-        action: action.into(),
-        reason,
-    })
+    async fn delete(request: &Request<'_>, found: Stored) -> Result<Stored, Status> {
+        let db = &request.context.db;
+        // The hook cancels those that are left, but in one write.
+        db.cancel_waiting_runs(request.project, &Owner::job(&found.name), DELETED).await?;
+        let deleted =
+            request.delete(&found, Some(Hook::new("on_job_deleted").with_argument(DELETED.to_owned()))).await?;
+        db.runs_moved(request.project, []);
+        Ok(deleted)
+    }
+
+    async fn complete(_: &Db, _: &Filter, _: &mut [Stored]) -> outrigger_db::Result<()> {
+        Ok(())
+    }
+
+    fn start(context: &Context) -> anyhow::Result<()> {
+        scheduler::start(context);
+        Ok(())
+    }
 }

@@ -9,6 +9,16 @@ fn plain(text: &str) -> String {
     text.chars().take(500).map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
 }
 
+fn name(state: State) -> &'static str {
+    match state {
+        State::Unspecified | State::Syncing => "Syncing",
+        State::Synced => "Synced",
+        State::Forbidden => "Forbidden",
+        State::NotServed => "NotServed",
+        State::Failed => "Failed",
+    }
+}
+
 /// Also says whether the mirror is current in all that can be read.
 pub fn of(spec: &ClusterSpec, report: &ReportRequest) -> (ClusterStatus, bool) {
     let (mut status, mut states) = (ClusterStatus::default(), Vec::new());
@@ -21,7 +31,7 @@ pub fn of(spec: &ClusterSpec, report: &ReportRequest) -> (ClusterStatus, bool) {
         let state = if own.state() == State::Unspecified { State::Syncing } else { own.state() };
         let mut kind = MirrorStatus::default();
         (kind.api_version, kind.kind) = (source.api_version.clone(), source.kind.clone());
-        (kind.name, kind.state, kind.reason) = (plain(&own.kind), format!("{state:?}"), plain(&own.reason));
+        (kind.name, kind.state, kind.reason) = (plain(&own.kind), name(state).into(), plain(&own.reason));
         kind.refused = own.refused.iter().take(MAX_REFUSED).map(|why| plain(why)).collect();
         status.kinds.push(kind);
         states.push(state);

@@ -2,11 +2,7 @@
 
 use std::time::SystemTime;
 
-use outrigger_db::{
-    Result,
-    audit::NewEntry,
-    resources::{Filter, Stored},
-};
+use outrigger_db::{Result, Stored, audit::NewEntry, resources::Filter};
 use outrigger_identity::sealing;
 use outrigger_model::{
     Kind,
@@ -54,9 +50,9 @@ impl Catalogue {
     }
 
     /// A machine's config, with no time and no token, so that it is equal to the last unless something has changed.
-    pub fn draft(&self, machine: Stored) -> NodeConfig {
-        let node = serde_json::from_str::<MachineSpec>(&machine.spec).unwrap_or_default().node;
-        let (uid, (site, _)) = (machine.uid, machine.into_machine());
+    pub fn draft(&self, machine: Stored) -> Result<NodeConfig> {
+        let node = machine.parse_spec::<MachineSpec>()?.node;
+        let (uid, (site, _)) = (machine.uid, machine.into_machine()?);
         let placed = self.providers.iter().filter(|(_, spec, _)| spec.is_placed_on(&site));
         let mut bytes = 0;
         let fitted = |origin: &Origin| {
@@ -67,7 +63,7 @@ impl Catalogue {
             let error = "this machine's providers are more than the limit of 3 MiB together".into();
             Origin { provider: origin.provider.clone(), url: "http://localhost".into(), error, ..Origin::default() }
         };
-        NodeConfig {
+        Ok(NodeConfig {
             machine_uid: uid.to_string(),
             issued_at: 0,
             origins: placed
@@ -78,7 +74,7 @@ impl Catalogue {
             heartbeat_ms: node.heartbeat.map_or(0, |heartbeat| heartbeat.interval.millis()),
             heartbeat_wait_ms: node.heartbeat.map_or(0, |heartbeat| heartbeat.wait.millis()),
             connection_window: node.connection_window.unwrap_or_default(),
-        }
+        })
     }
 }
 
@@ -88,8 +84,9 @@ impl Nodes {
         let issued_at =
             self.db.now().await?.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
         let mut providers = Vec::new();
-        for Stored { uid, name, spec, .. } in self.db.list_all(&Filter::all(project, Kind::Provider)).await? {
-            let Ok(spec) = serde_json::from_str::<ProviderSpec>(&spec) else { continue };
+        for provider in self.db.list_all(&Filter::all(project, Kind::Provider)).await? {
+            // Its status says that it cannot be read, and it must not take the project's other providers down with it.
+            let Ok(spec) = provider.parse_spec::<ProviderSpec>() else { continue };
             let token_revision = match &spec.upstream_token_secret_ref {
                 Some(secret) => self
                     .db
@@ -99,8 +96,8 @@ impl Nodes {
                     .map_or(-1, |found| found.revision),
                 None => 0,
             };
-            let origin = origin(name, &spec, token_revision);
-            providers.push((uid, spec, origin));
+            let origin = origin(provider.name, &spec, token_revision);
+            providers.push((provider.uid, spec, origin));
         }
         Ok(Catalogue { project: project.to_owned(), issued_at, providers })
     }

@@ -7,21 +7,27 @@ use std::{
 
 use futures::StreamExt;
 use outrigger_db::{Error, Hint, Json, machines};
+use outrigger_model::Kind;
 use outrigger_proto::{
     Reason,
     internal::v1::{
-        ConfigForNode, LinkRequest, LinkResponse, NodeEvent, NodeState, Projects, RecordRequest, RecordResponse,
-        edge_service_server::EdgeService, link_response::Message,
+        ConfigForNode, LinkRequest, LinkResponse, NodeEvent, NodeState, Projects, RecordRequest, link_response::Message,
     },
     v1::NodeConfig,
 };
 use outrigger_runtime::grpc::Replies;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Status, Streaming};
 use uuid::Uuid;
 
 use super::{Nodes, config::Catalogue};
-use crate::Control;
 
+/// All that a node's config is made of.
+const CONFIG_HINTS: [Hint<'_>; 4] = [
+    Hint::Changed(Kind::Machine),
+    Hint::Changed(Kind::Provider),
+    Hint::Changed(Kind::Project),
+    Hint::Changed(Kind::Secret),
+];
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
 struct Link {
@@ -102,8 +108,6 @@ impl Link {
             let (mut since, catalogue) =
                 (std::mem::replace(&mut project.configured_at, revision), self.nodes.catalogue(name).await?);
             if project.catalogue.as_ref().is_none_or(|last| !last.has_providers_of(&catalogue)) {
-                // One that was deleted and made again has a fresh status, though no node has anything new to say.
-                db.record_nodes(name, self.replica, &[]).await?;
                 since = 0;
             }
             let catalogue = &*project.catalogue.insert(catalogue);
@@ -111,7 +115,12 @@ impl Link {
                 project.nodes.iter().filter(|(_, (_, sent))| sent.is_none()).map(|(uid, _)| *uid).collect();
             for machine in db.machines_changed(name, since, &new).await? {
                 let Some((_, sent)) = project.nodes.get_mut(&machine.uid) else { continue };
-                let draft = catalogue.draft(machine.clone());
+                let Ok(draft) = catalogue
+                    .draft(machine.clone())
+                    .inspect_err(|error| tracing::error!(project = name, %error, "a node gets no config"))
+                else {
+                    continue;
+                };
                 if sent.as_ref() != Some(&draft) {
                     let config = self.nodes.issue(catalogue, &machine, sent.insert(draft).clone()).await?;
                     configs.push(Message::Config(ConfigForNode {
@@ -125,10 +134,10 @@ impl Link {
     }
 }
 
-#[tonic::async_trait]
-impl EdgeService for Control {
-    async fn record(&self, request: Request<RecordRequest>) -> Result<Response<RecordResponse>, Status> {
-        let RecordRequest { sender, batch, events, uses } = request.into_inner();
+impl Nodes {
+    /// Stores the events and the usage that an edge has gathered.
+    pub async fn record(&self, request: RecordRequest) -> Result<(), Status> {
+        let RecordRequest { sender, batch, events, uses } = request;
         if !uses.is_empty() {
             self.db
                 .record_usage(sender.parse().map_err(|_| Reason::Invalid.status("a sender is a UUID"))?, batch, &uses)
@@ -138,20 +147,19 @@ impl EdgeService for Control {
         events.into_iter().for_each(|one| by_project.entry(one.project.clone()).or_default().extend(event(one)));
         for (project, events) in by_project {
             match self.db.record_node_events(&project, &events).await {
-                Ok(()) | Err(Error::NotFound(_)) => {}
+                Ok(()) | Err(Error::NoProject(_)) => {}
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok(Response::new(RecordResponse {}))
+        Ok(())
     }
 
-    type LinkStream = Replies<LinkResponse>;
-
-    async fn link(&self, request: Request<Streaming<LinkRequest>>) -> Result<Response<Self::LinkStream>, Status> {
-        let mut link = Link { nodes: self.nodes.clone(), replica: Uuid::new_v4(), projects: HashMap::new() };
-        let mut requests = request.into_inner().ready_chunks(16);
-        Ok(Response::new(Box::pin(async_stream::try_stream! {
-            let (mut fleet, mut heartbeat) = (link.nodes.db.hints().subscribe(Hint::Fleet), tokio::time::interval(HEARTBEAT));
+    /// Serves one edge for as long as its stream lasts.
+    pub fn link(&self, requests: Streaming<LinkRequest>) -> Replies<LinkResponse> {
+        let mut link = Link { nodes: self.clone(), replica: Uuid::new_v4(), projects: HashMap::new() };
+        let mut requests = requests.ready_chunks(16);
+        Box::pin(async_stream::try_stream! {
+            let (mut fleet, mut heartbeat) = (link.nodes.db.hints().receiver(&CONFIG_HINTS), tokio::time::interval(HEARTBEAT));
             heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
             loop {
                 let (heard, beat) = tokio::select! {
@@ -161,7 +169,7 @@ impl EdgeService for Control {
                         Some(heard) => (heard, false),
                         None => break,
                     },
-                    () = fleet.next() => (Vec::new(), false),
+                    _ = fleet.changed() => (Vec::new(), false),
                 };
                 if beat {
                     link.nodes.db.heartbeat(link.replica, Duration::ZERO, &[]).await?;
@@ -176,6 +184,6 @@ impl EdgeService for Control {
                     yield LinkResponse { message: Some(config) };
                 }
             }
-        })))
+        })
     }
 }

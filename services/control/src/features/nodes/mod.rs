@@ -6,10 +6,7 @@ mod link;
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use outrigger_db::{
-    Db,
-    resources::{Filter, Stored},
-};
+use outrigger_db::{Db, Stored, resources::Filter};
 use outrigger_dial::{Backoff, explain, is_transient};
 use outrigger_proto::{
     Reason,
@@ -20,7 +17,10 @@ use outrigger_runtime::grpc::Replies;
 use tonic::{Code, Status, transport::Channel};
 
 use self::config::Catalogue;
-use crate::{keys::Keys, secrets::Secrets};
+use crate::{
+    keys::Keys,
+    store::{Secrets, not_found},
+};
 
 /// So many must be slow before one delays another.
 const ASKED_AT_ONCE: usize = 1024;
@@ -65,7 +65,7 @@ impl Nodes {
         let machines =
             if name.is_empty() { self.db.list_all(filter).await? } else { self.db.find(filter, name).await? };
         if machines.is_empty() && !name.is_empty() {
-            return Err(crate::resources::not_found(filter.kind, name));
+            return Err(not_found(filter.kind, name));
         }
         let results = stream::iter(machines).map(move |machine| {
             let shared = shared.clone();
@@ -75,7 +75,7 @@ impl Nodes {
     }
 
     async fn refresh_one(&self, catalogue: &Catalogue, machine: Stored) -> Result<RefreshResponse, Status> {
-        let config = self.issue(catalogue, &machine, catalogue.draft(machine.clone())).await?;
+        let config = self.issue(catalogue, &machine, catalogue.draft(machine.clone())?).await?;
         let (outcome, paths, reason) = match self.ask(&machine, What::Config(config)).await {
             Ok(AskResponse { error, restart_paths, .. }) if !error.is_empty() => {
                 (Outcome::Failed, restart_paths, error)

@@ -1,7 +1,7 @@
 //! Turns offers into signed batches, with their secrets sealed to the machine.
 
-use outrigger_db::{Db, Result, audit::NewEntry, machines::Worker, queue::Offer};
-use outrigger_identity::{sealing, signing::Signer};
+use outrigger_db::{Result, audit::NewEntry, machines::Worker, queue::Offer};
+use outrigger_identity::sealing;
 use outrigger_model::kinds::{ENGINE_HANDLERS, RunSpec};
 use outrigger_proto::{
     internal::v1::DispatchResponse,
@@ -15,7 +15,14 @@ use super::{
     board::Delivery,
     choice::{Choices, Unplaced},
 };
-use crate::{architectures::order, secrets::Secrets};
+use crate::features::context::Context;
+
+/// An engine's input is not in its run's spec. Whoever owns such runs makes it when the run is offered.
+#[tonic::async_trait]
+pub trait EngineInput: Send + Sync {
+    /// The input, or why the run cannot start.
+    async fn input(&self, context: &Context, worker: &Worker, offer: &Offer) -> Result<Result<String, String>>;
+}
 
 /// A batch ends once it has passed this.
 const BATCH_BYTES: usize = 1024 * 1024;
@@ -27,11 +34,12 @@ fn with_unix_lines(script: &str) -> String {
 
 /// The assignment for an offer and the audit entry for its secrets, or why the run cannot start.
 async fn assignment(
-    db: &Db,
-    secrets: &Secrets,
+    context: &Context,
+    engine: &dyn EngineInput,
     worker: &Worker,
     offer: &Offer,
 ) -> Result<Result<(Assignment, Option<NewEntry>), String>> {
+    let Context { db, secrets, .. } = context;
     let Ok(spec) = serde_json::from_str::<RunSpec>(&offer.spec) else {
         return Ok(Err("this release cannot read its spec".into()));
     };
@@ -48,7 +56,7 @@ async fn assignment(
         outrigger.machine = worker.site.name
     );
     let input = match &spec.handler {
-        Some(name) if name.starts_with(ENGINE_HANDLERS) => order::sealed(db, secrets, worker, offer).await?,
+        Some(name) if name.starts_with(ENGINE_HANDLERS) => engine.input(context, worker, offer).await?,
         _ => Ok(spec.input.to_string()),
     };
     let input = match input {
@@ -91,15 +99,15 @@ async fn assignment(
 
 /// The batches of a delivery. A run that cannot start is failed, and a secret is audited before it is sent.
 pub async fn prepare(
-    db: &Db,
-    secrets: &Secrets,
-    signer: &Signer,
+    context: &Context,
+    engine: &dyn EngineInput,
     delivery: &Delivery,
     log_limit: u64,
 ) -> Result<Vec<DispatchResponse>> {
+    let (db, signer) = (&context.db, context.keys.signer.get());
     let (mut assignments, mut entries) = (Vec::new(), Vec::new());
     for offer in &delivery.offers {
-        match assignment(db, secrets, &delivery.worker, offer).await? {
+        match assignment(context, engine, &delivery.worker, offer).await? {
             Ok((assignment, entry)) => {
                 assignments.push(Assignment { log_limit, ..assignment });
                 entries.extend(entry);

@@ -13,7 +13,10 @@ use outrigger_db::{
     queue::{Claim, Offer},
 };
 use outrigger_identity::sha256;
-use outrigger_model::kinds::{Concurrency, Placement, RunSpec, Work, to_json};
+use outrigger_model::{
+    Capability,
+    kinds::{Concurrency, Placement, RunSpec, Work, to_json},
+};
 use outrigger_proto::internal::v1::Want;
 use uuid::Uuid;
 
@@ -27,13 +30,15 @@ pub struct Need {
     priority: i32,
     placement: Placement,
     work: Work,
+    capabilities: Vec<Capability>,
     concurrency: Option<Concurrency>,
 }
 
 impl Need {
     pub fn of(project: &str, spec: &RunSpec) -> Self {
-        let hash =
-            sha256(to_json(&(project, spec.priority, &spec.placement, spec.work(), &spec.concurrency)).as_bytes());
+        let mut key = to_json(&(project, spec.priority, &spec.placement, spec.work(), &spec.concurrency));
+        key.extend(spec.capabilities().iter().map(|capability| format!(" {capability}")));
+        let hash = sha256(key.as_bytes());
         Self::in_lane(Uuid::from_bytes(std::array::from_fn(|index| hash[index])), project, spec)
     }
 
@@ -45,6 +50,7 @@ impl Need {
             priority: spec.priority,
             placement: spec.placement.clone(),
             work: spec.work(),
+            capabilities: spec.capabilities(),
             concurrency: spec.concurrency.clone(),
         }
     }
@@ -53,6 +59,7 @@ impl Need {
         !worker.site.drained
             && worker.project == self.project
             && worker.status.can(&self.work)
+            && worker.status.lacks(&self.capabilities).is_none()
             && self.placement.matches(&worker.site)
     }
 
@@ -153,6 +160,11 @@ impl Board {
                 None => _ = self.seats.remove(&session),
             }
         }
+    }
+
+    /// Its Machine cannot be read, so it fits no run. It is read again whenever all sessions are.
+    pub fn unreadable(&mut self, session: i64) {
+        self.loaded(vec![(session, Some(Worker::default()))]);
     }
 
     pub fn stale(&mut self, sessions: &[i64]) {
@@ -324,6 +336,18 @@ mod tests {
         queue(&mut board, "p", json!({"priority": 9, "placement": {"machine": "away"}}), 1, 0);
         let lane = queue(&mut board, "p", json!({}), 1, 5);
         assert_eq!(claims(&board), [(lane, vec![1])]);
+    }
+
+    #[test]
+    fn a_run_goes_only_to_a_worker_that_has_declared_what_it_needs() {
+        let mut board = board(&[4, 1]);
+        let handler = "outrigger.dev/embedded.v2";
+        for (session, capabilities) in [(1, json!(["something-newer"])), (2, json!(["architecture-states"]))] {
+            let status = from_value(json!({"handlers": [handler], "capabilities": capabilities})).unwrap();
+            board.loaded(vec![(session, Some(Worker { project: "p".into(), status, ..Worker::default() }))]);
+        }
+        let lane = queue(&mut board, "p", json!({"handler": handler}), 3, 0);
+        assert_eq!(claims(&board), [(lane, vec![2])]);
     }
 
     #[test]

@@ -1,9 +1,11 @@
 //! Places queued runs on the worker sessions that ask for work.
 
-pub mod choice;
-
 mod assignment;
+mod backlog;
 mod board;
+mod choice;
+mod naming;
+mod template;
 
 use std::{
     collections::HashMap,
@@ -11,12 +13,17 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub use assignment::EngineInput;
+pub use backlog::Backlog;
 pub use board::Need;
-use outrigger_db::{Db, Hint, queue::Placed};
+pub use choice::{Choices, Unplaced};
+pub use naming::name as run_name;
+use outrigger_db::{Db, Hint, parse_stored, queue::Placed};
+use outrigger_model::Kind;
 use outrigger_proto::internal::v1::{DispatchResponse, Want};
-use outrigger_runtime::Lifecycle;
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+pub use template::Template;
 use tokio::{
     sync::{Notify, mpsc},
     time::{Instant, sleep_until},
@@ -24,7 +31,7 @@ use tokio::{
 use tonic::Status;
 
 use self::board::Board;
-use crate::{keys::Keys, secrets::Secrets, sweep::Sweep};
+use crate::{features::context::Context, store::sweep::Sweep};
 
 /// Finds retries that have come due, and runs whose hint was lost.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
@@ -35,9 +42,9 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 pub type Outlet = mpsc::Sender<Result<DispatchResponse, Status>>;
 
 pub struct Placer {
+    context: Context,
     db: Db,
-    keys: Keys,
-    secrets: Secrets,
+    engine_input: Box<dyn EngineInput>,
     board: Mutex<Board>,
     /// The streams of the ingresses, by a number of ours.
     outlets: Mutex<HashMap<u64, Outlet>>,
@@ -48,13 +55,14 @@ pub struct Placer {
 }
 
 impl Placer {
-    pub fn start(lifecycle: &Lifecycle, db: &Db, keys: &Keys, secrets: &Secrets, config: &crate::Config) -> Arc<Self> {
+    pub fn start(context: &Context, engine_input: impl EngineInput + 'static) -> Arc<Self> {
+        let Context { lifecycle, config, db, .. } = context;
         let placer = Arc::new(Self {
             log_bytes: config.limits.log_bytes,
             offer_timeout: config.recovery.offer_timeout.get(),
             db: db.clone(),
-            keys: keys.clone(),
-            secrets: secrets.clone(),
+            context: context.clone(),
+            engine_input: Box::new(engine_input),
             board: Mutex::default(),
             outlets: Mutex::default(),
             changed: Notify::new(),
@@ -92,7 +100,8 @@ impl Placer {
     }
 
     async fn run(self: Arc<Self>, admission: outrigger_runtime::Admission) {
-        let (mut queue, mut fleet) = (self.db.hints().receiver(Hint::Queue), self.db.hints().receiver(Hint::Fleet));
+        let mut queue = self.db.hints().receiver(&[Hint::Queue]);
+        let mut fleet = self.db.hints().receiver(&[Hint::Changed(Kind::Machine)]);
         let (mut survey, mut workers) = (Sweep::every(SURVEY_INTERVAL), Sweep::every(WORKERS_INTERVAL));
         loop {
             admission.working().await;
@@ -129,7 +138,16 @@ impl Placer {
         let sessions = self.board.lock().sessions_to_load(all_workers);
         if !sessions.is_empty() {
             let changed = self.db.changed_workers(&sessions).await?;
-            self.board.lock().loaded(changed);
+            let readable = changed.into_iter().filter_map(|(session, worker)| match worker.transpose() {
+                Ok(worker) => Some((session, worker)),
+                Err(error) => {
+                    self.board.lock().unreadable(session);
+                    tracing::error!(%error, "a machine is given no runs");
+                    None
+                }
+            });
+            let readable = readable.collect();
+            self.board.lock().loaded(readable);
         }
         if all_workers {
             workers.done(began, Instant::now(), sessions.len());
@@ -142,10 +160,10 @@ impl Placer {
             survey.done(began, Instant::now(), heads.len());
             for head in heads {
                 let Some((project, spec)) = head.first else { continue };
-                match serde_json::from_str(&spec) {
+                match parse_stored(&spec, || "the spec of a queued run".into()) {
                     Ok(spec) => self.board.lock().queued(Arc::new(Need::in_lane(head.lane, &project, &spec)), head.due),
                     Err(error) => {
-                        tracing::warn!(project, %error, "a queued run has a spec that this release cannot read")
+                        tracing::error!(project, %error, "a run is not placed")
                     }
                 }
             }
@@ -164,14 +182,8 @@ impl Placer {
                 let deliveries = self.board.lock().placed(&plan, offers);
                 for delivery in deliveries {
                     let stream = delivery.stream;
-                    let batches = assignment::prepare(
-                        &self.db,
-                        &self.secrets,
-                        &self.keys.signer.get(),
-                        &delivery,
-                        self.log_bytes,
-                    )
-                    .await?;
+                    let batches =
+                        assignment::prepare(&self.context, &*self.engine_input, &delivery, self.log_bytes).await?;
                     self.board.lock().spend(delivery.session, batches.iter().map(|batch| batch.assignments).sum());
                     let outlet = self.outlets.lock().get(&stream).cloned();
                     // What is not delivered goes back to the queue when its offer expires.

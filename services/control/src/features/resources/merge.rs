@@ -1,28 +1,32 @@
 //! What an apply does to a resource that has been edited since the last one. As with kubectl, a field or a label that no
 //! manifest set is kept, and one that the manifest has dropped is removed.
 
-use outrigger_db::{resources::Stored, writes::Declared};
+use outrigger_db::{Stored, apply::Declared};
 use outrigger_model::{Kind, Labels};
 use serde_json::Value;
 
 /// The parts of these only make sense together, so a manifest that has one says all of it.
 const WHOLE: [&str; 2] = ["placement", "source"];
 
-pub fn merge(kind: Kind, stored: &Stored, last: &Declared, wanted: &Declared) -> Declared {
+pub fn merge(kind: Kind, stored: &Stored, last: &Declared, wanted: &Declared) -> outrigger_db::Result<Declared> {
     let mut labels: Labels = stored.labels.0.clone();
     labels.retain(|key, _| !last.labels.contains_key(key));
     labels.extend(wanted.labels.clone());
 
-    let json = |text: &str| serde_json::from_str(if text.is_empty() { "{}" } else { text }).unwrap_or_default();
-    let (mut present, last_spec, mut spec): (Value, Value, Value) =
-        (json(&stored.spec), json(&last.spec), json(&wanted.spec));
-    if let (Some(present), Some(spec), false) = (present.as_object_mut(), spec.as_object_mut(), kind == Kind::Object) {
+    let json = |text: &str| {
+        let what = || format!("the spec of {} {}", kind.singular(), stored.name);
+        outrigger_db::parse_stored::<Value>(if text.is_empty() { "{}" } else { text }, what)
+    };
+    let mut present = json(&stored.spec)?;
+    let last_spec = json(&last.spec)?;
+    let mut spec = json(&wanted.spec)?;
+    if let (Some(present), Some(spec), false) = (present.as_object_mut(), spec.as_object_mut(), kind.is_free_form()) {
         // An empty placement chooses nothing, and must not undo a choice.
         spec.retain(|key, value| !WHOLE.contains(&&**key) || value.as_object().is_none_or(|parts| !parts.is_empty()));
         present.retain(|key, _| !(WHOLE.contains(&&**key) && spec.contains_key(key)));
     }
     keep_edits(&mut spec, present, &last_spec);
-    Declared { labels, spec: spec.to_string() }
+    Ok(Declared { labels, spec: spec.to_string() })
 }
 
 fn keep_edits(wanted: &mut Value, present: Value, last: &Value) {

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use outrigger_db::rollouts::{Child, Move, Presence};
+use outrigger_db::{
+    owned_runs::Move,
+    rollouts::{Child, Presence},
+};
 use outrigger_model::kinds::{Offline, Phase, Progress, Rollout};
 
-use crate::recovery::PAST_DEADLINE;
+use crate::features::recovery::PAST_DEADLINE;
 
 pub struct Situation<'a> {
     pub rollout: &'a Rollout,
@@ -28,7 +31,7 @@ impl Situation<'_> {
                 _ => &mut progress.failed,
             } += 1;
         }
-        let mut moves: Vec<_> = ended.iter().map(|child| (child.run, Move::Count)).collect();
+        let mut moves: Vec<_> = ended.iter().map(|child| (child.run, Move::Forget)).collect();
         let (mut failures, mut under_way) = (progress.failed, open.iter().filter(|child| !child.held).count());
         for child in open {
             let has_room = self.rollout.max_parallel.is_none_or(|most| under_way < most as usize);
@@ -129,11 +132,12 @@ mod tests {
             let child = &mut children[at];
             assert!(*action != Move::Release || child.has_started || !halted, "it went on");
             match action {
-                Move::Count => _ = children.remove(at),
+                Move::Forget => _ = children.remove(at),
                 Move::Release | Move::Hold => child.held = *action == Move::Hold,
                 Move::Stop(_) if child.phase == Phase::Running => child.stopping = true,
                 Move::Stop(_) => (child.phase, child.held) = (Phase::Cancelled, false),
                 Move::End(phase, _) => (child.phase, child.held) = (*phase, false),
+                Move::MarkLate | Move::Delete => panic!("a rollout made the move {action:?}"),
             }
         }
         moves.len()

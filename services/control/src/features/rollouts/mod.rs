@@ -2,23 +2,27 @@
 
 mod decide;
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use outrigger_db::{
-    Db, Hint, Result,
-    rollouts::{NewChild, Parent, Step},
+    Db, Hint, Result, Stored,
+    owned_runs::{Begin, Moves, NewRun, Owner},
+    rollouts::{Parent, RolloutStep},
 };
 use outrigger_model::{
     kinds::{MachinePhase, Offline, Phase, Rollout, RunSpec, RunStatus},
     names::{JOB_LABEL, PARENT_LABEL},
 };
-use outrigger_runtime::{Lifecycle, Pace};
+use outrigger_runtime::Pace;
 
 use self::decide::Situation;
-use crate::{recovery::Recovery, resources::admit::Template, runs::naming, sweep};
+use crate::{
+    features::{
+        context::Context,
+        placement::{Template, run_name},
+    },
+    store::sweep,
+};
 
 const POLL: Duration = Duration::from_secs(1);
 /// The most children, and bytes of their specs, that one step makes or moves.
@@ -27,11 +31,8 @@ const BYTES_PER_STEP: usize = 2 * 1024 * 1024;
 /// How many held children a step looks at beyond those that it could release.
 const LOOK_AHEAD: usize = 100;
 
-pub fn start(lifecycle: &Lifecycle, db: &Db, recovery: Arc<Recovery>) {
-    let (turns, db) = (db.hints().receiver(Hint::Turns), db.clone());
-    lifecycle.tasks.every("rollouts", lifecycle.admission.clone(), POLL, Some(turns), move || {
-        round(db.clone(), recovery.away_after())
-    });
+pub fn start(context: &Context) {
+    context.every("rollouts", POLL, &[Hint::Turns], |context| round(context.db, context.uptime.away_after()));
 }
 
 /// A step that changes something sends the hint for the next round.
@@ -57,19 +58,24 @@ async fn round(db: Db, away_after: Duration) -> Result<Pace> {
 
 /// Gives how many children it read.
 async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Result<usize> {
-    let (mut spec, status): (RunSpec, RunStatus) =
-        (serde_json::from_str(&parent.run.spec)?, serde_json::from_str(&parent.run.status)?);
+    let mut spec: RunSpec = parent.run.parse_spec()?;
+    let status: RunStatus = parent.run.parse_status()?;
+    let mut moves = Moves::of(Owner::parent_run(parent.id));
     let rollout = spec.rollout.take().unwrap_or_default();
     let situation =
         Situation { rollout: &rollout, stop: parent.stop.as_deref(), past_deadline: parent.past_deadline, away_after };
     let page = (BYTES_PER_STEP / parent.run.spec.len()).clamp(1, CHILDREN_PER_STEP);
 
-    let mut step = Step { progress: status.rollout.unwrap_or_default(), ..Step::default() };
+    let mut step = RolloutStep { progress: status.rollout.unwrap_or_default(), ..RolloutStep::default() };
     if let (Some(after), None) = (&parent.listed, &parent.stop) {
         let machines = db.machines_after(&parent.project, after, page).await?;
         step.listed = machines.get(page - 1).map(|last| last.name.clone());
-        step.children = machines.into_iter().filter_map(|machine| child(parent, &spec, &rollout, machine)).collect();
-        step.progress.total += step.children.len() as u32;
+        for machine in machines {
+            if let Some(child) = child(parent, &spec, &rollout, machine)? {
+                moves.add(child, Begin::Held { reason: None });
+                step.progress.total += 1;
+            }
+        }
         // One that it names, and that is gone or no longer matches, has no child.
         if let (None, Some(named)) = (&step.listed, &rollout.machines) {
             let missing = (named.len() as u32).saturating_sub(step.progress.total);
@@ -78,8 +84,11 @@ async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Resu
         }
     }
     let held = rollout.max_parallel.map_or(page, |most| page.min(most as usize + LOOK_AHEAD));
-    let children = db.children(parent.id, held, rollout.offline == Some(Offline::Wait)).await?;
-    step.moves = situation.moves(&mut step.progress, &children);
+    let children = db.children(parent, held, rollout.offline == Some(Offline::Wait)).await?;
+    for (run, next) in situation.moves(&mut step.progress, &children) {
+        moves.push(run, next);
+    }
+    step.moves = moves.into_rows();
     step.end = situation.end(&step.progress).filter(|_| step.listed.is_none());
 
     if parent.listed.is_some() || !step.moves.is_empty() || step.end.is_some() || status.phase == Phase::Queued {
@@ -88,23 +97,23 @@ async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Resu
     Ok(children.len())
 }
 
-fn child(
-    parent: &Parent,
-    spec: &RunSpec,
-    rollout: &Rollout,
-    machine: outrigger_db::resources::Stored,
-) -> Option<NewChild> {
-    let (uid, (site, status)) = (machine.uid, machine.into_machine());
+fn child(parent: &Parent, spec: &RunSpec, rollout: &Rollout, machine: Stored) -> Result<Option<NewRun>> {
+    let uid = machine.uid;
+    let (site, status) = machine.into_machine()?;
     let is_chosen =
         spec.placement.matches(&site) && rollout.machines.as_ref().is_none_or(|only| only.contains(&site.name));
     if !is_chosen || status.phase == MachinePhase::Revoked || !status.worker.can(&spec.work()) {
-        return None;
+        return Ok(None);
     }
     let (mut spec, mut labels) = (spec.clone(), parent.run.labels.0.clone());
     // A label that is taken off the machine later must not strand the child.
     spec.placement.labels.clear();
     spec.placement.machine = Some(site.name);
     labels.insert(PARENT_LABEL.into(), parent.run.name.clone());
-    let name = naming::name(labels.get(JOB_LABEL).map_or("", String::as_str), "");
-    Some(NewChild { machine: uid, run: Template::new(&parent.project, &spec).own_run(name, labels) })
+    let name = run_name(labels.get(JOB_LABEL).map_or("", String::as_str), "");
+    Ok(Some(NewRun {
+        parent: Some(parent.id),
+        machine: Some(uid),
+        ..Template::new(&parent.project, &spec).owned_run(name, labels)
+    }))
 }

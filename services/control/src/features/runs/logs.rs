@@ -16,11 +16,11 @@ use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 use tonic::Status;
 
-use super::{
-    present,
-    tail::{POLL, Position, Tail, end_of},
+use super::tail::{POLL, Position, Tail, end_of};
+use crate::{
+    authz::{Authenticator, Subject},
+    features::resources::present,
 };
-use crate::auth::{Authenticator, Principal};
 
 /// How many of the pool's connections logs may use at once.
 const READS_AT_ONCE: usize = 3;
@@ -82,15 +82,15 @@ impl Followers {
 
     pub fn stream(
         &self,
-        principal: Principal,
+        subject: Subject,
         filter: Filter,
         id: i64,
         request: LogsRequest,
     ) -> Result<Replies<LogsResponse>, Status> {
-        let permit = self.limit.acquire(principal.account())?;
+        let permit = self.limit.acquire(subject.account())?;
         let mut hint = self.db.hints().subscribe(Hint::Run(id));
         let tail = self.tails.get_or(id, || Tail::new(&self.db, self.reads.clone(), id));
-        let checked = self.checked.get_or(principal.token().token.id.clone(), || Instant::now().into());
+        let checked = self.checked.get_or(subject.token().token.id.clone(), || Instant::now().into());
         let (db, auth) = (self.db.clone(), self.auth.clone());
         Ok(Box::pin(try_stream! {
             let (_permit, began) = (permit, Instant::now());
@@ -99,7 +99,7 @@ impl Followers {
                 {
                     let mut checked = checked.lock().await;
                     if checked.elapsed() >= POLL / 2 {
-                        auth.still_holds(&principal).await?;
+                        auth.still_holds(&subject).await?;
                         *checked = Instant::now();
                     }
                 }
@@ -109,7 +109,7 @@ impl Followers {
                     yield LogsResponse { chunks, run: None };
                     continue;
                 }
-                let phase = serde_json::from_str::<RunStatus>(&run.status).unwrap_or_default().phase;
+                let phase = run.parse_status::<RunStatus>()?.phase;
                 if phase.is_final() || !request.follow {
                     // Its output may have been removed while it was read, and its status then says so.
                     let run = if phase.is_final() { tail.find(&filter.project, &request.run).await? } else { (*run).clone() };

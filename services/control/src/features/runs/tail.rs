@@ -3,10 +3,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use outrigger_db::{
-    Db, Hint, Subscription,
-    resources::{Filter, Stored},
-};
+use outrigger_db::{Db, Hint, Stored, Subscription, resources::Filter};
 use outrigger_model::Kind;
 use outrigger_proto::v1::{self, LogChunk};
 use tokio::{
@@ -15,8 +12,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::present;
-use crate::resources::not_found;
+use crate::{features::resources::present, store::not_found};
 
 /// In case a hint was lost.
 pub const POLL: Duration = Duration::from_secs(1);

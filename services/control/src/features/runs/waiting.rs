@@ -1,42 +1,27 @@
-//! Why a queued run waits, and how many runs a machine holds. These change too often for the feed, so they are worked out
-//! when they are read.
+//! Why a queued run waits. That changes too often for the feed, so it is worked out when the run is read.
 
-use outrigger_db::{
-    Db,
-    resources::{Filter, Stored},
-};
+use outrigger_db::{Db, Stored, resources::Filter};
 use outrigger_model::{
     Kind,
     kinds::{MachineStatus, Phase, RunSpec, RunStatus, SideState, Site, Work, to_json},
     names::PARENT_LABEL,
 };
-use outrigger_proto::v1;
 
-/// Resources as the API gives them: as they are stored, but with those two.
-pub async fn present(db: &Db, filter: &Filter, mut found: Vec<Stored>) -> outrigger_db::Result<Vec<v1::Resource>> {
-    if filter.kind == Kind::Machine {
-        let counts = db.runs_on(&found.iter().map(|machine| machine.uid).collect::<Vec<_>>()).await?;
-        for machine in &mut found {
-            if let Some(count) = counts.get(&machine.uid)
-                && let Ok(mut status) = serde_json::from_str::<serde_json::Value>(&machine.status)
-            {
-                status["worker"]["runs"] = (*count).into();
-                machine.status = status.to_string();
+pub async fn explain(db: &Db, filter: &Filter, runs: &mut [Stored]) -> outrigger_db::Result<()> {
+    let mut queued = Vec::new();
+    for run in runs {
+        let mut status: RunStatus = run.parse_status()?;
+        if status.phase != Phase::Queued {
+            continue;
+        }
+        match run.parse_spec::<RunSpec>() {
+            Ok(spec) => queued.push((spec, status, run)),
+            Err(error) => {
+                status.reason = error.to_string();
+                run.status = to_json(&status);
             }
         }
     }
-    if filter.kind == Kind::Run {
-        explain(db, filter, &mut found).await?;
-    }
-    Ok(found.into_iter().map(|stored| stored.into_wire(&filter.project)).collect())
-}
-
-async fn explain(db: &Db, filter: &Filter, runs: &mut [Stored]) -> outrigger_db::Result<()> {
-    let queued = runs.iter_mut().filter_map(|run| {
-        let status = serde_json::from_str::<RunStatus>(&run.status).ok().filter(|it| it.phase == Phase::Queued)?;
-        Some((serde_json::from_str::<RunSpec>(&run.spec).ok()?, status, run))
-    });
-    let queued: Vec<_> = queued.collect();
     // A rollout's children each name their machine, and need no look at the rest of a large fleet.
     let placed = queued.iter().filter(|(spec, ..)| spec.rollout.is_none());
     let names: Option<Vec<_>> = placed.map(|(spec, ..)| spec.placement.machine.clone()).collect();
@@ -47,9 +32,10 @@ async fn explain(db: &Db, filter: &Filter, runs: &mut [Stored]) -> outrigger_db:
             db.list_all(&Filter { confined_to, names, ..Filter::all(&filter.project, Kind::Machine) }).await?
         }
     };
-    let fleet: Vec<_> = machines.into_iter().map(Stored::into_machine).collect();
+    let fleet: outrigger_db::Result<Vec<_>> = machines.into_iter().map(Stored::into_machine).collect();
     for (spec, mut status, run) in queued {
-        status.reason = match (obstacle(&spec, &fleet), status.reason) {
+        let obstacle = fleet.as_ref().map_or_else(|error| Some(error.to_string()), |fleet| obstacle(&spec, fleet));
+        status.reason = match (obstacle, status.reason) {
             (Some(obstacle), _) => obstacle,
             (None, reason) if reason.is_empty() => awaited(&spec, run.labels.0.contains_key(PARENT_LABEL)),
             (None, stored) => stored,
@@ -84,8 +70,15 @@ fn obstacle(spec: &RunSpec, fleet: &[(Site, MachineStatus)]) -> Option<String> {
     let matching = online.clone().filter(|(site, _)| spec.placement.matches(site));
     let work = spec.work();
     let mut able = matching.clone().filter(|(_, status)| status.worker.can(&work));
-    if able.clone().any(|(site, _)| !site.drained) {
+    let needed = spec.capabilities();
+    let undrained = able.clone().filter(|(site, _)| !site.drained);
+    if undrained.clone().any(|(_, status)| status.worker.lacks(&needed).is_none()) {
         return None;
+    }
+    if let Some(too_old) =
+        { undrained }.find_map(|(site, status)| Some(status.worker.lacks(&needed)?.missing_on(&site.name)))
+    {
+        return Some(too_old);
     }
     let obstacle = match work {
         _ if matching.clone().next().is_none() => spec.placement.unmatched("worker"),
@@ -110,7 +103,13 @@ mod tests {
     fn a_run_that_waits_says_why() {
         let machine = |name: &str, state: &str| {
             let site = Site { name: name.into(), cluster: "berlin".into(), ..Site::default() };
-            (site, from_value(json!({"worker": {"state": state, "commands": true}})).unwrap())
+            (
+                site,
+                from_value(
+                    json!({"worker": {"state": state, "commands": true, "handlers": ["outrigger.dev/tofu.v2"]}}),
+                )
+                .unwrap(),
+            )
         };
         let fleet = [machine("a", "Online"), machine("b", "Online"), machine("c", "Offline")];
         for (spec, expected) in [
@@ -121,6 +120,10 @@ mod tests {
             (
                 json!({"placement": {"cluster": "berlin", "labels": {"gpu": "true"}}}),
                 Some("no worker in cluster berlin has gpu=true (2 are online)"),
+            ),
+            (
+                json!({"handler": "outrigger.dev/tofu.v2"}),
+                Some("the agent of machine a is too old to keep a state safe; upgrade it"),
             ),
             (json!({"handler": "resize"}), Some("no matching worker has the handler resize (2 are online)")),
         ] {

@@ -78,7 +78,7 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 #[test]
-fn generated_expressions_give_what_opentofu_gives_or_are_refused() {
+fn opentofu_agrees_with_each_generated_expression_that_is_not_refused() {
     let files = tempfile::tempdir().unwrap();
     let mut generator = generate::Generator::new(StdRng::seed_from_u64(setting("HCL_SEED", 1)), files.path());
     let expressions: Vec<_> = (0..setting("HCL_EXPRESSIONS", 1500)).map(|_| generator.expression()).collect();
@@ -94,7 +94,7 @@ fn generated_expressions_give_what_opentofu_gives_or_are_refused() {
 }
 
 #[test]
-fn what_modules_commonly_say_is_never_refused() {
+fn opentofu_agrees_with_what_modules_commonly_say_and_none_is_refused() {
     let variables = [
         ("none", "object({name = string, ports = list(number)})", "null"),
         ("word", "string", "null"),

@@ -1,13 +1,11 @@
 //! AlertRule: who is told of what.
 
-use std::fmt;
-
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::is_default;
-use crate::{Invalid, Labels, Spec, names};
+use crate::{Invalid, Labels, Scope, Spec, columns::*, names};
 
 const MAX_TARGETS: usize = 16;
 const MAX_URL_BYTES: usize = 2048;
@@ -24,7 +22,7 @@ pub struct AlertRuleSpec {
     pub targets: Vec<Target>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, strum::Display)]
 #[non_exhaustive]
 pub enum AlertEvent {
     Failed,
@@ -64,7 +62,8 @@ pub struct Target {
     pub secret_ref: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum TargetKind {
@@ -73,12 +72,6 @@ pub enum TargetKind {
     Pagerduty,
     Email,
     Webhook,
-}
-
-impl fmt::Display for TargetKind {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&format!("{self:?}").to_lowercase())
-    }
 }
 
 /// The text is never quoted, since it may be a secret.
@@ -141,6 +134,19 @@ impl Target {
 }
 
 impl Spec for AlertRuleSpec {
+    type Status = serde_json::Value;
+
+    const PLURAL: &str = "alertrules";
+    const SCOPE: Scope = Scope::Project;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] = &[
+        NAME,
+        Column::new("EVENTS", |it| joined(&it.spec["events"], |event| event)),
+        Column::new("TARGETS", |it| joined(&it.spec["targets"], |target| &target["kind"])),
+        AGE,
+    ];
+
     fn check(&self) -> Result<(), Invalid> {
         names::check_labels("spec.selector", &self.selector)?;
         if self.events.is_empty() {

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use strum::VariantNames;
 
-use super::{Placement, RunSpec, is_default};
-use crate::{Duration, Invalid, Spec, names};
+use super::{ArchitecturePhase, ArchitectureStatus, Placement, RunSpec, is_default};
+use crate::{Duration, Invalid, Scope, Spec, columns::*, names};
 
 /// What the handlers start with by which an agent says that it has an engine.
 #[doc(hidden)]
@@ -97,7 +98,8 @@ pub struct Source {
     pub secret_ref: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Engine {
@@ -107,7 +109,7 @@ pub enum Engine {
     Terraform,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
 #[non_exhaustive]
 pub enum DeletionPolicy {
     Orphan,
@@ -117,7 +119,7 @@ pub enum DeletionPolicy {
 impl Engine {
     /// Which is also that of its program.
     pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+        self.to_string()
     }
 
     /// It has the version of orders and replies, so that no agent is given an order that it would misread.
@@ -192,6 +194,24 @@ impl ArchitectureSpec {
 }
 
 impl Spec for ArchitectureSpec {
+    type Status = ArchitectureStatus;
+
+    const PLURAL: &str = "architectures";
+    const SCOPE: Scope = Scope::Namespace;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = ArchitecturePhase::VARIANTS;
+    const COLUMNS: &[Column] = &[
+        CLUSTER,
+        NAMESPACE,
+        NAME,
+        PHASE,
+        Column::new("ENGINE", |it| text(&it.spec["engine"])),
+        MACHINE,
+        Column::new("APPLIED", |it| ago(&it.status["lastAppliedAt"])),
+        AGE,
+        REASON,
+    ];
+
     fn check(&self) -> Result<(), Invalid> {
         self.source.check()?;
         for (field, name) in [("spec.gate", &self.gate), ("spec.remediationPolicyRef", &self.remediation_policy_ref)] {
@@ -215,6 +235,14 @@ pub struct ModuleSpec {
 }
 
 impl Spec for ModuleSpec {
+    type Status = Value;
+
+    const PLURAL: &str = "modules";
+    const SCOPE: Scope = Scope::Project;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] = &[NAME, AGE, LABELS];
+
     fn check(&self) -> Result<(), Invalid> {
         if self.source.name.is_some() {
             return Err(Invalid::new("spec.source.name", "a Module cannot name another"));
@@ -234,4 +262,16 @@ pub struct GateSpec {
     pub schema: Value,
 }
 
-impl Spec for GateSpec {}
+impl Spec for GateSpec {
+    type Status = Value;
+
+    const PLURAL: &str = "gates";
+    const SCOPE: Scope = Scope::Project;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] = &[NAME, AGE, LABELS];
+
+    fn check(&self) -> Result<(), Invalid> {
+        Ok(())
+    }
+}

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::is_default;
-use crate::{Invalid, MirroredKind, Spec, names::quoted};
+use crate::{Invalid, MirroredKind, Scope, Spec, columns::*, names::quoted};
 
 /// The most kinds that one cluster mirrors.
 const MAX_MIRRORED: usize = 64;
@@ -44,6 +44,21 @@ impl KubernetesKind {
 }
 
 impl Spec for ClusterSpec {
+    type Status = ClusterStatus;
+
+    const PLURAL: &str = "clusters";
+    const SCOPE: Scope = Scope::Cluster;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &["Pending", "Syncing", "Ready", "Degraded", "Offline"];
+    const COLUMNS: &[Column] = &[
+        NAME,
+        PHASE,
+        Column::new("SYNCED", |it| ago(&it.status["lastSyncedAt"])),
+        Column::new("MIRROR", |it| shortened(joined(&it.spec["mirror"], |source| &source["kind"]))),
+        AGE,
+        LABELS,
+    ];
+
     fn check(&self) -> Result<(), Invalid> {
         if self.mirror.len() > MAX_MIRRORED {
             return Err(Invalid::new(

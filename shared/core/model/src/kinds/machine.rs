@@ -3,9 +3,10 @@
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::VariantNames;
 
 use super::{Work, is_default};
-use crate::{Duration, Invalid, Spec};
+use crate::{Capability, Duration, Invalid, Resource, Scope, Spec, columns::*};
 
 /// A machine that has joined. `apply` can change its labels and its spec.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -59,12 +60,36 @@ impl NodeHeartbeat {
 }
 
 impl Spec for MachineSpec {
+    type Status = MachineStatus;
+
+    const PLURAL: &str = "machines";
+    const SCOPE: Scope = Scope::Cluster;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = MachinePhase::VARIANTS;
+    const COLUMNS: &[Column] = &[
+        NAME,
+        Column::new("CLUSTER", |it| text(&it.status["cluster"])),
+        PHASE,
+        Column::new("WORKER", worker_cell),
+        Column::new("NODE", |it| text(&it.status["node"]["state"])),
+        Column::new("VERSION", |it| text(&it.status["version"])),
+        AGE,
+        LABELS,
+    ];
+
     fn check(&self) -> Result<(), Invalid> {
         if self.node.connection_window.is_some_and(|bytes| !(1 << 16..=1 << 30).contains(&bytes)) {
             return Err(Invalid::new("spec.node.connectionWindow", "must be from 65536 to 1073741824 bytes"));
         }
         self.node.heartbeat.as_ref().map_or(Ok(()), NodeHeartbeat::check).map_err(Invalid::at("spec.node.heartbeat"))
     }
+}
+
+fn worker_cell(Resource { spec, status, .. }: &Resource) -> String {
+    let clone_seen_at = text(&status["worker"]["cloneSeenAt"]).parse::<Timestamp>();
+    let is_cloned = clone_seen_at.is_ok_and(|seen| Timestamp::now().duration_since(seen).as_mins() < 5);
+    let marks = [(spec["drained"] == true, ",Drained"), (status["held"] == true, ",Held"), (is_cloned, ",Cloned")];
+    marks.iter().filter(|(holds, _)| *holds).fold(text(&status["worker"]["state"]), |state, (_, mark)| state + mark)
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -83,7 +108,7 @@ pub struct MachineStatus {
     pub node: NodeStatus,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema, strum::VariantNames)]
 #[non_exhaustive]
 pub enum MachinePhase {
     /// Its worker or its node is.
@@ -114,6 +139,8 @@ pub struct WorkerStatus {
     pub runs: u32,
     pub commands: bool,
     pub handlers: Vec<String>,
+    /// What it can do that the first release could not.
+    pub capabilities: Vec<String>,
     /// When another process with this machine's keys was last refused, to within a minute.
     #[schemars(with = "Option<String>")]
     pub clone_seen_at: Option<Timestamp>,
@@ -125,6 +152,12 @@ impl WorkerStatus {
             Work::Commands => self.commands,
             Work::Handler(name) => self.handlers.contains(name),
         }
+    }
+
+    /// Not public: the first of these that the worker has not declared.
+    #[doc(hidden)]
+    pub fn lacks(&self, needed: &[Capability]) -> Option<Capability> {
+        needed.iter().copied().find(|capability| !capability.is_among(&self.capabilities))
     }
 }
 

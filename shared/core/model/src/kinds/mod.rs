@@ -36,6 +36,23 @@ pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work};
 pub use run_status::{Attempt, Phase, RunStatus, Stdout};
 pub use schedule::{JobStatus, Missed, Overlap, Schedule};
 
+crate::kind::kinds! {
+    Project(ProjectSpec),
+    Cluster(ClusterSpec),
+    Machine(MachineSpec),
+    Job(JobSpec),
+    Run(RunSpec),
+    AlertRule(AlertRuleSpec),
+    Provider(ProviderSpec),
+    Object(ObjectSpec),
+    Secret(SecretSpec),
+    Architecture(ArchitectureSpec),
+    RemediationPolicy(RemediationPolicySpec),
+    Dependency(DependencySpec),
+    Module(ModuleSpec),
+    Gate(GateSpec),
+}
+
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::is_default;
-use crate::Spec;
+use crate::{Invalid, Scope, Spec, columns::*};
 
 /// The boundary of isolation. No reference crosses projects.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -16,7 +16,19 @@ pub struct ProjectSpec {
     pub description: String,
 }
 
-impl Spec for ProjectSpec {}
+impl Spec for ProjectSpec {
+    type Status = Value;
+
+    const PLURAL: &str = "projects";
+    const SCOPE: Scope = Scope::Project;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] = &[NAME, AGE, LABELS];
+
+    fn check(&self) -> Result<(), Invalid> {
+        Ok(())
+    }
+}
 
 /// A value that runs can be given. `outrigger secret set` stores it, and no manifest or event ever holds it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -27,7 +39,19 @@ pub struct SecretSpec {
     pub description: String,
 }
 
-impl Spec for SecretSpec {}
+impl Spec for SecretSpec {
+    type Status = SecretStatus;
+
+    const PLURAL: &str = "secrets";
+    const SCOPE: Scope = Scope::Project;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] = &[NAME, AGE, LABELS];
+
+    fn check(&self) -> Result<(), Invalid> {
+        Ok(())
+    }
+}
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
@@ -51,5 +75,15 @@ impl From<Value> for ObjectSpec {
 }
 
 impl Spec for ObjectSpec {
-    const MAX_BYTES: usize = 1536 * 1024;
+    type Status = Value;
+
+    const PLURAL: &str = "objects";
+    const SCOPE: Scope = Scope::Namespace;
+    const IS_FREE_FORM: bool = true;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] = &[CLUSTER, NAMESPACE, NAME, AGE, LABELS];
+
+    fn check(&self) -> Result<(), Invalid> {
+        Ok(())
+    }
 }

@@ -5,11 +5,13 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use strum::VariantNames;
 use url::Url;
 
 use super::{Placement, Site, is_default};
 use crate::{
-    Duration, Invalid, Spec,
+    Duration, Invalid, Scope, Spec,
+    columns::*,
     names::{self, quoted},
 };
 
@@ -156,6 +158,21 @@ impl ProviderSpec {
 }
 
 impl Spec for ProviderSpec {
+    type Status = ProviderStatus;
+
+    const PLURAL: &str = "providers";
+    const SCOPE: Scope = Scope::Placement;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = ProviderPhase::VARIANTS;
+    const COLUMNS: &[Column] = &[
+        NAME,
+        PHASE,
+        Column::new("NODES", |it| text(&it.status["nodes"])),
+        Column::new("URL", |it| text(&it.spec["url"])),
+        PLACEMENT,
+        AGE,
+    ];
+
     fn check(&self) -> Result<(), Invalid> {
         check_url(&self.url).map_err(Invalid::at("spec.url"))?;
         if let Models::Named(names) = &self.models {
@@ -217,17 +234,19 @@ fn check_url(text: &str) -> Result<(), String> {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ProviderStatus {
     pub phase: ProviderPhase,
     /// How many nodes the gateway can reach it through.
     pub nodes: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(extend("default" = ""))]
     pub reason: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema, Serialize, strum::VariantNames)]
 #[non_exhaustive]
 pub enum ProviderPhase {
     #[default]

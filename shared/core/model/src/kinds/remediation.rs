@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Class, Target, is_default};
-use crate::{Duration, Invalid, Kind, Spec, names, unknown_name};
+use crate::{Duration, Invalid, Kind, Scope, Spec, columns::*, names, unknown_name};
 
 const MAX_TIERS: usize = 16;
 
@@ -32,7 +32,7 @@ impl Default for RemediationPolicySpec {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
 #[non_exhaustive]
 pub enum Remedy {
     NoOp,
@@ -82,6 +82,22 @@ impl RemediationPolicySpec {
 }
 
 impl Spec for RemediationPolicySpec {
+    type Status = Value;
+
+    const PLURAL: &str = "remediationpolicies";
+    const SCOPE: Scope = Scope::Namespace;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] = &[
+        CLUSTER,
+        NAMESPACE,
+        NAME,
+        Column::new("COSMETIC", |it| text(&it.spec["cosmetic"])),
+        Column::new("FUNCTIONAL", |it| text(&it.spec["functional"])),
+        Column::new("CRITICAL", |it| text(&it.spec["critical"])),
+        AGE,
+    ];
+
     fn check(&self) -> Result<(), Invalid> {
         let least = usize::from([self.cosmetic, self.functional, self.critical].contains(&Remedy::Escalate));
         if !(least..=MAX_TIERS).contains(&self.escalation.tiers.len()) {
@@ -154,7 +170,27 @@ impl DependencySpec {
     }
 }
 
+fn reference_cell(reference: &Value) -> String {
+    ["cluster", "namespace", "name"].iter().filter_map(|part| reference[part].as_str()).collect::<Vec<_>>().join("/")
+}
+
 impl Spec for DependencySpec {
+    type Status = Value;
+
+    const PLURAL: &str = "dependencies";
+    const SCOPE: Scope = Scope::Namespace;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] = &[
+        CLUSTER,
+        NAMESPACE,
+        NAME,
+        Column::new("FROM", |it| reference_cell(&it.spec["from"])),
+        Column::new("KIND", |it| text(&it.spec["kind"])),
+        Column::new("TO", |it| reference_cell(&it.spec["to"])),
+        AGE,
+    ];
+
     fn check(&self) -> Result<(), Invalid> {
         let Self { from, to, .. } = self.clone().completed("local", "default");
         for (field, end) in [("spec.from", from), ("spec.to", to)] {

@@ -4,9 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
+use strum::VariantNames;
 
-use super::{Placement, Rollout, Schedule, is_default};
-use crate::{Duration, Invalid, Spec, names};
+use super::{ENGINE_HANDLERS, JobStatus, Phase, Placement, Rollout, RunStatus, Schedule, is_default};
+use crate::{Capability, Duration, Invalid, Resource, Scope, Spec, columns::*, names};
 
 /// Linux's limit for one argument or variable, with its closing zero.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
@@ -141,6 +142,13 @@ impl RunSpec {
         self.handler.clone().map_or(Work::Commands, Work::Handler)
     }
 
+    /// Not public: what a worker must have declared to be given this run. A field that an old agent would ignore adds one.
+    #[doc(hidden)]
+    pub fn capabilities(&self) -> Vec<Capability> {
+        let is_of_engine = self.handler.as_ref().is_some_and(|name| name.starts_with(ENGINE_HANDLERS));
+        is_of_engine.then_some(Capability::ArchitectureStates).into_iter().collect()
+    }
+
     /// Whether it would give secrets to a machine that nobody chose.
     pub fn lacks_placement(&self) -> bool {
         !self.secrets.is_empty() && self.rollout.is_none() && self.placement.is_empty()
@@ -233,6 +241,15 @@ fn variable(name: &str) -> Result<(), String> {
 }
 
 impl Spec for RunSpec {
+    type Status = RunStatus;
+
+    const PLURAL: &str = "runs";
+    const SCOPE: Scope = Scope::Placement;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = Phase::VARIANTS;
+    const COLUMNS: &[Column] =
+        &[NAME, PHASE, MACHINE, Column::new("EXIT", |it| text(&it.status["exitCode"])), AGE, RUNS, REASON];
+
     fn check(&self) -> Result<(), Invalid> {
         self.check_work()?;
         self.check_process()?;
@@ -252,7 +269,27 @@ impl Spec for RunSpec {
     }
 }
 
+fn schedule_cell(Resource { spec, .. }: &Resource) -> String {
+    format!("{} {}", text(&spec["schedule"]["cron"]), text(&spec["schedule"]["timeZone"])).trim().into()
+}
+
+fn next_cell(Resource { spec, status, .. }: &Resource) -> String {
+    if spec["schedule"]["suspend"] == true {
+        return "suspended".into();
+    }
+    text(&status["nextDueAt"]).parse().map_or_else(|_| text(&status["reason"]), |due| format!("in {}", age(due)))
+}
+
 impl Spec for JobSpec {
+    type Status = JobStatus;
+
+    const PLURAL: &str = "jobs";
+    const SCOPE: Scope = Scope::Placement;
+    const IS_FREE_FORM: bool = false;
+    const PHASES: &[&str] = &[];
+    const COLUMNS: &[Column] =
+        &[NAME, Column::new("SCHEDULE", schedule_cell), Column::new("NEXT", next_cell), RUNS, PLACEMENT, AGE];
+
     fn check(&self) -> Result<(), Invalid> {
         self.run().check()?;
         self.schedule.as_ref().map_or(Ok(()), Schedule::check)

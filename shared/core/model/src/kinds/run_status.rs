@@ -1,15 +1,29 @@
 //! How far a run has got.
 
-use std::{fmt, str::FromStr};
-
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::VariantNames;
 
 use super::{Progress, is_default};
 use crate::unknown_name;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+)]
+#[strum(ascii_case_insensitive, parse_err_ty = String, parse_err_fn = unknown_phase)]
 #[non_exhaustive]
 pub enum Phase {
     #[default]
@@ -23,29 +37,13 @@ pub enum Phase {
     Skipped,
 }
 
-impl Phase {
-    const ALL: [Self; 8] = [
-        Self::Queued,
-        Self::Running,
-        Self::Succeeded,
-        Self::Failed,
-        Self::Cancelled,
-        Self::TimedOut,
-        Self::Lost,
-        Self::Skipped,
-    ];
+fn unknown_phase(text: &str) -> String {
+    unknown_name("phase", text, Phase::VARIANTS)
+}
 
+impl Phase {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Queued => "Queued",
-            Self::Running => "Running",
-            Self::Succeeded => "Succeeded",
-            Self::Failed => "Failed",
-            Self::Cancelled => "Cancelled",
-            Self::TimedOut => "TimedOut",
-            Self::Lost => "Lost",
-            Self::Skipped => "Skipped",
-        }
+        self.into()
     }
 
     /// Whether the work went wrong, rather than was called off.
@@ -56,21 +54,6 @@ impl Phase {
     /// A final phase never changes.
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Queued | Self::Running)
-    }
-}
-
-impl FromStr for Phase {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|phase| phase.as_str().eq_ignore_ascii_case(text));
-        found.ok_or_else(|| unknown_name("phase", text, &Self::ALL.map(Self::as_str)))
-    }
-}
-
-impl fmt::Display for Phase {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.as_str())
     }
 }
 

@@ -134,27 +134,23 @@ impl Scope {
     }
 }
 
-impl Module {
-    pub fn evaluate(&self, order: &Order, from_files: &Variables) -> anyhow::Result<Desired> {
-        let (mut scope, mut desired) = (Scope::default(), Desired::default());
-        for own in &self.0 {
-            let (value, is_sensitive) = match (own.root.as_str(), own.formulas.get("value")) {
-                ("var", _) => scope.variable(own, order, from_files)?,
-                (_, Some(formula)) => {
-                    (scope.value(formula, None)?, scope.is_sensitive(formula) || scope.is_marked(own)?)
-                }
-                (_, None) => (scope.resource(own, &mut desired.resources)?, false),
-            };
-            scope.sensitive.extend(is_sensitive.then(|| own.address()));
-            if own.root == "output" {
-                let shown = if is_sensitive { Ok(SENSITIVE.into()) } else { serde_json::from_str(&value.to_json()) };
-                desired.outputs.insert(own.name.clone(), shown.with_context(|| own.place.clone())?);
-            } else {
-                scope.values.insert(own.address(), value);
-            }
+pub fn desired(module: &Module, order: &Order, from_files: &Variables) -> anyhow::Result<Desired> {
+    let (mut scope, mut desired) = (Scope::default(), Desired::default());
+    for own in &module.0 {
+        let (value, is_sensitive) = match (own.root.as_str(), own.formulas.get("value")) {
+            ("var", _) => scope.variable(own, order, from_files)?,
+            (_, Some(formula)) => (scope.value(formula, None)?, scope.is_sensitive(formula) || scope.is_marked(own)?),
+            (_, None) => (scope.resource(own, &mut desired.resources)?, false),
+        };
+        scope.sensitive.extend(is_sensitive.then(|| own.address()));
+        if own.root == "output" {
+            let shown = if is_sensitive { Ok(SENSITIVE.into()) } else { serde_json::from_str(&value.to_json()) };
+            desired.outputs.insert(own.name.clone(), shown.with_context(|| own.place.clone())?);
+        } else {
+            scope.values.insert(own.address(), value);
         }
-        Ok(desired)
     }
+    Ok(desired)
 }
 
 #[cfg(test)]
@@ -165,7 +161,7 @@ mod tests {
     fn desired(text: &str) -> anyhow::Result<Desired> {
         let order = Order { bindings: [("n".into(), json!("3"))].into(), ..Order::default() };
         let from_files = [("n".into(), Value::string("0")), ("key".into(), Value::string("hunter2"))].into();
-        Module::read(&[File::parse("main.tf", text)?])?.evaluate(&order, &from_files)
+        super::desired(&Module::read(&[File::parse("main.tf", text)?])?, &order, &from_files)
     }
 
     #[test]

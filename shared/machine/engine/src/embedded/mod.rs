@@ -3,7 +3,6 @@
 mod apply;
 mod evaluate;
 mod inputs;
-mod module;
 mod plan;
 mod resource;
 
@@ -12,12 +11,14 @@ use std::collections::HashMap;
 use anyhow::{Context, bail, ensure};
 use outrigger_identity::{files, random_hex};
 use outrigger_model::kinds::to_json;
-use serde::{Deserialize, Serialize};
+use outrigger_orders::{
+    module::{self, Module},
+    state::EmbeddedState,
+};
 
-pub use self::module::Module;
 use self::{evaluate::Desired, resource::Resource};
 use crate::{
-    Applied, Engine, Order, Outputs, Planned, Seen, Standing, check_bindings, keeper::read_if_there, state::Position,
+    Applied, Engine, Order, Planned, Seen, Standing, check_bindings, keeper::read_if_there, state::Position,
     workspace::Workspace,
 };
 
@@ -26,35 +27,27 @@ pub struct Embedded<'a> {
     pub order: &'a Order,
 }
 
-/// It is kept on machines and by control, so later releases must read it.
-#[derive(Default, Serialize, Deserialize)]
-pub struct State {
-    #[serde(default)]
-    lineage: String,
-    serial: u64,
-    /// The uid of the one machine that it describes.
-    #[serde(default)]
-    machine: String,
-    /// Each after those that it depends on.
-    resources: Vec<Resource>,
-    outputs: Outputs,
+pub type State = EmbeddedState<Resource>;
+
+pub fn parse_state(bytes: &[u8]) -> Option<State> {
+    serde_json::from_slice(bytes).ok()
 }
 
-impl State {
-    pub fn parse(bytes: &[u8]) -> Option<Self> {
-        serde_json::from_slice(bytes).ok()
-    }
+/// Whether a plan can see all that an apply which was cut off has done.
+pub fn is_resumable(state: &State) -> bool {
+    !state.resources.iter().any(|resource| resource.is_unfinished && resource.leaves_no_trace())
+}
 
-    /// Whether a plan can see all that an apply which was cut off has done.
-    pub fn is_resumable(&self) -> bool {
-        !self.resources.iter().any(|resource| resource.is_unfinished && resource.leaves_no_trace())
-    }
+/// For the fuzzer: works out a module's values as the embedded engine would, and makes nothing.
+pub fn evaluate_text(text: &str) -> anyhow::Result<()> {
+    let module = Module::read(&[crate::syntax::File::parse("main.tf", text)?])?;
+    evaluate::desired(&module, &Default::default(), &Default::default()).map(drop)
 }
 
 impl Embedded<'_> {
     fn state(&self) -> anyhow::Result<State> {
         let Some(bytes) = read_if_there(&self.workspace.state())? else { return Ok(State::default()) };
-        let state = State::parse(&bytes).context("its state is damaged, or is another engine's")?;
+        let state = parse_state(&bytes).context("its state is damaged, or is another engine's")?;
         ensure!(["", &self.order.machine].contains(&&*state.machine), "its state describes another machine");
         Ok(state)
     }
@@ -73,7 +66,7 @@ impl Embedded<'_> {
         }
         let module = Module::read(&inputs::sources()?)?;
         check_bindings(&self.order.bindings, |name| module.0.iter().any(|own| own.root == "var" && own.name == name))?;
-        let mut desired = module.evaluate(self.order, &inputs::variables()?)?;
+        let mut desired = evaluate::desired(&module, self.order, &inputs::variables()?)?;
         desired.resources.iter_mut().for_each(|resource| resource.real_path = resource.resolved());
         let mut paths = HashMap::new();
         for resource in &desired.resources {

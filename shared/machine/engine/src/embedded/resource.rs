@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use nix::unistd::{Group, User};
+use outrigger_orders::module::attributes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -22,18 +23,7 @@ const MAX_READ: u64 = 1024 * 1024;
 pub const OTHER_KIND: &str = "in_its_place";
 const MAPS: [&str; 4] = ["tags", "labels", "annotations", "environment"];
 
-/// Those that a type needs, and those that it may have.
-pub fn attributes(r#type: &str) -> Option<(&'static [&'static str], &'static [&'static str])> {
-    Some(match r#type {
-        "file" => (&["content", "path"], &["mode", "owner", "group"]),
-        "directory" => (&["path"], &["mode", "owner", "group"]),
-        "symlink" => (&["path", "target"], &["owner", "group"]),
-        "command" => (&["apply"], &["check", "destroy", "working_dir", "environment"]),
-        _ => return None,
-    })
-}
-
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Resource {
     pub address: String,
     /// Strings, and maps of strings.

@@ -5,13 +5,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use outrigger_model::kinds::{AlertEvent, ArchitecturePhase as Phase, Remedy};
 
-use super::{BEATS, Fault, State, Step, after, one_line};
-use crate::architectures::{memory::Tick, order::secret_variables};
+use super::{BEATS, Fault, State, Stepper, after, one_line};
+use crate::features::architectures::{memory::Tick, order::secret_variables};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 const FUTILE_CORRECTIONS: u32 = 3;
 
-impl Step<'_> {
+impl Stepper<'_> {
     pub(super) fn is_futile(&self) -> bool {
         self.state.memory.corrections.1 > FUTILE_CORRECTIONS
     }

@@ -8,11 +8,12 @@ mod tests;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use outrigger_engine::Reply;
+use outrigger_db::architectures::Verdict;
 use outrigger_model::kinds::{
     AlertEvent, ArchitecturePhase as Phase, ArchitectureSpec, ArchitectureStatus, DeletionPolicy, Engine,
     RemediationPolicySpec, Target, to_json,
 };
+use outrigger_orders::Reply;
 use outrigger_receipts::{Record, hash};
 
 use super::{
@@ -31,14 +32,9 @@ pub type Fault = (&'static str, String);
 
 /// What has become of the run in flight.
 pub enum News {
-    /// With whether its machine is away.
-    Queued(bool),
+    Queued { is_machine_away: bool },
     Running,
-    Ended {
-        has_started: bool,
-        reason: String,
-        reply: Option<Box<Reply>>,
-    },
+    Ended { has_started: bool, reason: String, reply: Option<Box<Reply>> },
 }
 
 /// All that a step goes by, beside its memory and its status.
@@ -62,8 +58,8 @@ pub struct Facts {
     pub generation: i64,
     pub now: Timestamp,
     pub is_deleting: bool,
-    /// Whether the pending plan was approved or rejected, and by whom.
-    pub verdict: Option<(bool, String)>,
+    /// On the pending plan.
+    pub verdict: Option<Verdict>,
     pub news: News,
     /// What it waits for.
     pub blocked: Option<String>,
@@ -107,7 +103,7 @@ pub struct Effects {
     pub is_gone: bool,
 }
 
-struct Step<'a> {
+struct Stepper<'a> {
     facts: &'a Facts,
     state: &'a mut State,
     additions: &'a mut Additions,
@@ -149,7 +145,7 @@ fn one_line(text: &str) -> String {
 }
 
 pub fn advance(facts: &Facts, state: &mut State, additions: &mut Additions) -> Effects {
-    let mut step = Step { facts, state, additions, effects: Effects::default() };
+    let mut step = Stepper { facts, state, additions, effects: Effects::default() };
     match (step.state.memory.tick.take(), &facts.news) {
         (None, _) => step.consider(),
         (Some(tick), News::Ended { has_started, reason, reply }) => {
@@ -170,8 +166,8 @@ pub fn advance(facts: &Facts, state: &mut State, additions: &mut Additions) -> E
         }
         (Some(tick), news) => {
             // An apply that has begun is never cut off.
-            if matches!(news, News::Queued(true))
-                || (step.is_outdated(&tick) && (!tick.is_applying || matches!(news, News::Queued(_))))
+            if matches!(news, News::Queued { is_machine_away: true })
+                || (step.is_outdated(&tick) && (!tick.is_applying || matches!(news, News::Queued { .. })))
             {
                 step.effects.last_run = LastRun::Stop;
             }
@@ -184,7 +180,7 @@ pub fn advance(facts: &Facts, state: &mut State, additions: &mut Additions) -> E
     step.conclude()
 }
 
-impl Step<'_> {
+impl Stepper<'_> {
     fn is_outdated(&self, tick: &Tick) -> bool {
         tick.record.generation != self.facts.generation
             || tick.destroy != self.facts.is_deleting
@@ -285,10 +281,13 @@ impl Step<'_> {
             (tick.record.machine, tick.host, tick.is_collecting) = (host.name.clone(), host, true);
             return self.start(tick);
         }
-        tick.record.decision = format!("{:?}", self.facts.spec.deletion_policy);
+        tick.record.decision = self.facts.spec.deletion_policy.to_string();
         if memory.owns.is_none() {
             // So that deleting it and applying it again undoes no rejection.
-            let rejecter = self.facts.verdict.clone().filter(|(approves, _)| !approves).map(|(_, rejecter)| rejecter);
+            let rejecter = match &self.facts.verdict {
+                Some(Verdict::Rejected { by }) => Some(by.clone()),
+                Some(Verdict::Approved { .. }) | None => None,
+            };
             let rejecter = rejecter.or(custody.rejected_by.clone()).filter(|_| self.facts.deleter.is_none());
             tick.record.rejected_by = rejecter.unwrap_or_default();
             return self.vanish(tick, "Deleted");

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use outrigger_engine::Reply;
+use outrigger_db::architectures::Verdict;
 use outrigger_model::kinds::{AlertEvent, ArchitecturePhase as Phase, Class, Engine, Plan, Remedy, to_json};
+use outrigger_orders::Reply;
 use outrigger_receipts::hash;
 
-use super::{LastRun, State, Step, one_line};
-use crate::architectures::{
+use super::{LastRun, State, Stepper, one_line};
+use crate::features::architectures::{
     custody::{Behind, Sighting},
     memory::Tick,
     order::secret_variables,
@@ -17,7 +18,7 @@ const AFTER_CORRECTION: Duration = Duration::from_secs(10);
 const MAX_OUTPUT_BYTES: usize = 256 * 1024;
 const PLAN_ID_DIGITS: usize = 16;
 
-impl Step<'_> {
+impl Stepper<'_> {
     /// Keeps the states that a reply names. It holds for a tick that is outdated too.
     fn take_states(&mut self, tick: &mut Tick, reply: &Reply) {
         let State { custody, status, .. } = &mut *self.state;
@@ -143,7 +144,7 @@ impl Step<'_> {
         }
         tick.beats.push((if is_empty { "NoChanges" } else { "Changes" }.into(), plan.counts.to_string()));
         tick.beats.push((
-            plan.class.map_or("None".into(), |class| format!("{class:?}")),
+            plan.class.map_or("None".into(), |class| class.to_string()),
             "the class of its worst change".into(),
         ));
         let (State { status, memory, .. }, synthesized) = (&mut *self.state, hash(&(reply.source_hash + &tick.inputs)));
@@ -160,19 +161,20 @@ impl Step<'_> {
         tick.record.decision = match remedy {
             _ if tick.destroy => "Destroy".into(),
             _ if is_empty && !tick.is_cautioned => "None".into(),
-            remedy => format!("{remedy:?}"),
+            remedy => remedy.to_string(),
         };
         tick.beats.push((
             tick.record.decision.clone(),
             if is_spec_change { "for a change of the spec" } else { "for drift" }.into(),
         ));
-        let verdict = self.facts.verdict.clone().filter(|_| self.state.pending.take().as_ref() == Some(&plan.id));
+        let is_same_plan = self.state.pending.as_ref() == Some(&plan.id);
+        let verdict = self.facts.verdict.clone().filter(|_| is_same_plan);
         // A delete says nothing about a state that is in doubt.
         let deleted = self.facts.deleter.clone().filter(|_| tick.destroy && !tick.is_cautioned);
-        let verdict = deleted.map(|deleter| (true, deleter)).or(verdict);
+        let verdict = deleted.map(|by| Verdict::Approved { by }).or(verdict);
         (self.state.pending, self.state.status.pending_plan, self.state.status.drift) = (None, None, None);
-        if is_empty && (!tick.is_cautioned || matches!(verdict, Some((true, _)))) {
-            if let Some((_, approver)) = verdict.filter(|_| tick.is_cautioned) {
+        if is_empty && (!tick.is_cautioned || matches!(verdict, Some(Verdict::Approved { .. }))) {
+            if let Some(Verdict::Approved { by: approver }) = verdict.filter(|_| tick.is_cautioned) {
                 tick.record.approved_by = approver;
                 self.state.custody.accept(&tick.seen, &tick.host);
                 self.take_stock(&tick, &mut Reply { seen: reply.seen, outputs: reply.outputs, ..Reply::default() });
@@ -183,19 +185,12 @@ impl Step<'_> {
         self.decide(tick, plan, remedy, verdict, is_spec_change);
     }
 
-    fn decide(
-        &mut self,
-        mut tick: Tick,
-        plan: Plan,
-        remedy: Remedy,
-        verdict: Option<(bool, String)>,
-        is_spec_change: bool,
-    ) {
+    fn decide(&mut self, mut tick: Tick, plan: Plan, remedy: Remedy, verdict: Option<Verdict>, is_spec_change: bool) {
         let standing = if is_spec_change { Phase::Planned } else { Phase::Drifted };
         let (State { status, memory, pending, .. }, about) =
             (&mut *self.state, format!("plan {} ({})", plan.id, plan.counts));
         let outcome = match verdict.filter(|_| remedy.holds()) {
-            Some((true, approver)) => {
+            Some(Verdict::Approved { by: approver }) => {
                 tick.record.approved_by = approver;
                 return self.apply(tick, is_spec_change, &about);
             }
@@ -203,7 +198,7 @@ impl Step<'_> {
                 memory.corrections.1 += u32::from(!is_spec_change);
                 return self.apply(tick, is_spec_change, &about);
             }
-            Some((false, rejecter)) => {
+            Some(Verdict::Rejected { by: rejecter }) => {
                 (*pending, status.drift, tick.record.rejected_by) = (Some(plan.id.clone()), Some(plan), rejecter);
                 self.show(standing, "Rejected", &format!("{about} was rejected by {}", tick.record.rejected_by));
                 "Rejected"
@@ -227,7 +222,7 @@ impl Step<'_> {
                     self.trouble(AlertEvent::Drifted, &plan.id);
                 }
                 let phase = if remedy == Remedy::NoOp && !is_spec_change { Phase::Applied } else { standing };
-                self.show(phase, "LeftStanding", &format!("{about} is not applied, since the policy is {remedy:?}"));
+                self.show(phase, "LeftStanding", &format!("{about} is not applied, since the policy is {remedy}"));
                 "LeftStanding"
             }
         };

@@ -1,13 +1,13 @@
-use outrigger_engine::{
+use outrigger_model::kinds::{Class, Plan};
+use outrigger_orders::{
     Seen,
     state::{Position, Version},
 };
-use outrigger_model::kinds::{Class, Plan};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use serde_json::{from_value, json};
 
 use super::*;
-use crate::architectures::custody::Host;
+use crate::features::architectures::custody::Host;
 
 fn on(machine: &str) -> Result<Choice, Fault> {
     Ok(Choice { host: Host { uid: machine.into(), name: machine.into() }, matches: true })
@@ -142,7 +142,9 @@ proptest! {
             match step {
                 0 => (facts.generation, state.is_asked) = (facts.generation + 1, true),
                 1 | 2 if state.pending.as_ref() == Some(&plan) => {
-                    (facts.verdict, state.is_asked) = (Some((step == 1, "someone".into())), true);
+                    let by = "someone".into();
+                    facts.verdict = Some(if step == 1 { Verdict::Approved { by } } else { Verdict::Rejected { by } });
+                    state.is_asked = true;
                     approved = Some(plan).filter(|_| step == 1);
                 }
                 3 => facts.news = News::Ended { has_started: true, reason: "lost".into(), reply: None },

@@ -1,0 +1,45 @@
+//! What the nodes say of each provider.
+
+use crate::{Db, Result, Stored};
+
+pub struct ProviderReport {
+    pub project: String,
+    pub provider: Stored,
+    /// How many nodes serve it.
+    pub nodes: u32,
+    /// The first machine whose node cannot serve it, and why.
+    pub trouble: Option<(String, String)>,
+    /// It has no placement, and more than one machine has joined.
+    pub is_ambiguous: bool,
+}
+
+impl Db {
+    /// For every provider of every project. Also gives how many nodes that took reading.
+    pub async fn provider_reports(&self) -> Result<(Vec<ProviderReport>, usize)> {
+        let sql = "
+            WITH providers AS MATERIALIZED (
+                SELECT r.* FROM projects p, LATERAL (
+                    SELECT project, name, unplaced, resource_of(r) FROM resources r WHERE (project, kind) = (p.name, 'Provider') OFFSET 0) r
+            ), nodes AS MATERIALIZED (
+                SELECT project, name, node FROM machines WHERE node_replica IS NOT NULL AND project IN (SELECT project FROM providers)
+            ), served AS (
+                SELECT project, provider, count(*) FROM nodes, jsonb_array_elements_text(node -> 'providers') provider GROUP BY 1, 2
+            ), troubled AS (
+                SELECT DISTINCT ON (1, 2) project, key, name, value FROM nodes, jsonb_each_text(node -> 'troubles') ORDER BY 1, 2, 3
+            )
+            SELECT p.project, p.resource_of, coalesce(s.count, 0), t.name, t.value,
+                   unplaced AND EXISTS (SELECT FROM machines m WHERE m.project = p.project AND revoked_at IS NULL OFFSET 1),
+                   (SELECT count(*) FROM nodes)
+            FROM providers p LEFT JOIN served s ON (s.project, s.provider) = (p.project, p.name)
+                             LEFT JOIN troubled t ON (t.project, t.key) = (p.project, p.name)";
+        let rows = self.query(sql, &[]).await?;
+        let reports = rows.iter().map(|row| ProviderReport {
+            project: row.get(0),
+            provider: row.get(1),
+            nodes: row.get::<_, i64>(2) as u32,
+            trouble: row.get::<_, Option<_>>(3).zip(row.get(4)),
+            is_ambiguous: row.get(5),
+        });
+        Ok((reports.collect(), rows.first().map_or(0, |row| row.get::<_, i64>(6) as usize)))
+    }
+}

@@ -1,0 +1,48 @@
+//! Blobs, for the machine that holds the attempt which needs them.
+
+use outrigger_proto::{
+    BLOB_PART_BYTES, Reason,
+    v1::{Fence, GetBlobRequest, GetBlobResponse, PutBlobRequest, PutBlobResponse, blob_service_server::BlobService},
+};
+use outrigger_runtime::grpc;
+use tonic::{Request, Response, Status};
+
+use super::Api;
+
+const PART: u64 = BLOB_PART_BYTES as u64;
+
+impl Api {
+    /// The project of the attempt that the calling machine holds, and whether that may read this blob.
+    async fn holder<T>(
+        &self,
+        request: &Request<T>,
+        fence: Option<Fence>,
+        digest: &str,
+    ) -> Result<(String, bool), Status> {
+        let (machine, Fence { run, token, .. }) = (grpc::peer(request)?.uid, fence.unwrap_or_default());
+        let found = self.context.db.state_lease(machine, run, token, digest).await?;
+        found.ok_or_else(|| Reason::NotFound.status("this machine does not hold that attempt"))
+    }
+}
+
+#[tonic::async_trait]
+impl BlobService for Api {
+    async fn put_blob(&self, request: Request<PutBlobRequest>) -> Result<Response<PutBlobResponse>, Status> {
+        let (project, _) = self.holder(&request, request.get_ref().fence, "").await?;
+        let stored = self.context.blobs(&project).await?.put(request.into_inner().part.unwrap_or_default()).await?;
+        Ok(Response::new(PutBlobResponse { stored }))
+    }
+
+    async fn get_blob(&self, request: Request<GetBlobRequest>) -> Result<Response<GetBlobResponse>, Status> {
+        let GetBlobRequest { fence, digest, offset } = request.get_ref();
+        let (project, true) = self.holder(&request, *fence, digest).await? else {
+            return Err(Reason::NotFound.status("that attempt has no such blob"));
+        };
+        let blobs = self.context.blobs(&project).await?;
+        let blob = blobs.find(digest).await?;
+        if offset % PART != 0 || *offset >= blob.bytes {
+            return Err(Reason::Invalid.status("no part of the blob begins at that offset"));
+        }
+        Ok(Response::new(GetBlobResponse { data: blobs.part(&blob, digest, offset / PART).await? }))
+    }
+}

@@ -1,0 +1,54 @@
+//! Resources of any kind. The feature checks the right to each, once it knows the kind and the cluster.
+
+use outrigger_db::apply::Mode;
+use outrigger_proto::{
+    Reason,
+    v1::{resource_service_server::ResourceService, *},
+};
+use tonic::{Request, Response, Status};
+
+use super::Api;
+use crate::{
+    authz::{Target, Verb, authorise},
+    features::resources,
+};
+
+#[tonic::async_trait]
+impl ResourceService for Api {
+    async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let ApplyRequest { project, resources, dry_run, create_only, update_only, replace } = request.into_inner();
+        let project = authorise(&subject, Verb::Apply, Target::AnyKind.of(&project))?;
+        let mode = match (create_only, update_only) {
+            (true, true) => return Err(Reason::Invalid.status("an apply cannot both only create and only update")),
+            (true, false) => Mode::Create,
+            (false, true) => Mode::Update,
+            (false, false) if replace => Mode::Replace,
+            (false, false) => Mode::Put,
+        };
+        let results = self.resources.apply(&subject, project, &resources, mode, dry_run).await?;
+        Ok(Response::new(ApplyResponse { results }))
+    }
+
+    async fn get(&self, request: Request<GetRequest>) -> Result<Response<GetResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let resource =
+            resources::get(&self.context.db, &subject, request.into_inner().reference.unwrap_or_default()).await?;
+        Ok(Response::new(GetResponse { resource: Some(resource) }))
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        resources::list(&self.context.db, &subject, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn delete(&self, request: Request<DeleteRequest>) -> Result<Response<DeleteResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let reference = request.into_inner().reference.unwrap_or_default();
+        let resource = match self.architectures.approve_destroy(&subject, &reference).await? {
+            Some(resource) => resource,
+            None => self.resources.delete(&subject, reference).await?,
+        };
+        Ok(Response::new(DeleteResponse { resource: Some(resource) }))
+    }
+}

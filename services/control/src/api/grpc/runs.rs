@@ -1,0 +1,43 @@
+//! Starting, cancelling and retrying runs, and reading their output.
+
+use outrigger_model::Kind;
+use outrigger_proto::v1::{run_service_server::RunService, *};
+use outrigger_runtime::grpc::Replies;
+use tonic::{Request, Response, Status};
+
+use super::Api;
+use crate::authz::{self, Target, Verb, authorise};
+
+#[tonic::async_trait]
+impl RunService for Api {
+    async fn submit(&self, request: Request<SubmitRequest>) -> Result<Response<SubmitResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let SubmitRequest { project, runs } = request.get_ref();
+        let project = authorise(&subject, Verb::Run, Target::Kind(Kind::Run).of(project))?;
+        Ok(Response::new(SubmitResponse { runs: self.runs.submit(&subject, project, runs).await? }))
+    }
+
+    async fn retry(&self, request: Request<RetryRequest>) -> Result<Response<RetryResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let RetryRequest { project, run, failed, idempotency_key } = request.get_ref();
+        let project = authorise(&subject, Verb::Run, Target::Kind(Kind::Run).of(project))?;
+        let run = self.runs.retry(&subject, project, run, *failed, idempotency_key).await?;
+        Ok(Response::new(RetryResponse { run: Some(run) }))
+    }
+
+    async fn cancel(&self, request: Request<CancelRequest>) -> Result<Response<CancelResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let CancelRequest { project, run } = request.get_ref();
+        let project = authorise(&subject, Verb::Cancel, Target::Kind(Kind::Run).of(project))?;
+        Ok(Response::new(CancelResponse { run: Some(self.runs.cancel(&subject, project, run).await?) }))
+    }
+
+    type LogsStream = Replies<LogsResponse>;
+
+    async fn logs(&self, request: Request<LogsRequest>) -> Result<Response<Self::LogsStream>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let request = request.into_inner();
+        let filter = authz::filter(&subject, Verb::Logs, Kind::Run, &request.project)?;
+        self.runs.logs(subject, filter, request).await.map(Response::new)
+    }
+}

@@ -1,0 +1,103 @@
+//! The six roles, as data. A role has the rights of all its rules, and no others.
+
+use outrigger_model::{Kind, Role};
+
+use super::{Target, Verb, Verb::*};
+
+enum On {
+    Kinds(fn(Kind) -> bool),
+    One(Target),
+}
+
+/// These verbs, on this.
+type Rule = (&'static [Verb], On);
+
+const fn kind(kind: Kind) -> On {
+    On::One(Target::Kind(kind))
+}
+
+const READ: &[Rule] = &[(&[Get], On::Kinds(|_| true)), (&[Logs], kind(Kind::Run)), (&[Get], On::One(Target::Usage))];
+
+const APPROVE: &[Rule] = &[(&[Approve], kind(Kind::Architecture))];
+
+const CALL: &[Rule] = &[(&[Call], kind(Kind::Provider))];
+
+const EDIT: &[Rule] = &[
+    (&[Apply, Delete], On::Kinds(|kind| kind != Kind::Project)),
+    (&[Run, Cancel], kind(Kind::Run)),
+    (&[Use], kind(Kind::Secret)),
+    (&[Call], On::One(Target::ClosedProviders)),
+    (&[Apply], On::One(Target::Models)),
+    (&[Apply], On::One(Target::States)),
+];
+
+const ADMINISTER: &[Rule] = &[
+    (&[Apply, Delete], kind(Kind::Project)),
+    (&[Revoke], kind(Kind::Machine)),
+    (&[Get, Apply, Revoke], On::One(Target::Tokens)),
+    (&[Get, Apply, Revoke], On::One(Target::JoinTokens)),
+    (&[Get], On::One(Target::Audit)),
+    (&[Get, Force], On::One(Target::States)),
+];
+
+const OPERATE: &[Rule] =
+    &[(&[Apply, Delete], On::Kinds(Kind::is_namespaced)), (&[Get, Apply], On::One(Target::Mirror))];
+
+const ROLES: &[(Role, &[&[Rule]])] = &[
+    (Role::Viewer, &[READ]),
+    (Role::Approver, &[READ, APPROVE]),
+    (Role::Editor, &[READ, CALL, EDIT]),
+    (Role::Owner, &[READ, CALL, EDIT, APPROVE, ADMINISTER]),
+    (Role::Caller, &[CALL]),
+    (Role::Operator, &[READ, OPERATE]),
+];
+
+impl On {
+    fn covers(&self, target: Target) -> bool {
+        match (self, target) {
+            (Self::Kinds(_) | Self::One(Target::Kind(_)), Target::AnyKind) => true,
+            (Self::Kinds(covers), Target::Kind(kind)) => covers(kind),
+            (Self::Kinds(_), _) => false,
+            (Self::One(own), _) => *own == target,
+        }
+    }
+}
+
+pub fn has(role: Role, verb: Verb, target: Target) -> bool {
+    let mut rules =
+        ROLES.iter().filter(|(own, _)| *own == role).flat_map(|(_, groups)| groups.iter().copied().flatten());
+    rules.any(|(verbs, on)| verbs.contains(&verb) && on.covers(target))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_right_is_held_by_exactly_these_roles() {
+        let of = Target::Kind;
+        for (verb, target, expected) in [
+            (Get, of(Kind::Secret), "viewer approver editor owner operator"),
+            (Get, of("pods".parse().unwrap()), "viewer approver editor owner operator"),
+            (Apply, Target::AnyKind, "editor owner operator"),
+            (Apply, of(Kind::Object), "editor owner operator"),
+            (Apply, of(Kind::Job), "editor owner"),
+            (Delete, of(Kind::Project), "owner"),
+            (Run, of(Kind::Run), "editor owner"),
+            (Approve, of(Kind::Architecture), "approver owner"),
+            (Approve, of(Kind::Job), ""),
+            (Call, of(Kind::Provider), "editor owner caller"),
+            (Call, Target::ClosedProviders, "editor owner"),
+            (Revoke, of(Kind::Machine), "owner"),
+            (Apply, Target::States, "editor owner"),
+            (Get, Target::States, "owner"),
+            (Get, Target::Tokens, "owner"),
+            (Get, Target::Audit, "owner"),
+            (Apply, Target::Mirror, "operator"),
+        ] {
+            let holders: Vec<_> =
+                Role::ALL.into_iter().filter(|role| has(*role, verb, target)).map(Role::as_str).collect();
+            assert_eq!(holders.join(" "), expected, "{verb} {target:?}");
+        }
+    }
+}

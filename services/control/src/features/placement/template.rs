@@ -1,0 +1,57 @@
+//! A checked spec, from which any number of runs can be made.
+
+use std::sync::Arc;
+
+use outrigger_db::{Json, owned_runs::NewRun};
+use outrigger_model::{
+    Labels,
+    kinds::{RunSpec, to_json},
+};
+use uuid::Uuid;
+
+use super::{Need, Unplaced};
+
+pub struct Template {
+    pub project: String,
+    pub spec: String,
+    /// The cluster that its runs are confined to, or empty.
+    pub scope: String,
+    /// A rollout's parent needs no worker.
+    pub need: Option<Arc<Need>>,
+    pub lost_after_ms: i64,
+    pub unplaced: Option<Unplaced>,
+}
+
+impl Template {
+    pub fn new(project: &str, spec: &RunSpec) -> Self {
+        Self {
+            project: project.to_owned(),
+            spec: to_json(spec),
+            scope: spec.placement.cluster.clone().unwrap_or_default(),
+            need: spec.rollout.is_none().then(|| Arc::new(Need::of(project, spec))),
+            lost_after_ms: spec.lost_after().millis() as i64,
+            unplaced: Unplaced::of(spec),
+        }
+    }
+
+    pub fn is_rollout(&self) -> bool {
+        self.need.is_none()
+    }
+
+    pub fn lane(&self) -> Option<Uuid> {
+        self.need.as_ref().map(|need| need.lane)
+    }
+
+    /// A run for an owner to add.
+    pub fn owned_run(&self, name: String, labels: Labels) -> NewRun {
+        NewRun {
+            name,
+            labels: Json(labels),
+            spec: self.spec.clone(),
+            scope: self.scope.clone(),
+            lane: self.lane(),
+            lost_after_ms: self.lost_after_ms,
+            ..NewRun::default()
+        }
+    }
+}
