@@ -6,28 +6,24 @@
 ARG RUST_IMAGE=rust:1.95-slim-trixie
 ARG DEBIAN_IMAGE=debian:trixie-slim
 
-# The workspace with its code emptied. It changes only with a manifest, so the dependencies' layer outlives other edits.
-FROM ${RUST_IMAGE} AS skeleton
+FROM ${RUST_IMAGE} AS chef
+RUN cargo install cargo-chef --version 0.1.78 --locked --debug --root /usr/local
 WORKDIR /src
-COPY . .
-RUN find . -type f ! -name Cargo.toml ! -name Cargo.lock ! -name lib.rs ! -name main.rs ! -name build.rs -delete \
- && find . -type d -empty -delete \
- && echo 'fn main() {}' | tee $(find . -name '*.rs') >/dev/null \
- && find . -name lib.rs -exec truncate --size 0 {} +
 
-FROM ${RUST_IMAGE} AS build
+# The recipe changes only with a manifest, so the dependencies' layer outlives other edits.
+FROM chef AS recipe
+COPY . .
+RUN cargo chef prepare --recipe-path /recipe.json
+
+FROM chef AS build
 ARG CARGO_PROFILE=release
+ARG PACKAGES="-p outrigger -p outrigger-agent -p outrigger-operator \
+  -p outrigger-control -p outrigger-worker-ingress -p outrigger-node-edge -p outrigger-watch"
 ENV CARGO_INCREMENTAL=0
-WORKDIR /src
-COPY --from=skeleton /src .
-RUN cargo build --locked --profile "$CARGO_PROFILE" --workspace --exclude outrigger-e2e
-COPY proto proto
-COPY db db
-COPY shared shared
-COPY services services
-# Cargo goes by time, and the real files may be older than what it built from the empty ones.
-RUN find proto db shared services -type f -exec touch {} + \
- && cargo build --locked --profile "$CARGO_PROFILE" --workspace --exclude outrigger-e2e \
+COPY --from=recipe /recipe.json /
+RUN cargo chef cook --recipe-path /recipe.json --locked --profile "$CARGO_PROFILE" $PACKAGES
+COPY . .
+RUN cargo build --locked --profile "$CARGO_PROFILE" $PACKAGES \
  && mkdir /out \
  && find target -mindepth 2 -maxdepth 2 -type f -executable -name 'outrigger*' -exec cp -t /out {} + \
  && rm -rf target
