@@ -220,6 +220,8 @@ services:
     environment: *traces
     networks: [services]
     volumes: ["deployment:/deployment:ro"]
+    # `run` keeps here the output of an attempt that may be made again.
+    tmpfs: ["/tmp:mode=1777"]
     # It prints tokens.
     logging: {driver: none}
 

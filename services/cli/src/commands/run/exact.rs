@@ -1,9 +1,6 @@
 //! Exit 0 means that stdout is exactly what the successful attempt wrote.
 
-use std::{
-    fs::File,
-    io::{self, Read, Seek, Write},
-};
+use std::io::{self, Read, Seek, Write};
 
 use anyhow::Context;
 use outrigger_client::{
@@ -11,7 +8,11 @@ use outrigger_client::{
     kinds::{RunSpec, RunStatus, Stdout},
 };
 
+use tempfile::SpooledTempFile;
+
 const READ_BYTES: usize = 64 * 1024;
+/// Only more than this needs a temporary file, which a container may have no place for.
+const IN_MEMORY_BYTES: usize = 4 * 1024 * 1024;
 
 /// Stands between a run's events and stdout. It holds back the stdout of an attempt that another may follow, and turns that
 /// of one which failed into stderr.
@@ -21,7 +22,7 @@ pub struct Exact {
     attempts: u32,
     /// Counted from 0.
     attempt: u32,
-    held: Option<File>,
+    held: Option<SpooledTempFile>,
     /// How many `*` the output has ended with, up to a mask's three.
     stars: usize,
 }
@@ -61,10 +62,7 @@ impl Exact {
     }
 
     fn hold(&mut self, data: &[u8]) -> io::Result<()> {
-        match &mut self.held {
-            Some(file) => file.write_all(data),
-            None => self.held.insert(tempfile::tempfile()?).write_all(data),
-        }
+        self.held.get_or_insert_with(|| SpooledTempFile::new(IN_MEMORY_BYTES)).write_all(data)
     }
 
     fn release(
