@@ -143,6 +143,7 @@ async fn it_is_applied_corrected_held_approved_and_destroyed_and_its_receipts_pr
     let id = held(&stack, "etc").await;
     assert_eq!(settles(&stack, "etc", "Planned").await.pending_plan.unwrap().class, Some(Class::Critical));
     assert!(stack.cli(&["plan", "etc"]).await.ok().contains("- file.each[\"b\"] (delete)"));
+    assert!(stack.cli(&["reconcile", "etc", "--wait"]).await.stderr.contains("Nothing was applied"));
     stack.cli(&["approve", "etc", "--plan", "0000000000000000"]).await.failed(1, "plan");
     let approve = async |role| {
         let token = stack.token(role, "", "").await;

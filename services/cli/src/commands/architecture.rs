@@ -181,6 +181,10 @@ impl Reconcile {
             note(plain(&format!("Waiting for a tick. It is {}: {reason}", before.phase())));
         }
         let after = follow(&client, &reference, &before, |now| now.last_tick_began_at >= Some(asked_at)).await?;
-        Ok(print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)))?)
+        print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)))?;
+        if let Some(ArchitectureStatus { reason, pending_plan: Some(_), .. }) = after.as_ref().map(status) {
+            note(plain(&format!("Nothing was applied: {reason}. Read it with `outrigger plan {name}`.")));
+        }
+        Ok(())
     }
 }

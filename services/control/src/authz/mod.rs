@@ -160,7 +160,7 @@ pub fn authorise<'a>(subject: &'a Subject, verb: Verb, resource: Resource<'a>) -
 /// The database compares a stored resource's cluster itself, in the commit. This is the refusal for that too.
 pub fn out_of_cluster(subject: &Subject) -> Status {
     Reason::Forbidden.status(format!(
-        "this token may change only what is in cluster {0}, or has placement.cluster {0}",
+        "this token may change only what is in cluster {0}, or has placement.cluster {0}, as `--cluster {0}` gives it",
         subject.cluster()
     ))
 }
