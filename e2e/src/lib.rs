@@ -25,8 +25,9 @@ pub use process::{Finished, Process, is_alive, outrigger, processes_with, run_as
 pub use proxy::Proxy;
 pub use stack::{SERVICES, Stack, metric};
 
-/// How long anything may take before a test gives up. It is generous, since no test measures time with it.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+/// How long anything may take before a test gives up. It is generous, since no test measures time with it, and
+/// one that needs a core for a minute shares it with several others.
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// The number that follows `label` in a program's report.
 pub fn figure(report: &str, label: &str) -> anyhow::Result<f64> {
