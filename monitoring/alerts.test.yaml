@@ -17,10 +17,11 @@ tests:
       - {series: 'outrigger_feed_lag_seconds_bucket{le="4.096"}', values: 0x60}
       - {series: 'outrigger_feed_lag_seconds_bucket{le="+Inf"}', values: 0+1x60}
       - {series: outrigger_certificate_expiry_timestamp_seconds, values: 86400x60}
+      - {series: outrigger_acme_failing_names, values: 1x60}
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 1h
-        exp_samples: [{labels: "{}", value: 10}]
+        exp_samples: [{labels: "{}", value: 11}]
   - name: a healthy system fires none
     interval: 1m
     input_series:
@@ -37,5 +38,6 @@ tests:
       - {series: 'outrigger_feed_lag_seconds_bucket{le="0.016"}', values: 0+1x60}
       - {series: 'outrigger_feed_lag_seconds_bucket{le="+Inf"}', values: 0+1x60}
       - {series: outrigger_certificate_expiry_timestamp_seconds, values: 31536000x60}
+      - {series: outrigger_acme_failing_names, values: 1x10 0x50}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 1h, exp_samples: []}

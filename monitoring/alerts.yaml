@@ -68,3 +68,10 @@ groups:
         annotations:
           summary: "The {{ $labels.certificate }} certificate of {{ $labels.job }} expires in {{ $value | humanizeDuration }}"
           description: "`outrigger init --renew` reissues the services' own."
+      - alert: OutriggerCertificateOrdersFail
+        expr: max(outrigger_acme_failing_names) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Names for which the CA gives no certificate: {{ $value }}"
+          description: "`outrigger status` says why. A name keeps the certificate that it has until that expires."

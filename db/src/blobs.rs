@@ -9,7 +9,7 @@ use crate::{Db, Result};
 /// The condition that nothing names the blob `b`. Whatever comes to name blobs must be added here.
 macro_rules! is_unnamed {
     () => {
-        "NOT EXISTS (SELECT FROM states WHERE blob = b.id)"
+        "NOT EXISTS (SELECT FROM states WHERE blob = b.id) AND NOT EXISTS (SELECT FROM releases WHERE blob = b.id)"
     };
 }
 

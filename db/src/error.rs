@@ -17,6 +17,9 @@ pub enum Error {
     /// Its disk is full or failing, or its memory is. Nothing was written.
     #[error("the database cannot write: {0}")]
     CannotWrite(String),
+    /// It answers, but is not set up as Outrigger needs.
+    #[error("the database cannot be used: {0}")]
+    Unfit(String),
     #[error("too many writes are waiting for the database")]
     Overloaded,
     #[error("project {0} does not exist")]
@@ -41,6 +44,7 @@ impl Error {
     pub fn to_unavailable(&self) -> Unavailable {
         match self {
             Self::CannotWrite(_) => Unavailable::new(Reason::DatabaseUnavailable, self.to_string()),
+            Self::Unfit(_) => Unavailable::new(Reason::DatabaseUnfit, self.to_string()),
             // The cause may name the server's address, or a role.
             _ => Unavailable {
                 detail: Some(self.to_string()),
@@ -80,7 +84,7 @@ impl From<tokio_postgres::Error> for Error {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
-            Error::Unavailable(_) | Error::CannotWrite(_) => error.to_unavailable().status(),
+            Error::Unavailable(_) | Error::CannotWrite(_) | Error::Unfit(_) => error.to_unavailable().status(),
             Error::Overloaded => outrigger_proto::retry_later(error, std::time::Duration::from_secs(1)),
             Error::Locked(_) => {
                 outrigger_proto::retry_later("the database was busy", std::time::Duration::from_secs(1))

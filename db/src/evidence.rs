@@ -5,11 +5,18 @@ use std::collections::BTreeSet;
 use outrigger_proto::Reason;
 use outrigger_runtime::{Evidence, Unavailable};
 use postgres_types::{Json, Type};
-use tokio_postgres::Client;
+use tokio_postgres::{Client, GenericClient};
 
-use crate::{Error, Result, Role, SCHEMA_VERSION};
+use crate::{Error, Result, Role, SCHEMA_VERSION, Target};
 
-const OLDEST_SERVER: i32 = 15;
+pub(crate) const OLDEST_SERVER: i32 = 15;
+/// Where `migrate` records, beside the roles' grants, what every role has and it could not take away.
+pub(crate) const PUBLIC: &str = "public";
+
+pub(crate) async fn privileges(client: &impl GenericClient, role: &str) -> Result<BTreeSet<String>> {
+    let rows = client.query_typed(include_str!("privileges.sql"), &[(&role, Type::NAME)]).await?;
+    Ok(rows.iter().map(|row| row.get(0)).collect())
+}
 
 pub(crate) const WRITABLE: &str = "SELECT current_setting('transaction_read_only') = 'off'";
 
@@ -21,12 +28,12 @@ fn unfit(message: String) -> Unavailable {
     Unavailable::new(Reason::DatabaseUnfit, message)
 }
 
-pub(crate) async fn gather(client: &Client, role: Role) -> Result<Evidence, Unavailable> {
+pub(crate) async fn gather(client: &Client, role: Role, target: &Target) -> Result<Evidence, Unavailable> {
     let ask = async |sql| client.query_typed(sql, &[]).await.map_err(|error| Error::from(error).to_unavailable());
     let server = &ask(
         "SELECT current_setting('server_version'), current_setting('server_version_num')::integer / 10000, session_user::text,
                 EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('outrigger', 'migrations')),
-                (SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid())",
+                coalesce((SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()), false)",
     )
     .await?[0];
     let (version, major, user, migrated, tls): (String, i32, String, bool, bool) =
@@ -50,14 +57,19 @@ pub(crate) async fn gather(client: &Client, role: Role) -> Result<Evidence, Unav
     let schema = loop {
         let schema = Schema::read(client, role).await?;
         schema.as_ref().map_or(Ok(()), Schema::check).map_err(unfit)?;
-        let now_held = ask(include_str!("privileges.sql")).await?.iter().map(|row| row.get(0)).collect();
+        let now_held = privileges(client, role.name()).await.map_err(|error| error.to_unavailable())?;
         // A migration that commits between the two reads would make its own grants look stray.
         if Schema::read(client, role).await? == schema {
             held = now_held;
             break schema.unwrap_or_default();
         }
     };
+    let (kept, held): (BTreeSet<_>, BTreeSet<_>) = held.into_iter().partition(|grant| schema.public.contains(grant));
     check_grants(role, &held, &schema.grants).map_err(unfit)?;
+    let mut grants = format!("exactly the {} of {user}", held.len());
+    if !kept.is_empty() {
+        grants += &format!(", and what could not be revoked from PUBLIC: {}", Vec::from_iter(kept).join("; "));
+    }
 
     Ok(Evidence::from([
         (
@@ -65,11 +77,11 @@ pub(crate) async fn gather(client: &Client, role: Role) -> Result<Evidence, Unav
             format!(
                 "{version}, {}, {}",
                 if writable { "writable primary" } else { "read only" },
-                if tls { "TLS" } else { "no TLS" }
+                target.protection(tls)
             ),
         ),
         ("schema".into(), format!("version {}", schema.version)),
-        ("grants".into(), format!("exactly the {} of {user}", held.len())),
+        ("grants".into(), grants),
     ]))
 }
 
@@ -81,13 +93,16 @@ struct Schema {
     works_with: i32,
     /// What it gave this role.
     grants: BTreeSet<String>,
+    /// What it could not take from every role.
+    public: BTreeSet<String>,
 }
 
 impl Schema {
     /// Gives nothing if the role may not read it. The check of its grants then says so.
     async fn read(client: &Client, role: Role) -> Result<Option<Self>, Unavailable> {
         // An older schema lacks two of the columns.
-        let sql = "SELECT version, coalesce((to_jsonb(m) ->> 'works_with')::integer, version), to_jsonb(m) -> 'grants' -> $1::text
+        let sql = "SELECT version, coalesce((to_jsonb(m) ->> 'works_with')::integer, version), to_jsonb(m) -> 'grants' -> $1::text,
+                          to_jsonb(m) -> 'grants' -> 'public'
                    FROM outrigger.migrations m ORDER BY version DESC LIMIT 1";
         let row = match client.query_typed(sql, &[(&role.name(), Type::TEXT)]).await.map_err(Error::from) {
             Ok(mut rows) => rows.pop(),
@@ -95,13 +110,11 @@ impl Schema {
             Err(_) => return Ok(None),
         };
         let Some(row) = row else { return Ok(Some(Self::default())) };
-        let grants: Option<Json<_>> =
-            row.try_get(2).map_err(|_| unfit("the schema's list of grants cannot be read".into()))?;
-        Ok(Some(Self {
-            version: row.get(0),
-            works_with: row.get(1),
-            grants: grants.map(|json| json.0).unwrap_or_default(),
-        }))
+        let list = |column| match row.try_get::<_, Option<Json<_>>>(column) {
+            Ok(list) => Ok(list.map(|json| json.0).unwrap_or_default()),
+            Err(_) => Err(unfit("the schema's list of grants cannot be read".into())),
+        };
+        Ok(Some(Self { version: row.get(0), works_with: row.get(1), grants: list(2)?, public: list(3)? }))
     }
 
     fn check(&self) -> Result<(), String> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use data_encoding::BASE64URL_NOPAD;
-use deadpool_postgres::GenericClient;
+use deadpool_postgres::StatementCache;
 use outrigger_model::{Kind, Labels};
 use outrigger_proto::Reason;
 use postgres_types::{FromSql, Json};
@@ -85,15 +85,15 @@ pub enum Read {
     Foreign,
 }
 
-pub(crate) async fn head(client: &impl GenericClient, project: &str) -> Result<Cursor> {
-    let statement = client.prepare_cached("SELECT revision, tag FROM projects WHERE name = $1 AND NOT deleted").await?;
+pub(crate) async fn head(client: &tokio_postgres::Client, cache: &StatementCache, project: &str) -> Result<Cursor> {
+    let statement = cache.prepare(client, "SELECT revision, tag FROM projects WHERE name = $1 AND NOT deleted").await?;
     let row = client.query_opt(&statement, &[&project]).await?;
     row.map(|row| Cursor::after(row.get(0), row.get(1))).ok_or_else(|| Error::NoProject(project.to_owned()))
 }
 
 impl Db {
     pub async fn head(&self, project: &str) -> Result<Cursor> {
-        self.with(async |connection| head(&*connection, project).await).await
+        self.with(async |connection| head(connection, &connection.statement_cache, project).await).await
     }
 
     /// The next changes of one kind, in a bounded read.

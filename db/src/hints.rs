@@ -49,6 +49,8 @@ pub enum Hint<'a> {
     Sessions,
     /// A token or a machine was revoked.
     Revoked,
+    /// A name is wanted anew, or has a new certificate.
+    Certificates,
 }
 
 impl Hint<'_> {

@@ -1,15 +1,12 @@
-//! Making the roles, and bringing the schema and the grants up to date.
+//! Bringing the schema and the grants up to date.
 
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use postgres_protocol::{
-    escape::{escape_identifier, escape_literal},
-    password::scram_sha_256,
-};
+use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::{Client, Transaction};
 
-use crate::{Error, Role, Target};
+use crate::{Error, Role, Target, evidence};
 
 /// Every file of `migrations/`, in order. A released migration is never edited.
 const MIGRATIONS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/migrations.rs"));
@@ -36,41 +33,29 @@ const FUNCTIONS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/functions
 /// Makes two calls at once take turns. The key is "outrigge" in ASCII.
 const TAKE_TURN: &str = "SELECT pg_advisory_xact_lock(8031453519459477349)";
 
-async fn begin(client: &mut Client) -> Result<Transaction<'_>, Error> {
+pub(crate) async fn begin(client: &mut Client) -> Result<Transaction<'_>, Error> {
     let transaction = client.transaction().await?;
     transaction.batch_execute(TAKE_TURN).await?;
     Ok(transaction)
 }
 
-/// Does what only a superuser can: makes the roles that `logins` connect as, with their passwords,
-/// gives the database to the owner, and takes the large-object functions from PUBLIC.
-pub async fn prepare(admin: &Target, logins: &[Target]) -> anyhow::Result<()> {
-    let (mut client, _connection) = admin.connect().await?;
-    let transaction = begin(&mut client).await?;
-    let run = async |sql: String| transaction.batch_execute(&sql).await.map_err(Error::from);
-    for role in Role::ALL.map(Role::name) {
-        if transaction
-            .query_opt("SELECT FROM pg_roles WHERE rolname = $1", &[&role])
-            .await
-            .map_err(Error::from)?
-            .is_none()
-        {
-            run(format!("CREATE ROLE {role} LOGIN")).await?;
-        }
+/// How far a database has come.
+pub struct Progress {
+    /// 0 if it has no schema.
+    pub schema: i32,
+    /// Whether any machine counts on finding the server where it is.
+    pub has_machines: bool,
+}
+
+pub async fn progress(target: &Target) -> anyhow::Result<Progress> {
+    let (client, _connection) = target.connect_to_prepare().await?;
+    let sql = "SELECT FROM pg_tables WHERE (schemaname, tablename) = ('outrigger', 'migrations')";
+    if client.query_opt(sql, &[]).await.map_err(Error::from)?.is_none() {
+        return Ok(Progress { schema: 0, has_machines: false });
     }
-    for (role, password) in logins.iter().map(Target::login) {
-        ensure!(Role::ALL.map(Role::name).contains(&role), "{role:?} is not one of Outrigger's roles");
-        // The server is sent only the verifier, so its log cannot show the password.
-        if let Some(password) = password {
-            run(format!("ALTER ROLE {role} PASSWORD {}", escape_literal(&scram_sha_256(password)))).await?;
-        }
-    }
-    let names = "SELECT current_database()::text, string_agg(oid::regprocedure::text, ', ') FROM pg_proc
-                 WHERE pronamespace = 'pg_catalog'::regnamespace AND proname ~ '^(lo_.*|loread|lowrite)$'";
-    let names = transaction.query_one(names, &[]).await.map_err(Error::from)?;
-    run(format!("ALTER DATABASE {} OWNER TO outrigger_owner", escape_identifier(names.get(0)))).await?;
-    run(format!("REVOKE EXECUTE ON FUNCTION {} FROM PUBLIC", names.get::<_, &str>(1))).await?;
-    Ok(transaction.commit().await.map_err(Error::from)?)
+    let sql = "SELECT max(version), EXISTS (SELECT FROM machines WHERE revoked_at IS NULL) FROM migrations";
+    let row = client.query_one(sql, &[]).await.map_err(Error::from)?;
+    Ok(Progress { schema: row.get(0), has_machines: row.get(1) })
 }
 
 /// Applies the migrations that the database lacks, installs the functions and resets the grants, all in one transaction.
@@ -82,7 +67,7 @@ pub async fn migrate(owner: &Target) -> anyhow::Result<Vec<&'static str>> {
         Role::Owner.name(),
         owner.login().0
     );
-    let (mut client, _connection) = owner.connect().await?;
+    let (mut client, _connection) = owner.connect_to_prepare().await?;
     for _ in 1..TRIES {
         match try_migrate(&mut client).await {
             Err(error) if matches!(error.downcast_ref(), Some(Error::Locked(_))) => {
@@ -131,7 +116,8 @@ async fn try_migrate(client: &mut Client) -> anyhow::Result<Vec<&'static str>> {
     let granted =
         Role::SERVICES.map(|role| (role.name(), role.grants().iter().map(ToString::to_string).collect::<Vec<_>>()));
     let sql = "UPDATE migrations SET works_with = $2, grants = $3 WHERE version = $1";
-    let granted = serde_json::Value::from_iter(granted);
+    let public = Vec::from_iter(evidence::privileges(&transaction, evidence::PUBLIC).await?);
+    let granted = serde_json::Value::from_iter(granted.into_iter().chain([(evidence::PUBLIC, public)]));
     transaction.execute(sql, &[&SCHEMA_VERSION, &works_with(MIGRATIONS), &granted]).await.map_err(Error::from)?;
     transaction.commit().await.map_err(Error::from)?;
     Ok(applied)

@@ -27,9 +27,10 @@ const KNOWS_KEYS: &str = "
 /// Refuses a database if giving it to these logins would lock someone else out. `keys` are absent where the command
 /// cannot see them. The last login is the owner's.
 pub async fn check_free(admin: &Target, logins: &[Target], keys: Option<&KeyIds>) -> anyhow::Result<()> {
-    let (client, _connection) = admin.connect().await?;
+    let (client, _connection) = admin.connect_to_prepare().await?;
     let sql = "
-        SELECT datname::text, to_regclass('outrigger.receipt_keys') IS NOT NULL AND to_regnamespace('outrigger_restoring') IS NULL,
+        SELECT datname::text, EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('outrigger', 'receipt_keys'))
+            AND to_regnamespace('outrigger_restoring') IS NULL,
             datdba IS NOT DISTINCT FROM to_regrole('outrigger_owner'),
             (SELECT min(datname::text) FROM pg_database WHERE datdba = to_regrole('outrigger_owner')), (
             SELECT min(c.oid::regclass::text) FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace

@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use deadpool_postgres::{Manager, Object, Pool, PoolError, QueueMode};
+use deadpool::managed::{self, Metrics, Pool, PoolError, QueueMode, RecycleError, RecycleResult};
+use deadpool_postgres::ClientWrapper;
 use outrigger_runtime::{Admission, Lifecycle, Tasks};
 use parking_lot::Mutex;
 use tokio_postgres::{Row, error::SqlState, types::ToSql};
@@ -11,6 +12,24 @@ use tokio_util::sync::CancellationToken;
 use crate::{Config, Error, Hints, Result, Role, Target};
 
 pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+pub(crate) type Object = managed::Object<Manager>;
+
+pub(crate) struct Manager(Target);
+
+impl managed::Manager for Manager {
+    type Type = ClientWrapper;
+    type Error = Error;
+
+    async fn create(&self) -> Result<ClientWrapper> {
+        let (client, connection) = self.0.connect().await?;
+        Ok(ClientWrapper::new(client, connection.detach()))
+    }
+
+    async fn recycle(&self, client: &mut ClientWrapper, _: &Metrics) -> RecycleResult<Error> {
+        if client.is_closed() { Err(RecycleError::message("it has closed")) } else { Ok(()) }
+    }
+}
 
 #[derive(Clone)]
 pub struct Db(pub(crate) Arc<Shared>);
@@ -22,7 +41,7 @@ pub(crate) struct Shared {
     pub call_timeout: Duration,
     pub tasks: Tasks,
     admission: Admission,
-    pool: Pool,
+    pool: Pool<Manager>,
     hints: Hints,
     /// Cancelled, and replaced, when the database goes: a silent server would hold its callers for minutes.
     outage: Mutex<CancellationToken>,
@@ -34,7 +53,7 @@ impl Db {
         anyhow::ensure!(config.pool_size >= 2, "database.pool_size must be 2 at least");
         anyhow::ensure!(config.call_timeout.get().as_secs() >= 1, "database.call_timeout must be 1s at least");
         let target = config.target("database")?;
-        let pool = Pool::builder(Manager::new(target.postgres.clone(), target.tls.clone()))
+        let pool = Pool::builder(Manager(target.clone()))
             .max_size(config.pool_size)
             // The connection that was used last has its plans made, and its memory in the processor's cache.
             .queue_mode(QueueMode::Lifo)
@@ -71,7 +90,7 @@ impl Db {
         let mut lent = None;
         let attempt = async {
             let connection = self.0.pool.get().await.map_err(|error| match error {
-                PoolError::Backend(error) => Error::from(error),
+                PoolError::Backend(error) => error,
                 other => Error::Unavailable(other.to_string()),
             })?;
             work(lent.insert(connection)).await

@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use futures::{StreamExt, stream::poll_fn};
 use outrigger_runtime::{Evidence, Readiness, Unavailable};
 use tokio::sync::oneshot;
-use tokio_postgres::{AsyncMessage, Client};
+use tokio_postgres::Client;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Db, Error, Result, evidence, hints::CHANNEL};
@@ -41,17 +40,9 @@ fn closed() -> Unavailable {
 }
 
 async fn listen(db: &Db) -> Result<(Client, AbortOnDropHandle<()>)> {
-    let target = &db.0.target;
-    let (client, mut connection) = target.postgres.connect(target.tls.clone()).await?;
-    let hints = db.hints().clone();
-    let listener = AbortOnDropHandle::new(tokio::spawn(async move {
-        let mut messages = poll_fn(|context| connection.poll_message(context));
-        while let Some(Ok(message)) = messages.next().await {
-            if let AsyncMessage::Notification(notification) = message {
-                hints.receive(notification.payload());
-            }
-        }
-    }));
+    let (target, hints) = (&db.0.target, db.hints().clone());
+    let (client, listener) = target.connect_hearing(move |notification| hints.receive(notification.payload())).await?;
+    target.check_sessions(&client).await?;
     // A standby cannot listen. Only watch may use one, and it then lives by its polls.
     if client.query_typed_one("SELECT NOT pg_is_in_recovery()", &[]).await?.get(0) {
         client.batch_execute(&format!("LISTEN {CHANNEL}")).await?;
@@ -76,7 +67,7 @@ async fn keep_probing(db: &Db, client: &Client) -> Result<std::convert::Infallib
             return Err(evidence::read_only());
         }
         if checked.elapsed() > EVIDENCE_INTERVAL {
-            within(2 * db.0.probe_timeout, evidence::gather(client, db.0.role)).await?;
+            within(2 * db.0.probe_timeout, evidence::gather(client, db.0.role, &db.0.target)).await?;
             checked = Instant::now();
         }
     }
@@ -86,7 +77,7 @@ async fn keep_probing(db: &Db, client: &Client) -> Result<std::convert::Infallib
 async fn watch_over(db: &Db, found: oneshot::Sender<Evidence>) -> Result<std::convert::Infallible, Unavailable> {
     let (client, listener) = within(EVIDENCE_TIMEOUT.min(db.0.call_timeout), async {
         let listening = listen(db).await.map_err(|error| error.to_unavailable())?;
-        let _ = found.send(evidence::gather(&listening.0, db.0.role).await?);
+        let _ = found.send(evidence::gather(&listening.0, db.0.role, &db.0.target).await?);
         Ok(listening)
     })
     .await?;

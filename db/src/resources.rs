@@ -1,6 +1,5 @@
 //! Reading resources.
 
-use deadpool_postgres::GenericClient;
 use outrigger_model::{Kind, Selector, names};
 use outrigger_proto::{Reason, v1};
 use postgres_types::ToSql;
@@ -99,7 +98,7 @@ impl<'a> Query<'a> {
     }
 }
 
-async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit: usize) -> Result<Page> {
+async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, limit: usize) -> Result<Page> {
     let (mut query, kind) = (Query::default(), filter.kind.as_str());
     let (table, keys, order, location) = if filter.kind == Kind::Run {
         query.require("project || '' = ?", &filter.project);
@@ -182,7 +181,7 @@ async fn page(client: &impl GenericClient, filter: &Filter, after: &After, limit
 
 impl Db {
     pub async fn list(&self, filter: &Filter, after: &After, limit: usize) -> Result<Page> {
-        self.with(async |connection| page(&*connection, filter, after, limit).await).await
+        self.with(async |connection| page(connection, filter, after, limit).await).await
     }
 
     /// Every resource that matches. For kinds of which a project has few.
@@ -200,10 +199,10 @@ impl Db {
                 .isolation_level(tokio_postgres::IsolationLevel::RepeatableRead)
                 .read_only(true);
             let transaction = transaction.start().await?;
-            let head = crate::feed::head(&transaction, &filter.project).await?;
+            let head = crate::feed::head(transaction.client(), &transaction.statement_cache, &filter.project).await?;
             let mut next = Some(After::default());
             while let Some(after) = next {
-                let found = page(&transaction, filter, &after, 1000).await?;
+                let found = page(transaction.client(), filter, &after, 1000).await?;
                 sink(found.resources, head);
                 next = found.next;
             }

@@ -18,7 +18,7 @@ const MARKED: &str = "SELECT to_regnamespace('outrigger_restoring') IS NOT NULL"
 
 /// Refuses a database that holds an Outrigger. What an interrupted restore left is no such thing.
 pub async fn check_empty(database: &Target) -> anyhow::Result<()> {
-    let (client, _connection) = database.connect().await?;
+    let (client, _connection) = database.connect_to_prepare().await?;
     let sql = format!("SELECT to_regnamespace('outrigger') IS NULL OR ({MARKED}), current_database()::text");
     let row = client.query_one(&sql, &[]).await.map_err(Error::from)?;
     ensure!(

@@ -8,6 +8,7 @@ mod kube;
 mod origin;
 mod pair;
 mod peers;
+mod postgres;
 mod process;
 mod proxy;
 mod rest;
@@ -21,6 +22,7 @@ pub use kube::KubeApiServer;
 pub use origin::{Origin, Reply, pattern, send, sha256_hex, status_of};
 pub use pair::Pair;
 pub use peers::{Impostor, call};
+pub use postgres::Postgres;
 pub use process::{Finished, Process, is_alive, outrigger, processes_with, run_as_itself, signal};
 pub use proxy::Proxy;
 pub use stack::{SERVICES, Stack, metric};
@@ -28,6 +30,12 @@ pub use stack::{SERVICES, Stack, metric};
 /// How long anything may take before a test gives up. It is generous, since no test measures time with it, and
 /// one that needs a core for a minute shares it with several others.
 pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// An address of the loopback network that no other test has, so that a server can use fixed ports on it.
+pub fn own_address() -> String {
+    let [second, third, fourth] = [(); 3].map(|()| rand::random_range(1..255));
+    format!("127.{second}.{third}.{fourth}")
+}
 
 /// The number that follows `label` in a program's report.
 pub fn figure(report: &str, label: &str) -> anyhow::Result<f64> {

@@ -12,7 +12,7 @@ use outrigger_db::Target;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Finished, Process, eventually, in_time, outrigger, run_as_itself, send, signal, until};
+use crate::{Finished, Postgres, Process, eventually, in_time, outrigger, run_as_itself, send, signal, until};
 
 pub const SERVICES: [&str; 4] = ["control", "worker-ingress", "node-edge", "watch"];
 
@@ -24,6 +24,7 @@ pub struct Stack {
     pub flags: Vec<String>,
     home: TempDir,
     pub(crate) settings: Vec<(String, String)>,
+    _database: Option<Postgres>,
 }
 
 async fn launch(home: &Path, flags: &[String], settings: &[(String, String)]) -> (Process, Client) {
@@ -61,9 +62,11 @@ impl Stack {
         let flags: Vec<_> = flags.iter().map(|flag| (*flag).to_owned()).collect();
         let is_foreign = |name: &str| ["OTEL_", "MIMALLOC_", "TOKIO_"].iter().any(|prefix| name.starts_with(prefix));
         let variable = |name: &str| if is_foreign(name) { name.into() } else { format!("OUTRIGGER_{name}") };
-        let settings: Vec<_> = settings.iter().map(|(name, value)| (variable(name), (*value).to_owned())).collect();
+        let mut settings: Vec<_> = settings.iter().map(|(name, value)| (variable(name), (*value).to_owned())).collect();
+        let database = Postgres::asked_for().await;
+        settings.extend(database.as_ref().map(|database| (variable("DATABASE_URL"), database.url())));
         let (dev, client) = launch(home.path(), &flags, &settings).await;
-        Self { dev, client, home, flags, settings }
+        Self { dev, client, home, flags, settings, _database: database }
     }
 
     /// After `dev` has ended.

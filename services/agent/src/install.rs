@@ -1,19 +1,21 @@
 //! `agent install`: join now, and run under systemd from then on.
 
 use std::{
-    env, fs,
-    path::{self, Path, PathBuf},
-    process::Command,
+    env,
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
 use clap::Args;
-use outrigger_identity::files;
 use outrigger_machine::Machine;
 
-use crate::Options;
+use crate::{
+    Options,
+    systemd::{self, Unit},
+};
 
-const PROXY_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy", "NO_PROXY", "no_proxy"];
+/// The one of the package, which others are made from.
+const UNIT: &str = include_str!("outrigger-agent.service");
+pub const USUAL_DIR: &str = "/var/lib/outrigger";
 
 /// Joins, writes a systemd unit that runs the agent with these flags, and starts it. The join token is not kept.
 #[derive(Args)]
@@ -25,82 +27,65 @@ pub struct Install {
     pub(crate) options: Options,
     /// The unit's file.
     #[arg(long, value_name = "FILE", default_value = "/etc/systemd/system/outrigger-agent.service")]
-    unit: PathBuf,
+    pub(crate) unit: PathBuf,
     /// Only writes the unit, and does not call systemctl.
     #[arg(long)]
-    no_start: bool,
-}
-
-/// One word of a unit's command, in which systemd expands nothing.
-fn quoted(word: &str) -> String {
-    let escaped =
-        word.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace('%', "%%").replace('$', "$$");
-    format!("\"{escaped}\"")
-}
-
-fn text(path: &Path) -> anyhow::Result<String> {
-    let text =
-        path::absolute(path)?.into_os_string().into_string().ok().filter(|text| !text.contains(char::is_control));
-    text.with_context(|| format!("{} cannot be written into a unit", path.display()))
+    pub(crate) no_start: bool,
 }
 
 impl Install {
-    /// `words` come between this program and the agent's flags.
-    pub(crate) async fn execute(self, words: &[&str]) -> anyhow::Result<()> {
-        let (options, dir) = (&self.options, text(self.options.dir())?);
-        let accounts = options.accounts()?;
+    pub(crate) async fn join(&self) -> anyhow::Result<()> {
+        let (options, accounts) = (&self.options, self.options.accounts()?);
         // An installed agent that runs holds its directory, and has joined already.
         if !Machine::has_joined(options.dir())? {
             Machine::open(options.dir(), options.reach(), || options.joining()).await?;
         }
-        // A proxy's URL or a collector's headers may hold a password, and anyone can read a unit.
-        let kept = env::vars_os().filter_map(|(name, value)| {
-            let name = name.to_str().filter(|name| PROXY_VARIABLES.contains(name) || name.starts_with("OTEL_"))?;
-            Some(format!("{name}=\"{}\"\n", value.to_str()?.replace('\\', "\\\\").replace('"', "\\\"")))
-        });
-        files::write_private(&options.dir().join("environment"), kept.collect::<String>())?;
-        accounts.check_apart_from(options.dir())?;
+        systemd::keep_environment(options.dir())?;
+        accounts.check_apart_from(options.dir())
+    }
 
-        let program = [text(&env::current_exe()?)?].into_iter().chain(words.iter().map(|word| (*word).to_owned()));
-        let command: Vec<_> =
-            program.chain([format!("--dir={dir}")]).chain(options.lasting_flags()).map(|word| quoted(&word)).collect();
-        let unit = format!(
-            "[Unit]\nDescription=Outrigger agent\nWants=network-online.target\nAfter=network-online.target\nStartLimitIntervalSec=0\n\n\
-             [Service]\nExecStart={}\nEnvironmentFile=-{}/environment\nRestart=always\nRestartSec=2\n\
-             # The agent gives its jobs their grace, and reports them. What is left after that is killed.\n\
-             KillMode=mixed\nTimeoutStopSec=330\n\
-             # A job that is killed for its memory must not end the agent and the other jobs.\n\
-             OOMPolicy=continue\n\n[Install]\nWantedBy=multi-user.target\n",
-            command.join(" "),
-            dir.replace('%', "%%"),
-        );
-        fs::write(&self.unit, unit)
-            .with_context(|| format!("cannot write {}; run this as root", self.unit.display()))?;
-        eprintln!("Wrote {}.", self.unit.display());
-        if self.no_start {
-            return Ok(());
+    /// What runs the agent from now on. `words` come between the program and the agent's flags.
+    pub(crate) fn command(&self, program: &Path, words: &[&str]) -> anyhow::Result<Vec<String>> {
+        let program = [systemd::text(program)?].into_iter().chain(words.iter().map(|word| (*word).to_owned()));
+        let dir = format!("--dir={}", systemd::text(self.options.dir())?);
+        Ok(program.chain([dir]).chain(self.options.lasting_flags()).collect())
+    }
+
+    fn unit_text(&self, command: &[String]) -> anyhow::Result<String> {
+        Ok(systemd::adapted(UNIT, USUAL_DIR, &systemd::text(self.options.dir())?, command))
+    }
+
+    pub(crate) fn put_under_systemd(&self, command: &[String]) -> anyhow::Result<()> {
+        let unit = Unit { file: self.unit.clone() };
+        unit.write(&self.unit_text(command)?)?;
+        if !self.no_start {
+            unit.start()?;
+            eprintln!("The agent runs. Its log: journalctl -u {}", unit.name());
         }
-        let (unit, name) = (text(&self.unit)?, self.unit.file_name().unwrap_or_default().to_string_lossy());
-        for arguments in [&["daemon-reload"][..], &["enable", &unit], &["restart", &name]] {
-            let status = Command::new("systemctl")
-                .args(arguments)
-                .status()
-                .context("cannot run systemctl; give --no-start where there is no systemd")?;
-            ensure!(
-                status.success(),
-                "`systemctl {}` failed; the machine has joined, and the unit is written",
-                arguments.join(" ")
-            );
-        }
-        eprintln!("The agent runs. Its log: journalctl -u {name}");
         Ok(())
+    }
+
+    pub(crate) async fn execute(self, words: &[&str]) -> anyhow::Result<()> {
+        let command = self.command(&env::current_exe()?, words)?;
+        self.join().await?;
+        self.put_under_systemd(&command)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use clap::FromArgMatches;
+
+    use super::*;
+
     #[test]
-    fn a_users_text_stays_one_word_of_the_unit() {
-        assert_eq!(super::quoted("a \"b\" 5% $HOME\\\nUser=x"), r#""a \"b\" 5%% $$HOME\\\nUser=x""#);
+    fn the_packages_unit_is_what_enrol_would_write() {
+        let flags = ["install", "--dir", USUAL_DIR, "--run-as", crate::enrol::JOB_USER];
+        let install = Install::from_arg_matches(&Install::augment_args(clap::Command::new("")).get_matches_from(flags));
+        let install = install.unwrap();
+        assert_eq!(
+            install.unit_text(&install.command("/usr/bin/outrigger-agent".as_ref(), &[]).unwrap()).unwrap(),
+            UNIT
+        );
     }
 }

@@ -1,7 +1,13 @@
 //! The agent: it joins a machine, runs its commands and carries its tunnels, over outbound connections only.
 //! This crate is not public.
 
+pub mod doctor;
+pub mod program;
+pub mod systemd;
+pub mod users;
+
 mod commands;
+mod enrol;
 mod install;
 mod limits;
 mod node;
@@ -40,6 +46,11 @@ pub struct Agent {
 #[derive(clap::Subcommand)]
 enum Action {
     Install(Box<install::Install>),
+    /// As `install`, with the usual choices made: it reads the join token from stdin, puts itself in /usr/local/bin, and
+    /// runs jobs as outrigger-job, a user with no privileges that it makes.
+    #[command(after_help = "Example:\n  sudo outrigger-agent enrol --name till-4 < token.txt")]
+    Enrol(Box<enrol::Enrol>),
+    Doctor(doctor::Doctor),
     #[command(hide = true)]
     Supervise,
     #[command(hide = true)]
@@ -49,14 +60,32 @@ enum Action {
     },
 }
 
+/// The whole of the program `outrigger-agent`.
+pub fn run_alone() -> std::process::ExitCode {
+    #[derive(clap::Parser)]
+    #[command(name = PROGRAM, version = program::version())]
+    struct Command {
+        #[command(flatten)]
+        agent: Agent,
+    }
+    let result = main(<Command as clap::Parser>::parse().agent, &[]);
+    u8::from(result.inspect_err(|error| eprintln!("error: {error:#}")).is_err()).into()
+}
+
 /// `words` are what stands between this program and the agent's flags on a command line.
 pub fn main(agent: Agent, words: &[&str]) -> anyhow::Result<()> {
+    users::load_no_modules();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     match (agent.action, agent.options) {
         (Some(Action::Install(install)), _) => {
             let _telemetry = start_telemetry(PROGRAM, Some(&install.options.log()))?;
             runtime.block_on(install.execute(words))
         }
+        (Some(Action::Enrol(enrol)), _) => {
+            let _telemetry = start_telemetry(PROGRAM, Some(&enrol.install.options.log()))?;
+            runtime.block_on(enrol.execute())
+        }
+        (Some(Action::Doctor(doctor)), _) => runtime.block_on(doctor.execute()),
         (Some(Action::Supervise), _) => Ok(runtime.block_on(supervisor::serve())?),
         (Some(Action::Engine { copy, order }), _) => runtime.block_on(engines::serve(copy, &order)),
         (None, options) => {

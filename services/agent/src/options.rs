@@ -19,10 +19,10 @@ pub struct Options {
     dir: Option<PathBuf>,
     /// A join token. A joined agent ignores it. Others on this machine can see it here, so prefer --join-file.
     #[arg(long, value_name = "TOKEN", env = "OUTRIGGER_JOIN", hide_env_values = true)]
-    join: Option<String>,
+    pub(crate) join: Option<String>,
     /// A file that holds a join token.
     #[arg(long, value_name = "FILE")]
-    join_file: Option<PathBuf>,
+    pub(crate) join_file: Option<PathBuf>,
     /// The name to join with [default: the host's name]
     #[arg(long, value_parser = parse_name)]
     name: Option<String>,

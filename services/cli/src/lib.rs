@@ -8,6 +8,8 @@ mod import;
 mod output;
 mod reference;
 mod scope;
+mod server;
+mod stack;
 
 /// For the fuzzer.
 pub use import::crontab;
@@ -36,6 +38,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Dev(dev::Dev),
+    Server(Box<server::Server>),
     Run(Box<commands::run::Run>),
     Logs(commands::run::Logs),
     Cancel(commands::run::Cancel),
@@ -59,6 +62,8 @@ enum Command {
     Token(commands::token::Token),
     #[command(subcommand)]
     JoinToken(commands::join_token::JoinToken),
+    #[command(subcommand)]
+    Release(commands::release::Releases),
     Forward(commands::forward::Forward),
     Open(commands::open::Open),
     Usage(commands::usage::Usage),
@@ -86,6 +91,7 @@ enum Command {
     #[command(subcommand)]
     Operator(Operator),
     Status(commands::status::Status),
+    Doctor(commands::doctor::Doctor),
     Init(commands::init::Init),
     Migrate(commands::migrate::Migrate),
     Backup(backup::Backup),
@@ -101,7 +107,9 @@ enum Command {
     #[command(hide = true)]
     Reference(reference::Reference),
     #[command(hide = true)]
-    DevExec(dev::Exec),
+    StackExec(stack::Exec),
+    #[command(hide = true)]
+    Route(server::Route),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -142,6 +150,12 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 }
 
 pub fn main() -> ExitCode {
+    outrigger_agent::users::load_no_modules();
+    // A server that came with no agent hands out its own program, under that name. The agent's helpers run /proc/self/exe.
+    let name = std::env::current_exe().ok().and_then(|own| Some(own.file_name()?.to_string_lossy().into_owned()));
+    if name.is_some_and(|name| name.starts_with("outrigger-agent")) {
+        return outrigger_agent::run_alone();
+    }
     let matches = Cli::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let checked = cli.scope.check(&Cli::command(), &matches).map_err(anyhow::Error::from);
@@ -174,7 +188,9 @@ fn traced(mut cli: Cli, name: &str) -> anyhow::Result<()> {
             | Command::Operator(Operator::Run(_))
             | Command::Serve { .. }
             | Command::Dev(_)
-            | Command::DevExec(_)
+            | Command::Server(_)
+            | Command::Route(_)
+            | Command::StackExec(_)
     ) {
         return execute(cli);
     }
@@ -224,7 +240,11 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::JoinToken(command) => block_on(command.execute(&scope)),
         Command::Status(command) => block_on(command.execute(&scope)),
         Command::Migrate(command) => block_on(command.execute()),
-        Command::Backup(command) => command.execute(),
+        Command::Backup(command) => block_on(command.execute()),
+        Command::Server(command) => block_on(command.execute()),
+        Command::Route(command) => block_on(command.execute()),
+        Command::Release(command) => block_on(command.execute(&scope)),
+        Command::Doctor(command) => block_on(command.execute(&scope)),
         Command::Restore(command) => block_on(command.execute(&scope)),
         Command::Secret(command) => block_on(command.execute(&scope)),
         Command::Token(command) => block_on(command.execute(&scope)),
@@ -242,7 +262,7 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Serve { service: Service::Watch, arguments } => outrigger_watch::main(arguments),
         Command::Completions(command) => command.execute(),
         Command::Reference(command) => command.execute(),
-        Command::DevExec(command) => command.execute(),
+        Command::StackExec(command) => command.execute(),
     }
 }
 

@@ -37,6 +37,7 @@ fn honoured(command: &str) -> &'static [&'static str] {
         | "token list" | "join-token create" | "join-token list" => &["context", "project", "cluster"],
         "alert test" | "secret set" | "token revoke" | "join-token revoke" | "forward" | "open" | "usage" | "audit"
         | "status" | "receipts key" | "restore confirm" | "login" => &["context", "project"],
+        "doctor" | "release add" | "release list" | "release delete" => &["context"],
         "import crontab" => &["project", "cluster"],
         "operator run" => &["cluster"],
         _ => &[],

@@ -8,6 +8,8 @@ use outrigger_runtime::config::{self, Duration, File, Listen, Log, Stop, Tls, We
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
+
 const DEFAULTS: &str = "
 web.listen = '0.0.0.0:7480'
 machines.certificate_ttl = '24h'
@@ -39,6 +41,9 @@ pub struct Config {
     pub(crate) retention: Retention,
     pub(crate) limits: Limits,
     pub(crate) alerts: Alerts,
+    pub(crate) acme: Option<Acme>,
+    #[serde(default)]
+    pub(crate) releases: Releases,
     #[serde(default)]
     pub(crate) log: Log,
     #[serde(default)]
@@ -134,6 +139,25 @@ pub struct Peers {
     pub node_edge: Option<String>,
     /// The same.
     pub watch: Option<String>,
+}
+
+/// With this section, control orders certificates for the web, the gateway and providers' hosts, and accepts the CA's terms.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Acme {
+    /// The CA's ACME directory. By default Let's Encrypt's.
+    pub directory: Option<String>,
+    /// Where the CA can reach you.
+    pub email: Option<String>,
+    /// The CAs that the directory's own certificate must come from. By default the system's.
+    pub ca_file: Option<File>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Releases {
+    /// A folder of signed agent programs, which control adds when it starts. `outrigger server` sets this.
+    pub bundled_dir: Option<File>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -13,9 +13,12 @@ use std::sync::Arc;
 
 use outrigger_db::{Db, Role};
 use outrigger_identity::PeerRole;
-use outrigger_runtime::{Arguments, Credentials, Lifecycle, Listener, grpc};
+use outrigger_runtime::{Arguments, Credentials, Lifecycle, Listener, WebTls, grpc};
 
-pub use crate::{api::rest::document as openapi, config::Config};
+pub use crate::{
+    api::rest::document as openapi,
+    config::{Config, LETS_ENCRYPT},
+};
 use crate::{
     api::{grpc::Api, rest, web},
     authz::Authenticator,
@@ -25,11 +28,13 @@ use crate::{
         alerts::Sender,
         architectures::{Architectures, OrderSealer},
         census,
+        certificates::Certificates,
         context::Context,
         machines::Members,
         nodes::Nodes,
         placement::Placer,
         recovery::Recovery,
+        releases::Releases,
         resources::{MAX_REQUEST_BYTES, Resources},
         retention,
         runs::Runs,
@@ -48,7 +53,7 @@ pub fn main(arguments: Arguments) -> anyhow::Result<()> {
 pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()> {
     let credentials = Credentials::load(lifecycle, &config.tls)?;
     let keys = Keys::load(lifecycle, config)?;
-    let web_tls = outrigger_runtime::web_tls(lifecycle, "web", &config.web)?;
+    let web_tls = WebTls::load(lifecycle, "web", &config.web)?;
     let endpoints = config.advertise.endpoints()?;
     let services = Services::new(&credentials, config)?;
     let db = Db::open(lifecycle, Role::Control, &config.database)?;
@@ -61,7 +66,10 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let placer = Placer::start(&context, OrderSealer);
     let resources = Resources::start(&context, placer.clone())?;
     let watch = services.watch();
+    let releases = Releases::new(&context);
     let api = Api {
+        certificates: Certificates::start(&context, &endpoints, web_tls.clone())?,
+        releases: releases.clone(),
         alerts: Sender::new(&config.alerts, &context.secrets)?,
         architectures: Architectures::new(&context),
         members: Members {
@@ -83,19 +91,16 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     };
 
     let intake = grpc::Intake::up_to(MAX_REQUEST_BYTES, auth.token_check());
-    let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
+    let listener = Listener::bind(lifecycle, "grpc", config.grpc.listen)?;
     let local =
         grpc::serve(lifecycle, listener, &credentials, api::grpc::routes(api), api::grpc::RULES, intake).await?;
-    let web = web::router(
-        credentials,
-        &endpoints.control,
-        rest::Api { local, watch, admission: lifecycle.admission.clone() },
-    );
-    Listener::bind("web.listen", config.web.listen).await?.with_tls(web_tls).serve_router(lifecycle, web);
+    let rest = rest::Api { local, watch, admission: lifecycle.admission.clone() };
+    let web = web::router(credentials, &endpoints, rest, releases.clone());
+    Listener::bind(lifecycle, "web", config.web.listen)?.with_tls(web_tls).serve_router(lifecycle, web);
 
     retention::start(&context);
     let recovery = Recovery::start(&context);
     lifecycle.audit_refusals(move |refusals| access::audit_refusals(db.clone(), refusals, None));
-    lifecycle.admit_when(Activation::new(journal, recovery, keys));
+    lifecycle.admit_when(Activation::new(journal, recovery, releases, keys));
     Ok(())
 }

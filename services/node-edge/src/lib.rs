@@ -1,6 +1,7 @@
 //! The edge: it holds the nodes' sessions and tunnels, and its gateway carries callers' requests through them.
 //! It has no database. This crate is not public.
 
+mod certificates;
 mod config;
 mod directory;
 mod gateway;
@@ -75,7 +76,7 @@ pub fn main(arguments: Arguments) -> anyhow::Result<()> {
 
 pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()> {
     let credentials = Credentials::load(lifecycle, &config.tls)?;
-    let gateway_tls = outrigger_runtime::web_tls(lifecycle, "gateway", &config.gateway.web())?;
+    let gateway_tls = outrigger_runtime::WebTls::load(lifecycle, "gateway", &config.gateway.web())?;
     let control = credentials.dial(Control, &config.control.address)?;
     let watch = credentials.dial(PeerRole::Watch, &config.watch.address)?;
     lifecycle.open_probes(config.admin.listen).await?;
@@ -94,16 +95,19 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let routes = synced.subscribe();
     lifecycle.tasks.spawn_loop("routes", routes::follow(watch, edge.directory.clone(), projects.subscribe(), synced));
     lifecycle.audit_refusals_at(control.clone());
-    lifecycle.tasks.spawn_loop("uplink", uplink::run(control, edge.directory.clone(), projects));
+    lifecycle.tasks.spawn_loop("uplink", uplink::run(control.clone(), edge.directory.clone(), projects));
 
     let services = Routes::new(NodeServiceServer::new(Nodes::new(&edge)).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ReplicaServiceServer::new(Replicas(edge.clone())));
-    let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
+    let listener = Listener::bind(lifecycle, "grpc", config.grpc.listen)?;
     grpc::serve(lifecycle, listener, &credentials, services, RULES, grpc::Intake::small()).await?;
     let peers = replicas::discover(&edge, credentials, config.peers.names());
 
     let gateway = Arc::new(Gateway::new(&edge, config.gateway.domain.as_deref()));
-    let mut listener = Listener::bind("gateway.listen", config.gateway.listen).await?.with_tls(gateway_tls);
+    let mut listener = Listener::bind(lifecycle, "gateway", config.gateway.listen)?.with_tls(gateway_tls.clone());
+    if let Some(tls) = gateway_tls {
+        lifecycle.tasks.spawn_loop("certificates", certificates::follow(control, tls));
+    }
     let linger = if config.peers.names().is_empty() { Duration::ZERO } else { config.gateway.linger.get() };
     lifecycle.hand_over(handover::run(edge.clone(), linger, listener.closer(lifecycle)));
     listener.serve(lifecycle, move |caller, request| gateway.clone().handle(caller, request));

@@ -50,7 +50,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         db: db.clone(),
         bookmark_interval: config.bookmarks.interval.get(),
     };
-    let listener = Listener::bind("grpc.listen", config.grpc.listen).await?.gathering();
+    let listener = Listener::bind(lifecycle, "grpc", config.grpc.listen)?.gathering();
     grpc::serve(
         lifecycle,
         listener,

@@ -86,7 +86,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let service = WorkerServiceServer::new(ingress)
         .max_decoding_message_size(config.limits.message_bytes)
         .max_encoding_message_size(MAX_REPLY_BYTES);
-    let listener = Listener::bind("grpc.listen", config.grpc.listen).await?;
+    let listener = Listener::bind(lifecycle, "grpc", config.grpc.listen)?;
     grpc::serve(lifecycle, listener, &credentials, Routes::new(service), RULES, grpc::Intake::small()).await?;
 
     lifecycle.admit_when(Afresh { gate: DatabaseReadiness::new(&db), registry });

@@ -62,6 +62,8 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 "reconcile" => ("Reconcile", "", Value::Null),
                 "exportReceipts" => ("ExportReceipts", "", Value::Null),
                 "listReceiptKeys" => ("ReceiptKeys", "", Value::Null),
+                "listReleases" => ("ListReleases", "", Value::Null),
+                "deleteRelease" => ("DeleteRelease", "", Value::Null),
                 "whoAmI" => ("WhoAmI", "", Value::Null),
                 "getStatus" => ("Status", "", Value::Null),
                 "listTokens" => ("ListTokens", "", Value::Null),

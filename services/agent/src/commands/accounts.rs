@@ -1,16 +1,19 @@
 //! Whom jobs run as. The machine says so, and no server can widen it.
 
 use std::{
-    ffi::CString,
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
-use crate::supervisor;
 use anyhow::{Context, bail, ensure};
-use nix::unistd::{User, geteuid, getgrouplist};
+use nix::unistd::geteuid;
 use outrigger_worker::Failure;
+
+use crate::{
+    supervisor,
+    users::{self, User},
+};
 
 pub struct Account {
     pub name: String,
@@ -31,9 +34,7 @@ impl Account {
                 "--run-as {}: only an agent that runs as root can run jobs as another user",
                 user.name
             );
-            let groups =
-                getgrouplist(&CString::new(user.name.clone())?, user.gid)?.into_iter().map(Into::into).collect();
-            other = Some(supervisor::User { uid: user.uid.into(), gid: user.gid.into(), groups });
+            other = Some(supervisor::User { uid: user.uid.into(), gid: user.gid.into(), groups: user.groups()? });
         }
         Ok(Self { name: user.name, home: if user.dir.is_dir() { user.dir } else { "/".into() }, other })
     }
@@ -42,15 +43,13 @@ impl Account {
 impl Accounts {
     pub fn new(run_as: &[String]) -> anyhow::Result<Self> {
         let find = |name: &String| {
-            User::from_name(name)?
-                .with_context(|| format!("--run-as {name}: there is no such user"))
-                .and_then(Account::of)
+            users::find(name)?.with_context(|| format!("--run-as {name}: there is no such user")).and_then(Account::of)
         };
         let mut accounts = run_as.iter().map(find).collect::<anyhow::Result<Vec<_>>>()?;
         if accounts.is_empty() {
             // In a container, a uid may have no name.
             let nameless = || Ok(Account { name: geteuid().to_string(), home: "/".into(), other: None });
-            accounts.push(User::from_uid(geteuid())?.map_or_else(nameless, Account::of)?);
+            accounts.push(users::own()?.map_or_else(nameless, Account::of)?);
         }
         Ok(Self(accounts))
     }

@@ -26,7 +26,7 @@ const WORK_FACTOR: u8 = 18;
 pub struct Label {
     format: u32,
     pub release: String,
-    /// The newest schema that the release knew.
+    /// The database's. A release that knows it can restore the backup.
     pub schema: i32,
     pub created_at: jiff::Timestamp,
 }
@@ -34,17 +34,19 @@ pub struct Label {
 /// By their paths within the deployment's directory.
 pub type Files = BTreeMap<PathBuf, Vec<u8>>;
 
-pub fn write(out: impl Write, passphrase: SecretString, files: &Files, mut dump: impl Read) -> anyhow::Result<()> {
+pub fn write(
+    out: impl Write,
+    passphrase: SecretString,
+    schema: i32,
+    files: &Files,
+    mut dump: impl Read,
+) -> anyhow::Result<()> {
     let mut recipient = scrypt::Recipient::new(passphrase);
     recipient.set_work_factor(WORK_FACTOR);
     let mut archive =
         tar::Builder::new(age::Encryptor::with_recipients(iter::once(&recipient as _))?.wrap_output(out)?);
-    let label = Label {
-        format: FORMAT,
-        release: env!("CARGO_PKG_VERSION").into(),
-        schema: outrigger_db::SCHEMA_VERSION,
-        created_at: jiff::Timestamp::now(),
-    };
+    let label =
+        Label { format: FORMAT, release: env!("CARGO_PKG_VERSION").into(), schema, created_at: jiff::Timestamp::now() };
     let mut add = |path: &Path, data: &[u8]| {
         let mut header = tar::Header::new_gnu();
         header.set_size(data.len() as u64);

@@ -31,7 +31,9 @@ const KEYS: [&str; 5] = [
     "worker-ingress/worker.pepper",
 ];
 /// What is kept beside the services' folders, if it is there.
-const OTHERS: [&str; 8] = [
+const OTHERS: [&str; 10] = [
+    "release.key",
+    crate::server::Settings::FILE,
     "ca.pem",
     "ca.key",
     "owner.token",
@@ -92,7 +94,7 @@ fn spawn(command: &mut Command) -> anyhow::Result<Child> {
 pub struct Backup {
     /// Where to write. A file that is there is replaced only by a whole backup.
     file: PathBuf,
-    /// The deployment, as `init` wrote it [default: deployment, else the directory of the CLI's config]
+    /// The deployment, as `init` or `server` wrote it [default: deployment, else the directory of the CLI's config]
     #[arg(long)]
     dir: Option<PathBuf>,
     #[command(flatten)]
@@ -132,39 +134,44 @@ impl Backup {
         self.dir.clone().or(found).unwrap_or(usual)
     }
 
-    pub fn execute(self) -> anyhow::Result<()> {
+    pub async fn execute(self) -> anyhow::Result<()> {
         let dir = self.dir();
-        let kept = collect(&dir)?;
-        let database = migrate::Config::load(Some(&dir.join("migrate.toml")))?.owner()?;
-        let passphrase = self.passphrase.read(true)?;
-        let target = self.file.canonicalize().or_else(|_| std::path::absolute(&self.file))?;
-        let parent = target.parent().context("FILE must name a file")?;
-        let file = tempfile::NamedTempFile::with_prefix_in("unfinished-backup-", parent)
-            .with_context(|| format!("cannot write in {}", parent.display()))?;
-
-        let mut command = client_program("pg_dump", &database);
-        // A restore starts the feed anew.
-        command.args([
-            "--format=custom",
-            "--schema=outrigger",
-            "--strict-names",
-            "--exclude-table-data=outrigger.feed",
-        ]);
-        let spinner = crate::output::style::spinner("Backing up");
-        let mut dump = spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()))?;
-        let output = dump.stdout.take().context("pg_dump has no output")?;
-        let written = archive::write(BufWriter::new(file.as_file()), passphrase, &kept, output);
-        let status = dump.wait()?;
-        written.with_context(|| format!("cannot write {}", self.file.display()))?;
-        ensure!(status.success(), "pg_dump failed, and no backup was written");
-        let same_keys = |now: Files| KEYS.iter().all(|key| now.get(Path::new(key)) == kept.get(Path::new(key)));
-        ensure!(same_keys(collect(&dir)?), "a key was rotated during the backup, and none was written; run it again");
-
-        file.as_file().sync_all()?;
-        let bytes =
-            file.persist(&target).with_context(|| format!("cannot write {}", self.file.display()))?.metadata()?.len();
-        fs::File::open(parent)?.sync_all()?;
-        drop(spinner);
+        let bytes = write(&dir, &self.file, || self.passphrase.read(true)).await?;
         Ok(print(format!("Wrote {} from {} ({} KiB).\n", self.file.display(), dir.display(), bytes.div_ceil(1024)))?)
     }
+}
+
+/// Backs up the deployment in `dir`, and gives the size of the file.
+pub async fn write(
+    dir: &Path,
+    path: &Path,
+    passphrase: impl FnOnce() -> anyhow::Result<SecretString>,
+) -> anyhow::Result<u64> {
+    let kept = collect(dir)?;
+    let database = migrate::Config::load(Some(&dir.join("migrate.toml")))?.owner()?;
+    let passphrase = passphrase()?;
+    let schema = outrigger_db::progress(&database).await?.schema;
+    let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let parent = target.parent().context("FILE must name a file")?;
+    let file = tempfile::NamedTempFile::with_prefix_in("unfinished-backup-", parent)
+        .with_context(|| format!("cannot write in {}", parent.display()))?;
+
+    let mut command = client_program("pg_dump", &database);
+    // A restore starts the feed anew.
+    command.args(["--format=custom", "--schema=outrigger", "--strict-names", "--exclude-table-data=outrigger.feed"]);
+    let spinner = crate::output::style::spinner("Backing up");
+    let mut dump = spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()))?;
+    let output = dump.stdout.take().context("pg_dump has no output")?;
+    let written = archive::write(BufWriter::new(file.as_file()), passphrase, schema, &kept, output);
+    let status = dump.wait()?;
+    written.with_context(|| format!("cannot write {}", path.display()))?;
+    ensure!(status.success(), "pg_dump failed, and no backup was written");
+    let same_keys = |now: Files| KEYS.iter().all(|key| now.get(Path::new(key)) == kept.get(Path::new(key)));
+    ensure!(same_keys(collect(dir)?), "a key was rotated during the backup, and none was written; run it again");
+
+    file.as_file().sync_all()?;
+    let bytes = file.persist(&target).with_context(|| format!("cannot write {}", path.display()))?.metadata()?.len();
+    fs::File::open(parent)?.sync_all()?;
+    drop(spinner);
+    Ok(bytes)
 }

@@ -9,11 +9,10 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use clap::{Args, Subcommand};
 use outrigger_db::{
-    Target,
+    DatabaseUrl, Target,
     restore::{self, Survivors},
 };
 use outrigger_identity::{files, token::Token};
-use url::Url;
 
 use super::{KEYS, Passphrase, archive, client_program, spawn};
 use crate::{
@@ -21,6 +20,8 @@ use crate::{
     commands::migrate,
     deployment::{self, Deployment},
     output::{note, print},
+    server::{self, Settings},
+    stack::{PortChoice, Stack},
 };
 
 /// Restores a backup into an empty database, and writes the deployment's keys and configs back.
@@ -41,7 +42,7 @@ pub struct Restore {
     /// Where the deployment's files go. Those that are there already are kept.
     #[arg(long, default_value = "deployment")]
     dir: PathBuf,
-    /// An empty database, as a superuser. If it holds a password, give it as the variable. [default: the one that was backed up]
+    /// An empty database, as its admin. If it holds a password, give it as the variable. [default: the one that was backed up, or a private one for a server that had one]
     #[arg(long, value_name = "URL", env = "OUTRIGGER_DATABASE_URL", hide_env_values = true)]
     database_url: Option<String>,
     /// The database that was backed up, if it can still be read. What it has revoked stays revoked, and the rest works at once. If it holds a password, give it as the variable.
@@ -96,7 +97,7 @@ fn check_keys(dir: &Path, kept: &archive::Files) -> anyhow::Result<()> {
 fn write_back<'a>(
     dir: &Path,
     files: impl Iterator<Item = (&'a PathBuf, &'a Vec<u8>)>,
-    moved: Option<&Url>,
+    moved: Option<&DatabaseUrl>,
 ) -> anyhow::Result<()> {
     for (path, contents) in files.map(|(path, contents)| (dir.join(path), contents)) {
         if !fs::exists(&path).map_err(files::naming(&path))? {
@@ -107,6 +108,14 @@ fn write_back<'a>(
     moved.map_or(Ok(()), |url| Deployment(dir.to_owned()).write_logins(url))
 }
 
+/// A backup that has been read to its end once.
+struct Opened<'a> {
+    file: &'a Path,
+    passphrase: age::secrecy::SecretString,
+    label: archive::Label,
+    kept: archive::Files,
+}
+
 impl Restore {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (None, Some(file)) = (&self.action, &self.file) else {
@@ -114,10 +123,27 @@ impl Restore {
             return Ok(print(format!("Confirmed: {tokens} tokens and {machines} machines work again.\n"))?);
         };
         let moved = self.database_url.as_deref().map(deployment::database_url).transpose()?;
-        let (name, passphrase) = (file.display().to_string(), self.passphrase.read(false)?);
-        let (label, kept) = archive::read(file, &passphrase, &mut io::sink()).context(name.clone())?;
+        let passphrase = self.passphrase.read(false)?;
+        let (label, kept) = archive::read(file, &passphrase, &mut io::sink()).context(file.display().to_string())?;
         check_keys(&self.dir, &kept)?;
+        let settings = kept.get(Path::new(Settings::FILE)).map(|json| serde_json::from_slice(json)).transpose()?;
+        let backup = Opened { file, passphrase, label, kept };
+        let Some::<Settings>(mut settings) = settings else { return self.restore(&backup, moved).await };
 
+        let (_lock, deployment) = (server::lock(&self.dir)?, Deployment(std::path::absolute(&self.dir)?));
+        if moved.is_some() || !settings.has_private_database {
+            self.restore(&backup, moved).await?;
+            settings.has_private_database = false;
+            return settings.write(&deployment);
+        }
+        write_back(&self.dir, backup.kept.iter(), None)?;
+        let stack = Stack::new(deployment, PortChoice::FreeButProbes)?;
+        let restore = async { self.restore(&backup, Some(stack.start_postgres(None).await?)).await };
+        stack.run(restore).await?.context("it was interrupted; run it again")
+    }
+
+    async fn restore(&self, backup: &Opened<'_>, moved: Option<DatabaseUrl>) -> anyhow::Result<()> {
+        let Opened { file, passphrase, label, kept } = backup;
         spawn(Command::new("pg_restore").arg("--version").stdout(Stdio::null()))?.wait()?;
         let survivors = match &self.revocations_from {
             Some(url) => {
@@ -148,13 +174,13 @@ impl Restore {
         let mut command = client_program("pg_restore", &owner);
         // Without --dbname it would print a script. An empty one leaves the name to the environment.
         let mut restore = spawn(command.args(["--single-transaction", "--dbname="]).stdin(Stdio::piped()))?;
-        let fed = archive::read(file, &passphrase, &mut restore.stdin.take().context("pg_restore has no input")?);
+        let fed = archive::read(file, passphrase, &mut restore.stdin.take().context("pg_restore has no input")?);
         ensure!(
             restore.wait()?.success(),
             "pg_restore failed; {} points at the new database, and it is safe to run this again",
             self.dir.display()
         );
-        fed.context(name)?;
+        fed.context(file.display().to_string())?;
         outrigger_db::migrate(&owner).await?;
         let carried = match survivors {
             Some(survivors) => survivors.carry_over(&owner).await,
@@ -162,7 +188,11 @@ impl Restore {
         };
         drop(spinner);
         let held = hand_over(&self.dir, &owner).await?;
-        print(format!("Restored. Start the services with their folders in {}.\n{held}", self.dir.display()))?;
+        let start = match kept.contains_key(Path::new(Settings::FILE)) {
+            true => "Start it with `outrigger server` or `outrigger server install`, and --dir",
+            false => "Start the services with their folders in",
+        };
+        print(format!("Restored. {start} {}.\n{held}", self.dir.display()))?;
         carried.context("--revocations-from was not used")
     }
 }

@@ -5,16 +5,17 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use clap::Args;
 use outrigger_client::Endpoints;
-use outrigger_identity::{PeerRole, authority::KeyedCertificate, files, join, tls};
+use outrigger_identity::{PeerRole, files, join};
 use outrigger_runtime::config;
 use serde::Deserialize;
 
 use crate::{
-    deployment::{Deployment, Ports, Site, database_url, hosts_of},
+    deployment::{Deployment, OWN_FILES, OwnCertificates, Ports, Site, database_url, hosts_of, parse_host as host},
     output::print,
+    server::Settings,
 };
 
 /// Writes a deployment's keys and configs, with one folder for each service.
@@ -29,7 +30,7 @@ pub struct Init {
     /// Where to write.
     #[arg(long, default_value = "deployment")]
     dir: PathBuf,
-    /// An empty database, as a superuser, whom only `migrate` connects as. If it holds a password, give it as the variable.
+    /// An empty database, as its admin, whom only `migrate` connects as. If it holds a password, give it as the variable.
     #[arg(
         long,
         value_name = "URL",
@@ -44,34 +45,14 @@ pub struct Init {
     /// Another name by which the services reach each other.
     #[arg(long = "host", value_name = "NAME", value_parser = host)]
     hosts: Vec<String>,
-    /// Your own certificate for the web, in PEM, with its chain.
-    #[arg(long, value_name = "FILE", requires = "web_key", conflicts_with = "renew")]
-    web_cert: Option<PathBuf>,
-    /// Its key.
-    #[arg(long, value_name = "FILE", requires = "web_cert")]
-    web_key: Option<PathBuf>,
-    /// Your own certificate for the gateway.
-    #[arg(long, value_name = "FILE", requires = "gateway_key", conflicts_with = "renew")]
-    gateway_cert: Option<PathBuf>,
-    /// Its key.
-    #[arg(long, value_name = "FILE", requires = "gateway_cert")]
-    gateway_key: Option<PathBuf>,
-    /// Only reissues the services' certificates, for a year, and copies the CA bundles to each. Running services pick them up.
+    #[command(flatten)]
+    own: OwnCertificates,
+    /// Only reissues the services' certificates, for a year, and copies the CA bundles and any certificates of your own to each. Running services pick them up.
     #[arg(long)]
     renew: bool,
     /// With --renew, also replaces owner.token, for when no owner's token is left. Control accepts it from its next start.
     #[arg(long, requires = "renew")]
     new_owner: bool,
-}
-
-fn host(text: &str) -> Result<String, &'static str> {
-    let host = text.trim_end_matches('.').to_ascii_lowercase();
-    let is_valid = rustls::pki_types::ServerName::try_from(&*host).is_ok() && !host.contains(':');
-    if is_valid {
-        Ok(host)
-    } else {
-        Err("give a host's name alone, like outrigger.example.com, with no scheme and no port")
-    }
 }
 
 /// The addresses in a deployment's `cli.toml`.
@@ -83,14 +64,6 @@ struct Advertised {
     watch: String,
     web: String,
     gateway: String,
-}
-
-/// A certificate of the user's own with its key, once it is known to work.
-fn own_certificate(certificate: Option<&PathBuf>, key: Option<&PathBuf>) -> anyhow::Result<Option<String>> {
-    let Some((certificate_file, key_file)) = certificate.zip(key) else { return Ok(None) };
-    let own = KeyedCertificate { certificate: files::read(certificate_file)?, key: files::read(key_file)? };
-    tls::web_server(&own).with_context(|| format!("{} and {}", certificate_file.display(), key_file.display()))?;
-    Ok(Some([own.certificate, own.key].join("\n")))
 }
 
 impl Init {
@@ -110,14 +83,26 @@ impl Init {
     fn reissue(self, deployment: &Deployment, dir: &str) -> anyhow::Result<()> {
         let Advertised { control, worker_ingress, node_edge, watch, web, gateway } =
             config::load("init", "", Some(&deployment.path("cli.toml")))?;
-        let endpoints = Endpoints { control, worker_ingress, node_edge, watch, web, gateway };
+        let endpoints = match Settings::read(deployment)? {
+            Some(settings) => settings.site(Ports::USUAL).endpoints(),
+            None => Endpoints { control, worker_ingress, node_edge, watch, web, gateway },
+        };
         let domain = hosts_of(PeerRole::Control, &endpoints).pop().unwrap_or_default();
         ensure!(
             domain == self.domain,
             "the deployment in {dir} is for {domain}, and its machines would not accept a certificate for {}",
             self.domain
         );
+        let own = self.own.given()?;
+        for (own, (service, _)) in own.iter().zip(OWN_FILES) {
+            own.iter()
+                .try_for_each(|own| own.check_is_for(&hosts_of(service, &endpoints).pop().unwrap_or_default()))?;
+        }
+        own.iter()
+            .zip(OWN_FILES)
+            .try_for_each(|(own, file)| own.iter().try_for_each(|own| own.copy_to(deployment, file)))?;
         deployment.issue_certificates(&endpoints, &self.hosts)?;
+        deployment.create_release_key()?;
         if self.new_owner {
             deployment.create_owner()?;
             print(format!(
@@ -134,27 +119,20 @@ impl Init {
             self.shared_port.is_none() || self.domain.parse::<IpAddr>().is_err(),
             "--shared-port tells the services apart by name, so --domain must be one"
         );
-        let own = [
-            (PeerRole::Control, "web.pem", own_certificate(self.web_cert.as_ref(), self.web_key.as_ref())?),
-            (
-                PeerRole::NodeEdge,
-                "gateway.pem",
-                own_certificate(self.gateway_cert.as_ref(), self.gateway_key.as_ref())?,
-            ),
-        ];
+        let (own, database) = (self.own.given()?, database_url(&self.database_url)?);
         let site = Site {
             host: self.domain,
             shared_port: self.shared_port,
             listen: if self.shared_port.is_some() { Ipv4Addr::LOCALHOST } else { Ipv4Addr::UNSPECIFIED }.into(),
             ports: Ports::USUAL,
-            https: own.each_ref().map(|(_, file, pem)| Some(if pem.is_some() { *file } else { "tls.pem" })),
-            database: database_url(&self.database_url)?,
+            https: [0, 1].map(|index| Some(if own[index].is_some() { OWN_FILES[index].1 } else { "tls.pem" })),
         };
         deployment.create_keys()?;
         deployment.issue_certificates(&site.endpoints(), &self.hosts)?;
-        for (service, file, pem) in own {
-            pem.map_or(Ok(()), |pem| files::write_private(&deployment.of(service, file), pem))?;
+        for (own, file) in own.iter().zip(OWN_FILES) {
+            own.iter().try_for_each(|own| own.copy_to(deployment, file))?;
         }
+        deployment.write_logins(&database)?;
 
         let quoted = shlex::try_quote(dir)?;
         let mut steps = vec![format!("outrigger migrate --config {quoted}/migrate.toml")];
@@ -171,7 +149,7 @@ impl Init {
         steps.push(format!("outrigger login {} --ca-sha256 {hash} < {quoted}/owner.token", site.endpoints().web));
         deployment.write_configs(&site)?;
         Ok(print(format!(
-            "Wrote the deployment to {dir}. Give each service only its own folder, and keep ca.key and database-*.url from all of them.\n\
+            "Wrote the deployment to {dir}. Give each service only its own folder, and keep ca.key, release.key and database-*.url from all of them.\n\
              The first owner's token is in {dir}/owner.token. Next:\n\n  {}\n",
             steps.join("\n  ")
         ))?)

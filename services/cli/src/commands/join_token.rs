@@ -33,6 +33,9 @@ pub enum JoinToken {
         /// The key of a label that its machines may set themselves. A join with any other is refused.
         #[arg(long = "allow-label", value_name = "K")]
         allowed_labels: Vec<String>,
+        /// Prints a line to paste on a new machine. It fetches the agent from this server, checks it, joins and installs.
+        #[arg(long)]
+        print_command: bool,
         #[command(flatten)]
         output: Output,
     },
@@ -53,19 +56,26 @@ pub enum JoinToken {
 impl JoinToken {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         match self {
-            Self::Create { ttl, uses, labels, allowed_labels, output } => {
+            Self::Create { ttl, uses, labels, allowed_labels, print_command, output } => {
                 let mut new = NewJoinToken::new(
                     scope.cluster.as_ref().ok_or_else(|| Usage("name the machines' cluster with --cluster".into()))?,
                 );
                 (new.ttl, new.uses) = (Some(ttl.get()), uses);
                 (new.labels, new.allowed_labels) = (labels.into_iter().collect(), allowed_labels);
-                let (token, secret) = scope.client()?.create_join_token(new).await?;
-                let data = views::JoinToken { token: Some(secret.clone()), ..token.into() };
-                output.print(&data, || format!("{secret}\n"))?;
-                note(format_args!(
-                    "Join token {} lasts {ttl}. On the machine: outrigger agent --dir DIR --join-file FILE",
-                    data.id
-                ));
+                let client = scope.client()?;
+                if print_command && !client.releases().await?.iter().any(|release| release.is_handed_out) {
+                    anyhow::bail!("the server has no agent to hand out; add one with `outrigger release add FILE`");
+                }
+                let made = client.invite(new).await?;
+                let (shown, next) = match print_command {
+                    true => {
+                        (made.command.clone(), "Paste the line on the machine; flags of `agent enrol` may follow it.")
+                    }
+                    false => (made.secret.clone(), "On the machine: outrigger agent --dir DIR --join-file FILE"),
+                };
+                let data = views::JoinToken::from(made);
+                output.print(&data, || format!("{shown}\n"))?;
+                note(format_args!("Join token {} lasts {ttl}. {next}", data.id));
                 Ok(())
             }
             Self::List { output } => {

@@ -26,7 +26,7 @@ pub struct Config {
     /// As role `outrigger_owner`.
     #[serde(default)]
     database: outrigger_db::Config,
-    /// As a superuser. If given, the roles are made first.
+    /// As the database's admin, who needs CREATEROLE and CREATEDB. If given, the roles are made first.
     superuser: Option<outrigger_db::Config>,
     /// How the services connect, so that their roles get those passwords.
     #[serde(default)]

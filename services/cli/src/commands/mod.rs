@@ -1,4 +1,4 @@
-//! The commands, but for `dev` and those that are a service or the agent.
+//! The commands, but for `dev`, `server` and those that are a service or the agent.
 
 pub mod alert;
 pub mod apply;
@@ -6,6 +6,7 @@ pub mod architecture;
 pub mod audit;
 pub mod context;
 pub mod describe;
+pub mod doctor;
 pub mod edit;
 pub mod forward;
 pub mod get;
@@ -18,6 +19,7 @@ pub mod node;
 pub mod open;
 pub mod operator;
 pub mod receipts;
+pub mod release;
 pub mod run;
 pub mod schedule;
 pub mod secret;

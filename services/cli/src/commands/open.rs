@@ -1,9 +1,10 @@
 //! `open`.
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use clap::Args;
 use outrigger_client::Kind;
-use outrigger_model::{DEFAULT_PROJECT, names::gateway_domain};
+use outrigger_identity::PeerRole;
+use outrigger_model::names::{gateway_domain, provider_label};
 use serde_json::json;
 
 use crate::{
@@ -29,15 +30,13 @@ impl Open {
         let domain = gateway_domain(url.host_str().unwrap_or_default());
         let domain =
             domain.context("a browser needs a host for each provider, and the gateway has only an IP address")?;
-        let label = match client.who_am_i().await?.token.project {
-            project if project == DEFAULT_PROJECT => name.clone(),
-            project => format!("{name}--{project}"),
-        };
+        let label = provider_label(&client.who_am_i().await?.token.project, &name);
         let (code, ttl) = client.token_for(&format!("link/{name}")).await?;
-        ensure!(
-            label != "gateway" && label.len() <= 63,
-            "{label} cannot be a host of its own; give the provider another name"
-        );
+        // Where all share one port, the services have names below the domain too.
+        let is_shared = url.host_str() != Some(domain);
+        let label = label.filter(|label| !is_shared || PeerRole::SERVICES.iter().all(|role| role.as_str() != label));
+        let label =
+            label.with_context(|| format!("{name} cannot be a host of its own; give the provider another name"))?;
         url.set_host(Some(&format!("{label}.{domain}")))?;
         let url = url.join(&format!("/.outrigger/open?code={code}"))?.to_string();
         self.output.print(&json!({"url": url}), || format!("{url}\n"))?;

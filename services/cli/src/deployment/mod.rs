@@ -1,5 +1,6 @@
 //! A deployment's directory: the keys and the config of each service, in a folder that only it needs.
 
+mod own_certificates;
 mod site;
 
 use std::{
@@ -7,18 +8,19 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, anyhow};
-use outrigger_client::Endpoints;
-use outrigger_db::Role;
+use anyhow::{Context, ensure};
+use outrigger_client::{Config, Endpoints};
+use outrigger_db::{DatabaseUrl, Role};
 use outrigger_identity::{
     Peer, PeerRole,
     authority::{Authority, SERVICE_LIFETIME},
     files::{self, create_private_dir, read, read_or_create, write_private},
     random_hex,
+    signing::Signer,
     token::{FirstOwner, Peppers, Token},
 };
-pub use site::{Ports, Site, hosts_of};
-use url::Url;
+pub use own_certificates::{OWN_FILES, OwnCertificate, OwnCertificates};
+pub use site::{Ports, Site, hosts_of, parse_host};
 
 pub struct Deployment(pub PathBuf);
 
@@ -46,6 +48,25 @@ impl Deployment {
             .with_context(|| self.path("ca.key").display().to_string())
     }
 
+    /// What has the CLI use this deployment, unless it would anyway.
+    pub fn export_step(&self) -> anyhow::Result<Option<String>> {
+        let file = self.path("cli.toml");
+        let is_found = Config::find().as_ref() == Some(&file) && std::env::var_os("OUTRIGGER_CONFIG").is_none();
+        Ok((!is_found).then_some(format!("export OUTRIGGER_CONFIG={}", crate::output::quoted_path(&file)?)))
+    }
+
+    /// Makes the key that signs agent programs, unless there is one, and gives control its public half. The owner may
+    /// take the key itself away.
+    pub fn create_release_key(&self) -> anyhow::Result<()> {
+        let (key, public) = (self.path("release.key"), self.of(PeerRole::Control, "release.pub"));
+        if !public.exists() {
+            let signer = Signer::parse(&read_or_create(&key, || random_hex::<32>() + "\n")?)?;
+            let line = |key: &bytes::Bytes| data_encoding::HEXLOWER.encode(key) + "\n";
+            write_private(&public, signer.public_keys().iter().map(line).collect::<String>())?;
+        }
+        Ok(())
+    }
+
     /// Makes the keys that are missing, and never replaces one.
     pub fn create_keys(&self) -> anyhow::Result<()> {
         PeerRole::SERVICES.iter().try_for_each(|service| create_private_dir(&self.path(service.as_str())))?;
@@ -65,6 +86,7 @@ impl Deployment {
         ring(control("secret.key"))?;
         ring(self.of(PeerRole::WorkerIngress, "worker.pepper"))?;
         ring(control("api.pepper"))?;
+        self.create_release_key()?;
         if control("first-owner").exists() { Ok(()) } else { self.create_owner().map(drop) }
     }
 
@@ -102,17 +124,28 @@ impl Deployment {
         Ok(())
     }
 
-    /// Points every role at the database that a superuser's URL names.
-    pub fn write_logins(&self, database: &Url) -> anyhow::Result<()> {
+    /// Points every role at the database that an admin's URL names.
+    pub fn write_logins(&self, database: &DatabaseUrl) -> anyhow::Result<()> {
         for service in PeerRole::SERVICES {
             database_role(service)
                 .map_or(Ok(()), |role| write_login(&self.of(service, "database.url"), database, role))?;
         }
         write_login(&self.path("database-owner.url"), database, Role::Owner)?;
-        Ok(write_private(&self.path("database-superuser.url"), format!("{database}\n"))?)
+        Ok(write_private(&self.path("database-superuser.url"), database.expose() + "\n")?)
     }
 
     pub fn write_configs(&self, site: &Site) -> anyhow::Result<()> {
+        self.write_services(site, "config.toml", |_| String::new())?;
+        self.write_cli_config(&site.endpoints())
+    }
+
+    pub fn write_cli_config(&self, endpoints: &Endpoints) -> anyhow::Result<()> {
+        let text = addresses(endpoints) + "ca_file = \"ca.pem\"\ntoken_file = \"owner.token\"\n";
+        Ok(write_private(&self.path("cli.toml"), text)?)
+    }
+
+    /// Writes each service's config as `file` in its folder, with `more` after it, and the config of `migrate`.
+    pub fn write_services(&self, site: &Site, file: &str, more: impl Fn(PeerRole) -> String) -> anyhow::Result<()> {
         let (ports, endpoints) = (site.ports, site.endpoints());
         let listen = |port| SocketAddr::new(site.listen, port);
         let http = |name: &str, port, pem: Option<&str>| {
@@ -121,18 +154,13 @@ impl Deployment {
         };
         let upstream = |name: &str, port: u16| format!("[{name}]\naddress = \"127.0.0.1:{port}\"\n");
         let [control, ingress, edge, watch] = ports.grpc;
-        let Endpoints { worker_ingress, node_edge, web, gateway, .. } = &endpoints;
-        let addresses = format!(
-            "control = \"{}\"\nworker_ingress = \"{worker_ingress}\"\nnode_edge = \"{node_edge}\"\nwatch = \"{}\"\nweb = \"{web}\"\ngateway = \"{gateway}\"\n",
-            endpoints.control, endpoints.watch
-        );
         let domain =
             site::provider_domain(&endpoints).map(|domain| format!("domain = \"{domain}\"\n")).unwrap_or_default();
         let own_sections = [
             vec![
                 http("web", ports.web, site.https[0]),
                 "[keys]\napi_pepper_file = \"api.pepper\"\nsigning_key_file = \"signing.key\"\nsecret_key_file = \"secret.key\"\nmachines_ca_key_file = \"machines-ca.key\"\nfirst_owner_file = \"first-owner\"\n".into(),
-                format!("[advertise]\n{addresses}"),
+                format!("[advertise]\n{}", addresses(&endpoints)),
                 format!("[peers]\nworker_ingress = \"127.0.0.1:{ingress}\"\nnode_edge = \"127.0.0.1:{edge}\"\nwatch = \"127.0.0.1:{watch}\"\n"),
             ],
             vec![upstream("control", control), "[keys]\nworker_pepper_file = \"worker.pepper\"\n".into()],
@@ -154,31 +182,36 @@ impl Deployment {
                 migrate += &format!("\n[roles.{service}]\nurl_file = \"{service}/database.url\"\n");
             }
             sections.extend(own);
-            write_private(&self.of(service, "config.toml"), sections.join("\n"))?;
+            write_private(&self.of(service, file), sections.join("\n") + &more(service))?;
         }
-        self.write_logins(&site.database)?;
-        write_private(&self.path("migrate.toml"), migrate)?;
-        Ok(write_private(
-            &self.path("cli.toml"),
-            format!("{addresses}ca_file = \"ca.pem\"\ntoken_file = \"owner.token\"\n"),
-        )?)
+        Ok(write_private(&self.path("migrate.toml"), migrate)?)
     }
 }
 
-/// Writes the URL by which a role connects. It keeps the password that it had.
-fn write_login(file: &Path, database: &Url, role: Role) -> anyhow::Result<()> {
-    let known = files::read(file).ok().and_then(|url| Some(Url::parse(url.trim()).ok()?.password()?.to_owned()));
-    let mut url = database.clone();
-    let set =
-        url.set_username(role.name()).and_then(|()| url.set_password(Some(&known.unwrap_or_else(random_hex::<24>))));
-    set.map_err(|()| anyhow!("the database's URL needs a host, as in postgres://postgres@127.0.0.1:5432/outrigger"))?;
-    Ok(write_private(file, format!("{url}\n"))?)
+fn addresses(Endpoints { control, worker_ingress, node_edge, watch, web, gateway }: &Endpoints) -> String {
+    format!(
+        "control = \"{control}\"\nworker_ingress = \"{worker_ingress}\"\nnode_edge = \"{node_edge}\"\nwatch = \"{watch}\"\n\
+         web = \"{web}\"\ngateway = \"{gateway}\"\n"
+    )
 }
 
-/// Reads a superuser's URL, without ever quoting it.
-pub fn database_url(text: &str) -> anyhow::Result<Url> {
-    let url = Url::parse(text.trim())
-        .ok()
-        .filter(|url| url.scheme().starts_with("postgres") && url.has_host() && url.path().len() > 1);
-    url.context("--database-url must name a host and a database, as in postgres://postgres@127.0.0.1:5432/outrigger")
+pub fn read_login(file: &Path) -> anyhow::Result<DatabaseUrl> {
+    files::read(file)?.parse::<DatabaseUrl>().with_context(|| file.display().to_string())
+}
+
+/// Writes the URL by which a role connects. It keeps the password that it had.
+fn write_login(file: &Path, database: &DatabaseUrl, role: Role) -> anyhow::Result<()> {
+    let known = read_login(file).ok().filter(|url| url.get("user") == Some(role.name()));
+    let password = known.and_then(|url| url.get("password").map(str::to_owned)).unwrap_or_else(random_hex::<24>);
+    Ok(write_private(file, database.as_role(role.name(), &password).expose() + "\n")?)
+}
+
+/// Reads an admin's URL, without ever quoting it.
+pub fn database_url(text: &str) -> anyhow::Result<DatabaseUrl> {
+    let url: DatabaseUrl = text.parse::<DatabaseUrl>().context("--database-url")?;
+    ensure!(
+        url.get("dbname").is_some(),
+        "--database-url must name a database, as in postgres://postgres@127.0.0.1:5432/outrigger"
+    );
+    Ok(url)
 }

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use outrigger_client::Endpoints;
 use outrigger_identity::PeerRole;
 use serde::{Deserialize, Serialize};
-use url::Url;
 
 /// `grpc` and `admin` are in the order of [`PeerRole::SERVICES`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -30,8 +29,6 @@ pub struct Site {
     pub ports: Ports,
     /// The file that holds the certificate and the key of the web, and that of the gateway. Without one, no TLS.
     pub https: [Option<&'static str>; 2],
-    /// A superuser's, which the roles' URLs are made from.
-    pub database: Url,
 }
 
 impl Site {
@@ -77,6 +74,17 @@ impl Site {
             .map(|(host, port)| format!("        {host} 127.0.0.1:{port};\n"))
             .collect();
         Some(include_str!("router.conf").replace("ROUTES\n", &routes).replace("PORT", &self.shared_port?.to_string()))
+    }
+}
+
+/// For clap.
+pub fn parse_host(text: &str) -> Result<String, &'static str> {
+    let host = text.trim_end_matches('.').to_ascii_lowercase();
+    let is_valid = rustls::pki_types::ServerName::try_from(&*host).is_ok() && !host.contains(':');
+    if is_valid {
+        Ok(host)
+    } else {
+        Err("give a host's name alone, like outrigger.example.com, with no scheme and no port")
     }
 }
 

@@ -1,23 +1,11 @@
 //! `dev`: a whole Outrigger on this machine, as separate processes.
 
-mod children;
 mod demo;
-mod exec;
-mod ports;
-mod postgres;
 
-use std::{
-    ffi::OsString,
-    fs::{self, File},
-    net::Ipv4Addr,
-    path::PathBuf,
-    time::Duration,
-};
+use std::{ffi::OsString, fs, net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow, bail};
 use clap::Args;
-pub use exec::Exec;
-
 use outrigger_client::{
     Client, Config, Kind, NewJoinToken, NewToken, Reason, Reference, Role, ServiceState,
     kinds::{MachineStatus, SideState},
@@ -29,15 +17,13 @@ use outrigger_identity::{
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{children::Children, ports::Reserved, postgres::Postgres};
 use crate::{
     commands::migrate::migrate,
     deployment::{self, Deployment, Site},
-    output::{note, print},
+    output::{note, own_command, print, quoted_path},
+    stack::{self, PortChoice, START_TIMEOUT, Stack, until},
 };
 
-const START_TIMEOUT: Duration = Duration::from_secs(120);
-const POLL: Duration = Duration::from_millis(50);
 const AGENT: &str = "local";
 
 /// Starts a private PostgreSQL, the four services and one agent, on loopback. The data is kept across restarts.
@@ -53,7 +39,7 @@ pub struct Dev {
     /// Starts no agent.
     #[arg(long)]
     no_agent: bool,
-    /// Uses this database, as a superuser, rather than a private PostgreSQL. It makes four roles there.
+    /// Uses this database, as its admin, rather than a private PostgreSQL. It makes four roles there.
     #[arg(long, value_name = "URL", env = "OUTRIGGER_DATABASE_URL", hide_env_values = true)]
     database_url: Option<String>,
     /// Also shows a run, a tunnelled request and their events.
@@ -61,60 +47,52 @@ pub struct Dev {
     demo: bool,
 }
 
-/// Waits on a condition that nothing announces.
-async fn until<T>(mut found: impl AsyncFnMut() -> Option<T>) -> T {
-    loop {
-        if let Some(found) = found().await {
-            return found;
-        }
-        tokio::time::sleep(POLL).await;
+/// `dev.json`, which is there only while all is running.
+struct StateFile(PathBuf);
+
+impl Drop for StateFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
     }
 }
 
 impl Dev {
     pub async fn execute(self) -> anyhow::Result<()> {
-        let [mut interrupt, mut terminate, mut hangup] =
-            [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
+        let mut hangup = signal(SignalKind::hangup())?;
         let dir = std::path::absolute(self.dir.clone().unwrap_or_else(Config::dev_dir))?;
-        files::create_private_dir(&dir.join("logs"))?;
-        let lock = File::create(dir.join("dev.lock"))?;
-        if lock.try_lock().is_err() {
+        let Some(_lock) = stack::lock(&dir, "dev.lock")? else {
             bail!(
                 "`outrigger dev` is running in {} already; use that one, or start a second with --dir DIR --free-ports",
                 dir.display()
             );
-        }
+        };
         let deployment = Deployment(dir);
         // Its configs are about to be written anew, for loopback.
         if let Ok(config) = Config::read(deployment.path("cli.toml"))
             && !config.endpoints.web.starts_with("http://")
         {
             bail!(
-                "{} holds a deployment that `init` wrote, and was left as it is; give another --dir",
+                "{} holds a deployment that `init` or `server` wrote, and was left as it is; give another --dir",
                 deployment.0.display()
             );
         }
-        let _ = fs::remove_file(deployment.path("dev.json"));
-        let ports = Reserved::take(&deployment.path("ports.json"), self.free_ports)?;
-
-        let children = Children::new(deployment.path("logs"));
-        let result = tokio::select! {
-            result = self.run(&deployment, &ports, &children) => result,
-            error = children.supervise() => Err(error),
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
-            _ = hangup.recv() => Ok(()),
+        drop(StateFile(deployment.path("dev.json")));
+        let stack = Stack::new(deployment, if self.free_ports { PortChoice::Free } else { PortChoice::Usual })?;
+        let work = async {
+            tokio::select! {
+                result = self.run(&stack) => result,
+                _ = hangup.recv() => Ok(()),
+            }
         };
-        let _ = fs::remove_file(deployment.path("dev.json"));
-        children.stop().await;
-        if result.is_ok() {
-            note(format_args!("Stopped. The data stays in {}.", deployment.0.display()));
-        }
-        result
+        stack.run(work).await?;
+        note(format_args!("Stopped. The data stays in {}.", stack.deployment.0.display()));
+        Ok(())
     }
 
-    async fn run(&self, deployment: &Deployment, ports: &Reserved, children: &Children) -> anyhow::Result<()> {
-        let started = tokio::time::timeout(START_TIMEOUT, self.start(deployment, ports, children)).await;
+    async fn run(&self, stack: &Stack) -> anyhow::Result<()> {
+        let Stack { deployment, children, .. } = stack;
+        let file = StateFile(deployment.path("dev.json"));
+        let started = tokio::time::timeout(START_TIMEOUT, self.start(stack)).await;
         let (client, mut state) = started.map_err(|_| {
             anyhow!("it was not ready within {START_TIMEOUT:?}; see the logs in {}", deployment.path("logs").display())
         })??;
@@ -125,7 +103,7 @@ impl Dev {
             for (name, pid) in pids.borrow_and_update().iter() {
                 state["processes"][name]["pid"] = json!(pid);
             }
-            write_private(&deployment.path("dev.json"), serde_json::to_string_pretty(&state)? + "\n")?;
+            write_private(&file.0, serde_json::to_string_pretty(&state)? + "\n")?;
             if std::mem::take(&mut first) {
                 // The stack goes on whether or not anyone reads this.
                 let _ = print(self.next_steps(deployment, &client, state["console"].as_str().unwrap_or_default())?);
@@ -135,18 +113,13 @@ impl Dev {
     }
 
     /// Gives an owner's client, and `dev.json` but for its pids.
-    async fn start(
-        &self,
-        deployment: &Deployment,
-        ports: &Reserved,
-        children: &Children,
-    ) -> anyhow::Result<(Client, Value)> {
-        let host = Ipv4Addr::LOCALHOST;
+    async fn start(&self, stack: &Stack) -> anyhow::Result<(Client, Value)> {
+        let (Stack { deployment, ports, .. }, host) = (stack, Ipv4Addr::LOCALHOST);
         deployment.create_keys()?;
 
         let database = match &self.database_url {
             Some(url) => deployment::database_url(url)?,
-            None => Postgres::find(deployment)?.start(ports.postgres, children).await?,
+            None => stack.start_postgres(None).await?,
         };
         let site = Site {
             host: host.to_string(),
@@ -154,8 +127,8 @@ impl Dev {
             listen: host.into(),
             ports: ports.services,
             https: [None; 2],
-            database,
         };
+        deployment.write_logins(&database)?;
         deployment.issue_certificates(&site.endpoints(), &[])?;
         deployment.write_configs(&site)?;
         migrate(Some(&deployment.path("migrate.toml"))).await.context("cannot migrate the database")?;
@@ -163,11 +136,7 @@ impl Dev {
         note("Starting the services.");
         let mut processes = json!({});
         for (index, service) in PeerRole::SERVICES.into_iter().enumerate() {
-            let config = deployment.of(service, "config.toml");
-            children.start_own(
-                service.as_str(),
-                vec!["serve".into(), service.as_str().into(), "--config".into(), config.into()],
-            )?;
+            stack.start_service(service, None)?;
             let mut process = json!({"pid": 0, "grpc": format!("{host}:{}", site.ports.grpc[index]), "admin": format!("http://{host}:{}", site.ports.admin[index])});
             if let Ok(url) = files::read(&deployment.of(service, "database.url")) {
                 process["database"] = json!(url.trim());
@@ -189,7 +158,7 @@ impl Dev {
             )
         })?;
         if !self.no_agent {
-            start_agent(deployment, &client, children).await?;
+            start_agent(stack, &client).await?;
         }
 
         let endpoints = site.endpoints();
@@ -211,17 +180,7 @@ impl Dev {
 
     /// Commands that work when they are pasted into another terminal.
     fn next_steps(&self, deployment: &Deployment, client: &Client, console: &str) -> anyhow::Result<String> {
-        let quote =
-            |path: &std::path::Path| shlex::try_quote(&path.to_string_lossy()).map(|quoted| quoted.into_owned());
-        let own = std::env::current_exe()?;
-        let on_path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-            .find_map(|dir| dir.join("outrigger").canonicalize().ok());
-        let outrigger = if on_path.as_ref() == Some(&own) { "outrigger".into() } else { quote(&own)? };
-
-        let mut steps = Vec::new();
-        if deployment.0 != Config::dev_dir() || Config::find() != Some(deployment.path("cli.toml")) {
-            steps.push(format!("export OUTRIGGER_CONFIG={}", quote(&deployment.path("cli.toml"))?));
-        }
+        let (outrigger, mut steps) = (own_command()?, Vec::from_iter(deployment.export_step()?));
         let commands: &[_] = if self.no_agent {
             &["status", "join-token create --cluster local"]
         } else {
@@ -231,7 +190,7 @@ impl Dev {
         if self.demo {
             steps.push(format!(
                 "curl -H @{} {}/p/demo/",
-                quote(&deployment.path("gateway.header"))?,
+                quoted_path(&deployment.path("gateway.header"))?,
                 client.config().endpoints.gateway
             ));
         }
@@ -243,7 +202,7 @@ impl Dev {
     }
 }
 
-async fn start_agent(deployment: &Deployment, client: &Client, children: &Children) -> anyhow::Result<()> {
+async fn start_agent(Stack { deployment, children, .. }: &Stack, client: &Client) -> anyhow::Result<()> {
     let (dir, token_file, machine) =
         (deployment.path("agent"), deployment.path("agent.join"), Reference::new(Kind::Machine, AGENT));
     let known = match client.get(&machine).await {
@@ -273,7 +232,7 @@ async fn start_agent(deployment: &Deployment, client: &Client, children: &Childr
         arguments.extend(["--name".into(), AGENT.into(), "--join-file".into(), token_file.clone().into()]);
     }
 
-    children.start_own("agent", arguments)?;
+    children.start_own("agent", arguments, None, None)?;
     let is_online = |status: MachineStatus| {
         if status.held {
             note(format_args!("Machine {AGENT} is held since a restore, until you run `outrigger restore confirm`."));

@@ -118,3 +118,16 @@ pub fn listing<R: AsRef<[String]>>(what: &str, headings: &str, rows: impl IntoIt
 pub fn timestamp(wire: Option<outrigger_proto::time::Timestamp>) -> Option<Timestamp> {
     outrigger_proto::time::from_wire(wire)?.try_into().ok()
 }
+
+/// A path as a word of a command that is to be pasted.
+pub fn quoted_path(path: &std::path::Path) -> anyhow::Result<String> {
+    Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned())
+}
+
+/// This program as the first word of such a command.
+pub fn own_command() -> anyhow::Result<String> {
+    let own = std::env::current_exe()?;
+    let on_path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+        .find_map(|dir| dir.join("outrigger").canonicalize().ok());
+    if on_path.as_ref() == Some(&own) { Ok("outrigger".into()) } else { quoted_path(&own) }
+}

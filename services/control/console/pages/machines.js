@@ -20,18 +20,21 @@ export const addMachine = () => opens("button.primary", "Add a machine", () => d
   content: [
     field("Cluster", input("cluster", { required: true, placeholder: "berlin" }), "Any name for a group of machines, such as their site."),
     field("Labels", input("labels", { placeholder: "role=db, gpu=true" }), "Placements choose machines by these. A machine cannot give itself others."),
-    field("Jobs run as", input("user"), "A user of the machine. An agent that runs as root needs one; any other runs jobs as itself."),
+    field("Jobs run as", input("user"), "A user of the machine. Leave it empty for a new one that has no privileges."),
     field("Machines that may join", input("uses", { type: "number", min: 1, value: 1, required: true })),
   ],
   buttons: h("button.primary", "Make the command"),
   submit: async ({ cluster, labels, user, uses }) => {
-    const { token } = await post("join-tokens", { cluster: cluster.trim(), labels: Object.fromEntries(words(labels).map(label)), uses: Number(uses) });
+    const { token, command: line } = await post("join-tokens", { cluster: cluster.trim(), labels: Object.fromEntries(words(labels).map(label)), uses: Number(uses) });
     const runAs = user.trim() && ` --run-as ${quote(user.trim())}`;
+    if (line) {
+      return { result: [h("p", "Paste this on the machine. It installs the agent, works for an hour, and is shown only now."), command(line + runAs)] };
+    }
     return {
       result: [
         h("p", "Paste this on a machine that has outrigger installed. It works for an hour, and is shown only now."),
         command(`(umask 077; cat > join.txt) <<'END'\n${token}\nEND\noutrigger agent --dir ~/outrigger-agent --join-file join.txt${runAs}`),
-        h("p.muted", "To keep it running under systemd, use outrigger agent install."),
+        h("p.muted", "To keep it running under systemd, use outrigger agent install. After outrigger release add, this is one line that installs the agent too."),
       ],
     };
   },

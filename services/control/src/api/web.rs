@@ -1,16 +1,21 @@
 //! Control's HTTP listener: the console, the REST API, and what a machine or a user needs before its first gRPC call.
 
+use std::sync::Arc;
+
 use axum::{
     Json, Router,
-    http::{HeaderName, HeaderValue, header::CONTENT_TYPE},
-    middleware::map_response,
-    response::Response,
+    extract::{Path, Request, State},
+    http::{HeaderName, HeaderValue, StatusCode, Uri, header::CONTENT_TYPE},
+    middleware::{map_request_with_state, map_response},
+    response::{IntoResponse, Response},
     routing::get,
 };
+use outrigger_proto::v1::Endpoints;
 use outrigger_runtime::Credentials;
 use serde_json::json;
 
-use super::rest;
+use super::rest::{self, Problem};
+use crate::features::releases::Releases;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
@@ -43,14 +48,33 @@ async fn harden(mut response: Response) -> Response {
     response
 }
 
-pub fn router(credentials: Credentials, control: &str, api: rest::Api) -> Router {
-    let discovery = Json(json!({"control": control}));
+/// A browser reuses a connection for every name in its certificate, and a user's own may name the providers too. A 421
+/// has it connect anew, which lets a router choose. `below` is the web's own name, with a dot before it.
+async fn refuse_misdirected(State(below): State<Arc<str>>, request: Request) -> Result<Request, StatusCode> {
+    match request.uri().host() {
+        Some(host) if host.ends_with(&*below) => Err(StatusCode::MISDIRECTED_REQUEST),
+        _ => Ok(request),
+    }
+}
+
+pub fn router(credentials: Credentials, endpoints: &Endpoints, api: rest::Api, releases: Arc<Releases>) -> Router {
+    let discovery = Json(json!({"control": endpoints.control}));
+    let below = format!(".{}", endpoints.web.parse::<Uri>().unwrap_or_default().host().unwrap_or_default());
+    let program = async move |Path(digest): Path<String>| match releases.program(&digest).await {
+        Ok(program) => program.into_response(),
+        Err(status) => Problem::from(status).into_response(),
+    };
     let mut router = rest::router(api)
+        .route("/agent/{digest}", get(program))
         .route("/ca.pem", get(async move || ([(CONTENT_TYPE, "application/x-pem-file")], credentials.services_ca())))
         .route("/.well-known/outrigger.json", get(async move || discovery));
     for (name, file) in Console::iter().filter_map(|name| Console::get(&name).map(|file| (name, file))) {
         let path = if name == "index.html" { "/".into() } else { format!("/console/{name}") };
         router = router.route(&path, get(async move || ([(CONTENT_TYPE, media_type(&name))], file.data)));
     }
-    router.fallback(rest::no_route).method_not_allowed_fallback(rest::method_not_allowed).layer(map_response(harden))
+    router
+        .fallback(rest::no_route)
+        .method_not_allowed_fallback(rest::method_not_allowed)
+        .layer(map_request_with_state(below.into(), refuse_misdirected))
+        .layer(map_response(harden))
 }

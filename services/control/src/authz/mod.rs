@@ -48,6 +48,8 @@ pub enum Target {
     Mirror,
     /// The names under which providers serve models.
     Models,
+    /// The agent programs that the server hands out.
+    Releases,
     /// Architectures' states.
     States,
     Tokens,
@@ -65,12 +67,13 @@ pub struct Resource<'a> {
 }
 
 impl Target {
-    const BESIDE_KINDS: [Self; 8] = [
+    const BESIDE_KINDS: [Self; 9] = [
         Self::Audit,
         Self::ClosedProviders,
         Self::JoinTokens,
         Self::Mirror,
         Self::Models,
+        Self::Releases,
         Self::States,
         Self::Tokens,
         Self::Usage,
@@ -105,7 +108,9 @@ fn decide<'a>(subject: &'a Subject, verb: Verb, resource: Resource<'a>) -> Resul
     let spans_projects = has_rule && subject.project() == DEFAULT_PROJECT && subject.cluster().is_empty();
     match target {
         Target::Tokens if spans_projects => return Ok(project),
-        Target::Kind(Kind::Project) if verb != Verb::Get && !spans_projects => return Err(Denial::Deployment),
+        Target::Kind(Kind::Project) | Target::Releases if verb != Verb::Get && !spans_projects => {
+            return Err(Denial::Deployment);
+        }
         _ => {}
     }
 

@@ -16,7 +16,12 @@ const fn kind(kind: Kind) -> On {
     On::One(Target::Kind(kind))
 }
 
-const READ: &[Rule] = &[(&[Get], On::Kinds(|_| true)), (&[Logs], kind(Kind::Run)), (&[Get], On::One(Target::Usage))];
+const READ: &[Rule] = &[
+    (&[Get], On::Kinds(|_| true)),
+    (&[Logs], kind(Kind::Run)),
+    (&[Get], On::One(Target::Releases)),
+    (&[Get], On::One(Target::Usage)),
+];
 
 const APPROVE: &[Rule] = &[(&[Approve], kind(Kind::Architecture))];
 
@@ -33,6 +38,7 @@ const EDIT: &[Rule] = &[
 
 const ADMINISTER: &[Rule] = &[
     (&[Apply, Delete], kind(Kind::Project)),
+    (&[Apply, Delete], On::One(Target::Releases)),
     (&[Revoke], kind(Kind::Machine)),
     (&[Get, Apply, Revoke], On::One(Target::Tokens)),
     (&[Get, Apply, Revoke], On::One(Target::JoinTokens)),

@@ -133,7 +133,7 @@ pub async fn create_join_token(
         secret: secret.expose().to_owned(),
     };
     let join_token = context.db.create_join_token(new, &subject.actor()).await?;
-    Ok(CreateJoinTokenResponse { join_token: Some(join_token), secret: whole.encode() })
+    Ok(CreateJoinTokenResponse { join_token: Some(join_token), secret: whole.encode(), command: String::new() })
 }
 
 /// Trades a token for one that can only watch, or only call `target`.

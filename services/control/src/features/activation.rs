@@ -7,7 +7,10 @@ use outrigger_identity::{random_hex, token::FirstOwner};
 use outrigger_model::{DEFAULT_PROJECT, Role};
 use outrigger_runtime::{Evidence, Lifecycle, Readiness, Unavailable};
 
-use crate::{features::recovery::Recovery, keys::Keys};
+use crate::{
+    features::{recovery::Recovery, releases::Releases},
+    keys::Keys,
+};
 
 /// A step that cannot be recorded in this time holds up nothing.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -52,14 +55,23 @@ pub struct Activation {
     gate: DatabaseReadiness,
     journal: Journal,
     recovery: Arc<Recovery>,
+    /// Until those that came with the server have been added.
+    releases: Option<Arc<Releases>>,
     keys: Keys,
     /// Why it is not active, and whether that is on record. An outage can be recorded only when it is over.
     failure: Option<(Unavailable, bool)>,
 }
 
 impl Activation {
-    pub fn new(journal: Journal, recovery: Arc<Recovery>, keys: Keys) -> Self {
-        Self { gate: DatabaseReadiness::new(&journal.db), journal, recovery, keys, failure: None }
+    pub fn new(journal: Journal, recovery: Arc<Recovery>, releases: Arc<Releases>, keys: Keys) -> Self {
+        Self {
+            gate: DatabaseReadiness::new(&journal.db),
+            journal,
+            recovery,
+            releases: Some(releases),
+            keys,
+            failure: None,
+        }
     }
 
     /// A control with other keys would add its own owner, and send work that no machine believes.
@@ -98,6 +110,9 @@ impl Activation {
                 ttl: None,
             };
             journal.db.create_token(owner, &journal.actor).await?;
+        }
+        if let Some(releases) = self.releases.take() {
+            releases.add_bundled().await;
         }
         let recovered = self.recovery.recover().await?;
         journal.record(vec![("recovered", recovered.clone()), ("active", String::new())]).await?;

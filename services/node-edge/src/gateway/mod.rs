@@ -80,6 +80,12 @@ impl Gateway {
         }
     }
 
+    /// A browser reuses a connection for every name in its certificate, and a user's own may name the web too. A 421 has
+    /// it connect anew, which lets the router choose.
+    fn is_misdirected(&self, Call { caller, parts, .. }: &Call) -> bool {
+        caller.is_routed && parts.uri.host().is_some() && parts.uri.host() == self.domain.as_ref().map(|it| &it[1..])
+    }
+
     pub async fn handle(self: Arc<Self>, caller: Caller, request: Request<Incoming>) -> Response<Reply> {
         let (began, (parts, body)) = (Instant::now(), request.into_parts());
         let parent = parent_in(&parts.headers);
@@ -93,6 +99,9 @@ impl Gateway {
             match route {
                 _ if call.parts.method == Method::CONNECT => {
                     Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "the gateway takes no CONNECT"))
+                }
+                _ if self.is_misdirected(&call) => {
+                    Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, "this connection is the gateway's"))
                 }
                 Some(Route::Provider(route)) => self.provider(call, route, body).await,
                 Some(Route::Models(_)) if call.parts.method == Method::OPTIONS => {

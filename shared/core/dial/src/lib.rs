@@ -13,7 +13,7 @@ pub use failure::Failure;
 pub use fetch::{exchange, fetch};
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
-pub use proxy::{Route, is_loopback};
+pub use proxy::{Route, addresses, is_loopback};
 pub use resend::Resending;
 pub use retry::Backoff;
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -80,10 +80,18 @@ pub fn channel(
     })))
 }
 
-fn advised(error: &io::Error) -> String {
+/// A failure to connect, with what to do about it.
+pub fn advised(error: &io::Error) -> String {
+    use rustls::CertificateError::{ExpiredContext, NotValidYetContext};
     match error.get_ref().and_then(|cause| cause.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
             "its certificate is from an unknown CA; if the server's CA was replaced, log in or join again".into()
+        }
+        Some(rustls::Error::InvalidCertificate(NotValidYetContext { .. })) => {
+            "its certificate is not valid yet, so this machine's clock is behind or the server's is ahead; set the clock".into()
+        }
+        Some(rustls::Error::InvalidCertificate(ExpiredContext { .. })) => {
+            "its certificate has expired, or this machine's clock is ahead; set the clock, or renew it on the server".into()
         }
         _ => error.to_string(),
     }

@@ -28,7 +28,9 @@ pub enum Route {
 }
 
 pub fn is_loopback(host: &str) -> bool {
-    host == "localhost" || bare(host).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    host == "localhost"
+        || host.ends_with(".localhost")
+        || bare(host).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 /// A proxy on another machine cannot reach this one's loopback, so a dev stack works with no `NO_PROXY`.
@@ -39,8 +41,10 @@ fn proxy_for(matcher: &Matcher, target: &Uri) -> Option<Intercept> {
 
 /// The addresses of a name take turns, so that a replica that is stopping is not dialled again and again. Those of
 /// the family that the resolver prefers stay ahead.
-async fn addresses(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+pub async fn addresses(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     static TURN: AtomicUsize = AtomicUsize::new(0);
+    // RFC 6761 makes these names loopback, as browsers and curl know and many resolvers do not.
+    let host = if host.ends_with(".localhost") { "localhost" } else { host };
     let mut found: Vec<_> = lookup_host((bare(host), port)).await?.collect();
     let preferred = found.iter().take_while(|address| address.is_ipv4() == found[0].is_ipv4()).count();
     if preferred > 1 {
@@ -55,9 +59,14 @@ impl Route {
         let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("https") { 443 } else { 80 });
         self.connect(url.host().unwrap_or_default(), port).await
     }
-    pub async fn connect(self, host: &str, port: u16) -> io::Result<TcpStream> {
-        let target: Uri = format!("https://{host}:{port}").parse().map_err(io::Error::other)?;
-        let proxy = match self {
+
+    /// The proxy that the way to this host leads through, without its password.
+    pub fn proxy_to(self, host: &str) -> Option<Uri> {
+        Some(self.proxy(&format!("https://{host}").parse().ok()?)?.uri().clone())
+    }
+
+    fn proxy(self, target: &Uri) -> Option<Intercept> {
+        match self {
             Self::Direct => None,
             // The matcher takes `*` for any name, and for no address.
             Self::Environment
@@ -69,9 +78,13 @@ impl Route {
             {
                 None
             }
-            Self::Environment => proxy_for(&Matcher::from_env(), &target),
-        };
-        let stream = match proxy {
+            Self::Environment => proxy_for(&Matcher::from_env(), target),
+        }
+    }
+
+    pub async fn connect(self, host: &str, port: u16) -> io::Result<TcpStream> {
+        let target: Uri = format!("https://{host}:{port}").parse().map_err(io::Error::other)?;
+        let stream = match self.proxy(&target) {
             None => TcpStream::connect(&*addresses(host, port).await?).await?,
             Some(proxy) => through(&proxy, target).await?,
         };

@@ -12,6 +12,8 @@ use crate::{Error, Peer, random};
 const DAY: Duration = Duration::from_secs(86_400);
 /// Certificates start in the past, so that a machine whose clock is behind still accepts them.
 const BACKDATED: Duration = DAY.saturating_mul(2);
+/// The start of 2026, in seconds. A clock that shows less is wrong.
+pub const EARLIEST: Duration = Duration::from_secs(1_767_225_600);
 const CA_LIFETIME: Duration = DAY.saturating_mul(3650);
 pub const SERVICE_LIFETIME: Duration = DAY.saturating_mul(365);
 
@@ -22,6 +24,13 @@ pub struct KeyedCertificate {
     pub key: String,
 }
 
+impl KeyedCertificate {
+    /// From one text that holds both.
+    pub fn of(pem: &str) -> Self {
+        Self { certificate: pem.to_owned(), key: pem.to_owned() }
+    }
+}
+
 pub struct Authority(Issuer<'static, KeyPair>);
 
 impl Authority {
@@ -29,6 +38,8 @@ impl Authority {
     pub fn create(name: &str) -> Result<KeyedCertificate, Error> {
         // The suffix tells a CA from its successor, while a bundle holds both.
         let mut params = params(&format!("{name} {}", crate::random_hex::<4>()), &[], CA_LIFETIME)?;
+        // A CA lasts, so it must still work once a clock that was ahead has been set right.
+        params.not_before = params.not_before.min((SystemTime::UNIX_EPOCH + EARLIEST).into());
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         params.extended_key_usages.clear();
@@ -106,6 +117,22 @@ pub fn certificate_request(key: &str) -> Result<Vec<u8>, Error> {
     let key = KeyPair::from_pem(key).map_err(Error::of("the machine's key"))?;
     let request = CertificateParams::default().serialize_request(&key).map_err(Error::of("cannot make a request"))?;
     Ok(request.der().to_vec())
+}
+
+/// A new key in PEM, and a request in DER that a public CA certify it for a host.
+pub fn request_for_host(host: &str) -> Result<(String, Vec<u8>), Error> {
+    let (key, mut params) = (new_key()?, CertificateParams::new([host.to_owned()]).map_err(Error::of("a host name"))?);
+    params.distinguished_name = rcgen::DistinguishedName::new();
+    let request = params.serialize_request(&key).map_err(Error::of("cannot make a request"))?;
+    Ok((key.serialize_pem(), request.der().to_vec()))
+}
+
+/// The certificate that answers a CA's challenge of a host, by RFC 8737.
+pub fn answer_challenge(host: &str, digest: &[u8; 32]) -> Result<KeyedCertificate, Error> {
+    let (key, mut params) = (new_key()?, params("challenge", &[host.to_owned()], DAY)?);
+    params.custom_extensions.push(rcgen::CustomExtension::new_acme_identifier(digest));
+    let certificate = params.self_signed(&key).map_err(Error::of("cannot answer a challenge"))?;
+    Ok(KeyedCertificate { certificate: certificate.pem(), key: key.serialize_pem() })
 }
 
 /// A public key whose holder signed a request for it.

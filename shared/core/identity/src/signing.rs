@@ -1,7 +1,7 @@
 //! Control's signatures on what other services only carry.
 
 use bytes::Bytes;
-use outrigger_proto::v1::{Batch, NodeConfig, Signed};
+use outrigger_proto::v1::{Batch, NodeConfig, Program, Signed};
 use prost::Message;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
@@ -18,6 +18,11 @@ impl Signable for Batch {
 
 impl Signable for NodeConfig {
     const NAME: &str = "outrigger.v1.NodeConfig";
+}
+
+/// The release key signs this one, and not control.
+impl Signable for Program {
+    const NAME: &str = "outrigger.v1.Program";
 }
 
 fn signed_bytes(name: &str, payload: &[u8]) -> Vec<u8> {

@@ -12,9 +12,10 @@ use rustls::{
     crypto::{self, CryptoProvider},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::{
-        WebPkiClientVerifier,
+        ParsedCertificate, WebPkiClientVerifier,
         danger::{ClientCertVerified, ClientCertVerifier},
     },
+    sign::{CertifiedKey, SingleCertAndKey},
     version::TLS13,
 };
 
@@ -91,14 +92,34 @@ pub fn server(own: &KeyedCertificate, services_ca: &str, machines_ca: &str) -> R
 
 /// For a listener that browsers and any HTTP client call.
 pub fn web_server(own: &KeyedCertificate) -> Result<ServerConfig, Error> {
+    let key = CertifiedKey::from_der(certificates(&own.certificate)?, private_key(&own.key)?, &provider());
+    showing(key.map_err(Error::of("the certificate and its key"))?, &[b"h2", b"http/1.1"])
+}
+
+/// What a CA asks for when it checks a name by RFC 8737.
+pub const ACME_PROTOCOL: &[u8] = b"acme-tls/1";
+
+/// For that handshake alone. rustls cannot parse such a certificate, so it is not matched with its key.
+pub fn challenge_server(own: &KeyedCertificate) -> Result<ServerConfig, Error> {
+    let key = provider().key_provider.load_private_key(private_key(&own.key)?).map_err(Error::of("a key"))?;
+    showing(CertifiedKey::new(certificates(&own.certificate)?, key), &[ACME_PROTOCOL])
+}
+
+fn showing(key: CertifiedKey, protocols: &[&[u8]]) -> Result<ServerConfig, Error> {
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(Error::of("TLS"))?
         .with_no_client_auth()
-        .with_single_cert(certificates(&own.certificate)?, private_key(&own.key)?)
-        .map_err(Error::of("the certificate and its key"))?;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
     Ok(config)
+}
+
+/// Whether a certificate is for this name or address, and has not expired.
+pub fn covers(leaf: &CertificateDer<'_>, name: &str) -> bool {
+    let (Ok(parsed), Ok(name)) = (ParsedCertificate::try_from(leaf), ServerName::try_from(name)) else { return false };
+    rustls::client::verify_server_name(&parsed, &name).is_ok()
+        && crate::expiry(leaf).is_some_and(|expiry| expiry > std::time::SystemTime::now())
 }
 
 /// For dialling the service of one role, and no other that shares its host.
@@ -123,10 +144,7 @@ pub fn client(services_ca: &str, role: PeerRole, own: Option<&KeyedCertificate>)
 
 /// For fetching the CA itself, which is then checked against its hash. It trusts any server, so send it nothing.
 pub fn client_for_pinned_content() -> Result<ClientConfig, Error> {
-    let builder = ClientConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()
-        .map_err(Error::of("TLS"))?;
-    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(Server::Any)).with_no_client_auth())
+    foreign_client(Trust::Anyone, None)
 }
 
 /// The three methods that both kinds of verifier have, and that ours leave to the provider.
@@ -196,6 +214,7 @@ enum Server {
     Own {
         chain: Arc<WebPkiServerVerifier>,
         bundle: Vec<CertificateDer<'static>>,
+        checks_name: bool,
     },
     Any,
 }
@@ -206,7 +225,7 @@ fn verify_as_openssl(
     verified: Result<ServerCertVerified, rustls::Error>,
     is_in_bundle: bool,
     leaf: &CertificateDer<'_>,
-    name: &ServerName<'_>,
+    name: Option<&ServerName<'_>>,
     now: UnixTime,
 ) -> Result<ServerCertVerified, rustls::Error> {
     use CertificateError::{BadEncoding, Expired, NotValidForName, NotValidForNameContext};
@@ -221,10 +240,11 @@ fn verify_as_openssl(
         return Err(Expired.into());
     }
     let mut common_names = parsed.subject().iter_common_name().filter_map(|own| own.as_str().ok());
-    if !(matches!(parsed.subject_alternative_name(), Ok(None))
-        && common_names.any(|own| own.eq_ignore_ascii_case(&name.to_str())))
+    if let Some(name) = name
+        && !(matches!(parsed.subject_alternative_name(), Ok(None))
+            && common_names.any(|own| own.eq_ignore_ascii_case(&name.to_str())))
     {
-        rustls::client::verify_server_name(&rustls::server::ParsedCertificate::try_from(leaf)?, name)?;
+        rustls::client::verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
     }
     Ok(ServerCertVerified::assertion())
 }
@@ -240,9 +260,9 @@ impl ServerCertVerifier for Server {
     ) -> Result<ServerCertVerified, rustls::Error> {
         let (chain, role) = match self {
             Self::Service { chain, role } => (chain, role),
-            Self::Own { chain, bundle } => {
+            Self::Own { chain, bundle, checks_name } => {
                 let verified = chain.verify_server_cert(leaf, rest, name, ocsp, now);
-                return verify_as_openssl(verified, bundle.contains(leaf), leaf, name, now);
+                return verify_as_openssl(verified, bundle.contains(leaf), leaf, checks_name.then_some(name), now);
             }
             Self::Any => return Ok(ServerCertVerified::assertion()),
         };
@@ -271,12 +291,35 @@ pub fn web_client(roots: Arc<RootCertStore>) -> Result<ClientConfig, rustls::Err
 
 /// The same, for one whose CAs a user gave.
 pub fn web_client_under(bundle: &str) -> Result<ClientConfig, Error> {
-    let chain = WebPkiServerVerifier::builder_with_provider(roots(bundle)?, provider())
-        .build()
-        .map_err(Error::of("a CA bundle"))?;
+    foreign_client(Trust::Under { bundle, checks_name: true }, None)
+}
+
+/// Which servers a client accepts.
+pub enum Trust<'a> {
+    System,
+    Under { bundle: &'a str, checks_name: bool },
+    Anyone,
+}
+
+/// For a server that is not one of Outrigger's services, and that may ask for a certificate.
+pub fn foreign_client(trust: Trust<'_>, own: Option<&KeyedCertificate>) -> Result<ClientConfig, Error> {
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(Error::of("TLS"))?;
-    let verifier = Server::Own { chain, bundle: certificates(bundle)? };
-    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
+    let builder = match trust {
+        Trust::System => builder.with_root_certificates(system_roots()),
+        Trust::Anyone => builder.dangerous().with_custom_certificate_verifier(Arc::new(Server::Any)),
+        Trust::Under { bundle, checks_name } => {
+            let chain = WebPkiServerVerifier::builder_with_provider(roots(bundle)?, provider()).build();
+            let chain = chain.map_err(Error::of("a CA bundle"))?;
+            let verifier = Server::Own { chain, bundle: certificates(bundle)?, checks_name };
+            builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
+        }
+    };
+    let Some(own) = own else { return Ok(builder.with_no_client_auth()) };
+    // rustls would refuse to show an X.509 v1 certificate, which `openssl x509 -req` makes and servers accept.
+    let key =
+        provider().key_provider.load_private_key(private_key(&own.key)?).map_err(Error::of("the client's key"))?;
+    let shown = SingleCertAndKey::from(CertifiedKey::new(certificates(&own.certificate)?, key));
+    Ok(builder.with_client_cert_resolver(Arc::new(shown)))
 }

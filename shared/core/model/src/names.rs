@@ -110,6 +110,12 @@ pub fn gateway_domain(host: &str) -> Option<&str> {
     }
 }
 
+/// The label of a provider's own host. It has none if that would be too long, or is the gateway's.
+pub fn provider_label(project: &str, provider: &str) -> Option<String> {
+    let label = if project == crate::DEFAULT_PROJECT { provider.to_owned() } else { format!("{provider}--{project}") };
+    (label.len() <= 63 && label != "gateway").then_some(label)
+}
+
 pub fn check_label_key(key: &str) -> Result<(), String> {
     let valid = match key.split_once('/') {
         Some((prefix, name)) => prefix.len() <= 253 && prefix.split('.').all(is_dns_label) && is_label_word(name),

@@ -37,6 +37,11 @@ pub struct Record {
 }
 
 impl Record {
+    pub fn read(dir: &Path) -> io::Result<Self> {
+        let path = dir.join(RECORD);
+        serde_json::from_str(&files::read(&path)?).map_err(|error| files::naming(&path)(error.into()))
+    }
+
     pub fn signing_keys(&self) -> Vec<Vec<u8>> {
         self.signing_keys.iter().filter_map(|key| HEXLOWER.decode(key.as_bytes()).ok()).collect()
     }
@@ -126,11 +131,6 @@ impl Directory {
         }
         let sealing_key = sealing_key.map_err(|_| damaged("sealing.key", "damaged"))?;
         Ok(Self { path: path.to_owned(), _starts: file, starts, key, sealing_key, credential })
-    }
-
-    pub fn record(&self) -> io::Result<Record> {
-        let path = self.path.join(RECORD);
-        serde_json::from_str(&files::read(&path)?).map_err(|error| files::naming(&path)(error.into()))
     }
 
     pub fn save(&self, record: &Record) -> io::Result<()> {

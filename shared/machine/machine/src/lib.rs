@@ -136,6 +136,14 @@ impl Machine {
     pub fn has_joined(dir: &Path) -> std::io::Result<bool> {
         Directory::has_joined(dir)
     }
+
+    /// The CAs and the services that a joined machine knows. Its agent may be running.
+    pub fn services_in(dir: &Path) -> std::io::Result<(String, Vec<(PeerRole, String)>)> {
+        let Record { ca_bundle, control, worker_ingress, node_edge, .. } = Record::read(dir)?;
+        let roles = [PeerRole::Control, PeerRole::WorkerIngress, PeerRole::NodeEdge];
+        Ok((ca_bundle, roles.into_iter().zip([control, worker_ingress, node_edge]).collect()))
+    }
+
     /// Opens a machine's directory, and keeps others out of it. If the machine has not joined, it asks `joining` how,
     /// and keeps trying while the server cannot be reached.
     pub async fn open(
@@ -146,7 +154,7 @@ impl Machine {
         let (directory, record) = match Directory::has_joined(dir)? {
             true => {
                 let directory = Directory::open(dir)?;
-                let record = directory.record()?;
+                let record = Record::read(dir)?;
                 (directory, record)
             }
             false => {

@@ -186,6 +186,12 @@ impl Client {
 
     /// Gives the join token and the string that a machine joins with, which is never shown again.
     pub async fn create_join_token(&self, new: NewJoinToken) -> Result<(JoinToken, String)> {
+        let made = self.invite(new).await?;
+        Ok((made.join_token.unwrap_or_default(), made.secret))
+    }
+
+    /// The same, and also the line that installs the agent on a new machine, if the server has one to hand out.
+    pub async fn invite(&self, new: NewJoinToken) -> Result<crate::Invitation> {
         let request = v1::CreateJoinTokenRequest {
             project: self.project.clone(),
             cluster: new.cluster,
@@ -194,8 +200,7 @@ impl Client {
             labels: new.labels,
             allowed_labels: new.allowed_labels,
         };
-        let response = answer(self.access().create_join_token(self.request(request))).await?;
-        Ok((response.join_token.unwrap_or_default(), response.secret))
+        answer(self.access().create_join_token(self.request(request))).await
     }
 
     /// The join tokens that can still be used.

@@ -95,10 +95,18 @@ impl Config {
         user_dir("XDG_DATA_HOME", ".local/share").join("dev")
     }
 
-    /// The file that `OUTRIGGER_CONFIG` names, else the user's own, else that of the default dev stack.
+    /// The usual directories of `outrigger server`: that of a user's own, and then root's, unless `XDG_DATA_HOME` is set.
+    pub fn server_dirs() -> Vec<PathBuf> {
+        let of_root = variable("XDG_DATA_HOME").is_none().then(|| "/var/lib/outrigger-server".into());
+        [user_dir("XDG_DATA_HOME", ".local/share").join("server")].into_iter().chain(of_root).collect()
+    }
+
+    /// The file that `OUTRIGGER_CONFIG` names, else the user's own, else that of the default dev stack, else that of a
+    /// server on this machine.
     pub fn find() -> Option<PathBuf> {
+        let of_stacks = [Self::dev_dir()].into_iter().chain(Self::server_dirs()).map(|dir| dir.join("cli.toml"));
         variable("OUTRIGGER_CONFIG")
-            .or_else(|| [Self::user_path(), Self::dev_dir().join("cli.toml")].into_iter().find(|path| path.exists()))
+            .or_else(|| [Self::user_path()].into_iter().chain(of_stacks).find(|path| path.exists()))
     }
 
     /// Reads the file that [`Config::find`] gives. `OUTRIGGER_TOKEN` overrides its token.

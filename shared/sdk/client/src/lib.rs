@@ -27,6 +27,7 @@ mod config;
 mod error;
 mod mirror;
 mod nodes;
+mod releases;
 mod resources;
 mod runs;
 mod status;
@@ -43,9 +44,9 @@ pub use outrigger_model::{Kind, Labels, Metadata, MirroredKind, Resource, Role, 
 pub use outrigger_proto::{
     Reason,
     v1::{
-        AuditEntry, CallerLimits, Endpoints, JoinToken, RefreshResponse as Refreshed, ServiceStatus, StateVersion,
-        Submitted, TestedTarget, Token, UsageTotal, refresh_response::Outcome as RefreshOutcome,
-        service_status::State as ServiceState,
+        AuditEntry, CallerLimits, CreateJoinTokenResponse as Invitation, Endpoints, JoinToken, Program,
+        RefreshResponse as Refreshed, Release, ServiceStatus, Signed, StateVersion, Submitted, TestedTarget, Token,
+        UsageTotal, refresh_response::Outcome as RefreshOutcome, service_status::State as ServiceState,
     },
 };
 pub use resources::{Applied, Filter, Outcome, Page, Reference};

@@ -34,13 +34,29 @@ struct TomlFile<'a> {
     text: String,
 }
 
+/// The key by which a file names another, whose settings it then overrides.
+const INCLUDE: &str = "include";
+
+impl<'a> TomlFile<'a> {
+    fn read(path: &'a Path) -> std::io::Result<Self> {
+        Ok(Self { path, text: files::read(path)? })
+    }
+
+    fn included(&self) -> Option<std::path::PathBuf> {
+        let name: String = Figment::from(Toml::string(&self.text)).extract_inner(INCLUDE).ok()?;
+        Some(self.path.with_file_name("").join(name))
+    }
+}
+
 impl figment::Provider for TomlFile<'_> {
     fn metadata(&self) -> figment::Metadata {
         Toml::file_exact(self.path).metadata()
     }
 
     fn data(&self) -> figment::Result<figment::value::Map<figment::Profile, figment::value::Dict>> {
-        Toml::string(&self.text).data()
+        let mut data = Toml::string(&self.text).data()?;
+        data.values_mut().for_each(|settings| settings.retain(|key, value| key != INCLUDE || value.as_str().is_none()));
+        Ok(data)
     }
 }
 
@@ -48,7 +64,11 @@ impl figment::Provider for TomlFile<'_> {
 pub fn load<C: DeserializeOwned>(name: &str, defaults: &str, file: Option<&Path>) -> anyhow::Result<C> {
     let mut figment = Figment::from(Toml::string(defaults));
     if let Some(file) = file {
-        figment = figment.merge(TomlFile { path: file, text: files::read(file)? });
+        let file = TomlFile::read(file)?;
+        if let Some(included) = file.included() {
+            figment = figment.merge(TomlFile::read(&included)?);
+        }
+        figment = figment.merge(file);
     }
     let prefix = format!("OUTRIGGER_{}__", name.to_uppercase().replace('-', "_"));
     figment.merge(Env::prefixed(&prefix).split("__")).extract().map_err(|error| {
@@ -143,6 +163,47 @@ impl Default for Stop {
     }
 }
 
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Connections {
+    /// One that has answered nothing for this long counts as dead: 1s to 1h. It is pinged after half of that.
+    pub timeout: Duration,
+    /// The most that it holds at once. It also keeps 256 of its open files for itself.
+    pub limit: usize,
+    /// The addresses or networks of the load balancers that name each caller by the PROXY protocol, version 1 or 2.
+    pub proxies: Vec<Network>,
+    /// Where the listeners also take connections from the router of `outrigger server`, which sets this.
+    pub handoff_dir: Option<File>,
+}
+
+impl Default for Connections {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(outrigger_dial::Timeouts::USUAL.as_secs()),
+            limit: 65_536,
+            proxies: Vec::new(),
+            handoff_dir: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String")]
+pub struct Network(pub ipnet::IpNet);
+
+impl TryFrom<String> for Network {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(ipnet::IpNet::from)) {
+            Ok(network) if network.prefix_len() > 0 => Ok(Self(network)),
+            Ok(_) => Err(format!("{text} would let anyone say whom they call for; name the balancers alone")),
+            Err(_) => Err(format!("{text:?} is not an address, or a network such as 10.0.0.0/24")),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -167,6 +228,15 @@ mod tests {
     }
 
     #[test]
+    fn a_file_overrides_the_one_that_it_includes() {
+        let included = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&included, "grpc.listen = '127.0.0.1:1'\nadmin.listen = '127.0.0.1:2'").unwrap();
+        let name = included.path().file_name().unwrap();
+        let settings = read(&format!("include = {name:?}\ngrpc.listen = '127.0.0.1:3'")).unwrap();
+        assert_eq!((settings.grpc.listen.port(), settings.admin.listen.port()), (3, 2));
+    }
+
+    #[test]
     fn an_unknown_key_is_named() {
         let error = read("[grpc]\nlisen = 'x'").unwrap_err();
         assert!(error.ends_with("grpc.lisen: unknown setting \"lisen\"; did you mean \"listen\"?"), "{error}");
@@ -176,20 +246,5 @@ mod tests {
     fn a_syntax_error_does_not_quote_its_line() {
         let error = read("url = 'postgres://u:hunter2@h").unwrap_err();
         assert!(error.contains("line 1") && !error.contains("hunter2"), "{error}");
-    }
-}
-
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
-pub struct Connections {
-    /// One that has answered nothing for this long counts as dead: 1s to 1h. It is pinged after half of that.
-    pub timeout: Duration,
-    /// The most that it holds at once. It also keeps 256 of its open files for itself.
-    pub limit: usize,
-}
-
-impl Default for Connections {
-    fn default() -> Self {
-        Self { timeout: Duration::from_secs(outrigger_dial::Timeouts::USUAL.as_secs()), limit: 65_536 }
     }
 }

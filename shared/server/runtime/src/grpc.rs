@@ -70,8 +70,7 @@ pub async fn serve(
         .add_service(ProbeServiceServer::new(lifecycle.clone()));
 
     let guard = Arc::new(Guard::new(lifecycle, routes.prepare(), rules, intake));
-    let credentials = credentials.clone();
-    let listener = listener.with_tls(Some(move || credentials.server()));
+    let listener = listener.with_credentials(credentials);
     let local = LocalChannel(guard.clone());
     listener.serve(lifecycle, move |caller, request| guard.clone().call(caller, request.map(Body::new)));
     Ok(local)

@@ -41,6 +41,8 @@ pub struct Lifecycle {
     pub(crate) closing: CancellationToken,
     pub(crate) limiter: ConnectionLimiter,
     pub(crate) timeouts: Timeouts,
+    pub(crate) proxies: Arc<[ipnet::IpNet]>,
+    pub(crate) handoff_dir: Option<std::path::PathBuf>,
     drain_timeout: Duration,
     closers: Arc<Mutex<Vec<Closer>>>,
     handover: Arc<Mutex<Option<BoxFuture<'static, ()>>>>,
@@ -61,6 +63,8 @@ impl Lifecycle {
                 metrics.gauge("connections", "Connections that callers hold, but for the probes'"),
             ),
             timeouts,
+            proxies: connections.proxies.iter().map(|proxy| proxy.0).collect(),
+            handoff_dir: connections.handoff_dir.as_ref().map(config::File::relative),
             role,
             admission: Admission::new(),
             connections: tasks.sibling(),
@@ -79,7 +83,7 @@ impl Lifecycle {
 
     /// Serves `/livez`, `/readyz` and `/metrics`.
     pub async fn open_probes(&self, address: SocketAddr) -> anyhow::Result<()> {
-        Listener::bind("admin.listen", address).await?.apart().serve_router(self, probes::router(self.clone()));
+        Listener::bind(self, "admin", address)?.apart().serve_router(self, probes::router(self.clone()));
         Ok(())
     }
 

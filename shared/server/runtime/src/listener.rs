@@ -11,25 +11,25 @@ use hyper_util::{
 };
 use outrigger_dial as dial;
 use outrigger_identity::Peer;
-use rustls::ServerConfig;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpSocket},
+    net::TcpSocket,
     sync::Notify,
 };
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use crate::{
-    Lifecycle,
+    Credentials, Lifecycle, WebTls,
+    accept::{Sockets, Tls},
     connection_limit::{ConnectionLimiter, Place},
     gather::Gathering,
+    handoff,
     tasks::until,
 };
 
 /// How long a connection may take over its handshake, or over the head of a request.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 const STREAMS_PER_CONNECTION: u32 = 4096;
 const PROBE_CONNECTIONS: usize = 64;
@@ -42,17 +42,17 @@ pub struct Caller {
     /// From a certificate that TLS has verified.
     pub peer: Option<Peer>,
     pub secure: bool,
+    /// A router chose the listener, by the name in the handshake.
+    pub is_routed: bool,
 }
 
 /// In a reply's extensions: its connection is to take no more requests, so that the caller dials another replica.
 #[derive(Clone, Copy)]
 pub(crate) struct Farewell;
 
-type TlsSource = Arc<dyn Fn() -> Arc<ServerConfig> + Send + Sync>;
-
 pub struct Listener {
-    socket: TcpListener,
-    tls: Option<TlsSource>,
+    sockets: Sockets,
+    tls: Option<Tls>,
     /// If not the service's.
     limiter: Option<ConnectionLimiter>,
     gathers: bool,
@@ -60,24 +60,33 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// `setting` is the key that gave the address.
-    pub async fn bind(setting: &str, address: SocketAddr) -> anyhow::Result<Self> {
+    /// `section` is the one of the config that gave the address, and names the socket in `connections.handoff_dir`.
+    pub fn bind(lifecycle: &Lifecycle, section: &str, address: SocketAddr) -> anyhow::Result<Self> {
+        let setting = format!("{section}.listen");
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
             socket.listen(BACKLOG)
         };
-        let socket = bind().map_err(|error: io::Error| match error.kind() {
+        let port = bind().map_err(|error: io::Error| match error.kind() {
             io::ErrorKind::AddrInUse => anyhow!("{address} is in use; stop what listens there, or change {setting}"),
             _ => anyhow!("cannot listen on {address} ({setting}): {error}"),
         })?;
-        Ok(Self { socket, tls: None, limiter: None, gathers: false, closing: None })
+        let handoff = lifecycle.handoff_dir.as_ref().map(|dir| {
+            handoff::listen(&dir.join(section))
+                .map_err(|error| anyhow!("cannot listen in {} (connections.handoff_dir): {error}", dir.display()))
+        });
+        let sockets = Sockets { port, handoff: handoff.transpose()? };
+        Ok(Self { sockets, tls: None, limiter: None, gathers: false, closing: None })
     }
 
-    /// `tls` is asked for each connection.
-    pub fn with_tls(self, tls: Option<impl Fn() -> Arc<ServerConfig> + Send + Sync + 'static>) -> Self {
-        Self { tls: tls.map(|tls| Arc::new(tls) as TlsSource), ..self }
+    pub fn with_tls(self, tls: Option<Arc<WebTls>>) -> Self {
+        Self { tls: tls.map(Tls::Web), ..self }
+    }
+
+    pub(crate) fn with_credentials(self, credentials: &Credentials) -> Self {
+        Self { tls: Some(Tls::Service(credentials.clone())), ..self }
     }
 
     /// For TLS connections on which many streams each send a little at the same time.
@@ -114,9 +123,10 @@ impl Listener {
         let closed = closing.clone();
         let http = Arc::new(Protocols::new(lifecycle.timeouts));
         let limiter = self.limiter.take().unwrap_or_else(|| lifecycle.limiter.clone());
+        let proxies = lifecycle.proxies.clone();
         let accept = async move {
             loop {
-                let (stream, address) = match self.socket.accept().await {
+                let arrival = match self.sockets.accept().await {
                     Ok(accepted) => accepted,
                     Err(error) => {
                         // Most likely the process is out of files, and accepting again at once would spin.
@@ -126,25 +136,26 @@ impl Listener {
                     }
                 };
                 let Some(place) = limiter.enter().await else {
-                    tracing::debug!(%address, "a connection is over connections.limit");
+                    tracing::debug!("a connection is over connections.limit");
                     continue;
                 };
-                let _ = outrigger_dial::tune(&stream);
                 let (http, handle, closing) = (http.clone(), handle.clone(), closing.clone());
-                let (tls, gathers) = (self.tls.as_ref().map(|tls| TlsAcceptor::from(tls())), self.gathers);
+                let (tls, gathers, proxies) = (self.tls.clone(), self.gathers, proxies.clone());
                 let evicted = place.evicted.clone();
                 connections.spawn(until(evicted, async move {
-                    let Some(tls) = tls else {
-                        let caller = Caller { address, peer: None, secure: false };
-                        return converse(&http, stream, caller, handle, closing, place).await;
-                    };
-                    match tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
-                        Ok(Ok(stream)) => {
+                    let identified = tokio::time::timeout(HANDSHAKE_TIMEOUT, arrival.identify(&proxies)).await;
+                    let Ok(Ok((stream, caller))) = identified else { return };
+                    let Some(tls) = tls else { return converse(&http, stream, caller, handle, closing, place).await };
+                    let address = caller.address;
+                    // Boxed, so that a connection does not keep the room that its handshake took.
+                    match tokio::time::timeout(HANDSHAKE_TIMEOUT, Box::pin(tls.accept(stream))).await {
+                        Ok(Ok(Some(stream))) => {
                             let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
                             let caller =
-                                Caller { address, peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)), secure: true };
+                                Caller { peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)), secure: true, ..caller };
                             converse(&http, Gathering::new(stream, gathers), caller, handle, closing, place).await;
                         }
+                        Ok(Ok(None)) => {}
                         Ok(Err(error)) => tracing::debug!(%address, %error, "a handshake failed"),
                         Err(_) => tracing::debug!(%address, "a handshake took too long"),
                     }

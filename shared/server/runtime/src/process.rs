@@ -43,6 +43,12 @@ pub fn exit(result: anyhow::Result<()>) -> ExitCode {
     )
 }
 
+/// Each machine holds a connection or several, and the usual soft limit is 1,024 files.
+pub fn allow_all_files() -> nix::Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)
+}
+
 /// [`run`], as the whole of a process: with its logs, its threads and its signals.
 pub fn run_main(
     role: PeerRole,
@@ -52,9 +58,7 @@ pub fn run_main(
     start: impl AsyncFnOnce(&Lifecycle) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let _telemetry = outrigger_telemetry::start(format!("outrigger-{role}").leak(), Some(log))?;
-    // Each machine holds a connection or several, and the usual soft limit is 1,024 files.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    allow_all_files()?;
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build();
     runtime.context("cannot start threads")?.block_on(async {
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);

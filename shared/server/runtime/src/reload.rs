@@ -1,11 +1,10 @@
 //! Keys and certificates that follow their files.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, bail};
-use outrigger_identity::{authority::KeyedCertificate, files, tls};
+use anyhow::Context;
+use outrigger_identity::files;
 use parking_lot::Mutex;
-use rustls::ServerConfig;
 use tokio::sync::watch;
 
 use crate::{Lifecycle, config};
@@ -31,15 +30,24 @@ impl<T: Send + Sync + 'static> Reloading<T> {
         make: impl Fn(&[String; N]) -> Result<T, E> + Send + 'static,
     ) -> anyhow::Result<Self> {
         let paths = sources.map(config::File::relative);
-        let make = move |texts: &Result<[String; N], String>| {
-            make(texts.as_ref().map_err(|error| anyhow::anyhow!(error.clone()))?).map_err(Into::into)
-        };
-        let mut texts = read_all(&paths);
-        let first = make(&texts).with_context(|| match &paths[..] {
-            [path] if texts.is_ok() => format!("{name} ({})", path.display()),
+        let what = match &paths[..] {
+            [path] if path.exists() => format!("{name} ({})", path.display()),
             _ => name.to_owned(),
-        })?;
-        let (values, current) = watch::channel(Arc::new(first));
+        };
+        Self::of(lifecycle, name, move || read_all(&paths), move |texts| make(texts).map_err(Into::into)).context(what)
+    }
+
+    pub(crate) fn of<Texts: PartialEq + Send + 'static>(
+        lifecycle: &Lifecycle,
+        name: &'static str,
+        read: impl Fn() -> io::Result<Texts> + Send + 'static,
+        make: impl Fn(&Texts) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<Self> {
+        let read = move || read().map_err(|error| error.to_string());
+        let make =
+            move |texts: &Result<Texts, String>| make(texts.as_ref().map_err(|error| anyhow::anyhow!(error.clone()))?);
+        let mut texts = read();
+        let (values, current) = watch::channel(Arc::new(make(&texts)?));
 
         let state = Arc::new(Mutex::new("generation 1".to_owned()));
         lifecycle.witness({
@@ -50,7 +58,7 @@ impl<T: Send + Sync + 'static> Reloading<T> {
             let mut generation = 1;
             loop {
                 tokio::time::sleep(POLL).await;
-                let now = read_all(&paths);
+                let now = read();
                 if now == texts {
                     continue;
                 }
@@ -91,29 +99,10 @@ impl<T: Send + Sync + 'static> Reloading<T> {
     }
 }
 
-fn read_all<const N: usize>(paths: &[PathBuf; N]) -> Result<[String; N], String> {
+fn read_all<const N: usize>(paths: &[PathBuf; N]) -> io::Result<[String; N]> {
     let mut texts = [const { String::new() }; N];
     for (text, path) in texts.iter_mut().zip(paths) {
-        *text = files::read(path).map_err(|error| error.to_string())?;
+        *text = files::read(path)?;
     }
     Ok(texts)
-}
-
-/// The TLS of an HTTP listener, if its section `name` gives it any.
-pub fn web_tls(
-    lifecycle: &Lifecycle,
-    name: &'static str,
-    config: &config::WebListen,
-) -> anyhow::Result<Option<impl Fn() -> Arc<ServerConfig> + Send + Sync + use<>>> {
-    let files = match (&config.certificate, &config.key) {
-        (Some(certificate), Some(key)) => [certificate, key],
-        (None, None) => return Ok(None),
-        _ => bail!("give both {name}.certificate and {name}.key, or neither"),
-    };
-    let metrics = lifecycle.metrics.clone();
-    let current = Reloading::load(lifecycle, name, files, move |[certificate, key]| {
-        let config = tls::web_server(&KeyedCertificate { certificate: certificate.clone(), key: key.clone() });
-        config.inspect(|_| metrics.record_expiry(name, certificate))
-    })?;
-    Ok(Some(move || current.get()))
 }

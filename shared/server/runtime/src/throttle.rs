@@ -123,7 +123,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_peer_past_300_failures_a_minute_is_slowed_but_its_good_credentials_are_still_checked() {
-        let caller = |address: &str| Caller { address: address.parse().unwrap(), peer: None, secure: true };
+        let caller =
+            |address: &str| Caller { address: address.parse().unwrap(), peer: None, secure: true, is_routed: false };
         let (throttle, bad) = (Throttle::default(), caller("[2001:db8::1]:1"));
         let at_once = |caller, credential| throttle.admit(caller, credential).now_or_never();
         throttle.succeeded(b"known");

@@ -99,9 +99,13 @@ impl AccessService for Api {
     ) -> Result<Response<CreateJoinTokenResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         authorise(&subject, Verb::Apply, Target::JoinTokens.of(&request.get_ref().project))?;
-        access::create_join_token(&self.context, &subject, request.into_inner(), &self.endpoints, &self.credentials)
-            .await
-            .map(Response::new)
+        let (programs, request) = (self.releases.handed_out().await?, request.into_inner());
+        let made =
+            access::create_join_token(&self.context, &subject, request, &self.endpoints, &self.credentials).await?;
+        Ok(Response::new(CreateJoinTokenResponse {
+            command: programs.command(&self.endpoints.web, &made.secret),
+            ..made
+        }))
     }
 
     async fn list_join_tokens(

@@ -1,7 +1,8 @@
 //! What an edge calls.
 
 use outrigger_proto::internal::v1::{
-    LinkRequest, LinkResponse, RecordRequest, RecordResponse, edge_service_server::EdgeService,
+    FollowCertificatesRequest, FollowCertificatesResponse, GetChallengeRequest, GetChallengeResponse, LinkRequest,
+    LinkResponse, RecordRequest, RecordResponse, edge_service_server::EdgeService,
 };
 use outrigger_runtime::grpc::Replies;
 use tonic::{Request, Response, Status, Streaming};
@@ -13,6 +14,24 @@ impl EdgeService for Api {
     async fn record(&self, request: Request<RecordRequest>) -> Result<Response<RecordResponse>, Status> {
         self.nodes.record(request.into_inner()).await?;
         Ok(Response::new(RecordResponse {}))
+    }
+
+    type FollowCertificatesStream = Replies<FollowCertificatesResponse>;
+
+    async fn follow_certificates(
+        &self,
+        request: Request<FollowCertificatesRequest>,
+    ) -> Result<Response<Self::FollowCertificatesStream>, Status> {
+        let own = Some(request.into_inner().own.to_vec()).filter(|own| !own.is_empty());
+        Ok(Response::new(self.certificates.clone().follow(own.map(Into::into))))
+    }
+
+    async fn get_challenge(
+        &self,
+        request: Request<GetChallengeRequest>,
+    ) -> Result<Response<GetChallengeResponse>, Status> {
+        let digest = self.context.db.challenge(&request.get_ref().name).await?;
+        Ok(Response::new(GetChallengeResponse { digest: digest.unwrap_or_default().into() }))
     }
 
     type LinkStream = Replies<LinkResponse>;

@@ -10,6 +10,7 @@ mod edge;
 mod machines;
 mod mirror;
 mod overview;
+mod releases;
 mod resources;
 mod runs;
 mod secrets;
@@ -27,9 +28,9 @@ use outrigger_proto::{
         Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
         architecture_service_server::ArchitectureServiceServer, blob_service_server::BlobServiceServer,
         machine_service_server::MachineServiceServer, mirror_service_server::MirrorServiceServer,
-        overview_service_server::OverviewServiceServer, resource_service_server::ResourceServiceServer,
-        run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
-        system_service_server::SystemServiceServer,
+        overview_service_server::OverviewServiceServer, release_service_server::ReleaseServiceServer,
+        resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
+        secret_service_server::SecretServiceServer, system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -46,10 +47,12 @@ use crate::{
     features::{
         alerts::Sender,
         architectures::Architectures,
+        certificates::Certificates,
         context::Context,
         machines::Members,
         nodes::Nodes,
         placement::Placer,
+        releases::Releases,
         resources::{MAX_REQUEST_BYTES, Resources},
         runs::Runs,
         system::Services,
@@ -102,6 +105,10 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.OverviewService/RunHistory", Bearer),
     Rule::new("/outrigger.v1.OverviewService/JobResults", Bearer),
     Rule::new("/outrigger.v1.OverviewService/ProviderLoad", Bearer),
+    Rule::new("/outrigger.v1.ReleaseService/UploadRelease", Bearer),
+    Rule::new("/outrigger.v1.ReleaseService/AddRelease", Bearer),
+    Rule::new("/outrigger.v1.ReleaseService/ListReleases", Bearer),
+    Rule::new("/outrigger.v1.ReleaseService/DeleteRelease", Bearer),
     Rule::new("/outrigger.v1.SecretService/SetSecret", Bearer),
     Rule::new("/outrigger.v1.SystemService/Status", Bearer),
     Rule::new("/outrigger.v1.SystemService/Audit", Bearer),
@@ -113,6 +120,8 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.internal.v1.AuthorityService/RedeemLink", Peers(&[NodeEdge])),
     Rule::new("/outrigger.internal.v1.EdgeService/Link", Peers(&[NodeEdge])),
     Rule::new("/outrigger.internal.v1.EdgeService/Record", Peers(&[NodeEdge])),
+    Rule::new("/outrigger.internal.v1.EdgeService/FollowCertificates", Peers(&[NodeEdge])),
+    Rule::new("/outrigger.internal.v1.EdgeService/GetChallenge", Peers(&[NodeEdge])),
 ];
 
 /// All that the methods call.
@@ -123,9 +132,11 @@ pub struct Api {
     pub endpoints: Endpoints,
     pub alerts: Arc<Sender>,
     pub architectures: Architectures,
+    pub certificates: Arc<Certificates>,
     pub members: Members,
     pub nodes: Nodes,
     pub placer: Arc<Placer>,
+    pub releases: Arc<Releases>,
     pub resources: Arc<Resources>,
     pub runs: Runs,
     pub services: Services,
@@ -142,6 +153,7 @@ pub fn routes(api: Api) -> Routes {
         .add_service(BlobServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_CALL_BYTES))
         .add_service(AlertServiceServer::from_arc(api.clone()))
         .add_service(OverviewServiceServer::from_arc(api.clone()))
+        .add_service(ReleaseServiceServer::from_arc(api.clone()))
         .add_service(SecretServiceServer::from_arc(api.clone()))
         .add_service(SystemServiceServer::from_arc(api.clone()))
         .add_service(DispatchServiceServer::from_arc(api.clone()))

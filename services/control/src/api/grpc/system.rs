@@ -50,8 +50,13 @@ impl SystemService for Api {
     }
 
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
-        authorise(&self.auth.of(&request).await?, Verb::Get, Target::AnyKind.of(""))?;
+        let subject = self.auth.of(&request).await?;
+        let project = authorise(&subject, Verb::Get, Target::AnyKind.of(""))?;
         let mut services = vec![self.context.lifecycle.status()];
+        // Those name providers, of which a token with a cluster sees only some.
+        if subject.cluster().is_empty() && !services[0].evidence.is_empty() {
+            services[0].evidence.extend(self.certificates.evidence(project));
+        }
         services.extend(self.services.statuses().await);
         Ok(Response::new(StatusResponse { services }))
     }

@@ -177,8 +177,7 @@ pub async fn create_join_token(call: Call, _: NoQuery, Json(new): Json<NewJoinTo
     let request =
         CreateJoinTokenRequest { project: call.project.clone(), cluster, ttl_ms, uses, labels, allowed_labels };
     let made = call.access().create_join_token(request).await?.into_inner();
-    let token = JoinToken { token: Some(made.secret), ..made.join_token.unwrap_or_default().into() };
-    Ok(Made { is_new: true, output: Json(token) })
+    Ok(Made { is_new: true, output: Json(made.into()) })
 }
 
 pub async fn revoke_join_token(call: Call, _: NoQuery, _: ()) -> Result<()> {

@@ -7,6 +7,7 @@ mod input;
 mod output;
 mod overview;
 mod problem;
+mod releases;
 mod resources;
 mod routes;
 mod runs;
@@ -17,7 +18,7 @@ mod watch;
 use std::sync::Arc;
 
 use outrigger_runtime::{Admission, grpc::LocalChannel};
-pub use problem::{method_not_allowed, no_route};
+pub use problem::{Problem, method_not_allowed, no_route};
 use tonic::transport::Channel;
 
 /// What the routes share.

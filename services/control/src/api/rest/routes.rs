@@ -2,7 +2,7 @@
 
 use outrigger_model::Kind;
 
-use super::{access, actions, overview, resources, runs, table::Table, watch};
+use super::{access, actions, overview, releases, resources, runs, table::Table, watch};
 
 const PROJECT: &str = "/projects/{project}";
 const NAMESPACE: &str = "/projects/{project}/clusters/{cluster}/namespaces/{namespace}";
@@ -15,6 +15,8 @@ pub fn all() -> Table {
     table.add("GET /whoami", "whoAmI", "Describes the caller's token", access::who_am_i);
     table.add("GET /status", "getStatus", "The state of the four services", overview::status);
     table.add("GET /receipt-keys", "listReceiptKeys", "The public keys that sign receipts", actions::receipt_keys);
+    table.add("GET /releases", "listReleases", "The agent programs that the server hands out", releases::list);
+    table.add("DELETE /releases/{id}", "deleteRelease", "Deletes one, by its digest", releases::delete);
 
     table.under(PROJECT, "Any kind");
     table.add("POST /apply", "apply", "Creates or updates resources: all, or none", resources::apply);

@@ -110,6 +110,16 @@ pub struct JoinToken {
     /// All that a machine needs to join, which is given only when it is made.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
+    /// One line to paste on a new machine. It comes with `token`, if the server has an agent program to hand out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+}
+
+impl From<v1::CreateJoinTokenResponse> for JoinToken {
+    fn from(made: v1::CreateJoinTokenResponse) -> Self {
+        let command = Some(made.command).filter(|command| !command.is_empty());
+        Self { token: Some(made.secret), command, ..made.join_token.unwrap_or_default().into() }
+    }
 }
 
 impl From<v1::JoinToken> for JoinToken {
@@ -125,6 +135,7 @@ impl From<v1::JoinToken> for JoinToken {
             created_at: time(created_at),
             expires_at: time(expires_at),
             token: None,
+            command: None,
         }
     }
 }

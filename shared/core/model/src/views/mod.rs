@@ -3,11 +3,13 @@
 mod access;
 mod event;
 mod overview;
+mod release;
 mod results;
 
 pub use access::{AuditEntry, Confirmed, JoinToken, Rate, Token};
 pub use event::{Event, EventType};
 pub use overview::{ClusterCount, JobResults, ProviderLoad, RunHistory, Service, Usage};
+pub use release::Release;
 pub use results::{Applied, Outcome, Pinged, Refreshed, TestedTarget};
 use schemars::JsonSchema;
 use serde::Serialize;

@@ -1,22 +1,23 @@
-//! The private PostgreSQL of a dev stack.
+//! The private PostgreSQL of a stack.
 
 use std::{
     ffi::OsString,
     fs,
-    os::unix::fs::chown,
+    os::unix::fs::{MetadataExt, lchown},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, ensure};
-use nix::{
-    sys::signal::Signal,
-    unistd::{User, geteuid},
-};
-use outrigger_db::Target;
+use nix::{sys::signal::Signal, unistd::geteuid};
+use outrigger_agent::users::{self, User};
+use outrigger_db::{DatabaseUrl, Target};
 use outrigger_identity::{authority::SERVICE_LIFETIME, files, random_hex};
-use url::Url;
 
-use super::{children::Children, exec::OPENED, until};
+use super::{
+    children::Children,
+    exec::{OPENED, as_user},
+    until,
+};
 use crate::{deployment::Deployment, output::note};
 
 pub struct Postgres<'a> {
@@ -43,14 +44,12 @@ fn programs(version: Option<&str>) -> Option<PathBuf> {
 }
 
 impl<'a> Postgres<'a> {
-    pub fn find(deployment: &'a Deployment) -> anyhow::Result<Self> {
+    pub fn find(deployment: &'a Deployment, user: Option<User>) -> anyhow::Result<Self> {
         let dir = deployment.path("postgres");
         let programs = programs(files::read(&dir.join("data/PG_VERSION")).ok().as_deref());
         let programs = programs.context("PostgreSQL's initdb was not found; install PostgreSQL 15 or later (`apt-get install postgresql`), or give --database-url")?;
-        let user = ["postgres", "nobody"]
-            .into_iter()
-            .find_map(|name| User::from_name(name).ok().flatten())
-            .filter(|_| geteuid().is_root());
+        let usual = || ["postgres", "nobody"].into_iter().find_map(|name| users::find(name).ok().flatten());
+        let user = user.or_else(usual).filter(|_| geteuid().is_root());
         ensure!(
             user.is_some() || !geteuid().is_root(),
             "PostgreSQL does not run as root, and there is no user postgres or nobody"
@@ -58,8 +57,14 @@ impl<'a> Postgres<'a> {
         Ok(Self { deployment, programs, dir, user })
     }
 
+    /// Gives its user all that is in `path`, which may be another's from an earlier start. A directory changes hands
+    /// after what is in it, so one that is its user's already need not be read.
     fn hand_over(&self, path: &Path) -> std::io::Result<()> {
-        self.user.as_ref().map_or(Ok(()), |user| chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw())))
+        let (Some(user), found) = (&self.user, path.symlink_metadata()?) else { return Ok(()) };
+        if found.is_dir() && (found.uid() != user.uid.as_raw() || path == self.dir) {
+            fs::read_dir(path)?.try_for_each(|entry| self.hand_over(&entry?.path()))?;
+        }
+        lchown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))
     }
 
     /// Its directory, as its own processes name it.
@@ -69,13 +74,8 @@ impl<'a> Postgres<'a> {
 
     fn arguments(&self, program: &str, arguments: impl IntoIterator<Item = OsString>) -> Vec<OsString> {
         let mut all: Vec<OsString> = Vec::new();
-        if let Some(user) = &self.user {
-            all.extend([
-                "--open".into(),
-                self.dir.clone().into(),
-                format!("--uid={}", user.uid).into(),
-                format!("--gid={}", user.gid).into(),
-            ]);
+        if self.user.is_some() {
+            all.extend(["--open".into(), self.dir.clone().into()].into_iter().chain(as_user(self.user.as_ref())));
         }
         all.extend(["--".into(), self.programs.join(program).into()]);
         all.extend(arguments);
@@ -101,13 +101,14 @@ impl<'a> Postgres<'a> {
     }
 
     /// Gives a superuser's URL, once the server answers.
-    pub async fn start(self, port: u16, children: &Children) -> anyhow::Result<Url> {
+    pub async fn start(self, port: u16, children: &Children) -> anyhow::Result<DatabaseUrl> {
         files::create_private_dir(&self.dir)?;
         let password = files::read_or_create(&self.dir.join("password"), random_hex::<24>)?;
-        let issued =
-            self.deployment.authority()?.issue(None, &["127.0.0.1".into(), "localhost".into()], SERVICE_LIFETIME)?;
+        // It reads its certificate only when it starts, and a server may run for years.
+        let (hosts, lifetime) = (["127.0.0.1".into(), "localhost".into()], 10 * SERVICE_LIFETIME);
+        let issued = self.deployment.authority()?.issue(None, &hosts, lifetime)?;
         files::write_private(&self.dir.join("tls.pem"), issued.certificate + &issued.key)?;
-        ["", "password", "tls.pem"].iter().try_for_each(|name| self.hand_over(&self.dir.join(name)))?;
+        self.hand_over(&self.dir).map_err(files::naming(&self.dir))?;
         if !self.dir.join("data").exists() {
             self.create(children).await?;
         }
@@ -126,17 +127,13 @@ impl<'a> Postgres<'a> {
             .into_iter()
             .chain(settings.into_iter().flat_map(|setting| ["-c".into(), setting.into()]));
         // SIGINT is its fast shutdown. SIGTERM would wait for every client.
-        children.start("postgres", self.arguments("postgres", arguments), Signal::SIGINT)?;
+        children.start("postgres", self.arguments("postgres", arguments), Signal::SIGINT, None)?;
 
-        let ca = self.deployment.path("ca.pem");
-        let ca: String = url::form_urlencoded::byte_serialize(ca.as_os_str().as_encoded_bytes()).collect();
-        // libpq, unlike a form, does not read "+" as a space.
-        let url = format!(
-            "postgres://postgres:{password}@127.0.0.1:{port}/postgres?sslmode=verify-full&sslrootcert={}",
-            ca.replace('+', "%20")
-        );
-        let target = Target::parse(&url, None)?;
+        let mut url: DatabaseUrl =
+            format!("postgres://postgres:{password}@127.0.0.1:{port}/postgres?sslmode=verify-full").parse()?;
+        url.set("sslrootcert", self.deployment.path("ca.pem").to_string_lossy());
+        let target = Target::parse(&url.expose(), None)?;
         until(async || target.connect().await.ok().map(drop)).await;
-        Ok(url.parse()?)
+        Ok(url)
     }
 }

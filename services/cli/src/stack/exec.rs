@@ -1,4 +1,4 @@
-//! The step between `dev` and each of its children, for what must happen in the child before its program starts.
+//! The step between a stack and each of its children, for what must happen in the child before its program starts.
 
 use std::{ffi::OsString, fs::File, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
@@ -9,6 +9,8 @@ use nix::{
     sys::{prctl, signal::Signal},
     unistd::{Gid, Uid, getppid, setgid, setgroups, setuid},
 };
+
+use outrigger_agent::users::User;
 
 use super::children::OWN_PROGRAM;
 
@@ -28,6 +30,11 @@ pub struct Exec {
     command: Vec<OsString>,
 }
 
+/// The flags that have a child run as this user.
+pub fn as_user(user: Option<&User>) -> impl Iterator<Item = OsString> {
+    user.into_iter().flat_map(|user| [format!("--uid={}", user.uid).into(), format!("--gid={}", user.gid).into()])
+}
+
 impl Exec {
     pub fn execute(self) -> anyhow::Result<()> {
         let parent = getppid();
@@ -40,10 +47,11 @@ impl Exec {
         }
         if let Some((uid, gid)) = self.uid.zip(self.gid) {
             setgroups(&[]).and_then(|()| setgid(Gid::from_raw(gid))).and_then(|()| setuid(Uid::from_raw(uid)))?;
+            prctl::set_no_new_privs()?;
         }
-        // So that nothing stays behind even when `dev` is killed. A change of user clears it, so it comes after.
+        // So that nothing stays behind even when the parent is killed. A change of user clears it, so it comes after.
         prctl::set_pdeathsig(Signal::SIGINT)?;
-        ensure!(getppid() == parent, "dev has ended");
+        ensure!(getppid() == parent, "its parent has ended");
 
         let program = &self.command[0];
         let name = if program == OWN_PROGRAM { "outrigger".into() } else { program.clone() };

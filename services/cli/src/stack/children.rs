@@ -1,11 +1,12 @@
-//! The processes that `dev` starts, restarts and stops.
+//! The processes that a stack starts, restarts and stops.
 
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
     ffi::OsString,
     fs::{self, File},
-    os::unix::process::CommandExt,
+    io::{Read, Seek, SeekFrom},
+    os::{fd::OwnedFd, unix::process::CommandExt},
     path::PathBuf,
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
@@ -16,6 +17,7 @@ use nix::{
     sys::signal::{Signal, kill, killpg},
     unistd::Pid,
 };
+use outrigger_agent::users::User;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
@@ -27,6 +29,8 @@ use crate::output::note;
 /// A child that keeps dying is started no more often than this.
 const RESTART_INTERVAL: Duration = Duration::from_secs(1);
 const STOP_TIMEOUT: Duration = Duration::from_secs(25);
+/// A log that is larger is moved to `NAME.log.1`, in place of the one before.
+const MAX_LOG_BYTES: u64 = 64 * 1024 * 1024;
 
 /// This program, even after a new build has replaced its file.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
@@ -36,6 +40,7 @@ struct Process {
     /// For [`super::Exec`].
     arguments: Vec<OsString>,
     stop: Signal,
+    stdin: Option<OwnedFd>,
     child: Option<Child>,
     started: Instant,
 }
@@ -58,12 +63,12 @@ impl Children {
     }
 
     /// A command for [`super::Exec`], which logs as `name`. It gets a process group of its own, so that Ctrl-C
-    /// reaches only `dev`, which then stops the children in order.
+    /// reaches only this process, which then stops the children in order.
     pub fn command(&self, name: &str, arguments: &[OsString]) -> std::io::Result<Command> {
         let log = File::options().create(true).append(true).open(self.log(name))?;
         let mut command = Command::new(OWN_PROGRAM);
         command
-            .arg("dev-exec")
+            .arg("stack-exec")
             .args(arguments)
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
@@ -75,30 +80,66 @@ impl Children {
 
     /// Says that a child failed, with the end of its log.
     pub fn failure(&self, name: &str, how: impl std::fmt::Display) -> anyhow::Error {
-        let log = fs::read_to_string(self.log(name)).unwrap_or_default();
+        let mut end = Vec::new();
+        if let Ok(mut file) = File::open(self.log(name)) {
+            let _ = file.seek(SeekFrom::End(-8192));
+            let _ = file.read_to_end(&mut end);
+        }
+        let log = String::from_utf8_lossy(&end);
+        if let Some(error) = log.lines().last().and_then(|line| line.strip_prefix("error: ")) {
+            return anyhow!("{name} did not start: {error}");
+        }
         let mut tail: Vec<_> = log.lines().rev().take(6).collect();
         tail.reverse();
         anyhow!("{name} did not start ({how}). The end of {}:\n{}", self.log(name).display(), tail.join("\n"))
     }
 
     fn spawn(&self, process: &mut Process) -> anyhow::Result<()> {
-        let child = self.command(process.name, &process.arguments).and_then(|mut command| command.spawn());
+        let child = self.command(process.name, &process.arguments).and_then(|mut command| {
+            if let Some(stdin) = &process.stdin {
+                command.stdin(stdin.try_clone()?);
+            }
+            command.spawn()
+        });
         let child = child.with_context(|| format!("cannot start {}", process.name))?;
         self.pids.send_modify(|pids| _ = pids.insert(process.name, child.id()));
         (process.child, process.started) = (Some(child), Instant::now());
         Ok(())
     }
 
-    pub fn start(&self, name: &'static str, arguments: Vec<OsString>, stop: Signal) -> anyhow::Result<()> {
-        let mut process = Process { name, arguments, stop, child: None, started: Instant::now() };
+    pub fn start(
+        &self,
+        name: &'static str,
+        arguments: Vec<OsString>,
+        stop: Signal,
+        stdin: Option<OwnedFd>,
+    ) -> anyhow::Result<()> {
+        let mut process = Process { name, arguments, stop, stdin, child: None, started: Instant::now() };
         self.spawn(&mut process)?;
         self.processes.borrow_mut().push(process);
         Ok(())
     }
 
     /// Starts a command of this program.
-    pub fn start_own(&self, name: &'static str, arguments: Vec<OsString>) -> anyhow::Result<()> {
-        self.start(name, ["--".into(), OWN_PROGRAM.into()].into_iter().chain(arguments).collect(), Signal::SIGTERM)
+    pub fn start_own(
+        &self,
+        name: &'static str,
+        arguments: Vec<OsString>,
+        user: Option<&User>,
+        stdin: Option<OwnedFd>,
+    ) -> anyhow::Result<()> {
+        let all = super::exec::as_user(user).chain(["--".into(), OWN_PROGRAM.into()]).chain(arguments);
+        self.start(name, all.collect(), Signal::SIGTERM, stdin)
+    }
+
+    /// A child keeps its log open, so that is copied and emptied rather than moved.
+    pub fn rotate_logs(&self) {
+        for log in self.processes.borrow().iter().map(|process| self.log(process.name)) {
+            if log.metadata().is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
+                let _ = fs::copy(&log, log.with_extension("log.1"));
+                let _ = File::create(log);
+            }
+        }
     }
 
     /// From now on a child that dies is started again. Gives the pids.

@@ -1,0 +1,57 @@
+//! A server's later starts: remembered flags, slips that would lose the fleet, an upgrade and the way back.
+
+use std::{fs, io::Write, process::Command};
+
+use nix::sys::signal::Signal;
+use outrigger_e2e::{Postgres, outrigger, processes_with};
+
+use super::{Site, finish};
+
+#[tokio::test]
+async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
+    let site = Site::on(32_102);
+    let dir = site.path("server");
+    site.write("notes", "");
+    finish(outrigger().args(["server", "--domain", "a.localhost", "--dir", &site.path("")]))
+        .await
+        .failed(1, "not a server's");
+    let mut early = Command::new("faketime");
+    early.arg("2001-01-01").arg(outrigger().get_program()).args(site.server().get_args());
+    finish(&mut early).await.failed(1, "this machine's clock says Mon, 01 Jan 2001");
+
+    let mut server = Site::start(&mut site.server()).await;
+    let _agent = site.agent().await;
+    site.cli(&["run", "--", "echo", "before"]).await.ok();
+    server.stop(Signal::SIGTERM).await.ok();
+    assert_eq!(processes_with(&dir), [0_u32; 0]);
+
+    let again = |flags: &[&str]| {
+        let mut command = outrigger();
+        command.args(["server", "--dir", &dir]).args(flags);
+        command
+    };
+    finish(&mut again(&["--domain", "other.localhost"])).await.failed(1, "would lose it, so nothing was changed");
+    let empty = Postgres::start("").await;
+    finish(again(&[]).env("OUTRIGGER_DATABASE_URL", empty.url())).await.failed(1, "that database is empty");
+
+    // A child that another test forks meanwhile would hold the file open, so a shell writes it.
+    let (newer, own) = (site.path("outrigger"), outrigger().get_program().display().to_string());
+    finish(Command::new("sh").args(["-ec", &format!("cp {own} {newer}; echo >> {newer}")])).await.ok();
+    let config = fs::File::options().append(true).open(site.path("server/control/config.toml"));
+    config.unwrap().write_all(b"[limits]\nlog_bytes = 4\n").unwrap();
+    let mut server = Site::start(Command::new(&newer).args(again(&[]).get_args())).await;
+    site.cli(&["run", "--", "echo", "too long"]).await.failed(1, "cut");
+    // It came with no agent, so it hands out itself.
+    assert_eq!(site.cli(&["release", "list", "-o", "json"]).await.json()["items"].as_array().unwrap().len(), 2);
+    server.stop(Signal::SIGTERM).await.ok();
+
+    let backups = fs::read_dir(site.path("server/backups")).unwrap().map(|entry| entry.unwrap().path());
+    let backup = backups.min().unwrap().display().to_string();
+    fs::rename(site.path("server/postgres"), site.path("postgres")).unwrap();
+    finish(&mut again(&[])).await.failed(1, "is missing, though this server has run");
+    let passphrase = site.path("server/backups/passphrase");
+    finish(outrigger().args(["restore", &backup, "--dir", &dir, "--passphrase-file", &passphrase])).await.ok();
+    let _server = Site::start(&mut again(&[])).await;
+    site.cli(&["restore", "confirm"]).await.ok();
+    assert_eq!(site.cli(&["get", "runs", "-o", "json"]).await.json()["items"].as_array().unwrap().len(), 1);
+}

@@ -1,0 +1,170 @@
+//! `server`: a production Outrigger on one machine and one port.
+
+mod agents;
+mod database;
+mod install;
+mod report;
+mod router;
+mod settings;
+mod upkeep;
+mod users;
+
+use std::{fs::File, net::TcpListener, path::Path};
+
+use anyhow::{bail, ensure};
+use clap::{Args, Subcommand};
+use outrigger_agent::doctor::Finding;
+use outrigger_client::Endpoints;
+use outrigger_identity::{PeerRole, files};
+pub use router::Route;
+pub use settings::Settings;
+
+use self::{settings::Flags, users::Users};
+use crate::{
+    deployment::{Deployment, OWN_FILES},
+    output::note,
+    stack::{self, PortChoice, Stack},
+};
+
+const LOCK: &str = "server.lock";
+const USER_CONFIG: &str = "# Your own settings go below this line, and override those that `outrigger server` writes.\n\
+                           include = \"server.toml\"\n";
+
+/// Runs a production server on one port: the four services and, unless given a database, a private PostgreSQL.
+///
+/// The first start makes the keys and the database. Flags are remembered, so later starts need only --dir. Started as a
+/// newer program, it backs up, migrates and goes on.
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+#[command(after_help = "Example:\n  sudo outrigger server --domain outrigger.example.com --acme-email ops@example.com")]
+pub struct Server {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    Install(Box<install::Install>),
+}
+
+/// Keeps a server out of its directory.
+pub fn lock(dir: &Path) -> anyhow::Result<File> {
+    match stack::lock(dir, LOCK)? {
+        Some(lock) => Ok(lock),
+        None => bail!(
+            "`outrigger server` is running in {} already; stop it first, or, if systemd runs it, change it with `outrigger server install`",
+            dir.display()
+        ),
+    }
+}
+
+/// A server is about to write every config anew, and perhaps to change who may read what.
+fn check_is_ours(Deployment(dir): &Deployment) -> anyhow::Result<()> {
+    let mut entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    let is_ours = [LOCK, Settings::FILE].iter().any(|name| dir.join(name).exists());
+    ensure!(
+        is_ours || entries.all(|entry| entry.file_name() == "lost+found"),
+        "{} holds files that are not a server's, and was left as it is; give an empty --dir",
+        dir.display()
+    );
+    Ok(())
+}
+
+/// A server whose flags have been checked, and that holds its directory and its port.
+struct Claimed<'a> {
+    flags: &'a Flags,
+    /// Those of the last start that worked.
+    before: Option<Settings>,
+    settings: Settings,
+    users: Users,
+    stack: Stack,
+    port: TcpListener,
+    _lock: File,
+}
+
+impl<'a> Claimed<'a> {
+    /// `with_users` gives each service a user of its own from now on.
+    fn new(flags: &'a Flags, with_users: bool) -> anyhow::Result<Self> {
+        if let Some(clock) = Finding::of_early_clock() {
+            bail!(clock.detail);
+        }
+        let deployment = flags.deployment()?;
+        check_is_ours(&deployment)?;
+        let before = Settings::read(&deployment)?;
+        let mut settings = flags.over(before.clone())?;
+        settings.has_users |= with_users;
+        let lock = lock(&deployment.0)?;
+        let port = router::bind(settings.listen)?;
+        let users = Users::new(&deployment, settings.has_users)?;
+        Ok(Self {
+            flags,
+            before,
+            settings,
+            users,
+            stack: Stack::new(deployment, PortChoice::FreeButProbes)?,
+            port,
+            _lock: lock,
+        })
+    }
+
+    /// All that comes before the services start. The flags are remembered only once the database has taken them.
+    async fn prepare(&self) -> anyhow::Result<()> {
+        let (Self { settings, stack, .. }, deployment) = (self, &self.stack.deployment);
+        deployment.create_keys()?;
+        let program = self.prepare_database().await?;
+
+        let site = settings.site(stack.ports.services);
+        deployment.issue_certificates(&site.endpoints(), &[])?;
+        for (own, file) in self.flags.own.given()?.iter().zip(OWN_FILES) {
+            own.iter().try_for_each(|own| own.copy_to(deployment, file))?;
+        }
+        deployment.write_services(&site, "server.toml", |service| settings.sections_of(service))?;
+        for service in PeerRole::SERVICES {
+            files::read_or_create(&deployment.of(service, "config.toml"), || USER_CONFIG.into())?;
+        }
+        // The CLI on this machine works whether or not DNS does.
+        let [control, worker_ingress, node_edge, watch] = site.ports.grpc.map(|port| format!("127.0.0.1:{port}"));
+        deployment.write_cli_config(&Endpoints { control, worker_ingress, node_edge, watch, ..site.endpoints() })?;
+        agents::bundle(deployment)?;
+        self.users.make_folders(deployment)?;
+        let mut remembered = settings.clone();
+        remembered.program = program;
+        remembered.write(deployment)
+    }
+
+    async fn serve(&self) -> anyhow::Result<()> {
+        let Self { settings, stack, users, .. } = self;
+        self.prepare().await?;
+        note("Starting the services.");
+        router::start(stack, settings, &self.port, users.of("router")?.as_ref())?;
+        for service in PeerRole::SERVICES {
+            stack.start_service(service, users.of(service.as_str())?.as_ref())?;
+        }
+        stack.ready().await?;
+        stack.children.keep_alive();
+        install::tell_systemd_it_is_ready();
+        let report = async {
+            let mut report = report::Report::new(&stack.deployment, settings, stack.ports.services);
+            report.first().await?;
+            report.follow().await
+        };
+        tokio::select! {
+            result = report => result,
+            never = upkeep::run(stack, settings, users) => match never {},
+        }
+    }
+}
+
+impl Server {
+    pub async fn execute(self) -> anyhow::Result<()> {
+        if let Some(Action::Install(install)) = self.action {
+            return install.execute().await;
+        }
+        let server = Claimed::new(&self.flags, false)?;
+        server.stack.run(server.serve()).await?;
+        note(format_args!("Stopped. The data stays in {}.", server.stack.deployment.0.display()));
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! What a server that runs for years must do by itself.
+
+use std::{convert::Infallible, time::Duration};
+
+use outrigger_identity::{PeerRole, authority::SERVICE_LIFETIME, expiry, files, tls};
+
+use super::{Settings, users::Users};
+use crate::{deployment::OWN_FILES, output::note, stack::Stack};
+
+const PERIOD: Duration = Duration::from_secs(1);
+const REISSUE_AFTER: Duration = Duration::from_secs(30 * 86_400);
+
+fn round(Stack { deployment, ports, children }: &Stack, settings: &Settings) -> anyhow::Result<()> {
+    children.rotate_logs();
+    let leaf = tls::certificates(&files::read(&deployment.of(PeerRole::Watch, "tls.pem"))?)?.remove(0);
+    let left = expiry(&leaf).and_then(|expiry| expiry.duration_since(std::time::SystemTime::now()).ok());
+    // More than a whole life is left if the clock was ahead when it was issued.
+    if left.is_none_or(|left| !(SERVICE_LIFETIME - REISSUE_AFTER..=SERVICE_LIFETIME + PERIOD * 3600).contains(&left)) {
+        deployment.issue_certificates(&settings.site(ports.services).endpoints(), &[])?;
+    }
+    // As when certbot has renewed it. Whoever removes the copy wants it no more.
+    for (own, (service, file)) in settings.own_certificates.iter().zip(OWN_FILES) {
+        if let Some(own) = own.as_ref().filter(|own| own.is_newer_than(&deployment.of(service, file))) {
+            own.copy_to(deployment, (service, file))?;
+        }
+    }
+    Ok(())
+}
+
+pub async fn run(stack: &Stack, settings: &Settings, users: &Users) -> Infallible {
+    let mut last = None;
+    loop {
+        let failure = round(stack, settings).err().map(|error| format!("{error:#}"));
+        // It fails only for a file that has just gone.
+        let _ = users.share_folders(&stack.deployment);
+        if failure != last {
+            failure.iter().for_each(|failure| note(format_args!("warning: {failure}")));
+            last = failure;
+        }
+        tokio::time::sleep(PERIOD).await;
+    }
+}

@@ -1,0 +1,81 @@
+//! From a listening socket to a connection that is ready for HTTP: who called, and its TLS.
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+use ipnet::IpNet;
+use outrigger_identity::tls::ACME_PROTOCOL;
+use rustls::server::Acceptor;
+use tokio::{
+    io::AsyncWriteExt,
+    net::{TcpListener, TcpStream, UnixListener, UnixStream},
+};
+use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor, server::TlsStream};
+
+use crate::{Caller, Credentials, WebTls, handoff, peek::take_proxy_header};
+
+pub struct Sockets {
+    pub port: TcpListener,
+    /// Where a router hands over the connections that it has accepted.
+    pub handoff: Option<UnixListener>,
+}
+
+pub enum Arrival {
+    Direct(TcpStream),
+    Routed(UnixStream),
+}
+
+impl Sockets {
+    pub async fn accept(&self) -> io::Result<Arrival> {
+        let direct = async { Ok(Arrival::Direct(self.port.accept().await?.0)) };
+        let Some(handoff) = &self.handoff else { return direct.await };
+        tokio::select! {
+            direct = direct => direct,
+            routed = handoff.accept() => Ok(Arrival::Routed(routed?.0)),
+        }
+    }
+}
+
+impl Arrival {
+    /// Only `proxies` are believed when they name another caller.
+    pub async fn identify(self, proxies: &[IpNet]) -> io::Result<(TcpStream, Caller)> {
+        let (mut stream, is_routed) = match self {
+            Self::Direct(stream) => (stream, false),
+            Self::Routed(channel) => (handoff::receive(channel).await?, true),
+        };
+        let _ = outrigger_dial::tune(&stream);
+        // A socket for both families shows an IPv4 caller as an IPv6 one.
+        let canonical = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        let mut address = canonical(stream.peer_addr()?);
+        if proxies.iter().any(|proxy| proxy.contains(&address.ip())) {
+            address = take_proxy_header(&mut stream).await?.map_or(address, canonical);
+        }
+        Ok((stream, Caller { address, peer: None, secure: false, is_routed }))
+    }
+}
+
+#[derive(Clone)]
+pub enum Tls {
+    Service(Credentials),
+    Web(Arc<WebTls>),
+}
+
+impl Tls {
+    /// Gives nothing if it was only a CA's challenge.
+    pub async fn accept(&self, stream: TcpStream) -> io::Result<Option<TlsStream<TcpStream>>> {
+        let web = match self {
+            Self::Service(credentials) => {
+                return TlsAcceptor::from(credentials.server()).accept(stream).await.map(Some);
+            }
+            Self::Web(web) => web,
+        };
+        let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+        let name = start.client_hello().server_name().map(str::to_owned);
+        if !start.client_hello().alpn().is_some_and(|protocols| protocols.eq([ACME_PROTOCOL])) {
+            return start.into_stream(web.choose(name.as_deref()).await).await.map(Some);
+        }
+        if let Some(answer) = web.challenge(&name.unwrap_or_default()).await {
+            start.into_stream(answer).await?.shutdown().await?;
+        }
+        Ok(None)
+    }
+}
