@@ -43,6 +43,7 @@ boot() {
   ip link add "$name" master world up type veth peer name eth0 netns "$name"
   ip -n "$name" address add "$2/24" dev eth0
   ip -n "$name" link set eth0 up
+  ip -n "$name" link set lo up
   (
     for group in $(cgroups_of "$name"); do
       mkdir "$group" && echo $BASHPID >"$group/cgroup.procs"
@@ -51,8 +52,9 @@ boot() {
       --network-namespace-path "/run/netns/$name" </dev/null >"$work/$name.log" 2>&1
   ) &
   echo $! >"$work/$name.pid"
-  eventually on "$name" systemctl is-system-running --quiet 2>/dev/null
-  on "$name" update-ca-certificates >/dev/null
+  is_up() { on "$name" systemctl is-system-running --quiet 2>/dev/null; }
+  eventually is_up
+  on "$name" update-ca-certificates &>/dev/null
 }
 
 # on NAME COMMAND...

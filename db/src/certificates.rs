@@ -89,7 +89,13 @@ impl Db {
 
     /// Makes the names that have failed due, since whoever starts control may have mended the cause.
     pub async fn retry_certificates(&self) -> Result<()> {
-        self.execute("UPDATE certificates SET due_at = now() WHERE failures > 0 AND challenge IS NULL", &[]).await
+        self.execute(
+            "UPDATE certificates SET due_at = now(), error = '' WHERE failures > 0 AND challenge IS NULL",
+            &[],
+        )
+        .await?;
+        self.hints().send([Hint::Certificates]);
+        Ok(())
     }
 
     pub async fn set_challenge(&self, name: &str, digest: &[u8]) -> Result<()> {

@@ -104,6 +104,8 @@ impl Unit {
         command.args(["--quiet", verb]);
         match verb {
             "daemon-reload" => &mut command,
+            // It complains of a unit that is not there yet.
+            "is-enabled" => command.arg(self.name()).stderr(std::process::Stdio::null()),
             "enable" if self.file.exists() => command.arg(text(&self.file)?),
             _ => command.arg(self.name()),
         };

@@ -71,7 +71,7 @@ async fn certificates_come_for_names_that_exist_and_renew_with_no_failed_request
     let mut server = Site::start(&mut command).await;
     server.printed("its own certificate is from an unknown CA").await;
     server.stop(Signal::SIGTERM).await.ok();
-    let _server = Site::start(command.env("SSL_CERT_FILE", site.path("pebble-ca.pem"))).await;
+    let server = Site::start(command.env("SSL_CERT_FILE", site.path("pebble-ca.pem"))).await;
 
     let (_agent, _origins) = (site.agent().await, [site.provider("astray").await, site.provider("app").await]);
     let urls = [site.url("", "/"), site.url("gateway.", "/p/app/"), site.url("app.", "/")];
@@ -94,6 +94,8 @@ async fn certificates_come_for_names_that_exist_and_renew_with_no_failed_request
         serials.iter().all(|seen| seen.len() > 1)
     })
     .await;
+
+    assert!(!server.stderr().contains("unknown CA"), "{}", server.stderr());
 
     pebble.ca.stop(Signal::SIGKILL).await;
     let edge = outrigger_e2e::processes_with(&site.path("server/node-edge/config.toml"));

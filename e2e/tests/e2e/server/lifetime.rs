@@ -31,6 +31,11 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
         command
     };
     finish(&mut again(&["--domain", "other.localhost"])).await.failed(1, "would lose it, so nothing was changed");
+    for lost in ["ca.pem", "control/secret.key", "server.json"] {
+        fs::rename(site.path(&format!("server/{lost}")), site.path("lost")).unwrap();
+        finish(&mut site.server()).await.failed(1, &format!("{lost} is missing"));
+        fs::rename(site.path("lost"), site.path(&format!("server/{lost}"))).unwrap();
+    }
     let empty = Postgres::start("").await;
     finish(again(&[]).env("OUTRIGGER_DATABASE_URL", empty.url())).await.failed(1, "that database is empty");
 
@@ -39,8 +44,10 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
     finish(Command::new("sh").args(["-ec", &format!("cp {own} {newer}; echo >> {newer}")])).await.ok();
     let config = fs::File::options().append(true).open(site.path("server/control/config.toml"));
     config.unwrap().write_all(b"[limits]\nlog_bytes = 4\n").unwrap();
+    site.write("server/control/web.pem", "damaged");
     let mut server = Site::start(Command::new(&newer).args(again(&[]).get_args())).await;
     site.cli(&["run", "--", "echo", "too long"]).await.failed(1, "cut");
+    assert!(site.cli(&["status"]).await.ok().contains("own certificate: failed: web.pem"));
     // It came with no agent, so it hands out itself.
     assert_eq!(site.cli(&["release", "list", "-o", "json"]).await.json()["items"].as_array().unwrap().len(), 2);
     server.stop(Signal::SIGTERM).await.ok();
@@ -51,6 +58,7 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
     finish(&mut again(&[])).await.failed(1, "is missing, though this server has run");
     let passphrase = site.path("server/backups/passphrase");
     finish(outrigger().args(["restore", &backup, "--dir", &dir, "--passphrase-file", &passphrase])).await.ok();
+    Site::start(&mut again(&[])).await.stop(Signal::SIGKILL).await;
     let _server = Site::start(&mut again(&[])).await;
     site.cli(&["restore", "confirm"]).await.ok();
     assert_eq!(site.cli(&["get", "runs", "-o", "json"]).await.json()["items"].as_array().unwrap().len(), 1);

@@ -18,18 +18,11 @@ use outrigger_identity::{PeerRole, files};
 pub use restore::Restore;
 
 use self::archive::Files;
-use crate::{Usage, commands::migrate, output::print};
+use crate::{Usage, commands::migrate, deployment::KEYS, output::print};
 
 const PASSPHRASE_VARIABLE: &str = "OUTRIGGER_BACKUP_PASSPHRASE";
-const SHORTEST_PASSPHRASE: usize = 8;
-/// Without these, the tokens, machines and secrets in the database are of no use.
-const KEYS: [&str; 5] = [
-    "control/api.pepper",
-    "control/secret.key",
-    "control/signing.key",
-    "control/machines-ca.key",
-    "worker-ingress/worker.pepper",
-];
+pub const SHORTEST_PASSPHRASE: usize = 8;
+
 /// What is kept beside the services' folders, if it is there.
 const OTHERS: [&str; 10] = [
     "release.key",

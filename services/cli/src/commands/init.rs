@@ -69,8 +69,8 @@ struct Advertised {
 impl Init {
     pub fn execute(self) -> anyhow::Result<()> {
         let (deployment, dir) = (Deployment(self.dir.clone()), self.dir.display().to_string());
-        // It is written last, so an init that was interrupted can be repeated.
-        match (deployment.path("cli.toml").exists(), self.renew) {
+        // An init that was interrupted can be repeated.
+        match (deployment.is_whole(), self.renew) {
             (false, false) => self.create(&deployment, &dir),
             (true, true) => self.reissue(&deployment, &dir),
             (false, true) => bail!("there is no deployment in {dir} to renew; give its --dir"),

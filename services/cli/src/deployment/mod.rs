@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use outrigger_client::{Config, Endpoints};
 use outrigger_db::{DatabaseUrl, Role};
 use outrigger_identity::{
@@ -21,6 +21,16 @@ use outrigger_identity::{
 };
 pub use own_certificates::{OWN_FILES, OwnCertificate, OwnCertificates};
 pub use site::{Ports, Site, hosts_of, parse_host};
+
+/// Without these, the tokens, machines and secrets in the database are of no use.
+pub const KEYS: [&str; 5] = [
+    "control/api.pepper",
+    "control/secret.key",
+    "control/signing.key",
+    "control/machines-ca.key",
+    "worker-ingress/worker.pepper",
+];
+pub const PUT_IT_BACK: &str = "put it back from a backup, which `age -d FILE | tar x deployment` opens";
 
 pub struct Deployment(pub PathBuf);
 
@@ -40,6 +50,11 @@ impl Deployment {
 
     pub fn of(&self, service: PeerRole, name: &str) -> PathBuf {
         self.0.join(service.as_str()).join(name)
+    }
+
+    /// `cli.toml` is written last.
+    pub fn is_whole(&self) -> bool {
+        self.path("cli.toml").exists()
     }
 
     /// The CA of the services. No service is given its key.
@@ -67,8 +82,14 @@ impl Deployment {
         Ok(())
     }
 
-    /// Makes the keys that are missing, and never replaces one.
+    /// Makes the keys that are missing, and never replaces one. Once a deployment is whole, its tokens, machines and
+    /// secrets depend on these keys, and a new one in place of a lost one would only hide the loss.
     pub fn create_keys(&self) -> anyhow::Result<()> {
+        let mut needed =
+            ["ca.pem", "ca.key", "control/machines-ca.pem"].iter().chain(&KEYS).map(|name| self.path(name));
+        if let Some(lost) = needed.find(|file| !file.exists()).filter(|_| self.is_whole()) {
+            bail!("{} is missing, so nothing was changed; {PUT_IT_BACK}", lost.display());
+        }
         PeerRole::SERVICES.iter().try_for_each(|service| create_private_dir(&self.path(service.as_str())))?;
         let control = |name| self.of(PeerRole::Control, name);
         for (name, certificate, key) in [

@@ -11,13 +11,13 @@ use super::Deployment;
 
 #[derive(Args)]
 pub struct OwnCertificates {
-    /// Your own certificate for the web, in PEM, with its chain.
+    /// Your own certificate for the web, in PEM, with its chain. It is copied to control/web.pem; remove that to stop using it.
     #[arg(long, value_name = "FILE", requires = "web_key")]
     web_cert: Option<PathBuf>,
     /// Its key.
     #[arg(long, value_name = "FILE", requires = "web_cert")]
     web_key: Option<PathBuf>,
-    /// Your own certificate for the gateway.
+    /// Your own certificate for the gateway, which is copied to node-edge/gateway.pem.
     #[arg(long, value_name = "FILE", requires = "gateway_key")]
     gateway_cert: Option<PathBuf>,
     /// Its key.

@@ -34,6 +34,11 @@ async fn back_up(deployment: &Deployment, program: &str) -> anyhow::Result<()> {
     let dir = deployment.path("backups");
     files::create_private_dir(&dir)?;
     let passphrase = files::read_or_create(&dir.join("passphrase"), || random_hex::<16>() + "\n")?;
+    ensure!(
+        passphrase.trim().chars().count() >= backup::SHORTEST_PASSPHRASE,
+        "{}/passphrase is too short; remove it, and a new one is made",
+        dir.display()
+    );
     let file = dir.join(format!("before-{}-{}.backup", env!("CARGO_PKG_VERSION"), &program[..8]));
     note(format_args!("This is another program than last time, so it first backs up to {}.", file.display()));
     backup::write(&deployment.0, &file, || Ok(passphrase.trim().into())).await?;

@@ -62,6 +62,7 @@ impl Install {
         let (deployment, unit) = (self.flags.deployment()?, Unit { file: self.unit.clone() });
         let text = unit_text(&std::env::current_exe()?, &deployment.0)?;
         // A slip in a flag or in --dir must not stop, or replace, the server that runs.
+        super::check_is_ours(&deployment)?;
         self.flags.over(Settings::read(&deployment)?)?;
         let condition = text.lines().find(|line| line.starts_with("Condition")).unwrap_or_default();
         let is_others = match files::read(&self.unit) {

@@ -21,7 +21,7 @@ pub use settings::Settings;
 
 use self::{settings::Flags, users::Users};
 use crate::{
-    deployment::{Deployment, OWN_FILES},
+    deployment::{Deployment, OWN_FILES, PUT_IT_BACK},
     output::note,
     stack::{self, PortChoice, Stack},
 };
@@ -61,13 +61,20 @@ pub fn lock(dir: &Path) -> anyhow::Result<File> {
 }
 
 /// A server is about to write every config anew, and perhaps to change who may read what.
-fn check_is_ours(Deployment(dir): &Deployment) -> anyhow::Result<()> {
+fn check_is_ours(deployment @ Deployment(dir): &Deployment) -> anyhow::Result<()> {
     let mut entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
     let is_ours = [LOCK, Settings::FILE].iter().any(|name| dir.join(name).exists());
     ensure!(
         is_ours || entries.all(|entry| entry.file_name() == "lost+found"),
         "{} holds files that are not a server's, and was left as it is; give an empty --dir",
         dir.display()
+    );
+    // It would start on a new and empty database, under whatever name it was given.
+    ensure!(
+        !deployment.is_whole() || deployment.path(Settings::FILE).exists(),
+        "{} is missing, though this server has run; {PUT_IT_BACK}. With no backup, remove cli.toml beside it, and give \
+         every flag of the first start again",
+        deployment.path(Settings::FILE).display()
     );
     Ok(())
 }
@@ -113,7 +120,9 @@ impl<'a> Claimed<'a> {
     async fn prepare(&self) -> anyhow::Result<()> {
         let (Self { settings, stack, .. }, deployment) = (self, &self.stack.deployment);
         deployment.create_keys()?;
-        let program = self.prepare_database().await?;
+        let mut remembered = settings.clone();
+        remembered.program = self.prepare_database().await?;
+        remembered.write(deployment)?;
 
         let site = settings.site(stack.ports.services);
         deployment.issue_certificates(&site.endpoints(), &[])?;
@@ -128,10 +137,7 @@ impl<'a> Claimed<'a> {
         let [control, worker_ingress, node_edge, watch] = site.ports.grpc.map(|port| format!("127.0.0.1:{port}"));
         deployment.write_cli_config(&Endpoints { control, worker_ingress, node_edge, watch, ..site.endpoints() })?;
         agents::bundle(deployment)?;
-        self.users.make_folders(deployment)?;
-        let mut remembered = settings.clone();
-        remembered.program = program;
-        remembered.write(deployment)
+        self.users.make_folders(deployment)
     }
 
     async fn serve(&self) -> anyhow::Result<()> {

@@ -76,6 +76,13 @@ impl<'a> Report<'a> {
             join::fingerprint(&ca)?,
             deployment.path("logs").display()
         ));
+        if !token.exists() {
+            let (domain, dir) = (&settings.domain, deployment.0.display());
+            note(format_args!(
+                "warning: {} is gone; if no owner's token is left, run `outrigger init --domain {domain} --dir {dir} --renew --new-owner`, and restart",
+                token.display()
+            ));
+        }
         if !settings.uses_acme() && own == 0 {
             note("Browsers will warn of its own CA. --acme-email gets certificates that they trust.");
         }

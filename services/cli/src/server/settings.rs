@@ -140,7 +140,7 @@ impl Flags {
             let why = "Let's Encrypt checks a name only on port 443; listen there, or forward that port here and give --public-port 443";
             bail!(Usage(why.into()));
         }
-        let hosts = [settings.domain.clone(), format!("gateway.{}", settings.domain)];
+        let hosts = settings.hosts();
         for ((own, kept), host) in self.own.given()?.into_iter().zip(&mut settings.own_certificates).zip(hosts) {
             own.iter().try_for_each(|own| own.check_is_for(&host))?;
             *kept = own.or(kept.take());
@@ -155,6 +155,11 @@ impl Flags {
 
 impl Settings {
     pub const FILE: &str = "server.json";
+
+    /// The names of the web and of the gateway.
+    pub fn hosts(&self) -> [String; 2] {
+        [self.domain.clone(), format!("gateway.{}", self.domain)]
+    }
 
     /// Gives nothing if no server has run there.
     pub fn read(deployment: &Deployment) -> anyhow::Result<Option<Self>> {

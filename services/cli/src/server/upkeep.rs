@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
+use anyhow::Context;
 use outrigger_identity::{PeerRole, authority::SERVICE_LIFETIME, expiry, files, tls};
 
 use super::{Settings, users::Users};
@@ -19,8 +20,9 @@ fn round(Stack { deployment, ports, children }: &Stack, settings: &Settings) -> 
         deployment.issue_certificates(&settings.site(ports.services).endpoints(), &[])?;
     }
     // As when certbot has renewed it. Whoever removes the copy wants it no more.
-    for (own, (service, file)) in settings.own_certificates.iter().zip(OWN_FILES) {
+    for ((own, (service, file)), host) in settings.own_certificates.iter().zip(OWN_FILES).zip(settings.hosts()) {
         if let Some(own) = own.as_ref().filter(|own| own.is_newer_than(&deployment.of(service, file))) {
+            own.check_is_for(&host).context("the certificate in use stays")?;
             own.copy_to(deployment, (service, file))?;
         }
     }

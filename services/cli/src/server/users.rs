@@ -68,6 +68,7 @@ impl Users {
         {
             bail!("the services' users cannot enter {}; give a --dir that is not below it", closed.display());
         }
+        user_of("router")?;
         let group = |service: PeerRole| Ok((service, user_of(service.as_str())?.gid.as_raw()));
         PeerRole::SERVICES.into_iter().map(group).collect::<anyhow::Result<_>>().map(Self)
     }

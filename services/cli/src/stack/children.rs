@@ -74,7 +74,7 @@ impl Children {
             .stdout(log.try_clone()?)
             .stderr(log)
             .process_group(0);
-        command.env_remove("OUTRIGGER_DATABASE_URL").env_remove("OUTRIGGER_TOKEN");
+        command.env_remove("OUTRIGGER_DATABASE_URL").env_remove("OUTRIGGER_TOKEN").env_remove("NOTIFY_SOCKET");
         Ok(command)
     }
 

@@ -113,6 +113,13 @@ impl<'a> Postgres<'a> {
             self.create(children).await?;
         }
 
+        // After a kill, the last one may still be stopping.
+        let last = files::read(&self.dir.join("data/postmaster.pid")).unwrap_or_default();
+        let its_dir = Path::new("/proc").join(last.lines().next().unwrap_or("none")).join("cwd");
+        let own_dir = self.dir.join("data").canonicalize()?;
+        let has_ended = until(async || fs::read_link(&its_dir).map_or(true, |dir| dir != own_dir).then_some(()));
+        let _ = tokio::time::timeout(super::START_TIMEOUT, has_ended).await;
+
         let port_setting = format!("port={port}");
         let settings = [
             &*port_setting,

@@ -4,7 +4,10 @@
 use std::{
     collections::HashMap,
     io,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -29,6 +32,8 @@ type Challenges = Box<dyn Fn(String) -> BoxFuture<'static, Option<Vec<u8>>> + Se
 struct Files {
     configured: Arc<ServerConfig>,
     own: Option<(CertificateDer<'static>, Arc<ServerConfig>)>,
+    /// Why the user's own is not shown, if it was bad from the start.
+    trouble: Option<String>,
 }
 
 pub struct WebTls {
@@ -60,18 +65,29 @@ impl WebTls {
             };
             Ok((files::read(&certificate)?, files::read(&key)?, own))
         };
-        let metrics = lifecycle.metrics.clone();
+        let (metrics, is_first) = (lifecycle.metrics.clone(), AtomicBool::new(true));
         let files = Reloading::of(lifecycle, name, read, move |(certificate, key, own)| {
             let configured = tls::web_server(&KeyedCertificate { certificate: certificate.clone(), key: key.clone() })?;
             let parse = |pem| {
                 anyhow::Ok((tls::certificates(pem)?.remove(0), tls::web_server(&KeyedCertificate::of(pem))?.into()))
             };
-            let parsed = own.as_deref().map(parse).transpose().with_context(|| format!("{name}.pem"))?;
-            metrics.record_expiry(name, own.as_ref().unwrap_or(certificate));
-            Ok(Files { configured: configured.into(), own: parsed })
+            let parsed = own.as_deref().map(parse).transpose().with_context(|| format!("{name}.pem"));
+            // Machines do not need it, so it must not keep the service from starting. Later, an error keeps the last one.
+            let (parsed, trouble) = match (parsed, is_first.swap(false, Ordering::Relaxed)) {
+                (Err(error), true) => (None, Some(format!("failed: {error:#}; mend or remove that file"))),
+                (parsed, _) => (parsed?, None),
+            };
+            trouble.iter().for_each(|trouble| tracing::error!("your own certificate {trouble}"));
+            metrics.record_expiry(name, parsed.as_ref().and(own.as_ref()).unwrap_or(certificate));
+            Ok(Files { configured: configured.into(), own: parsed, trouble })
+        });
+        let files = files.context(name)?;
+        let watched = files.clone();
+        lifecycle.witness(move |evidence| {
+            evidence.extend(watched.get().trouble.clone().map(|trouble| ("own certificate".into(), trouble)));
         });
         Ok(Some(Arc::new(Self {
-            files: files.context(name)?,
+            files,
             ordered: RwLock::default(),
             loaded: CancellationToken::new(),
             started: Instant::now(),

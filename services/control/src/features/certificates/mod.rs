@@ -137,10 +137,12 @@ impl Certificates {
         let (lifecycle, certificates) = (&self.context.lifecycle, self.clone());
         lifecycle.witness(move |evidence| evidence.extend(certificates.evidence("")));
         let failing = lifecycle.metrics.gauge("acme_failing_names", "Names whose last order of a certificate failed");
-        let certificates = self.clone();
+        let (certificates, retried) = (self.clone(), Arc::new(tokio::sync::OnceCell::new()));
         self.context.every("certificate states", POLL / 5, &[Hint::Certificates], move |context| {
-            let (certificates, failing) = (certificates.clone(), failing.clone());
+            let (certificates, failing, retried) = (certificates.clone(), failing.clone(), retried.clone());
             async move {
+                // First, so that no failure from before this start is shown.
+                retried.get_or_try_init(|| context.db.retry_certificates()).await?;
                 let known = context.db.wanted_certificates().await?;
                 failing.set(known.iter().filter(|certificate| certificate.failures > 0).count() as i64);
                 *certificates.known.lock() = known;
@@ -152,7 +154,7 @@ impl Certificates {
     /// The state of the web's and the gateway's names if `project` is empty, else of its providers' that fail.
     pub fn evidence(&self, project: &str) -> Evidence {
         let known = self.known.lock();
-        let shown = known.iter().filter(|it| it.project == project && (project.is_empty() || it.failures > 0));
+        let shown = known.iter().filter(|it| it.project == project && (project.is_empty() || !it.error.is_empty()));
         BTreeMap::from_iter(shown.take(MAX_SHOWN).map(|it| (format!("acme {}", it.name), state(it))))
     }
 }
@@ -165,8 +167,8 @@ fn all_of(given: &Given) -> FollowCertificatesResponse {
 fn state(certificate: &Certificate) -> String {
     let time = |time| format!("{:.0}", jiff::Timestamp::try_from(time).unwrap_or_default());
     let held = certificate.expires_at.map(|expiry| format!("expires {}", time(expiry)));
-    match certificate.failures {
-        0 => held.unwrap_or("ordering".into()),
+    match &*certificate.error {
+        "" => held.unwrap_or("ordering".into()),
         _ => format!(
             "failed: {} (next try {}{})",
             certificate.error,

@@ -1,10 +1,7 @@
 //! When to order: at once for a new name, after two thirds of a certificate's life, and ever more rarely after a failure.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -28,16 +25,10 @@ fn pause_after(earlier_failures: u32) -> Duration {
 }
 
 pub fn start(context: &Context, ca: Ca) {
-    let (ca, has_begun) = (Arc::new(ca), Arc::new(AtomicBool::new(false)));
+    let ca = Arc::new(ca);
     context.every("certificate orders", POLL, &[Hint::Certificates], move |context| {
-        let (ca, has_begun) = (ca.clone(), has_begun.clone());
-        async move {
-            if !has_begun.load(Ordering::Relaxed) {
-                context.db.retry_certificates().await?;
-                has_begun.store(true, Ordering::Relaxed);
-            }
-            round(&context, &ca).await
-        }
+        let ca = ca.clone();
+        async move { round(&context, &ca).await }
     });
     context.every("old certificates", Duration::from_secs(3600), &[], |context| async move {
         context.db.forget_certificates().await.map(|()| Pace::Idle)
