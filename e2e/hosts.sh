@@ -34,7 +34,7 @@ cgroups_of() {
 
 # boot NAME ADDRESS
 boot() {
-  local name=$1 root=$work/$1 group
+  local name=$1 root=$work/$1
   cp -a "$debian" "$root"
   echo "$name" >"$root/etc/hostname"
   cp --remove-destination "$work/resolv.conf" "$root/etc/resolv.conf"
@@ -44,6 +44,12 @@ boot() {
   ip -n "$name" address add "$2/24" dev eth0
   ip -n "$name" link set eth0 up
   ip -n "$name" link set lo up
+  power_on "$name"
+  on "$name" update-ca-certificates &>/dev/null
+}
+
+power_on() {
+  local name=$1 root=$work/$1 group
   (
     for group in $(cgroups_of "$name"); do
       mkdir "$group" && echo $BASHPID >"$group/cgroup.procs"
@@ -54,7 +60,13 @@ boot() {
   echo $! >"$work/$name.pid"
   is_up() { on "$name" systemctl is-system-running --quiet 2>/dev/null; }
   eventually is_up
-  on "$name" update-ca-certificates &>/dev/null
+}
+
+reboot_host() {
+  kill "$(cat "$work/$1.pid")"
+  wait "$(cat "$work/$1.pid")" || true
+  find $(cgroups_of "$1") -depth -type d -delete
+  power_on "$1"
 }
 
 # on NAME COMMAND...

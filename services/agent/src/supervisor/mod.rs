@@ -41,7 +41,12 @@ const NEVER: Duration = Duration::MAX;
 
 /// The agent is at the other end of stdin.
 pub async fn serve() -> io::Result<()> {
-    setsid().and(prctl::set_child_subreaper(true)).and(prctl::set_name(&CString::new(NAME)?))?;
+    setsid().and(prctl::set_name(&CString::new(NAME)?))?;
+    match prctl::set_child_subreaper(true) {
+        // Every Linux has it, but qemu-user 7.2 does not pass it on.
+        Err(nix::Error::EINVAL) => eprintln!("warning: under this emulator, a job's orphaned processes outlive it"),
+        result => result?,
+    }
     // Only the agent's end ends it. These are handled rather than ignored, since a job would inherit that.
     let _unheeded = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?];
     let (mut deaths, mut link) =

@@ -71,7 +71,7 @@ impl JoinToken {
                     true => {
                         (made.command.clone(), "Paste the line on the machine; flags of `agent enrol` may follow it.")
                     }
-                    false => (made.secret.clone(), "On the machine: outrigger agent --dir DIR --join-file FILE"),
+                    false => (made.secret.clone(), "On the machine: sudo outrigger-agent enrol < FILE"),
                 };
                 let data = views::JoinToken::from(made);
                 output.print(&data, || format!("{shown}\n"))?;
