@@ -14,10 +14,11 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
-use outrigger_identity::{files, join::JoinToken};
+use outrigger_identity::files;
 use outrigger_machine::Machine;
 
 use crate::{
+    doctor::Server,
     install::{Install, USUAL_DIR},
     systemd,
 };
@@ -73,10 +74,16 @@ impl Enrol {
         let (dir, unit) = (self.install.options.dir(), &self.install.unit);
         let shown = dir.display();
         if Machine::has_joined(dir)? {
+            let start = match (Machine::is_running_in(dir), systemd::is_running() && unit.exists()) {
+                (true, _) => "Its agent is running".into(),
+                (false, true) => "To start its agent, run `systemctl start outrigger-agent`".into(),
+                (false, false) => {
+                    format!("To start its agent, run `outrigger-agent install --dir {shown} --run-as USER`")
+                }
+            };
             bail!(
-                "this machine has joined already, so nothing was changed and the join token is unused. To start its agent, \
-                 run `outrigger-agent install --dir {shown} --run-as {JOB_USER}`. To join anew, stop the agent, remove {shown}, \
-                 and run this again"
+                "this machine has joined already, so nothing was changed and the join token is unused. {start}. To join \
+                 anew, `outrigger delete machine NAME`; then stop the agent here, remove {shown}, and run this again"
             );
         }
         let is_ours = |text: String| text.contains(&format!("\"--dir={shown}\""));
@@ -98,7 +105,7 @@ impl Enrol {
             io::Read::read_to_end(&mut io::Read::take(io::stdin(), 64 * 1024), &mut bytes)?;
             options.join = Some(outrigger_text::decode(&bytes)?.to_string());
         }
-        JoinToken::decode(&options.joining()?.token)?;
+        let server = Server::of_join_token(&options.joining()?.token)?;
         if options.run_as.is_empty() {
             options.run_as.push(JOB_USER.into());
         }
@@ -108,7 +115,13 @@ impl Enrol {
         options.accounts()?;
 
         let command = self.install.command(&settle_program()?, &[])?;
+        let trouble = server.first_failure().await;
+        trouble
+            .iter()
+            .for_each(|why| eprintln!("warning: {why}. The join waits for that; Ctrl-C leaves the token unused."));
         self.install.join().await?;
+        let trouble = Server::of_machine(self.install.options.dir())?.first_failure().await;
+        trouble.iter().for_each(|why| eprintln!("warning: it has joined, but cannot work yet: {why}"));
         if systemd::is_running() || self.install.no_start {
             self.install.put_under_systemd(&command)
         } else {

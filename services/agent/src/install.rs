@@ -57,7 +57,13 @@ impl Install {
 
     pub(crate) fn put_under_systemd(&self, command: &[String]) -> anyhow::Result<()> {
         let unit = Unit { file: self.unit.clone() };
-        unit.write(&self.unit_text(command)?)?;
+        let (before, text) = (std::fs::read_to_string(&self.unit).unwrap_or_default(), self.unit_text(command)?);
+        unit.write(&text)?;
+        let had = before.lines().filter_map(|line| shlex::split(line.strip_prefix("ExecStart=")?)).flatten();
+        let dropped: Vec<_> = had.filter(|word| word.starts_with("--") && !command.contains(word)).collect();
+        if !dropped.is_empty() {
+            eprintln!("warning: the agent no longer has {}; give all that it should have", dropped.join(" "));
+        }
         if !self.no_start {
             unit.start()?;
             eprintln!("The agent runs. Its log: journalctl -u {}", unit.name());
@@ -67,6 +73,10 @@ impl Install {
 
     pub(crate) async fn execute(self, words: &[&str]) -> anyhow::Result<()> {
         let command = self.command(&env::current_exe()?, words)?;
+        if Machine::has_joined(self.options.dir())? && (self.options.name.is_some() || !self.options.labels.is_empty())
+        {
+            eprintln!("warning: --name and --label count only in a join; `outrigger label` changes a machine's labels");
+        }
         self.join().await?;
         self.put_under_systemd(&command)
     }

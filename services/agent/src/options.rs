@@ -25,10 +25,10 @@ pub struct Options {
     pub(crate) join_file: Option<PathBuf>,
     /// The name to join with [default: the host's name]
     #[arg(long, value_parser = parse_name)]
-    name: Option<String>,
+    pub(crate) name: Option<String>,
     /// A label to join with, which the join token must allow. After that, the Machine's labels are changed through the API.
     #[arg(long = "label", value_name = "K=V", value_parser = parse_label)]
-    labels: Vec<(String, String)>,
+    pub(crate) labels: Vec<(String, String)>,
     /// How many runs to work on at once [default: the number of cores, and 4 at least]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
     slots: Option<u32>,

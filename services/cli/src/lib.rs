@@ -171,10 +171,10 @@ pub fn main() -> ExitCode {
     output::note(format_args!("error: {error:#}"));
     if error.downcast_ref::<outrigger_client::Error>().is_some_and(outrigger_client::Error::is_unreachable) {
         let config = Config::find().unwrap_or_default();
-        output::note(format_args!(
+        output::note(server::why_the_usual_is_down().unwrap_or(format!(
             "Is the server of {} running? `outrigger dev` starts a local one, and `outrigger status` asks each service.",
             config.display()
-        ));
+        )));
     }
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }

@@ -61,8 +61,9 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         .encode_to_vec()
     };
     let uid = Stack::machine_record(stack.path("agent"))["uid"].as_str().unwrap().to_owned();
-    let renew =
-        |key: &str| RenewRequest { machine_uid: uid.clone(), certificate_request: request(key) }.encode_to_vec();
+    let renew = |key: &str| {
+        RenewRequest { machine_uid: uid.clone(), certificate_request: request(key), dry_run: false }.encode_to_vec()
+    };
     let secret = JoinToken::decode(&stack.join_token("berlin").await).unwrap().secret;
 
     // Each request about an architecture begins with this.

@@ -25,6 +25,10 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
     server.stop(Signal::SIGTERM).await.ok();
     assert_eq!(processes_with(&dir), [0_u32; 0]);
 
+    let down = site.cli(&["doctor"]).await;
+    let report = String::from_utf8_lossy(&down.stdout);
+    assert!(report.lines().count() == 2 && report.contains("start it with `outrigger server --dir"), "{report}");
+
     let again = |flags: &[&str]| {
         let mut command = outrigger();
         command.args(["server", "--dir", &dir]).args(flags);

@@ -2,7 +2,7 @@
 
 mod network;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::Args;
@@ -11,7 +11,7 @@ use outrigger_identity::{PeerRole, files, join::JoinToken};
 use outrigger_machine::Machine;
 use serde::Serialize;
 
-use crate::install::USUAL_DIR;
+pub use crate::install::USUAL_DIR;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -36,7 +36,7 @@ impl Verdict {
     }
 }
 
-/// Checks the way from this machine to its server: proxy, DNS, ports, certificates and clock. It exits 1 if a check fails.
+/// Checks that the agent runs, that the server takes it, and the way there: proxy, DNS, ports, certificates and clock. It exits 1 if a check fails.
 #[derive(Args)]
 #[command(after_help = "Example:\n  sudo outrigger-agent doctor")]
 pub struct Doctor {
@@ -49,32 +49,53 @@ pub struct Doctor {
 }
 
 impl Server {
-    pub fn of_join_token(file: &std::path::Path) -> anyhow::Result<Self> {
-        let JoinToken { web, control, ca_sha256, .. } = JoinToken::decode(&files::read(file)?)?;
+    pub fn of_join_token(token: &str) -> anyhow::Result<Self> {
+        let JoinToken { web, control, ca_sha256, .. } = JoinToken::decode(token)?;
         Ok(Self { ca: network::Ca::Pinned(ca_sha256), services: vec![(PeerRole::Control, control)], sites: vec![web] })
     }
 
-    /// That of the machine which has joined in `dir`, if one has.
-    pub fn of_machine(dir: &std::path::Path) -> anyhow::Result<Option<Self>> {
-        let known = Machine::has_joined(dir)?.then(|| Machine::services_in(dir)).transpose()?;
-        Ok(known.map(|(ca, services)| Self::new(ca, services, Vec::new())))
+    /// That of the machine which has joined in `dir`.
+    pub(crate) fn of_machine(dir: &Path) -> anyhow::Result<Self> {
+        let (ca, services) = Machine::services_in(dir)?;
+        Ok(Self::new(ca, services, Vec::new()))
     }
 
-    /// The usual directory of an agent.
-    pub fn usual_dir() -> PathBuf {
-        USUAL_DIR.into()
+    /// What keeps this machine from it, if anything does.
+    pub async fn first_failure(&self) -> Option<String> {
+        examine(self).await.into_iter().find(|finding| finding.result == Verdict::Failed).map(|finding| finding.detail)
     }
+}
+
+/// Gives nothing if no machine has joined in `dir`.
+pub async fn examine_machine(dir: &Path) -> anyhow::Result<Option<Vec<Finding>>> {
+    if !Machine::has_joined(dir)? {
+        return Ok(None);
+    }
+    let mut findings = examine(&Server::of_machine(dir)?).await;
+    if findings.iter().all(|finding| finding.result != Verdict::Failed) {
+        findings.push(match Machine::check_standing(dir).await {
+            Ok(name) => Verdict::Ok.of("machine", format!("the server takes it as {name}")),
+            Err(error) => Verdict::Failed.of("machine", error.to_string()),
+        });
+    }
+    findings.push(match Machine::is_running_in(dir) {
+        true => Verdict::Ok.of("agent", "it is running"),
+        false => Verdict::Failed.of(
+            "agent",
+            "it is not running; `systemctl start outrigger-agent`, and see `journalctl -u outrigger-agent`",
+        ),
+    });
+    Ok(Some(findings))
 }
 
 impl Doctor {
     pub(crate) async fn execute(self) -> anyhow::Result<()> {
-        let server = match &self.join_file {
-            Some(file) => Server::of_join_token(file)?,
-            None => Server::of_machine(&self.dir)?.with_context(|| {
+        let findings = match &self.join_file {
+            Some(file) => examine(&Server::of_join_token(&files::read(file)?)?).await,
+            None => examine_machine(&self.dir).await?.with_context(|| {
                 format!("no agent has joined in {}; give its --dir, or --join-file", self.dir.display())
             })?,
         };
-        let findings = examine(&server).await;
         for Finding { check, result, detail } in &findings {
             println!("{check:14}{result:9}{}", detail.replace(char::is_control, " "));
         }

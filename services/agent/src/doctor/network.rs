@@ -195,10 +195,11 @@ async fn site(listener: &Listener, ca: &str) -> Finding {
     let Err(error) = listener.handshake(tls::foreign_client(tls::Trust::System, None)).await else {
         return Verdict::Ok.of("certificates", format!("this machine's CAs trust that of {address}"));
     };
-    let advice = "give the server --acme-email, or a certificate of your own";
+    let advice =
+        "unless `outrigger status` shows an order by ACME, give the server --acme-email or a certificate of your own";
     match listener.handshake(tls::web_client_under(ca)).await {
         Ok(_) => Warning.of("certificates", format!("browsers will warn of {address}, whose certificate is from the server's own CA; {advice}")),
-        Err(_) => Warning.of("certificates", format!("this machine's CAs do not trust that of {address} ({error}); see that the name points at the server, and {advice}")),
+        Err(_) => Warning.of("certificates", format!("this machine's CAs do not trust that of {address} ({error}); if that is from a private CA, add its root here, and else see that the name points at the server")),
     }
 }
 

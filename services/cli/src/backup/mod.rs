@@ -143,7 +143,8 @@ pub async fn write(
     let kept = collect(dir)?;
     let database = migrate::Config::load(Some(&dir.join("migrate.toml")))?.owner()?;
     let passphrase = passphrase()?;
-    let schema = outrigger_db::progress(&database).await?.schema;
+    let schema =
+        outrigger_db::progress(&database).await.context("a backup needs the server, or its database, running")?.schema;
     let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     let parent = target.parent().context("FILE must name a file")?;
     let file = tempfile::NamedTempFile::with_prefix_in("unfinished-backup-", parent)

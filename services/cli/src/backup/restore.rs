@@ -138,7 +138,12 @@ impl Restore {
         }
         write_back(&self.dir, backup.kept.iter(), None)?;
         let stack = Stack::new(deployment, PortChoice::FreeButProbes)?;
-        let restore = async { self.restore(&backup, Some(stack.start_postgres(None).await?)).await };
+        let restore = async {
+            let database = stack.start_postgres(None).await?;
+            let advice = format!("move {} away first", stack.deployment.path("postgres").display());
+            restore::check_empty(&Target::parse(&database.expose(), None)?).await.context(advice)?;
+            self.restore(&backup, Some(database)).await
+        };
         stack.run(restore).await?.context("it was interrupted; run it again")
     }
 

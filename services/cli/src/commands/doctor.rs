@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use clap::Args;
-use outrigger_agent::doctor::{Finding, Server, Verdict, clock_of, examine};
-use outrigger_client::{Client, Config, Endpoints};
+use outrigger_agent::doctor::{Finding, Server, USUAL_DIR, Verdict, clock_of, examine, examine_machine};
+use outrigger_client::{Client, Config, Endpoints, ServiceState};
 use outrigger_db::SCHEMA_VERSION;
-use outrigger_identity::PeerRole;
+use outrigger_identity::{PeerRole, files};
 use outrigger_model::views::Service;
 use serde_json::json;
 
@@ -43,7 +43,12 @@ pub fn server_at(ca: String, endpoints: &Endpoints) -> Server {
     Server::new(ca, services.filter(|(_, address)| !address.is_empty()).collect(), sites.collect())
 }
 
-async fn database(deployment: &Deployment) -> anyhow::Result<Vec<Finding>> {
+async fn database(deployment: &Deployment) -> Vec<Finding> {
+    let failed = |error| vec![Verdict::Failed.of("database", format!("{error:#}"))];
+    ask_database(deployment).await.unwrap_or_else(failed)
+}
+
+async fn ask_database(deployment: &Deployment) -> anyhow::Result<Vec<Finding>> {
     let owner = migrate::Config::load(Some(&deployment.path("migrate.toml")))?.owner()?;
     let ((version, clock), schema) = (owner.examine().await?, outrigger_db::progress(&owner).await?.schema);
     let found = format!("PostgreSQL {version} has schema {schema}");
@@ -85,6 +90,16 @@ async fn of_client(client: Client) -> anyhow::Result<Vec<Finding>> {
     let config = client.config();
     let deployment = Deployment(config.path.clone().unwrap_or_default().with_file_name(""));
     let settings = Settings::read(&deployment)?;
+    // All else would fail because of this, and be blamed for it.
+    if let Some(why) = crate::server::why_it_is_down(&deployment.0)
+        && client.status().await.is_ok_and(|services| services[0].state() == ServiceState::Stopped)
+    {
+        let mut findings = vec![Verdict::Failed.of("services", why)];
+        if settings.is_some_and(|settings| !settings.has_private_database) {
+            findings.extend(database(&deployment).await);
+        }
+        return Ok(findings);
+    }
     // A server's own CLI goes through loopback, but it is the world's way in that matters.
     let endpoints = settings.as_ref().map_or(config.endpoints.clone(), |it| it.site(Ports::USUAL).endpoints());
     let mut findings = examine(&server_at(config.ca.clone(), &endpoints)).await;
@@ -93,11 +108,7 @@ async fn of_client(client: Client) -> anyhow::Result<Vec<Finding>> {
         findings.extend(services(&client).await);
     }
     if is_server {
-        findings.extend(
-            database(&deployment)
-                .await
-                .unwrap_or_else(|error| vec![Verdict::Failed.of("database", format!("{error:#}"))]),
-        );
+        findings.extend(database(&deployment).await);
     }
     if let Some(directory) = settings.and_then(|settings| settings.acme_directory()?.parse().ok()) {
         findings.extend(clock_of("the CA's", &directory).await.ok());
@@ -107,18 +118,18 @@ async fn of_client(client: Client) -> anyhow::Result<Vec<Finding>> {
 
 impl Doctor {
     async fn findings(&self, scope: &Scope) -> anyhow::Result<Vec<Finding>> {
-        let server = match (&self.join_file, &self.dir) {
-            (Some(file), _) => Server::of_join_token(file)?,
-            (None, Some(dir)) => match Server::of_machine(dir)? {
-                Some(server) => server,
-                None if dir.join("cli.toml").exists() => return of_client(Client::new(Config::read(dir.join("cli.toml"))?)?).await,
+        match (&self.join_file, &self.dir) {
+            (Some(file), _) => Ok(examine(&Server::of_join_token(&files::read(file)?)?).await),
+            (None, Some(dir)) => match examine_machine(dir).await? {
+                Some(findings) => Ok(findings),
+                None if dir.join("cli.toml").exists() => of_client(Client::new(Config::read(dir.join("cli.toml"))?)?).await,
                 None => bail!("{} holds neither a server nor an agent that has joined", dir.display()),
             },
-            (None, None) if scope.context.is_some() || Config::find().is_some() => return of_client(scope.client()?).await,
-            (None, None) => Server::of_machine(&Server::usual_dir())?
-                .context("there is no server or agent here to check; give --dir or --join-file, or sign in with `outrigger login`")?,
-        };
-        Ok(examine(&server).await)
+            (None, None) if scope.context.is_some() || Config::find().is_some() => of_client(scope.client()?).await,
+            (None, None) => examine_machine(USUAL_DIR.as_ref()).await?.context(
+                "there is no server or agent here to check; give --dir or --join-file, or sign in with `outrigger login`",
+            ),
+        }
     }
 
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {

@@ -21,7 +21,7 @@ use crate::{
 pub struct Login {
     /// The server's web address.
     url: Url,
-    /// The SHA-256 of the server's CA, as `init` prints it. It is needed unless the server is on this machine, or has a public certificate.
+    /// The SHA-256 of the server's CA, as `server` or `init` prints it. It is needed unless the server is on this machine, or has a public certificate.
     #[arg(long, value_name = "HASH")]
     ca_sha256: Option<String>,
     /// The server's CA itself, in place of its hash.
@@ -53,7 +53,7 @@ impl Login {
             return Ok(served);
         }
         bail!(
-            "nothing vouches for the CA of {}; give --ca-sha256 with the hash that `outrigger init` printed, or --ca FILE",
+            "nothing vouches for the CA of {}; give --ca-sha256 with the hash that `outrigger server` or `init` printed, or --ca FILE",
             self.url
         )
     }

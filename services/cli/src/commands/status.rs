@@ -35,7 +35,8 @@ impl Status {
             listing("services", "SERVICE STATE EVIDENCE", services.iter().flat_map(rows))
         })?;
         if services.iter().all(|service| service.state == "stopped") {
-            note("No service answers. `outrigger dev` starts a local stack.");
+            let usual = || "No service answers. `outrigger dev` starts a local stack.".into();
+            note(crate::server::why_the_usual_is_down().unwrap_or_else(usual));
         }
         if services.iter().all(|service| service.state == "ready") { Ok(()) } else { Err(Exit(1).into()) }
     }

@@ -60,6 +60,27 @@ pub fn lock(dir: &Path) -> anyhow::Result<File> {
     }
 }
 
+/// What to tell someone whose server does not answer, if `dir` is that of a server.
+pub fn why_it_is_down(dir: &Path) -> Option<String> {
+    let deployment = Deployment(dir.to_owned());
+    let settings = Settings::read(&deployment).ok()??;
+    let logs = deployment.path("logs");
+    let errors = PeerRole::SERVICES.map(|service| stack::last_error(&logs.join(format!("{service}.log"))));
+    let (start, output) = match settings.has_users {
+        true => ("`systemctl start outrigger-server`".into(), "`journalctl -u outrigger-server` and "),
+        false => (format!("`outrigger server --dir {}`", dir.display()), ""),
+    };
+    Some(match errors.into_iter().flatten().next() {
+        Some(error) => format!("the server does not start: {error}"),
+        None => format!("the server does not answer; start it with {start}, and see {output}{}", logs.display()),
+    })
+}
+
+/// The same for the server that the CLI uses.
+pub fn why_the_usual_is_down() -> Option<String> {
+    why_it_is_down(outrigger_client::Config::find()?.parent()?)
+}
+
 /// A server is about to write every config anew, and perhaps to change who may read what.
 fn check_is_ours(deployment @ Deployment(dir): &Deployment) -> anyhow::Result<()> {
     let mut entries = std::fs::read_dir(dir).into_iter().flatten().flatten();

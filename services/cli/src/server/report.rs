@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use outrigger_agent::doctor::{self, Verdict};
 use outrigger_identity::{files, join};
 
 use super::Settings;
@@ -88,10 +87,9 @@ impl<'a> Report<'a> {
         }
 
         // Some networks do not lead a server back to its own public address, so this stops nothing.
-        let findings = doctor::examine(&server_at(ca, &endpoints)).await;
-        let unreachable = findings.into_iter().find(|finding| finding.result == Verdict::Failed);
+        let unreachable = server_at(ca, &endpoints).first_failure().await;
         self.refusal = self.first_refusal().await.flatten();
-        let unreachable = unreachable.map(|finding| format!("machines may not reach this server: {}", finding.detail));
+        let unreachable = unreachable.map(|why| format!("machines may not reach this server: {why}"));
         unreachable.or(self.refusal.clone()).inspect(|why| note(format_args!("warning: {why}")));
         Ok(())
     }

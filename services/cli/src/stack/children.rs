@@ -7,7 +7,7 @@ use std::{
     fs::{self, File},
     io::{Read, Seek, SeekFrom},
     os::{fd::OwnedFd, unix::process::CommandExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
@@ -34,6 +34,20 @@ const MAX_LOG_BYTES: u64 = 64 * 1024 * 1024;
 
 /// This program, even after a new build has replaced its file.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
+
+fn end_of(log: &Path) -> String {
+    let mut end = Vec::new();
+    if let Ok(mut file) = File::open(log) {
+        let _ = file.seek(SeekFrom::End(-8192));
+        let _ = file.read_to_end(&mut end);
+    }
+    String::from_utf8_lossy(&end).into_owned()
+}
+
+/// The error with which a child last ended, if it has logged nothing since.
+pub fn last_error(log: &Path) -> Option<String> {
+    end_of(log).lines().last()?.strip_prefix("error: ").map(str::to_owned)
+}
 
 struct Process {
     name: &'static str,
@@ -80,15 +94,10 @@ impl Children {
 
     /// Says that a child failed, with the end of its log.
     pub fn failure(&self, name: &str, how: impl std::fmt::Display) -> anyhow::Error {
-        let mut end = Vec::new();
-        if let Ok(mut file) = File::open(self.log(name)) {
-            let _ = file.seek(SeekFrom::End(-8192));
-            let _ = file.read_to_end(&mut end);
-        }
-        let log = String::from_utf8_lossy(&end);
-        if let Some(error) = log.lines().last().and_then(|line| line.strip_prefix("error: ")) {
+        if let Some(error) = last_error(&self.log(name)) {
             return anyhow!("{name} did not start: {error}");
         }
+        let log = end_of(&self.log(name));
         let mut tail: Vec<_> = log.lines().rev().take(6).collect();
         tail.reverse();
         anyhow!("{name} did not start ({how}). The end of {}:\n{}", self.log(name).display(), tail.join("\n"))

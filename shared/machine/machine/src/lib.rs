@@ -2,6 +2,7 @@
 
 mod blobs;
 mod directory;
+mod inspect;
 mod outage;
 
 use std::{
@@ -137,13 +138,6 @@ impl Machine {
         Directory::has_joined(dir)
     }
 
-    /// The CAs and the services that a joined machine knows. Its agent may be running.
-    pub fn services_in(dir: &Path) -> std::io::Result<(String, Vec<(PeerRole, String)>)> {
-        let Record { ca_bundle, control, worker_ingress, node_edge, .. } = Record::read(dir)?;
-        let roles = [PeerRole::Control, PeerRole::WorkerIngress, PeerRole::NodeEdge];
-        Ok((ca_bundle, roles.into_iter().zip([control, worker_ingress, node_edge]).collect()))
-    }
-
     /// Opens a machine's directory, and keeps others out of it. If the machine has not joined, it asks `joining` how,
     /// and keeps trying while the server cannot be reached.
     pub async fn open(
@@ -264,6 +258,7 @@ impl Machine {
         let record = self.record();
         let request = RenewRequest {
             machine_uid: record.uid.clone(),
+            dry_run: false,
             certificate_request: certificate_request(&self.0.directory.key)?.into(),
         };
         let response = in_time(self.control()?.renew(request)).await.map_err(|status| {

@@ -119,10 +119,13 @@ impl Members {
 
     /// A request can be replayed, but that only gives a certificate for a key that the replayer lacks.
     pub async fn renew(&self, request: RenewRequest) -> Result<Membership, Status> {
-        let RenewRequest { machine_uid, certificate_request } = request;
+        let RenewRequest { machine_uid, certificate_request, dry_run } = request;
         let (member, key) = self.proven_member(&machine_uid, &certificate_request).await?;
         let uid = member.uid;
         let membership = self.membership(member, &key)?;
+        if dry_run {
+            return Ok(Membership::default());
+        }
         self.db.renewed(uid).await?;
         Ok(membership)
     }
