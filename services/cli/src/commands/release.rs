@@ -69,7 +69,9 @@ impl Releases {
                 let (program, bytes) = read_program(&file).with_context(|| file.display().to_string())?;
                 let beside = client.config().path.as_ref().map(|config| config.with_file_name("release.key"));
                 let usual = beside.into_iter().chain(["deployment/release.key".into()]).find(|key| key.exists());
-                let key = key.or(usual).context("give --key the release.key of the server's directory")?;
+                let key = key.or(usual).context(
+                    "give --key the server's release.key; `outrigger init --renew` makes one if there is none",
+                )?;
                 let is_new = client.add_release(bytes, read_key(&key)?.sign(&program)).await?;
                 let Program { version, arch, digest, .. } = program;
                 print(format!(
