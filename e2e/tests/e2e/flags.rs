@@ -16,7 +16,7 @@ use crate::{
 const ELSEWHERE: &str = "elsewhere";
 
 /// A command, its arguments, and what it prints when it has acted on what the test made. One with nothing to print
-/// needs no server, or is one, and is only ever given a flag. Those that end something come last.
+/// has no project to act on, and is only ever given a flag. Those that end something come last.
 const CASES: &[(&str, &str, &str)] = &[
     ("dev", "--dir /dev/null/dir", ""),
     ("schedule preview", "@daily", ""),
@@ -26,6 +26,14 @@ const CASES: &[(&str, &str, &str)] = &[
     ("context delete", "none", ""),
     ("agent", "--dir /dev/null/dir", ""),
     ("agent install", "--dir /dev/null/dir", ""),
+    ("agent enrol", "--dir /dev/null/dir", ""),
+    ("agent doctor", "--dir /dev/null/dir", ""),
+    ("server", "--domain localhost --dir /dev/null/dir", ""),
+    ("server install", "--domain localhost --dir /dev/null/dir", ""),
+    ("doctor", "", ""),
+    ("release add", "/dev/null", ""),
+    ("release list", "", ""),
+    ("release delete", "0123456789ab", ""),
     ("init", "--domain localhost --dir /dev/null/dir", ""),
     ("migrate", "", ""),
     ("backup", "/dev/null/file", ""),

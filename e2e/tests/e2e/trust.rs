@@ -246,7 +246,7 @@ async fn no_command_takes_over_the_database_of_another_deployment() {
     with_url(&["dev", "--free-ports", "--dir", "other"]).await.failed(1, "belongs to another Outrigger deployment");
     with_url(&["init", "--domain", "localhost"]).await.ok();
     with_url(&["migrate", "--config", "deployment/migrate.toml"]).await.failed(1, "belongs to another");
-    with_url(&["dev", "--free-ports", "--dir", "deployment"]).await.failed(1, "that `init` wrote");
+    with_url(&["dev", "--free-ports", "--dir", "deployment"]).await.failed(1, "that `init` or `server` wrote");
     live.restart("control", Signal::SIGTERM).await;
     assert_eq!(owners().await, before);
 }

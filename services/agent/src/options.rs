@@ -45,7 +45,7 @@ pub struct Options {
     #[arg(long, value_name = "HOST:PORT")]
     control: Option<String>,
     /// A connection that has answered nothing for this long counts as dead. It is pinged after half of that.
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_patience)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_timeouts)]
     connection_timeout: Timeouts,
     /// How much to log: error, warn, info or debug.
     #[arg(long, value_name = "LEVEL", default_value = "info")]
@@ -65,7 +65,7 @@ pub fn parse_name(text: &str) -> Result<String, String> {
     names::check_name(text).map(|()| text.to_owned())
 }
 
-fn parse_patience(text: &str) -> Result<Timeouts, String> {
+fn parse_timeouts(text: &str) -> Result<Timeouts, String> {
     let timeout = text.parse::<outrigger_model::Duration>().map_err(|error| error.to_string())?;
     Ok(Timeouts::new(timeout.get())?)
 }

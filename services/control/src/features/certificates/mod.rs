@@ -22,6 +22,7 @@ use outrigger_proto::{
 };
 use outrigger_runtime::{Evidence, Pace, WebTls, grpc::Replies};
 use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
 use rustls::pki_types::CertificateDer;
 use tonic::Status;
 
@@ -52,12 +53,14 @@ impl Certificates {
         let acme = context.config.acme.as_ref();
         let hosts = acme.map(|_| Hosts::of(endpoints));
         let certificates = Arc::new(Self { context: context.clone(), hosts, known: Mutex::default() });
+        let help = "Names whose last order of a certificate failed";
+        let failing = context.lifecycle.metrics.gauge("acme_failing_names", help);
         let Some(acme) = acme else {
             web.inspect(|web| web.keep_ordered(&[]));
             return Ok(certificates);
         };
         orders::start(context, acme::Ca::new(acme, &context.secrets)?);
-        certificates.report();
+        certificates.report(failing);
         if let Some(web) = web {
             certificates.serve(web);
         }
@@ -133,10 +136,9 @@ impl Certificates {
     }
 
     /// Keeps the evidence and the gauge up to date.
-    fn report(self: &Arc<Self>) {
+    fn report(self: &Arc<Self>, failing: Gauge) {
         let (lifecycle, certificates) = (&self.context.lifecycle, self.clone());
         lifecycle.witness(move |evidence| evidence.extend(certificates.evidence("")));
-        let failing = lifecycle.metrics.gauge("acme_failing_names", "Names whose last order of a certificate failed");
         let (certificates, retried) = (self.clone(), Arc::new(tokio::sync::OnceCell::new()));
         self.context.every("certificate states", POLL / 5, &[Hint::Certificates], move |context| {
             let (certificates, failing, retried) = (certificates.clone(), failing.clone(), retried.clone());
