@@ -42,7 +42,7 @@ pub struct Restore {
     /// Where the deployment's files go. Those that are there already are kept.
     #[arg(long, default_value = "deployment")]
     dir: PathBuf,
-    /// An empty database, as its admin. If it holds a password, give it as the variable. A server that had a private database gets a new one. [default: the one that was backed up]
+    /// An empty database, as its admin. If it holds a password, give it as the variable. Without it, a server that had a private database gets a new one. [default: the one that was backed up]
     #[arg(long, value_name = "URL", env = "OUTRIGGER_DATABASE_URL", hide_env_values = true)]
     database_url: Option<String>,
     /// The database that was backed up, if it can still be read. What it has revoked stays revoked, and the rest works at once. If it holds a password, give it as the variable.
