@@ -131,8 +131,9 @@ async fn restarting_each_replica_in_turn_loses_no_run_and_fails_no_request() {
     let (is_over, requests, runs) = (Cell::new(false), Cell::new(0), Cell::new(0));
     let (client, ledger, body) = (pair.client.clone(), pair.stack.write("ledger", ""), pattern(100_000));
     let callers = join_all((0..6).map(async |_| {
-        // It keeps its connection, and repeats no request that it has begun to send.
-        let http = Client::builder(TokioExecutor::new()).build_http();
+        // It keeps its connection, and repeats no request that it has begun to send. It keeps no spare: one that
+        // lies idle through the linger gets no `Connection: close`, so a request on it can cross the edge's close.
+        let http = Client::builder(TokioExecutor::new()).pool_max_idle_per_host(1).build_http();
         while !is_over.get() {
             let request =
                 http::Request::post(&url).header("authorization", &token).body(Body::from(body.clone())).unwrap();
