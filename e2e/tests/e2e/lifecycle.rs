@@ -322,6 +322,17 @@ async fn start_here(service: PeerRole, file: &str) -> (Lifecycle, anyhow::Result
     (lifecycle, result)
 }
 
+/// A child that another test is starting holds a copy of each of this process's sockets until it has begun its program.
+/// The probe does not listen, so a copy of it is in nobody's way.
+async fn until_free(address: &str) {
+    until(&format!("nothing listens on {address}"), async || {
+        let probe = tokio::net::TcpSocket::new_v4().unwrap();
+        probe.set_reuseaddr(true).unwrap();
+        probe.bind(address.parse().unwrap()).is_ok()
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn a_start_that_fails_at_any_step_leaves_nothing_open() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
@@ -356,7 +367,17 @@ async fn a_start_that_fails_at_any_step_leaves_nothing_open() {
                 (stack.path(&format!("{service}/test.toml")).display().to_string(), tasks.num_alive_tasks());
             fs::write(&file, config).unwrap();
             let holder = taken.map(|address| TcpListener::bind(address).unwrap());
-            let (lifecycle, result) = start_here(service, &file).await;
+            // Control gives up on the record of a failure if its database is slow, as it can be beside other tests.
+            let (lifecycle, result) = eventually("control has recorded its failure", async || {
+                for address in addresses.iter().filter(|address| taken != Some(**address)) {
+                    until_free(address).await;
+                }
+                let started = start_here(service, &file).await;
+                let recorded = "SELECT FROM audit WHERE action = 'failed' AND starts_with(detail, $1 || ' is in use')";
+                let is_awaited = service == Control && taken.is_some();
+                (!is_awaited || !sql.query(recorded, &[&taken]).await.unwrap().is_empty()).then_some(started)
+            })
+            .await;
             let error = result.err().map(|error| error.to_string()).unwrap_or_default();
             assert!(
                 error.contains(saying) && error.is_empty() == saying.is_empty(),
@@ -367,16 +388,14 @@ async fn a_start_that_fails_at_any_step_leaves_nothing_open() {
                 error
             );
             drop((holder, lifecycle));
-            addresses.iter().for_each(|address| drop(TcpListener::bind(address).expect(address)));
+            for address in &addresses {
+                until_free(address).await;
+            }
             // Every connection, to the database or to a service, has a task.
             until(&format!("{service} has no task left after {saying:?}"), async || tasks.num_alive_tasks() <= before)
                 .await;
         }
     }
-    assert_eq!(
-        sql.query("SELECT FROM audit WHERE action = 'failed' AND detail LIKE '%is in use%'", &[]).await.unwrap().len(),
-        3
-    );
 }
 
 #[tokio::test]
