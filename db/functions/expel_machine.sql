@@ -12,5 +12,8 @@ BEGIN
     -- An attempt that has started keeps its lease until the machine says that it has stopped, or the lease expires.
     UPDATE leases SET outcome = CASE WHEN NOT started THEN 'Lost' END, reason = p_reason
     WHERE machine = p_machine AND outcome IS NULL;
+    DELETE FROM standing WHERE machine = p_machine;
+    DELETE FROM daemon_logs WHERE machine = p_machine;
+    PERFORM set_conditions(m.project, p_machine, '{}', '{}');
     RETURN publish_machine(p_revision, m);
 END $$;

@@ -2,14 +2,14 @@
 -- nothing is placed, and the rows name the sessions concerned and have no run.
 CREATE OR REPLACE FUNCTION place_runs(p_claims claim[], p_sessions bigint[], p_revisions bigint[], p_offer_ms bigint, p_log_bytes bigint)
 RETURNS TABLE (session bigint, lane uuid, due timestamptz, run bigint, attempt integer, token bigint, name text, spec text,
-               traceparent text)
+               traceparent text, job text)
 LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     c claim;
     v_room bigint;
 BEGIN
     RETURN QUERY
-    SELECT s.session, NULL::uuid, NULL::timestamptz, NULL::bigint, NULL::integer, NULL::bigint, NULL::text, NULL::text, NULL::text
+    SELECT s.session, NULL::uuid, NULL::timestamptz, NULL::bigint, NULL::integer, NULL::bigint, NULL::text, NULL::text, NULL::text, NULL::text
     FROM unnest(p_sessions, p_revisions) s (session, revision) LEFT JOIN LATERAL worker_of(s.session) w ON true
     WHERE w.revision IS DISTINCT FROM s.revision;
     IF FOUND THEN
@@ -32,6 +32,7 @@ BEGIN
             RETURNING queue.due, queue.run
         ), offers AS MATERIALIZED (
             SELECT t.*, r.attempt + 1 AS attempt, random_tag() AS token, r.name, r.spec, r.traceparent, r.project, r.lost_after_ms,
+                   r.labels ->> 'outrigger.dev/job' AS job,
                    CASE WHEN r.attempt = 0 AND r.deadline < now() THEN 'Skipped' END AS outcome
             FROM (SELECT k.*, c.sessions[row_number() OVER (ORDER BY k.due, k.run)] AS session FROM taken k) t,
                  LATERAL (SELECT * FROM runs WHERE id = t.run OFFSET 0) r
@@ -43,6 +44,6 @@ BEGIN
             -- A session that closed just now leaves these null, and the call fails rather than lose the run.
             FROM offers o LEFT JOIN LATERAL (SELECT * FROM machines WHERE machines.session = o.session OFFSET 0) m ON true
         )
-        SELECT o.session, c.lane, o.due, o.run, o.attempt, o.token, o.name, o.spec, o.traceparent FROM offers o WHERE o.outcome IS NULL;
+        SELECT o.session, c.lane, o.due, o.run, o.attempt, o.token, o.name, o.spec, o.traceparent, o.job FROM offers o WHERE o.outcome IS NULL;
     END LOOP;
 END $$;

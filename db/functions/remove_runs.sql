@@ -11,6 +11,7 @@ BEGIN
     DELETE FROM logs WHERE run = ANY(p_runs);
     DELETE FROM log_sizes WHERE run = ANY(p_runs);
     DELETE FROM leases WHERE run = ANY(p_runs);
+    DELETE FROM fired_runs WHERE run = ANY(p_runs);
     DELETE FROM owned_runs WHERE run = ANY(p_runs);
     RETURN v_changes;
 END $$;

@@ -18,5 +18,8 @@ BEGIN
     DELETE FROM feed WHERE project = p_project;
     DELETE FROM outbox WHERE project = p_project;
     DELETE FROM paused_targets WHERE project = p_project;
+    DELETE FROM conditions WHERE project = p_project;
+    DELETE FROM standing_projects WHERE project = p_project;
+    DELETE FROM standing_versions WHERE project = p_project;
     DELETE FROM troubles WHERE project = p_project;
 END $$;

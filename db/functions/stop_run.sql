@@ -5,6 +5,7 @@ DECLARE
     v_changes change[] := end_waiting(p_revision, p_run, 'Cancelled', p_reason);
 BEGIN
     UPDATE leases SET stop = p_reason, stop_at = now() WHERE run = p_run AND stop IS NULL;
+    UPDATE fired_runs SET stop = p_reason, stop_at = now() WHERE run = p_run AND stop IS NULL;
     UPDATE rollouts SET stop = p_reason, version = version + 1 WHERE run = p_run AND stop IS NULL;
     RETURN v_changes;
 END $$;

@@ -50,6 +50,8 @@ pub struct NewJoinToken<'a> {
     pub ttl: Duration,
     pub labels: &'a Labels,
     pub allowed_labels: &'a [String],
+    /// The Machine whose place its one machine takes.
+    pub replaces: Option<&'a crate::Stored>,
 }
 
 /// Where a page of tokens begins: after the one that was made at this time, with this id.
@@ -86,6 +88,7 @@ fn join_token(row: &Row) -> v1::JoinToken {
         cluster: row.get("cluster"),
         labels: row.get::<_, Json<_>>("labels").0,
         allowed_labels: row.get("allowed_labels"),
+        replaces: row.get("replaces_name"),
         held: row.get("held"),
         uses_left: row.get::<_, i32>("uses_left") as u32,
         created_at: time(row, "created_at"),
@@ -214,15 +217,16 @@ impl Db {
     }
 
     pub async fn create_join_token(&self, new: NewJoinToken<'_>, actor: &str) -> Result<v1::JoinToken> {
-        let NewJoinToken { id, project, cluster, digest, uses, ttl, labels, allowed_labels } = new;
+        let NewJoinToken { id, project, cluster, digest, uses, ttl, labels, allowed_labels, replaces } = new;
         let sql = "
             WITH made AS (
-                INSERT INTO join_tokens (id, project, cluster, pepper, digest, uses_left, expires_at, labels, allowed_labels)
-                VALUES ($1, $2, $3, $4, $5, $6, now() + $7 * interval '1 second', $9, $10) RETURNING *
+                INSERT INTO join_tokens (id, project, cluster, pepper, digest, uses_left, expires_at, labels, allowed_labels, replaces, replaces_name)
+                VALUES ($1, $2, $3, $4, $5, $6, now() + $7 * interval '1 second', $9, $10, $11, $12) RETURNING *
             ), audited AS (
                 INSERT INTO audit (project, actor, action, targets, detail)
                 SELECT project, $8, 'create', ARRAY['join-token/' || id], concat('cluster ', cluster,
-                    ', labels ' || nullif(labels::text, '{}'), ', may set ' || nullif(array_to_string(allowed_labels, ','), '')) FROM made
+                    ', labels ' || nullif(labels::text, '{}'), ', may set ' || nullif(array_to_string(allowed_labels, ','), ''),
+                    ', replaces machine ' || nullif(replaces_name, '')) FROM made
             )
             SELECT * FROM made";
         Ok(join_token(
@@ -240,6 +244,8 @@ impl Db {
                         &actor,
                         &Json(labels),
                         &allowed_labels,
+                        &replaces.map(|machine| machine.uid),
+                        &replaces.map_or("", |machine| &machine.name),
                     ],
                 )
                 .await?,

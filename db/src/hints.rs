@@ -51,6 +51,10 @@ pub enum Hint<'a> {
     Revoked,
     /// A name is wanted anew, or has a new certificate.
     Certificates,
+    /// Some machine has reported news of its standing orders.
+    Standing,
+    /// This machine's orders have changed, or one of the runs that it fired is to stop.
+    Orders(uuid::Uuid),
 }
 
 impl Hint<'_> {
@@ -61,6 +65,7 @@ impl Hint<'_> {
             Self::Run(run) => run.to_string(),
             Self::Stop(session) => format!("s{session}"),
             Self::Contested(session) => format!("c{session}"),
+            Self::Orders(machine) => format!("o{}", machine.simple()),
             other => <&str>::from(other).to_owned(),
         }
     }

@@ -98,8 +98,11 @@ impl Db {
     /// Spends a use of a join token whose secret has been checked.
     pub async fn join(&self, token: &str, project: &str, joiner: Joiner<'_>) -> Result<Joined> {
         let Joiner { name, labels, version, public_key, sealing_key } = joiner;
-        let sql = "SELECT * FROM join_machine($1, $2, $3, $4, $5, $6)";
+        let sql = "SELECT * FROM join_machine($1, $2, $3, $4, $5, $6, 'its machine was replaced')";
         let row = self.query_one(sql, &[&token, &name, &Json(labels), &version, &public_key, &sealing_key]).await?;
+        if let Some(replaced) = row.get(2) {
+            self.machine_revoked(project, replaced);
+        }
         self.hints().changed(project, [Kind::Machine, Kind::Cluster]);
         Ok(match row.get(0) {
             "joined" => Joined::Machine(row.get(1)),
@@ -130,8 +133,16 @@ impl Db {
     pub async fn revoke_machine(&self, project: &str, machine: &Stored, actor: &str) -> Result<()> {
         let reason = revocation_reason(&machine.name);
         self.execute("SELECT revoke_machine($1, $2, $3, $4)", &[&project, &machine.uid, &actor, &reason]).await?;
-        self.machine_revoked(project);
+        self.machine_revoked(project, machine.uid);
         Ok(())
+    }
+
+    /// Says whether the name was free.
+    pub async fn rename_machine(&self, project: &str, machine: Uuid, name: &str, actor: &str) -> Result<bool> {
+        let row = self.query_one("SELECT rename_machine($1, $2, $3, $4)", &[&project, &machine, &name, &actor]).await?;
+        self.hints().changed(project, [Kind::Machine]);
+        self.hints().send([Hint::Orders(machine), Hint::Queue]);
+        Ok(row.get(0))
     }
 
     /// Frees the leases, by their tokens, whose jobs a revoked machine has stopped.
@@ -162,8 +173,8 @@ impl Db {
     }
 
     /// Tells every service that a machine was revoked.
-    pub fn machine_revoked(&self, project: &str) {
-        self.hints().send([Hint::Revoked, Hint::Sessions, Hint::Leases, Hint::Cancelled]);
+    pub fn machine_revoked(&self, project: &str, machine: Uuid) {
+        self.hints().send([Hint::Revoked, Hint::Orders(machine), Hint::Sessions, Hint::Leases, Hint::Cancelled]);
         self.hints().changed(project, [Kind::Machine]);
     }
 

@@ -40,6 +40,7 @@ pub struct Offer {
     pub run: String,
     pub spec: String,
     pub traceparent: Option<String>,
+    pub job: Option<String>,
 }
 
 pub enum Placed {
@@ -135,6 +136,7 @@ impl Db {
             run: row.get(6),
             spec: row.get(7),
             traceparent: row.get(8),
+            job: row.get(9),
         });
         Ok(Placed::Offers(offers.collect()))
     }
@@ -150,9 +152,17 @@ impl Db {
     /// For those of these machines that hold any runs, how many.
     pub async fn runs_on(&self, machines: &[Uuid]) -> Result<HashMap<Uuid, i64>> {
         let rows = self
-            .query("SELECT machine, count(*) FROM leases WHERE machine = ANY($1) GROUP BY machine", &[&machines])
+            .query("SELECT machine, count(*) FROM (SELECT machine FROM leases UNION ALL SELECT machine FROM fired_runs) held
+                 WHERE machine = ANY($1) GROUP BY machine", &[&machines])
             .await?;
         Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    /// One of the project's queued runs from each lane. The others of a lane have the same placement.
+    pub async fn first_of_lanes(&self, project: &str) -> Result<Vec<crate::Stored>> {
+        let sql = "SELECT r.* FROM (SELECT DISTINCT ON (lane) run FROM queue) q,
+                   LATERAL (SELECT resource_of(r) FROM runs r WHERE id = q.run AND project = $1 OFFSET 0) r";
+        Ok(self.query(sql, &[&project]).await?.iter().map(|row| row.get(0)).collect())
     }
 
     /// How many runs wait in a lane, up to `most`.

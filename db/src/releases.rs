@@ -37,6 +37,11 @@ impl Db {
         Ok(releases.collect())
     }
 
+    /// An encoded `Signed`.
+    pub async fn signed_release(&self, digest: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self.query_opt("SELECT signed FROM releases WHERE digest = $1", &[&digest]).await?.map(|row| row.get(0)))
+    }
+
     /// Says whether there was one.
     pub async fn delete_release(&self, digest: &str, actor: &str) -> Result<bool> {
         let sql = "

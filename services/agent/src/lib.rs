@@ -7,28 +7,25 @@ pub mod systemd;
 pub mod users;
 
 mod commands;
+mod departure;
 mod enrol;
 mod install;
 mod limits;
 mod node;
 mod options;
+mod running;
+mod standing;
 mod supervisor;
+mod upgrade;
 
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
 pub use node::{parsers, run as run_node};
 use options::Options;
 pub use options::{parse_label, parse_name};
-use outrigger_machine::Machine;
 use outrigger_telemetry::start as start_telemetry;
-use outrigger_worker::Worker;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
-use crate::{
-    commands::{Pool, Runner, engines},
-    options::Role,
-};
+use crate::{commands::engines, departure::Signals, upgrade::Role};
 
 const PROGRAM: &str = "outrigger-agent";
 
@@ -55,15 +52,15 @@ enum Action {
     Supervise,
     #[command(hide = true)]
     Engine {
-        copy: std::path::PathBuf,
-        order: std::path::PathBuf,
+        copy: PathBuf,
+        order: PathBuf,
     },
 }
 
 /// The whole of the program `outrigger-agent`.
 pub fn run_alone() -> std::process::ExitCode {
     #[derive(clap::Parser)]
-    #[command(name = PROGRAM, version = program::version())]
+    #[command(name = PROGRAM, version = outrigger_machine::version())]
     struct Command {
         #[command(flatten)]
         agent: Agent,
@@ -90,67 +87,22 @@ pub fn main(agent: Agent, words: &[&str]) -> anyhow::Result<()> {
         (Some(Action::Engine { copy, order }), _) => runtime.block_on(engines::serve(copy, &order)),
         (None, options) => {
             let _telemetry = start_telemetry(PROGRAM, Some(&options.log()))?;
-            runtime.block_on(until_signalled(options, words))
-        }
-    }
-}
-
-async fn until_signalled(options: Options, words: &[&str]) -> anyhow::Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let stop = CancellationToken::new();
-    let signalled = async {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-        stop.cancel();
-        std::future::pending().await
-    };
-    tokio::select! {
-        result = run(options, words, &stop) => result,
-        result = signalled => result,
-    }
-}
-
-async fn run(options: Options, words: &[&str], stop: &CancellationToken) -> anyhow::Result<()> {
-    let accounts = options.accounts()?;
-    let connections = limits::for_tunnels(options.slots());
-    let Some(machine) =
-        stop.run_until_cancelled(Machine::open(options.dir(), options.reach(), || options.joining())).await
-    else {
-        return Ok(());
-    };
-    let machine = machine?;
-    tracing::info!(name = machine.name(), version = outrigger_machine::VERSION, "the agent is starting");
-
-    if options.roles.contains(&Role::Worker) {
-        accounts.check_apart_from(options.dir())?;
-    }
-    let runner = Arc::new(Runner { accounts, pool: Pool::new(words) });
-
-    let work = async {
-        if options.roles.contains(&Role::Worker) {
-            let own = runner.clone();
-            let worker = Worker::on(machine.clone())
-                .slots(options.slots())
-                .capability(outrigger_model::Capability::ArchitectureStates);
-            let worker = engines::installed().fold(worker, |worker, engine| {
-                let (runner, machine) = (runner.clone(), machine.clone());
-                worker.handler(&engine.handler(), move |context| runner.clone().reconcile(machine.clone(), context))
-            });
-            tokio::select! {
-                () = worker.commands(move |context| own.clone().run(context)).run(stop.cancelled()) => {}
-                never = runner.pool.dismiss_idle() => match never {},
+            match Role::own() {
+                Role::Installed => upgrade::hand_over(options.dir(), words),
+                // A process that has run itself anew would otherwise be named "exe".
+                _ => nix::sys::prctl::set_name(c"outrigger-agent")?,
             }
-        } else {
-            stop.run_until_cancelled(machine.keep_renewed()).await;
+            runtime.block_on(async {
+                match (Role::own(), Signals::new()?) {
+                    (Role::Keeper, signals) => upgrade::trial::keep(options.dir(), words, signals).await,
+                    (_, signals) => running::run(options, words, signals).await,
+                }
+            })
         }
-    };
-    let carry = async {
-        if options.roles.contains(&Role::Node) {
-            stop.run_until_cancelled(node::run(machine.clone(), options.allow.clone(), connections)).await;
-        }
-    };
-    tokio::join!(work, carry);
-    Ok(())
+    }
+}
+
+/// Where an agent's supervisors have their sockets.
+fn supervisors(dir: &Path) -> PathBuf {
+    dir.join("supervisors")
 }

@@ -6,7 +6,7 @@ use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
 /// For the agent's own connections, keys and spools.
 const OWN_FILES: u64 = 128;
-/// A supervisor's link and its two pipes, with their other ends while it starts.
+/// The links of two supervisors, one of which holds a job that has ended, and more while one starts.
 const FILES_OF_A_SLOT: u64 = 8;
 
 /// The soft limit that the agent was started with, and the one that it has raised that to.

@@ -10,7 +10,11 @@ use outrigger_model::names;
 use outrigger_telemetry::{Log, LogFormat};
 use outrigger_worker::MAX_SLOTS;
 
-use crate::{commands::Accounts, node::Allowed};
+use crate::{
+    commands::{Accounts, Terms},
+    node::Allowed,
+    supervisor::Identity,
+};
 
 #[derive(Args)]
 pub struct Options {
@@ -47,6 +51,12 @@ pub struct Options {
     /// A connection that has answered nothing for this long counts as dead. It is pinged after half of that.
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_timeouts)]
     connection_timeout: Timeouts,
+    /// How long jobs and daemons go on with no agent, as across a restart, before they are stopped.
+    #[arg(long, value_name = "DURATION", default_value = "2m")]
+    orphan_timeout: outrigger_model::Duration,
+    /// No job outlives both this process and the agent.
+    #[arg(long, value_name = "PID", hide = true)]
+    jobs_end_with: Option<i32>,
     /// How much to log: error, warn, info or debug.
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: String,
@@ -98,6 +108,15 @@ impl Options {
         Accounts::new(&self.run_as)
     }
 
+    pub(crate) fn terms(&self, words: &[&str]) -> std::io::Result<Terms> {
+        Ok(Terms {
+            words: words.iter().map(|word| (*word).to_owned()).collect(),
+            dir: std::path::absolute(crate::supervisors(self.dir()))?,
+            orphan_timeout: self.orphan_timeout.get(),
+            ends_with: self.jobs_end_with.and_then(Identity::of).map(|owner| owner.to_string()).unwrap_or_default(),
+        })
+    }
+
     pub(crate) fn reach(&self) -> Reach {
         Reach { control: self.control.clone(), timeouts: self.connection_timeout }
     }
@@ -125,6 +144,7 @@ impl Options {
             Some(self.connection_timeout.get())
                 .filter(|timeout| *timeout != Timeouts::USUAL)
                 .map(|timeout| format!("--connection-timeout={}ms", timeout.as_millis())),
+            (self.orphan_timeout.millis() != 120_000).then(|| format!("--orphan-timeout={}", self.orphan_timeout)),
             Some(format!("--log={}", self.log)),
             Some(format!("--log-format={}", self.log_format)),
         ];

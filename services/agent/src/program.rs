@@ -2,14 +2,6 @@
 
 use anyhow::{Context, bail, ensure};
 
-/// Every agent holds this text, whole.
-static MARKER: &str = concat!("<outrigger-agent-version>", env!("CARGO_PKG_VERSION"), "</>");
-
-/// This program's own.
-pub fn version() -> &'static str {
-    std::hint::black_box(MARKER).split(['<', '>']).nth(2).unwrap_or_default()
-}
-
 /// The architecture of an agent program, as `uname -m` says it, and its version.
 pub fn identify(file: &[u8]) -> anyhow::Result<(&'static str, String)> {
     ensure!(file.starts_with(b"\x7fELF") && file.len() > 64, "it is not a Linux program; give outrigger-agent itself");
@@ -23,7 +15,7 @@ pub fn identify(file: &[u8]) -> anyhow::Result<(&'static str, String)> {
     // The table of sections comes last.
     let end = number(40, 8).saturating_add(number(58, 2) * number(60, 2));
     ensure!(end <= file.len() as u64, "it is cut short; copy it again");
-    let start = std::hint::black_box(MARKER).split_inclusive('>').next().unwrap_or_default();
+    let start = outrigger_machine::version::opening();
     let version = memchr::memmem::find(file, start.as_bytes())
         .and_then(|at| str::from_utf8(file[at + start.len()..].split(|byte| *byte == b'<').next()?).ok());
     Ok((arch, version.context("it is not an agent, or is one of 0.1.0, which cannot install itself")?.to_owned()))
@@ -37,7 +29,7 @@ mod tests {
     fn a_program_says_what_it_is_and_other_files_are_refused() {
         let own = std::fs::read("/proc/self/exe").unwrap();
         assert_eq!(identify(&own).unwrap(), (std::env::consts::ARCH, env!("CARGO_PKG_VERSION").into()));
-        assert_eq!(version(), env!("CARGO_PKG_VERSION"));
+        assert_eq!(outrigger_machine::version(), env!("CARGO_PKG_VERSION"));
         let other = std::fs::read("/bin/sh").unwrap();
         for (file, why) in [(&own[..own.len() - 1], "cut short"), (&other, "not an agent"), (b"!<arch>", "not a Linux")]
         {

@@ -33,6 +33,16 @@ pub fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
+/// Whether this process is a unit's main one, and systemd kills the unit's others once it has ended.
+pub fn kills_all_of_own_unit() -> bool {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let unit = groups.lines().filter_map(|line| line.rsplit('/').next()).find(|name| name.ends_with(".service"));
+    let ask = |unit| Command::new("systemctl").args(["show", "--property=KillMode,MainPID", "--", unit]).output().ok();
+    let said = unit.filter(|_| is_running()).and_then(ask).map(|output| output.stdout).unwrap_or_default();
+    let says = |wanted: &str| String::from_utf8_lossy(&said).lines().any(|line| line == wanted);
+    says(&format!("MainPID={}", std::process::id())) && !says("KillMode=process")
+}
+
 /// A package's unit, for another command and another directory. `usual_dir` is the one that the package's names.
 pub fn adapted(packaged: &str, usual_dir: &str, dir: &str, command: &[String]) -> String {
     let line = |line: &str| match line.starts_with("ExecStart=") {

@@ -43,6 +43,7 @@ enum Command {
     Logs(commands::run::Logs),
     Cancel(commands::run::Cancel),
     Retry(commands::run::Retry),
+    Restart(commands::daemon::Restart),
     Apply(commands::apply::Apply),
     Get(commands::get::Get),
     Describe(commands::describe::Describe),
@@ -82,6 +83,9 @@ enum Command {
     #[command(subcommand)]
     State(commands::state::State),
     Drain(commands::edit::Drain),
+    Top(commands::machine::Top),
+    Rename(commands::machine::Rename),
+    Upgrade(commands::upgrade::Upgrade),
     Revoke(commands::token::Revoke),
     Login(commands::login::Login),
     #[command(subcommand)]
@@ -217,6 +221,10 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Retry(command) => block_on(command.execute(&scope)),
         Command::Label(command) => block_on(command.execute(&scope)),
         Command::Drain(command) => block_on(command.execute(&scope)),
+        Command::Top(command) => block_on(command.execute(&scope)),
+        Command::Rename(command) => block_on(command.execute(&scope)),
+        Command::Upgrade(command) => block_on(command.execute(&scope)),
+        Command::Restart(command) => block_on(command.execute(&scope)),
         Command::Alert(command) => block_on(command.execute(&scope)),
         Command::Forward(command) => block_on(command.execute(&scope)),
         Command::Open(command) => block_on(command.execute(&scope)),

@@ -33,8 +33,10 @@ fn honoured(command: &str) -> &'static [&'static str] {
         | "reconcile" | "receipts export" | "state pull" | "state push" | "state list" | "operator manifests" => {
             &["context", "project", "cluster", "namespace"]
         }
-        "run" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke" | "token create"
-        | "token list" | "join-token create" | "join-token list" => &["context", "project", "cluster"],
+        "run" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke" | "top" | "rename"
+        | "upgrade" | "restart" | "token create" | "token list" | "join-token create" | "join-token list" => {
+            &["context", "project", "cluster"]
+        }
         "alert test" | "secret set" | "token revoke" | "join-token revoke" | "forward" | "open" | "usage" | "audit"
         | "status" | "receipts key" | "restore confirm" | "login" => &["context", "project"],
         "doctor" | "release add" | "release list" | "release delete" => &["context"],

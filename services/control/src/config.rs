@@ -12,12 +12,12 @@ pub const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
 const DEFAULTS: &str = "
 web.listen = '0.0.0.0:7480'
-machines.certificate_ttl = '24h'
+machines = {certificate_ttl = '24h', report_interval = '30s'}
 recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s', offer_timeout = '15s'}
 retention = {feed = '24h', runs = '30d'}
 limits = {log_bytes = 67108864, project_log_bytes = 5368709120, queued_runs = 100000, streams_per_token = 1024}
 clusters.offline_after = '1m'
-alerts = {allow_private = false, offline_after = '1m'}
+alerts = {allow_private = false, offline_after = '1m', disk_full_percent = 95}
 ";
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -68,6 +68,11 @@ impl Config {
         ensure!(config.limits.streams_per_token >= 1, "limits.streams_per_token must be 1 at least");
         ensure!((1..=1 << 40).contains(&config.limits.queued_runs), "limits.queued_runs must be from 1 to 2^40");
         ensure!(config.recovery.offer_timeout >= Duration::from_secs(1), "recovery.offer_timeout must be 1s at least");
+        ensure!(
+            config.machines.report_interval >= Duration::from_secs(1),
+            "machines.report_interval must be 1s at least"
+        );
+        ensure!((1..=100).contains(&config.alerts.disk_full_percent), "alerts.disk_full_percent must be from 1 to 100");
         ensure!(config.clusters.offline_after >= Duration::from_secs(1), "clusters.offline_after must be 1s at least");
         Ok(config)
     }
@@ -165,6 +170,8 @@ pub struct Releases {
 pub struct Machines {
     /// A machine renews after a third of it.
     pub certificate_ttl: Duration,
+    /// How often each agent tells its load, its memory and its disks: 1s at least.
+    pub report_interval: Duration,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -216,6 +223,8 @@ pub struct Alerts {
     pub allow_private: bool,
     /// How long a machine must be offline for MachineOffline.
     pub offline_after: Duration,
+    /// How full a disk must be for DiskFull, from 1 to 100. What only root may use counts as used.
+    pub disk_full_percent: u32,
     pub smtp: Option<Smtp>,
 }
 

@@ -4,7 +4,7 @@ use anyhow::Context;
 use outrigger_identity::{
     authority::Authority,
     files,
-    signing::Signer,
+    signing::{self, Signer},
     token::{FirstOwner, Peppers},
     vault::Vault,
 };
@@ -19,6 +19,7 @@ pub struct Keys {
     pub vault: Reloading<Vault>,
     pub machines_ca: Reloading<Authority>,
     pub first_owner: Option<FirstOwner>,
+    release_keys_file: std::path::PathBuf,
 }
 
 impl Keys {
@@ -35,6 +36,12 @@ impl Keys {
                 Authority::load(bundle, key)
             })?,
             first_owner: first_owner.transpose().context("keys.first_owner_file")?,
+            release_keys_file: files.signing_key_file.relative().with_file_name("release.pub"),
         })
+    }
+
+    /// The public half of the release key. It is read for each use, so it may come later.
+    pub fn release_keys(&self) -> std::io::Result<Vec<bytes::Bytes>> {
+        Ok(signing::public_keys_in(&files::read(&self.release_keys_file)?))
     }
 }

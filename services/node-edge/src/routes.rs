@@ -111,6 +111,7 @@ fn provider(event: Event) -> Option<(String, Option<ProviderSpec>)> {
     let (exists, object) = (event.r#type() != Type::Deleted, event.object?);
     let name = object.metadata?.name;
     let spec = serde_json::from_str(&object.spec)
+        .map(|spec: ProviderSpec| spec.resolved(&object.status))
         .inspect_err(|_| tracing::error!(provider = name, "a provider's spec cannot be read, so it is not served"));
     Some((name, spec.ok().filter(|_| exists)))
 }

@@ -79,13 +79,15 @@ impl Accounts {
     }
 
     /// The account for a run's `user`.
-    pub fn choose(&self, user: &str) -> Result<&Account, Failure> {
+    pub fn choose(&self, user: &str) -> Result<&Account, String> {
         let found = self.0.iter().find(|account| user.is_empty() || account.name == user);
         found.ok_or_else(|| {
-            Failure::new(format!(
-                "this machine does not run jobs as {user}: its agent's --run-as does not name that user"
-            ))
-            .with_exit_code(126)
+            format!("this machine does not run jobs as {user}: its agent's --run-as does not name that user")
         })
     }
+}
+
+/// With the code that a shell gives for a command that it may not run.
+pub fn refusal(why: String) -> Failure {
+    Failure::new(why).with_exit_code(126)
 }

@@ -1,4 +1,4 @@
-//! Plans and applies. Each is a job like any other, whose program is this one.
+//! Plans and applies. Each is a job whose program is this one. Its reply holds a state, and so it ends with the agent.
 
 use std::{
     fs::{self, Permissions},
@@ -24,7 +24,11 @@ use outrigger_worker::{Context, Failure};
 use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Runner, accounts::Account, order};
+use super::{
+    Runner,
+    accounts::{Account, refusal},
+    order,
+};
 
 /// From SIGINT to SIGKILL: time for providers to finish what they have begun, so that it enters the state.
 const APPLY_GRACE: Duration = Duration::from_secs(300);
@@ -122,7 +126,7 @@ impl Runner {
         if order.uid.is_empty() || !order.uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-') {
             return Err(Failure::new("its order names no architecture"));
         }
-        let account = self.accounts.choose(&context.assignment().user)?;
+        let account = self.accounts.choose(&context.assignment().user).map_err(refusal)?;
         let dir = working_directory(&machine, &order.uid, account)?;
         let copy = Copy { path: dir.with_extension("state"), reader: account.other.as_ref().map(|user| user.uid) };
         let is_apply = matches!(order.task, Task::Apply(_));
@@ -138,8 +142,9 @@ impl Runner {
                 context.stderr(format!("Cannot fetch control's copy of the state: {error:#}\n")).await;
             }
         }
-        let mut launch = order::launch(&context, account);
-        let words = ["/proc/self/exe"].into_iter().chain(self.pool.words()).chain(["engine"]);
+        let mut launch = order::of_attempt(&context, account);
+        let words =
+            ["/proc/self/exe"].into_iter().chain(self.pool.terms.words.iter().map(String::as_str)).chain(["engine"]);
         launch.argv = words.map(str::to_owned).chain([copy.path.display().to_string()]).collect();
         (launch.script, launch.dir) = (Some(to_json(&order)), dir.clone().into_os_string().into_encoded_bytes());
         launch.grace_ms = grace.as_millis() as u64;
@@ -150,9 +155,8 @@ impl Runner {
             if said.len() < MAX_SAID_BYTES {
                 said.extend_from_slice(&data);
             }
-            async {}
         };
-        let ended = self.supervise(&context, account, launch, keep).await;
+        let ended = self.supervise(&context, &account.name, launch, keep).await;
         let Some((mut reply, written, fork)) = parse(said.into_inner().freeze()) else {
             return ended.and(Err(Failure::new("the engine gave no reply")));
         };

@@ -1,11 +1,8 @@
 //! What a supervisor is told to start: a job's program, its user, its environment and its directory.
 
-use std::{
-    ffi::{OsStr, OsString},
-    os::unix::ffi::OsStrExt,
-};
+use std::ffi::OsString;
 
-use outrigger_proto::v1::assignment::Work;
+use outrigger_proto::v1::{Assignment, assignment::Work};
 use outrigger_worker::Context;
 
 use super::accounts::Account;
@@ -22,8 +19,19 @@ fn interpreter(script: &str) -> Vec<&str> {
     line.map_or(vec!["/bin/sh"], |line| line.splitn(2, [' ', '\t']).map(str::trim).collect())
 }
 
-pub fn launch(context: &Context, account: &Account) -> Launch {
-    let assignment = context.assignment();
+pub fn of_attempt(context: &Context, account: &Account) -> Launch {
+    let own = [("OUTRIGGER_RUN", context.run().into()), ("OUTRIGGER_ATTEMPT", context.attempt().to_string())];
+    launch(context.assignment(), context.traceparent(), context.secrets().collect(), &own, account)
+}
+
+/// `own` are the variables that no spec can override.
+pub fn launch(
+    assignment: &Assignment,
+    traceparent: Option<&str>,
+    secrets: Vec<(&str, &[u8])>,
+    own: &[(&str, String)],
+    account: &Account,
+) -> Launch {
     let (argv, script) = match &assignment.work {
         Some(Work::Command(command)) => (command.argv.clone(), None),
         Some(Work::Script(text)) => (interpreter(text).into_iter().map(str::to_owned).collect(), Some(text.clone())),
@@ -38,22 +46,21 @@ pub fn launch(context: &Context, account: &Account) -> Launch {
         ("USER", (&account.name).into()),
         ("LOGNAME", (&account.name).into()),
     ]);
-    env.extend(context.traceparent().map(|parent| ("TRACEPARENT", parent.into())));
+    env.extend(traceparent.map(|parent| ("TRACEPARENT", parent.into())));
     env.extend(assignment.env.iter().map(|(name, value)| (name.as_str(), value.into())));
-    env.extend(context.secrets().map(|(name, value)| (name, OsStr::from_bytes(value).into())));
-    env.extend([("OUTRIGGER_RUN", context.run().into()), ("OUTRIGGER_ATTEMPT", context.attempt().to_string().into())]);
+    let variable = |name: &str, value: &[u8], is_secret| Variable { name: name.into(), value: value.into(), is_secret };
+    let env = env.iter().map(|(name, value)| variable(name, value.as_encoded_bytes(), false));
+    let secrets = secrets.into_iter().map(|(name, value)| variable(name, value, true));
+    let own = own.iter().map(|(name, value)| variable(name, value.as_bytes(), false));
 
     Launch {
         argv,
         script,
-        env: env
-            .into_iter()
-            .map(|(name, value)| Variable { name: name.into(), value: value.into_encoded_bytes() })
-            .collect(),
+        env: env.chain(secrets).chain(own).collect(),
         dir: account.home.join(&assignment.working_dir).into_os_string().into_encoded_bytes(),
         user: account.other.clone(),
         open_files: crate::limits::inherited(),
-        grace_ms: 0,
+        ..Launch::default()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Asking an origin, again and again, whether it is well and which models it has.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use http_body_util::{BodyExt, Limited};
 use outrigger_model::names::{MAX_MODELS, ends_in_api_version, is_model};
@@ -29,11 +29,24 @@ struct Model {
     id: String,
 }
 
-pub async fn monitor(origin: Arc<Origin>, given: v1::Origin, states: watch::Sender<States>) {
+pub async fn monitor(
+    origin: Arc<Origin>,
+    given: v1::Origin,
+    states: watch::Sender<States>,
+    mut daemons: watch::Receiver<BTreeSet<String>>,
+) {
     let HealthCheck { interval_ms, timeout_ms, .. } = *given.health.as_ref().unwrap_or(&USUAL);
     let (interval, patience) = (Duration::from_millis(interval_ms.max(100)), Duration::from_millis(timeout_ms));
     let mut failures = 0;
+    let is_up = |healthy: &BTreeSet<String>| given.daemon.is_empty() || healthy.contains(&given.daemon);
     loop {
+        if !is_up(&daemons.borrow()) {
+            let trouble = format!("daemon {} is not healthy", given.daemon);
+            states.send_modify(|states| {
+                states.get_mut(&given.provider).into_iter().for_each(|it| it.trouble = trouble.clone())
+            });
+            let _ = daemons.wait_for(is_up).await;
+        }
         let checked = tokio::time::timeout(patience, check(&origin, &given)).await;
         let checked = checked.unwrap_or_else(|_| Err(format!("no answer within {patience:?}")));
         failures = if checked.is_ok() { 0 } else { failures + 1 };
@@ -46,7 +59,8 @@ pub async fn monitor(origin: Arc<Origin>, given: v1::Origin, states: watch::Send
             };
             std::mem::replace(state, ProviderState { provider: given.provider.clone(), trouble, models }) != *state
         });
-        tokio::time::sleep(if failures == 0 { interval } else { interval.min(SOON) }).await;
+        let pause = if failures == 0 { interval } else { interval.min(SOON) };
+        let _ = tokio::time::timeout(pause, daemons.wait_for(|healthy| !is_up(healthy))).await;
     }
 }
 

@@ -22,6 +22,9 @@ use tokio::{sync::mpsc, task::JoinSet};
 
 use self::{providers::Providers, session::Progress};
 
+/// The names of this machine's daemons that can take requests.
+pub type HealthyDaemons = tokio::sync::watch::Sender<std::collections::BTreeSet<String>>;
+
 /// What outlasts a session.
 struct Node {
     machine: Machine,
@@ -31,8 +34,8 @@ struct Node {
 }
 
 /// `connections` is how many it may have to origins.
-pub async fn run(machine: Machine, allowed: Vec<Allowed>, connections: usize) {
-    let providers = Providers::new(allowed, machine.sealing_key().clone(), connections);
+pub async fn run(machine: Machine, allowed: Vec<Allowed>, connections: usize, daemons: HealthyDaemons) {
+    let providers = Providers::new(allowed, machine.sealing_key().clone(), connections, daemons);
     let node = Arc::new(Node { machine, providers, window: OnceLock::new() });
     let new_backoff = || node.machine.backoff();
     let (mut backoff, mut told, mut outage) = (new_backoff(), String::new(), Outage::default());
@@ -47,6 +50,7 @@ pub async fn run(machine: Machine, allowed: Vec<Allowed>, connections: usize) {
                 Some(progress) = progress.recv() => match progress {
                     Progress::Ready => {
                         tracing::info!("the node is connected");
+                        node.machine.note_reached(outrigger_identity::PeerRole::NodeEdge);
                         (told, outage) = Default::default();
                     }
                     Progress::ToldToMove => break None,

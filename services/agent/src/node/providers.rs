@@ -16,7 +16,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Allowed,
+    Allowed, HealthyDaemons,
     dialler::Dialler,
     health,
     origin::{self, Origin},
@@ -32,6 +32,7 @@ pub struct Providers {
     states: watch::Sender<States>,
     /// One permit for each request, since each holds a connection.
     connections: Semaphore,
+    daemons: HealthyDaemons,
 }
 
 struct Served {
@@ -51,11 +52,12 @@ impl Drop for InFlight {
 }
 
 impl Providers {
-    pub fn new(allowed: Vec<Allowed>, key: SealingKey, connections: usize) -> Self {
+    pub fn new(allowed: Vec<Allowed>, key: SealingKey, connections: usize, daemons: HealthyDaemons) -> Self {
         // The rest is for those that are idle.
         let connections = Semaphore::new(connections - connections / 4);
         Self {
             connections,
+            daemons,
             dialler: Dialler::new(allowed),
             key,
             served: Mutex::default(),
@@ -85,7 +87,10 @@ impl Providers {
                 old => old,
             };
             let origin = Origin::new(&given, &token, &self.key, &self.dialler).map(Arc::new);
-            let monitored = origin.clone().ok().filter(|_| given.health.is_some() || given.discover_models);
+            let monitored = origin
+                .clone()
+                .ok()
+                .filter(|_| given.health.is_some() || given.discover_models || !given.daemon.is_empty());
             // An origin that has not moved keeps its health until the next check.
             let is_known = old.as_ref().is_some_and(|old| old.origin.is_ok() && old.given.url == given.url);
             if !(is_known && monitored.is_some()) {
@@ -94,7 +99,12 @@ impl Providers {
                 states.insert(name.clone(), ProviderState { provider: name.clone(), trouble, models: Vec::new() });
             }
             let _monitor = monitored.map(|origin| {
-                AbortOnDropHandle::new(tokio::spawn(health::monitor(origin, given.clone(), self.states.clone())))
+                AbortOnDropHandle::new(tokio::spawn(health::monitor(
+                    origin,
+                    given.clone(),
+                    self.states.clone(),
+                    self.daemons.subscribe(),
+                )))
             });
             served.insert(
                 name,

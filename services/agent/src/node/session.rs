@@ -3,7 +3,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use outrigger_dial::Failure;
-use outrigger_machine::VERSION;
+use outrigger_machine::version;
 use outrigger_proto::v1::{
     ConfigPush, ConfigResult, Heartbeat, NodeCommand, NodeCommandResult, NodeConfig, NodeMessage, Ready, Register,
     Registered, Signed, edge_message::Message as Reply, node_command, node_message::Message,
@@ -102,7 +102,7 @@ impl Session {
         let mut tunnels = JoinSet::new();
         let connect = async {
             let capabilities = vec![outrigger_model::Capability::AnyUpgrade.to_string()];
-            self.send(Message::Register(Register { version: VERSION.into(), generation, capabilities }))?;
+            self.send(Message::Register(Register { version: version().into(), generation, capabilities }))?;
             let mut client = tunnels::dial(&self.node)?;
             let mut inbox = client.session(ReceiverStream::new(messages)).await?.into_inner();
             let Some(Reply::Registered(mut registered)) = inbox.message().await?.and_then(|message| message.message)
@@ -158,7 +158,7 @@ impl Session {
 fn carry_out(NodeCommand { request_id, kind }: NodeCommand) -> NodeCommandResult {
     let error = match kind {
         Some(node_command::Kind::Ping(_)) => String::new(),
-        None => format!("an agent of version {VERSION} does not know this command"),
+        None => format!("an agent of version {} does not know this command", version()),
     };
     NodeCommandResult { request_id, error }
 }

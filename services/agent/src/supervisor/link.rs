@@ -1,23 +1,50 @@
-//! What an agent and its supervisor say to each other, over a pair of sockets. Secrets pass here, and never touch a disk.
+//! What an agent and a supervisor say to each other. Secrets pass here, and never touch a disk.
+//!
+//! A supervisor outlives its agent, so the two may be of different releases. Only a `Launch` always comes from the
+//! supervisor's own program. The other messages may gain fields; any other change needs a new [`VERSION`].
 
-use std::{io, os::unix::net};
+use bytes::{BufMut, Bytes, BytesMut};
+use outrigger_proto::v1::{End, Output};
+use prost::{Enumeration, Message};
+use tokio::net::unix::OwnedReadHalf;
+use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-use bytes::Bytes;
-use futures::{SinkExt, StreamExt};
-use prost::Message;
-use tokio::net::UnixStream;
-use tokio_util::codec::{Framed, LengthDelimitedCodec};
+/// The name of each supervisor's socket starts with it.
+pub const VERSION: &str = "1";
+/// How often an agent tells of output that is safe. A supervisor can hold much more.
+pub const SAFE_STEP_BYTES: u64 = 32 * 1024;
 
+/// A field that is zero changes nothing.
 #[derive(Message)]
 pub struct Order {
-    /// Only in the first for each job.
+    /// With this the supervisor forgets its last job.
     #[prost(message, optional, tag = 1)]
     pub launch: Option<Launch>,
     /// When the lease runs out, on `CLOCK_BOOTTIME`.
     #[prost(uint64)]
     pub deadline_ms: u64,
-    #[prost(bool)]
-    pub terminate: bool,
+    #[prost(enumeration = "Stop")]
+    pub stop: i32,
+    /// The supervisor may forget the output before this offset.
+    #[prost(uint64)]
+    pub safe_through: u64,
+}
+
+/// Why a job is told to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+pub enum Stop {
+    None = 0,
+    Cancelled = 1,
+    TimedOut = 2,
+    Shutdown = 3,
+    /// No agent has come for it.
+    Orphaned = 4,
+}
+
+impl From<Stop> for Order {
+    fn from(stop: Stop) -> Self {
+        Self { stop: stop.into(), ..Self::default() }
+    }
 }
 
 #[derive(Message)]
@@ -40,6 +67,23 @@ pub struct Launch {
     /// If not zero, whatever ends the job first sends SIGTERM to its first process alone, and then waits this long.
     #[prost(uint64)]
     pub grace_ms: u64,
+    /// From SIGTERM to SIGKILL, if not the usual.
+    #[prost(uint64)]
+    pub stop_timeout_ms: u64,
+    /// These two are no limit if they are zero.
+    #[prost(uint64)]
+    pub timeout_ms: u64,
+    #[prost(uint64)]
+    pub output_limit: u64,
+    /// What the next agent is told the job is. It may reach a disk. A job with none ends with its agent, and its output is not masked.
+    #[prost(bytes = "vec")]
+    pub tag: Vec<u8>,
+    /// How long it goes on with no agent.
+    #[prost(uint64)]
+    pub orphan_timeout_ms: u64,
+    /// The identity of a process that it does not outlive, if any.
+    #[prost(string)]
+    pub ends_with: String,
 }
 
 #[derive(Message)]
@@ -48,6 +92,8 @@ pub struct Variable {
     pub name: String,
     #[prost(bytes = "vec")]
     pub value: Vec<u8>,
+    #[prost(bool)]
+    pub is_secret: bool,
 }
 
 #[derive(Clone, Message)]
@@ -60,44 +106,63 @@ pub struct User {
     pub groups: Vec<u32>,
 }
 
+/// From a supervisor. One whose job has ended with no agent there leaves all three parts in a file, and exits.
 #[derive(Message)]
-pub struct Outcome {
-    /// As a shell would give it.
-    #[prost(int32, tag = 1)]
-    pub exit_code: i32,
-    #[prost(string)]
-    pub reason: String,
-    /// It was killed because its lease ran out.
+pub struct News {
+    /// The first message to an agent that has connected has this alone.
+    #[prost(message, optional, tag = 1)]
+    pub greeting: Option<Greeting>,
+    /// They have no fence. A new agent gets all that is not known to be safe.
+    #[prost(message, repeated)]
+    pub output: Vec<Output>,
+    /// It comes after, or with, the last output.
+    #[prost(message, optional)]
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Message)]
+pub struct Greeting {
+    #[prost(bytes = "vec", tag = 1)]
+    pub tag: Vec<u8>,
+    #[prost(uint64)]
+    pub deadline_ms: u64,
+    #[prost(uint64)]
+    pub age_ms: u64,
     #[prost(bool)]
-    pub lost: bool,
+    pub has_ended: bool,
+}
+
+#[derive(Clone, Message)]
+pub struct Outcome {
+    /// It has no fence. Its exit code is as a shell would give it.
+    #[prost(message, required, tag = 1)]
+    pub end: End,
     /// If not, the supervisor takes no other job.
     #[prost(bool)]
     pub left_nothing: bool,
     /// The command had ended before it was told to.
     #[prost(bool)]
     pub ended_unasked: bool,
-    /// The processes that outlived such a command, and were killed.
-    #[prost(string)]
-    pub left_behind: String,
+    #[prost(uint64)]
+    pub ran_for_ms: u64,
 }
 
-pub struct Link(Framed<UnixStream, LengthDelimitedCodec>);
+pub type Frames = FramedRead<OwnedReadHalf, LengthDelimitedCodec>;
 
-impl Link {
-    pub fn new(socket: net::UnixStream) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
-        // An engine's order holds its source and its bindings.
-        let mut frames = LengthDelimitedCodec::builder();
-        frames.max_frame_length(2 * outrigger_orders::envelope::MAX_UNPACKED);
-        Ok(Self(frames.new_framed(UnixStream::from_std(socket)?)))
-    }
+pub fn frames(socket: OwnedReadHalf) -> Frames {
+    // An engine's order holds its source and its bindings.
+    LengthDelimitedCodec::builder().max_frame_length(2 * outrigger_orders::envelope::MAX_UNPACKED).new_read(socket)
+}
 
-    pub async fn send(&mut self, message: &impl Message) -> io::Result<()> {
-        self.0.send(Bytes::from(message.encode_to_vec())).await
-    }
+/// A message after its length, in four bytes with the most significant first.
+pub fn framed(message: &impl Message) -> Bytes {
+    let mut frame = BytesMut::with_capacity(4 + message.encoded_len());
+    frame.put_u32(message.encoded_len() as u32);
+    message.encode(&mut frame).expect("the buffer grows");
+    frame.freeze()
+}
 
-    /// It fails once the other process has gone. It is safe to cancel.
-    pub async fn receive<M: Message + Default>(&mut self) -> io::Result<M> {
-        Ok(M::decode(self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)??)?)
-    }
+/// Nothing, once the other process has gone. It is safe to cancel.
+pub async fn receive<M: Message + Default>(frames: &mut Frames) -> Option<M> {
+    M::decode(futures::StreamExt::next(frames).await?.ok()?).ok()
 }

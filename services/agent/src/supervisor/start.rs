@@ -12,9 +12,10 @@ use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     unistd::{Gid, Pid, chdir, setgid, setgroups, setuid},
 };
+use outrigger_proto::v1::{End, end::Outcome};
 use tempfile::TempPath;
 
-use super::{Launch, Outcome, User};
+use super::{Launch, User, ending};
 
 fn write_script(text: &str, owner: Option<u32>) -> io::Result<TempPath> {
     let mut file = tempfile::Builder::new().prefix("outrigger-script-").tempfile()?;
@@ -39,14 +40,8 @@ fn enter(command: &mut Command, User { uid, gid, groups }: User, dir: CString) {
 }
 
 /// Also gives the file of a script, which is deleted when it is dropped.
-pub fn start(launch: &Launch) -> Result<(Pid, Option<TempPath>), Outcome> {
-    let failure = |exit_code, reason| Outcome {
-        exit_code,
-        reason,
-        left_nothing: true,
-        ended_unasked: true,
-        ..Outcome::default()
-    };
+pub fn start(launch: &Launch) -> Result<(Pid, Option<TempPath>), End> {
+    let failure = |exit_code, reason: String| ending(Outcome::Failed, Some(exit_code), reason);
     let (program, arguments) = launch.argv.split_first().ok_or_else(|| failure(127, "there is no command".into()))?;
     let script =
         launch.script.as_ref().map(|text| write_script(text, launch.user.as_ref().map(|user| user.uid))).transpose();

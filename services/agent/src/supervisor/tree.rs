@@ -107,6 +107,24 @@ pub async fn kill_session(session: i32) {
     }
 }
 
+/// The same, where the supervisor may have died long ago. Its number may be another session's by now, so only a process
+/// that has the variables of a job counts.
+pub fn kill_old_session(session: i32) {
+    let is_of_a_job = |pid: i32| {
+        let variables = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        variables
+            .split(|byte| *byte == 0)
+            .any(|it| it.starts_with(b"OUTRIGGER_RUN=") || it.starts_with(b"OUTRIGGER_DAEMON="))
+    };
+    kill_at_once(&family(processes(), |process| process.session == session && is_of_a_job(process.pid)));
+}
+
+/// The children that this process has now.
+pub fn children() -> Vec<Pid> {
+    let own = getpid().as_raw();
+    processes().into_iter().filter(|process| process.parent == own).map(|process| Pid::from_raw(process.pid)).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::{Process, family};

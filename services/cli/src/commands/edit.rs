@@ -18,7 +18,7 @@ const TRIES: usize = 20;
 const POLL: Duration = Duration::from_millis(500);
 
 /// Says whether that changed it. It starts over if someone else wrote in between.
-async fn edit(client: &Client, reference: &Reference, change: impl Fn(&mut Resource)) -> anyhow::Result<bool> {
+pub async fn edit(client: &Client, reference: &Reference, change: impl Fn(&mut Resource)) -> anyhow::Result<bool> {
     let mut tries = 0..TRIES;
     loop {
         let mut resource = client.get(reference).await?;

@@ -33,6 +33,9 @@ pub enum JoinToken {
         /// The key of a label that its machines may set themselves. A join with any other is refused.
         #[arg(long = "allow-label", value_name = "K")]
         allowed_labels: Vec<String>,
+        /// For a machine that has been installed anew: its one machine takes this one's name, cluster and labels, and this one is then revoked.
+        #[arg(long, value_name = "MACHINE", value_parser = outrigger_agent::parse_name)]
+        replace: Option<String>,
         /// Prints a line to paste on a new machine. It fetches the agent from this server, checks it, joins and installs.
         #[arg(long)]
         print_command: bool,
@@ -56,10 +59,12 @@ pub enum JoinToken {
 impl JoinToken {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         match self {
-            Self::Create { ttl, uses, labels, allowed_labels, print_command, output } => {
-                let mut new = NewJoinToken::new(
-                    scope.cluster.as_ref().ok_or_else(|| Usage("name the machines' cluster with --cluster".into()))?,
-                );
+            Self::Create { ttl, uses, labels, allowed_labels, replace, print_command, output } => {
+                if scope.cluster.is_none() && replace.is_none() {
+                    return Err(Usage("name the machines' cluster with --cluster".into()).into());
+                }
+                let mut new = NewJoinToken::new(scope.cluster.clone().unwrap_or_default());
+                new.replaces = replace;
                 (new.ttl, new.uses) = (Some(ttl.get()), uses);
                 (new.labels, new.allowed_labels) = (labels.into_iter().collect(), allowed_labels);
                 let client = scope.client()?;
@@ -83,8 +88,12 @@ impl JoinToken {
                 tokens.retain(|token| scope.cluster.as_ref().is_none_or(|cluster| *cluster == token.cluster));
                 let row = |token: &outrigger_client::JoinToken| {
                     let given = token.labels.iter().map(|(key, value)| format!("{key}={value}"));
-                    let labels: Vec<_> =
-                        given.chain(token.allowed_labels.iter().map(|key| format!("{key}=*"))).collect();
+                    let replaced =
+                        (!token.replaces.is_empty()).then(|| format!("(those of machine {})", token.replaces));
+                    let labels: Vec<_> = given
+                        .chain(token.allowed_labels.iter().map(|key| format!("{key}=*")))
+                        .chain(replaced)
+                        .collect();
                     [
                         token.id.clone(),
                         token.cluster.clone(),

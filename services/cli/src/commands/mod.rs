@@ -5,6 +5,7 @@ pub mod apply;
 pub mod architecture;
 pub mod audit;
 pub mod context;
+pub mod daemon;
 pub mod describe;
 pub mod doctor;
 pub mod edit;
@@ -14,6 +15,7 @@ pub mod init;
 pub mod join_token;
 mod leftovers;
 pub mod login;
+pub mod machine;
 pub mod migrate;
 pub mod node;
 pub mod open;
@@ -26,6 +28,7 @@ pub mod secret;
 pub mod state;
 pub mod status;
 pub mod token;
+pub mod upgrade;
 pub mod usage;
 pub mod watch;
 
@@ -37,7 +40,7 @@ use crate::Usage;
 /// `KIND`, `KIND NAME` or `KIND/NAME`.
 #[derive(Args)]
 pub struct Target {
-    /// Such as Run, Job, Machine, Provider, Object, Cluster or Architecture, in any letter case, singular or plural; or a mirrored kind, such as deployments.apps. Or KIND/NAME.
+    /// Such as Run, Job, Daemon, Machine, Provider, Object, Cluster or Architecture, in any letter case, singular or plural; or a mirrored kind, such as deployments.apps. Or KIND/NAME.
     kind: String,
     /// The resource's name.
     name: Option<String>,

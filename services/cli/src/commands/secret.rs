@@ -23,6 +23,9 @@ pub enum Secret {
         /// Keeps every byte. Without it, text is stored as UTF-8 with no BOM, and without the line ends around a value of one line.
         #[arg(long)]
         raw: bool,
+        /// Sets spec.offline: machines whose own schedules or daemons name it may keep it on their disks, sealed.
+        #[arg(long)]
+        offline: bool,
     },
 }
 
@@ -46,12 +49,16 @@ fn as_meant(value: &[u8]) -> &[u8] {
 
 impl Secret {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let (Self::Set { name, raw }, client) = (self, scope.client()?);
+        let (Self::Set { name, raw, offline }, client) = (self, scope.client()?);
         let value = read_hidden("Value: ")?;
         let text = outrigger_text::decode(&value);
         let meant = as_meant(text.as_ref().map_or(&value, |text| text.as_bytes()));
         let created =
             client.set_secret(&name, if raw || value.len() as u64 == MAX_READ { &value } else { meant }).await?;
+        if offline {
+            let secret = outrigger_client::Reference::new(outrigger_client::Kind::Secret, &name);
+            super::edit::edit(&client, &secret, |secret| secret.spec["offline"] = true.into()).await?;
+        }
         Ok(print(format!("secret/{name} {}\n", if created { "created" } else { "configured" }))?)
     }
 }

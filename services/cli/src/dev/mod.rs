@@ -215,6 +215,7 @@ async fn start_agent(Stack { deployment, children, .. }: &Stack, client: &Client
         dir.clone().into(),
         "--control".into(),
         client.config().endpoints.control.clone().into(),
+        format!("--jobs-end-with={}", std::process::id()).into(),
     ];
     if nix::unistd::geteuid().is_root() {
         arguments.extend(["--run-as".into(), "root".into()]);
@@ -232,7 +233,9 @@ async fn start_agent(Stack { deployment, children, .. }: &Stack, client: &Client
         arguments.extend(["--name".into(), AGENT.into(), "--join-file".into(), token_file.clone().into()]);
     }
 
-    children.start_own("agent", arguments, None, None)?;
+    // SIGTERM would leave its jobs running for the next agent.
+    let command = ["--".into(), stack::OWN_PROGRAM.into()].into_iter().chain(arguments).collect();
+    children.start("agent", command, nix::sys::signal::Signal::SIGINT, None)?;
     let is_online = |status: MachineStatus| {
         if status.held {
             note(format_args!("Machine {AGENT} is held since a restore, until you run `outrigger restore confirm`."));

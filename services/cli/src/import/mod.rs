@@ -29,6 +29,7 @@ const NOT_CARRIED: [(&str, &str); 4] = [
     ("RANDOM_DELAY", "it delays nothing; give the jobs schedule.jitter"),
     ("START_HOURS_RANGE", "it limits nothing; put the hours in the rule"),
 ];
+const DETACHERS: [&str; 4] = ["nohup", "setsid", "screen", "tmux"];
 /// Leaves room in a name for a hash and a number.
 const NAME_BYTES: usize = 48;
 const MAX_LINES: usize = 10_000;
@@ -51,9 +52,12 @@ pub struct Crontab {
     /// The machine that the jobs are to run on.
     #[arg(long, value_name = "NAME", value_parser = parse_name, required_unless_present = "anywhere")]
     machine: Option<String>,
-    /// Lets each run go to any machine, in place of --machine.
+    /// Lets each run go to any machine, in place of --machine. The server then fires them.
     #[arg(long, conflicts_with = "machine")]
     anywhere: bool,
+    /// Has the server fire them, as for a machine whose agent is too old to.
+    #[arg(long)]
+    fired_by_server: bool,
     /// Each entry names a user, as in /etc/crontab and /etc/cron.d.
     #[arg(long)]
     system: bool,
@@ -104,8 +108,9 @@ impl Crontab {
     }
 
     fn spec(&self, scope: &Scope, entry: &Entry<'_>, variables: &BTreeMap<&str, &str>) -> Result<Value, String> {
-        if entry.rule.eq_ignore_ascii_case("@reboot") {
-            return Err("@reboot is no time; leave it to cron, or make it a systemd unit".into());
+        let fired_by = if self.anywhere || self.fired_by_server { "server" } else { "machine" };
+        if entry.rule.eq_ignore_ascii_case("@reboot") && fired_by == "server" {
+            return Err("only a machine can fire @reboot; give --machine, and no --fired-by-server".into());
         }
         let own_zone = self.tz.clone().unwrap_or_else(TimeZone::system);
         let zone = variables.get("CRON_TZ").copied().filter(|zone| !zone.is_empty()).or(own_zone.iana_name());
@@ -117,7 +122,7 @@ impl Crontab {
             "workingDir": variables.get("HOME"),
             "placement": {"machine": self.machine, "cluster": scope.cluster, "anywhere": self.anywhere},
             // cron never minds an earlier run, and never makes up for a time at which its machine was off.
-            "schedule": {"cron": entry.rule, "timeZone": zone, "overlap": "allow", "missed": "skip", "startDeadline": "15m"},
+            "schedule": {"cron": entry.rule, "timeZone": zone, "overlap": "allow", "missed": "skip", "startDeadline": "15m", "firedBy": fired_by},
         });
         let canonical = Kind::Job.canonical_spec(&spec.to_string()).map_err(|invalid| invalid.message)?;
         serde_json::from_str(&canonical).map_err(|error| error.to_string())
@@ -129,6 +134,9 @@ impl Crontab {
             Some("its command starts with \"root\"; if that is a user, give --system")
         } else if entry.user.is_some_and(|user| user.contains(['/', '='])) {
             Some("its user looks like a command; if this is a user's crontab, leave out --system")
+        } else if entry.command.ends_with('&') || entry.command.split_whitespace().any(|word| DETACHERS.contains(&word))
+        {
+            Some("what it leaves running is ended 2 seconds after it; to keep a program running, make it a Daemon")
         } else {
             entry.command.contains(r"\\").then_some(r"\\ became \, as in Debian's cron; cronie would have kept both")
         }

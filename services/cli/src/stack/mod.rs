@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-pub use children::last_error;
+pub use children::{OWN_PROGRAM, last_error};
 pub use exec::Exec;
 use http_body_util::BodyExt;
 use outrigger_agent::users::User;

@@ -19,6 +19,7 @@ const fn kind(kind: Kind) -> On {
 const READ: &[Rule] = &[
     (&[Get], On::Kinds(|_| true)),
     (&[Logs], kind(Kind::Run)),
+    (&[Logs], kind(Kind::Daemon)),
     (&[Get], On::One(Target::Releases)),
     (&[Get], On::One(Target::Usage)),
 ];
@@ -28,7 +29,7 @@ const APPROVE: &[Rule] = &[(&[Approve], kind(Kind::Architecture))];
 const CALL: &[Rule] = &[(&[Call], kind(Kind::Provider))];
 
 const EDIT: &[Rule] = &[
-    (&[Apply, Delete], On::Kinds(|kind| kind != Kind::Project)),
+    (&[Apply, Delete], On::Kinds(|kind| !matches!(kind, Kind::Project | Kind::Upgrade))),
     (&[Run, Cancel], kind(Kind::Run)),
     (&[Use], kind(Kind::Secret)),
     (&[Call], On::One(Target::ClosedProviders)),
@@ -38,6 +39,7 @@ const EDIT: &[Rule] = &[
 
 const ADMINISTER: &[Rule] = &[
     (&[Apply, Delete], kind(Kind::Project)),
+    (&[Apply, Delete], kind(Kind::Upgrade)),
     (&[Apply, Delete], On::One(Target::Releases)),
     (&[Revoke], kind(Kind::Machine)),
     (&[Get, Apply, Revoke], On::One(Target::Tokens)),
@@ -89,6 +91,7 @@ mod tests {
             (Apply, of(Kind::Object), "editor owner operator"),
             (Apply, of(Kind::Job), "editor owner"),
             (Delete, of(Kind::Project), "owner"),
+            (Apply, of(Kind::Upgrade), "owner"),
             (Run, of(Kind::Run), "editor owner"),
             (Approve, of(Kind::Architecture), "approver owner"),
             (Approve, of(Kind::Job), ""),

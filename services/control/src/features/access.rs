@@ -108,7 +108,15 @@ pub async fn create_join_token(
     endpoints: &Endpoints,
     credentials: &Credentials,
 ) -> Result<CreateJoinTokenResponse, Status> {
-    let CreateJoinTokenRequest { cluster, ttl_ms, uses, labels, allowed_labels, .. } = request;
+    let CreateJoinTokenRequest { mut cluster, ttl_ms, uses, labels, allowed_labels, replaces, .. } = request;
+    let mut replaced = None;
+    if !replaces.is_empty() {
+        let machines = Filter { cluster, ..crate::authz::filter(subject, Verb::Revoke, Kind::Machine, "")? };
+        cluster = replaced.insert(crate::store::find_one(&context.db, &machines, &replaces).await?).location.clone();
+        if uses > 1 {
+            return Err(invalid("uses")("a token that replaces a machine is for one join".into()));
+        }
+    }
     names::check_name(&cluster).map_err(invalid("cluster"))?;
     let project = authorise(subject, Verb::Apply, Target::JoinTokens.within(&cluster))?;
     names::check_labels("labels", &labels)?;
@@ -123,6 +131,7 @@ pub async fn create_join_token(
         uses: uses.max(1).try_into().map_err(|_| invalid("uses")("that is too many".into()))?,
         ttl: ttl(ttl_ms)?.unwrap_or(JOIN_TTL),
         labels: &labels,
+        replaces: replaced.as_ref(),
         allowed_labels: &allowed.into_keys().collect::<Vec<_>>(),
     };
     let whole = JoinToken {

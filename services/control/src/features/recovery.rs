@@ -10,6 +10,7 @@ use outrigger_db::{
 };
 
 use outrigger_model::kinds::{Phase, Retry, RunSpec};
+use outrigger_orders::due_times::PAST_DEADLINE;
 use outrigger_runtime::Pace;
 use prometheus_client::metrics::counter::Counter;
 
@@ -19,11 +20,9 @@ const PAGE: usize = 256;
 const POLL: Duration = Duration::from_secs(1);
 /// Start-up settles this many pages at most, and leaves the rest to the loop.
 const PAGES_AT_START: usize = 40;
-const LONGEST_BACKOFF: Duration = Duration::from_secs(3600);
 
 /// How long a worker that seems online has to end a cancelled run. It needs 12 seconds at most.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(30);
-pub const PAST_DEADLINE: &str = "it had not started by its startDeadline";
 
 pub struct Recovery {
     context: Context,
@@ -132,21 +131,11 @@ fn after_attempt(retry: &Retry, lease: &DueLease) -> Next {
             (Phase::Lost, Some(lease.reason.clone().unwrap_or_else(silent)))
         }
     };
-    // A lost attempt may have done its work already, and only the job's owner knows whether twice is safe.
-    if lease.attempt >= retry.attempts || phase == Phase::Cancelled || (phase == Phase::Lost && !retry.on_lost) {
-        return Next::Finish { phase, reason };
-    }
-    let first = retry.backoff.get();
-    let after = first.saturating_mul(2_u32.saturating_pow(lease.attempt - 1)).min(LONGEST_BACKOFF.max(first));
-    let wait = outrigger_model::Duration::from_millis(after.as_millis() as u64);
-    Next::Retry {
-        phase,
-        reason,
-        after,
-        waiting: format!(
-            "attempt {} of {} ended {phase}; the next follows after {wait}",
-            lease.attempt, retry.attempts
-        ),
+    match retry.after(lease.attempt, phase) {
+        None => Next::Finish { phase, reason },
+        Some(wait) => {
+            Next::Retry { phase, reason, after: wait.get(), waiting: retry.waiting(lease.attempt, phase, wait) }
+        }
     }
 }
 

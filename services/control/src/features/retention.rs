@@ -42,6 +42,7 @@ async fn trim_logs(db: Db, budget: u64) -> Result<Pace> {
 
 async fn round(db: Db, feed: Duration, runs: Duration) -> Result<Pace> {
     let mut found = db.prune_tokens().await? | db.prune_usage().await? | db.collect_blob(blobs::GRACE).await?;
+    db.prune_conditions().await?;
     for project in db.projects().await? {
         found |= db.prune_feed(&project, feed).await?;
         found |= db.prune_runs(&project, runs).await?;

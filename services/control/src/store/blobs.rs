@@ -67,6 +67,15 @@ impl Blobs {
         tokio::task::spawn_blocking(open).await.map_err(internal)?
     }
 
+    /// The part that begins at an offset which a caller gave.
+    pub async fn part_at(&self, digest: &str, offset: u64) -> Result<Bytes, Status> {
+        let blob = self.find(digest).await?;
+        if !offset.is_multiple_of(PART) || offset >= blob.bytes {
+            return Err(Reason::Invalid.status("no part of the blob begins at that offset"));
+        }
+        self.part(&blob, digest, offset / PART).await
+    }
+
     pub async fn read(&self, digest: &str) -> Result<Vec<u8>, Status> {
         let blob = self.find(digest).await?;
         let mut whole = Vec::with_capacity(blob.bytes as usize);

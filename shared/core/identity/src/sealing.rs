@@ -46,6 +46,11 @@ pub fn context(assignment: &outrigger_proto::v1::Assignment) -> String {
     format!("{}/{}", assignment.run, assignment.fence.unwrap_or_default().attempt)
 }
 
+/// What a secret in a machine's standing orders is sealed for.
+pub fn standing_context(secret: &str) -> String {
+    format!("secret/{secret}")
+}
+
 pub fn seal(public_key: &[u8], plaintext: &[u8], context: &str) -> Result<Vec<u8>, Error> {
     let key = Deserializable::from_bytes(public_key).map_err(Error::of("the machine's sealing key"))?;
     let (encapsulated, ciphertext) = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(

@@ -1,7 +1,7 @@
 //! Control's signatures on what other services only carry.
 
 use bytes::Bytes;
-use outrigger_proto::v1::{Batch, NodeConfig, Program, Signed};
+use outrigger_proto::v1::{Batch, NodeConfig, Orders, Program, Signed};
 use prost::Message;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
@@ -18,6 +18,10 @@ impl Signable for Batch {
 
 impl Signable for NodeConfig {
     const NAME: &str = "outrigger.v1.NodeConfig";
+}
+
+impl Signable for Orders {
+    const NAME: &str = "outrigger.v1.Orders";
 }
 
 /// The release key signs this one, and not control.
@@ -51,6 +55,12 @@ impl Signer {
     pub fn sign_bytes(&self, name: &str, payload: &[u8]) -> Vec<u8> {
         self.0[0].sign(&signed_bytes(name, payload)).as_ref().to_vec()
     }
+}
+
+/// Reads a file such as `release.pub`, which has a key on each line, in hex.
+pub fn public_keys_in(text: &str) -> Vec<Bytes> {
+    let decode = |line: &str| data_encoding::HEXLOWER_PERMISSIVE.decode(line.trim().as_bytes()).ok();
+    text.lines().filter_map(decode).filter(|key| !key.is_empty()).map(Bytes::from).collect()
 }
 
 pub fn is_signed(name: &str, payload: &[u8], signature: &[u8], keys: &[impl AsRef<[u8]>]) -> bool {

@@ -11,6 +11,8 @@ pub enum Capability {
     ArchitectureStates,
     /// The node carries HTTP upgrades other than WebSocket.
     AnyUpgrade,
+    /// The agent follows standing orders: schedules, daemons and upgrades.
+    StandingOrders,
 }
 
 impl Capability {
@@ -27,6 +29,7 @@ impl Capability {
         let what = match self {
             Self::ArchitectureStates => "keep a state safe",
             Self::AnyUpgrade => "carry this protocol",
+            Self::StandingOrders => "fire schedules, run daemons or upgrade itself",
         };
         format!("the agent of machine {machine} is too old to {what}; upgrade it")
     }

@@ -12,6 +12,10 @@ pub const JOB_LABEL: &str = "outrigger.dev/job";
 pub const PARENT_LABEL: &str = "outrigger.dev/parent";
 /// The label that an architecture's plans and applies carry.
 pub const ARCHITECTURE_LABEL: &str = "outrigger.dev/architecture";
+/// On a run that a machine fired, with that machine's name.
+pub const FIRED_BY_LABEL: &str = "outrigger.dev/fired-by";
+/// What the selector of an AlertRule sees of a daemon, with its name.
+pub const DAEMON_LABEL: &str = "outrigger.dev/daemon";
 pub const MAX_LABELS: usize = 64;
 /// What was given is not quoted, since it may be the value itself, given by mistake.
 pub(crate) const NAME_A_SECRET: &str = "give the name of a Secret, in lower-case letters, digits and hyphens";

@@ -9,13 +9,14 @@ use std::{
 };
 
 use data_encoding::HEXLOWER;
-use outrigger_identity::{authority, files, random_hex, sealing::SealingKey};
+use outrigger_identity::{authority, files, random_hex, sealing::SealingKey, signing};
 use outrigger_proto::v1::Membership;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
 const RECORD: &str = "machine.json";
+const RELEASE_KEYS: &str = "release.pub";
 
 /// What control last said of the machine.
 #[derive(Serialize, Deserialize)]
@@ -131,6 +132,19 @@ impl Directory {
         }
         let sealing_key = sealing_key.map_err(|_| damaged("sealing.key", "damaged"))?;
         Ok(Self { path: path.to_owned(), _starts: file, starts, key, sealing_key, credential })
+    }
+
+    /// The first that control names are kept for good, so that control cannot later have a program of its own run.
+    pub fn pin_release_keys(&self, keys: &[bytes::Bytes]) -> io::Result<()> {
+        let path = self.path.join(RELEASE_KEYS);
+        if keys.is_empty() || path.try_exists()? {
+            return Ok(());
+        }
+        files::write_private(&path, keys.iter().map(|key| HEXLOWER.encode(key) + "\n").collect::<String>())
+    }
+
+    pub fn release_keys(&self) -> io::Result<Vec<bytes::Bytes>> {
+        Ok(signing::public_keys_in(&files::read(&self.path.join(RELEASE_KEYS))?))
     }
 
     pub fn save(&self, record: &Record) -> io::Result<()> {

@@ -4,6 +4,7 @@ mod blobs;
 mod directory;
 mod inspect;
 mod outage;
+pub mod version;
 
 use std::{
     path::Path,
@@ -29,9 +30,8 @@ use parking_lot::Mutex;
 use tonic::{Code, Status, transport::Channel};
 
 use crate::directory::{Directory, Record};
-pub use crate::outage::Outage;
+pub use crate::{outage::Outage, version::version};
 
-pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// The least time between two renewals that a failure asks for.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
@@ -99,6 +99,8 @@ struct Shared {
     next_refresh: tokio::sync::Mutex<Option<Instant>>,
     /// Control has said so. That it does not know the machine is not enough: it may be serving the wrong database.
     is_revoked: tokio::sync::watch::Sender<bool>,
+    /// The services that this process has had a session with.
+    reached: tokio::sync::watch::Sender<Vec<PeerRole>>,
 }
 
 async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
@@ -124,7 +126,7 @@ async fn join(reach: &Reach, directory: &Directory, joining: &Joining) -> Result
         labels: joining.labels.clone(),
         certificate_request: certificate_request(&directory.key)?.into(),
         sealing_key: directory.sealing_key.public().into(),
-        version: VERSION.into(),
+        version: version().into(),
     };
     let refused = "the join token was refused: it may be used up, expired or revoked; make another with `outrigger join-token create`";
     let response = in_time(control(reach, &token.control, &ca)?.join(request))
@@ -161,6 +163,7 @@ impl Machine {
                     }
                     backoff.wait().await;
                 };
+                directory.pin_release_keys(&membership.release_keys)?;
                 let record = Record::from(membership);
                 directory.save(&record)?;
                 tracing::info!(name = record.name, cluster = record.cluster, project = record.project, "joined");
@@ -173,6 +176,7 @@ impl Machine {
             reach,
             next_refresh: Default::default(),
             is_revoked: Default::default(),
+            reached: Default::default(),
         })))
     }
 
@@ -213,6 +217,19 @@ impl Machine {
     /// The message, if control signed it.
     pub fn verify<M: Signable>(&self, signed: &Signed) -> Result<M, outrigger_identity::Error> {
         signing::verify(signed, &self.record().signing_keys())
+    }
+
+    /// Those that may sign an agent program for it.
+    pub fn release_keys(&self) -> std::io::Result<Vec<bytes::Bytes>> {
+        self.0.directory.release_keys()
+    }
+
+    pub fn note_reached(&self, service: PeerRole) {
+        self.0.reached.send_if_modified(|all| (!all.contains(&service)).then(|| all.push(service)).is_some());
+    }
+
+    pub fn reached(&self) -> tokio::sync::watch::Receiver<Vec<PeerRole>> {
+        self.0.reached.subscribe()
     }
 
     /// A channel, with a connection of its own, that shows the machine's certificate.
@@ -267,10 +284,12 @@ impl Machine {
             }
             Error::of_call(&status, UNKNOWN)
         })?;
-        let record = Arc::new(Record::from(response.into_inner().membership.unwrap_or_default()));
+        let membership = response.into_inner().membership.unwrap_or_default();
+        let pinned = self.0.directory.pin_release_keys(&membership.release_keys);
+        let record = Arc::new(Record::from(membership));
         *self.0.record.lock() = record.clone();
         // It works from memory too, and a full disk must not cut the machine off.
-        if let Err(error) = self.0.directory.save(&record) {
+        if let Err(error) = self.0.directory.save(&record).and(pinned) {
             tracing::warn!(%error, "cannot save the renewed certificate");
         }
         Ok(())

@@ -1,8 +1,10 @@
-//! What control and an architecture's engine share: orders, replies, and the checks of a module or a state that need no
-//! machine. Control links this crate and not the engine, so it holds no code that applies a plan. This crate is not public.
+//! What control and agents share: due times, runs' names, and an engine's orders and replies, with the checks of a module
+//! or a state that need no machine. Control links this crate and not the engine, so it holds no code that applies a plan. This crate is not public.
 
+pub mod due_times;
 pub mod envelope;
 pub mod module;
+pub mod run_names;
 pub mod state;
 pub mod syntax;
 

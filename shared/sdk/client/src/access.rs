@@ -62,12 +62,21 @@ pub struct NewJoinToken {
     pub labels: Labels,
     /// The keys of the labels that its machines may set themselves.
     pub allowed_labels: Vec<String>,
+    /// A machine whose name, labels and spec its one machine takes. That machine is then revoked. `cluster` may be empty.
+    pub replaces: Option<String>,
 }
 
 impl NewJoinToken {
     /// One for one machine.
     pub fn new(cluster: impl Into<String>) -> Self {
-        Self { cluster: cluster.into(), ttl: None, uses: 1, labels: Labels::new(), allowed_labels: Vec::new() }
+        Self {
+            cluster: cluster.into(),
+            ttl: None,
+            uses: 1,
+            labels: Labels::new(),
+            allowed_labels: Vec::new(),
+            replaces: None,
+        }
     }
 }
 
@@ -199,6 +208,7 @@ impl Client {
             uses: new.uses,
             labels: new.labels,
             allowed_labels: new.allowed_labels,
+            replaces: new.replaces.unwrap_or_default(),
         };
         answer(self.access().create_join_token(self.request(request))).await
     }

@@ -25,6 +25,7 @@ mod alerts;
 mod architectures;
 mod config;
 mod error;
+mod machines;
 mod mirror;
 mod nodes;
 mod releases;
@@ -44,7 +45,7 @@ pub use outrigger_model::{Kind, Labels, Metadata, MirroredKind, Resource, Role, 
 pub use outrigger_proto::{
     Reason,
     v1::{
-        AuditEntry, CallerLimits, CreateJoinTokenResponse as Invitation, Endpoints, JoinToken, Program,
+        AuditEntry, CallerLimits, CreateJoinTokenResponse as Invitation, DaemonChunk, Endpoints, JoinToken, Program,
         RefreshResponse as Refreshed, Release, ServiceStatus, Signed, StateVersion, Submitted, TestedTarget, Token,
         UsageTotal, refresh_response::Outcome as RefreshOutcome, service_status::State as ServiceState,
     },

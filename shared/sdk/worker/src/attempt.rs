@@ -1,6 +1,13 @@
 //! One attempt: what its handler is given, and how the handler's end becomes a result.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -13,7 +20,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc, watch};
 
-use crate::{Work, backlog::add_reason, ledger::Key, secrets::Secrets};
+use crate::{Work, ledger::Key, secrets::Secrets};
 
 /// How much of an attempt's output may be in memory. Only if the disk takes none does writing wait for long.
 const OUTPUT_BYTES: usize = 2 * 1024 * 1024;
@@ -71,6 +78,8 @@ impl<E: std::error::Error> From<E> for Failure {
 /// What attempts tell the worker's loop.
 pub(crate) enum Event {
     Output(Key, Stream, Bytes),
+    /// Output that has its offset already.
+    Placed(Key, u64, Stream, Bytes),
     Ended(Key, End),
 }
 
@@ -81,8 +90,13 @@ pub(crate) struct Controls {
     pub room: Semaphore,
     /// When the lease runs out.
     pub lease: watch::Sender<Duration>,
-    /// What its reason is to say, however it ends.
-    remark: Mutex<Option<String>>,
+    /// The output before this offset would outlive the process.
+    pub safe_through: watch::Sender<u64>,
+    /// Its work would outlive the process too.
+    pub can_be_left: AtomicBool,
+    /// Its end, where its work has worked that out.
+    conclusion: Mutex<Option<End>>,
+    on_settled: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     grace: Mutex<Duration>,
 }
 
@@ -92,7 +106,10 @@ impl Controls {
             stop: watch::Sender::new(None),
             room: Semaphore::new(OUTPUT_BYTES),
             lease: Default::default(),
-            remark: Mutex::default(),
+            safe_through: Default::default(),
+            can_be_left: AtomicBool::new(false),
+            conclusion: Mutex::default(),
+            on_settled: Mutex::default(),
             grace: Mutex::new(STOP_GRACE),
         })
     }
@@ -100,6 +117,12 @@ impl Controls {
     /// The first reason stands, except that a lost lease overrides any.
     pub fn stop(&self, why: Stop) {
         self.stop.send_modify(|stop| *stop = if why == Stop::Lost { Some(why) } else { stop.take().or(Some(why)) });
+    }
+
+    /// Its end is stored or spooled, or nobody wants it.
+    pub fn settle(&self) {
+        let settled = self.on_settled.lock().take();
+        settled.into_iter().for_each(|settled| settled());
     }
 
     async fn until(&self, wanted: impl Fn(&Stop) -> bool) -> Stop {
@@ -181,11 +204,26 @@ impl Context {
         *self.controls.grace.lock() += more;
     }
 
-    /// Not public: says something in the attempt's log, and in its reason.
+    /// Not public: from now on the work goes on if this process leaves. Gives how much of its output it need not keep.
     #[doc(hidden)]
-    pub async fn remark(&self, text: String) {
-        self.stderr(format!("[outrigger: {text}]\n")).await;
-        *self.controls.remark.lock() = Some(self.secrets.mask_text(text));
+    pub fn let_outlive(&self) -> watch::Receiver<u64> {
+        self.controls.can_be_left.store(true, Ordering::Relaxed);
+        self.controls.safe_through.subscribe()
+    }
+
+    /// Not public: adds output that is masked and cut already, and has its offset.
+    #[doc(hidden)]
+    pub async fn place(&self, offset: u64, stream: Stream, data: Bytes) {
+        let Ok(room) = self.controls.room.acquire_many(data.len() as u32).await else { return };
+        room.forget();
+        let _ = self.events.send(Event::Placed(self.key, offset, stream, data));
+    }
+
+    /// Not public: the attempt ends so, whatever its handler returns. `settled` is called once that can no longer be lost.
+    #[doc(hidden)]
+    pub fn conclude(&self, end: End, settled: impl FnOnce() + Send + 'static) {
+        *self.controls.conclusion.lock() = Some(end);
+        *self.controls.on_settled.lock() = Some(Box::new(settled));
     }
 
     /// Not public: an engine's reply, which reaches control however the attempt ends.
@@ -283,6 +321,10 @@ async fn work_through(work: Result<Work, String>, context: &Context) -> End {
         () = give_up => Err(Failure::new("it did not stop")),
     };
 
+    if let Some(end) = controls.conclusion.lock().take() {
+        tracing::debug!(run = context.run(), attempt = context.attempt(), outcome = ?end.outcome(), "an attempt ended");
+        return End { fence: context.assignment.fence, traceparent: context.traceparent.clone(), ..end };
+    }
     for stream in [Stream::Stdout, Stream::Stderr] {
         let held_back = context.secrets.mask(stream, Bytes::new(), true);
         if !held_back.is_empty() {
@@ -306,14 +348,12 @@ async fn work_through(work: Result<Work, String>, context: &Context) -> End {
         (Some(Stop::Lost), _) => (Outcome::Lost, "its worker was cut off for longer than lostAfter".into()),
     };
     tracing::debug!(run = context.run(), attempt = context.attempt(), ?outcome, "an attempt ended");
-    let mut end = End {
+    End {
         fence: context.assignment.fence,
         stdout: if is_masked { Stdout::Masked } else { Stdout::Whole }.into(),
         outcome: outcome.into(),
         exit_code,
         reason,
         traceparent: context.traceparent.clone(),
-    };
-    controls.remark.lock().iter().for_each(|remark| add_reason(&mut end, remark));
-    end
+    }
 }

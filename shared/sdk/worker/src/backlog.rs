@@ -38,9 +38,18 @@ pub fn add_reason(end: &mut End, more: &str) {
     end.reason.extend([if end.reason.is_empty() { "" } else { "; " }, more]);
 }
 
+/// What the output says where it is cut.
+pub fn cut_mark(limit: u64) -> String {
+    format!("\n[outrigger: the output is cut here, at its limit of {limit} bytes; the job goes on]\n")
+}
+
+pub fn cut_reason(limit: u64) -> String {
+    format!("its output was cut at the limit of {limit} bytes")
+}
+
 impl Backlog {
     pub fn recovered(spool: Spool) -> Self {
-        Self { spool: Some(spool), ..Self::default() }
+        Self { written: spool.recovered_through, spool: Some(spool), ..Self::default() }
     }
 
     /// Keeps stdout and stderr up to `limit` bytes, if that is not 0, and marks where it cut them.
@@ -55,10 +64,26 @@ impl Backlog {
         self.freed += data.len() - kept.len();
         self.is_stdout_cut |= kept.len() < data.len() && stream == Stream::Stdout;
         if kept.len() < data.len() && self.cut_at.replace(limit).is_none() {
-            let mark =
-                format!("\n[outrigger: the output is cut here, at its limit of {limit} bytes; the job goes on]\n");
-            self.push(Stream::Stderr, mark.as_bytes());
+            self.push(Stream::Stderr, cut_mark(limit).as_bytes());
         }
+    }
+
+    /// For output that has its offset already. After a restart, some may be here, and what came before it may be stored.
+    pub fn place(&mut self, offset: u64, stream: Stream, data: &[u8]) {
+        let known = self.written.saturating_sub(offset).min(data.len() as u64) as usize;
+        self.written = self.written.max(offset);
+        self.freed += known;
+        self.push(stream, &data[known..]);
+    }
+
+    /// All output before this offset is stored, or is in the spool.
+    pub fn safe_through(&self) -> u64 {
+        let unacked = self.unacked.front().filter(|_| self.spool.is_none()).map(|chunk| chunk.offset);
+        unacked.or(self.fresh.front().map(|(offset, ..)| *offset)).unwrap_or(self.written)
+    }
+
+    pub fn has_spooled_end(&self) -> bool {
+        self.spool.as_ref().is_some_and(|spool| spool.has_end)
     }
 
     fn push(&mut self, stream: Stream, data: &[u8]) {
@@ -83,7 +108,7 @@ impl Backlog {
     /// Has an end say that the output passed its limit, if it did.
     pub fn note_cut(&self, end: &mut End) {
         if let Some(limit) = self.cut_at {
-            add_reason(end, &format!("its output was cut at the limit of {limit} bytes"));
+            add_reason(end, &cut_reason(limit));
         }
         if self.is_stdout_cut {
             end.set_stdout(Stdout::Cut);
@@ -104,24 +129,33 @@ impl Backlog {
 
     /// Puts all that is not stored on the disk, and the end if there is one. If that fails, it stays in memory.
     pub fn spill(&mut self, dir: &Path, fence: Fence, end: Option<&End>) -> io::Result<()> {
-        let spool = match &mut self.spool {
-            Some(spool) => spool,
+        match &mut self.spool {
+            Some(_) => {}
             None if self.unacked.is_empty() && self.fresh.is_empty() && end.is_none() => return Ok(()),
-            none => none.insert(Spool::create(dir, fence, self.unacked.iter().cloned())?),
-        };
-        if !self.fresh.is_empty() {
+            none => *none = Some(Spool::create(dir, fence, self.unacked.iter().cloned())?),
+        }
+        self.spool_fresh()?;
+        self.spool.as_mut().filter(|spool| !spool.has_end).zip(end).map_or(Ok(()), |(spool, end)| spool.finish(end))
+    }
+
+    fn spool_fresh(&mut self) -> io::Result<()> {
+        if let Some(spool) = self.spool.as_mut().filter(|_| !self.fresh.is_empty()) {
             spool.add(
                 self.fresh.iter().map(|(offset, stream, data)| chunk(*offset, *stream, Bytes::copy_from_slice(data))),
             )?;
             self.fresh.clear();
             self.freed += std::mem::take(&mut self.fresh_bytes);
         }
-        end.filter(|_| !spool.has_end).map_or(Ok(()), |end| spool.finish(end))
+        Ok(())
     }
 
     /// Whether this session has more to send.
     pub fn has_more(&mut self) -> bool {
         if self.sent == self.unacked.len() {
+            // What is in flight may be nowhere but in the spool, so that stays in use until the link has caught up.
+            if !self.unacked.is_empty() && self.spool.as_ref().is_some_and(|spool| spool.unread_bytes() == 0) {
+                let _ = self.spool_fresh();
+            }
             let next = self.spool.as_mut().and_then(Spool::next_chunk).or_else(|| self.next_fresh());
             self.unacked.extend(next);
         }

@@ -1,16 +1,17 @@
 //! The worker's one loop. Attempts go on through any break of the session.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{
-    FutureExt,
+    FutureExt, Stream, StreamExt,
     future::{BoxFuture, Fuse},
 };
 use outrigger_dial::{Backoff, Failure};
-use outrigger_machine::{Machine, Outage, VERSION};
+use outrigger_identity::PeerRole;
+use outrigger_machine::{Machine, Outage, version};
 use outrigger_proto::v1::{
-    Hello, IngressMessage, assignment::Work, ingress_message::Message as Reply, worker_message::Message,
+    Assignment, Hello, IngressMessage, assignment::Work, ingress_message::Message as Reply, worker_message::Message,
 };
 use tokio::{
     sync::mpsc,
@@ -21,9 +22,9 @@ use tonic::Status;
 
 use crate::{
     Context, Stop, Worker,
-    attempt::{self, Event},
+    attempt::{self, Controls, Event},
     clock,
-    ledger::Ledger,
+    ledger::{Key, Ledger},
     offers::CHALLENGE_INTERVAL,
     secrets::Secrets,
     session::Session,
@@ -42,6 +43,23 @@ const FAREWELL: Duration = Duration::from_secs(2);
 
 /// A session that has not answered a report in this time may be dead without our knowing.
 const STALLED: Duration = Duration::from_secs(2);
+
+/// What becomes of the attempts when a worker leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    /// All are stopped.
+    Stop,
+    /// Commands go on, for the next process to adopt. Handlers are stopped.
+    Restart,
+    /// Commands go on, and handlers are waited for.
+    Upgrade,
+}
+
+impl Departure {
+    fn stops(self, assignment: &Assignment) -> bool {
+        self == Self::Stop || (self == Self::Restart && matches!(assignment.work, Some(Work::Handler(_))))
+    }
+}
 
 enum Link {
     Connecting(BoxFuture<'static, (Box<Session>, Backoff)>),
@@ -91,7 +109,7 @@ struct Engine {
     link: Link,
     attempts: JoinSet<()>,
     events: mpsc::UnboundedSender<Event>,
-    stopping: bool,
+    departure: Option<Departure>,
     /// Tells this process from one that has a copy of its keys.
     instance: Bytes,
     /// Output is sent only while fewer reports than this are in flight.
@@ -99,7 +117,7 @@ struct Engine {
     is_backed_up: bool,
 }
 
-pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
+pub async fn run(worker: Worker, departures: impl Stream<Item = Departure>) {
     let (events, mut inbox) = mpsc::unbounded_channel();
     let link = connect(worker.machine.clone(), worker.machine.backoff(), None);
     let ledger = Ledger::open(worker.machine.dir().join("spool"));
@@ -110,26 +128,32 @@ pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
         link,
         attempts: JoinSet::new(),
         events,
-        stopping: false,
+        departure: None,
         instance: Bytes::from_owner(outrigger_identity::random::<16>()),
         window: 1,
         is_backed_up: false,
     };
+    for (assignment, deadline, work) in std::mem::take(&mut engine.worker.adopted) {
+        if let Some((key, assignment, controls)) = engine.ledger.adopt(assignment, deadline) {
+            engine.begin(key, assignment, controls, Ok(work), Secrets::default());
+        }
+    }
     let (mut revoked, mut is_revoked) = (pin!(machine.revoked().fuse()), false);
     let mut confirming: Fuse<BoxFuture<'_, ()>> = Fuse::terminated();
-    let (mut shutdown, mut ticked, mut leave_at) = (pin!(shutdown.fuse()), Instant::now(), None);
+    let (mut departures, mut ticked, mut leave_at) = (pin!(departures.fuse()), Instant::now(), None);
     loop {
-        let tick = ticked + if engine.ledger.is_empty() && !engine.stopping { CHALLENGE_INTERVAL / 4 } else { TICK };
+        let tick =
+            ticked + if engine.ledger.is_empty() && engine.departure.is_none() { CHALLENGE_INTERVAL / 4 } else { TICK };
         tokio::select! {
             news = engine.link.next() => engine.hear(news),
             Some(event) = inbox.recv() => engine.note(event),
-            () = &mut shutdown => {
-                engine.stopping = true;
-                engine.ledger.stop_all(&Stop::Shutdown);
+            Some(departure) = departures.next() => {
+                engine.departure = Some(departure);
+                engine.ledger.shut_down(|assignment| departure.stops(assignment));
             }
             () = &mut revoked => {
                 is_revoked = true;
-                engine.ledger.stop_all(&Stop::Shutdown);
+                engine.ledger.shut_down(|_| true);
             }
             () = &mut confirming => {}
             () = sleep_until(tick) => {
@@ -151,11 +175,13 @@ pub async fn run(worker: Worker, shutdown: impl Future<Output = ()>) {
             is_revoked = false;
             confirming = machine.confirm_stopped(engine.ledger.fences()).boxed().fuse();
         }
-        if engine.stopping
-            && engine.attempts.is_empty()
-            && (engine.ledger.is_empty() || Instant::now() > *leave_at.get_or_insert(Instant::now() + FAREWELL))
-        {
-            return engine.ledger.spill();
+        if let Some(departure) = engine.departure {
+            let (left, other) = engine.ledger.left_and_other();
+            if engine.attempts.len() <= if departure == Departure::Stop { 0 } else { left }
+                && (other == 0 || Instant::now() > *leave_at.get_or_insert(Instant::now() + FAREWELL))
+            {
+                return engine.ledger.spill();
+            }
         }
     }
 }
@@ -164,18 +190,33 @@ impl Engine {
     fn note(&mut self, event: Event) {
         match event {
             Event::Output(key, stream, data) => self.ledger.output(key, stream, &data),
+            Event::Placed(key, offset, stream, data) => self.ledger.place(key, offset, stream, &data),
             Event::Ended(key, end) => self.ledger.ended(key, end),
         }
+    }
+
+    fn begin(
+        &mut self,
+        key: Key,
+        assignment: Arc<Assignment>,
+        controls: Arc<Controls>,
+        work: Result<crate::Work, String>,
+        secrets: Secrets,
+    ) {
+        let (secrets, events) = (secrets.into(), self.events.clone());
+        let context = Context { key, assignment, controls, secrets, events, traceparent: String::new() };
+        self.attempts.spawn(attempt::run(work, context));
     }
 
     fn hear(&mut self, news: News) {
         let result = match news {
             News::Connected(session, backoff) => {
                 tracing::info!("the worker is connected");
+                self.worker.machine.note_reached(PeerRole::WorkerIngress);
                 let Worker { slots, handlers, commands, .. } = &self.worker;
                 let handlers = handlers.keys().cloned().collect();
                 session.hello(Hello {
-                    version: VERSION.into(),
+                    version: version().into(),
                     slots: *slots,
                     commands: commands.is_some(),
                     handlers,
@@ -202,7 +243,7 @@ impl Engine {
         let (Link::Open(session, _), now) = (&mut self.link, clock::now()) else { return Ok(()) };
         match message.message {
             // What is not started goes back to the queue when the session closes.
-            Some(Reply::Offer(_)) if self.stopping => {}
+            Some(Reply::Offer(_)) if self.departure.is_some() => {}
             Some(Reply::Offer(offer)) => {
                 session
                     .offer(&self.worker.machine, offer, now)?
@@ -218,7 +259,7 @@ impl Engine {
                         Some(Work::Command(_) | Work::Script(_)) => self.worker.commands.clone(),
                         None => None,
                     };
-                    if self.stopping {
+                    if self.departure.is_some_and(|departure| departure.stops(&assignment)) {
                         controls.stop(Stop::Shutdown);
                     }
                     let (work, secrets) = match Secrets::open(self.worker.machine.sealing_key(), &assignment) {
@@ -227,15 +268,7 @@ impl Engine {
                         }
                         Err(why) => (Err(why), Secrets::default()),
                     };
-                    let context = Context {
-                        key,
-                        assignment,
-                        controls,
-                        secrets: secrets.into(),
-                        events: self.events.clone(),
-                        traceparent: String::new(),
-                    };
-                    self.attempts.spawn(attempt::run(work, context));
+                    self.begin(key, assignment, controls, work, secrets);
                 }
             }
             Some(Reply::RenewNow(_)) => {
@@ -250,7 +283,7 @@ impl Engine {
 
     fn speak(&mut self) {
         let (Link::Open(session, _), now) = (&mut self.link, clock::now()) else { return };
-        let free = if self.stopping || self.is_backed_up {
+        let free = if self.departure.is_some() || self.is_backed_up {
             0
         } else {
             (self.worker.slots as usize).saturating_sub(self.ledger.busy())

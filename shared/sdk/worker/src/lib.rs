@@ -28,12 +28,18 @@ mod secrets;
 mod session;
 mod spool;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 pub use attempt::{Context, Failure, Stop};
-use futures::{FutureExt, future::BoxFuture};
-
+#[doc(hidden)]
+pub use backlog::{add_reason, cut_mark, cut_reason};
+#[doc(hidden)]
+pub use engine::Departure;
+use futures::{FutureExt, Stream, future::BoxFuture};
 use outrigger_machine::{Joining, Machine};
+use outrigger_proto::v1::Assignment;
+#[doc(hidden)]
+pub use secrets::Secrets;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -54,6 +60,8 @@ pub struct Worker {
     handlers: BTreeMap<String, Work>,
     commands: Option<Work>,
     capabilities: Vec<String>,
+    /// Each with when its lease runs out.
+    adopted: Vec<(Assignment, Duration, Work)>,
 }
 
 fn boxed<T: Serialize, F: Future<Output = Result<T, Failure>> + Send + 'static>(
@@ -72,7 +80,14 @@ impl Worker {
     /// Not public: the agent's worker shares its machine with its node.
     #[doc(hidden)]
     pub fn on(machine: Machine) -> Self {
-        Self { machine, slots: 1, handlers: BTreeMap::new(), commands: None, capabilities: Vec::new() }
+        Self {
+            machine,
+            slots: 1,
+            handlers: BTreeMap::new(),
+            commands: None,
+            capabilities: Vec::new(),
+            adopted: Vec::new(),
+        }
     }
 
     /// How many runs it works on at once: 1 by default, and [`MAX_SLOTS`] at most.
@@ -100,6 +115,21 @@ impl Worker {
         Self { commands: Some(boxed(run)), ..self }
     }
 
+    /// Not public: goes on with an attempt that an earlier process began, and whose lease runs out at `deadline`.
+    #[doc(hidden)]
+    pub fn adopt<F>(
+        mut self,
+        assignment: Assignment,
+        deadline: Duration,
+        resume: impl Fn(Context) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        self.adopted.push((assignment, deadline, boxed(resume)));
+        self
+    }
+
     /// Not public: declares something that the agent can do.
     #[doc(hidden)]
     pub fn capability(mut self, name: impl ToString) -> Self {
@@ -109,9 +139,15 @@ impl Worker {
 
     /// Works, and reconnects by itself, until `shutdown`. Then it stops its attempts, and reports them lost.
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
+        self.run_until(shutdown.map(|()| Departure::Stop).into_stream()).await;
+    }
+
+    /// Not public: the same, for an agent whose commands can outlive it. A later departure takes the place of an earlier one.
+    #[doc(hidden)]
+    pub async fn run_until(self, departures: impl Stream<Item = Departure>) {
         let machine = self.machine.clone();
         tokio::select! {
-            () = engine::run(self, shutdown) => {}
+            () = engine::run(self, departures) => {}
             never = machine.keep_renewed() => match never {},
         }
     }

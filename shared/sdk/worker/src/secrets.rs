@@ -48,7 +48,7 @@ impl Secrets {
             .map_err(|why| format!("its secrets cannot be opened: {why}"))
     }
 
-    fn new(values: BTreeMap<String, Bytes>) -> Result<Self, String> {
+    pub fn new(values: BTreeMap<String, Bytes>) -> Result<Self, String> {
         // A shell drops the white space at a value's ends, so it is looked for without that.
         let trimmed = values.values().map(|value| {
             Some(value.slice_ref(value.trim_ascii())).filter(|trimmed| !trimmed.is_empty()).unwrap_or(value.clone())

@@ -28,6 +28,8 @@ pub struct Spool {
     /// Where the first record that has not been read begins, and where the last whole one ends.
     read: u64,
     written: u64,
+    /// Where the output ends that an earlier process left in it.
+    pub recovered_through: u64,
     pub has_end: bool,
     /// Some of what was written to it could not be read back.
     pub is_damaged: bool,
@@ -51,7 +53,7 @@ fn fence_in_name(path: &Path) -> Option<Fence> {
 impl Spool {
     fn at(path: PathBuf) -> Self {
         let has_checksums = fence_in_name(&path).is_some();
-        Self { path, has_checksums, read: 0, written: 0, has_end: false, is_damaged: false }
+        Self { path, has_checksums, read: 0, written: 0, recovered_through: 0, has_end: false, is_damaged: false }
     }
 
     /// `in_memory` is output that is read again only after a restart.
@@ -74,6 +76,9 @@ impl Spool {
             let (file, mut fence, mut end) = (File::open(&path).ok()?, fence_in_name(&path), None);
             let (mut spool, length) = (Self::at(path), file.metadata().ok()?.len());
             while let Some((mut record, next)) = spool.next_record(&file, spool.written, length) {
+                if let Some(chunk) = record.output.last() {
+                    spool.recovered_through = chunk.offset.saturating_add(chunk.data.len() as u64);
+                }
                 (fence, end, spool.written) = (fence.or(record.renewals.pop()), record.ends.pop(), next);
             }
             spool.has_end = end.is_some();

@@ -20,19 +20,31 @@ use crate::{
 };
 
 /// Prints a run's output as it is stored, of all its attempts: its stdout on stdout, and its stderr on stderr.
+/// Of a daemon, it prints the last MiB from each machine.
 #[derive(Args)]
-#[command(after_help = "Example:\n  outrigger logs -f \"$(outrigger run --detach -- ping -c 5 localhost)\"")]
+#[command(
+    after_help = "Examples:\n  outrigger logs -f \"$(outrigger run --detach -- ping -c 5 localhost)\"\n  outrigger logs -f daemon/llama --machine gpu-1"
+)]
 pub struct Logs {
-    /// The run's name.
+    /// The run's name, or daemon/NAME.
     #[arg(value_parser = name_of(Kind::Run))]
     run: String,
     /// Goes on until the run has ended.
     #[arg(short, long)]
     follow: bool,
+    /// Of a daemon, only this machine's.
+    #[arg(long, value_name = "NAME")]
+    machine: Option<String>,
 }
 
 impl Logs {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        if let Some((_, daemon)) = self.run.split_once('/').filter(|(kind, _)| kind.parse() == Ok(Kind::Daemon)) {
+            return crate::commands::daemon::logs(scope, daemon, self.machine, self.follow).await;
+        }
+        if self.machine.is_some() {
+            return Err(crate::Usage("--machine is only for daemon/NAME".into()).into());
+        }
         let client = scope.client()?;
         let Shown { run, losses } =
             match client.get(&scope.filter(Kind::Run).named(&self.run)).await?.spec.get("rollout") {

@@ -1,15 +1,13 @@
 //! Blobs, for the machine that holds the attempt which needs them.
 
 use outrigger_proto::{
-    BLOB_PART_BYTES, Reason,
+    Reason,
     v1::{Fence, GetBlobRequest, GetBlobResponse, PutBlobRequest, PutBlobResponse, blob_service_server::BlobService},
 };
 use outrigger_runtime::grpc;
 use tonic::{Request, Response, Status};
 
 use super::Api;
-
-const PART: u64 = BLOB_PART_BYTES as u64;
 
 impl Api {
     /// The project of the attempt that the calling machine holds, and whether that may read this blob.
@@ -38,11 +36,6 @@ impl BlobService for Api {
         let (project, true) = self.holder(&request, *fence, digest).await? else {
             return Err(Reason::NotFound.status("that attempt has no such blob"));
         };
-        let blobs = self.context.blobs(&project).await?;
-        let blob = blobs.find(digest).await?;
-        if offset % PART != 0 || *offset >= blob.bytes {
-            return Err(Reason::Invalid.status("no part of the blob begins at that offset"));
-        }
-        Ok(Response::new(GetBlobResponse { data: blobs.part(&blob, digest, offset / PART).await? }))
+        Ok(Response::new(GetBlobResponse { data: self.context.blobs(&project).await?.part_at(digest, *offset).await? }))
     }
 }

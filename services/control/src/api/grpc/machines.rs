@@ -9,6 +9,7 @@ use tonic::{Request, Response, Status};
 use super::Api;
 use crate::{
     authz::{self, Verb},
+    features::machines,
     store::find_one,
 };
 
@@ -40,6 +41,16 @@ impl MachineService for Api {
         self.context.db.revoke_machine(&filter.project, &found, &subject.actor()).await?;
         tracing::info!(project = filter.project, machine, "a machine was revoked");
         Ok(Response::new(RevokeResponse {}))
+    }
+
+    /// A name decides which work and secrets a machine gets, so this takes the right that removes one.
+    async fn rename(&self, request: Request<RenameRequest>) -> Result<Response<RenameResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let RenameRequest { project, machine, name, force } = request.get_ref();
+        let filter = authz::filter(&subject, Verb::Revoke, Kind::Machine, project)?;
+        let found = find_one(&self.context.db, &filter, machine).await?;
+        machines::rename(&self.context.db, &filter.project, &found, name, *force, &subject.actor()).await?;
+        Ok(Response::new(RenameResponse {}))
     }
 
     async fn ping_node(&self, request: Request<PingNodeRequest>) -> Result<Response<PingNodeResponse>, Status> {

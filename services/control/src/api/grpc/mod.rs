@@ -14,6 +14,7 @@ mod releases;
 mod resources;
 mod runs;
 mod secrets;
+mod standing;
 mod system;
 
 use std::sync::Arc;
@@ -27,10 +28,11 @@ use outrigger_proto::{
     v1::{
         Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
         architecture_service_server::ArchitectureServiceServer, blob_service_server::BlobServiceServer,
-        machine_service_server::MachineServiceServer, mirror_service_server::MirrorServiceServer,
-        overview_service_server::OverviewServiceServer, release_service_server::ReleaseServiceServer,
-        resource_service_server::ResourceServiceServer, run_service_server::RunServiceServer,
-        secret_service_server::SecretServiceServer, system_service_server::SystemServiceServer,
+        daemon_service_server::DaemonServiceServer, machine_service_server::MachineServiceServer,
+        mirror_service_server::MirrorServiceServer, overview_service_server::OverviewServiceServer,
+        release_service_server::ReleaseServiceServer, resource_service_server::ResourceServiceServer,
+        run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
+        standing_service_server::StandingServiceServer, system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -84,6 +86,7 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.MachineService/ConfirmStopped", Bearer),
     Rule::new("/outrigger.v1.MachineService/Renew", Bearer),
     Rule::new("/outrigger.v1.MachineService/Revoke", Bearer),
+    Rule::new("/outrigger.v1.MachineService/Rename", Bearer),
     Rule::new("/outrigger.v1.MachineService/PingNode", Bearer),
     Rule::new("/outrigger.v1.MachineService/Refresh", Bearer),
     Rule::new("/outrigger.v1.ArchitectureService/Reconcile", Bearer),
@@ -97,6 +100,12 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.ArchitectureService/PushState", Bearer),
     Rule::new("/outrigger.v1.BlobService/PutBlob", Peers(&[Machine])),
     Rule::new("/outrigger.v1.BlobService/GetBlob", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.StandingService/FollowOrders", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.StandingService/ReportMachine", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.StandingService/RecordFired", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.StandingService/AppendDaemonLog", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.StandingService/GetProgram", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.DaemonService/ReadDaemonLog", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Report", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Write", Bearer),
     Rule::new("/outrigger.v1.MirrorService/ListDigests", Bearer),
@@ -151,6 +160,8 @@ pub fn routes(api: Api) -> Routes {
         .add_service(MirrorServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(ArchitectureServiceServer::from_arc(api.clone()))
         .add_service(BlobServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_CALL_BYTES))
+        .add_service(StandingServiceServer::from_arc(api.clone()).max_decoding_message_size(2 * MAX_CALL_BYTES))
+        .add_service(DaemonServiceServer::from_arc(api.clone()))
         .add_service(AlertServiceServer::from_arc(api.clone()))
         .add_service(OverviewServiceServer::from_arc(api.clone()))
         .add_service(ReleaseServiceServer::from_arc(api.clone()))

@@ -157,8 +157,12 @@ pub async fn join_tokens(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Joi
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct NewJoinToken {
-    /// The one that the machines join.
+    /// The one that the machines join. It is required, unless the token replaces a machine.
+    #[serde(default)]
     cluster: String,
+    /// A machine whose name, labels and spec the one new machine takes. That machine is then revoked.
+    #[serde(default)]
+    replaces: String,
     /// An hour by default.
     ttl: Option<Duration>,
     /// How many machines can join with it: one by default.
@@ -173,9 +177,16 @@ pub struct NewJoinToken {
 
 pub async fn create_join_token(call: Call, _: NoQuery, Json(new): Json<NewJoinToken>) -> Result<Made<Json<JoinToken>>> {
     let (ttl_ms, uses) = (ttl_ms(new.ttl)?, new.uses.map_or(1, Into::into));
-    let NewJoinToken { cluster, labels, allowed_labels, .. } = new;
-    let request =
-        CreateJoinTokenRequest { project: call.project.clone(), cluster, ttl_ms, uses, labels, allowed_labels };
+    let NewJoinToken { cluster, labels, allowed_labels, replaces, .. } = new;
+    let request = CreateJoinTokenRequest {
+        project: call.project.clone(),
+        cluster,
+        ttl_ms,
+        uses,
+        labels,
+        allowed_labels,
+        replaces,
+    };
     let made = call.access().create_join_token(request).await?.into_inner();
     Ok(Made { is_new: true, output: Json(made.into()) })
 }

@@ -1,13 +1,14 @@
-//! What can be done with machines, secrets, alert rules and architectures.
+//! What can be done with machines, daemons, secrets, alert rules and architectures.
 
 use bytes::Bytes;
 use data_encoding::HEXLOWER;
 use futures::{StreamExt, TryStreamExt, stream};
-use outrigger_model::views::{Items, Pinged, Refreshed, TestedTarget};
+use outrigger_model::views::{DaemonLog, Items, Pinged, Refreshed, TestedTarget};
 use outrigger_proto::v1::{
-    ApproveRequest, ExportReceiptsRequest, ExportReceiptsResponse, PingNodeRequest, ReceiptKeysRequest,
-    ReconcileRequest, RefreshRequest, RejectRequest, RevokeRequest, SetSecretRequest, TestAlertRuleRequest,
-    alert_service_client::AlertServiceClient, architecture_service_client::ArchitectureServiceClient,
+    ApproveRequest, ExportReceiptsRequest, ExportReceiptsResponse, PingNodeRequest, ReadDaemonLogRequest,
+    ReceiptKeysRequest, ReconcileRequest, RefreshRequest, RejectRequest, RenameRequest, RevokeRequest,
+    SetSecretRequest, TestAlertRuleRequest, alert_service_client::AlertServiceClient,
+    architecture_service_client::ArchitectureServiceClient, daemon_service_client::DaemonServiceClient,
     machine_service_client::MachineServiceClient, secret_service_client::SecretServiceClient,
 };
 use schemars::JsonSchema;
@@ -23,6 +24,41 @@ use super::{
 pub async fn revoke(call: Call, _: NoQuery, _: ()) -> Result<()> {
     MachineServiceClient::new(call.rpc).revoke(RevokeRequest { project: call.project, machine: call.name }).await?;
     Ok(())
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewName {
+    name: String,
+    /// Even if placements name the machine. They then match none until they are changed.
+    #[serde(default)]
+    force: bool,
+}
+
+pub async fn rename(call: Call, _: NoQuery, Json(NewName { name, force }): Json<NewName>) -> Result<()> {
+    let request = RenameRequest { project: call.project, machine: call.name, name, force };
+    MachineServiceClient::new(call.rpc).rename(request).await?;
+    Ok(())
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct DaemonLogQuery {
+    /// Whose log it is. It must be given.
+    machine: String,
+    /// To go on from an answer, give its `start` and its `offset`.
+    start: i64,
+    offset: u64,
+}
+
+pub async fn daemon_log(call: Call, query: DaemonLogQuery, _: ()) -> Result<Json<DaemonLog>> {
+    let DaemonLogQuery { machine, start, offset } = query;
+    let request = ReadDaemonLogRequest { project: call.project, daemon: call.name, machine, start, offset };
+    let chunks = DaemonServiceClient::new(call.rpc).read_daemon_log(request).await?.into_inner().chunks;
+    let (start, offset) =
+        chunks.last().map_or((start, offset), |last| (last.start, last.offset + last.data.len() as u64));
+    let bytes: Vec<u8> = chunks.into_iter().flat_map(|chunk| chunk.data).collect();
+    Ok(Json(DaemonLog { text: String::from_utf8_lossy(&bytes).into(), start, offset }))
 }
 
 pub async fn ping(call: Call, _: NoQuery, _: ()) -> Result<Json<Pinged>> {

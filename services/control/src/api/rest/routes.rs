@@ -53,8 +53,11 @@ pub fn all() -> Table {
     table.add("GET /{name}/due-times", "listDueTimes", "Its next ten due times", runs::due_times);
     table.of_kind(PROJECT, Kind::Machine);
     table.add("POST /{name}/revoke", "revokeMachine", "Ends its streams, and refuses it from now on", actions::revoke);
+    table.add("POST /{name}/rename", "renameMachine", "Gives it another name", actions::rename);
     table.add("POST /{name}/ping", "pingMachine", "Has its node answer", actions::ping);
     table.add("POST /{name}/refresh", "refreshMachine", "Sends its node its config anew", actions::refresh);
+    table.of_kind(PROJECT, Kind::Daemon);
+    table.add("GET /{name}/logs", "getDaemonLog", "The last of its output on one machine", actions::daemon_log);
     table.of_kind(PROJECT, Kind::Secret);
     table.add("PUT /{name}/value", "setSecret", "Stores its value, which no route gives back", actions::set_secret);
     table.of_kind(PROJECT, Kind::AlertRule);

@@ -167,7 +167,11 @@ pub async fn logs(call: Call, LogsQuery { follow, attempt, offset, stream }: Log
 
 pub async fn due_times(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Time>>> {
     let spec: JobSpec = serde_json::from_value(call.get().await?.spec)?;
-    let rule = spec.schedule.filter(|schedule| !schedule.suspend).map(|schedule| schedule.rule()).transpose();
+    let rule = spec
+        .schedule
+        .filter(|schedule| !schedule.suspend && !schedule.is_at_boot())
+        .map(|schedule| schedule.rule())
+        .transpose();
 
     Ok(Json(rule?.iter().flat_map(|rule| rule.after(jiff::Timestamp::now())).take(10).map(Time).collect()))
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use outrigger_db::{Stored, alerts::Troubles, feed::Change};
+use outrigger_db::{Stored, alerts::Troubles, conditions::News, feed::Change};
 use outrigger_model::{
     Labels,
-    kinds::{AlertEvent, AlertRuleSpec, MachinePhase, Phase, RunSpec, RunStatus},
-    names::{ARCHITECTURE_LABEL, JOB_LABEL, PARENT_LABEL},
+    kinds::{AlertEvent, AlertRuleSpec, MachinePhase, Phase, RunSpec, RunStatus, Stdout},
+    names::{ARCHITECTURE_LABEL, FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL},
 };
 
 use super::format::Alert;
@@ -28,6 +28,8 @@ pub struct Happening {
 fn event_of(status: &RunStatus) -> Option<AlertEvent> {
     let is_scheduled = status.scheduled_at.is_some() && status.attempts.is_empty();
     match status.phase {
+        // It had ended, and was told of, before its output was removed.
+        _ if status.stdout == Some(Stdout::Removed) => None,
         Phase::Succeeded => Some(AlertEvent::Recovered),
         _ if status.rollout.is_some_and(|progress| progress.total > 0) => None,
         phase if phase.is_failure() => Some(AlertEvent::Failed),
@@ -44,19 +46,28 @@ impl Happening {
         Self { event, labels: source.labels.0, lasts, alert, ends: BTreeSet::new() }
     }
 
-    pub fn of_run(Change { op, resource: run, previous_labels, .. }: Change) -> outrigger_db::Result<Option<Self>> {
-        if op == "DELETED" || previous_labels.is_some() {
-            return Ok(None);
+    /// A success is an event of its own, and for a job it may be a recovery too.
+    pub fn of_run(Change { op, resource: run, previous_labels, .. }: Change) -> outrigger_db::Result<Vec<Self>> {
+        // An architecture speaks for its own runs.
+        if op == "DELETED" || previous_labels.is_some() || run.labels.0.contains_key(ARCHITECTURE_LABEL) {
+            return Ok(Vec::new());
         }
         let status: RunStatus = run.parse_status()?;
-        let Some(event) = event_of(&status) else { return Ok(None) };
+        let events = match event_of(&status) {
+            Some(AlertEvent::Recovered) => [
+                run.labels.0.contains_key(JOB_LABEL).then_some(AlertEvent::Recovered),
+                status.rollout.is_none().then_some(AlertEvent::Succeeded),
+            ],
+            other => [other, None],
+        };
+        events.into_iter().flatten().map(|event| Self::of_event(event, run.clone(), status.clone())).collect()
+    }
+
+    fn of_event(event: AlertEvent, run: Stored, status: RunStatus) -> outrigger_db::Result<Self> {
         let job = run.labels.0.get(JOB_LABEL).cloned();
-        // An architecture speaks for its own runs.
-        if (event == AlertEvent::Recovered && job.is_none()) || run.labels.0.contains_key(ARCHITECTURE_LABEL) {
-            return Ok(None);
-        }
+        let is_one_of_many = [PARENT_LABEL, FIRED_BY_LABEL].iter().any(|label| run.labels.0.contains_key(*label));
         let tied_to = run.parse_spec::<RunSpec>()?.placement.machine;
-        let subject = match (&job, tied_to.as_ref().filter(|_| run.labels.0.contains_key(PARENT_LABEL))) {
+        let subject = match (&job, tied_to.as_ref().filter(|_| is_one_of_many)) {
             (Some(job), Some(machine)) => format!("job/{job}/{machine}"),
             (Some(job), None) => format!("job/{job}"),
             (None, _) => format!("run/{}", run.name),
@@ -65,6 +76,7 @@ impl Happening {
         let what = job.as_ref().map_or_else(|| format!("Run {}", run.name), |job| format!("Job {job}"));
         let how = match (event, status.phase) {
             (AlertEvent::Recovered, _) => "has recovered",
+            (AlertEvent::Succeeded, _) => "succeeded",
             (AlertEvent::Missed, _) => "missed its time",
             (_, Phase::TimedOut) => "timed out",
             (_, Phase::Lost) => "was lost",
@@ -84,7 +96,27 @@ impl Happening {
             at: status.finished_at.unwrap_or_else(Timestamp::now),
             ..Alert::default()
         };
-        Ok(Some(Self::new(event, run, alert.job.is_some(), alert)))
+        let mut happening = Self::new(event, run, alert.job.is_some() && event != AlertEvent::Succeeded, alert);
+        if event == AlertEvent::Succeeded {
+            happening.alert.id += "/succeeded";
+        }
+        Ok(happening)
+    }
+
+    pub fn of_condition(News { subject, holds, since, detail }: News) -> Self {
+        let (event, at): (_, Timestamp) =
+            (if holds { detail.event } else { AlertEvent::Recovered }, since.try_into().unwrap_or_default());
+        let alert = Alert {
+            id: format!("{subject}/{at}"),
+            event: event.to_string(),
+            subject,
+            summary: if holds { detail.summary } else { detail.recovery },
+            reason: if holds { detail.reason } else { String::new() },
+            machine: detail.machine,
+            at,
+            ..Alert::default()
+        };
+        Self { event, labels: detail.labels, lasts: true, alert, ends: BTreeSet::new() }
     }
 
     /// A job's success on a machine also ends that machine's trouble in a rollout, as when a child is tried again.
@@ -166,6 +198,7 @@ mod tests {
             (json!({"phase": "Cancelled", "scheduledAt": due, "reason": "cancelled on request"}), None),
             (json!({"phase": "Cancelled", "scheduledAt": due, "reason": "replaced by run a"}), Some(Missed)),
             (json!({"phase": "TimedOut"}), Some(Failed)),
+            (json!({"phase": "Failed", "stdout": "Removed"}), None),
             (json!({"phase": "Failed", "rollout": {"total": 2}}), None),
             (json!({"phase": "Failed", "rollout": {"total": 0}}), Some(Failed)),
         ] {

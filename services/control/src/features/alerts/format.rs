@@ -12,6 +12,7 @@ use serde_json::json;
 const NTFY: &str = "https://ntfy.sh";
 const PAGERDUTY: &str = "https://events.pagerduty.com/v2/enqueue";
 const RECOVERED: &str = "Recovered";
+const SUCCEEDED: &str = "Succeeded";
 const TEST: &str = "Test";
 /// The reason is the only part that is not made of names. Even escaped for Slack, five bytes for one, a text then stays
 /// within the 4,000 characters that Slack advises and ntfy's 4,096 bytes. A summary is far within PagerDuty's 1,024.
@@ -79,7 +80,7 @@ impl Alert {
     /// For every kind but email. `secret` is the value of the one that the target names.
     pub fn post(&self, target: &Target, secret: Option<&str>, now: Timestamp) -> Post {
         let url = |usual: &str| target.url.as_deref().unwrap_or(usual).to_owned();
-        let (is_trouble, mut headers) = (![RECOVERED, TEST].contains(&&*self.event), Vec::new());
+        let (is_trouble, mut headers) = (![RECOVERED, SUCCEEDED, TEST].contains(&&*self.event), Vec::new());
         let (url, body) = match target.kind {
             TargetKind::Ntfy => {
                 headers.extend(secret.map(|token| ("authorization", format!("Bearer {token}"))));
@@ -99,7 +100,7 @@ impl Alert {
             }
             TargetKind::Pagerduty => {
                 let mut body = json!({"routing_key": secret, "event_action": "resolve", "dedup_key": digest(&[&self.project, &self.subject])});
-                if self.event != RECOVERED {
+                if ![RECOVERED, SUCCEEDED].contains(&&*self.event) {
                     body["event_action"] = "trigger".into();
                     body["payload"] = json!({
                         "summary": self.summary,

@@ -60,15 +60,18 @@ async fn raise(db: &Db, reading: &Reading, offline_after: Option<Duration>) -> R
         }
     };
     let machines = db.machines_with_news(project, offline_after).await?;
-    if through == reading.cursor && machines.is_empty() {
+    let conditions = db.conditions_with_news(project).await?;
+    if through == reading.cursor && machines.is_empty() && conditions.is_empty() {
         return Ok(false);
     }
-    let of_runs = changes.into_iter().filter_map(|(_, change)| Happening::of_run(change).transpose());
-    let readable = of_runs.chain(machines.into_iter().map(Happening::of_machine)).filter_map(|happening| {
+    let of_runs = changes.into_iter().map(|(_, change)| Happening::of_run(change));
+    let of_machines = machines.into_iter().map(|machine| Ok(vec![Happening::of_machine(machine)?]));
+    let readable = of_runs.chain(of_machines).filter_map(|happening| {
         // The feed never changes, so waiting for this one would hold up every later alert for good.
         happening.inspect_err(|error| tracing::error!(project, %error, "an alert may be missed")).ok()
     });
-    let happenings: Vec<_> = readable.flat_map(Happening::with_its_machine).collect();
+    let of_conditions = conditions.into_iter().map(Happening::of_condition);
+    let happenings: Vec<_> = readable.flatten().flat_map(Happening::with_its_machine).chain(of_conditions).collect();
 
     let subjects: Vec<_> = happenings.iter().filter(|it| it.lasts).map(|it| it.alert.subject.as_str()).collect();
     let mut troubles = db.troubles(project, &subjects).await?;

@@ -1,12 +1,11 @@
 //! Jobs, and their schedules.
 
-mod decide;
 mod scheduler;
 
-use outrigger_db::{Db, Stored, apply::NewStatus, hooks::Hook, owned_runs::Owner, resources::Filter};
+use outrigger_db::{Db, Stored, apply::NewStatus, hooks::Hook, owned_runs::Owner, parse_stored, resources::Filter};
 use outrigger_model::{
-    Invalid, Metadata,
-    kinds::{JobSpec, to_json},
+    Invalid, Kind, Metadata,
+    kinds::{JobSpec, JobStatus, SecretSpec, to_json},
 };
 use serde_json::{Value, json};
 use tonic::Status;
@@ -14,10 +13,20 @@ use tonic::Status;
 use crate::features::{
     context::Context,
     placement::Unplaced,
-    resources::{Behaviour, Confinement, Creation, Draft, Request},
+    resources::{Behaviour, Confinement, Creation, Draft, Request, invalid_at},
+    standing,
 };
 
 const DELETED: &str = "its job was deleted";
+
+/// A Secret as it will be once these drafts are stored.
+async fn secret(request: &Request<'_>, drafts: &[Draft], name: &str) -> outrigger_db::Result<Option<SecretSpec>> {
+    if let Some(draft) = drafts.iter().find(|draft| draft.item.kind == Kind::Secret && draft.item.name == name) {
+        return parse_stored(&draft.item.spec, || "a secret's spec".into()).map(Some);
+    }
+    let stored = request.context.db.find(&Filter::all(request.project, Kind::Secret), name).await?.pop();
+    stored.map(|stored| stored.parse_spec()).transpose()
+}
 
 #[tonic::async_trait]
 impl Behaviour for JobSpec {
@@ -36,6 +45,11 @@ impl Behaviour for JobSpec {
     }
 
     fn admit(&self, _: &Context, draft: &mut Draft) -> Result<(), Invalid> {
+        if self.machine_schedule().is_some() {
+            draft.item.new_status = Some(NewStatus { status: draft.item.first_status.clone(), seen: None });
+            draft.item.hook = Some(Hook::new("on_machine_job_applied"));
+            return Ok(());
+        }
         // This is all that its due times depend on. When it changes, they are counted from then.
         let timing = self
             .schedule
@@ -50,7 +64,20 @@ impl Behaviour for JobSpec {
         Ok(())
     }
 
-    async fn admit_together(_: &Request<'_>, _: &mut [Draft]) -> Result<(), Status> {
+    /// A machine that fires a job must have its secrets after a power cut.
+    async fn admit_together(request: &Request<'_>, drafts: &mut [Draft]) -> Result<(), Status> {
+        for (index, draft) in drafts.iter().enumerate().filter(|(_, draft)| draft.item.kind == Kind::Job) {
+            let spec: Self = parse_stored(&draft.item.spec, || "a job's spec".into())?;
+            for (variable, name) in spec.secrets.iter().filter(|_| spec.machine_schedule().is_some()) {
+                if secret(request, drafts, name).await?.is_some_and(|secret| !secret.offline) {
+                    let why = format!(
+                        "a machine that fires a job keeps its secrets on its disk; allow that with offline: true in the spec of \
+                         Secret {name}, or with `outrigger secret set {name} --offline`"
+                    );
+                    return Err(invalid_at(index, Invalid::new(format!("spec.secrets.{variable}"), why)));
+                }
+            }
+        }
         Ok(())
     }
 
@@ -64,7 +91,19 @@ impl Behaviour for JobSpec {
         Ok(deleted)
     }
 
-    async fn complete(_: &Db, _: &Filter, _: &mut [Stored]) -> outrigger_db::Result<()> {
+    /// Control does not follow the due times of a job that machines fire, so the next is worked out here.
+    async fn complete(db: &Db, filter: &Filter, found: &mut [Stored]) -> outrigger_db::Result<()> {
+        let schedule_of = |job: &Stored| job.parse_spec::<Self>().ok()?.machine_schedule().cloned();
+        if found.first().and_then(schedule_of).is_some() {
+            standing::add_machines(db, &filter.project, found).await?;
+        }
+        for job in found {
+            if let Some(rule) = schedule_of(job).filter(|it| !it.suspend).and_then(|schedule| schedule.rule().ok()) {
+                let mut status: JobStatus = job.parse_status()?;
+                status.next_due_at = rule.next_after(jiff::Timestamp::now());
+                job.status = to_json(&status);
+            }
+        }
         Ok(())
     }
 

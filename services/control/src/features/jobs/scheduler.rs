@@ -8,19 +8,17 @@ use outrigger_db::{
     owned_runs::{Begin, Move, Moves, NewRun, Owner},
     schedules::{DueSchedule, Firing, Turn, TurnReason},
 };
-use outrigger_identity::random;
 use outrigger_model::{
     Kind,
     kinds::{JobSpec, JobStatus, Phase, to_json},
     names::JOB_LABEL,
 };
+use outrigger_orders::due_times::{Action, Decision, PAST_DEADLINE, decide, jitter};
 use outrigger_runtime::Pace;
 
-use super::decide::{Action, Decision, decide};
 use crate::features::{
     context::Context,
     placement::{Template, run_name},
-    recovery::PAST_DEADLINE,
 };
 
 const POLL: Duration = Duration::from_secs(5);
@@ -93,8 +91,7 @@ fn firing(due: &DueSchedule) -> anyhow::Result<Firing> {
     let spec: JobSpec = due.job.parse_spec()?;
     let schedule = spec.schedule.clone().unwrap_or_default();
     let (rule, after, now) = (schedule.rule()?, Timestamp::try_from(due.after)?, Timestamp::try_from(due.now)?);
-    let jitter = || Duration::from_millis(u64::from_le_bytes(random()) % (schedule.jitter.millis() + 1));
-    let decisions: Vec<_> = decide(&schedule, &rule, (after, now), due.open_run.as_deref(), jitter)
+    let decisions: Vec<_> = decide(&schedule, &rule, (after, now), due.open_run.as_deref(), || jitter(&schedule))
         .take((BYTES_PER_ROUND / due.job.spec.len()).clamp(1, RUNS_PER_ROUND))
         .collect();
 

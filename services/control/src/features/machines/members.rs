@@ -77,6 +77,7 @@ impl Members {
             signing_keys: self.keys.signer.get().public_keys(),
             endpoints: Some(self.endpoints.clone()),
             renew_after_ms: millis(self.certificate_ttl / 3),
+            release_keys: self.keys.release_keys().unwrap_or_default(),
         })
     }
 
@@ -108,7 +109,7 @@ impl Members {
             Joined::TokenSpent => return Err(unauthenticated()),
             Joined::NameTaken => {
                 let message = format!(
-                    "a machine is named {name} already; give another --name, or run `outrigger delete machine {name}` first"
+                    "a machine is named {name} already; give another --name, or join with a token from `outrigger join-token create --replace {name}`"
                 );
                 return Err(Reason::AlreadyExists.status(message));
             }

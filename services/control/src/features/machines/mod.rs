@@ -1,10 +1,12 @@
-//! Machines: joining, revoking, and the Machine kind.
+//! Machines: joining, renaming, revoking, and the Machine kind.
 
 mod members;
+mod rename;
 
 pub use members::Members;
+pub use rename::rename;
 
-use outrigger_db::{Db, Stored, hooks::Hook, machines::revocation_reason, resources::Filter};
+use outrigger_db::{Db, Stored, hooks::Hook, machines::revocation_reason, parse_stored, resources::Filter};
 use outrigger_model::{Invalid, Kind, Metadata, kinds::MachineSpec};
 use serde_json::{Value, json};
 use tonic::Status;
@@ -49,18 +51,22 @@ impl Behaviour for MachineSpec {
         authorise(request.subject, Verb::Revoke, Target::Kind(Kind::Machine).within(&found.scope))?;
         let hook = Hook::new("on_machine_deleted").with_argument(revocation_reason(&found.name));
         let deleted = request.delete(&found, Some(hook)).await?;
-        request.context.db.machine_revoked(request.project);
+        request.context.db.machine_revoked(request.project, found.uid);
         Ok(deleted)
     }
 
     async fn complete(db: &Db, _: &Filter, found: &mut [Stored]) -> outrigger_db::Result<()> {
-        let counts = db.runs_on(&found.iter().map(|machine| machine.uid).collect::<Vec<_>>()).await?;
-        for machine in found {
+        let uids: Vec<_> = found.iter().map(|machine| machine.uid).collect();
+        let (counts, usage) = (db.runs_on(&uids).await?, db.usage_of(&uids).await?);
+        for machine in found.iter_mut().filter(|it| counts.contains_key(&it.uid) || usage.contains_key(&it.uid)) {
+            let mut status: Value = machine.parse_status()?;
             if let Some(count) = counts.get(&machine.uid) {
-                let mut status: Value = machine.parse_status()?;
                 status["worker"]["runs"] = (*count).into();
-                machine.status = status.to_string();
             }
+            if let Some(usage) = usage.get(&machine.uid) {
+                status["usage"] = parse_stored(usage, || format!("the usage of machine {}", machine.name))?;
+            }
+            machine.status = status.to_string();
         }
         Ok(())
     }

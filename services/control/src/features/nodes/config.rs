@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use outrigger_db::{Result, Stored, audit::NewEntry, resources::Filter};
 use outrigger_identity::sealing;
 use outrigger_model::{
-    Kind,
+    Capability, Kind,
     kinds::{HostHeader, MachineSpec, Models, ProviderSpec},
 };
 use outrigger_proto::v1::{HealthCheck, NodeConfig, Origin, Signed};
@@ -39,6 +39,7 @@ fn origin(provider: String, spec: &ProviderSpec, token_revision: i64) -> Origin 
         discover_models: spec.models == Models::Auto,
         token_revision,
         ca: spec.ca.clone().unwrap_or_default(),
+        daemon: spec.daemon.clone().unwrap_or_default(),
         ..Origin::default()
     }
 }
@@ -52,15 +53,19 @@ impl Catalogue {
     /// A machine's config, with no time and no token, so that it is equal to the last unless something has changed.
     pub fn draft(&self, machine: Stored) -> Result<NodeConfig> {
         let node = machine.parse_spec::<MachineSpec>()?.node;
-        let (uid, (site, _)) = (machine.uid, machine.into_machine()?);
+        let (uid, (site, status)) = (machine.uid, machine.into_machine()?);
         let placed = self.providers.iter().filter(|(_, spec, _)| spec.is_placed_on(&site));
         let mut bytes = 0;
         let fitted = |origin: &Origin| {
             bytes += origin.encoded_len() + if origin.token_revision == 0 { 0 } else { SEALED_TOKEN_BYTES };
-            if bytes <= MAX_ORIGIN_BYTES {
-                return origin.clone();
-            }
-            let error = "this machine's providers are more than the limit of 3 MiB together".into();
+            let error = match status.worker.lacks(&[Capability::StandingOrders]) {
+                _ if bytes > MAX_ORIGIN_BYTES => {
+                    "this machine's providers are more than the limit of 3 MiB together".into()
+                }
+                // Its node would send the requests to whatever else listens there.
+                Some(_) if !origin.daemon.is_empty() => "its agent is too old to run daemons, or has no worker".into(),
+                _ => return origin.clone(),
+            };
             Origin { provider: origin.provider.clone(), url: "http://localhost".into(), error, ..Origin::default() }
         };
         Ok(NodeConfig {
@@ -87,6 +92,7 @@ impl Nodes {
         for provider in self.db.list_all(&Filter::all(project, Kind::Provider)).await? {
             // Its status says that it cannot be read, and it must not take the project's other providers down with it.
             let Ok(spec) = provider.parse_spec::<ProviderSpec>() else { continue };
+            let spec = spec.resolved(&provider.status);
             let token_revision = match &spec.upstream_token_secret_ref {
                 Some(secret) => self
                     .db

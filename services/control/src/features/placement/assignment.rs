@@ -2,7 +2,7 @@
 
 use outrigger_db::{Result, audit::NewEntry, machines::Worker, queue::Offer};
 use outrigger_identity::sealing;
-use outrigger_model::kinds::{ENGINE_HANDLERS, RunSpec};
+use outrigger_model::kinds::{ENGINE_HANDLERS, RunSpec, with_unix_lines};
 use outrigger_proto::{
     internal::v1::DispatchResponse,
     v1::{Assignment, Batch, Command, Handler, assignment::Work},
@@ -26,11 +26,6 @@ pub trait EngineInput: Send + Sync {
 
 /// A batch ends once it has passed this.
 const BATCH_BYTES: usize = 1024 * 1024;
-
-/// A shell takes the CR of a line that Windows ended for part of its last word, and a BOM for part of the first.
-fn with_unix_lines(script: &str) -> String {
-    outrigger_text::unmarked(script).trim_end_matches('\r').replace("\r\n", "\n")
-}
 
 /// The assignment for an offer and the audit entry for its secrets, or why the run cannot start.
 async fn assignment(
@@ -63,6 +58,7 @@ async fn assignment(
         Ok(input) => input,
         Err(why) => return Ok(Err(why)),
     };
+    let whereabouts = [("OUTRIGGER_MACHINE", &worker.site.name), ("OUTRIGGER_CLUSTER", &worker.site.cluster)];
     let mut assignment = Assignment {
         traceparent: step.traceparent(),
         fence: Some(offer.fence),
@@ -71,7 +67,8 @@ async fn assignment(
         timeout_ms: spec.timeout.unwrap_or_default().millis(),
         working_dir: spec.working_dir.unwrap_or_default(),
         user: spec.user.unwrap_or_default(),
-        env: spec.env,
+        job: offer.job.clone().unwrap_or_default(),
+        env: spec.env.into_iter().chain(whereabouts.map(|(name, value)| (name.to_owned(), value.clone()))).collect(),
         work: Some(match (spec.handler, spec.script) {
             (Some(name), _) => Work::Handler(Handler { name, input }),
             (None, Some(script)) => Work::Script(with_unix_lines(&script)),

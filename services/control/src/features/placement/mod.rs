@@ -4,7 +4,6 @@ mod assignment;
 mod backlog;
 mod board;
 mod choice;
-mod naming;
 mod template;
 
 use std::{
@@ -17,9 +16,9 @@ pub use assignment::EngineInput;
 pub use backlog::Backlog;
 pub use board::Need;
 pub use choice::{Choices, Unplaced};
-pub use naming::name as run_name;
 use outrigger_db::{Db, Hint, parse_stored, queue::Placed};
 use outrigger_model::Kind;
+pub use outrigger_orders::run_names::name as run_name;
 use outrigger_proto::internal::v1::{DispatchResponse, Want};
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};

@@ -42,7 +42,7 @@ impl Behaviour for ProviderSpec {
         if self.models != Models::default() {
             draft.rights.push((Verb::Apply, Target::Models));
         }
-        draft.unplaced = self.placement.is_empty().then_some(Unplaced::Provider);
+        draft.unplaced = (self.placement.is_empty() && self.daemon.is_none()).then_some(Unplaced::Provider);
         Ok(())
     }
 

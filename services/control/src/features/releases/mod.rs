@@ -4,13 +4,12 @@ mod command;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Weak},
 };
 
 use bytes::Bytes;
-use data_encoding::HEXLOWER_PERMISSIVE;
-use outrigger_identity::{files, signing};
+use outrigger_identity::signing;
 use outrigger_model::DEFAULT_PROJECT;
 use outrigger_proto::{
     Reason,
@@ -24,8 +23,6 @@ use crate::features::context::Context;
 
 pub struct Releases {
     context: Context,
-    /// The public half of the release key, beside control's own keys. It is read for each use, so it may come later.
-    key_file: PathBuf,
     /// The programs that are being downloaded. Anyone may ask for one, so each is in memory once, and one is read at a time.
     in_use: tokio::sync::Mutex<HashMap<String, Weak<[u8]>>>,
 }
@@ -47,8 +44,7 @@ fn mark_handed_out(releases: &mut [Release], server: &Version) {
 
 impl Releases {
     pub fn new(context: &Context) -> Arc<Self> {
-        let key_file = context.config.keys.signing_key_file.relative().with_file_name("release.pub");
-        Arc::new(Self { context: context.clone(), key_file, in_use: Default::default() })
+        Arc::new(Self { context: context.clone(), in_use: Default::default() })
     }
 
     pub async fn upload(&self, part: BlobPart) -> Result<u64, Status> {
@@ -56,12 +52,10 @@ impl Releases {
     }
 
     fn verify(&self, signed: &Signed) -> Result<Program, Status> {
-        let text = files::read(&self.key_file).map_err(|_| {
+        let keys = self.context.keys.release_keys().map_err(|_| {
             Reason::Refused
                 .status("control has no release.pub; `outrigger init --renew` writes it into control's folder")
         })?;
-        let keys: Vec<_> =
-            text.lines().filter_map(|line| HEXLOWER_PERMISSIVE.decode(line.trim().as_bytes()).ok()).collect();
         let program: Program = signing::verify(signed, &keys)
             .map_err(|_| Reason::Invalid.status("this server's release key did not sign it; give its release.key"))?;
         if Version::parse(&program.version).is_err() || !command::ARCHITECTURES.contains(&&*program.arch) {

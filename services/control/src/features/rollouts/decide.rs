@@ -8,7 +8,7 @@ use outrigger_db::{
 };
 use outrigger_model::kinds::{Offline, Phase, Progress, Rollout};
 
-use crate::features::recovery::PAST_DEADLINE;
+use outrigger_orders::due_times::PAST_DEADLINE;
 
 pub struct Situation<'a> {
     pub rollout: &'a Rollout,

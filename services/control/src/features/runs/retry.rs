@@ -4,7 +4,7 @@ use outrigger_db::{Stored, resources::Filter};
 use outrigger_model::{
     Kind,
     kinds::{Phase, RunSpec, RunStatus, to_json},
-    names::{JOB_LABEL, PARENT_LABEL},
+    names::{FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL},
 };
 use outrigger_proto::{
     Reason,
@@ -78,7 +78,7 @@ impl Runs {
             _ => {}
         }
         let mut labels = run.labels.0;
-        labels.remove(PARENT_LABEL);
+        labels.retain(|key, _| ![PARENT_LABEL, FIRED_BY_LABEL].contains(&key.as_str()));
         let job = labels.get(JOB_LABEL).cloned().unwrap_or_default();
         Ok((Submission { spec: to_json(&spec), labels, ..Submission::default() }, job))
     }

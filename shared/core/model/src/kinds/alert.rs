@@ -15,7 +15,7 @@ const MAX_URL_BYTES: usize = 2048;
 #[serde(deny_unknown_fields, default)]
 #[non_exhaustive]
 pub struct AlertRuleSpec {
-    /// Labels that the run or the machine must have. With none, all match.
+    /// Labels that the run, the daemon or the machine must have. With none, all match.
     #[serde(skip_serializing_if = "is_default")]
     pub selector: Labels,
     pub events: Vec<AlertEvent>,
@@ -31,6 +31,9 @@ pub enum AlertEvent {
     MachineOffline,
     Drifted,
     PlanPending,
+    Succeeded,
+    DaemonDown,
+    DiskFull,
 }
 
 /// Where an alert goes. Each kind takes some of the other fields.

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use super::{Work, is_default};
+use super::{Facts, Usage, Work, is_default};
 use crate::{Capability, Duration, Invalid, Resource, Scope, Spec, columns::*};
 
 /// A machine that has joined. `apply` can change its labels and its spec.
@@ -97,7 +97,7 @@ fn worker_cell(Resource { spec, status, .. }: &Resource) -> String {
 #[non_exhaustive]
 pub struct MachineStatus {
     pub phase: MachinePhase,
-    /// What needs an owner's attention: a clone, or a restore.
+    /// What needs an owner's attention: a clone, a restore, or orders that it has refused.
     pub reason: String,
     /// It came from a backup, and is refused until an owner confirms the restore.
     pub held: bool,
@@ -106,6 +106,10 @@ pub struct MachineStatus {
     pub version: String,
     pub worker: WorkerStatus,
     pub node: NodeStatus,
+    /// Absent until an agent that is new enough has told them.
+    pub facts: Option<Facts>,
+    /// As it last said. A watch does not show this.
+    pub usage: Option<Usage>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema, strum::VariantNames)]

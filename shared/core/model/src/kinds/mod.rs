@@ -6,6 +6,8 @@ mod alert;
 mod architecture;
 mod architecture_status;
 mod cluster;
+mod daemon;
+mod facts;
 mod machine;
 mod placement;
 mod plain;
@@ -15,6 +17,7 @@ mod rollout;
 mod run;
 mod run_status;
 mod schedule;
+mod upgrade;
 
 pub use alert::{AlertEvent, AlertRuleSpec, Target, TargetKind, target_url};
 pub use architecture::{ArchitectureSpec, DeletionPolicy, ENGINE_HANDLERS, Engine, GateSpec, ModuleSpec, Source};
@@ -22,19 +25,22 @@ pub use architecture_status::{
     ArchitecturePhase, ArchitectureStatus, Change, ChangeAction, Class, Condition, Counts, Difference, Plan,
 };
 pub use cluster::{ClusterSpec, ClusterStatus, KubernetesKind, MirrorStatus};
+pub use daemon::{DaemonHealth, DaemonPhase, DaemonSpec, DaemonStatus, DaemonUpdate};
+pub use facts::{Disk, DiskUsage, Facts, Gpu, GpuUsage, Usage};
 pub use machine::{
     MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
 };
-pub use placement::{Placement, Site};
+pub use placement::{OnMachine, Placement, Site};
 pub use plain::{ObjectSpec, ProjectSpec, SecretSpec, SecretStatus};
 pub use provider::{Health, HostHeader, Models, ProviderPhase, ProviderSpec, ProviderStatus, Queue};
 pub use remediation::{
     ArchitectureRef, DependencyKind, DependencySpec, Escalation, RemediationPolicySpec, Remedy, Tier, tolerate,
 };
 pub use rollout::{Offline, Progress, Rollout};
-pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work};
+pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work, with_unix_lines};
 pub use run_status::{Attempt, Phase, RunStatus, Stdout};
-pub use schedule::{JobStatus, Missed, Overlap, Schedule};
+pub use schedule::{FiredBy, JobStatus, Missed, Overlap, Schedule};
+pub use upgrade::{UpgradePhase, UpgradeSpec, UpgradeStatus};
 
 crate::kind::kinds! {
     Project(ProjectSpec),
@@ -51,6 +57,8 @@ crate::kind::kinds! {
     Dependency(DependencySpec),
     Module(ModuleSpec),
     Gate(GateSpec),
+    Daemon(DaemonSpec),
+    Upgrade(UpgradeSpec),
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

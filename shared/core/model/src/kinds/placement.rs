@@ -32,6 +32,24 @@ pub struct Site {
     pub drained: bool,
 }
 
+/// How a job that machines fire, a daemon or an upgrade stands on one machine.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct OnMachine {
+    pub name: String,
+    /// One word.
+    pub state: String,
+    /// The one that the machine last said that it has.
+    #[serde(skip_serializing_if = "is_default")]
+    pub version: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// Of a daemon, since its version began there.
+    #[serde(skip_serializing_if = "is_default")]
+    pub restarts: u32,
+}
+
 impl Placement {
     /// Whether it says nothing, not even `anywhere`.
     pub fn is_empty(&self) -> bool {

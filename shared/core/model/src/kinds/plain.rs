@@ -37,6 +37,9 @@ impl Spec for ProjectSpec {
 pub struct SecretSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub description: String,
+    /// A machine whose own schedules or daemons name it may keep it on its disk, sealed, and so has it after a reboot with no server.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub offline: bool,
 }
 
 impl Spec for SecretSpec {

@@ -26,6 +26,9 @@ pub struct ProviderSpec {
     pub url: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub placement: Placement,
+    /// The Daemon that is the origin. Each of its machines then serves the provider, while the daemon is healthy there.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub daemon: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub models: Models,
     /// Requests at once on each node. There is no limit by default.
@@ -147,6 +150,16 @@ impl ProviderSpec {
         !self.placement.is_empty() && self.placement.matches(site)
     }
 
+    /// Not public: with the placement of its daemon, if it has one. Control keeps that in its status.
+    #[doc(hidden)]
+    pub fn resolved(mut self, status: &str) -> Self {
+        if self.daemon.is_some() {
+            let status = serde_json::from_str::<ProviderStatus>(status).ok();
+            self.placement = status.and_then(|status| status.placement).unwrap_or_default();
+        }
+        self
+    }
+
     /// Whether it is reached with `forward`, and not over HTTP.
     pub fn is_tcp(&self) -> bool {
         self.has_scheme("tcp://")
@@ -169,7 +182,10 @@ impl Spec for ProviderSpec {
         PHASE,
         Column::new("NODES", |it| text(&it.status["nodes"])),
         Column::new("URL", |it| text(&it.spec["url"])),
-        PLACEMENT,
+        Column::new("PLACEMENT", |it| match it.spec["daemon"].as_str() {
+            Some(daemon) => format!("daemon {daemon}"),
+            None => (PLACEMENT.cell)(it),
+        }),
         AGE,
     ];
 
@@ -185,6 +201,16 @@ impl Spec for ProviderSpec {
         let (secret, for_http) = (&self.upstream_token_secret_ref, "is not for a tcp:// provider");
         let faults = [
             (self.capacity == Some(0), "capacity", "must be 1 at least; leave it out for no limit"),
+            (
+                self.daemon.as_ref().is_some_and(|name| names::check_name(name).is_err()),
+                "daemon",
+                "give a Daemon's name",
+            ),
+            (
+                self.daemon.is_some() && !Placement { cluster: None, ..self.placement.clone() }.is_empty(),
+                "placement",
+                "it is on the machines of its daemon, so give nothing here but a cluster",
+            ),
             (self.queue.limit > MAX_QUEUE, "queue.limit", "must be 10000 at most"),
             (self.queue.timeout < least, "queue.timeout", "must be 100ms at least; for no queue, set its limit to 0"),
             (health.interval < least, "health.interval", "must be 100ms at least"),
@@ -244,6 +270,9 @@ pub struct ProviderStatus {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(extend("default" = ""))]
     pub reason: String,
+    /// That of its daemon.
+    #[serde(skip_serializing_if = "is_default")]
+    pub placement: Option<Placement>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema, Serialize, strum::VariantNames)]

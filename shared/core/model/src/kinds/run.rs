@@ -6,7 +6,7 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 use strum::VariantNames;
 
-use super::{ENGINE_HANDLERS, JobStatus, Phase, Placement, Rollout, RunStatus, Schedule, is_default};
+use super::{ENGINE_HANDLERS, FiredBy, JobStatus, Phase, Placement, Rollout, RunStatus, Schedule, is_default};
 use crate::{Capability, Duration, Invalid, Resource, Scope, Spec, columns::*, names};
 
 /// Linux's limit for one argument or variable, with its closing zero.
@@ -14,6 +14,7 @@ const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_ATTEMPTS: u32 = 100;
 const MAX_SECRETS: usize = 64;
+const LONGEST_BACKOFF: std::time::Duration = std::time::Duration::from_secs(3600);
 
 /// Declares the fields that a Run and a Job share. serde cannot both flatten a struct and refuse unknown fields.
 macro_rules! specs {
@@ -116,6 +117,26 @@ pub struct Retry {
 impl Default for Retry {
     fn default() -> Self {
         Self { attempts: 1, backoff: Duration::from_secs(10), on_lost: false }
+    }
+}
+
+impl Retry {
+    /// Not public: the wait after an attempt that has ended in this phase, if another is to follow.
+    #[doc(hidden)]
+    pub fn after(&self, attempt: u32, phase: Phase) -> Option<Duration> {
+        // A lost attempt may have done its work already, and only the job's owner knows whether twice is safe.
+        if attempt >= self.attempts || !phase.is_failure() || (phase == Phase::Lost && !self.on_lost) {
+            return None;
+        }
+        let first = self.backoff.get();
+        let wait = first.saturating_mul(2_u32.saturating_pow(attempt - 1)).min(LONGEST_BACKOFF.max(first));
+        Some(Duration::from_millis(wait.as_millis() as u64))
+    }
+
+    /// Not public: what a run says during that wait.
+    #[doc(hidden)]
+    pub fn waiting(&self, attempt: u32, phase: Phase, wait: Duration) -> String {
+        format!("attempt {attempt} of {} ended {phase}; the next follows after {wait}", self.attempts)
     }
 }
 
@@ -223,6 +244,12 @@ impl RunSpec {
     }
 }
 
+/// Not public: a shell takes the CR of a line that Windows ended for part of its last word, and a BOM for part of the first.
+#[doc(hidden)]
+pub fn with_unix_lines(script: &str) -> String {
+    outrigger_text::unmarked(script).trim_end_matches('\r').replace("\r\n", "\n")
+}
+
 fn passable(text: &str, prefix: usize) -> Result<(), String> {
     if text.contains('\0') {
         Err("a zero byte cannot be passed to a process".into())
@@ -277,7 +304,50 @@ fn next_cell(Resource { spec, status, .. }: &Resource) -> String {
     if spec["schedule"]["suspend"] == true {
         return "suspended".into();
     }
+    if text(&spec["schedule"]["cron"]).trim().eq_ignore_ascii_case("@reboot") {
+        return "at boot".into();
+    }
     text(&status["nextDueAt"]).parse().map_or_else(|_| text(&status["reason"]), |due| format!("in {}", age(due)))
+}
+
+/// How many of the machines that are to fire it have its current version.
+fn fired_by_cell(Resource { spec, status, .. }: &Resource) -> String {
+    match (&spec["schedule"], &status["desired"]) {
+        (Value::Null, _) => String::new(),
+        (schedule, _) if schedule["firedBy"] != "machine" => "server".into(),
+        (_, Value::Null) => "machines".into(),
+        (_, desired) => format!("{}/{desired} machines", status["updated"]),
+    }
+}
+
+impl JobSpec {
+    /// Its schedule, if machines fire that.
+    pub fn machine_schedule(&self) -> Option<&Schedule> {
+        self.schedule.as_ref().filter(|schedule| schedule.fired_by == FiredBy::Machine)
+    }
+
+    /// Machines that are cut off cannot agree on anything.
+    fn check_for_machines(&self) -> Result<(), Invalid> {
+        let (rollout, apart) =
+            (self.rollout.clone().unwrap_or_default(), "machines that fire a job cannot keep to this");
+        let faults = [
+            (self.handler.is_some(), "handler", "machines fire only commands and scripts"),
+            (self.concurrency.is_some(), "concurrency", apart),
+            (rollout.max_parallel.is_some(), "rollout.maxParallel", apart),
+            (rollout.max_failures.is_some(), "rollout.maxFailures", apart),
+            (
+                self.rollout.is_none() && self.placement.machine.is_none(),
+                "placement",
+                "name the machine that fires it, or add rollout: {} for every machine that matches",
+            ),
+        ];
+        match faults.into_iter().find(|(is_wrong, ..)| *is_wrong) {
+            Some((_, field, why)) => {
+                Err(Invalid::new(format!("spec.{field}"), format!("with firedBy: machine, {why}")))
+            }
+            None => Ok(()),
+        }
+    }
 }
 
 impl Spec for JobSpec {
@@ -287,11 +357,19 @@ impl Spec for JobSpec {
     const SCOPE: Scope = Scope::Placement;
     const IS_FREE_FORM: bool = false;
     const PHASES: &[&str] = &[];
-    const COLUMNS: &[Column] =
-        &[NAME, Column::new("SCHEDULE", schedule_cell), Column::new("NEXT", next_cell), RUNS, PLACEMENT, AGE];
+    const COLUMNS: &[Column] = &[
+        NAME,
+        Column::new("SCHEDULE", schedule_cell),
+        Column::new("NEXT", next_cell),
+        RUNS,
+        PLACEMENT,
+        AGE,
+        Column::new("FIRED-BY", fired_by_cell),
+    ];
 
     fn check(&self) -> Result<(), Invalid> {
         self.run().check()?;
+        self.machine_schedule().map_or(Ok(()), |_| self.check_for_machines())?;
         self.schedule.as_ref().map_or(Ok(()), Schedule::check)
     }
 }

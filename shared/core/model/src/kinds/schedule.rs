@@ -4,7 +4,7 @@ use jiff::{Timestamp, tz::TimeZone};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
+use super::{OnMachine, is_default};
 use crate::{
     Duration, Invalid,
     cron::{self, Rule},
@@ -15,7 +15,7 @@ use crate::{
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Schedule {
-    /// Five fields as in crontab(5), six with the seconds first, or a name such as `@daily`.
+    /// Five fields as in crontab(5), six with the seconds first, or a name such as `@daily`. Machines also fire `@reboot`.
     pub cron: String,
     /// Such as `Europe/Berlin`. UTC by default.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -23,7 +23,7 @@ pub struct Schedule {
     /// What a due time does while an earlier run of the job has not ended.
     #[serde(default, skip_serializing_if = "is_default")]
     pub overlap: Overlap,
-    /// Which of the times that passed while control was away still run.
+    /// Which of the times that passed while control, or the machine that fires it, was away still run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub missed: Missed,
     /// A run that has not started this long after it was due is Skipped. By default it waits.
@@ -35,6 +35,25 @@ pub struct Schedule {
     /// A suspended job has no due times.
     #[serde(default, skip_serializing_if = "is_default")]
     pub suspend: bool,
+    /// With `machine`, each machine starts the runs itself, also with no server in reach.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fired_by: FiredBy,
+    /// How long a machine goes on firing it after it has last heard from control: 30d by default.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub offline_for: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FiredBy {
+    #[default]
+    Server,
+    Machine,
+}
+
+pub(super) fn check_offline_for(time: Option<Duration>) -> Result<(), String> {
+    if time.is_some_and(|time| time < Duration::from_secs(10)) { Err("must be 10s at least".into()) } else { Ok(()) }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -67,11 +86,29 @@ impl Schedule {
             .map_err(Invalid::at("spec.schedule.cron"))
     }
 
+    /// Whether it is due once after each boot, and so has no rule.
+    pub fn is_at_boot(&self) -> bool {
+        self.cron.trim().eq_ignore_ascii_case("@reboot")
+    }
+
+    /// `offlineFor`, or its default.
+    pub fn offline_for(&self) -> Duration {
+        self.offline_for.unwrap_or(Duration::from_secs(30 * 86_400))
+    }
+
     pub(super) fn check(&self) -> Result<(), Invalid> {
         if self.start_deadline.is_some_and(|deadline| deadline < Duration::from_secs(1)) {
             return Err(Invalid::new("spec.schedule.startDeadline", "must be 1s at least; leave it out for none"));
         }
-        self.rule().map(drop)
+        check_offline_for(self.offline_for).map_err(Invalid::at("spec.schedule.offlineFor"))?;
+        match (self.fired_by, self.is_at_boot()) {
+            (FiredBy::Server, true) => Err(Invalid::new("spec.schedule.cron", "@reboot needs firedBy: machine")),
+            (FiredBy::Server, _) if self.offline_for.is_some() => {
+                Err(Invalid::new("spec.schedule.offlineFor", "is only for firedBy: machine"))
+            }
+            (FiredBy::Machine, true) => Self { cron: "@daily".into(), ..self.clone() }.rule().map(drop),
+            _ => self.rule().map(drop),
+        }
     }
 }
 
@@ -85,4 +122,13 @@ pub struct JobStatus {
     /// Why its schedule cannot be followed.
     #[serde(skip_serializing_if = "is_default")]
     pub reason: String,
+    /// How many machines are to fire it, if machines do.
+    #[serde(skip_serializing_if = "is_default")]
+    pub desired: Option<u32>,
+    /// How many of those have its current version.
+    #[serde(skip_serializing_if = "is_default")]
+    pub updated: Option<u32>,
+    /// Only when it is read by itself: a list or a watch does not show this.
+    #[serde(skip_serializing_if = "is_default")]
+    pub machines: Vec<OnMachine>,
 }

@@ -103,6 +103,9 @@ pub struct JoinToken {
     pub labels: crate::Labels,
     /// The keys of the labels that its machines may set themselves.
     pub allowed_labels: Vec<String>,
+    /// The machine whose place its one machine takes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<String>,
     /// It came from a backup, and is refused until an owner confirms the restore.
     pub held: bool,
     pub created_at: Option<Time>,
@@ -124,10 +127,12 @@ impl From<v1::CreateJoinTokenResponse> for JoinToken {
 
 impl From<v1::JoinToken> for JoinToken {
     fn from(wire: v1::JoinToken) -> Self {
-        let v1::JoinToken { id, cluster, uses_left, labels, allowed_labels, held, created_at, expires_at } = wire;
+        let v1::JoinToken { id, cluster, uses_left, labels, allowed_labels, held, created_at, expires_at, replaces } =
+            wire;
         Self {
             id,
             cluster,
+            replaces: Some(replaces).filter(|machine| !machine.is_empty()),
             uses_left,
             labels,
             allowed_labels,

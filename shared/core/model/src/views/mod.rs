@@ -10,7 +10,7 @@ pub use access::{AuditEntry, Confirmed, JoinToken, Rate, Token};
 pub use event::{Event, EventType};
 pub use overview::{ClusterCount, JobResults, ProviderLoad, RunHistory, Service, Usage};
 pub use release::Release;
-pub use results::{Applied, Outcome, Pinged, Refreshed, TestedTarget};
+pub use results::{Applied, DaemonLog, Outcome, Pinged, Refreshed, TestedTarget};
 use schemars::JsonSchema;
 use serde::Serialize;
 

@@ -90,3 +90,13 @@ impl From<v1::TestedTarget> for TestedTarget {
         Self { kind, delivered: error.is_empty(), error }
     }
 }
+
+/// Some of a daemon's output on one machine, with both streams in their order.
+#[derive(Serialize, JsonSchema)]
+pub struct DaemonLog {
+    /// Empty if there is no more now.
+    pub text: String,
+    /// Where to go on.
+    pub start: i64,
+    pub offset: u64,
+}

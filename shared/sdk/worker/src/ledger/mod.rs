@@ -5,7 +5,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -80,10 +80,15 @@ impl Held {
         self.assignment.fence.unwrap_or_default()
     }
 
-    /// Lets the attempt write as much again as has left memory.
+    /// Lets the attempt write as much again as has left memory, and forget what is safe.
     fn make_room(&mut self) {
         if let Some(controls) = &self.controls {
             controls.room.add_permits(self.backlog.take_freed());
+            let safe = self.backlog.safe_through();
+            controls.safe_through.send_if_modified(|known| std::mem::replace(known, safe) != safe);
+            if self.backlog.has_spooled_end() {
+                controls.settle();
+            }
         }
     }
 
@@ -155,6 +160,26 @@ impl Ledger {
         ledger.rewind();
         ledger
     }
+
+    /// Takes on an attempt that still runs. Gives nothing if its end is in its spool already.
+    pub fn adopt(
+        &mut self,
+        assignment: Assignment,
+        deadline: Duration,
+    ) -> Option<(Key, Arc<Assignment>, Arc<Controls>)> {
+        let fence = assignment.fence.unwrap_or_default();
+        let key = (fence.run, fence.token);
+        let held = Some(self.held.entry(key).or_default()).filter(|held| !held.backlog.has_spooled_end())?;
+        let controls = Controls::new();
+        controls.lease.send_replace(deadline);
+        held.confirmed = deadline.saturating_sub(Duration::from_millis(assignment.lost_after_ms));
+        (held.assignment, held.controls, held.end) = (Arc::new(assignment), Some(controls.clone()), None);
+        let assignment = held.assignment.clone();
+        self.busy += 1;
+        self.touch(key, |held| held.claim_due = true);
+        Some((key, assignment, controls))
+    }
+
     fn touch(&mut self, key: Key, change: impl FnOnce(&mut Held)) {
         let Some(held) = self.held.get_mut(&key) else { return };
         change(held);
@@ -211,9 +236,17 @@ impl Ledger {
     }
 
     pub fn output(&mut self, key: Key, stream: Stream, data: &[u8]) {
+        self.add(key, |held| held.backlog.write(stream, data, held.assignment.log_limit));
+    }
+
+    pub fn place(&mut self, key: Key, offset: u64, stream: Stream, data: &[u8]) {
+        self.add(key, |held| held.backlog.place(offset, stream, data));
+    }
+
+    fn add(&mut self, key: Key, write: impl FnOnce(&mut Held)) {
         // One that has ended can only be a task that its handler left behind.
         let Some(held) = self.held.get_mut(&key).filter(|held| held.end.is_none()) else { return };
-        held.backlog.write(stream, data, held.assignment.log_limit);
+        write(held);
         if held.backlog.fresh_bytes() >= SPILL_BYTES {
             held.spill(&self.dir, &mut self.disk_fails);
         }
@@ -252,8 +285,19 @@ impl Ledger {
         due.into_iter().for_each(|key| self.touch(key, |held| held.claim_due = true));
     }
 
-    pub fn stop_all(&self, why: &Stop) {
-        self.held.values().filter_map(|held| held.controls.as_ref()).for_each(|controls| controls.stop(why.clone()));
+    /// Shuts down the attempts whose assignment is chosen.
+    pub fn shut_down(&self, is_chosen: impl Fn(&Assignment) -> bool) {
+        let chosen = self.held.values().filter(|held| is_chosen(&held.assignment));
+        chosen.filter_map(|held| held.controls.as_ref()).for_each(|controls| controls.stop(Stop::Shutdown));
+    }
+
+    /// How many attempts are at work and would outlive this process, and how many it holds besides.
+    pub fn left_and_other(&self) -> (usize, usize) {
+        let goes_on = |held: &&Held| {
+            held.end.is_none() && held.controls.as_ref().is_some_and(|it| it.can_be_left.load(Ordering::Relaxed))
+        };
+        let left = self.held.values().filter(goes_on).count();
+        (left, self.held.len() - left)
     }
 
     /// For a new session.
@@ -311,6 +355,7 @@ impl Ledger {
         for key in &record.output {
             if let Some(held) = self.held.get_mut(key) {
                 held.backlog.acknowledge();
+                held.make_room();
             }
         }
         for (key, verdict) in
@@ -344,6 +389,7 @@ impl Ledger {
             Some(controls) => {
                 controls.stop(Stop::Lost);
                 controls.room.close();
+                controls.settle();
             }
             None => self.busy -= 1,
         }

@@ -174,6 +174,40 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
+    fn no_byte_is_lost_to_a_crash_if_the_job_keeps_what_is_not_safe_yet(steps in prop::collection::vec((step(), prop::bool::weighted(0.15)), 0..60)) {
+        let dir = tempfile::tempdir().unwrap();
+        let adopt = |kept: &VecDeque<(u64, Stream, Vec<u8>)>| {
+            let mut ledger = Ledger::open(dir.path().to_owned());
+            let (.., controls) = ledger.adopt(Assignment { fence: FENCE, ..Assignment::default() }, NOW).unwrap();
+            kept.iter().for_each(|(offset, stream, data)| ledger.place(KEY, *offset, *stream, data));
+            (ledger, controls)
+        };
+        let (mut kept, mut wire, mut written, mut database) = (VecDeque::new(), VecDeque::new(), Vec::new(), Database::default());
+        let (mut ledger, mut controls) = adopt(&kept);
+        for (step, crashes) in steps {
+            match step {
+                Step::Write(stdout, bytes) => {
+                    let (stream, data) = (if stdout { Stream::Stdout } else { Stream::Stderr }, vec![written.len() as u8; bytes]);
+                    ledger.place(KEY, written.len() as u64, stream, &data);
+                    kept.push_back((written.len() as u64, stream, data.clone()));
+                    written.extend(data.into_iter().map(|byte| (stream, byte)));
+                }
+                Step::Send => wire.extend(ledger.report(4096, NOW)),
+                Step::Record(_) => _ = wire.pop_front().inspect(|report| database.store(report)).map(|report| ledger.receipt(&accept(&report))),
+                Step::Break(_) => (wire.clear(), ledger.rewind()).1,
+                Step::Spill => ledger.spill(),
+            }
+            kept.retain(|(offset, _, data)| offset + data.len() as u64 > *controls.safe_through.borrow());
+            if crashes {
+                wire.clear();
+                (ledger, controls) = adopt(&kept);
+            }
+        }
+        ledger.ended(KEY, End { fence: FENCE, ..End::default() });
+        prop_assert!(database.drain(&mut ledger, wire) == written);
+    }
+
+    #[test]
     fn all_output_is_stored_before_the_end_whatever_breaks(steps in prop::collection::vec(step(), 0..60), restarts: bool) {
         let dir = tempfile::tempdir().unwrap();
         let (mut ledger, mut limit, mut wire) = (started(dir.path(), 0), 4096, VecDeque::new());

@@ -5,11 +5,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use outrigger_model::{
     cron::Rule,
-    kinds::{Missed, Overlap, Schedule},
+    kinds::{FiredBy, Missed, Overlap, Schedule},
 };
 
 /// With no `startDeadline`, a time that is found later than this was missed.
 const ON_TIME: Duration = Duration::from_secs(60);
+
+pub const PAST_DEADLINE: &str = "it had not started by its startDeadline";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -30,6 +32,11 @@ pub struct Decision {
     pub action: Action,
 }
 
+/// A random part of a schedule's `jitter`.
+pub fn jitter(schedule: &Schedule) -> Duration {
+    Duration::from_millis(u64::from_le_bytes(outrigger_identity::random()) % (schedule.jitter.millis() + 1))
+}
+
 /// One decision for each time after `after` and up to `now`, in order. `open_run` is one of the job's that has not ended.
 pub fn decide<'a>(
     schedule: &'a Schedule,
@@ -38,6 +45,10 @@ pub fn decide<'a>(
     open_run: Option<&str>,
     mut jitter: impl FnMut() -> Duration + 'a,
 ) -> impl Iterator<Item = Decision> + 'a {
+    let absence = match schedule.fired_by {
+        FiredBy::Machine => "the machine's agent was off, or its orders had expired,",
+        _ => "control was away",
+    };
     let mut busy = open_run.map(|name| format!("run {name} had not ended"));
     let (mut times, mut catching_up) = (rule.after(after).take_while(move |time| *time <= now).peekable(), false);
     std::iter::from_fn(move || {
@@ -46,7 +57,7 @@ pub fn decide<'a>(
         let deadline = schedule.start_deadline.map(|deadline| due + deadline.get());
         let (is_latest, is_late) = (times.peek().is_none(), deadline.unwrap_or(due + ON_TIME) < now);
         catching_up |= schedule.missed == Missed::All && (is_late || !is_latest);
-        let missed = |why: &str| Action::Skip(format!("control was away when it was due, and {why}"));
+        let missed = |why: &str| Action::Skip(format!("{absence} when it was due, and {why}"));
         let action = match (schedule.missed, &busy, schedule.overlap) {
             _ if is_late && deadline.is_some() => missed("until after its startDeadline"),
             (Missed::Skip, ..) if is_late || !is_latest => missed("the job skips such times"),

@@ -1,4 +1,4 @@
-//! The names of submitted runs.
+//! The names of runs.
 
 use std::time::SystemTime;
 
@@ -24,6 +24,11 @@ pub fn name(job: &str, key: &str) -> String {
         sha256(format!("{job}\0{key}").as_bytes())[..10].to_vec()
     };
     format!("{prefix}-{}", BASE32_DNSSEC.encode(&suffix))
+}
+
+/// Of the run that a machine fires for a due time. The machine and control work it out alike, so it is recorded once.
+pub fn fired(job: &str, machine_uid: &str, due_ms: i64) -> String {
+    name(job, &format!("\0{machine_uid}\0{due_ms}"))
 }
 
 #[cfg(test)]
