@@ -64,6 +64,8 @@ pub fn processes_with(text: &str) -> Vec<u32> {
 pub struct Process {
     child: Child,
     output: TempDir,
+    /// After SIGTERM an agent leaves its jobs to the next one.
+    last_signal: Signal,
 }
 
 /// A process that has ended.
@@ -83,7 +85,8 @@ impl Process {
             .stderr(file("stderr"))
             .spawn()
             .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-        Self { child, output }
+        let is_agent = command.get_args().next().is_some_and(|first| first == "agent");
+        Self { child, output, last_signal: if is_agent { Signal::SIGINT } else { Signal::SIGTERM } }
     }
 
     pub fn pid(&self) -> u32 {
@@ -147,7 +150,7 @@ impl Process {
 
     pub(crate) fn terminate(&mut self) {
         if self.ended().is_none() {
-            signal(self.pid(), Signal::SIGTERM);
+            signal(self.pid(), self.last_signal);
             signal(self.pid(), Signal::SIGCONT);
             let _ = self.child.wait();
         }

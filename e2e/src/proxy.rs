@@ -1,4 +1,4 @@
-//! A CONNECT and SOCKS5 proxy for loopback, whose uplink can be slow.
+//! A CONNECT and SOCKS5 proxy for loopback, whose uplink can be slow, or cut.
 
 use std::{
     io,
@@ -13,7 +13,7 @@ use std::{
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{TcpSocket, TcpStream},
-    sync::Mutex,
+    sync::{Mutex, watch},
     task::JoinSet,
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -32,6 +32,7 @@ struct Uplink {
     bytes_a_second: AtomicUsize,
     carried: AtomicUsize,
     turn: Mutex<()>,
+    is_cut: watch::Sender<bool>,
 }
 
 impl Proxy {
@@ -54,6 +55,11 @@ impl Proxy {
     /// For all connections together. 0 is no limit.
     pub fn limit_uplink(&self, bytes_a_second: usize) {
         self.uplink.bytes_a_second.store(bytes_a_second, Relaxed);
+    }
+
+    /// While it is cut, it closes every connection.
+    pub fn cut(&self, is_cut: bool) {
+        self.uplink.is_cut.send_replace(is_cut);
     }
 
     /// How many bytes its clients have sent through it.
@@ -95,7 +101,10 @@ async fn carry(mut client: BufReader<TcpStream>, uplink: Arc<Uplink>) -> io::Res
         }
         Ok(())
     };
+    let mut is_cut = uplink.is_cut.subscribe();
     tokio::select! {
+        biased;
+        _ = is_cut.wait_for(|is_cut| *is_cut) => Ok(()),
         ended = up => ended,
         ended = tokio::io::copy(&mut from_server, &mut to_client) => ended.map(drop),
     }

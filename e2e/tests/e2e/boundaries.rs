@@ -22,7 +22,11 @@ use tokio_postgres::error::SqlState;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming, service::Routes};
 
-use crate::{gateway::provide, manifest};
+use crate::{
+    gateway::provide,
+    manifest,
+    offline::{job, stands},
+};
 
 const SCHEMA_CHANGES: &[&str] = &[
     "CREATE TABLE outrigger.t ()",
@@ -132,7 +136,7 @@ async fn control_cannot_widen_what_a_machine_allows() {
 #[tokio::test]
 async fn the_ingress_cannot_create_place_or_recover_a_run_or_read_anything() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
-    let reads = ["tokens", "join_tokens", "secrets", "resources", "runs", "feed", "machines", "audit"]
+    let reads = ["tokens", "join_tokens", "secrets", "resources", "runs", "feed", "machines", "audit", "daemon_logs"]
         .map(|table| format!("SELECT FROM {table}"));
     let calls = [
         "SELECT apply_resources('default', '{}', '{}', '{}', '{}', false)",
@@ -143,6 +147,7 @@ async fn the_ingress_cannot_create_place_or_recover_a_run_or_read_anything() {
         "SELECT fire_schedules('default', '{}')",
         "SELECT step_rollout('default', 1, 0, NULL)",
         "SELECT enqueue(1)",
+        "SELECT record_fired('default', gen_random_uuid(), '{}')",
         "UPDATE leases SET expires_at = now()",
     ];
     denied(&stack, "worker-ingress", writes_to_every_table(&stack).await.into_iter().chain(reads)).await;
@@ -558,4 +563,44 @@ async fn the_role_of_migrate_cannot_serve_traffic() {
         process.printed("not admitting: the service must connect as role outrigger_").await;
         assert!(!process.stop(nix::sys::signal::Signal::SIGTERM).await.stderr.contains("admitting requests"));
     }
+}
+
+#[tokio::test]
+async fn an_agent_cannot_record_a_job_that_it_was_not_given_or_rewrite_what_it_has_recorded() {
+    let stack = Stack::start().await;
+    let _thief = stack.agent("thief", &[]).await;
+    let mut versions = Vec::new();
+    for name in ["local", "thief"] {
+        stack.apply(&job(name, name, &format!("echo {name}"), "cron: '@yearly'", "")).await.ok();
+        stands(&stack, name, "Current").await;
+        versions.push(stack.get(Kind::Job, name).await.status["machines"][0]["version"].as_str().unwrap().to_owned());
+    }
+    let theirs = manifest("Daemon", "name: theirs", "script: echo real; sleep 600, placement: {machine: local}");
+    stack.apply(&theirs).await.ok();
+    let keys = Stack::machine_keys(stack.scratch("thief"));
+    let mut control = standing_service_client::StandingServiceClient::new(stack.dial(Control, Some(&keys)));
+
+    let signed = control.follow_orders(FollowOrdersRequest {}).await.unwrap().get_mut().message().await.unwrap();
+    let orders = Orders::decode(signed.unwrap().orders.unwrap().payload).unwrap();
+    assert!(orders.jobs.iter().map(|job| &job.name).eq(["thief"]) && orders.daemons.is_empty());
+
+    let fired = |version: &String, phase: &str| FiredRun {
+        version: version.clone(),
+        due_ms: 1000,
+        phase: phase.into(),
+        finished_ms: 2000,
+        ..FiredRun::default()
+    };
+    let runs = vec![fired(&versions[0], "Skipped"), fired(&versions[1], "Skipped"), fired(&versions[1], "Cancelled")];
+    let refusals = control.record_fired(RecordFiredRequest { runs }).await.unwrap().into_inner().refusals;
+    assert_eq!(refusals, ["this machine was not given that job", "", ""]);
+    let [(run, status)] = &stack.runs("").await[..] else { panic!("not one run") };
+    assert_eq!((&*run.metadata.labels["outrigger.dev/job"], status.phase.as_str()), ("thief", "Skipped"));
+
+    let chunks = vec![DaemonChunk { start: i64::MAX / 2, offset: 0, stream: 1, data: "planted".into() }];
+    let daemon_uid = stack.get(Kind::Daemon, "theirs").await.metadata.uid;
+    let _ = control.append_daemon_log(AppendDaemonLogRequest { daemon_uid, chunks }).await;
+    let log = async |machine| stack.cli(&["logs", "daemon/theirs", "--machine", machine]).await.stdout;
+    outrigger_e2e::until("its own has come", async || log("local").await == b"real\n").await;
+    assert_eq!(log("thief").await, b"");
 }

@@ -8,6 +8,7 @@ use outrigger_e2e::{Browser, Stack, until};
 use serde_json::json;
 
 use crate::{
+    alerts::{ALLOW, Inbox},
     architectures::{architecture, file, held, settles},
     gated, manifest,
 };
@@ -89,6 +90,8 @@ async fn a_viewer_has_no_button_that_changes_anything_and_an_approver_approves_a
     let others = [
         manifest("Job", "name: job", "command: ['true'], schedule: {cron: '@yearly'}"),
         manifest("Provider", "name: web", "url: 'http://127.0.0.1:9'"),
+        manifest("Daemon", "name: kept", "command: [sleep, '600'], placement: {anywhere: true}"),
+        manifest("AlertRule", "name: rule", "events: [DiskFull], targets: [{kind: slack, webhookSecretRef: none}]"),
     ];
     stack.apply(&(architecture("motd", &file("g", &stack.scratch("other"), "new"), "") + &others.concat())).await.ok();
     stack.set_secret("key", "value").await;
@@ -102,13 +105,16 @@ async fn a_viewer_has_no_button_that_changes_anything_and_an_approver_approves_a
     assert_eq!(browser.evaluate("location.hash").await, "#/");
     assert_eq!(
         browser.texts("aside nav a").await.join(" "),
-        "Overview Runs Jobs Machines Providers Architectures Secrets"
+        "Overview Runs Jobs Daemons Machines Providers Architectures Alerts Secrets"
     );
     let pages = [
         "Runs",
         &format!("runs/{run}"),
         "Jobs",
         "jobs/job",
+        "Daemons",
+        "daemons/kept",
+        "Alerts",
         "Machines",
         "machines/local",
         "Providers",
@@ -168,6 +174,51 @@ async fn a_machine_is_added_drained_and_seen_to_go_offline_with_no_reload_even_a
     agent.stop(Signal::SIGKILL).await;
     browser.shows("td", "Offline").await;
     assert_eq!(browser.evaluate("window.sameLoad").await, true);
+    browser.had_no_errors().await;
+}
+
+#[tokio::test]
+async fn an_owner_keeps_a_daemon_tests_an_alert_rule_and_finds_renames_and_deletes_a_machine() {
+    let (stack, inbox) = (Stack::start_with(&[], &[ALLOW]).await, Inbox::start().await);
+    let (browser, _agent) = (signed_in(&stack).await, stack.agent("till", &[]).await);
+    browser.click("Daemons").await;
+    browser.click("New daemon").await;
+    let script = json!(format!("echo '{MARKUP}' on $OUTRIGGER_MACHINE; exec sleep 600"));
+    let spec = format!("script: {script}, placement: {{machine: local}}, update: {{minHealthy: 1s}}");
+    browser.fill("manifest", &manifest("Daemon", "name: kept", &spec)).await;
+    browser.click("Apply").await;
+    browser.click("kept").await;
+    browser.shows(".title", "Ready").await;
+    browser.click("Restart").await;
+    browser.click("Restart").await;
+    until("both starts show", async || browser.texts(".row").await == vec![format!("{MARKUP} on local"); 2]).await;
+
+    browser.click("Alerts").await;
+    browser.click("New alert rule").await;
+    browser.fill("manifest", &inbox.rule("rule", "events: [DaemonDown]")).await;
+    browser.click("Apply").await;
+    browser.click("Test").await;
+    browser.click("Send").await;
+    browser.shows("dialog", "Delivered").await;
+    browser.click("Done").await;
+    assert_eq!(inbox.so_far("/rule").len(), 1);
+
+    browser.click("Machines").await;
+    browser.shows("td", std::env::consts::ARCH).await;
+    browser.fill("search", &format!("TIL {}", env!("CARGO_PKG_VERSION"))).await;
+    browser.click("Filter").await;
+    until("one is found", async || browser.texts("td[data-name=Machine]").await == ["till"]).await;
+    browser.click("till").await;
+    browser.shows(".facts", fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim()).await;
+    browser.shows(".facts", "Load average").await;
+    browser.click("Rename").await;
+    browser.fill("name", "front").await;
+    browser.click("Rename").await;
+    browser.shows("h1", "front").await;
+    for button in ["Revoke", "Revoke", "Delete", "Delete"] {
+        browser.click(button).await;
+    }
+    until("it is gone", async || browser.texts("td[data-name=Machine]").await == ["local"]).await;
     browser.had_no_errors().await;
 }
 

@@ -32,10 +32,8 @@ async fn an_imported_crontab_runs_as_cron_would_run_it_and_what_cannot_carry_ove
     let flags = ["--system", "--machine", "local"];
     let imported = import(SYSTEM, &flags).await;
     let warnings: Vec<_> = imported.stderr.lines().map(|line| line.split_once("site:").unwrap().1).collect();
-    assert_eq!(warnings.len(), 3, "{warnings:?}");
-    for (warning, expected) in
-        warnings.iter().zip(["3: MAILTO", "8: this line is left out: @reboot", "10: this line is left out: \"61 "])
-    {
+    assert_eq!(warnings.len(), 2, "{warnings:?}");
+    for (warning, expected) in warnings.iter().zip(["3: MAILTO", "10: this line is left out: \"61 "]) {
         assert!(warning.starts_with(expected), "{warning}");
     }
     let saved = format!("\u{feff}{}", SYSTEM.trim_end().replace('\n', "\r\n\r\n"));
@@ -49,11 +47,15 @@ async fn an_imported_crontab_runs_as_cron_would_run_it_and_what_cannot_carry_ove
     assert!(jobs[0].starts_with("job/local-site-printf-"), "{jobs:?}");
     assert_eq!(stack.cli(&["run", jobs[0]]).await.ok(), "good morning, bash\n");
     assert_eq!(stack.cli(&["run", jobs[1]]).await.ok(), "two\none\n");
-    for (job, cron, zone) in [(jobs[2], "2 * * * *", "Europe/Berlin"), (jobs[3], "@daily", "Asia/Tokyo")] {
+    for (job, cron, zone) in [
+        (jobs[2], "@reboot", "Europe/Berlin"),
+        (jobs[3], "2 * * * *", "Europe/Berlin"),
+        (jobs[4], "@daily", "Asia/Tokyo"),
+    ] {
         let spec = stack.get(Kind::Job, &job["job/".len()..]).await.spec;
         assert_eq!(
-            json!([spec["user"], spec["schedule"]["cron"], spec["schedule"]["timeZone"]]),
-            json!(["keeper", cron, zone])
+            json!([spec["user"], spec["schedule"]["cron"], spec["schedule"]["timeZone"], spec["schedule"]["firedBy"]]),
+            json!(["keeper", cron, zone, "machine"])
         );
     }
 }

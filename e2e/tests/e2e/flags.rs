@@ -61,6 +61,9 @@ const CASES: &[(&str, &str, &str)] = &[
     ("open", "web", "http://web."),
     ("usage", "--by provider", "web"),
     ("ping", "local", " ms"),
+    ("top", "machines", "local"),
+    ("restart", "daemon/kept", "restart"),
+    ("upgrade", "--to {version}", "1 of 1 machines"),
     ("refresh", "local", "local"),
     ("plan", "waits", "to delete"),
     ("reconcile", "site", "site"),
@@ -81,7 +84,8 @@ const CASES: &[(&str, &str, &str)] = &[
     ("join-token revoke", "{join-token}", "revoked"),
     ("delete", "object there", "deleted"),
     ("drain", "local", "drained"),
-    ("revoke", "local", "revoked"),
+    ("rename", "machine local moved", "moved"),
+    ("revoke", "moved", "revoked"),
 ];
 
 /// Those of the generated reference that do something themselves.
@@ -101,6 +105,7 @@ async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
     stack.cli(&["apply", "-f", &object]).await.ok();
     let all = manifest("Run", "name: done", "command: [echo, was-done]")
         + &manifest("Run", "name: queued", "command: ['true'], placement: {cluster: berlin}")
+        + &manifest("Daemon", "name: kept", "command: [sleep, '600'], placement: {cluster: local}")
         + &architecture("site", "locals {}", "")
         + &architecture("kept", "locals {}", "engine: tofu, suspend: true")
         + &inbox.rule("rule", "events: [MachineOffline]");
@@ -124,6 +129,8 @@ async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
     words.push(("{token}", id("token create --role viewer -o json").await));
     words.push(("{join-token}", id("join-token create --cluster berlin -o json").await));
     words.push(("{state}", stack.write("state", r#"{"version": 4, "serial": 1, "lineage": "l"}"#)));
+    crate::upgrades::release_other(stack, env!("CARGO_PKG_VERSION"), "").await;
+    words.push(("{version}", env!("CARGO_PKG_VERSION").into()));
     words.push(("{crontab}", stack.write("crontab", "@daily true")));
     words
 }

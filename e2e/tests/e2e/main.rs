@@ -13,6 +13,7 @@ mod connections;
 mod console;
 mod crontabs;
 mod custom_resources;
+mod daemons;
 mod databases;
 mod deploy;
 mod dev;
@@ -33,6 +34,7 @@ mod models;
 mod modules;
 mod neighbours;
 mod nodes;
+mod offline;
 mod origins;
 mod placement;
 mod python_worker;
@@ -55,11 +57,13 @@ mod silence;
 mod slots;
 mod state_moves;
 mod states;
+mod survival;
 mod telemetry;
 mod terminal;
 mod tofu;
 mod trust;
 mod unreadable;
+mod upgrades;
 mod watch;
 mod watch_faults;
 mod web_apps;
@@ -73,6 +77,18 @@ fn manifest(kind: &str, metadata: &str, spec: &str) -> String {
 fn gated(stack: &outrigger_e2e::Stack, before: &str, after: &str) -> (String, String) {
     let gate = stack.scratch("gate");
     (format!("{before}; until [ -e {gate} ]; do sleep 0.05; done; {after}"), gate)
+}
+
+/// The whole lines of a file that jobs add to.
+fn lines_of(file: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(file).unwrap_or_default();
+    text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')).map(str::to_owned).collect()
+}
+
+/// Waits until such a file has so many lines more than now.
+async fn grows(file: &str, by: usize) {
+    let wanted = lines_of(file).len() + by;
+    outrigger_e2e::until(&format!("{file} has {wanted} lines"), async || lines_of(file).len() >= wanted).await;
 }
 
 /// How many jobs ran at once at most, by a file to which each adds `+` as it begins and `-` as it ends.

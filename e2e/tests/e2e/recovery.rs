@@ -45,17 +45,15 @@ async fn a_job_that_runs_across_restarts_succeeds_once_with_all_its_output() {
 }
 
 #[tokio::test]
-async fn when_its_agent_is_killed_a_job_leaves_no_process_and_runs_again_only_if_it_says_so() {
-    let stack = Stack::start().await;
-    let marker = stack.scratch("marker");
+async fn when_its_agent_stays_away_a_job_leaves_no_process_and_runs_again_only_if_it_says_so() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (mut agent, marker) = (stack.agent("away", &["--orphan-timeout", "1s"]).await, stack.scratch("marker"));
     let script = format!("test $OUTRIGGER_ATTEMPT = 2 && exit; {}", tree(&marker));
     begin(&stack, "once", &script, "retry: {attempts: 2, backoff: 0s}").await;
     begin(&stack, "again", &script, "retry: {attempts: 2, backoff: 0s, onLost: true}").await;
-    // dev is kept from starting a new agent, so that only the supervisors can do the killing.
-    signal(stack.dev.pid(), Signal::SIGSTOP);
-    signal(stack.pid("agent"), Signal::SIGKILL);
+    agent.stop(Signal::SIGKILL).await;
     until("every process is gone", async || processes_with(&marker).is_empty()).await;
-    signal(stack.dev.pid(), Signal::SIGCONT);
+    let _agent = stack.spawn(&["agent", "--dir", &stack.scratch("away")]);
 
     assert_eq!(stack.reaches(Kind::Run, "once", "Lost").await.status["attempts"].as_array().unwrap().len(), 1);
     assert_eq!(stack.reaches(Kind::Run, "again", "Succeeded").await.status["attempts"][0]["phase"], "Lost");
@@ -75,20 +73,26 @@ async fn a_job_whose_supervisor_is_killed_is_killed_too_and_lost() {
 
 #[tokio::test]
 async fn no_part_of_a_killed_job_acts_on_the_death_of_another() {
-    let stack = Stack::start().await;
+    let stack = Stack::start_with(&[], &[("CONTROL__RECOVERY__GRACE", "0s")]).await;
     let (marker, acts) = (stack.scratch("marker"), stack.write("acts", ""));
     // Shells that wait for a child, and readers on either side of their writer.
     let parts = format!(
         "(sleep 600; echo shell >>{acts}) & sleep 600 | (read x; echo reader >>{acts}) &
          mkfifo {marker}.$n; (read x <{marker}.$n; echo fifo >>{acts}) & sleep 600 >{marker}.$n &"
     );
-    // The agent kills the first, and its supervisor the second.
-    for (name, victim) in [("supervisor", "$PPID".to_owned()), ("agent", stack.pid("agent").to_string())] {
-        let script = format!("for n in $(seq -f {name}%g 30); do {parts} done; kill -KILL {victim}; wait");
-        stack.cli(&["run", "--", "sh", "-c", &script]).await.failed(1, "ended Lost");
+    // The agent kills the first. Its supervisor kills the second, when its lease has run out.
+    for (name, fault) in [("supervisor", "-KILL $PPID".to_owned()), ("agent", format!("-STOP {}", stack.pid("agent")))]
+    {
+        let script = format!("for n in $(seq -f {name}%g 30); do {parts} done; kill {fault}; wait");
+        stack
+            .apply(&manifest("Run", &format!("name: {name}"), &format!("script: {script:?}, lostAfter: 5s")))
+            .await
+            .ok();
+        stack.reaches(Kind::Run, name, "Lost").await;
         until("every process is gone", async || processes_with(&marker).is_empty()).await;
-        assert_eq!(fs::read_to_string(&acts).unwrap(), "", "after the death of its {name}");
+        assert_eq!(fs::read_to_string(&acts).unwrap(), "", "after the loss of its {name}");
     }
+    signal(stack.pid("agent"), Signal::SIGCONT);
 }
 
 #[tokio::test]

@@ -6,9 +6,12 @@
 import { followChanges, may, pause, session, signIn, signOut } from "./api.js";
 import { draw, h } from "./dom.js";
 import { audit, secrets, tokens } from "./pages/access.js";
+import { alerts } from "./pages/alerts.js";
 import { architecture, architectures } from "./pages/architectures.js";
+import { daemon, daemons } from "./pages/daemons.js";
 import { job, jobs } from "./pages/jobs.js";
-import { machine, machines } from "./pages/machines.js";
+import { machine } from "./pages/machine.js";
+import { machines } from "./pages/machines.js";
 import { overview } from "./pages/overview.js";
 import { provider, providers } from "./pages/providers.js";
 import { run } from "./pages/run.js";
@@ -19,14 +22,16 @@ const SECTIONS = [
   { name: "Overview", list: overview },
   { name: "Runs", list: runs, one: run },
   { name: "Jobs", list: jobs, one: job },
+  { name: "Daemons", list: daemons, one: daemon },
   { name: "Machines", list: machines, one: machine },
   { name: "Providers", list: providers, one: provider },
   { name: "Architectures", list: architectures, one: architecture },
+  { name: "Alerts", list: alerts },
   { name: "Tokens", list: tokens, needs: "tokens" },
   { name: "Secrets", list: secrets },
   { name: "Audit", list: audit, needs: "audit" },
 ];
-const KINDS = ["Run", "Job", "Machine", "Provider", "Architecture", "Dependency", "Secret"];
+const KINDS = ["Run", "Job", "Daemon", "Machine", "Upgrade", "Provider", "Architecture", "Dependency", "AlertRule", "Secret"];
 const THEME = "outrigger.theme";
 
 const root = document.getElementById("app");

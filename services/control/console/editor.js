@@ -32,8 +32,8 @@ function open(title, text, only, prepare = (manifest) => manifest) {
   area.setSelectionRange(0, 0);
 }
 
-export const create = (kind, rest) => opens("button.primary", `New ${kind.toLowerCase()}`, () => {
-  open(`New ${kind.toLowerCase()} in project ${session.project}`, `apiVersion: outrigger.dev/v1\nkind: ${kind}\n${rest}`, "createOnly");
+export const create = (kind, rest, noun = kind.toLowerCase()) => opens("button.primary", `New ${noun}`, () => {
+  open(`New ${noun} in project ${session.project}`, `apiVersion: outrigger.dev/v1\nkind: ${kind}\n${rest}`, "createOnly");
 });
 
 const authored = ({ metadata, spec }) => JSON.stringify([metadata.uid, metadata.labels, spec]);

@@ -4,6 +4,11 @@ export const count = (number) => number.toLocaleString("en");
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
+  return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
 export function duration(ms) {
   if (ms < 1000) return `${ms < 10 ? +Math.max(ms, 0).toFixed(1) : Math.round(ms)} ms`;
   if (ms < 59_950) return `${+(ms / 1000).toFixed(1)} s`;

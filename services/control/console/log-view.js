@@ -1,6 +1,6 @@
-// Follows one attempt's log. Only the rows in sight are elements, so its size does not matter.
+// Follows a log. Only the rows in sight are elements, so its size does not matter.
 
-import { path, pause, request } from "./api.js";
+import { pause } from "./api.js";
 import { draw, h } from "./dom.js";
 import { count, plural } from "./format.js";
 import { Lines } from "./log-lines.js";
@@ -19,7 +19,8 @@ function marked(text, needle) {
 /** The sixteen colours are light, to be read on the dark screen. As a background, one needs dark text. */
 const legible = (style) => (style["background-color"]?.startsWith("var") ? { ...style, color: "#10151a" } : style);
 
-export function logView(run, attempt) {
+/** `source` is one of `log-sources.js`. */
+export function logView(source) {
   const [element, lines, stopped] = [document.createElement("div"), new Lines(), new AbortController()];
   let [top, follows, isWhole, error, isDue, placed] = [0, true, false, null, false, 0];
   let search = { needle: "", rows: [], index: -1, upTo: 0 };
@@ -75,8 +76,8 @@ export function logView(run, attempt) {
   }
 
   async function download() {
-    const blob = await (await request("GET", path`runs/${run}/logs`, { query: { attempt } })).blob();
-    const anchor = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: `${run}-${attempt}.log` });
+    const blob = await source.whole();
+    const anchor = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: source.file });
     anchor.click();
     URL.revokeObjectURL(anchor.href);
   }
@@ -115,20 +116,17 @@ export function logView(run, attempt) {
   }
 
   async function read() {
-    const decoder = new TextDecoder();
-    for (let offset = 0; !isWhole && !stopped.signal.aborted; showSoon()) {
+    for (; !isWhole && !stopped.signal.aborted; showSoon()) {
       // A hidden tab holds no stream, since a browser has few connections to a host.
       while (document.hidden) await new Promise((resolve) => addEventListener("visibilitychange", resolve, { once: true }));
       const hidden = new AbortController();
       const signal = AbortSignal.any([stopped.signal, hidden.signal]);
       addEventListener("visibilitychange", () => hidden.abort(), { signal });
       try {
-        const options = { query: { follow: true, attempt, offset }, signal };
-        const reader = (await request("GET", path`runs/${run}/logs`, options)).body.getReader();
-        error = null;
-        for (let read; !(read = await reader.read()).done; showSoon()) {
-          offset += read.value.length;
-          lines.append(decoder.decode(read.value, { stream: true }));
+        for await (const text of source.rest(signal)) {
+          if (text || error) showSoon();
+          error = null;
+          lines.append(text);
         }
         isWhole = true;
       } catch (cause) {
@@ -142,5 +140,5 @@ export function logView(run, attempt) {
 
   show();
   read();
-  return { element, attempt, stop: () => stopped.abort() };
+  return { element, file: source.file, stop: () => stopped.abort() };
 }

@@ -5,10 +5,10 @@ import { h, redraw, reload } from "./dom.js";
 import { age, dateTime, pairs } from "./format.js";
 
 const TONES = {
-  good: "Succeeded Online Ready Applied True Active Connected create",
-  bad: "Failed TimedOut Lost Offline False Unavailable Refused critical delete replace forget",
-  busy: "Running Reconverging Synthesized Finalizing",
-  warn: "Drifted Planned Drained Suspended Waiting Partial Held functional update import move",
+  good: "Succeeded Online Ready Applied True Active Connected Current Upgraded create",
+  bad: "Failed TimedOut Lost Offline False Unavailable Refused Degraded Down RolledBack TooOld Unable critical delete replace forget",
+  busy: "Running Reconverging Synthesized Finalizing Updating Starting Upgrading",
+  warn: "Drifted Planned Drained Suspended Waiting Partial Held Restarting Outdated Leaving functional update import move",
 };
 
 export const tone = (state) => Object.keys(TONES).find((name) => TONES[name].split(" ").includes(state)) ?? "plain";
@@ -67,9 +67,17 @@ export function facts(all) {
   return h("dl.facts", given.map(([name, value]) => h("div", h("dt", name), h("dd", [value]))));
 }
 
-export function meter(used, of) {
+/** How a job, a daemon or an upgrade stands on each machine. */
+export const onMachines = (machines = [], more = {}) => table(machines, {
+  Machine: ({ name }) => link("machines", name),
+  State: ({ state, reason }) => [badge(state), muted(" ", reason)],
+  Version: ({ version }) => version && h("code", version.slice(0, 12)),
+  ...more,
+}, empty("No machine matches its placement"));
+
+export function meter(used, of, text = `${used} of ${of}`) {
   const bar = h("span.meter", { "aria-hidden": "true" }, h("span", { style: { width: `${Math.min(100, (100 * used) / of)}%` } }));
-  return of > 0 && h("span.measure", bar, `${used} of ${of}`);
+  return of > 0 && h("span.measure", bar, text);
 }
 
 export function pager(parts, query, next, name = "pageToken") {

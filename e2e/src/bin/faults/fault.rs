@@ -8,6 +8,7 @@ use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 use tokio::time::sleep;
 
 use crate::{
+    history::Victim,
     work::Work,
     world::{
         CERTIFICATE_TTL, CONTROL, EDGE, INGRESS, Link, REPLICAS, SITES, WATCH,
@@ -50,6 +51,8 @@ pub enum Fault {
     KillSupervisors(usize),
     StopSupervisors(usize),
     PartitionMachine(usize),
+    /// All its processes die. It starts again while it is cut off, and stays so until it works by itself.
+    PowerCut(usize),
     /// It is cut off too, so that it needs its spool.
     FillDisk(usize),
     /// The clock stays wrong until the next of these. The agent may also be started again under it.
@@ -93,6 +96,7 @@ impl Fault {
             Self::KillSupervisors(below(SITES)),
             Self::StopSupervisors(below(SITES)),
             Self::PartitionMachine(below(SITES)),
+            Self::PowerCut(below(SITES)),
             Self::FillDisk(below(SITES)),
             Self::SetClock { site: below(SITES), hours, restarts: below(2) == 0 },
             Self::CrashPostgres(server),
@@ -119,7 +123,10 @@ impl Fault {
 
     /// Whether every process of Outrigger's lives through it.
     pub fn kills_nothing(self) -> bool {
-        !matches!(self, Self::KillService { .. } | Self::KillAgent(_) | Self::SetClock { restarts: true, .. })
+        !matches!(
+            self,
+            Self::KillService { .. } | Self::KillAgent(_) | Self::PowerCut(_) | Self::SetClock { restarts: true, .. }
+        )
     }
 
     /// Two faults can come together if they handle different parts of the world.
@@ -146,7 +153,7 @@ impl Fault {
         };
         let restart_agent = async |site: usize| {
             let site = &world.sites[site];
-            work.note_kill(&site.name);
+            work.note_kill(&site.name, Victim::Agent);
             site.agent.borrow_mut().kill()?;
             sleep(lasts).await;
             site.agent.borrow_mut().start_again()
@@ -183,11 +190,11 @@ impl Fault {
                 world.sites[site].agent.borrow().signal(SIGCONT);
             }
             Self::KillSupervisors(site) => {
-                work.note_kill(&world.sites[site].name);
-                signal_all(&world.sites[site].agent.borrow().children(), SIGKILL);
+                work.note_kill(&world.sites[site].name, Victim::Supervisors);
+                signal_all(&world.sites[site].supervisors(), SIGKILL);
             }
             Self::StopSupervisors(site) => {
-                let supervisors = world.sites[site].agent.borrow().children();
+                let supervisors = world.sites[site].supervisors();
                 signal_all(&supervisors, SIGSTOP);
                 sleep(lasts).await;
                 signal_all(&supervisors, SIGCONT);
@@ -196,6 +203,16 @@ impl Fault {
                 world.sites[site].cut_off(true).await?;
                 sleep(lasts).await;
                 world.sites[site].cut_off(false).await?;
+            }
+            Self::PowerCut(site) => {
+                let site = &world.sites[site];
+                site.cut_off(true).await?;
+                work.note_kill(&site.name, Victim::Supervisors);
+                site.cut_power().await?;
+                sleep(lasts).await;
+                site.agent.borrow_mut().start_again()?;
+                work.goes_on_by_itself(&site.name).await;
+                site.cut_off(false).await?;
             }
             Self::FillDisk(site) => {
                 let site = &world.sites[site];

@@ -16,10 +16,13 @@ pub struct History {
     pub listed: BTreeMap<String, RunStatus>,
     /// Written by the jobs and the applies, to one file.
     pub ledger: Vec<Line>,
-    /// When a machine's agent or its supervisors were killed.
-    pub kills: Vec<(String, Timestamp)>,
-    /// The schedule was in force through all of this.
-    pub scheduled: (Timestamp, Timestamp),
+    pub kills: Vec<Kill>,
+    /// For the server, and for each machine: its schedule was in force through all of this.
+    pub scheduled: BTreeMap<String, (Timestamp, Timestamp)>,
+    /// Who fired each run of a schedule.
+    pub fired_by: BTreeMap<String, String>,
+    /// What each machine's daemon wrote. An attempt there is a pid.
+    pub daemons: BTreeMap<String, Vec<Line>>,
     pub outputs: Vec<Output>,
     pub writes: Vec<Write>,
     pub watches: Vec<Watched>,
@@ -29,6 +32,22 @@ pub struct History {
     pub slots_in_use: f64,
     pub architectures: Vec<Architecture>,
     pub receipt_keys: Vec<Vec<u8>>,
+}
+
+/// Stands where a machine's name would.
+pub const SERVER: &str = "the server";
+
+#[derive(Clone, Debug)]
+pub struct Kill {
+    pub machine: String,
+    pub at: Timestamp,
+    pub victim: Victim,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Victim {
+    Agent,
+    Supervisors,
 }
 
 /// What a run is to do.
@@ -133,6 +152,8 @@ impl History {
                         .count(),
                 ),
                 ("Due times", statuses().filter(|run| run.scheduled_at.is_some()).count()),
+                ("Due times that machines fired", self.fired_by.values().filter(|by| *by != SERVER).count()),
+                ("Starts of daemons", self.daemons.values().flatten().filter(|line| line.word == "begin").count()),
                 ("Bytes of logs", self.outputs.iter().map(|output| output.bytes.length).sum()),
                 (
                     "Events of watches",

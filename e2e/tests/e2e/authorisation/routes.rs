@@ -25,6 +25,8 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
             let (id, tag) = (operation["operationId"].as_str().unwrap(), operation["tags"][0].as_str().unwrap());
             let spec = match tag {
                 "Job" | "Run" => json!({"command": ["true"]}),
+                "Daemon" => json!({"command": ["true"], "placement": {"machine": "none"}}),
+                "Upgrade" => json!({"version": "9.9.9"}),
                 "Provider" => json!({"url": "http://127.0.0.1:9", "placement": {"anywhere": true}}),
                 "AlertRule" => {
                     json!({"events": ["Drifted"], "targets": [{"kind": "slack", "webhookSecretRef": "none"}]})
@@ -53,6 +55,8 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 "retry{}" => ("Retry", "", json!({})),
                 "getLogs" => ("Logs", "", Value::Null),
                 "revoke{}" => ("Revoke", "", Value::Null),
+                "rename{}" => ("Rename", "", json!({"name": "y"})),
+                "get{}Log" => ("ReadDaemonLog", "?machine=x", Value::Null),
                 "ping{}" => ("PingNode", "", Value::Null),
                 "refresh{}" => ("Refresh", "", Value::Null),
                 "set{}" => ("SetSecret", "", json!(1)),
@@ -83,7 +87,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
             };
             let roles = match method {
                 "Apply" | "Delete" if path.contains("{cluster}") => &[Role::Editor, Role::Owner, Role::Operator],
-                "Apply" | "Delete" if tag == "Project" => OWNERS,
+                "Apply" | "Delete" if ["Project", "Upgrade"].contains(&tag) => OWNERS,
                 _ => roles_of(method),
             };
             let parts = [

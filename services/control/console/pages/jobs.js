@@ -5,7 +5,7 @@ import { confirmed } from "../dialogs.js";
 import { h } from "../dom.js";
 import { create, edit } from "../editor.js";
 import { age, dateTime, placement, work } from "../format.js";
-import { action, badge, card, command, empty, facts, go, heading, href, labels, link, muted, pager, table, tone, when } from "../parts.js";
+import { action, badge, card, command, empty, facts, go, heading, href, labels, link, muted, onMachines, pager, table, tone, when } from "../parts.js";
 import { JOB, runTable } from "./runs.js";
 
 const EXAMPLE = `metadata:
@@ -67,10 +67,11 @@ export function job(_, name) {
       mayEverywhere("apply", "jobs") && [confirmed("Delete", `Delete job ${name}?`, "It will not be due again, and its runs that wait are cancelled. The others stay.", remove), edit(route, job)],
       actions(job, "button.primary")),
     card("", [
-      facts({ Schedule: schedule(job.spec), Placement: placement(job.spec), Timeout: job.spec.timeout, Attempts: job.spec.retry?.attempts, Labels: labels(job.metadata.labels) }),
+      facts({ Schedule: schedule(job.spec), "Fired by": job.spec.schedule?.firedBy, Placement: placement(job.spec), Timeout: job.spec.timeout, Attempts: job.spec.retry?.attempts, Labels: labels(job.metadata.labels) }),
       h("pre.source", { tabindex: 0 }, work(job.spec)),
     ]),
     due.length > 0 && card("Next due", facts(Object.fromEntries(due.slice(0, 4).map((time) => [dateTime(time), when(time)]))), muted("in your time zone")),
+    job.status?.machines && card("Machines that fire it", onMachines(job.status.machines)),
     card("Recent runs", runTable(runs, empty("It has not run yet")), runs.length > 0 && h("a", { href: href(["runs"], { job: name }) }, "All of them")),
   ];
   return { title: name, kinds: ["Job", "Run"], load, view };

@@ -11,7 +11,7 @@ import { addMachine } from "./machines.js";
 const SPANS = { "1h": "hour", "24h": "24 hours", "7d": "7 days" };
 const MOST = 8;
 
-function attention({ fleet, history, architectures, providers, services }) {
+function attention({ fleet, history, architectures, providers, daemons, services }) {
   const item = (state, text, address, title, detail) => h("li", h("a", { href: address }, badge(state, text), h("strong", title), muted(detail)));
   const of = ({ metadata }) => [href(addressOf(metadata)), metadata.name];
   const unwell = architectures.filter(({ status }) => !status.pendingPlan && ["Failed", "Drifted"].includes(status.phase));
@@ -20,6 +20,7 @@ function attention({ fleet, history, architectures, providers, services }) {
     architectures.filter(({ status }) => status.pendingPlan).map((one) => item("Waiting", "Approval", ...of(one), `a ${one.status.pendingPlan.class} plan waits in ${one.metadata.cluster}`)),
     fleet.filter(({ offline }) => offline).map(({ cluster, offline }) => item("Offline", "Offline", href(["machines"], { cluster }), plural(offline, "machine"), `in ${cluster}`)),
     unwell.map((one) => item(one.status.phase, one.status.phase, ...of(one), one.status.reason)),
+    daemons.filter(({ status }) => status.phase === "Degraded").map(({ metadata, status }) => item("Degraded", "Degraded", href(["daemons", metadata.name]), metadata.name, status.reason)),
     providers.filter(({ status }) => status?.phase !== "Ready").map(({ metadata, status }) => item("Failed", "Not ready", href(["providers", metadata.name]), metadata.name, status?.reason)),
     history.failures.map(({ run, phase, reason, createdAt }) => item(phase, phase, href(["runs", run]), run, [when(createdAt), reason && `, ${reason}`])),
   ].flat();
@@ -50,10 +51,10 @@ function charts({ periods }) {
 export function overview(query) {
   const since = Object.hasOwn(SPANS, query.since) ? query.since : "24h";
   const load = async () => {
-    const [fleet, history, architectures, providers, { services }] = await Promise.all([
-      items("overview/fleet"), get("overview/runs", { since }), all("architectures"), all("providers"), get("/status"),
+    const [fleet, history, architectures, providers, daemons, { services }] = await Promise.all([
+      items("overview/fleet"), get("overview/runs", { since }), all("architectures"), all("providers"), all("daemons"), get("/status"),
     ]);
-    return { fleet, history, architectures, providers, services };
+    return { fleet, history, architectures, providers, daemons, services };
   };
   const view = (data) => {
     const needs = attention(data);
@@ -73,5 +74,5 @@ export function overview(query) {
       }, empty("No machines yet", "A machine runs one agent, which dials out. It needs no open port.", may("apply", "join-tokens") && addMachine()))),
     ];
   };
-  return { title: "Overview", kinds: ["Run", "Machine", "Architecture", "Provider"], every: 30_000, load, view };
+  return { title: "Overview", kinds: ["Run", "Machine", "Architecture", "Provider", "Daemon"], every: 30_000, load, view };
 }

@@ -73,7 +73,7 @@ export function provider(_, name) {
       Origin: h("code", provider.spec.url),
       Address: h("code", provider.spec.url.startsWith("tcp:") ? `outrigger forward ${name} PORT` : address),
       Access: provider.spec.public ? "public" : "with a token",
-      Placement: placement(provider.spec), Models: models(provider), Labels: labels(provider.metadata.labels),
+      Daemon: link("daemons", provider.spec.daemon), Placement: !provider.spec.daemon && placement(provider.spec), Models: models(provider), Labels: labels(provider.metadata.labels),
     })),
     card("Load", facts({ Nodes: provider.status?.nodes ?? 0, ...Object.fromEntries(Object.entries(measures).map(([name, of]) => [name, of?.(provider)])) })),
     usageCard(used),

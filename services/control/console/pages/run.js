@@ -4,6 +4,7 @@ import { all, get, may, path, post } from "../api.js";
 import { confirmed } from "../dialogs.js";
 import { h, redraw } from "../dom.js";
 import { count, duration, placement, work } from "../format.js";
+import { ofAttempt } from "../log-sources.js";
 import { logView } from "../log-view.js";
 import { action, badge, card, empty, facts, go, heading, href, labels, link, muted, tone, when } from "../parts.js";
 import { JOB, PARENT, outcome, took } from "./runs.js";
@@ -40,9 +41,10 @@ export function run(_, name) {
     const { metadata, spec, status } = run;
     const { [JOB]: job, [PARENT]: parent, ...own } = metadata.labels ?? {};
     const attempt = chosen || status.attempts?.length;
-    if (attempt && log?.attempt !== attempt) {
+    const source = attempt && ofAttempt(name, attempt);
+    if (source && log?.file !== source.file) {
       log?.stop();
-      log = logView(name, attempt);
+      log = logView(source);
     }
     const isOpen = ["Queued", "Running"].includes(status.phase);
     return [

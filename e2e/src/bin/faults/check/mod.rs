@@ -1,6 +1,7 @@
 //! The invariants, each as a function of a history.
 
 mod architectures;
+mod daemons;
 pub mod planted;
 mod runs;
 mod tunnels;
@@ -11,11 +12,12 @@ use crate::history::{History, Line};
 
 type Checker = fn(&History) -> anyhow::Result<()>;
 
-const CHECKERS: [(&str, Checker); 9] = [
+const CHECKERS: [(&str, Checker); 10] = [
     ("runs", runs::phases),
     ("the ledger", runs::ledger),
     ("schedules", runs::schedule),
     ("logs", runs::logs),
+    ("daemons", daemons::starts),
     ("watches", |history| {
         outrigger_e2e::check_watches(&history.writes, &history.watches).map_err(|fault| anyhow!(fault))
     }),

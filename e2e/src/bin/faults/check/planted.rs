@@ -9,7 +9,9 @@ use outrigger_client::{
 };
 
 use super::CHECKERS;
-use crate::history::{Digest, History, Line, Task};
+use crate::history::{Digest, History, Line, SERVER, Task};
+
+const MACHINE: &str = "site-0";
 
 type Plant = fn(&mut History) -> Option<()>;
 
@@ -37,10 +39,26 @@ const PLANTED: &[(&str, &str, Plant)] = &[
         plain_run(history).map(|run| history.ledger.retain(|line| line.run != run))
     }),
     ("the ledger", "nobody asked", |history| history.submitted.remove(&plain_run(history)?).map(drop)),
-    ("schedules", ": 0}", |history| history.changes.remove(&scheduled_run(history)?).map(drop)),
-    ("schedules", ": 2}", |history| {
-        let twin = history.changes[&scheduled_run(history)?].clone();
-        history.changes.insert("twin".into(), twin).map_or(Some(()), |_| None)
+    ("the ledger", "began twice", |history| {
+        let run = due_run(history, MACHINE)?;
+        history.ledger.iter().find(|line| line.run == run).cloned().map(|line| history.ledger.push(line))
+    }),
+    ("schedules", ": 0}", |history| history.changes.remove(&due_run(history, SERVER)?).map(drop)),
+    ("schedules", ": 0}", |history| history.changes.remove(&due_run(history, MACHINE)?).map(drop)),
+    ("schedules", ": 2}", |history| add_twin(history, SERVER)),
+    ("schedules", ": 2}", |history| add_twin(history, MACHINE)),
+    ("daemons", "ran beside", |history| {
+        let lines = history.daemons.get_mut(MACHINE)?;
+        lines.extend([Line { attempt: 0, ..lines.first()?.clone() }, lines.last()?.clone()]);
+        Some(())
+    }),
+    ("daemons", "was interrupted", |history| {
+        history.kills.clear();
+        let lines = history.daemons.get_mut(MACHINE)?;
+        lines.first().cloned().map(|first| lines.push(Line { attempt: 0, ..first }))
+    }),
+    ("logs", "wrong bytes", |history| {
+        due_run(history, MACHINE).map(|run| history.outputs.retain(|output| output.run != run))
     }),
     ("logs", "wrong bytes", |history| {
         let run = plain_run(history)?;
@@ -106,12 +124,17 @@ fn lines(history: &History) -> Option<Vec<Line>> {
     Some(history.ledger.iter().filter(|line| line.run == run).cloned().collect())
 }
 
-fn scheduled_run(history: &History) -> Option<String> {
-    history
-        .changes
-        .keys()
-        .find(|run| history.status(run).is_some_and(|it| it.scheduled_at == Some(history.scheduled.1)))
-        .cloned()
+/// The last that is known to have succeeded.
+fn due_run(history: &History, firer: &str) -> Option<String> {
+    let is_last = |run: &str| history.status(run).is_some_and(|it| it.scheduled_at == Some(history.scheduled[firer].1));
+    history.fired_by.iter().find(|(run, by)| *by == firer && is_last(run)).map(|(run, _)| run.clone())
+}
+
+fn add_twin(history: &mut History, firer: &str) -> Option<()> {
+    let twin = history.changes[&due_run(history, firer)?].clone();
+    history.changes.insert("twin".into(), twin);
+    history.fired_by.insert("twin".into(), firer.into());
+    Some(())
 }
 
 fn live_event(history: &History) -> Option<usize> {

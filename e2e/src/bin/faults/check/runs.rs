@@ -10,24 +10,32 @@ use outrigger_client::{
 };
 
 use super::one_at_a_time;
-use crate::history::{Digest, History, Line, Task};
+use crate::history::{Digest, History, Line, SERVER, Task, Victim};
 
 /// A start that an agent sent before it was killed may be recorded this much later.
 const IN_FLIGHT: SignedDuration = SignedDuration::from_secs(20);
+/// A machine counts the time on from what control last told it, and so is a little behind.
+const SLACK: SignedDuration = SignedDuration::from_secs(2);
 
-/// The runs that were acknowledged, and those of the schedule.
+/// The runs that were acknowledged, and those of the schedules.
 fn all(history: &History) -> impl Iterator<Item = (&String, Task)> {
-    let scheduled =
-        history.changes.keys().filter(|run| history.status(run).is_some_and(|it| it.scheduled_at.is_some()));
-    history.submitted.iter().map(|(run, task)| (run, *task)).chain(scheduled.map(|run| (run, Task::default())))
+    let scheduled = history.fired_by.iter().map(|(run, firer)| {
+        // Suspending a job cancels what a machine has not started yet.
+        let is_late = history.status(run).is_some_and(|it| it.scheduled_at > Some(history.scheduled[firer].1));
+        (run, Task { is_cancelled: is_late && firer != SERVER, ..Task::default() })
+    });
+    history.submitted.iter().map(|(run, task)| (run, *task)).chain(scheduled)
 }
 
-fn was_killed(history: &History, attempt: &Attempt) -> bool {
-    let during = attempt.started_at - IN_FLIGHT..=attempt.finished_at.unwrap_or_default();
-    history.kills.iter().any(|(machine, at)| *machine == attempt.machine && during.contains(at))
+/// The death of an agent loses only what it had not started yet.
+fn was_killed(history: &History, run: &str, attempt: &Attempt) -> bool {
+    let during = attempt.started_at - IN_FLIGHT..=attempt.finished_at.unwrap_or_default() + SLACK;
+    let began = || history.ledger.iter().any(|line| line.run == run && line.attempt == attempt.number as usize);
+    let mut kills = history.kills.iter().filter(|kill| kill.machine == attempt.machine && during.contains(&kill.at));
+    kills.any(|kill| kill.victim == Victim::Supervisors || !began())
 }
 
-fn check_attempts(history: &History, task: Task, status: &RunStatus) -> anyhow::Result<()> {
+fn check_attempts(history: &History, run: &str, task: Task, status: &RunStatus) -> anyhow::Result<()> {
     for (attempt, number) in status.attempts.iter().zip(1..) {
         let is_last = number as usize == status.attempts.len();
         ensure!(attempt.number == number, "its attempts are not numbered in turn");
@@ -35,7 +43,7 @@ fn check_attempts(history: &History, task: Task, status: &RunStatus) -> anyhow::
             Phase::Lost if task.is_repeatable => ensure!(!is_last || task.is_cancelled, "it was not repeated"),
             Phase::Lost => {
                 ensure!(is_last, "it was repeated, though that is not safe");
-                ensure!(was_killed(history, attempt), "it was lost, though nothing killed it");
+                ensure!(was_killed(history, run, attempt), "it was lost, though nothing killed it");
             }
             Phase::Failed => ensure!(number <= task.failures && !is_last, "it failed"),
             Phase::Succeeded => ensure!(number > task.failures && is_last, "it did not end with its success"),
@@ -69,8 +77,10 @@ pub fn phases(history: &History) -> anyhow::Result<()> {
                 changes.iter().filter(|(_, status)| status.phase == Phase::Running).map(|(_, it)| it.attempts.len());
             let mut starts: Vec<_> = starts.collect();
             starts.dedup();
-            ensure!(starts.into_iter().eq(1..=status.attempts.len()), "the watch has a gap in its starts");
-            check_attempts(history, task, status)
+            // A machine tells only how far a run has come.
+            let is_told = history.fired_by.get(run).is_some_and(|firer| firer != SERVER);
+            ensure!(is_told || starts.into_iter().eq(1..=status.attempts.len()), "the watch has a gap in its starts");
+            check_attempts(history, run, task, status)
         };
         check().with_context(|| format!("{run}, {task:?}: {:?}", history.status(run)))?;
     }
@@ -102,12 +112,14 @@ pub fn ledger(history: &History) -> anyhow::Result<()> {
 
 /// Each due time has one run, which may be a recorded skip.
 pub fn schedule(history: &History) -> anyhow::Result<()> {
-    let (from, to) = history.scheduled;
-    let mut runs: BTreeMap<_, _> = (from.as_second() + 1..=to.as_second()).map(|due| (due, 0)).collect();
-    let dues = history.changes.keys().filter_map(|run| history.status(run)?.scheduled_at);
-    dues.for_each(|due| *runs.entry(due.as_second()).or_default() += 1);
-    runs.retain(|_, runs| *runs != 1);
-    ensure!(runs.is_empty(), "these due times do not have one run each: {runs:?}");
+    for (firer, (from, to)) in &history.scheduled {
+        let mut runs: BTreeMap<_, _> = (from.as_second() + 1..=to.as_second()).map(|due| (due, 0)).collect();
+        let own = history.fired_by.iter().filter(|(_, by)| *by == firer);
+        let dues = own.filter_map(|(run, _)| history.status(run)?.scheduled_at);
+        dues.for_each(|due| *runs.entry(due.as_second()).or_default() += 1);
+        runs.retain(|_, runs| *runs != 1);
+        ensure!(runs.is_empty(), "these due times of {firer} do not have one run each: {runs:?}");
+    }
     Ok(())
 }
 
@@ -115,7 +127,13 @@ pub fn schedule(history: &History) -> anyhow::Result<()> {
 pub fn logs(history: &History) -> anyhow::Result<()> {
     let read: HashMap<_, _> =
         history.outputs.iter().map(|output| ((&output.run, output.attempt), output.bytes)).collect();
-    for (run, task) in &history.submitted {
+    for (run, task) in all(history) {
+        let is_unread = history.fired_by.get(run).is_some_and(|firer| {
+            history.status(run).is_some_and(|it| it.scheduled_at > Some(history.scheduled[firer].1))
+        });
+        if is_unread {
+            continue;
+        }
         let whole = task.output(run);
         for attempt in history.status(run).map_or(&[][..], |status| &status.attempts) {
             let bytes = read.get(&(run, attempt.number as usize)).copied().unwrap_or_else(|| Digest::of(&[]));

@@ -1,6 +1,7 @@
 //! All four jobs at once, as careful callers would do them, and whether each still flows.
 
 mod architectures;
+mod daemons;
 mod runs;
 pub mod tunnels;
 mod watches;
@@ -20,7 +21,7 @@ use rand::{SeedableRng, rngs::StdRng};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    history::{History, Line},
+    history::{History, Kill, Line, Victim},
     world::World,
 };
 
@@ -78,12 +79,31 @@ impl Work {
         Ok(Self { world, pace, history: RefCell::default(), flows: RefCell::default(), is_over: Cell::new(false) })
     }
 
-    /// The file that the jobs write, as a shell reads it.
-    fn ledger(&self) -> anyhow::Result<String> {
-        Ok(shlex::try_quote(&self.world.dir.join("ledger").to_string_lossy())?.into_owned())
+    /// A file beside the ledger, as a shell reads it.
+    fn file(&self, name: &str) -> anyhow::Result<String> {
+        Ok(shlex::try_quote(&self.world.dir.join(name).to_string_lossy())?.into_owned())
     }
 
-    fn read_ledger(&self) -> anyhow::Result<Vec<Line>> {
+    /// The file that the jobs write.
+    fn ledger(&self) -> anyhow::Result<String> {
+        self.file("ledger")
+    }
+
+    async fn grows(&self, file: &str) {
+        let size = || std::fs::metadata(self.world.dir.join(file)).map_or(0, |file| file.len());
+        let before = size();
+        while size() == before {
+            sleep(POLL).await;
+        }
+    }
+
+    /// Waits until a machine's daemon runs, and it has fired its job.
+    pub async fn goes_on_by_itself(&self, machine: &str) {
+        self.grows(&daemons::ledger_of(machine)).await;
+        self.grows(&runs::marks_of(machine)).await;
+    }
+
+    fn read_ledger(&self, file: &str) -> anyhow::Result<Vec<Line>> {
         let read = |line: &str| {
             let words: Vec<_> = line.split(' ').collect();
             let applies =
@@ -95,12 +115,12 @@ impl Work {
                 applies,
             })
         };
-        let ledger = std::fs::read_to_string(self.world.dir.join("ledger"))?;
+        let ledger = std::fs::read_to_string(self.world.dir.join(file))?;
         ledger.lines().map(|line| read(line).with_context(|| format!("the ledger has {line:?}"))).collect()
     }
 
-    pub fn note_kill(&self, machine: &str) {
-        self.history.borrow_mut().kills.push((machine.to_owned(), Timestamp::now()));
+    pub fn note_kill(&self, machine: &str, victim: Victim) {
+        self.history.borrow_mut().kills.push(Kill { machine: machine.to_owned(), at: Timestamp::now(), victim });
     }
 
     /// From now on, work does not flow unless this kind does.
@@ -160,8 +180,14 @@ impl Work {
             bail!("the work did not come to its end; these runs are open: {:?}", open.take(5).collect::<Vec<_>>())
         };
         let work = async {
-            tokio::try_join!(runs::work(self), tunnels::work(self), watches::work(self), architectures::work(self))
-                .map(drop)
+            tokio::try_join!(
+                runs::work(self),
+                tunnels::work(self),
+                watches::work(self),
+                architectures::work(self),
+                daemons::work(self)
+            )
+            .map(drop)
         };
         tokio::select! {
             ended = work => ended?,
@@ -169,6 +195,6 @@ impl Work {
         }
         self.world.check()?;
         self.world.daemons().try_for_each(|daemon| daemon.borrow().check_log())?;
-        Ok(History { ledger: self.read_ledger()?, ..self.history.take() })
+        Ok(History { ledger: self.read_ledger("ledger")?, ..self.history.take() })
     }
 }

@@ -1,4 +1,4 @@
-//! Runs of every sort, a schedule, and the reading of their logs.
+//! Runs of every sort, schedules of the server and of each machine, and the reading of their logs.
 
 use std::{cell::RefCell, collections::HashMap, time::Duration};
 
@@ -6,8 +6,8 @@ use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, future::try_join_all};
 use jiff::Timestamp;
 use outrigger_client::{
-    Client, EventType, Filter, Kind, LogEvent, NewRun, Reason, Resource,
-    kinds::{Phase, RunStatus},
+    Client, EventType, Filter, Kind, LogEvent, NewRun, Reason, Reference, Resource,
+    kinds::{JobStatus, Phase, RunStatus},
 };
 use rand::{RngExt, rngs::StdRng};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::{POLL, Work, insist};
 use crate::{
-    history::{Digest, Output, Task},
+    history::{Digest, Output, SERVER, Task},
     world::SITES,
 };
 
@@ -27,7 +27,6 @@ const CALLERS: usize = 2;
 const RUNS_A_CALL: usize = 6;
 /// By chance they would bunch, and a table keeps the size of its worst minute. So the callers take turns.
 const CALLS_A_LARGE_OUTPUT: usize = 50;
-const SCHEDULE: &str = "the schedule";
 const SCRIPT: &str = r#"note() { echo "$OUTRIGGER_RUN $OUTRIGGER_ATTEMPT $1" >>LEDGER; }
 note begin
 beat=0
@@ -42,6 +41,17 @@ struct Runs<'a> {
     script: String,
     /// For each run that is tied to a machine: its kind of work, and when its call began.
     probes: RefCell<HashMap<String, (String, Timestamp)>>,
+    /// Takes the runs of the schedules, whose logs are to be read.
+    unread: RefCell<Option<mpsc::UnboundedSender<String>>>,
+}
+
+fn schedule_of(firer: &str) -> String {
+    format!("the schedule of {firer}")
+}
+
+/// Each run that a machine fires adds to this file.
+pub fn marks_of(machine: &str) -> String {
+    format!("fired-by-{machine}")
 }
 
 fn draw(dice: &mut StdRng) -> Task {
@@ -109,7 +119,7 @@ impl Runs<'_> {
         let Some(status) = history.status(run).filter(|status| status.phase == Phase::Succeeded) else { return };
         let probe = self.probes.borrow_mut().remove(run);
         probe
-            .or(status.scheduled_at.map(|due| (SCHEDULE.into(), due)))
+            .or(history.fired_by.get(run).map(|firer| schedule_of(firer)).zip(status.scheduled_at))
             .inspect(|(kind, began)| self.work.flowed(kind, *began));
     }
 
@@ -119,10 +129,17 @@ impl Runs<'_> {
         let filter = Filter::new(Kind::Run);
         let cursor = insist(async || client.page(&filter, 1, None).await).await?.cursor;
         let mut events = client.watch(&filter, Some(&cursor));
-        self.work.expect(SCHEDULE);
+        self.firers().for_each(|firer| self.work.expect(&schedule_of(firer)));
         while let Some(event) = events.try_next().await.context("the watch of runs")? {
             let Some(run) = event.object.filter(|_| event.r#type != EventType::Deleted) else { continue };
-            let change = (event.r#type, run.status_as()?);
+            let change = (event.r#type, run.status_as::<RunStatus>()?);
+            if change.1.scheduled_at.is_some() {
+                let firer = run.metadata.labels.get("outrigger.dev/fired-by").map_or(SERVER, String::as_str);
+                self.work.history.borrow_mut().fired_by.insert(run.metadata.name.clone(), firer.into());
+                if let Some(unread) = self.unread.borrow().as_ref().filter(|_| event.r#type == EventType::Added) {
+                    unread.send(run.metadata.name.clone())?;
+                }
+            }
             self.work.history.borrow_mut().changes.entry(run.metadata.name.clone()).or_default().push(change);
             self.note_if_done(&run.metadata.name);
         }
@@ -137,7 +154,7 @@ impl Runs<'_> {
 
     /// A slow run is followed live, and any other is read when it has ended.
     async fn read_log(&self, client: &Client, run: String) -> anyhow::Result<()> {
-        let task = self.work.history.borrow().submitted[&run];
+        let task = self.work.history.borrow().submitted.get(&run).copied().unwrap_or_default();
         if task.is_cancelled {
             self.reaches(&run, |phase| phase != Phase::Queued).await;
             match insist(async || client.cancel(&run).await).await {
@@ -165,27 +182,57 @@ impl Runs<'_> {
         Ok(())
     }
 
+    fn firers(&self) -> impl Iterator<Item = &str> {
+        self.work.world.sites.iter().map(|site| &*site.name).chain([SERVER])
+    }
+
+    /// Returns when each machine has heard of it.
     async fn schedule(&self, client: &Client, is_suspended: bool) -> anyhow::Result<()> {
-        let mut spec = self.spec(Task::default());
-        spec["schedule"] = json!({"cron": "* * * * * *", "overlap": "allow", "suspend": is_suspended});
-        insist(async || client.apply(&[Resource::new(Kind::Job, "each-second", spec.clone())]).await).await?;
+        for firer in self.firers() {
+            let mut spec = self.spec(Task::default());
+            spec["schedule"] = json!({"cron": "* * * * * *", "overlap": "allow", "suspend": is_suspended});
+            if firer != SERVER {
+                spec["command"][2] = format!("echo >>{}\n{}", self.work.file(&marks_of(firer))?, self.script).into();
+                (spec["schedule"]["firedBy"], spec["placement"]) = ("machine".into(), json!({"machine": firer}));
+            }
+            let job = Resource::new(Kind::Job, firer.replace(' ', "-"), spec);
+            insist(async || client.apply(std::slice::from_ref(&job)).await).await?;
+            let has_heard = |status: JobStatus| {
+                status.desired == Some((!is_suspended).into()) && status.machines.iter().all(|on| on.state == "Current")
+            };
+            let job = Reference::new(Kind::Job, &job.metadata.name);
+            while firer != SERVER && !has_heard(insist(async || client.get(&job).await).await?.status_as()?) {
+                sleep(4 * POLL).await;
+            }
+        }
         Ok(())
     }
 
     async fn drive(&self) -> anyhow::Result<()> {
         let (Work { history, flows, .. }, client) = (self.work, self.work.world.client()?);
-        while !flows.borrow().contains_key(SCHEDULE) {
+        while !flows.borrow().contains_key(&schedule_of(SERVER)) {
             sleep(POLL).await;
         }
+        let (unread, names) = mpsc::unbounded_channel();
+        self.unread.replace(Some(unread.clone()));
         self.schedule(&client, false).await?;
-        let (from, (unread, names)) = (Timestamp::now(), mpsc::unbounded_channel());
-        let callers = try_join_all((0..CALLERS).map(move |caller| self.submit(caller, unread.clone())));
+        let from = Timestamp::now();
+        let callers = async {
+            try_join_all((0..CALLERS).map(move |caller| self.submit(caller, unread.clone()))).await?;
+            let until = |firer: &str| (firer.to_owned(), (from, flows.borrow()[&schedule_of(firer)]));
+            history.borrow_mut().scheduled = self.firers().map(until).collect();
+            self.schedule(&client, true).await?;
+            // A machine may tell of a run well after it has run.
+            for line in self.work.read_ledger("ledger")?.iter().filter(|line| line.run.starts_with("site-")) {
+                self.reaches(&line.run, Phase::is_final).await;
+            }
+            self.unread.take();
+            Ok(())
+        };
         let logs = UnboundedReceiverStream::new(names)
             .map(Ok)
             .try_for_each_concurrent(None, |run| self.read_log(&client, run));
         tokio::try_join!(callers, logs)?;
-        history.borrow_mut().scheduled = (from, flows.borrow()[SCHEDULE]);
-        self.schedule(&client, true).await?;
 
         // An architecture's runs come and go.
         let filter = Filter::new(Kind::Run).selector("!outrigger.dev/architecture");
@@ -201,7 +248,8 @@ impl Runs<'_> {
 
 pub async fn work(work: &Work) -> anyhow::Result<()> {
     work.world.sites.iter().for_each(|site| work.expect(&format!("runs on {}", site.name)));
-    let runs = Runs { work, script: SCRIPT.replace("LEDGER", &work.ledger()?), probes: RefCell::default() };
+    let script = SCRIPT.replace("LEDGER", &work.ledger()?);
+    let runs = Runs { work, script, probes: RefCell::default(), unread: RefCell::default() };
     tokio::select! {
         ended = runs.drive() => ended,
         failed = runs.watch() => failed,

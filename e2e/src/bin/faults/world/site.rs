@@ -10,13 +10,16 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use nix::sched::{CloneFlags, setns};
-use outrigger_e2e::{Process, outrigger};
+use nix::{
+    sched::{CloneFlags, setns},
+    sys::signal::Signal,
+};
+use outrigger_e2e::{Process, outrigger, processes_with, until};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::{
     CONNECTION_TIMEOUT, FRONT,
-    daemon::{Daemon, finish, shell},
+    daemon::{Daemon, finish, shell, signal_all},
 };
 
 pub const SLOTS: usize = 16;
@@ -110,6 +113,31 @@ impl Site {
         let mut nft = within(&self.holder);
         nft.args(["nft", if is_cut_off { rules } else { "delete table inet cut" }]);
         finish(nft).await.map(drop)
+    }
+
+    /// Those that an earlier agent started are no children of this one. The name of each one's socket holds its pid.
+    pub fn supervisors(&self) -> Vec<u32> {
+        let sockets = fs::read_dir(self.disk.join("supervisors")).into_iter().flatten().flatten();
+        let pids = sockets.filter_map(|socket| socket.file_name().to_str()?.split('.').nth(2)?.parse().ok());
+        pids.chain(self.agent.borrow().children()).collect()
+    }
+
+    /// Kills all that runs on it. They are stopped first, so that none acts on the death of another.
+    pub async fn cut_power(&self) -> anyhow::Result<()> {
+        let network = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+        let own = network(self.holder.pid());
+        let all = || -> Vec<_> {
+            processes_with("").into_iter().filter(|pid| *pid != self.holder.pid() && network(*pid) == own).collect()
+        };
+        signal_all(&all(), Signal::SIGSTOP);
+        self.agent.borrow_mut().kill()?;
+        until("all its processes are gone", async || {
+            let left = all();
+            signal_all(&left, Signal::SIGKILL);
+            left.is_empty()
+        })
+        .await;
+        Ok(())
     }
 
     pub fn fill_disk(&self) -> anyhow::Result<()> {
