@@ -69,6 +69,8 @@ RUN apt-get update \
  && rm -rf /var/lib/apt/lists/*
 USER 65532:65532
 COPY --from=build /out/outrigger-agent /usr/local/bin/
+# After SIGTERM it would leave its jobs to the next agent, and they end with the container.
+STOPSIGNAL SIGINT
 ENTRYPOINT ["/usr/local/bin/outrigger-agent"]
 
 FROM base AS cli

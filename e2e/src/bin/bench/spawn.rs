@@ -34,7 +34,7 @@ pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
         until("the runs end", async || sql.query_opt(open, &[]).await.is_ok_and(|row| row.is_none())).await;
         let rate = RUNS as f64 / began.elapsed().as_secs_f64();
         check_succeeded(&sql, round * RUNS).await?;
-        report.of("Runs of /bin/true", "a second").beside("the spawn limit", [limit, rate]).at_least(0.25);
+        report.of("Runs of /bin/true", "a second").beside("the spawn limit", [limit, rate]).at_least(0.5);
     }
     Ok(())
 }
