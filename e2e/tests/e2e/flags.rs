@@ -84,7 +84,7 @@ const CASES: &[(&str, &str, &str)] = &[
     ("join-token revoke", "{join-token}", "revoked"),
     ("delete", "object there", "deleted"),
     ("drain", "local", "drained"),
-    ("rename", "machine local moved", "moved"),
+    ("rename", "machine local moved --force", "moved"),
     ("revoke", "moved", "revoked"),
 ];
 

@@ -7,7 +7,7 @@ use outrigger_client::{
     Kind,
     kinds::{JobStatus, Phase},
 };
-use outrigger_e2e::{Process, Proxy, Stack, outrigger, processes_with, run_as_itself, until};
+use outrigger_e2e::{Process, Proxy, Stack, is_alive, outrigger, run_as_itself, until};
 
 use crate::{
     alerts::{ALLOW, Inbox},
@@ -31,6 +31,15 @@ pub async fn stands(stack: &Stack, job: &str, state: &str) -> String {
     outrigger_e2e::eventually(&format!("job {job} is {state}"), reason).await
 }
 
+/// Starts the agent of a machine, which joins if it has not.
+async fn behind(stack: &Stack, link: &Proxy, name: &str) -> Process {
+    let mut command = stack.command(&["agent", "--name", name, "--dir", &stack.scratch(name)]);
+    command.env("OUTRIGGER_JOIN", stack.join_token("berlin").await);
+    let mut agent = Process::start(command.env("HTTPS_PROXY", format!("http://{}", link.address)));
+    agent.printed("the agent is starting").await;
+    agent
+}
+
 /// A machine with processes, a boot id and a clock of its own. Killing it ends all of those at once, as a power cut does.
 struct Site<'a> {
     stack: &'a Stack,
@@ -45,29 +54,35 @@ impl<'a> Site<'a> {
     }
 
     /// `clock` is as faketime takes it.
-    fn boot(&mut self, clock: &str) -> Process {
+    async fn boot(&mut self, clock: &str) -> Process {
         self.boots += 1;
         let id = self.stack.write(&format!("boot-{}", self.boots), format!("{:032}\n", self.boots));
         let mut command = Command::new("bwrap");
         command.env_clear().env("PATH", "/usr/bin:/bin").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
-        command.args("--dev-bind / / --unshare-pid --proc /proc --die-with-parent --ro-bind".split(' '));
+        command
+            .args("--dev-bind / / --unshare-pid --proc /proc --tmpfs /dev/shm --die-with-parent --ro-bind".split(' '));
         command.args([&id, "/proc/sys/kernel/random/boot_id", "faketime", "-m", "-f", clock]);
         command.arg(outrigger().get_program()).args(["agent", "--name=till", &run_as_itself(), "--dir"]);
-        command.arg(self.stack.scratch("till")).arg(format!("--proxy=http://{}", self.link.address));
-        Process::start(command.env("OUTRIGGER_JOIN", &self.token))
+        command.arg(self.stack.scratch("till"));
+        command.env("HTTPS_PROXY", format!("http://{}", self.link.address));
+        let mut machine = Process::start(command.env("OUTRIGGER_JOIN", &self.token));
+        machine.printed("the agent is starting").await;
+        machine
     }
+}
 
-    async fn cut_power(&self, mut machine: Process) {
-        machine.stop(Signal::SIGKILL).await;
-        until("nothing of it runs", async || processes_with(&self.stack.scratch("till")).is_empty()).await;
-    }
+/// The first process of a namespace ends last.
+async fn cut_power(mut machine: Process) {
+    let first = fs::read_to_string(format!("/proc/{0}/task/{0}/children", machine.pid())).unwrap();
+    machine.stop(Signal::SIGKILL).await;
+    until("nothing of it runs", async || !is_alive(first.trim().parse().unwrap())).await;
 }
 
 #[tokio::test]
 async fn after_power_cuts_with_no_link_its_daemon_and_its_job_go_on_and_each_due_time_gets_one_run() {
     let (stack, inbox) = (Stack::start_with(&["--no-agent"], &[ALLOW]).await, Inbox::start().await);
     let mut site = Site::new(&stack).await;
-    let mut machine = site.boot("+0");
+    let mut machine = site.boot("+0").await;
     let [ticks, starts, boots, fails] = ["ticks", "starts", "boots", "fails"].map(|name| stack.scratch(name));
     let tick = format!("echo $OUTRIGGER_RUN >>{ticks}; echo out $OUTRIGGER_RUN; echo err >&2");
     let fail_once = format!("if mv {fails} {fails}.seen; then exit 3; fi");
@@ -93,8 +108,8 @@ async fn after_power_cuts_with_no_link_its_daemon_and_its_job_go_on_and_each_due
     until("a job has failed", async || !fs::exists(&fails).unwrap()).await;
     grows(&ticks, 2).await;
     for (clock, boot) in [("+0", 1), ("-1h", 2)] {
-        site.cut_power(machine).await;
-        machine = site.boot(clock);
+        cut_power(machine).await;
+        machine = site.boot(clock).await;
         grows(&ticks, 3).await;
         until("its daemon is back", async || (lines_of(&starts).len(), lines_of(&boots).len()) == (boot + 1, boot))
             .await;
@@ -183,8 +198,7 @@ async fn a_machine_minds_overlap_retries_timeouts_and_cancels_as_the_server_does
 async fn what_cannot_hold_offline_is_refused_and_only_an_offline_secret_reaches_the_disk() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
     let (link, seen) = (Proxy::start(), stack.scratch("seen"));
-    let proxy = format!("--proxy=http://{}", link.address);
-    let mut agent = stack.agent("till", &[&proxy]).await;
+    let mut agent = behind(&stack, &link, "till").await;
     stack.apply(&job("keyed", "till", "true", EACH_SECOND, "concurrency: {key: db}")).await.failed(1, "concurrency");
     stack.set_secret("word", "hush-hush").await;
     let secretive = job("told", "till", &format!("echo $WORD | tee -a {seen}"), EACH_SECOND, "secrets: {WORD: word}");
@@ -194,7 +208,7 @@ async fn what_cannot_hold_offline_is_refused_and_only_an_offline_secret_reaches_
 
     link.cut(true);
     agent.stop(Signal::SIGINT).await.ok();
-    let _agent = stack.spawn(&["agent", "--dir", &stack.scratch("till"), &proxy]);
+    let _agent = behind(&stack, &link, "till").await;
     grows(&seen, 2).await;
     assert!(lines_of(&seen).iter().all(|line| line == "hush-hush"));
     let found = Process::start(Command::new("grep").args(["-rlsD", "skip", "hush-hush", &stack.scratch("till")]))
@@ -213,9 +227,8 @@ async fn what_cannot_hold_offline_is_refused_and_only_an_offline_secret_reaches_
 async fn orders_that_are_altered_anothers_or_expired_are_not_followed_and_the_machine_says_so() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
     let (link, ticks) = (Proxy::start(), stack.scratch("ticks"));
-    let proxy = format!("--proxy=http://{}", link.address);
     for name in ["till", "other"] {
-        let mut agent = stack.agent(name, &[&proxy]).await;
+        let mut agent = behind(&stack, &link, name).await;
         stack
             .apply(&job(name, name, &format!("echo real >>{ticks}"), &format!("{EACH_SECOND}, offlineFor: 10s"), ""))
             .await
@@ -238,7 +251,7 @@ async fn orders_that_are_altered_anothers_or_expired_are_not_followed_and_the_ma
         until("they have had their time", async || !why.contains("expired") || std::time::Instant::now() > expiry)
             .await;
         fs::write(&path, orders).unwrap();
-        let mut agent = stack.spawn(&["agent", "--dir", &stack.scratch("till"), &proxy]);
+        let mut agent = behind(&stack, &link, "till").await;
         agent.printed(&format!("refused the orders on its disk: {why}")).await;
         agent.stop(Signal::SIGINT).await.ok();
     }

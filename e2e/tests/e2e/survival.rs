@@ -15,7 +15,7 @@ async fn a_restart_or_a_crash_of_the_agent_loses_no_job_and_no_byte() {
     stack.set_secret("word", "hush-hush").await;
     let (beats, gate) = (stack.scratch("beats"), stack.scratch("gate"));
     let script = format!(
-        "i=0; until [ -e {gate} ]; do echo $((i += 1)) | tee -a {beats}; sleep 0.01; done; echo $WORD >&2; exit 7"
+        "i=0; until [ -e {gate} ]; do i=$((i + 1)); echo $i | tee -a {beats}; sleep 0.01; done; echo $WORD >&2; exit 7"
     );
     let mut run = stack.spawn(&["run", "--secret", "WORD=word", "--lossy", "--", "sh", "-c", &script]);
     for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGKILL, Signal::SIGTERM] {

@@ -9,7 +9,10 @@ use tokio::process::Command;
 pub async fn run(seed: u64) -> anyhow::Result<TempDir> {
     let dir = TempDir::with_prefix(format!("outrigger-faults-{seed}-"))?;
     let mut bwrap = Command::new("bwrap");
-    bwrap.args("--dev-bind / / --proc /proc --unshare-net --unshare-pid --die-with-parent --cap-add ALL".split(' '));
+    bwrap.args(
+        "--dev-bind / / --proc /proc --tmpfs /dev/shm --unshare-net --unshare-pid --die-with-parent --cap-add ALL"
+            .split(' '),
+    );
     if !geteuid().is_root() {
         bwrap.args("--unshare-user --uid 0 --gid 0".split(' '));
     }

@@ -19,6 +19,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
         Some((_, _, Needs::Token(roles, _) | Needs::OwnToken(roles, _))) => *roles,
         _ => panic!("{method} takes no token"),
     };
+    crate::upgrades::release_other(stack, "9.9.9", "").await;
     let (document, mut routes) = (stack.rest("GET /openapi.json", Value::Null).await.json(200), Vec::new());
     for (path, operations) in document["paths"].as_object().unwrap() {
         for (verb, operation) in operations.as_object().unwrap() {
@@ -26,7 +27,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
             let spec = match tag {
                 "Job" | "Run" => json!({"command": ["true"]}),
                 "Daemon" => json!({"command": ["true"], "placement": {"machine": "none"}}),
-                "Upgrade" => json!({"version": "9.9.9"}),
+                "Upgrade" => json!({"version": "9.9.9", "placement": {"machine": "none"}}),
                 "Provider" => json!({"url": "http://127.0.0.1:9", "placement": {"anywhere": true}}),
                 "AlertRule" => {
                     json!({"events": ["Drifted"], "targets": [{"kind": "slack", "webhookSecretRef": "none"}]})

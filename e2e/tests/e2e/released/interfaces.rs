@@ -58,6 +58,9 @@ const BROKEN_IN_OPENAPI: [(&str, &str); 2] = [
     ("/components/schemas/NewToken/properties/models", "default"),
 ];
 
+/// Fields that a request once needed, and no longer does.
+const NO_LONGER_REQUIRED: [(&str, &str); 1] = [("NewJoinToken", "cluster")];
+
 /// The schemas that no request can hold. A reply may come to have more fields.
 fn only_in_replies(document: &Value) -> Vec<String> {
     let operations =
@@ -90,7 +93,11 @@ fn routes(page: &str) -> Value {
         }
         value.as_array_mut().into_iter().flatten().for_each(tidy);
     }
-    let mut document = serde_json::from_str(page).unwrap();
+    let mut document: Value = serde_json::from_str(page).unwrap();
+    for (schema, field) in NO_LONGER_REQUIRED {
+        let required = &mut document["components"]["schemas"][schema]["required"];
+        *required = required.as_array().into_iter().flatten().filter(|it| *it != field).cloned().collect();
+    }
     tidy(&mut document);
     let replies = only_in_replies(&document)
         .into_iter()
