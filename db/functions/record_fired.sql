@@ -36,8 +36,10 @@ BEGIN
         INSERT INTO log_sizes AS s SELECT p_project, v_id, sum(bytes) FROM stored HAVING count(*) > 0
         ON CONFLICT (project, run) DO UPDATE SET bytes = s.bytes + excluded.bytes;
 
-        FOR r IN UPDATE runs SET phase = f.phase, reason = f.reason, exit_code = f.exit_code, finished_at = f.finished_at, attempt = f.attempt,
-                     started_at = f.started_at, earlier = f.earlier, stdout = f.stdout, machine = m.name, cluster = m.cluster, revision = v_revision
+        FOR r IN UPDATE runs SET phase = f.phase, reason = f.reason, exit_code = f.exit_code, finished_at = f.finished_at,
+                     -- A machine whose disk was full may have forgotten attempts that it has told of.
+                     attempt = greatest(attempt, f.attempt), started_at = CASE WHEN f.attempt < attempt THEN started_at ELSE f.started_at END,
+                     earlier = CASE WHEN f.attempt < attempt THEN earlier ELSE f.earlier END, stdout = f.stdout, machine = m.name, cluster = m.cluster, revision = v_revision
                  WHERE id = v_id AND phase = 'Running'
                    AND (v_op = 'ADDED' OR (phase, reason, attempt, started_at) IS DISTINCT FROM (f.phase, f.reason, f.attempt, f.started_at))
                  RETURNING * LOOP

@@ -53,9 +53,12 @@ impl Db {
     /// A page of them, the longest due first.
     pub async fn due_schedules(&self) -> Result<Vec<DueSchedule>> {
         let sql = "
-            SELECT s.project, j.job, s.version, s.after, now(), (
+            SELECT s.project, j.job, s.version, s.after, now(), coalesce((
                 SELECT r.name FROM owned_runs o, LATERAL (SELECT name FROM runs WHERE id = o.run OFFSET 0) r
-                WHERE (o.owner_kind, o.owner, o.project) = ('Job', s.job, s.project) AND may_be_at_work(o.run) ORDER BY o.run LIMIT 1)
+                WHERE (o.owner_kind, o.owner, o.project) = ('Job', s.job, s.project) AND may_be_at_work(o.run) ORDER BY o.run LIMIT 1), (
+                -- From when its machines fired it.
+                SELECT r.name FROM fired_runs f, LATERAL (SELECT name, project, phase, labels FROM runs WHERE id = f.run OFFSET 0) r
+                WHERE (r.project, r.phase, r.labels ->> 'outrigger.dev/job') = (s.project, 'Running', s.job) LIMIT 1))
             FROM (SELECT * FROM schedules WHERE due <= now() ORDER BY due LIMIT $1) s, LATERAL (
                 SELECT resource_of(r) AS job FROM resources r
                 WHERE (project, kind, cluster, namespace, name) = (s.project, 'Job', '', '', s.job) OFFSET 0) j";

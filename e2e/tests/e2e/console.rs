@@ -191,7 +191,10 @@ async fn an_owner_keeps_a_daemon_tests_an_alert_rule_and_finds_renames_and_delet
     browser.shows(".title", "Ready").await;
     browser.click("Restart").await;
     browser.click("Restart").await;
-    until("both starts show", async || browser.texts(".row").await == vec![format!("{MARKUP} on local"); 2]).await;
+    until("both starts show", async || {
+        browser.texts(".row").await.iter().filter(|row| **row == format!("{MARKUP} on local")).count() == 2
+    })
+    .await;
 
     browser.click("Alerts").await;
     browser.click("New alert rule").await;

@@ -53,6 +53,10 @@ async fn a_daemon_takes_no_slot_comes_back_is_followed_and_stops_when_it_is_dele
 
     stack.cli(&["restart", "daemon/kept"]).await.ok();
     until("it has a new process", async || lines_of(&pids).len() == 3).await;
+    stack.apply(&daemon(&script, "suspend: true")).await.ok();
+    until("it is suspended", async || !is_alive(pid())).await;
+    stack.apply(&daemon(&script, "suspend: false")).await.ok();
+    until("it is resumed", async || lines_of(&pids).len() == 4).await;
     stack.cli(&["delete", "daemon", "kept"]).await.ok();
     until("it has stopped", async || lines_of(&pids).iter().all(|pid| !is_alive(pid.parse().unwrap()))).await;
 }
@@ -63,7 +67,7 @@ async fn an_update_goes_machine_by_machine_and_one_that_is_not_healthy_reaches_o
     let _agents = [stack.agent("a", &[]).await, stack.agent("b", &[]).await, stack.agent("c", &[]).await];
     let starts = stack.scratch("starts");
     let version = |word: &str| {
-        let health = "health: {command: [sh, -c, 'test $WORD != bad'], interval: 200ms, deadline: 8s}";
+        let health = "health: {command: [sh, -c, 'echo not $WORD; test $WORD != bad'], interval: 200ms, deadline: 8s}";
         let script = format!("echo $WORD $OUTRIGGER_MACHINE >>{starts}; exec sleep 600");
         daemon(&script, &format!("env: {{WORD: {word}}}, {health}"))
     };
@@ -74,7 +78,8 @@ async fn an_update_goes_machine_by_machine_and_one_that_is_not_healthy_reaches_o
     assert_eq!(lines_of(&starts)[3..], ["second a", "second b", "second c"]);
 
     stack.apply(&version("bad")).await.ok();
-    says(&stack, "rolled back, since on machine a it was not healthy for 8s").await;
+    let why = says(&stack, "rolled back, since on machine a it was not healthy for 8s").await.reason;
+    assert!(why.ends_with("it exited with code 1, saying not bad"), "{why}");
     until("all are ready", async || stack.get(Kind::Daemon, "kept").await.status["ready"] == 3).await;
     assert_eq!(lines_of(&starts)[6..], ["bad a", "second a"]);
     assert_eq!(stack.get(Kind::Daemon, "kept").await.phase(), "Degraded");
@@ -119,4 +124,18 @@ async fn a_daemon_that_floods_keeps_its_last_output_and_a_bounded_log() {
         .map(|file| file.unwrap().metadata().unwrap().len())
         .sum();
     assert!(log.len() < 3 << 20 && kept < 3 << 20, "{} {kept}", log.len());
+}
+
+#[tokio::test]
+async fn a_secret_that_breaks_a_daemon_is_rolled_back_too() {
+    let stack = Stack::start().await;
+    let starts = stack.scratch("starts");
+    stack.set_secret("word", "good").await;
+    let script = format!("echo $WORD >>{starts}; test $WORD = good && exec sleep 600");
+    stack.apply(&daemon(&script, "secrets: {WORD: word}")).await.ok();
+    stack.reaches(Kind::Daemon, "kept", "Ready").await;
+    stack.set_secret("word", "wrong").await;
+    says(&stack, "rolled back").await;
+    until("it is ready", async || stack.get(Kind::Daemon, "kept").await.status["ready"] == 1).await;
+    assert_eq!(lines_of(&starts), ["good", "wrong", "wrong", "wrong", "good"]);
 }

@@ -1,6 +1,10 @@
 //! Machines that fire their own jobs, with and without a server.
 
-use std::{collections::BTreeMap, fs, process::Command};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    process::Command,
+};
 
 use nix::sys::signal::Signal;
 use outrigger_client::{
@@ -256,4 +260,87 @@ async fn orders_that_are_altered_anothers_or_expired_are_not_followed_and_the_ma
         agent.stop(Signal::SIGINT).await.ok();
     }
     assert_eq!(lines_of(&ticks), before);
+}
+
+/// A small disk, which only commands from here can see. It outlasts each of them.
+struct Disk(Process, String);
+
+impl Disk {
+    async fn new(stack: &Stack) -> Self {
+        let dir = stack.scratch("disk");
+        let script = "mkdir $0; mount -t tmpfs -o size=4m,mode=700 disk $0; echo mounted; exec sleep 3000";
+        let mut holder = Process::start(Command::new("unshare").args(["-rm", "sh", "-ec", script, &dir]));
+        holder.printed("mounted").await;
+        Self(holder, dir)
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new("nsenter");
+        command.env_clear().env("PATH", "/usr/bin:/bin");
+        command.args(["--user", "--mount", "--preserve-credentials", &format!("--target={}", self.0.pid())]);
+        command
+    }
+
+    async fn shell(&self, script: &str) {
+        Process::start(self.command().args(["sh", "-c", script, &self.1])).finish().await;
+    }
+}
+
+#[tokio::test]
+async fn a_full_disk_with_no_link_and_a_restart_fires_no_time_twice_and_leaves_none_unrecorded() {
+    let (stack, link) = (Stack::start_with(&["--no-agent"], &[]).await, Proxy::start());
+    let (disk, token, ticks) = (Disk::new(&stack).await, stack.join_token("berlin").await, stack.scratch("ticks"));
+    let start = || {
+        let mut command = disk.command();
+        command.arg(outrigger().get_program()).args(["agent", "--name=till", "--run-as=root", "--dir", &disk.1]);
+        Process::start(command.env("OUTRIGGER_JOIN", &token).env("HTTPS_PROXY", format!("http://{}", link.address)))
+    };
+    let mut agent = start();
+    // One job arrives before the disk fills, and one after.
+    for name in ["before", "after"] {
+        stack.apply(&job(name, "till", &format!("echo $OUTRIGGER_RUN >>{ticks}"), EACH_SECOND, "")).await.ok();
+        until("it fires", async || lines_of(&ticks).iter().any(|run| run.starts_with(name))).await;
+        disk.shell("cat /dev/zero >>$0/ballast").await;
+    }
+    link.cut(true);
+    stack.reaches(Kind::Machine, "till", "Offline").await;
+    disk.shell("cat /dev/zero >>$0/ballast").await;
+    grows(&ticks, 6).await;
+    agent.stop(Signal::SIGKILL).await;
+
+    disk.shell("rm $0/ballast").await;
+    link.cut(false);
+    let (back, mut agent) = (jiff::Timestamp::now(), start());
+    for name in ["before", "after"] {
+        let is_whole = async || {
+            let runs = stack.runs(&format!("outrigger.dev/job={name}")).await;
+            let ended = runs.iter().filter(|(_, it)| it.phase.is_final()).filter_map(|(_, it)| it.scheduled_at);
+            let ended: BTreeSet<_> = ended.map(|due| due.as_second()).collect();
+            ended.first().is_some_and(|first| (*first..=back.as_second() + 1).all(|due| ended.contains(&due)))
+        };
+        until("each due time has a run that has ended", is_whole).await;
+    }
+    agent.stop(Signal::SIGINT).await.ok();
+    let (ran, runs) = (lines_of(&ticks), stack.runs("").await);
+    assert_eq!(BTreeSet::from_iter(&ran).len(), ran.len(), "{ran:?}");
+    assert!(runs.iter().any(|(_, status)| status.phase == Phase::Lost && status.reason.contains("disk was full")));
+    for (run, status) in runs.iter().filter(|(run, _)| ran.contains(&run.metadata.name)) {
+        assert!(matches!(status.phase, Phase::Succeeded | Phase::Lost | Phase::Running), "{run:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_job_that_nobody_fires_alerts_and_one_that_goes_to_the_server_minds_the_run_of_its_machine() {
+    let (stack, inbox) = (Stack::start_with(&[], &[ALLOW]).await, Inbox::start().await);
+    stack.apply(&inbox.rule("rule", "events: [Missed]")).await.ok();
+    stack.apply(&job("slow", "mistyped", "sleep 600", EACH_SECOND, "")).await.ok();
+    assert_eq!(inbox.at("/rule", 1).await[0].json["reason"], "no machine matches its placement");
+    assert!(stack.cli(&["get", "jobs"]).await.ok().contains("no machine matches"));
+
+    let slow = job("slow", "local", "sleep 600", EACH_SECOND, "");
+    stack.apply(&slow).await.ok();
+    until("it runs", async || stack.runs("").await.iter().any(|(_, it)| it.phase == Phase::Running)).await;
+    stack.apply(&slow.replace("firedBy: machine", "firedBy: server")).await.ok();
+    let of_server = async || stack.runs("!outrigger.dev/fired-by").await.into_iter().next();
+    assert_eq!(outrigger_e2e::eventually("the server fires it", of_server).await.1.phase, Phase::Skipped);
 }

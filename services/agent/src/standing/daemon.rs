@@ -17,7 +17,7 @@ use outrigger_worker::clock::now as uptime;
 use prost::Message;
 use tokio::{task::JoinSet, time::sleep};
 
-use super::{Standing, log::Log};
+use super::{Standing, log::Log, orders::Held};
 use crate::{
     commands::{
         Supervisor,
@@ -85,6 +85,8 @@ struct Keeper {
     failures: u32,
     /// The version that it runs has been proven at some time.
     was_proven: bool,
+    /// For each version that it may still run, orders with the values that its secrets had.
+    secrets: RefCell<HashMap<String, Rc<Held>>>,
 }
 
 impl Keeper {
@@ -119,6 +121,17 @@ impl Keeper {
         Some((back.unwrap_or(wanted), Duration::from_millis(min_healthy_ms)))
     }
 
+    fn secrets_of(&self, version: &str, spec: &DaemonSpec) -> Rc<Held> {
+        let (held, mut known) = (self.standing.held(), self.secrets.borrow_mut());
+        let fallback = self.ordered().and_then(|ordered| ordered.fallback);
+        known.retain(|other, _| other == version || fallback.as_ref().is_some_and(|it| it.version == *other));
+        let has = |name: &String| held.secret(&self.standing.setup.machine, name).is_ok();
+        if !known.contains_key(version) && !spec.secrets.is_empty() && spec.secrets.values().all(has) {
+            known.insert(version.into(), held.clone());
+        }
+        known.get(version).cloned().unwrap_or(held)
+    }
+
     fn write(&self, start: i64, output: Vec<Output>) {
         let log = &mut self.slot.borrow_mut().log;
         log.append(start, output);
@@ -128,7 +141,8 @@ impl Keeper {
     /// A line of the agent's own, in the daemon's log.
     fn remark(&self, text: &str) {
         tracing::info!(daemon = self.name, "{text}");
-        let data = format!("[outrigger: {text}]\n").into();
+        let now = jiff::Timestamp::from_millisecond(self.standing.clock.now()).unwrap_or_default();
+        let data = format!("[outrigger, {now:.0}: {text}]\n").into();
         self.write(self.next_start(), vec![Output { fence: None, offset: 0, stream: Stream::Stderr.into(), data }]);
     }
 
@@ -140,14 +154,17 @@ impl Keeper {
         let spec: DaemonSpec =
             serde_json::from_str(&running.spec).map_err(|_| "its agent is too old to read it; upgrade it")?;
         let (uid, report) = (self.slot.borrow().uid.clone(), self.slot.borrow().report.clone());
+        let secrets = self.secrets_of(&running.version, &spec);
         let tag = DaemonTag { uid, running, start: self.next_start(), report };
         let finish = |launch| Launch {
             tag: Tag { daemon: Some(tag.clone()), ..Tag::default() }.encode_to_vec(),
             stop_timeout_ms: spec.stop_timeout.unwrap_or_default().millis(),
             ..launch
         };
-        let (supervisor, user) =
-            self.standing.launch(&spec.process(), &[("OUTRIGGER_DAEMON", self.name.clone())], finish).await?;
+        let (supervisor, user) = self
+            .standing
+            .launch((&spec.process(), &secrets), &[("OUTRIGGER_DAEMON", self.name.clone())], finish)
+            .await?;
         Ok(Process { supervisor, user, tag, began: uptime(), is_adopted: false })
     }
 
@@ -155,17 +172,18 @@ impl Keeper {
     async fn attend(&mut self, Process { mut supervisor, user, tag, began, is_adopted }: Process) -> Ended {
         let (standing, name) = (self.standing.clone(), self.name.clone());
         let spec: DaemonSpec = serde_json::from_str(&tag.running.spec).unwrap_or_default();
-        let check_after = |pause| {
+        let check_after = |pause, secrets: Rc<Held>| {
             let (standing, name, spec) = (&standing, &name, &spec);
             async move {
                 sleep(pause).await;
                 let Some(health) = &spec.health else { return pending().await };
-                standing.check_health(name, spec, health).await
+                standing.check_health(name, (spec, &secrets), health).await
             }
             .boxed_local()
         };
         let health = spec.health.clone().unwrap_or_default();
-        let (mut check, mut ticks) = (check_after(Duration::ZERO), tokio::time::interval(TICK));
+        let (mut check, mut ticks) =
+            (check_after(Duration::ZERO, self.secrets_of(&tag.running.version, &spec)), tokio::time::interval(TICK));
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut last_good, mut healthy_since, mut misses) = (uptime(), None, None::<u32>);
         // Once it is to end: how that counts, and when to tell it.
@@ -201,7 +219,8 @@ impl Keeper {
                             }
                         }
                     }
-                    check = check_after(if misses.is_some() { health.interval.get() } else { health.interval.get().min(SOON) });
+                    let pause = if misses.is_some() { health.interval.get() } else { health.interval.get().min(SOON) };
+                    check = check_after(pause, self.secrets_of(&tag.running.version, &spec));
                 }
                 _ = ticks.tick() => {}
             }
@@ -283,21 +302,35 @@ impl Keeper {
                 }
             };
             let began = started.as_ref().map_or(uptime(), |process| process.began);
+            let could_start = started.is_ok();
             let ended = match started {
                 Ok(process) => self.attend(process).await,
                 Err(why) => Ended::Exited(why),
             };
             self.note_health(None);
             let wait = match ended {
-                Ended::Stopped => continue,
+                Ended::Stopped => {
+                    self.remark(&match self.choice() {
+                        Some((next, _)) => format!("it was stopped, for version {}", next.version),
+                        None => "it was stopped".into(),
+                    });
+                    continue;
+                }
                 Ended::Unhealthy(why) => self.note_failure(why, true),
                 Ended::Exited(why) => {
                     self.failures = if uptime() >= began + STEADY { 0 } else { self.failures };
                     self.note_failure(why, false)
                 }
             };
-            // New orders may bring what it lacked.
-            self.standing.setup.stop.run_until_cancelled(tokio::time::timeout(wait, orders.changed())).await;
+            let version = self.slot.borrow().report.version.clone();
+            let has_cause = async {
+                // New orders may bring what it lacked to start.
+                while orders.changed().await.is_ok()
+                    && could_start
+                    && self.choice().is_some_and(|(chosen, _)| chosen.version == version)
+                {}
+            };
+            self.standing.setup.stop.run_until_cancelled(tokio::time::timeout(wait, has_cause)).await;
         }
     }
 }
@@ -312,7 +345,15 @@ pub(super) async fn run(standing: &Rc<Standing>, found: Vec<Found>) {
         standing.daemons.borrow_mut().insert(name.clone(), slot.clone());
         standing.has_news.notify_one();
         keepers.spawn_local(
-            Keeper { standing: standing.clone(), name, slot, failures: 0, was_proven: false }.keep(adopted),
+            Keeper {
+                standing: standing.clone(),
+                name,
+                slot,
+                failures: 0,
+                was_proven: false,
+                secrets: RefCell::default(),
+            }
+            .keep(adopted),
         );
     };
 

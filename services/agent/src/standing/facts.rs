@@ -39,6 +39,11 @@ fn disks(before: &[Disk]) -> Vec<(Disk, DiskUsage)> {
             old.mount == fact.mount && old.total_bytes.abs_diff(usage.total_bytes) < usage.total_bytes / 20
         };
         fact.total_bytes = before.iter().find(is_close).map_or(usage.total_bytes, |old| old.total_bytes);
+        // As df counts: what is kept for root is neither used nor available.
+        if let Ok(space) = nix::sys::statvfs::statvfs(disk.mount_point()) {
+            let reserved = space.blocks_free().saturating_sub(space.blocks_available()) * space.fragment_size();
+            usage.total_bytes = usage.total_bytes.saturating_sub(reserved);
+        }
         (fact, usage)
     };
     all.iter().take(MOST).map(describe).collect()

@@ -80,7 +80,7 @@ impl Standing {
         let (tag, timeout_ms) =
             (Tag { fired: Some(entry), ..Tag::default() }.encode_to_vec(), spec.timeout.unwrap_or_default().millis());
         self.has_records.notify_one();
-        self.launch(spec, &own, |launch| Launch { tag, timeout_ms, output_limit, ..launch }).await
+        self.launch((spec, &self.held()), &own, |launch| Launch { tag, timeout_ms, output_limit, ..launch }).await
     }
 
     async fn attend(&self, record: &Shared, Supervisor { orders, reports }: &mut Supervisor) -> Outcome {
@@ -134,6 +134,7 @@ impl Standing {
             }
             None => entry.close(phase, reason, finished_ms),
         }
+        tracing::info!(job = entry.job, run = entry.name(&self.setup.machine.uid()), "attempt {number} ended {phase}");
     }
 }
 

@@ -8,10 +8,10 @@ use outrigger_model::kinds::{DaemonHealth, DaemonSpec};
 use outrigger_proto::v1::end;
 use tokio::net::TcpStream;
 
-use super::Standing;
+use super::{Standing, orders::Held};
 use crate::supervisor::Launch;
 
-/// A check's output is not read.
+/// Of a check's output, only the last line of this much is shown.
 const OUTPUT_BYTES: u64 = 1024;
 
 async fn get(url: &str) -> io::Result<()> {
@@ -28,25 +28,35 @@ async fn get(url: &str) -> io::Result<()> {
 }
 
 impl Standing {
-    async fn run_check(&self, name: &str, daemon: &DaemonSpec, command: &[String]) -> Result<(), String> {
+    async fn run_check(
+        &self,
+        name: &str,
+        (daemon, held): (&DaemonSpec, &Held),
+        command: &[String],
+    ) -> Result<(), String> {
         let mut spec = daemon.process();
         (spec.command, spec.script) = (command.to_vec(), None);
         let own = [("OUTRIGGER_DAEMON", name.to_owned())];
         let (mut supervisor, user) =
-            self.launch(&spec, &own, |launch| Launch { output_limit: OUTPUT_BYTES, ..launch }).await?;
+            self.launch((&spec, held), &own, |launch| Launch { output_limit: OUTPUT_BYTES, ..launch }).await?;
+        let mut said = Vec::new();
         let outcome = loop {
-            if let Some(outcome) = supervisor.reports.next().await.outcome {
+            let news = supervisor.reports.next().await;
+            said.extend(news.output.into_iter().filter(|it| it.offset < OUTPUT_BYTES).flat_map(|it| it.data));
+            if let Some(outcome) = news.outcome {
                 break outcome;
             }
         };
         self.pool.release(&user, supervisor, outcome.left_nothing);
-        (outcome.end.outcome() == end::Outcome::Succeeded).then_some(()).ok_or(outcome.end.reason)
+        let said = String::from_utf8_lossy(&said);
+        let said = said.trim().lines().last().map(|line| format!(", saying {line:.200}")).unwrap_or_default();
+        (outcome.end.outcome() == end::Outcome::Succeeded).then_some(()).ok_or(outcome.end.reason + &said)
     }
 
     pub(super) async fn check_health(
         &self,
         name: &str,
-        daemon: &DaemonSpec,
+        daemon: (&DaemonSpec, &Held),
         health: &DaemonHealth,
     ) -> Result<(), String> {
         let check = async {

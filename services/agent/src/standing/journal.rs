@@ -1,16 +1,18 @@
-//! What has become of each due time, until control has recorded it; and how far each job's due times have been dealt with.
+//! What has become of each due time, until control has recorded it.
 //!
-//! `runs/DUE-JOB` holds an [`Entry`], and `runs/DUE-JOB.log` its output. `marks/JOB` holds the job's last due time and the
-//! boot that it was in. A due time is on the disk, in one of the two, before anything is started for it.
+//! `runs/DUE-JOB` holds an [`Entry`], and `runs/DUE-JOB.log` its output. A due time is on the disk, in its entry or in its
+//! job's mark, before anything is started for it.
 
 use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet, HashMap},
     fs::{self, File},
+    ops::RangeInclusive,
     path::{Path, PathBuf},
     rc::Rc,
 };
 
+use jiff::Timestamp;
 use outrigger_identity::files;
 use outrigger_model::kinds::Phase;
 use outrigger_orders::run_names;
@@ -20,13 +22,14 @@ use tokio::sync::watch;
 
 use super::{
     log::{Log, Position},
-    orders::Held,
-    write_in_place,
+    marks::{Mark, Marks},
+    orders::{Held, Scheduled},
 };
 use crate::supervisor::boot_id;
 
 /// How many entries that have ended are in memory, beside those that the disk has not taken.
 const LOADED: usize = 256;
+pub const TIMES_PER_ENTRY: usize = 200;
 
 /// It is stored, and passes between releases, so it may only gain fields.
 #[derive(Clone, Message)]
@@ -36,7 +39,7 @@ pub struct Entry {
     /// With no output.
     #[prost(message, required)]
     pub run: FiredRun,
-    /// Earlier due times that were skipped for the same reason.
+    /// Earlier due times that had the same end, with no attempt.
     #[prost(int64, repeated)]
     pub also_skipped: Vec<i64>,
     /// The job's, until the run has ended.
@@ -81,6 +84,8 @@ pub struct Record {
     pub entry: Entry,
     pub log: Log,
     path: PathBuf,
+    /// Its file is there, though perhaps not with its last change.
+    has_file: bool,
     /// How often it has changed, and how many of those changes control has had.
     pub changes: u64,
     pub changes_sent: u64,
@@ -97,22 +102,17 @@ impl Record {
         let is_synced = self.log.sync();
         self.entry.log_bytes = self.log.bytes;
         let saved = files::write_private(&self.path, self.entry.encode_to_vec());
+        self.has_file |= saved.is_ok();
         saved.inspect_err(|error| tracing::warn!(%error, "cannot write to the journal")).is_ok() && is_synced
     }
 
     /// Says whether its file is gone for good.
-    fn delete(&self) -> bool {
+    fn delete(&mut self) -> bool {
+        self.has_file = false;
         let _ = fs::remove_file(&self.path);
         !self.path.exists()
             && self.path.parent().is_some_and(|dir| File::open(dir).and_then(|dir| dir.sync_all()).is_ok())
     }
-}
-
-#[derive(Clone, Default)]
-struct Mark {
-    due_ms: i64,
-    boot: String,
-    is_on_disk: bool,
 }
 
 /// An entry that has ended, and is only on the disk.
@@ -123,7 +123,9 @@ struct Stored {
 
 pub struct Journal {
     dir: PathBuf,
-    marks: HashMap<String, Mark>,
+    marks: Marks,
+    /// For each job, the due times of which an earlier agent may have had an entry only in its memory.
+    gaps: HashMap<String, RangeInclusive<i64>>,
     /// By key.
     pub loaded: BTreeMap<String, Shared>,
     stored: BTreeMap<String, Stored>,
@@ -144,19 +146,16 @@ fn read_entry(path: &Path) -> Option<Entry> {
 
 impl Journal {
     pub fn open(dir: &Path) -> Self {
+        let marks = Marks::open(dir.join("marks"));
+        let gaps = marks.all().filter(|(_, mark)| mark.unsaved_from_ms > 0);
         let mut journal = Self {
             dir: dir.to_owned(),
-            marks: HashMap::new(),
+            gaps: gaps.map(|(job, mark)| (job.clone(), mark.unsaved_from_ms..=mark.due_ms)).collect(),
+            marks,
             loaded: BTreeMap::new(),
             stored: BTreeMap::new(),
             log_bytes: 0,
         };
-        for (job, path) in files_in(&dir.join("marks")) {
-            let text = fs::read_to_string(path).unwrap_or_default();
-            if let Some((Ok(due_ms), boot)) = text.trim_end().split_once(' ').map(|(due, boot)| (due.parse(), boot)) {
-                journal.marks.insert(job, Mark { due_ms, boot: boot.into(), is_on_disk: true });
-            }
-        }
         for (key, path) in files_in(&dir.join("runs")) {
             // Even an entry that is damaged says that its due time has been dealt with.
             let Some((Ok(due_ms), job)) = key.split_once('-').map(|(due, job)| (due.parse::<i64>(), job)) else {
@@ -188,7 +187,15 @@ impl Journal {
     pub fn load(&mut self, entry: Entry) -> Shared {
         let (key, runs) = (entry.key(), self.dir.join("runs"));
         let (path, log) = (runs.join(&key), Log::open(runs.join(format!("{key}.log"))));
-        let record = Record { entry, log, path, changes: 1, changes_sent: 0, stop: watch::Sender::new(None) };
+        let record = Record {
+            entry,
+            log,
+            has_file: path.exists(),
+            path,
+            changes: 1,
+            changes_sent: 0,
+            stop: watch::Sender::new(None),
+        };
         self.loaded.entry(key).insert_entry(Rc::new(record.into())).get().clone()
     }
 
@@ -196,38 +203,65 @@ impl Journal {
         self.loaded.contains_key(key) || self.stored.contains_key(key)
     }
 
-    /// Says whether that is on the disk.
-    fn write_mark(&mut self, job: &str, due_ms: i64, boot: &str) -> bool {
-        let (dir, is_new) = (self.dir.join("marks"), self.marks.get(job).is_none_or(|mark| !mark.is_on_disk));
-        let written =
-            write_in_place(&dir.join(job), &format!("{due_ms:020} {boot:<40}\n")).and_then(|file| file.sync_data());
-        let is_on_disk = written.and_then(|()| if is_new { File::open(dir)?.sync_all() } else { Ok(()) }).is_ok();
-        self.marks.insert(job.into(), Mark { due_ms, boot: boot.into(), is_on_disk });
-        is_on_disk
+    /// Brings a job's mark up to date with its entries, and says whether that is on the disk. One entry may be borrowed:
+    /// `also_unsaved` stands for that.
+    fn write_mark(&mut self, job: &str, mark: Mark, also_unsaved: Option<i64>) -> bool {
+        let unsaved = self.loaded.values().filter_map(|record| {
+            let Record { entry, has_file, .. } = &*record.try_borrow().ok()?;
+            (entry.job == job && !has_file).then(|| entry.also_skipped.first().copied().unwrap_or(entry.run.due_ms))
+        });
+        let first = unsaved.chain(also_unsaved).chain(self.gaps.get(job).map(|gap| *gap.start())).min();
+        self.marks.set(job, Mark { unsaved_from_ms: first.unwrap_or_default(), ..mark })
     }
 
     fn mark(&mut self, job: &str, due_ms: i64) -> bool {
-        self.write_mark(job, due_ms, boot_id())
+        self.write_mark(job, Mark { due_ms, boot: boot_id().into(), ..Mark::default() }, None)
     }
 
-    /// Says whether the job's mark is on the disk, after one more try if it was not.
-    fn is_marked(&mut self, job: &str) -> bool {
-        let mark = self.marks.get(job).cloned();
-        mark.is_none_or(|mark| mark.is_on_disk || self.write_mark(job, mark.due_ms, &mark.boot))
+    fn is_marked(&mut self, job: &str, also_unsaved: Option<i64>) -> bool {
+        self.marks.get(job).cloned().is_none_or(|mark| self.write_mark(job, mark, also_unsaved))
     }
 
-    /// Makes the marks of new jobs now, so that a disk which fills later does not stop them. One that was given after this
-    /// boot began counts as having had it, as in cron. It also deletes the marks that no orders need.
+    /// Makes the marks of new jobs. One that was given after this boot began counts as having had it, as in cron.
     pub fn prepare(&mut self, held: &Held, booted_ms: i64) {
         for job in held.jobs.values() {
-            if !self.marks.contains_key(&job.name) {
-                self.write_mark(&job.name, 0, if job.since_ms < booted_ms { "earlier" } else { boot_id() });
+            if self.marks.get(&job.name).is_none() {
+                let boot = if job.since_ms < booted_ms { "earlier" } else { boot_id() };
+                self.marks.set(&job.name, Mark { boot: boot.into(), ..Mark::default() });
             }
         }
-        if held.on_disk.0 == held.orders.serial {
-            let gone = self.marks.extract_if(|job, _| !held.jobs.contains_key(job) && !held.unreadable.contains(job));
-            gone.for_each(|(job, _)| _ = fs::remove_file(self.dir.join("marks").join(job)));
+    }
+
+    /// For orders that have just come, and are on the disk. Those that were there before may lack a job that has fired.
+    pub fn drop_marks_beyond(&mut self, held: &Held) {
+        self.marks.retain(|job| held.jobs.contains_key(job) || held.unreadable.iter().any(|name| name == job));
+    }
+
+    /// Enters a Lost run for each due time whose entry a full disk did not take. Control ignores those that it has whole.
+    /// Says whether there may have been any.
+    pub fn fill_gap(&mut self, job: &Scheduled, now: i64) -> bool {
+        let Some(gap) = self.gaps.get(&job.name).cloned() else { return false };
+        let before = Timestamp::from_millisecond(gap.start() - 1).unwrap_or_default();
+        let times = job.rule.iter().flat_map(|rule| rule.after(before)).map(Timestamp::as_millisecond);
+        let times = times.chain(job.rule.is_none().then_some(*gap.end())).take_while(|due_ms| gap.contains(due_ms));
+        let entry = |due_ms| Entry {
+            job: job.name.clone(),
+            run: FiredRun { version: job.wanted.version.clone(), due_ms, ..FiredRun::default() },
+            ..Entry::default()
+        };
+        let missing: Vec<_> = times.filter(|due_ms| !self.has(&entry(*due_ms).key())).collect();
+        for (last, earlier) in missing.chunks(TIMES_PER_ENTRY).filter_map(<[_]>::split_last) {
+            let mut entry = Entry { also_skipped: earlier.into(), ..entry(*last) };
+            entry.close(
+                Phase::Lost,
+                "its machine's disk was full, and its agent stopped before it could tell of it",
+                now,
+            );
+            self.load(entry).borrow_mut().save();
         }
+        self.gaps.remove(&job.name);
+        self.is_marked(&job.name, None);
+        true
     }
 
     pub fn last_due(&self, job: &str) -> i64 {
@@ -239,7 +273,7 @@ impl Journal {
     }
 
     pub fn latest_due(&self) -> i64 {
-        self.marks.values().map(|mark| mark.due_ms).max().unwrap_or_default()
+        self.marks.all().map(|(_, mark)| mark.due_ms).max().unwrap_or_default()
     }
 
     /// Deals with a due time, for good.
@@ -255,7 +289,7 @@ impl Journal {
     /// For an entry that has just been given another attempt. Says whether that may start: after a crash, no file may say
     /// that it is still to come.
     pub fn may_start(&mut self, record: &mut Record) -> bool {
-        record.save() || (self.is_marked(&record.entry.job) && record.delete())
+        record.save() || (self.is_marked(&record.entry.job, Some(record.entry.run.due_ms)) && record.delete())
     }
 
     /// Takes an entry out of memory, if it has ended, is on the disk, and there are many.
@@ -290,11 +324,11 @@ impl Journal {
     pub fn forget(&mut self, record: &Record) {
         record.log.delete();
         self.log_bytes = self.log_bytes.saturating_sub(record.log.bytes);
-        if self.is_marked(&record.entry.job) {
-            let _ = fs::remove_file(&record.path);
-        }
         self.loaded.remove(&record.entry.key());
         self.stored.remove(&record.entry.key());
+        if self.is_marked(&record.entry.job, None) {
+            let _ = fs::remove_file(&record.path);
+        }
     }
 
     /// A job's runs that have not ended, oldest first.
@@ -353,7 +387,7 @@ impl Journal {
             record.delete();
         }
         let ahead: Vec<_> =
-            self.marks.iter().filter(|(_, mark)| mark.due_ms > now).map(|(job, _)| job.clone()).collect();
+            self.marks.all().filter(|(_, mark)| mark.due_ms > now).map(|(job, _)| job.clone()).collect();
         ahead.iter().for_each(|job| _ = self.mark(job, now));
     }
 }

@@ -11,6 +11,7 @@ mod health;
 mod journal;
 mod link;
 mod log;
+mod marks;
 mod orders;
 mod schedule;
 
@@ -89,7 +90,7 @@ impl Standing {
     /// Gives its supervisor, and the user that it runs as.
     async fn launch(
         &self,
-        spec: &RunSpec,
+        (spec, secrets_of): (&RunSpec, &Held),
         own: &[(&str, String)],
         finish: impl FnOnce(Launch) -> Launch,
     ) -> Result<(Supervisor, String), String> {
@@ -98,7 +99,7 @@ impl Standing {
         let values = spec
             .secrets
             .iter()
-            .map(|(variable, name)| Ok((variable.as_str(), held.secret(&self.setup.machine, name)?)));
+            .map(|(variable, name)| Ok((variable.as_str(), secrets_of.secret(&self.setup.machine, name)?)));
         let values = values.collect::<Result<Vec<_>, String>>()?;
         let assignment = Assignment {
             work: Some(match &spec.script {

@@ -44,13 +44,14 @@ pub struct Held {
     pub jobs: BTreeMap<String, Scheduled>,
     /// The jobs whose spec this agent cannot read.
     pub unreadable: Vec<String>,
-    passing_secrets: BTreeMap<String, Bytes>,
+    /// Absent for orders from the disk.
+    passing_secrets: Option<BTreeMap<String, Bytes>>,
     /// The serial and the jobs' versions of the orders on the disk, which a reboot would bring back.
     pub on_disk: (i64, Vec<String>),
 }
 
 impl Held {
-    fn new(mut orders: Orders, passing_secrets: BTreeMap<String, Bytes>, is_worker: bool) -> Self {
+    fn new(mut orders: Orders, passing_secrets: Option<BTreeMap<String, Bytes>>, is_worker: bool) -> Self {
         let ordered = std::mem::take(&mut orders.jobs);
         let versions = ordered.iter().flat_map(|job| &job.wanted).map(|wanted| wanted.version.clone()).collect();
         orders.daemons.retain(|_| is_worker);
@@ -80,11 +81,12 @@ impl Held {
     }
 
     pub fn secret(&self, machine: &Machine, name: &str) -> Result<Vec<u8>, String> {
-        let sealed = self.orders.sealed_secrets.get(name).or(self.passing_secrets.get(name)).ok_or_else(|| {
-            format!(
-                "the machine lacks secret {name}: it has no value, or lacks offline: true and control is out of reach"
-            )
-        })?;
+        let passing = self.passing_secrets.as_ref();
+        let sealed =
+            self.orders.sealed_secrets.get(name).or_else(|| passing?.get(name)).ok_or_else(|| match passing {
+                Some(_) => format!("secret {name} has no value; set it with `outrigger secret set {name}`"),
+                None => format!("control is out of reach, and secret {name} is not one with offline: true"),
+            })?;
         let opened = machine.sealing_key().open(sealed, &sealing::standing_context(name));
         opened.map_err(|error| format!("secret {name} cannot be opened: {error}"))
     }
@@ -141,7 +143,7 @@ impl Standing {
                 if has_work && orders.expires_ms < self.clock.now() {
                     self.say("the machine has refused the orders on its disk: they have expired".into());
                 }
-                self.follow(Held::new(orders, BTreeMap::new(), self.setup.accounts.is_some()));
+                self.follow(Held::new(orders, None, self.setup.accounts.is_some()));
             }
             Err(why) => self.say(format!("the machine has refused the orders on its disk: {why}")),
         }
@@ -155,8 +157,11 @@ impl Standing {
         let signed = orders.unwrap_or_default();
         let orders =
             self.verify(&signed, self.clock.now()).map_err(|why| format!("the machine has refused its orders: {why}"));
-        let mut held =
-            Held::new(orders.inspect_err(|why| self.say(why.clone()))?, passing_secrets, self.setup.accounts.is_some());
+        let mut held = Held::new(
+            orders.inspect_err(|why| self.say(why.clone()))?,
+            Some(passing_secrets),
+            self.setup.accounts.is_some(),
+        );
         let saved = files::write_private(&self.dir.join("orders"), signed.encode_to_vec());
         self.say(match (&saved, held.unreadable.first()) {
             (Err(error), _) => {
@@ -167,6 +172,8 @@ impl Standing {
         });
         if saved.is_err() {
             held.on_disk = self.held().on_disk.clone();
+        } else {
+            self.journal.borrow_mut().drop_marks_beyond(&held);
         }
         self.follow(held);
         self.journal.borrow().stop(&self.setup.machine.uid(), &stops);

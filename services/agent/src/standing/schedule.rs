@@ -16,7 +16,6 @@ const TICK: Duration = Duration::from_secs(1);
 /// While a job has this many runs that have not ended, its due times wait, and count as missed.
 const MAX_OPEN: usize = 64;
 const TIMES_PER_ROUND: usize = 2000;
-const SKIPS_PER_ENTRY: usize = 200;
 
 fn time(ms: i64) -> Timestamp {
     Timestamp::from_millisecond(ms).unwrap_or_default()
@@ -62,7 +61,9 @@ impl Standing {
             }
             let mut new = entry(job, &decision, now);
             let is_alike = |(last, _): &mut (Entry, bool)| {
-                new.has_ended() && last.run.reason == new.run.reason && last.also_skipped.len() + 1 < SKIPS_PER_ENTRY
+                new.has_ended()
+                    && last.run.reason == new.run.reason
+                    && last.also_skipped.len() + 1 < super::journal::TIMES_PER_ENTRY
             };
             if let Some((last, _)) = entries.pop_if(is_alike) {
                 new.also_skipped = [last.also_skipped, vec![last.run.due_ms]].concat();
@@ -115,6 +116,9 @@ pub(super) async fn run(standing: &Rc<Standing>, found: Vec<Found>) {
     while !stop.is_cancelled() {
         let (held, mut pause) = (orders.borrow_and_update().clone(), TICK);
         for job in held.jobs.keys().filter_map(|name| held.job(name, standing.clock.now())) {
+            if standing.journal.borrow_mut().fill_gap(job, standing.clock.now()) {
+                standing.has_records.notify_one();
+            }
             let (now, after) = (standing.clock.now(), standing.journal.borrow().last_due(&job.name).max(job.since_ms));
             let decisions = match &job.rule {
                 None if standing.journal.borrow().has_had_this_boot(&job.name) => continue,

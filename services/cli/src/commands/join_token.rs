@@ -71,7 +71,13 @@ impl JoinToken {
                 if print_command && !client.releases().await?.iter().any(|release| release.is_handed_out) {
                     anyhow::bail!("the server has no agent to hand out; add one with `outrigger release add FILE`");
                 }
+                let replaced = new.replaces.clone();
                 let made = client.invite(new).await?;
+                if let Some(name) = replaced {
+                    note(format_args!(
+                        "If the old agent of {name} is only cut off, it goes on with its jobs and daemons until it hears of this."
+                    ));
+                }
                 let (shown, next) = match print_command {
                     true => {
                         (made.command.clone(), "Paste the line on the machine; flags of `agent enrol` may follow it.")

@@ -22,7 +22,7 @@ export const runTable = (runs, otherwise) => table(runs, {
   Phase: ({ status }) => badge(outcome(status)),
   What: ({ metadata, spec }) => link("jobs", metadata.labels?.[JOB]) ?? h("code.clipped", work(spec).slice(0, 200)),
   Machine: ({ status }) => (status.rollout ? `${status.rollout.total} in a rollout` : link("machines", status.machine)),
-  Created: ({ metadata }) => when(metadata.createdAt),
+  When: ({ metadata, status }) => when(status.scheduledAt ?? metadata.createdAt),
   Took: ({ status }) => took(status),
 }, otherwise);
 

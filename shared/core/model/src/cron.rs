@@ -67,6 +67,9 @@ fn parse(text: &str) -> Result<Cron, String> {
     if text.len() > MAX_BYTES {
         return Err(format!("it is longer than the limit of {MAX_BYTES} bytes"));
     }
+    if text.eq_ignore_ascii_case("@reboot") {
+        return Err("@reboot has no due times; a job with firedBy: machine fires it at each boot".into());
+    }
     if text.starts_with('@') {
         let found = NICKNAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
         text = found.ok_or_else(|| unknown_name("rule", text, &NICKNAMES.map(|(name, _)| name)))?.1;
@@ -176,7 +179,8 @@ mod tests {
             ("5-1 * * * *", "range"),
             ("1, * * * *", "minute \"\""),
             ("* * * *", "this has 4"),
-            ("@reboot", "unknown rule"),
+            ("@reboot", "no due times"),
+            ("@often", "unknown rule"),
         ] {
             let error = Rule::parse(rule, TimeZone::UTC).unwrap_err();
             assert!(error.contains(cause), "{error}");

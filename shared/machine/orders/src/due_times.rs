@@ -46,7 +46,7 @@ pub fn decide<'a>(
     mut jitter: impl FnMut() -> Duration + 'a,
 ) -> impl Iterator<Item = Decision> + 'a {
     let absence = match schedule.fired_by {
-        FiredBy::Machine => "the machine's agent was off, or its orders had expired,",
+        FiredBy::Machine => "the machine was off, had not got the job yet, or was past offlineFor",
         _ => "control was away",
     };
     let mut busy = open_run.map(|name| format!("run {name} had not ended"));

@@ -29,7 +29,7 @@ pub struct Logs {
     /// The run's name, or daemon/NAME.
     #[arg(value_parser = name_of(Kind::Run))]
     run: String,
-    /// Goes on until the run has ended.
+    /// Goes on until the run has ended, or for a daemon until Ctrl-C.
     #[arg(short, long)]
     follow: bool,
     /// Of a daemon, only this machine's.

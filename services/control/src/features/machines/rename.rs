@@ -37,7 +37,7 @@ pub async fn rename(
         let more = tied.split_off(tied.len().min(SHOWN)).len();
         tied.extend((more > 0).then(|| format!("and {more} more")));
         return Err(Reason::Refused.status(format!(
-            "these name machine {}, and would then match none: {}; give --force, and then apply them with the new name",
+            "these name machine {}, and would then match none: {}; give --force, and then change their placements",
             machine.name,
             tied.join(", ")
         )));

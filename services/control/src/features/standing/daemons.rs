@@ -90,6 +90,10 @@ impl Daemon<'_> {
     pub fn decide(&self, memory: &mut Memory, members: &mut [Member], secrets: &Secrets, now_ms: i64) -> DaemonStatus {
         memory.failed.take_if(|failed| failed.version != self.version);
         let mut status = DaemonStatus::default();
+        if self.spec.suspend {
+            (status.reason, status.version) = ("it is suspended".into(), self.version.into());
+            return status;
+        }
         let mut replicas = Vec::new();
         for member in members.iter_mut().filter(|member| member.is_chosen_by(&self.spec.placement)) {
             // Its orders may hold two versions.

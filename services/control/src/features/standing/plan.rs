@@ -13,8 +13,8 @@ use outrigger_db::{
 use outrigger_identity::sha256_hex;
 use outrigger_model::{
     Kind,
-    kinds::{AlertEvent, DaemonSpec, DaemonStatus, JobSpec, UpgradeSpec, UpgradeStatus, to_json},
-    names::DAEMON_LABEL,
+    kinds::{AlertEvent, DaemonSpec, DaemonStatus, JobSpec, OnMachine, UpgradeSpec, UpgradeStatus, to_json},
+    names::{DAEMON_LABEL, JOB_LABEL},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -101,6 +101,17 @@ impl Plan {
             schedule,
         };
         let status = job.decide(&mut self.members, &self.secrets, self.now_ms);
+        // Its due times leave no run there, so nothing else would tell of them.
+        let is_unable = |on: &OnMachine| ["TooOld", "Unable", "Refused"].contains(&&*on.state);
+        if !schedule.suspend && (status.desired == Some(0) || status.machines.iter().any(is_unable)) {
+            let (name, mut labels) = (&stored.name, stored.labels.0.clone());
+            labels.insert(JOB_LABEL.into(), name.clone());
+            let (summary, recovery) =
+                (format!("Job {name} is not fired"), format!("Job {name} is no longer left unfired"));
+            let (event, reason) = (AlertEvent::Missed, status.reason.clone());
+            let detail = Detail { event, summary, recovery, reason, machine: None, labels };
+            self.conditions.0.insert(format!("schedule/{name}"), detail);
+        }
         self.versions.push(current);
         self.statuses.push((stored, json!(status)));
         self.has_work = true;

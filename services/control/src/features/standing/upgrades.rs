@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use outrigger_model::kinds::{MachinePhase, OnMachine, UpgradePhase, UpgradeSpec, UpgradeStatus};
 use outrigger_proto::v1::{Program, upgrade_report::State};
+use semver::Version;
 
 use super::{
     fleet::{Member, first_reason},
@@ -24,10 +25,14 @@ pub struct Upgrade<'a> {
 }
 
 impl Upgrade<'_> {
-    /// A worker of the user's own has no agent.
-    fn is_for(&self, member: &Member) -> bool {
+    /// A worker of the user's own has no agent. A machine that joins while it goes on, as after re-imaging, is never taken back.
+    fn is_for(&self, member: &Member, goes_on: bool) -> bool {
+        let versions = Version::parse(&member.report.version).ok().zip(Version::parse(&self.spec.version).ok());
+        let is_in = member.joined_ms <= self.created_ms
+            || member.report.upgrade.as_ref().is_some_and(|report| report.id == self.id)
+            || (goes_on && versions.is_some_and(|(own, wanted)| own < wanted));
         let is_no_agent = member.status.worker.since.is_some() && !member.status.worker.commands;
-        self.spec.placement.matches(&member.site) && member.joined_ms <= self.created_ms && !is_no_agent
+        self.spec.placement.matches(&member.site) && is_in && !is_no_agent
     }
 
     fn program_for(&self, member: &Member) -> Option<&Program> {
@@ -74,7 +79,7 @@ impl Upgrade<'_> {
 
     /// The latest upgrade must be decided first. `before` is what its status said of this generation of its spec.
     pub fn decide(&self, before: UpgradeStatus, members: &mut [Member], now_ms: i64) -> UpgradeStatus {
-        let chosen = members.iter_mut().filter(|member| self.is_for(member));
+        let chosen = members.iter_mut().filter(|member| self.is_for(member, !before.phase.is_final()));
         let mut chosen: Vec<_> = chosen.map(|member| (self.state(member, now_ms), member)).collect();
         let mut status = before;
         if !status.phase.is_final() {
@@ -143,7 +148,12 @@ mod tests {
             let state = [("trying", State::Trying), ("back", State::RolledBack), ("refused", State::Refused)];
             let state = state.into_iter().find(|(name, _)| *name == how).map(|(_, state)| state.into());
             let report = MachineReport {
-                version: if ["done", "trying"].contains(&how) { "2" } else { "1" }.into(),
+                version: match how {
+                    "done" | "trying" => "2.0.0",
+                    "newer" => "3.0.0",
+                    _ => "1.0.0",
+                }
+                .into(),
                 arch: arch.into(),
                 upgrade: state.map(|state| UpgradeReport { id: "u".into(), state, reason: String::new() }),
                 ..MachineReport::default()
@@ -152,11 +162,13 @@ mod tests {
             if how == "old" {
                 status["worker"] = json!({"since": "2027-01-01T00:00:00Z", "commands": true});
             }
-            Member { report, reported_ms: Some(0), status: from_value(status).unwrap(), ..Member::default() }
+            let joined_ms = if ["new", "newer"].contains(&how) { 2 } else { 0 };
+            Member { report, joined_ms, reported_ms: Some(0), status: from_value(status).unwrap(), ..Member::default() }
         };
         let mut members: Vec<_> = machines.split(' ').map(member).collect();
-        let programs = ["a", "b"].map(|arch| Program { version: "2".into(), arch: arch.into(), ..Program::default() });
-        let spec = from_value(json!({"version": "2", "maxParallel": 2})).unwrap();
+        let programs =
+            ["a", "b"].map(|arch| Program { version: "2.0.0".into(), arch: arch.into(), ..Program::default() });
+        let spec = from_value(json!({"version": "2.0.0", "maxParallel": 2})).unwrap();
         let upgrade = Upgrade { id: "u".into(), created_ms: 1, spec: &spec, programs: &programs };
         let phase = upgrade.decide(UpgradeStatus::default(), &mut members, 2).phase;
         (phase, members.iter().map(|member| if member.next.upgrade.is_some() { 'x' } else { '-' }).collect())
@@ -175,6 +187,7 @@ mod tests {
             ("adone aback a", Failed, "---"),
             ("adone aoff", Waiting, "--"),
             ("adone aold", Failed, "--"),
+            ("adone anew anewer", Running, "-x-"),
             ("adone c", Failed, "--"),
             ("adone bdone", Succeeded, "--"),
         ] {

@@ -46,6 +46,9 @@ pub struct DaemonSpec {
     /// How long a machine keeps it running after it has last heard from control: 365d by default.
     #[serde(skip_serializing_if = "is_default")]
     pub offline_for: Option<Duration>,
+    /// Each machine stops it, and it is kept with its logs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub suspend: bool,
     /// `outrigger restart` sets this. A change of it restarts the daemon as an update does.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(with = "Option<String>")]
@@ -133,7 +136,8 @@ impl DaemonSpec {
     /// Not public: the part of it whose change needs a restart.
     #[doc(hidden)]
     pub fn versioned(&self) -> Self {
-        Self { placement: Placement::default(), update: DaemonUpdate::default(), offline_for: None, ..self.clone() }
+        let (placement, update) = Default::default();
+        Self { placement, update, offline_for: None, suspend: false, ..self.clone() }
     }
 
     /// `offlineFor`, or its default.
@@ -205,7 +209,7 @@ pub struct DaemonStatus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::VariantNames)]
 #[non_exhaustive]
 pub enum DaemonPhase {
-    /// No machine matches, or it is starting.
+    /// It is starting or suspended, or no machine matches.
     #[default]
     Pending,
     Ready,

@@ -63,6 +63,7 @@ pub struct Usage {
 #[non_exhaustive]
 pub struct DiskUsage {
     pub mount: String,
+    /// Without what is kept for root, so that its percentage is that of `df`.
     pub total_bytes: u64,
     /// For users other than root.
     pub available_bytes: u64,

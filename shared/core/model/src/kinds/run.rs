@@ -274,8 +274,15 @@ impl Spec for RunSpec {
     const SCOPE: Scope = Scope::Placement;
     const IS_FREE_FORM: bool = false;
     const PHASES: &[&str] = Phase::VARIANTS;
-    const COLUMNS: &[Column] =
-        &[NAME, PHASE, MACHINE, Column::new("EXIT", |it| text(&it.status["exitCode"])), AGE, RUNS, REASON];
+    const COLUMNS: &[Column] = &[
+        NAME,
+        PHASE,
+        MACHINE,
+        Column::new("EXIT", |it| text(&it.status["exitCode"])),
+        Column::new("AGE", age_cell),
+        RUNS,
+        REASON,
+    ];
 
     fn check(&self) -> Result<(), Invalid> {
         self.check_work()?;
@@ -300,9 +307,18 @@ fn schedule_cell(Resource { spec, .. }: &Resource) -> String {
     format!("{} {}", text(&spec["schedule"]["cron"]), text(&spec["schedule"]["timeZone"])).trim().into()
 }
 
+/// A machine may tell of a run long after it was due.
+fn age_cell(Resource { metadata, status, .. }: &Resource) -> String {
+    let due = text(&status["scheduledAt"]).parse().ok();
+    due.into_iter().chain(metadata.created_at).min().map(age).unwrap_or_default()
+}
+
 fn next_cell(Resource { spec, status, .. }: &Resource) -> String {
     if spec["schedule"]["suspend"] == true {
         return "suspended".into();
+    }
+    if spec["schedule"]["firedBy"] == "machine" && status["updated"] == 0 {
+        return text(&status["reason"]);
     }
     if text(&spec["schedule"]["cron"]).trim().eq_ignore_ascii_case("@reboot") {
         return "at boot".into();

@@ -7,7 +7,7 @@ use strum::VariantNames;
 use super::{OnMachine, Placement, is_default};
 use crate::{Duration, Invalid, Scope, Spec, columns::*};
 
-/// Brings the agents of the machines that match, and had joined by then, to a version. Deleting it stops it.
+/// Brings the agents of the machines that match to a version. Deleting it stops it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
