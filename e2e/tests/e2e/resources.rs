@@ -57,13 +57,19 @@ async fn what_get_prints_can_be_applied_again_unless_it_is_stale() {
         manifest("Gate", "name: gate", "schema: {required: [dir]}"),
         manifest("RemediationPolicy", "name: policy", "cosmetic: NoOp"),
         manifest("Dependency", "name: dependency", "from: {name: app}, to: {name: vpc}"),
+        manifest("Daemon", "name: daemon", "command: [a], placement: {machine: none}, health: {command: [b]}"),
+        manifest("Upgrade", "name: upgrade", "version: 9.9.9, placement: {machine: none}"),
     ];
+    crate::upgrades::release_other(&stack, "9.9.9", "").await;
     stack.apply(&more.concat()).await.ok();
     crate::architectures::status_where(&stack, "motd", |status| status.receipts == 2).await;
     outrigger_e2e::until("its status has settled", async || {
         stack.get(Kind::Job, "nightly").await.status["nextDueAt"].is_string()
     })
     .await;
+    stack.reaches(Kind::Upgrade, "upgrade", "Failed").await;
+    outrigger_e2e::until("so has this", async || stack.get(Kind::Daemon, "daemon").await.status["reason"].is_string())
+        .await;
     let awkward = json!({"text": "a\0b\n 'é' ", "no": "no", "number": "1e3", "big": u64::MAX, "small": -1.5e-7, "none": null, "empty": {}, "lines": "a\r\n\tb\n\n"});
     stack.client.apply(&[Resource::new(Kind::Object, "system:awkward", awkward.clone())]).await.unwrap();
     assert_eq!(stack.get(Kind::Object, "system:awkward").await.spec, awkward);

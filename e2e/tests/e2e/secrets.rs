@@ -117,7 +117,20 @@ async fn a_job_gets_a_clean_environment_and_a_user_who_cannot_read_the_agents_ke
         .map(|line| line.split('=').next().unwrap())
         .filter(|name| !["LANG", "LC_ALL", "TZ"].contains(name))
         .collect();
-    assert_eq!(names, ["HOME", "LOGNAME", "OUTRIGGER_ATTEMPT", "OUTRIGGER_RUN", "OWN", "PATH", "USER"]);
+    assert_eq!(
+        names,
+        [
+            "HOME",
+            "LOGNAME",
+            "OUTRIGGER_ATTEMPT",
+            "OUTRIGGER_CLUSTER",
+            "OUTRIGGER_MACHINE",
+            "OUTRIGGER_RUN",
+            "OWN",
+            "PATH",
+            "USER"
+        ]
+    );
 
     if !nix::unistd::geteuid().is_root() {
         assert!(std::env::var_os("CI").is_none(), "CI must run as root, to test --run-as");

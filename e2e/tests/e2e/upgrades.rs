@@ -37,7 +37,7 @@ pub async fn release_other(stack: &Stack, version: &str, does: &str) {
     let source = format!(
         "#include <stdlib.h>\n#include <unistd.h>\nchar marker[] = \"{OPENING}{version}</>\"; int main() {{ {does} }}"
     );
-    let (source, file) = (stack.write("other.c", source), stack.scratch("other"));
+    let (source, file) = (stack.write("program.c", source), stack.scratch("program"));
     Process::start(Command::new("cc").args([&source, "-o", &file])).finish().await.ok();
     release(stack, &file).await;
 }
