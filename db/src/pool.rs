@@ -97,9 +97,11 @@ impl Db {
         };
         let result = match outage.run_until_cancelled(tokio::time::timeout(self.0.call_timeout, attempt)).await {
             Some(Ok(result)) => result,
-            _ => {
-                // The idle connections may have gone silent with it, and each would take as long to show that.
-                self.0.pool.retain(|_, _| false);
+            cut_short => {
+                // The idle connections may have gone silent with it, and each would take as long to show that. Those that
+                // have answered meanwhile stay, or a busy machine would spend all its time on making new ones.
+                let lately = if cut_short.is_some() { self.0.call_timeout / 2 } else { Duration::ZERO };
+                self.0.pool.retain(|_, metrics| metrics.last_used() < lately);
                 Err(Error::Unavailable("it stopped answering".into()))
             }
         };
