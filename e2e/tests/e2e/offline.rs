@@ -15,6 +15,7 @@ use outrigger_e2e::{Process, Proxy, Stack, is_alive, outrigger, run_as_itself, u
 
 use crate::{
     alerts::{ALLOW, Inbox},
+    architectures::architecture,
     grows, lines_of, manifest,
 };
 
@@ -167,6 +168,21 @@ async fn after_power_cuts_with_no_link_its_daemon_and_its_job_go_on_and_each_due
     until("it is told", async || inbox.so_far("/rule").iter().any(is_of_it)).await;
     grows(&ticks, 2).await;
     assert_eq!(inbox.so_far("/rule").iter().filter(|alert| is_of_it(alert)).count(), 1);
+}
+
+#[tokio::test]
+async fn a_machine_whose_clock_is_behind_sends_its_state_though_its_certificate_expired_meanwhile() {
+    let stack = Stack::start_with(&["--no-agent"], &[("CONTROL__MACHINES__CERTIFICATE_TTL", "5s")]).await;
+    let mut site = Site::new(&stack).await;
+    let _machine = site.boot("-1h").await;
+    stack.reaches(Kind::Machine, "till", "Online").await;
+    stack.apply(&architecture("slow", "resource \"command\" \"nap\" { apply = \"sleep 6\" }", "")).await.ok();
+    let ended = async || {
+        let architecture = stack.get(Kind::Architecture, "slow").await;
+        ["Applied", "Failed"].contains(&architecture.phase()).then_some(architecture)
+    };
+    let architecture = outrigger_e2e::eventually("its tick has ended", ended).await;
+    assert_eq!(architecture.phase(), "Applied", "{}", architecture.status["reason"]);
 }
 
 #[tokio::test]

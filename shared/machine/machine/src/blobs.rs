@@ -8,7 +8,7 @@ use outrigger_proto::v1::{Fence, GetBlobRequest, PutBlobRequest, blob_service_cl
 use parking_lot::Mutex;
 use tonic::{Response, Status, transport::Channel};
 
-use crate::{Error, Machine};
+use crate::{Error, Machine, Outage};
 
 /// For each part, with all its tries.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -28,7 +28,7 @@ impl Transfer<'_> {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let (began, mut backoff) = (Instant::now(), self.machine.backoff());
+        let (began, mut backoff, mut outage) = (Instant::now(), self.machine.backoff(), Outage::default());
         loop {
             let kept = self.client.lock().take();
             let client = match kept {
@@ -37,6 +37,10 @@ impl Transfer<'_> {
             };
             let answer = tokio::time::timeout(PATIENCE, call(client.clone())).await;
             let answer = answer.unwrap_or_else(|_| Err(Status::unavailable("control did not answer")));
+            // A machine whose clock is behind learns only from a refusal that its certificate has expired.
+            if let Err(status) = &answer {
+                self.machine.refresh_after(&status.clone().into(), &mut outage).await;
+            }
             match answer.map_err(|status| Error::of_call(&status, "control does not know this machine")) {
                 Err(Error::Unreachable(_)) if began.elapsed() < PATIENCE => backoff.wait().await,
                 answer => {
