@@ -55,7 +55,7 @@ struct Site<'a> {
 
 impl<'a> Site<'a> {
     async fn new(stack: &'a Stack) -> Self {
-        Self { stack, link: Proxy::start(), token: stack.join_token("berlin").await, boots: 0 }
+        Self { stack, link: Proxy::start(), token: stack.join_token("local").await, boots: 0 }
     }
 
     /// `clock` is as faketime takes it.
