@@ -29,6 +29,8 @@ pub const REPLICAS: [&str; 2] = ["127.0.0.11", "127.0.0.12"];
 pub const SITES: usize = 3;
 pub const CERTIFICATE_TTL: Duration = Duration::from_secs(6);
 const CONNECTION_TIMEOUT: &str = "3s";
+/// It covers connecting. A debug build beside other tests cannot fill its pool in 3 seconds, and would never stop trying.
+const CALL_TIMEOUT: &str = if cfg!(debug_assertions) { "12s" } else { "3s" };
 
 /// Short heartbeats, leases and backoffs, as variables without their `OUTRIGGER_`.
 const SETTINGS: &[(&str, &str)] = &[
@@ -38,9 +40,9 @@ const SETTINGS: &[(&str, &str)] = &[
     ("NODE_EDGE__HEARTBEAT__INTERVAL", "1s"),
     ("NODE_EDGE__HEARTBEAT__WAIT", "3s"),
     ("WATCH__BOOKMARKS__INTERVAL", "500ms"),
-    ("CONTROL__DATABASE__CALL_TIMEOUT", "3s"),
-    ("WORKER_INGRESS__DATABASE__CALL_TIMEOUT", "3s"),
-    ("WATCH__DATABASE__CALL_TIMEOUT", "3s"),
+    ("CONTROL__DATABASE__CALL_TIMEOUT", CALL_TIMEOUT),
+    ("WORKER_INGRESS__DATABASE__CALL_TIMEOUT", CALL_TIMEOUT),
+    ("WATCH__DATABASE__CALL_TIMEOUT", CALL_TIMEOUT),
 ];
 
 pub const CONTROL: usize = 0;
