@@ -164,7 +164,8 @@ impl Nodes {
             loop {
                 let (heard, beat) = tokio::select! {
                     biased;
-                    _ = heartbeat.tick() => (Vec::new(), true),
+                    // On a slow database a heartbeat is due in every turn, and must not keep the edge from being heard.
+                    _ = heartbeat.tick() => (futures::FutureExt::now_or_never(requests.next()).flatten().unwrap_or_default(), true),
                     heard = requests.next() => match heard {
                         Some(heard) => (heard, false),
                         None => break,
