@@ -17,12 +17,17 @@ const IN_FLIGHT: SignedDuration = SignedDuration::from_secs(20);
 /// A machine counts the time on from what control last told it, and so is a little behind.
 const SLACK: SignedDuration = SignedDuration::from_secs(2);
 
+/// Whether a run was due after the work had ended, and before its job was suspended.
+fn is_past_its_schedule(history: &History, run: &str) -> bool {
+    let end = history.fired_by.get(run).map(|firer| history.scheduled[firer].1);
+    end.is_some() && history.status(run).is_some_and(|status| status.scheduled_at > end)
+}
+
 /// The runs that were acknowledged, and those of the schedules.
 fn all(history: &History) -> impl Iterator<Item = (&String, Task)> {
     let scheduled = history.fired_by.iter().map(|(run, firer)| {
         // Suspending a job cancels what a machine has not started yet.
-        let is_late = history.status(run).is_some_and(|it| it.scheduled_at > Some(history.scheduled[firer].1));
-        (run, Task { is_cancelled: is_late && firer != SERVER, ..Task::default() })
+        (run, Task { is_cancelled: is_past_its_schedule(history, run) && firer != SERVER, ..Task::default() })
     });
     history.submitted.iter().map(|(run, task)| (run, *task)).chain(scheduled)
 }
@@ -128,10 +133,7 @@ pub fn logs(history: &History) -> anyhow::Result<()> {
     let read: HashMap<_, _> =
         history.outputs.iter().map(|output| ((&output.run, output.attempt), output.bytes)).collect();
     for (run, task) in all(history) {
-        let is_unread = history.fired_by.get(run).is_some_and(|firer| {
-            history.status(run).is_some_and(|it| it.scheduled_at > Some(history.scheduled[firer].1))
-        });
-        if is_unread {
+        if is_past_its_schedule(history, run) {
             continue;
         }
         let whole = task.output(run);
