@@ -15,12 +15,13 @@ BEGIN
             CASE WHEN i.mode = 'apply' OR old.uid IS NULL THEN i.applied_labels ELSE coalesce(old.applied_labels, old.labels) END,
             CASE WHEN i.mode = 'apply' OR old.uid IS NULL THEN i.applied_spec ELSE coalesce(old.applied_spec, old.spec) END,
             i.unplaced, o.outcome = 'unchanged' AND i.mode = 'apply' AND i.revision <> 0,
-            CASE WHEN old.spec IS DISTINCT FROM i.spec OR NOT i.hook_needs_new_spec THEN i.hook END, i.hook_argument)::planned_item
+            CASE WHEN old.spec IS DISTINCT FROM i.spec OR NOT i.hook_needs_new_spec THEN i.hook END, i.hook_argument, i.note)::planned_item
         FROM unnest(p_items) WITH ORDINALITY i
         LEFT JOIN LATERAL (
             SELECT * FROM resources s WHERE (s.project, s.kind, s.cluster, s.namespace, s.name) = (p_project, i.kind, i.cluster, i.namespace, i.name)
             OFFSET 0) old ON true,
         LATERAL (SELECT CASE
+            WHEN i.seen_generation <> coalesce(old.generation, 0) OR i.seen_labels <> old.labels THEN 'stale'
             WHEN old.uid IS NULL THEN CASE WHEN i.must_exist THEN 'missing' ELSE 'created' END
             WHEN i.confined_to NOT IN ('', old.scope) THEN 'forbidden'
             WHEN i.mode = 'create' THEN 'unchanged'

@@ -14,12 +14,17 @@ DECLARE
 BEGIN
     SELECT * INTO STRICT m FROM machines WHERE uid = p_machine;
     FOREACH f IN ARRAY p_runs LOOP
-        INSERT INTO runs (uid, revision, created_at, due, lost_after_ms, project, name, labels, spec, scope, scheduled_at, phase)
-        VALUES (gen_random_uuid(), v_revision, now(), f.scheduled_at, 0, p_project, f.name, f.labels, f.spec, f.scope, f.scheduled_at, 'Running')
+        INSERT INTO runs (uid, revision, created_at, due, lost_after_ms, project, name, labels, spec, scope, scheduled_at, phase,
+                          started_by, parameters, placed_on)
+        VALUES (gen_random_uuid(), v_revision, now(), f.scheduled_at, 0, p_project, f.name, f.labels, f.spec, f.scope, f.scheduled_at, 'Running',
+                (f.note).started_by, (f.note).parameters, (f.note).placed_on)
         ON CONFLICT (name, project) DO NOTHING RETURNING id INTO v_id;
         v_op := CASE WHEN FOUND THEN 'ADDED' ELSE 'MODIFIED' END;
         IF FOUND THEN
             INSERT INTO fired_runs VALUES (v_id, p_machine);
+            INSERT INTO audit (project, actor, action, targets, detail)
+            SELECT p_project, (f.note).started_by, 'run', ARRAY['run/' || f.name, 'job/' || (f.note).job, 'machine/' || m.name], (f.note).summary
+            WHERE f.phase <> 'Skipped';
         ELSE
             SELECT run INTO v_id FROM fired_runs WHERE machine = p_machine AND run = (SELECT id FROM runs WHERE (name, project) = (f.name, p_project));
             CONTINUE WHEN NOT FOUND;
@@ -28,8 +33,9 @@ BEGIN
 
         -- Of a chunk that is sent again, only what is new is kept.
         WITH stored AS (
-            INSERT INTO logs SELECT v_id, c.attempt, c.through, c.stream, substr(c.data, greatest(known - c.through + octet_length(c.data), 0)::integer + 1)
-            FROM unnest(f.attempts, f.ends, f.streams, f.chunks) c (attempt, through, stream, data),
+            INSERT INTO logs SELECT v_id, c.attempt, c.through, c.stream, substr(c.data, greatest(known - c.through + octet_length(c.data), 0)::integer + 1),
+                c.written_ms
+            FROM unnest(f.attempts, f.ends, f.streams, f.chunks, f.times) c (attempt, through, stream, data, written_ms),
                  LATERAL (SELECT coalesce(max(g.through), 0) AS known FROM logs g WHERE (g.run, g.attempt) = (v_id, c.attempt)) k
             WHERE c.through > known
             RETURNING octet_length(data) + 64 AS bytes)

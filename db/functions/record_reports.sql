@@ -55,9 +55,9 @@ BEGIN
     IF cardinality(p_output) > 0 THEN
         -- Of a chunk that is sent again, only what is new is kept. So an attempt stores no more than its last offset.
         WITH stored AS (INSERT INTO logs
-        SELECT run, attempt, through, stream, CASE WHEN known > start THEN substr(data, (known - start)::integer + 1) ELSE data END
+        SELECT run, attempt, through, stream, CASE WHEN known > start THEN substr(data, (known - start)::integer + 1) ELSE data END, written_ms
         FROM (
-            SELECT l.run, l.attempt, o."offset" AS start, o."offset" + octet_length(o.data) AS through, o.stream, o.data, greatest(
+            SELECT l.run, l.attempt, o."offset" AS start, o."offset" + octet_length(o.data) AS through, o.stream, o.data, o.written_ms, greatest(
                 (SELECT g.through FROM logs g WHERE (g.run, g.attempt) = (l.run, l.attempt) ORDER BY g.through DESC LIMIT 1),
                 max(o."offset" + octet_length(o.data)) OVER (
                     PARTITION BY l.run ORDER BY o."offset" ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0) AS known

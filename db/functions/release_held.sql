@@ -1,4 +1,5 @@
--- Lets a project's tokens, join tokens and machines work again after a restore: all, or those whose ids are given.
+-- Lets a project's tokens, join tokens and machines work again after a restore: those whose ids are given, or
+-- all, and its bindings too.
 CREATE OR REPLACE FUNCTION release_held(
     p_project text, p_only text[], p_actor text, p_detail_format text, OUT tokens_released bigint, OUT machines_released bigint
 ) LANGUAGE plpgsql AS $$
@@ -7,6 +8,7 @@ DECLARE
     v_changes change[] := '{}';
     m machines;
 BEGIN
+    UPDATE projects SET bindings_held = false WHERE name = p_project AND p_only IS NULL;
     UPDATE join_tokens SET held = false WHERE project = p_project AND held AND (p_only IS NULL OR id = ANY(p_only));
     UPDATE tokens SET held = false WHERE project = p_project AND held AND (p_only IS NULL OR id = ANY(p_only));
     GET DIAGNOSTICS tokens_released = ROW_COUNT;

@@ -10,6 +10,8 @@ BEGIN
         RETURN;
     END IF;
     UPDATE receipts SET project = v_retired WHERE project = p_project;
+    UPDATE receipt_cuts SET project = v_retired WHERE project = p_project;
+    UPDATE projects SET bindings_held = false WHERE name = p_project;
     UPDATE tokens SET project = v_retired WHERE project = p_project;
     UPDATE usage SET project = v_retired WHERE project = p_project;
     UPDATE machines SET project = v_retired WHERE project = p_project;

@@ -1,16 +1,17 @@
 -- Stores and queues what `plan_runs` has planned. A job owns the runs that are started from it by hand too.
-CREATE OR REPLACE FUNCTION write_runs(p_project text, p_revision bigint, p_plan planned_item[], p_traceparents text[]) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION write_runs(p_project text, p_revision bigint, p_plan planned_item[], p_notes note[], p_traceparents text[])
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     v_relabelled resource[];
     r resource;
 BEGIN
     WITH planned AS MATERIALIZED (
-        SELECT call, outcome, lane, lost_after_ms, (change).resource n FROM unnest(p_plan)
+        SELECT call, outcome, lane, lost_after_ms, (change).resource n, p_notes[note] o FROM unnest(p_plan)
     ), made AS (
-        INSERT INTO runs (uid, lane, revision, created_at, due, lost_after_ms, project, name, labels, spec, scope, traceparent)
+        INSERT INTO runs (uid, lane, revision, created_at, due, lost_after_ms, project, name, labels, spec, scope, traceparent,
+                          started_by, parameters, overrides, summary, placed_on)
         SELECT (n).uid, lane, p_revision, now(), now(), lost_after_ms, p_project, (n).name, (n).labels, (n).spec, (n).scope,
-               nullif(p_traceparents[call], '')
+               nullif(p_traceparents[call], ''), (o).started_by, (o).parameters, (o).overrides, (o).summary, (o).placed_on
         FROM planned WHERE outcome = 'created'
         RETURNING lane, due, id, scope, labels ->> 'outrigger.dev/job' AS job
     ), parents AS (

@@ -26,6 +26,26 @@ pub struct LiveToken {
     pub digest: Digest,
     /// On the database's clock.
     pub ttl: Option<Duration>,
+    pub holding: Holding,
+}
+
+/// What a token's rights come from. For a lesser one, it is that of the token that it was traded for.
+#[derive(Clone, Debug)]
+pub struct Holding {
+    /// Empty if it has what bindings give its person.
+    pub role: String,
+    pub groups: Vec<String>,
+    /// The version of the project's roles and bindings.
+    pub policy: i64,
+}
+
+/// A person's signing in.
+pub struct SignIn<'a> {
+    /// No two sign-ins may have the same.
+    pub nonce_hash: &'a str,
+    pub groups: &'a [String],
+    /// For the audit log.
+    pub detail: String,
 }
 
 pub struct NewToken<'a> {
@@ -39,6 +59,9 @@ pub struct NewToken<'a> {
     pub limits: v1::CallerLimits,
     pub target: &'a str,
     pub ttl: Option<Duration>,
+    /// The person whom it acts as, or empty.
+    pub email: &'a str,
+    pub sign_in: Option<SignIn<'a>>,
 }
 
 pub struct NewJoinToken<'a> {
@@ -57,7 +80,7 @@ pub struct NewJoinToken<'a> {
 /// Where a page of tokens begins: after the one that was made at this time, with this id.
 pub type After = Option<(SystemTime, String)>;
 
-fn time(row: &Row, column: &str) -> Option<outrigger_proto::time::Timestamp> {
+pub(crate) fn time(row: &Row, column: &str) -> Option<outrigger_proto::time::Timestamp> {
     row.get::<_, Option<SystemTime>>(column).map(Into::into)
 }
 
@@ -73,6 +96,9 @@ fn token(row: &Row) -> v1::Token {
         revoked_at: time(row, "revoked_at"),
         pepper: row.get("pepper"),
         held: row.get("held"),
+        user: row.get("email"),
+        sign_in: row.get::<_, Option<&str>>("sign_in").is_some(),
+        last_used_at: time(row, "used_at"),
         limits: Some(v1::CallerLimits {
             providers: row.get("providers"),
             models: row.get("models"),
@@ -108,9 +134,11 @@ impl Batch for TokenLookup {
 
     async fn run(db: &Db, _: &str, calls: &[Self]) -> Result<Vec<Option<LiveToken>>> {
         let sql = "
-            SELECT t.*, extract(epoch FROM t.expires_at - now())::float8 AS ttl FROM tokens t
+            SELECT t.*, extract(epoch FROM t.expires_at - now())::float8 AS ttl, coalesce(p.role, t.role) AS held_role,
+                   coalesce(p.groups, t.groups) AS held_groups, coalesce((SELECT policy FROM projects WHERE name = t.project), 0) AS policy
+            FROM tokens t LEFT JOIN LATERAL (SELECT * FROM tokens WHERE id = t.parent OFFSET 0) p ON true
             WHERE t.id = ANY($1) AND t.revoked_at IS NULL AND (t.expires_at > now()) IS NOT FALSE
-              AND NOT EXISTS (SELECT FROM tokens p WHERE p.id = t.parent AND p.revoked_at IS NOT NULL OFFSET 0)";
+              AND p.revoked_at IS NULL AND p.id IS NOT DISTINCT FROM t.parent";
         let rows = db.query(sql, &[&calls.iter().map(|call| &call.0).collect::<Vec<_>>()]).await?;
         let live = |row| LiveToken {
             token: token(row),
@@ -118,6 +146,7 @@ impl Batch for TokenLookup {
             target: row.get("target"),
             digest: digest(row),
             ttl: row.get::<_, Option<_>>("ttl").map(Duration::from_secs_f64),
+            holding: Holding { role: row.get("held_role"), groups: row.get("held_groups"), policy: row.get("policy") },
         };
         let found: HashMap<&str, _> = rows.iter().map(|row| (row.get("id"), live(row))).collect();
         Ok(calls.iter().map(|call| found.get(call.0.as_str()).cloned()).collect())
@@ -125,20 +154,23 @@ impl Batch for TokenLookup {
 }
 
 impl Db {
-    /// Gives nothing if the project does not exist, or the id does.
+    /// Gives nothing if the project does not exist, or the id or the sign-in does.
     pub async fn create_token(&self, new: NewToken<'_>, actor: &str) -> Result<Option<v1::Token>> {
-        let NewToken { id, project, name, role, cluster, digest, parent, limits, target, ttl } = new;
+        let NewToken { id, project, name, role, cluster, digest, parent, limits, target, ttl, email, sign_in } = new;
         let (rate, rate_ms) = (i64::from(limits.rate), limits.rate_period_ms as i64);
         let sql = "
             WITH made AS (
-                INSERT INTO tokens (id, project, name, role, cluster, pepper, digest, parent, models, rate, rate_ms, target, providers, expires_at)
-                SELECT $1, name, $3, $4, $5, $6, $7, $8, $11, $12, $13, $14, $15,
+                INSERT INTO tokens (id, project, name, role, cluster, pepper, digest, parent, models, rate, rate_ms, target, providers, email, groups,
+                                    sign_in, expires_at)
+                SELECT $1, name, $3, $4, $5, $6, $7, $8, $11, $12, $13, $14, $15, $16, $17, $18,
                        least(now() + $9 * interval '1 second', (SELECT expires_at FROM tokens WHERE id = $8))
                 FROM projects WHERE name = $2 AND NOT deleted FOR SHARE
                 ON CONFLICT DO NOTHING RETURNING *
             ), audited AS (
                 INSERT INTO audit (project, actor, action, targets, detail)
-                SELECT project, $10, CASE WHEN parent IS NULL THEN 'create' ELSE 'exchange' END, ARRAY['token/' || id], concat('role ', role, ' for ' || nullif(target, '')) FROM made
+                SELECT project, $10, CASE WHEN sign_in IS NOT NULL THEN 'sign-in' WHEN parent IS NULL THEN 'create' ELSE 'exchange' END,
+                       array_remove(ARRAY['token/' || id, CASE WHEN parent IS NULL THEN 'person/' || nullif(email, '') END], NULL),
+                       coalesce($19, concat('role ' || nullif(role, ''), ' for ' || nullif(target, ''))) FROM made
             )
             SELECT * FROM made";
         let ttl = ttl.map(|ttl| ttl.as_secs_f64());
@@ -161,6 +193,10 @@ impl Db {
                     &rate_ms,
                     &target,
                     &limits.providers,
+                    &email,
+                    &sign_in.as_ref().map_or(&[][..], |it| it.groups),
+                    &sign_in.as_ref().map(|it| it.nonce_hash),
+                    &sign_in.as_ref().map(|it| &it.detail),
                 ],
             )
             .await?;
@@ -175,14 +211,18 @@ impl Db {
             .is_some())
     }
 
+    pub async fn note_token_used(&self, id: &str) -> Result<()> {
+        self.execute("UPDATE tokens SET used_at = now() WHERE id = $1", &[&id]).await
+    }
+
     pub async fn move_token_to_pepper(&self, id: &str, digest: &Digest) -> Result<()> {
         self.execute("UPDATE tokens SET pepper = $2, digest = $3 WHERE id = $1", &[&id, &digest.pepper, &digest.bytes])
             .await
     }
 
-    /// A page, newest first. Lesser tokens are left out.
+    /// A page, newest first. Lesser tokens and sign-ins are left out.
     pub async fn tokens(&self, project: &str, after: &After, limit: u32) -> Result<Vec<v1::Token>> {
-        let sql = "SELECT * FROM tokens WHERE project = $1 AND parent IS NULL
+        let sql = "SELECT * FROM tokens WHERE project = $1 AND parent IS NULL AND sign_in IS NULL
                    AND (created_at, id) < (coalesce($2::timestamptz, 'infinity'), $3) ORDER BY created_at DESC, id DESC LIMIT $4";
         let (time, id) = after.clone().unzip();
         Ok(self.query(sql, &[&project, &time, &id, &i64::from(limit)]).await?.iter().map(token).collect())
@@ -208,10 +248,13 @@ impl Db {
         Ok(self.query(sql, &[&REVOCATION_HORIZON.as_secs_f64()]).await?.iter().map(|row| row.get(0)).collect())
     }
 
-    /// Deletes some lesser tokens and join tokens that have expired. Says whether it found any.
+    /// Deletes some lesser tokens, join tokens and sign-ins that have expired. Says whether it found any.
     pub async fn prune_tokens(&self) -> Result<bool> {
         // A machine whose join was recorded but not answered may try again for a day.
         self.execute("DELETE FROM join_tokens WHERE expires_at < now() - interval '1 day'", &[]).await?;
+        self.execute("DELETE FROM device_codes WHERE expires_at < now()", &[]).await?;
+        // A person is listed for this long after the last sign-in.
+        self.execute("DELETE FROM tokens WHERE sign_in IS NOT NULL AND parent IS NULL AND expires_at < now() - interval '30 days'", &[]).await?;
         let sql = "DELETE FROM tokens WHERE id = ANY(ARRAY(SELECT id FROM tokens WHERE parent IS NOT NULL AND expires_at < now() LIMIT 1000)) RETURNING 1";
         Ok(!self.query(sql, &[]).await?.is_empty())
     }

@@ -1,7 +1,8 @@
 //! Applying resources.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
     time::SystemTime,
 };
 
@@ -13,6 +14,8 @@ use crate::{Db, Error, Hint, Result, Stored, batch::Batch, hooks::Hook};
 
 const BATCH_ITEMS: usize = 1000;
 const BATCH_BYTES: usize = 4 * 1024 * 1024;
+/// Of the specs that one call replaces.
+pub const MAX_STORED_BYTES: i64 = 64 * 1024 * 1024;
 /// A large spec that waits counts as several items.
 const BYTES_AN_ITEM: usize = 4096;
 
@@ -54,6 +57,34 @@ pub struct Item {
     pub applied: Option<Declared>,
     /// It needs a placement, and no machine could take it yet.
     pub unplaced: bool,
+    /// The items of a call that share one have one entry in the audit log.
+    pub note: Option<Arc<Note>>,
+    /// What the caller's rights were judged by. The outcome is [`Outcome::Stale`] if that has changed.
+    pub seen: Option<Seen>,
+}
+
+/// The generation is 0 if nothing was stored.
+#[derive(Debug, Default)]
+pub struct Seen {
+    pub generation: i64,
+    pub labels: Labels,
+}
+
+/// What is recorded of a change beside the change itself. All but the first are for runs.
+#[derive(Clone, Debug, Default, ToSql)]
+#[postgres(name = "note")]
+pub struct Note {
+    /// For the audit log.
+    pub detail: String,
+    pub job: Option<String>,
+    pub started_by: Option<String>,
+    /// These two are JSON.
+    pub parameters: Option<String>,
+    pub overrides: Option<String>,
+    /// What the audit log says each time that the run is given to a machine.
+    pub summary: Option<String>,
+    /// The machine that its placement names.
+    pub placed_on: Option<String>,
 }
 
 #[derive(Debug)]
@@ -77,6 +108,14 @@ pub struct Declared {
     pub spec: String,
 }
 
+/// What an item is about to replace.
+#[derive(Clone)]
+pub struct Before {
+    pub stored: Stored,
+    /// What was last applied, if it has been edited since.
+    pub applied: Option<Declared>,
+}
+
 impl Item {
     /// One that belongs to the whole project, and has nothing but its labels and its spec.
     pub fn new(mode: Mode, kind: Kind, name: String, labels: Labels, spec: String) -> Self {
@@ -97,6 +136,8 @@ impl Item {
             run: None,
             applied: None,
             unplaced: false,
+            note: None,
+            seen: None,
         }
     }
 
@@ -162,6 +203,9 @@ struct Row<'a> {
     hook: Option<&'a str>,
     hook_argument: Option<&'a str>,
     hook_needs_new_spec: bool,
+    note: Option<i32>,
+    seen_generation: Option<i64>,
+    seen_labels: Option<Json<&'a Labels>>,
 }
 
 #[derive(Debug, ToSql)]
@@ -179,10 +223,13 @@ struct RunRow<'a> {
     confined_to: &'a str,
     lane: Option<Uuid>,
     lost_after_ms: i64,
+    note: Option<i32>,
+    seen_generation: Option<i64>,
+    seen_labels: Option<Json<&'a Labels>>,
 }
 
 impl<'a> Row<'a> {
-    fn new(call: i32, confined_to: &'a str, item: &'a Item) -> Self {
+    fn new(call: i32, confined_to: &'a str, item: &'a Item, note: Option<i32>) -> Self {
         Self {
             call,
             mode: match item.mode {
@@ -210,12 +257,32 @@ impl<'a> Row<'a> {
             hook: item.hook.as_ref().map(|hook| hook.function),
             hook_argument: item.hook.as_ref().and_then(|hook| hook.argument.as_deref()),
             hook_needs_new_spec: item.hook.as_ref().is_some_and(|hook| hook.needs_new_spec),
+            note,
+            seen_generation: item.seen.as_ref().map(|seen| seen.generation),
+            seen_labels: item.seen.as_ref().map(|seen| Json(&seen.labels)),
         }
     }
 
     fn into_run(self, RunItem { lane, lost_after_ms }: RunItem) -> RunRow<'a> {
         let Self { call, mode, must_exist, name, uid, labels, spec, revision, scope, confined_to, .. } = self;
-        RunRow { call, mode, must_exist, name, uid, labels, spec, revision, scope, confined_to, lane, lost_after_ms }
+        let Self { note, seen_generation, seen_labels, .. } = self;
+        RunRow {
+            call,
+            mode,
+            must_exist,
+            name,
+            uid,
+            labels,
+            spec,
+            revision,
+            scope,
+            confined_to,
+            lane,
+            lost_after_ms,
+            note,
+            seen_generation,
+            seen_labels,
+        }
     }
 }
 
@@ -245,6 +312,8 @@ impl Batch for Apply {
             db.hints().send_to_others(Hint::Queue);
         }
         db.hints().send(items().any(|item| item.run.is_some_and(|run| run.lane.is_none())).then_some(Hint::Turns));
+        db.hints()
+            .send([Kind::Role, Kind::RoleBinding].iter().any(|kind| kinds.contains(kind)).then_some(Hint::Revoked));
         db.hints().changed(project, kinds);
         Ok(applied)
     }
@@ -252,9 +321,16 @@ impl Batch for Apply {
 
 async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result<Vec<Applied>> {
     let (mut resources, mut runs) = (Vec::new(), Vec::new());
+    let (mut notes, mut places) = (Vec::<&Note>::new(), HashMap::new());
     for (number, call) in (1..).zip(calls) {
         for item in &call.items {
-            let row = Row::new(number, &call.confined_to, item);
+            let note = item.note.as_ref().map(|note| {
+                *places.entry(Arc::as_ptr(note).addr()).or_insert_with(|| {
+                    notes.push(note);
+                    notes.len() as i32
+                })
+            });
+            let row = Row::new(number, &call.confined_to, item, note);
             match item.run {
                 Some(run) => runs.push(row.into_run(run)),
                 None => resources.push(row),
@@ -263,9 +339,8 @@ async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result
     }
     let actors: Vec<_> = calls.iter().map(|call| &call.actor).collect();
     let traces: Vec<_> = calls.iter().map(|call| &call.traceparent).collect();
-    let sql =
-        "SELECT coalesce(outcomes, '{}'), coalesce(revisions, '{}'), at FROM apply_resources($1, $2, $3, $4, $5, $6)";
-    let row = db.query_one(sql, &[&project, &resources, &runs, &actors, &traces, &dry_run]).await?;
+    let sql = "SELECT coalesce(outcomes, '{}'), coalesce(revisions, '{}'), at FROM apply_resources($1, $2, $3, $4, $5, $6, $7)";
+    let row = db.query_one(sql, &[&project, &resources, &runs, &notes, &actors, &traces, &dry_run]).await?;
 
     let parse = |(outcome, revision): (&str, i64)| {
         Ok((outcome.parse().map_err(|_| Error::Query(format!("unknown outcome {outcome}")))?, revision))
@@ -287,22 +362,29 @@ impl Db {
         Ok(apply(self, project, &[call], true).await?.remove(0))
     }
 
-    /// For each of these items whose resource has been edited since it was applied: its index, the resource, and what
-    /// was applied.
-    pub async fn edited(&self, project: &str, items: &[&Item]) -> Result<Vec<(usize, Stored, Declared)>> {
+    /// What is stored under the key of each of these items, with what was last applied if it has been edited since. One that is
+    /// not `wanted` is read only if it has been edited. Gives nothing if all that is too large to hold.
+    pub async fn stored(&self, project: &str, items: &[&Item], wanted: &[bool]) -> Result<Option<Vec<Option<Before>>>> {
         let sql = "
-            SELECT k.ordinality, r.* FROM unnest($2::text[], $3::text[], $4::text[], $5::text[]) WITH ORDINALITY k (kind, cluster, namespace, name),
-            LATERAL (SELECT resource_of(r), applied_labels, applied_spec FROM resources r
-                     WHERE (r.project, r.kind, r.cluster, r.namespace, r.name) = ($1, k.kind, k.cluster, k.namespace, k.name) OFFSET 0) r
-            WHERE r.applied_spec IS NOT NULL";
+            SELECT k.ordinality, CASE WHEN sum(r.bytes) OVER (ORDER BY k.ordinality) <= $7 THEN r.resource END, r.applied_labels, r.applied_spec
+            FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::boolean[]) WITH ORDINALITY k (kind, cluster, namespace, name, wanted),
+            LATERAL ((SELECT resource_of(r) AS resource, octet_length(spec) AS bytes, applied_labels, applied_spec FROM resources r
+                      WHERE (r.project, r.kind, r.cluster, r.namespace, r.name) = ($1, k.kind, k.cluster, k.namespace, k.name)
+                        AND (k.wanted OR applied_spec IS NOT NULL))
+                     UNION ALL (SELECT resource_of(r), octet_length(spec), NULL, NULL FROM runs r
+                                WHERE k.kind = 'Run' AND k.wanted AND (r.name, r.project) = (k.name, $1))
+                     OFFSET 0) r";
         let (kinds, clusters, namespaces, names): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
             items.iter().map(|item| (item.kind.as_str(), &item.cluster, &item.namespace, &item.name)).collect();
-        let rows = self.query(sql, &[&project, &kinds, &clusters, &namespaces, &names]).await?;
-        let edited = rows.iter().map(|row| {
-            let applied = Declared { labels: row.get::<_, Json<_>>(2).0, spec: row.get(3) };
-            (row.get::<_, i64>(0) as usize - 1, row.get(1), applied)
-        });
-        Ok(edited.collect())
+        let mut found = vec![None; items.len()];
+        for row in
+            self.query(sql, &[&project, &kinds, &clusters, &namespaces, &names, &wanted, &MAX_STORED_BYTES]).await?
+        {
+            let Some(stored) = row.get(1) else { return Ok(None) };
+            let applied = row.get::<_, Option<_>>(3).map(|spec| Declared { labels: row.get::<_, Json<_>>(2).0, spec });
+            found[row.get::<_, i64>(0) as usize - 1] = Some(Before { stored, applied });
+        }
+        Ok(Some(found))
     }
 
     /// The jobs and providers that wait for a first machine, each with its project.

@@ -234,8 +234,10 @@ impl Db {
 
     /// The places in which a name has receipts, as far as a filter's cluster and namespace allow.
     pub async fn chains(&self, filter: &crate::resources::Filter, name: &str) -> Result<Vec<ArchitectureRef>> {
-        let sql = "SELECT cluster, namespace FROM receipts WHERE (project, name, sequence) = ($1, $2, 1)
-                   AND $3 IN ('', cluster) AND $4 IN ('', namespace) AND $5 IN ('', cluster) LIMIT 20";
+        let sql = "SELECT cluster, namespace FROM (
+                       SELECT cluster, namespace FROM receipts WHERE (project, name, sequence) = ($1, $2, 1)
+                       UNION SELECT cluster, namespace FROM receipt_cuts WHERE (project, name) = ($1, $2)) chains
+                   WHERE $3 IN ('', cluster) AND $4 IN ('', namespace) AND $5 IN ('', cluster) LIMIT 20";
         let rows =
             self.query(sql, &[&filter.project, &name, &filter.cluster, &filter.namespace, &filter.confined_to]).await?;
         Ok(rows.iter().map(|row| ArchitectureRef::new(row.get::<_, &str>(0), row.get::<_, &str>(1), name)).collect())
@@ -248,6 +250,13 @@ impl Db {
             .query(sql, &[&project, &of.name, &of.cluster, &of.namespace, &(after as i64), &RECEIPTS_PER_PAGE])
             .await?;
         Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    /// The number of the first receipt that has not been pruned.
+    pub async fn first_receipt(&self, project: &str, of: &ArchitectureRef) -> Result<u64> {
+        let sql = "SELECT sequence FROM receipt_cuts WHERE (project, name, cluster, namespace) = ($1, $2, $3, $4)";
+        let row = self.query_opt(sql, &[&project, &of.name, &of.cluster, &of.namespace]).await?;
+        Ok(row.map_or(1, |row| row.get::<_, i64>(0) as u64))
     }
 
     pub async fn receipt_keys(&self) -> Result<Vec<Vec<u8>>> {

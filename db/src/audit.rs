@@ -16,6 +16,19 @@ pub struct NewEntry {
     pub detail: String,
 }
 
+/// A part that is empty does not narrow.
+#[derive(Debug, Default)]
+pub struct Search {
+    /// Only entries with a lower id.
+    pub before: i64,
+    /// An email address, a token's id or name, or a whole actor.
+    pub actor: String,
+    /// The kind and the rest. The rest may leave out a cluster and a namespace.
+    pub target: Option<(String, String)>,
+    pub since: Option<SystemTime>,
+    pub until: Option<SystemTime>,
+}
+
 impl Db {
     pub async fn audit(&self, entries: &[NewEntry]) -> Result<()> {
         // Some of this text is a refused caller's, and must not be able to fail the write or fill the table.
@@ -32,18 +45,31 @@ impl Db {
         self.execute(sql, &[&rows.collect::<serde_json::Value>()]).await
     }
 
-    /// The newest entries with an id below `before`, as many as fit in a message. A project that was made under the
+    /// The newest entries that match, as many as fit in a message. A project that was made under the
     /// name of a deleted one does not see that one's.
-    pub async fn audit_page(&self, project: &str, before: i64, limit: u32) -> Result<Vec<AuditEntry>> {
+    pub async fn audit_page(&self, project: &str, search: &Search, limit: u32) -> Result<Vec<AuditEntry>> {
         let sql = "
             SELECT * FROM (
                 SELECT *, sum(size) OVER (ORDER BY id DESC) - size AS earlier FROM (
                     SELECT *, octet_length(targets::text) + octet_length(detail) + 512 AS size FROM audit
                     WHERE project = $1 AND id < $2 AND at >= (
                         SELECT created_at FROM resources WHERE (project, kind, cluster, namespace, name) = ('default', 'Project', '', '', $1))
+                      AND at >= coalesce($5::timestamptz, '-infinity') AND at < coalesce($6::timestamptz, 'infinity')
+                      AND ($7 = '' OR actor IN ($7, lower($7), 'token/' || $7) OR starts_with(actor, lower($7) || ' (')
+                           OR starts_with(actor, 'token/' || $7 || ' (') OR right(actor, length($7) + 2) = '(' || $7 || ')'
+                           OR right(actor, length($7) + 7) = 'token/' || $7 || ')')
+                      AND ($8::text IS NULL OR $8 || '/' || $9::text = ANY(targets) OR ($10 AND EXISTS (
+                           SELECT FROM unnest(targets) t WHERE starts_with(t, $8 || '/') AND right(t, length($9) + 1) = '/' || $9)))
                     ORDER BY id DESC LIMIT $3) page
             ) page WHERE earlier = 0 OR earlier + size < $4 ORDER BY id DESC";
-        let rows = self.query(sql, &[&project, &before, &i64::from(limit), &(PAGE_BYTES as i64)]).await?;
+        let (Search { before, actor, since, until, .. }, (kind, name)) = (search, search.target.clone().unzip());
+        let is_namespaced =
+            kind.as_ref().is_some_and(|kind| kind.parse().is_ok_and(outrigger_model::Kind::is_namespaced));
+        let (limit, bytes) = (i64::from(limit), PAGE_BYTES as i64);
+        let params: crate::pool::Params<'_> =
+            &[&project, before, &limit, &bytes, since, until, actor, &kind, &name, &is_namespaced];
+        // Not kept prepared, since the best plan depends on which parts are given.
+        let rows = self.with(async |connection| Ok(connection.query(sql, params).await?)).await?;
         let entries = rows.iter().map(|row| AuditEntry {
             id: row.get("id"),
             at: Some(row.get::<_, SystemTime>("at").into()),

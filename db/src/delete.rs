@@ -44,7 +44,7 @@ impl Db {
         }
     }
 
-    /// Tells every service that a deletion has revoked tokens.
+    /// Tells every service that a deletion has revoked tokens, or taken rights away.
     pub fn tokens_revoked(&self) {
         self.hints().send([Hint::Revoked]);
     }

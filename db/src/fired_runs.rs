@@ -32,6 +32,8 @@ pub struct FiredRun {
     pub ends: Vec<i64>,
     pub streams: Vec<i32>,
     pub chunks: Vec<Vec<u8>>,
+    pub note: crate::apply::Note,
+    pub times: Vec<i64>,
 }
 
 impl Db {

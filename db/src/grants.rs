@@ -31,6 +31,7 @@ const CONTROL_TABLES: &[(&str, &[&str])] = &[
     ("certificates", WRITE),
     ("conditions", WRITE),
     ("daemon_logs", &["SELECT", "INSERT", "DELETE"]),
+    ("device_codes", WRITE),
     ("feed", &["SELECT", "INSERT", "DELETE"]),
     ("fired_runs", WRITE),
     ("join_tokens", WRITE),
@@ -44,6 +45,7 @@ const CONTROL_TABLES: &[(&str, &[&str])] = &[
     ("paused_targets", WRITE),
     ("projects", &["SELECT", "INSERT", "UPDATE"]),
     ("queue", WRITE),
+    ("receipt_cuts", READ),
     ("receipt_keys", &["SELECT", "INSERT"]),
     ("receipts", &["SELECT", "INSERT"]),
     ("releases", &["SELECT", "INSERT", "DELETE"]),
@@ -66,7 +68,7 @@ const CONTROL_TABLES: &[(&str, &[&str])] = &[
 const CONTROL_FUNCTIONS: &[&str] = &[
     "abandon_runs(text,bigint[],text[],text[])",
     "append_feed(text,change[])",
-    "apply_resources(text,apply_item[],run_item[],text[],text[],boolean)",
+    "apply_resources(text,apply_item[],run_item[],note[],text[],text[],boolean)",
     "ask_architecture(text,uuid,text,text,bigint,text)",
     "call_hook(text,text,bigint,change,text)",
     "cancel_run(text,bigint,text,text)",
@@ -95,6 +97,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "on_job_deleted(text,bigint,change,text)",
     "on_machine_deleted(text,bigint,change,text)",
     "on_machine_job_applied(text,bigint,change,text)",
+    "on_policy_changed(text,bigint,change,text)",
     "on_project_applied(text,bigint,change,text)",
     "on_project_deleted(text,bigint,change,text)",
     "on_secret_deleted(text,bigint,change,text)",
@@ -102,7 +105,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "open_project(text)",
     "place_runs(claim[],bigint[],bigint[],bigint,bigint)",
     "plan_resources(text,bigint,apply_item[])",
-    "plan_runs(text,bigint,run_item[])",
+    "plan_runs(text,bigint,run_item[],note[])",
     "publish_machine(bigint,machines)",
     "raise_alerts(text,bigint,bigint,bigint,trouble[],notice[])",
     "random_tag()",
@@ -137,7 +140,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "write_feed(text,change[])",
     "write_mirrored(text,text,text,mirrored[])",
     "write_resources(text,bigint,planned_item[])",
-    "write_runs(text,bigint,planned_item[],text[])",
+    "write_runs(text,bigint,planned_item[],note[],text[])",
 ];
 
 /// Each of these is `SECURITY DEFINER`, with a fixed `search_path`. The ingress has no table but `migrations`.
@@ -155,8 +158,13 @@ const OWNER_FUNCTIONS: &[&str] = &["lease_of(text,fence)"];
 const WATCH_TABLES: &[(&str, &[&str])] = &[("feed", READ), ("projects", READ), ("resources", READ), ("runs", READ)];
 
 /// What turns a row into a resource.
-const READER_FUNCTIONS: &[&str] =
-    &["attempt_json(runs)", "resource_of(resources)", "resource_of(runs)", "rfc3339(timestamp with time zone)"];
+const READER_FUNCTIONS: &[&str] = &[
+    "attempt_json(runs)",
+    "origin_json(text,text,text)",
+    "resource_of(resources)",
+    "resource_of(runs)",
+    "rfc3339(timestamp with time zone)",
+];
 
 impl Role {
     pub const ALL: [Self; 4] = [Self::Owner, Self::Control, Self::Ingress, Self::Watch];

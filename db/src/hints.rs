@@ -47,7 +47,7 @@ pub enum Hint<'a> {
     Contested(i64),
     /// A worker session was ended from outside.
     Sessions,
-    /// A token or a machine was revoked.
+    /// A token or a machine was revoked, or some role or binding has changed.
     Revoked,
     /// A name is wanted anew, or has a new certificate.
     Certificates,

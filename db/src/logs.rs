@@ -11,7 +11,7 @@ impl Db {
     /// The next chunks that end after an attempt's offset, in a bounded read.
     pub async fn read_logs(&self, run: i64, attempt: u32, offset: u64) -> Result<Vec<LogChunk>> {
         let sql = "
-            SELECT attempt, through - octet_length(data), stream, data FROM (
+            SELECT attempt, through - octet_length(data), stream, data, written_ms FROM (
                 SELECT *, sum(octet_length(data)) OVER (ORDER BY attempt, through) - octet_length(data) AS before
                 FROM logs WHERE run = $1 AND (attempt, through) > ($2, $3) ORDER BY attempt, through LIMIT $4
             ) chunks WHERE before < $5";
@@ -22,6 +22,7 @@ impl Db {
             offset: row.get::<_, i64>(1) as u64,
             stream: row.get(2),
             data: row.get::<_, Vec<u8>>(3).into(),
+            written_ms: row.get(4),
         });
         Ok(chunks.collect())
     }

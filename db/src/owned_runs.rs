@@ -9,7 +9,7 @@ use outrigger_model::{Kind, Labels, kinds::Phase};
 use postgres_types::{Json, ToSql};
 use uuid::Uuid;
 
-use crate::{Db, Result};
+use crate::{Db, Result, apply::Note};
 
 /// How many runs one write cancels.
 const PAGE: i32 = 256;
@@ -59,6 +59,8 @@ pub struct NewRun {
     pub deadline: Option<SystemTime>,
     /// When to see whether it has started.
     pub check_at: Option<SystemTime>,
+    /// A child has its parent's starter, parameters and overrides.
+    pub note: Note,
 }
 
 /// How a new run begins.

@@ -36,6 +36,7 @@ struct Output<'a> {
     offset: i64,
     stream: i32,
     data: &'a [u8],
+    written_ms: i64,
 }
 
 #[derive(Debug, ToSql)]
@@ -94,6 +95,7 @@ impl Batch for Reports {
                     offset: chunk.offset as i64,
                     stream: chunk.stream,
                     data: &chunk.data,
+                    written_ms: if chunk.written_ms == 0 { outrigger_proto::time::now_ms() } else { chunk.written_ms },
                 }));
                 ends.extend(report.ends.iter().map(|end| Ending {
                     fence: fence(end.fence.unwrap_or_default()),

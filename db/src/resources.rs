@@ -1,8 +1,10 @@
 //! Reading resources.
 
-use outrigger_model::{Kind, Selector, names};
+use std::time::SystemTime;
+
+use outrigger_model::{Kind, Labels, Selector, kinds::Phase, names, rights::Subset};
 use outrigger_proto::{Reason, v1};
-use postgres_types::ToSql;
+use postgres_types::{Json, ToSql};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
@@ -23,9 +25,27 @@ pub struct Filter {
     pub confined_to: String,
     /// For kinds that have no cluster in their key.
     pub names: Option<Vec<String>>,
-    /// These two are for runs.
-    pub phase: String,
+    /// Absent if the caller's rights cover the whole kind.
+    pub allowed: Option<Allowed>,
+    pub runs: RunFilter,
+}
+
+/// The part of a kind that a caller has some right on.
+#[derive(Clone, Debug, Default)]
+pub struct Allowed {
+    pub subsets: Vec<Subset>,
+    /// How a refusal begins, as in "ana@example.com may not start".
+    pub refusal: String,
+    /// The right is to see them, so the others are as if they did not exist.
+    pub hides: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RunFilter {
+    pub phases: Vec<Phase>,
     pub machine: String,
+    pub since: Option<SystemTime>,
+    pub until: Option<SystemTime>,
 }
 
 impl Filter {
@@ -38,9 +58,24 @@ impl Filter {
             selector: Selector::default(),
             confined_to: String::new(),
             names: None,
-            phase: String::new(),
-            machine: String::new(),
+            allowed: None,
+            runs: RunFilter::default(),
         }
+    }
+
+    pub fn allows(&self, name: &str, labels: &Labels) -> bool {
+        self.allowed.as_ref().is_none_or(|allowed| allowed.subsets.iter().any(|subset| subset.has(name, labels)))
+    }
+
+    /// For [`is_allowed`].
+    pub(crate) fn subsets(&self) -> Option<Json<&Vec<Subset>>> {
+        self.allowed.as_ref().map(|allowed| Json(&allowed.subsets))
+    }
+
+    /// The job whose runs are all that the caller may see, if there is one.
+    fn only_job(&self) -> Option<&String> {
+        let mut jobs = self.allowed.as_ref()?.subsets.iter().map(|subset| subset.labels.get(names::JOB_LABEL));
+        jobs.next()?.filter(|first| jobs.all(|job| job == Some(first)))
     }
 
     pub fn parse(project: &str, wire: v1::Filter) -> Result<Self, Status> {
@@ -57,6 +92,14 @@ impl Filter {
         Kind::check_scope(kind, !wire.cluster.is_empty(), !wire.namespace.is_empty()).map_err(invalid)?;
         Ok(Self { cluster: wire.cluster, namespace: wire.namespace, selector, ..Self::all(project, kind) })
     }
+}
+
+/// A condition on a row's `name` and `labels`. The parameter is [`Filter::subsets`].
+pub(crate) fn is_allowed(parameter: &str) -> String {
+    format!(
+        "({parameter}::jsonb IS NULL OR EXISTS (SELECT FROM jsonb_array_elements({parameter}) allowed
+          WHERE labels @> (allowed -> 'labels') AND (allowed -> 'names' = '[]' OR jsonb_exists(allowed -> 'names', name))))"
+    )
 }
 
 /// Where the next page starts.
@@ -100,6 +143,8 @@ impl<'a> Query<'a> {
 
 async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, limit: usize) -> Result<Page> {
     let (mut query, kind) = (Query::default(), filter.kind.as_str());
+    let (RunFilter { phases, machine, since, until }, subsets) = (&filter.runs, filter.subsets());
+    let phase_names: Vec<_> = phases.iter().map(|phase| phase.as_str()).collect();
     let (table, keys, order, location) = if filter.kind == Kind::Run {
         query.require("project || '' = ?", &filter.project);
         // Of all labels, only these two have an index.
@@ -109,13 +154,24 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
         };
         if let Some(parent) = only_value(names::PARENT_LABEL) {
             query.require("parent = (SELECT id FROM runs WHERE (name, project) = (?, $1))", parent);
-        } else if let Some(job) = only_value(names::JOB_LABEL) {
+        } else if let Some(job) = only_value(names::JOB_LABEL).or(filter.only_job()) {
             query.require("labels ->> 'outrigger.dev/job' = ?", job);
         }
-        for (condition, value) in [("phase = ?", &filter.phase), ("machine = ?", &filter.machine)] {
-            if !value.is_empty() {
-                query.require(condition, value);
-            }
+        if !phases.is_empty() {
+            let went_wrong = phases.iter().all(|phase| phase.is_final() && *phase != Phase::Succeeded);
+            query.require(if went_wrong { "mishap = ANY(?)" } else { "phase = ANY(?)" }, &phase_names);
+        }
+        if !phases.is_empty() && !phases.iter().any(|phase| phase.is_final()) {
+            // A run that has not ended is in one of these, which are small beside the history.
+            let places =
+                ["queue", "leases", "rollouts", "owned_runs", "fired_runs"].map(|it| format!("SELECT run FROM {it}"));
+            query.conditions.push(format!("id = ANY(ARRAY({}))", places.join(" UNION ALL ")));
+        }
+        if !machine.is_empty() {
+            query.require("coalesce(machine, placed_on) = ?", machine);
+        }
+        for (comparison, time) in [(">=", since), ("<", until)].into_iter().filter(|(_, time)| time.is_some()) {
+            query.require(&format!("coalesce(scheduled_at, created_at) {comparison} ?"), time);
         }
         if let Some(run) = &after.run {
             query.require("id < ?", run);
@@ -144,6 +200,9 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
     }
     if !filter.confined_to.is_empty() {
         query.require(&format!("? IN ({location}, scope)"), &filter.confined_to);
+    }
+    if subsets.is_some() {
+        query.require(&is_allowed("?"), &subsets);
     }
     for requirement in filter.selector.requirements() {
         let label = format!("labels ->> {}::text", query.bind(&requirement.key));
@@ -230,7 +289,8 @@ impl Db {
         let is_in = |stored: &Stored, cluster: &String| {
             cluster.is_empty() || [&stored.location, &stored.scope].contains(&cluster)
         };
-        let found = rows.iter().map(|row| row.get(0));
+        let found =
+            rows.iter().map(|row| row.get::<_, Stored>(0)).filter(|stored| filter.allows(name, &stored.labels.0));
         Ok(found.filter(|stored| is_in(stored, confined_to) && is_in(stored, cluster)).collect())
     }
 

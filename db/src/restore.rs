@@ -64,7 +64,14 @@ pub struct Survivors {
     history: (Uuid, i64),
     /// Their ids, each with whether it is held there, and a join token's uses.
     all: Vec<(String, bool, i32)>,
+    /// Of each project whose bindings are not held there.
+    policies: Vec<String>,
 }
+
+/// Stands for a project's roles and bindings as they are.
+const POLICY: &str =
+    "concat(p.name, ' ', (SELECT string_agg(concat(uid, ':', generation), ' ' ORDER BY uid) FROM resources
+                      WHERE project = p.name AND kind IN ('Role', 'RoleBinding')))";
 
 impl Survivors {
     pub async fn read(old: &Target) -> anyhow::Result<Self> {
@@ -75,7 +82,9 @@ impl Survivors {
                    UNION ALL SELECT uid::text, to_jsonb(m) @> '{\"held\": true}', 0 FROM machines m WHERE revoked_at IS NULL";
         let rows = client.query(sql, &[]).await.map_err(Error::from)?;
         let all = rows.iter().map(|row| (row.get(0), row.get(1), row.get(2))).collect();
-        Ok(Self { history: history(&client).await?, all })
+        let sql = format!("SELECT {POLICY} FROM projects p WHERE NOT to_jsonb(p) @> '{{\"bindings_held\": true}}'");
+        let policies = client.query(&sql, &[]).await.map_err(Error::from)?.iter().map(|row| row.get(0)).collect();
+        Ok(Self { history: history(&client).await?, all, policies })
     }
 
     /// In a restored database, revokes all others, and lets these work.
@@ -88,7 +97,9 @@ impl Survivors {
 
         let (ids, uses): (Vec<&String>, Vec<&i32>) = self.all.iter().map(|(id, _, uses)| (id, uses)).unzip();
         let released: Vec<_> = self.all.iter().filter(|(_, is_held, _)| !is_held).map(|(id, ..)| id).collect();
-        let steps: [(&str, crate::pool::Params<'_>); 5] = [
+        let unchanged = format!("UPDATE projects p SET bindings_held = false WHERE {POLICY} = ANY($1)");
+        let steps: [(&str, crate::pool::Params<'_>); 6] = [
+            (&unchanged, &[&self.policies]),
             ("UPDATE tokens SET revoked_at = now(), held = false WHERE held AND id <> ALL($1)", &[&ids]),
             ("DELETE FROM join_tokens WHERE id <> ALL($1)", &[&ids]),
             (
@@ -113,16 +124,24 @@ pub struct Held {
     pub project: String,
     pub tokens: i64,
     pub machines: i64,
+    /// Nobody can sign in to it.
+    pub bindings: bool,
 }
 
 /// What is held, and whether the token with this id is refused.
 pub async fn held(owner: &Target, token: &str) -> anyhow::Result<(Vec<Held>, bool)> {
     let (client, _connection) = owner.connect().await?;
-    let sql = "SELECT project, sum(token), sum(1 - token) FROM (
-                   SELECT project, 1 AS token FROM tokens WHERE held UNION ALL SELECT project, 0 FROM machines WHERE held) held
+    let sql = "SELECT project, count(*) FILTER (WHERE what = 'token'), count(*) FILTER (WHERE what = 'machine'), bool_or(what = 'bindings')
+               FROM (SELECT project, 'token' AS what FROM tokens WHERE held UNION ALL SELECT project, 'machine' FROM machines WHERE held
+                     UNION ALL SELECT name, 'bindings' FROM projects WHERE bindings_held) held
                GROUP BY project ORDER BY project";
     let rows = client.query(sql, &[]).await.map_err(Error::from)?;
-    let held = rows.iter().map(|row| Held { project: row.get(0), tokens: row.get(1), machines: row.get(2) });
+    let held = rows.iter().map(|row| Held {
+        project: row.get(0),
+        tokens: row.get(1),
+        machines: row.get(2),
+        bindings: row.get(3),
+    });
     let sql = "SELECT FROM tokens WHERE id = $1 AND NOT held AND revoked_at IS NULL";
     Ok((held.collect(), client.query_opt(sql, &[&token]).await.map_err(Error::from)?.is_none()))
 }

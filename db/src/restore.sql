@@ -14,7 +14,9 @@ WHERE phase IN ('Queued', 'Running');
 UPDATE architectures SET restored = true, due = now(), approved = CASE WHEN NOT approved THEN false END, deleter = NULL;
 
 -- Any of these may have been revoked since.
-DELETE FROM tokens WHERE parent IS NOT NULL;
+DELETE FROM tokens WHERE parent IS NOT NULL OR sign_in IS NOT NULL;
+DELETE FROM device_codes;
+UPDATE projects p SET bindings_held = EXISTS (SELECT FROM resources WHERE (project, kind) = (p.name, 'RoleBinding'));
 UPDATE tokens SET held = true WHERE revoked_at IS NULL;
 UPDATE join_tokens SET held = true;
 UPDATE machines SET held = true, session = NULL, worker_replica = NULL, node_replica = NULL,

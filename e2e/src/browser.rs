@@ -1,4 +1,4 @@
-//! Chromium, driven through WebDriver. It resolves no name, so it reaches loopback alone.
+//! Chromium, driven through WebDriver. It resolves only names under localhost, so it reaches loopback alone.
 
 use std::process::Command;
 
@@ -33,7 +33,7 @@ impl Browser {
             "--no-proxy-server",
             "--remote-debugging-pipe",
             "--window-size=1280,900",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            "--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ];
         let wanted = json!({"goog:chromeOptions": {"args": arguments}, "goog:loggingPrefs": {"browser": "SEVERE"}});
         let url = format!("http://127.0.0.1:{port}/session");

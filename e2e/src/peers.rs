@@ -51,6 +51,20 @@ impl Stack {
         self.client.clone().in_project(project).create_token(new).await.expect("a token").1
     }
 
+    /// The secret of a token that `token create` makes with these flags.
+    pub async fn token_with(&self, flags: &[&str]) -> String {
+        self.cli(&[&["token", "create"], flags].concat()).await.ok().trim().to_owned()
+    }
+
+    pub fn spawn_as(&self, token: &str, arguments: &[&str]) -> crate::Process {
+        crate::Process::start(self.command(arguments).env("OUTRIGGER_TOKEN", token))
+    }
+
+    /// Runs a command line, whose words have no spaces, with another token.
+    pub async fn cli_as(&self, token: &str, line: &str) -> crate::Finished {
+        self.spawn_as(token, &line.split(' ').collect::<Vec<_>>()).finish().await
+    }
+
     /// A client with connections of its own.
     pub fn client_as(&self, token: &str) -> Client {
         Client::new(outrigger_client::Config::read(self.path("cli.toml")).expect("a config").with_token(token))

@@ -17,7 +17,7 @@ pub use import::crontab;
 use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
-use outrigger_client::Config;
+use outrigger_client::{Config, Reason};
 
 use crate::{commands::operator::Operator, scope::Scope};
 
@@ -88,6 +88,11 @@ enum Command {
     Upgrade(commands::upgrade::Upgrade),
     Revoke(commands::token::Revoke),
     Login(commands::login::Login),
+    Logout(commands::login::Logout),
+    Whoami(commands::people::Whoami),
+    CanI(commands::people::CanI),
+    #[command(subcommand)]
+    People(commands::people::People),
     #[command(subcommand)]
     Context(commands::context::Context),
     Audit(commands::audit::Audit),
@@ -98,6 +103,7 @@ enum Command {
     Doctor(commands::doctor::Doctor),
     Init(commands::init::Init),
     Migrate(commands::migrate::Migrate),
+    Prune(commands::prune::Prune),
     Backup(backup::Backup),
     Restore(backup::Restore),
     /// Runs one of the four services.
@@ -180,6 +186,9 @@ pub fn main() -> ExitCode {
             config.display()
         )));
     }
+    if error.downcast_ref::<outrigger_client::Error>().is_some_and(|it| it.reason() == Some(Reason::Unauthenticated)) {
+        output::note("If a sign-in has ended, `outrigger login URL` begins another.");
+    }
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 
@@ -259,6 +268,11 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Revoke(command) => block_on(command.execute(&scope)),
         Command::Audit(command) => block_on(command.execute(&scope)),
         Command::Login(command) => block_on(command.execute(&scope)),
+        Command::Logout(command) => block_on(command.execute(&scope)),
+        Command::Whoami(command) => block_on(command.execute(&scope)),
+        Command::CanI(command) => block_on(command.execute(&scope)),
+        Command::People(command) => block_on(command.execute(&scope)),
+        Command::Prune(command) => block_on(command.execute()),
         Command::Context(command) => block_on(command.execute()),
         Command::Init(command) => command.execute(),
         Command::Operator(Operator::Manifests(command)) => block_on(command.execute(&scope)),

@@ -2,12 +2,24 @@
 
 const STORED = "outrigger.token";
 
-export const session = { secret: localStorage.getItem(STORED), token: null, rights: [], gateway: "", project: "" };
+export const session = { secret: localStorage.getItem(STORED), token: null, rights: [], roles: [], projects: [], gateway: "", project: "" };
 
 const right = (verb, on) => session.rights.find((own) => own.verb === verb && own.on === on);
 
-/** The server has said what the token may do. This only chooses what to show; the server checks each request. */
-export const may = (verb, on) => Boolean(right(verb, on));
+/** The server has said what the token may do, to "some" or to "all" of a kind. This only chooses what to show; the server checks each request. */
+export const may = (verb, on, which = "some") => Boolean(right(verb, on)) && (which === "some" || !right(verb, on).only.length);
+
+const covers = ({ names, labels }, metadata) => (!names.length || names.includes(metadata.name))
+  && Object.entries(labels).every(([key, value]) => metadata.labels?.[key] === value);
+
+/** The same, for one resource. */
+export function mayOn(verb, on, { metadata }) {
+  const only = right(verb, on)?.only;
+  return Boolean(only) && (!only.length || only.some((subset) => covers(subset, metadata)));
+}
+
+/** For a part of a page that shows another kind. */
+export const ifReadable = (on, read, otherwise = []) => (may("get", on) ? read() : otherwise);
 
 /** For what belongs to the whole project, which a token with a cluster cannot touch. */
 export const mayEverywhere = (verb, on) => Boolean(right(verb, on)?.wholeProject);
@@ -69,11 +81,22 @@ export async function all(route, query) {
 export async function signIn(secret) {
   session.secret = secret;
   if (!/^[!-~]+$/.test(secret)) throw new Problem({ status: 401, detail: "That is not a token." });
-  const { token, rights, gateway } = await get("/whoami");
-  if (!rights.some(({ verb }) => verb === "get")) throw new Problem({ status: 403, detail: "A caller's token is for the gateway alone." });
-  Object.assign(session, { token, rights, gateway, project: token.project });
+  await readRights();
+  if (!session.token.signIn && !session.rights.some(({ verb }) => verb === "get")) {
+    throw new Problem({ status: 403, detail: session.token.role === "caller" ? "A caller's token is for the gateway alone." : "This token may read nothing, so the console has nothing to show it." });
+  }
   localStorage.setItem(STORED, secret);
 }
+
+/** Says whether they have changed. */
+export async function readRights() {
+  const [before, own] = [JSON.stringify(session.rights), await get("/whoami")];
+  Object.assign(session, own, { project: own.token.project });
+  return JSON.stringify(own.rights) !== before;
+}
+
+/** Where signing in begins, if the server has an identity provider. */
+export const discover = () => fetch("/.well-known/outrigger.json").then((reply) => reply.json()).then(({ signIn }) => signIn, () => null);
 
 export function signOut() {
   localStorage.removeItem(STORED);

@@ -3,7 +3,7 @@
 // A page is a function of its address that gives `title`, `load` and `view`. It is loaded again when one of its
 // `kinds` changes, and `every` so many milliseconds if it shows what no watch tells of. `leave` ends it.
 
-import { followChanges, may, pause, session, signIn, signOut } from "./api.js";
+import { call, discover, followChanges, may, path as encoded, pause, queryString, readRights, session, signIn, signOut } from "./api.js";
 import { draw, h } from "./dom.js";
 import { audit, secrets, tokens } from "./pages/access.js";
 import { alerts } from "./pages/alerts.js";
@@ -13,31 +13,36 @@ import { job, jobs } from "./pages/jobs.js";
 import { machine } from "./pages/machine.js";
 import { machines } from "./pages/machines.js";
 import { overview } from "./pages/overview.js";
+import { people } from "./pages/people.js";
 import { provider, providers } from "./pages/providers.js";
 import { run } from "./pages/run.js";
 import { runs } from "./pages/runs.js";
-import { empty, field, href, input, outcome, problem, values } from "./parts.js";
+import { empty, field, href, input, outcome, problem, select, values } from "./parts.js";
 
+/** Each shows to whoever may get what it `needs`, which by default is the kind of its name. */
 const SECTIONS = [
-  { name: "Overview", list: overview },
+  { name: "Overview", list: overview, needs: "status" },
   { name: "Runs", list: runs, one: run },
   { name: "Jobs", list: jobs, one: job },
   { name: "Daemons", list: daemons, one: daemon },
   { name: "Machines", list: machines, one: machine },
   { name: "Providers", list: providers, one: provider },
   { name: "Architectures", list: architectures, one: architecture },
-  { name: "Alerts", list: alerts },
-  { name: "Tokens", list: tokens, needs: "tokens" },
+  { name: "Alerts", list: alerts, needs: "alertrules" },
+  { name: "People", list: people, needs: "rolebindings" },
+  { name: "Tokens", list: tokens },
   { name: "Secrets", list: secrets },
-  { name: "Audit", list: audit, needs: "audit" },
+  { name: "Audit", list: audit },
 ];
-const KINDS = ["Run", "Job", "Daemon", "Machine", "Upgrade", "Provider", "Architecture", "Dependency", "AlertRule", "Secret"];
+const KINDS = ["Run", "Job", "Daemon", "Machine", "Upgrade", "Provider", "Architecture", "Dependency", "AlertRule", "Secret", "Role", "RoleBinding"];
+const plural = (kind) => `${kind.toLowerCase().replace(/y$/, "ie")}s`;
 const THEME = "outrigger.theme";
 
 const root = document.getElementById("app");
 let [shown, changes, isLive, refusal] = [null, null, true, null];
+const signInUrl = await discover();
 
-const sections = () => SECTIONS.filter(({ needs }) => !needs || may("get", needs));
+const sections = () => SECTIONS.filter(({ name, needs }) => may("get", needs ?? name.toLowerCase()));
 const brand = () => [h("img", { src: "/console/icon.svg", alt: "", width: 26, height: 26 }), "Outrigger"];
 
 function signInForm() {
@@ -47,7 +52,8 @@ function signInForm() {
   };
   return h("main.sign-in", h("form.card", { onsubmit },
     h("h1.brand", brand()),
-    field("Token", input("token", { type: "password", required: true, autofocus: true }), ["An owner makes one with ", h("code", "outrigger token create"), "."]),
+    signInUrl && h("a.button", { href: signInUrl + queryString({ next: location.hash.startsWith("#/") && location.hash }) }, "Sign in with your account"),
+    field("Token", input("token", { type: "password", required: true, autofocus: !signInUrl }), ["An owner makes one with ", h("code", "outrigger token create"), "."]),
     problem(refusal),
     h("button.primary", "Sign in")));
 }
@@ -57,8 +63,24 @@ function switchTheme() {
   localStorage.setItem(THEME, (document.documentElement.dataset.theme = isDark ? "light" : "dark"));
 }
 
+/** A sign-in is for one project, so another takes a new one. */
+const switchProject = () => session.projects.length > 1 && select("project", session.projects, session.project, {
+  "aria-label": "Project",
+  onchange: ({ target }) => location.assign(signInUrl + queryString({ project: target.value })),
+});
+
+/** A token may be in use elsewhere too, so only a sign-in is ended. */
+async function end() {
+  try {
+    if (session.token.signIn) await call("DELETE", encoded`tokens/${session.token.id}`);
+  } catch (error) {
+    if (error.status !== 401) return leave(new Error(`This browser has forgotten your sign-in, but could not end it: ${error.message}`));
+  }
+  leave();
+}
+
 function frame({ section, page, data, error, isStale }) {
-  const { name, role, cluster } = session.token;
+  const [{ cluster }, name, role] = [session.token, session.token.user || session.token.name, session.roles.join(", ") || "no role"];
   const entry = ({ name }) => h("a", { href: href([name.toLowerCase()]), "aria-current": name === section?.name && "page" }, name);
   const isGone = error?.status === 404;
   return [
@@ -68,8 +90,9 @@ function frame({ section, page, data, error, isStale }) {
       h("nav", { "aria-label": "Sections" }, sections().map(entry)),
       h("footer",
         h("div.who", h("strong", session.project, cluster && ` / ${cluster}`), h("span.muted", name && name !== role && `${name}, `, role)),
+        switchProject(),
         h("span.live", { class: isLive ? "good" : "warn", role: "status" }, isLive ? "Live" : "Reconnecting"),
-        h("div.actions", h("button", { onclick: switchTheme }, "Theme"), h("button", { onclick: () => leave() }, "Sign out")))),
+        h("div.actions", h("button", { onclick: switchTheme }, "Theme"), h("button", { onclick: end }, "Sign out")))),
     h("main", { key: shown.path, "aria-busy": String(Boolean(isStale)) },
       !isGone && (outcome.error ?? error) && h("div.pinned", { key: "problem" }, problem(outcome.error ?? error)),
       isGone ? h("section.card", empty("Not found", error.message, h("a.button", { href: href([section?.name.toLowerCase() ?? ""]) }, "Go back")))
@@ -109,8 +132,9 @@ function navigate() {
   }
   if (!session.token) return show();
   const [first, ...names] = path.split("/").map((part) => new URLSearchParams(`part=${part}`).get("part"));
-  const section = sections().find(({ name }) => name.toLowerCase() === (first || "overview"));
-  const missing = () => ({ title: "Not found", load: () => Promise.reject({ status: 404, message: "There is no such page for this token." }) });
+  const home = may("get", "status") ? "overview" : may("get", "jobs") ? "jobs" : sections()[0]?.name.toLowerCase();
+  const section = sections().find(({ name }) => name.toLowerCase() === (first || home));
+  const missing = () => ({ title: "Not found", load: () => Promise.reject({ status: 404, message: sections().length ? "There is no such page, or your roles do not give it." : "Your roles give you nothing that the console shows." }) });
   const page = (section?.[names.length ? "one" : "list"] ?? missing)(Object.fromEntries(new URLSearchParams(search)), ...names);
   const isSame = shown?.path === path;
   shown?.page.leave?.();
@@ -127,11 +151,21 @@ function follow() {
   changes?.abort();
   if (!session.token || document.hidden) return;
   changes = new AbortController();
-  followChanges(KINDS, changes.signal, (kinds) => {
+  const readable = KINDS.filter((kind) => may("get", plural(kind)));
+  if (readable.length) followChanges(readable, changes.signal, (kinds) => {
     isLive = kinds !== false;
+    if (!isLive) checkRights();
     if (!kinds || kinds.some((kind) => shown.page.kinds?.includes(kind))) load();
   });
   load();
+}
+
+/** A binding may change at any time, and a watch ends when that concerns it. */
+async function checkRights() {
+  if (!session.token || !(await readRights().catch(() => false))) return;
+  shown.data = null;
+  navigate();
+  follow();
 }
 
 async function enter(secret) {
@@ -147,10 +181,11 @@ async function enter(secret) {
 }
 
 function leave(why) {
+  const expired = session.token?.signIn ? "Your sign-in has ended." : "This token is wrong, has expired, or was revoked.";
   signOut();
   shown?.page.leave?.();
   document.querySelector("dialog")?.close();
-  [shown, refusal] = [null, why?.status === 401 ? new Error("This token is wrong, has expired, or was revoked.") : why];
+  [shown, refusal] = [null, why?.status === 401 ? new Error(expired) : why];
   follow();
   show();
 }
@@ -165,5 +200,6 @@ setInterval(() => {
   if (Date.now() - shown.loadedAt >= (shown.error ? 5000 : shown.page.every)) load();
   show();
 }, 1000);
+setInterval(() => document.hidden || checkRights(), 15_000);
 if (session.secret && !location.hash.startsWith("#token=")) enter(session.secret);
 else navigate();

@@ -38,6 +38,26 @@ export const pairs = (labels) => Object.entries(labels ?? {}).map(([key, value])
 /** What was typed into one field, with commas or spaces between. */
 export const words = (text) => text.split(/[\s,]+/).filter(Boolean);
 
+/** What was typed as `role=db, gpu=true`. */
+export const readLabels = (text) => Object.fromEntries(words(text).map((pair) => {
+  const [, key, value] = pair.match(/^([^=]+)=(.*)$/) ?? [];
+  if (!key) throw new Error(`Write the label ${pair} as KEY=VALUE.`);
+  return [key, value];
+}));
+
+/** A token shows as its name, if it has one. */
+export const actor = (text) => text?.match(/^token\/\w+ \((.+)\)$/s)?.[1] ?? text;
+
+/** The bounds of the days from one date field to another, in this browser's zone. */
+export function days(from, to) {
+  const start = (date, later) => {
+    const time = new Date(`${date}T00:00`);
+    time.setDate(time.getDate() + later);
+    return date && (isNaN(time) ? date : time.toISOString());
+  };
+  return { since: start(from, 0), until: start(to, 1) };
+}
+
 export function placement({ placement = {}, rollout }) {
   const { machine, cluster, labels } = placement;
   return [machine, cluster && `cluster ${cluster}`, ...pairs(labels)].filter(Boolean).join(", ") || (rollout ? "every machine" : "any machine");

@@ -2,18 +2,53 @@
 
 import { call, path, pause, request } from "./api.js";
 
-export function ofAttempt(run, attempt) {
+export function ofAttempt(run, attempt, timestamps) {
   const [route, decoder] = [path`runs/${run}/logs`, new TextDecoder()];
   let offset = 0;
   return {
-    file: `${run}-${attempt}.log`,
-    whole: async () => (await request("GET", route, { query: { attempt } })).blob(),
+    file: `${run}-${attempt}${timestamps ? "-times" : ""}.log`,
+    whole: async () => (await request("GET", route, { query: { attempt, timestamps } })).blob(),
     async *rest(signal) {
-      const reader = (await request("GET", route, { query: { follow: true, attempt, offset }, signal })).body.getReader();
+      // The server's offsets count no timestamps, so with those, what has been read comes again and is dropped here.
+      let known = timestamps ? offset : 0;
+      const reader = (await request("GET", route, { query: { follow: true, attempt, timestamps, offset: offset - known }, signal })).body.getReader();
       yield "";
       for (let read; !(read = await reader.read()).done; ) {
-        offset += read.value.length;
-        yield decoder.decode(read.value, { stream: true });
+        const fresh = read.value.subarray(known);
+        known = Math.max(known - read.value.length, 0);
+        offset += fresh.length;
+        yield decoder.decode(fresh, { stream: true });
+      }
+    },
+  };
+}
+
+const hasEnded = ({ status }) => !["Queued", "Running"].includes(status.phase);
+
+/** Each child's whole output once it has ended, with its machine before each line. `latest` gives the page's data. */
+export function ofRollout(run, latest, timestamps) {
+  const shown = new Set();
+  const read = async ({ metadata, spec }, signal) => {
+    const text = await (await request("GET", path`runs/${metadata.name}/logs`, { query: { timestamps }, signal })).text();
+    return text && text.replace(/\n$/, "").split("\n").map((line) => `${spec.placement.machine}: ${line}\n`).join("");
+  };
+  const begun = () => latest().children.filter(({ status }) => status.attempts.length);
+  return {
+    file: `${run}${timestamps ? "-times" : ""}.log`,
+    async whole() {
+      const texts = [];
+      for (const child of begun()) texts.push(await read(child));
+      return new Blob(texts);
+    },
+    async *rest(signal) {
+      for (let isLast = false; !isLast; await pause(300)) {
+        signal.throwIfAborted();
+        isLast = hasEnded(latest().run);
+        for (const child of begun().filter((child) => hasEnded(child) && !shown.has(child.metadata.name))) {
+          const text = await read(child, signal);
+          shown.add(child.metadata.name);
+          yield text;
+        }
       }
     },
   };

@@ -90,9 +90,9 @@ export const field = (label, control, hint) => h("label.field", h("span", label)
 
 export const input = (name, props) => h("input", { name, autocomplete: "off", spellcheck: "false", ...props });
 
-/** An empty option reads "any". */
-export function select(name, options, chosen, props) {
-  return h("select", { name, ...props }, options.map((value) => h("option", { value, selected: value === chosen }, value || "any")));
+/** `blank` is what an empty option reads. */
+export function select(name, options, chosen, props, blank = "any") {
+  return h("select", { name, ...props }, options.map((value) => h("option", { value, selected: value === chosen }, value || blank)));
 }
 
 export const values = (form) => Object.fromEntries(new FormData(form));

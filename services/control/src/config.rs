@@ -42,6 +42,7 @@ pub struct Config {
     pub(crate) limits: Limits,
     pub(crate) alerts: Alerts,
     pub(crate) acme: Option<Acme>,
+    pub(crate) oidc: Option<Oidc>,
     #[serde(default)]
     pub(crate) releases: Releases,
     #[serde(default)]
@@ -155,6 +156,31 @@ pub struct Acme {
     /// Where the CA can reach you.
     pub email: Option<String>,
     /// The CAs that the directory's own certificate must come from. By default the system's.
+    pub ca_file: Option<File>,
+}
+
+/// With this section, people sign in through an OpenID Connect provider. Its redirect URI is `advertise.web` and `/auth/callback`.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Oidc {
+    /// Exactly as the provider gives it, such as `https://accounts.google.com`.
+    pub issuer: String,
+    pub client_id: String,
+    /// Unless the client is a public one.
+    #[schemars(with = "Option<String>")]
+    pub client_secret: Option<secrecy::SecretString>,
+    /// A file that holds it.
+    pub client_secret_file: Option<File>,
+    /// The claim that has a person's groups: `groups` by default. A dot leads into an object, as in `realm_access.roles`.
+    pub groups_claim: Option<String>,
+    /// Beside `openid`. By default `email` and `profile`, and `groups` if the provider lists it.
+    pub scopes: Option<Vec<String>>,
+    /// How long a sign-in lasts: 12h by default.
+    pub sign_in_ttl: Option<Duration>,
+    /// For a provider that sends no `email_verified`, and whose users cannot choose their own address.
+    #[serde(default)]
+    pub trust_email: bool,
+    /// The CAs that the provider's certificate must come from. By default the system's.
     pub ca_file: Option<File>,
 }
 

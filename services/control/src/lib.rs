@@ -32,6 +32,7 @@ use crate::{
         context::Context,
         machines::Members,
         nodes::Nodes,
+        people::People,
         placement::Placer,
         recovery::Recovery,
         releases::Releases,
@@ -62,12 +63,14 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     lifecycle.open_probes(config.admin.listen).await?;
 
     let context = Context::new(lifecycle, config, &db, &keys);
-    let auth = Arc::new(Authenticator::new(&db, keys.peppers.clone()));
+    let auth = Arc::new(Authenticator::new(&db, keys.peppers.clone(), &lifecycle.tasks));
     let placer = Placer::start(&context, OrderSealer);
     let resources = Resources::start(&context, placer.clone())?;
     let watch = services.watch();
     let releases = Releases::new(&context);
+    let people = Arc::new(People::new(&context, auth.clone(), &endpoints)?);
     let api = Api {
+        people: people.clone(),
         certificates: Certificates::start(&context, &endpoints, web_tls.clone())?,
         releases: releases.clone(),
         alerts: Sender::new(&config.alerts, &context.secrets)?,
@@ -95,7 +98,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let local =
         grpc::serve(lifecycle, listener, &credentials, api::grpc::routes(api), api::grpc::RULES, intake).await?;
     let rest = rest::Api { local, watch, admission: lifecycle.admission.clone() };
-    let web = web::router(credentials, &endpoints, rest, releases.clone());
+    let web = web::router(credentials, &endpoints, rest, releases.clone(), people);
     Listener::bind(lifecycle, "web", config.web.listen)?.with_tls(web_tls).serve_router(lifecycle, web);
 
     retention::start(&context);

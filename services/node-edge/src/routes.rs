@@ -92,6 +92,9 @@ impl Follower {
             let ends_list = response.events.iter().any(|event| event.initial_events_end);
             pending.extend(response.events.into_iter().filter(|event| event.r#type() != Type::Bookmark));
             if ends_list || !listing {
+                if self.kind == Kind::Provider {
+                    self.directory.set_labels(&self.project, pending.iter().filter_map(labels).collect(), listing);
+                }
                 let events = pending.drain(..);
                 match self.kind {
                     Kind::Provider => {
@@ -105,6 +108,11 @@ impl Follower {
         }
         Ok(())
     }
+}
+
+fn labels(event: &Event) -> Option<(String, Option<outrigger_model::Labels>)> {
+    let metadata = event.object.as_ref()?.metadata.as_ref()?;
+    Some((metadata.name.clone(), (event.r#type() != Type::Deleted).then(|| metadata.labels.clone())))
 }
 
 fn provider(event: Event) -> Option<(String, Option<ProviderSpec>)> {

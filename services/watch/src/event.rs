@@ -67,6 +67,7 @@ impl Entry {
             ["", location].contains(&&*filter.cluster)
                 && ["", &resource.namespace].contains(&&*filter.namespace)
                 && filter.selector.matches(labels)
+                && filter.allows(&resource.name, labels)
         };
         let before =
             op != "ADDED" && matches(&previous_labels.as_ref().unwrap_or(&resource.labels).0, self.previous_location());
@@ -81,6 +82,16 @@ impl Entry {
 
     pub fn event_for(&self, filter: &Filter) -> Option<Bytes> {
         let r#type = self.type_for(filter)?;
+        // What has left the watcher's rights by this change is not shown as it is now.
+        if !filter.allows(&self.change.resource.name, &self.change.resource.labels.0) {
+            let labels = self.change.previous_labels.clone()?;
+            let bare = Stored { labels, spec: "{}".into(), status: "{}".into(), ..self.change.resource.clone() };
+            return Some(encode(Event {
+                r#type: r#type.into(),
+                cursor: self.cursor.encode(),
+                ..about(bare, &filter.project, self.cursor)
+            }));
+        }
         let encode = || {
             encode(Event {
                 r#type: r#type.into(),

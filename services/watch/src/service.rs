@@ -2,7 +2,6 @@
 
 use std::{
     convert::Infallible,
-    pin::pin,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -10,9 +9,17 @@ use std::{
 
 use futures::{StreamExt, future::BoxFuture};
 use outrigger_access::{Access, Grant};
-use outrigger_db::{Db, feed::Cursor, resources::Filter};
+use outrigger_db::{
+    Db,
+    feed::Cursor,
+    resources::{Allowed, Filter},
+};
 use outrigger_identity::PeerRole;
-use outrigger_model::{Kind, names::quoted};
+use outrigger_model::{
+    Kind,
+    names::quoted,
+    rights::{Reach, Subset, Verb},
+};
 use outrigger_proto::{
     Reason,
     v1::{WatchRequest, watch_service_server::SERVICE_NAME},
@@ -46,7 +53,29 @@ fn forbidden(message: String) -> Status {
     Reason::Forbidden.status(message)
 }
 
+/// The part of a kind that a token may see, unless it may see all.
+fn visible(reach: &Reach, kind: Kind) -> Result<Option<Vec<Subset>>, Status> {
+    let subsets: Vec<_> = reach.subsets(Verb::Get, kind).collect();
+    if subsets.is_empty() && !reach.is_built_in {
+        return Err(forbidden(format!("this token may not get {0}; that takes the verb get on {0}", kind.plural())));
+    }
+    Ok(Some(subsets).filter(|subsets| !reach.is_built_in && !subsets.contains(&Subset::default())))
+}
+
 impl Watch {
+    /// Waits until a watch must end, and gives why. One whose rights have changed must list again, or it would keep what it
+    /// may no longer see, and lack what it now may.
+    async fn end_of(&self, grant: &Grant, kind: Kind, seen: Option<Vec<Subset>>) -> Status {
+        let is_same = |reach: &Reach| visible(reach, kind).is_ok_and(|now| now == seen);
+        let changed = tokio::select! {
+            () = self.access.ended(grant) => return unauthenticated(),
+            changed = self.access.reach_changes(grant, is_same), if grant.follows_policy() => changed,
+        };
+        let again =
+            || Reason::CursorExpired.status("what this token may see has changed; watch again without a cursor");
+        changed.and_then(|reach| visible(&reach, kind)).err().unwrap_or_else(again)
+    }
+
     /// What a caller may watch of what it asks for, and the token that it may do so by.
     async fn authorize(&self, request: &Request<WatchRequest>) -> Result<(Filter, Option<Arc<Grant>>), Status> {
         let wire = request.get_ref().filter.clone().unwrap_or_default();
@@ -58,7 +87,7 @@ impl Watch {
             return Ok((filter, None));
         }
         let grant = self.access.check(grpc::bearer(request)?).await?;
-        grpc::attribution(request).set(&grant.project, format!("token/{}", grant.id));
+        grpc::attribution(request).set(&grant.project, grant.actor.clone());
         if !["", &grant.project].contains(&&*wire.project) {
             return Err(forbidden(format!(
                 "this token belongs to project {}, not {}",
@@ -67,6 +96,8 @@ impl Watch {
             )));
         }
         let mut filter = Filter::parse(&grant.project, wire)?;
+        let subsets = visible(&*self.access.reach(&grant).await?, filter.kind)?;
+        filter.allowed = subsets.map(|subsets| Allowed { subsets, ..Allowed::default() });
         if !grant.cluster.is_empty() {
             if !["", &grant.cluster].contains(&&*filter.cluster) {
                 return Err(forbidden(format!("this token may watch only cluster {}", grant.cluster)));
@@ -80,6 +111,7 @@ impl Watch {
         let (filter, grant) = self.authorize(&request).await?;
         let permit = grant.as_ref().map(|grant| self.limit.acquire(grant.account())).transpose()?;
         let topic = self.topics.get(&filter.project, filter.kind).await?;
+        let (kind, seen) = (filter.kind, filter.allowed.clone().map(|allowed| allowed.subsets));
         let watcher = Watcher { db: self.db.clone(), topic, filter, bookmark_interval: self.bookmark_interval };
         let start = match request.get_ref().since.as_str() {
             "" => self.lister.list(&watcher.filter).await.map(|(list, at)| Start::List(list, at))?,
@@ -89,11 +121,13 @@ impl Watch {
         let Some(grant) = grant else { return Ok(Response::new(Box::pin(events))) };
         Ok(Response::new(Box::pin(async_stream::stream! {
             let _permit = permit;
-            let mut events = pin!(events.take_until(self.access.ended(&grant)));
+            let mut events = Box::pin(events).take_until(Box::pin(self.end_of(&grant, kind, seen)));
             while let Some(message) = events.next().await {
                 yield message;
             }
-            yield Err(unauthenticated());
+            if let Some(status) = events.take_result() {
+                yield Err(status);
+            }
         })))
     }
 }

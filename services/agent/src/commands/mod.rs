@@ -95,7 +95,7 @@ impl Runner {
         user: String,
     ) -> Result<(), Failure> {
         let placed = Some(context.assignment()).filter(|it| !it.job.is_empty()).map(|it| self.placed.add(it));
-        let place = |chunk: Output| context.place(chunk.offset, chunk.stream(), chunk.data);
+        let place = |chunk: Output| context.place(chunk);
         let Outcome { end, left_nothing, .. } = direct(&mut supervisor, &context, context.let_outlive(), place).await;
         drop(placed);
         context.conclude(end, move || self.pool.release(&user, supervisor, left_nothing));

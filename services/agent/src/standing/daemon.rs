@@ -143,7 +143,16 @@ impl Keeper {
         tracing::info!(daemon = self.name, "{text}");
         let now = jiff::Timestamp::from_millisecond(self.standing.clock.now()).unwrap_or_default();
         let data = format!("[outrigger, {now:.0}: {text}]\n").into();
-        self.write(self.next_start(), vec![Output { fence: None, offset: 0, stream: Stream::Stderr.into(), data }]);
+        self.write(
+            self.next_start(),
+            vec![Output {
+                fence: None,
+                offset: 0,
+                stream: Stream::Stderr.into(),
+                data,
+                written_ms: outrigger_proto::time::now_ms(),
+            }],
+        );
     }
 
     fn next_start(&self) -> i64 {

@@ -84,7 +84,13 @@ fn add_record(shared: &Shared, runs: &mut Vec<FiredRun>, room: &mut usize) -> Op
     );
     run.output = chunks
         .into_iter()
-        .map(|it| LogChunk { attempt: it.start as u32, offset: it.offset, stream: it.stream, data: it.data })
+        .map(|it| LogChunk {
+            attempt: it.start as u32,
+            offset: it.offset,
+            stream: it.stream,
+            data: it.data,
+            written_ms: it.written_ms,
+        })
         .collect();
     let is_last = entry.has_ended() && through == log.end;
     if entry.has_ended() && !is_last {

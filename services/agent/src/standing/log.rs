@@ -72,11 +72,11 @@ impl Log {
 
     /// Passes over what it has already.
     pub fn append(&mut self, start: i64, output: Vec<Output>) {
-        for Output { mut offset, stream, mut data, .. } in output {
+        for Output { mut offset, stream, mut data, written_ms, .. } in output {
             let known = if start == self.end.0 { self.end.1.saturating_sub(offset).min(data.len() as u64) } else { 0 };
             data.advance(known as usize);
             offset += known;
-            let chunk = DaemonChunk { start, offset, stream, data };
+            let chunk = DaemonChunk { start, offset, stream, data, written_ms };
             if !chunk.data.is_empty() && end_of(&chunk) > self.end {
                 self.end = end_of(&chunk);
                 self.unwritten.push_back(chunk);
@@ -130,6 +130,7 @@ impl Log {
             let continues = |last: &&mut DaemonChunk| {
                 end_of(last) == (chunk.start, chunk.offset)
                     && last.stream == chunk.stream
+                    && outrigger_proto::time::is_same_chunk(last.written_ms, chunk.written_ms)
                     && last.data.len() < JOINED_BYTES
             };
             match chunks.last_mut().filter(continues) {
@@ -171,7 +172,7 @@ mod tests {
     use super::*;
 
     fn output(whole: &[u8], from: usize) -> Vec<Output> {
-        vec![Output { fence: None, offset: from as u64, stream: 1, data: whole[from..].to_vec().into() }]
+        vec![Output { offset: from as u64, stream: 1, data: whole[from..].to_vec().into(), ..Output::default() }]
     }
 
     #[test]

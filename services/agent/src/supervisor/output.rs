@@ -3,9 +3,12 @@
 
 use std::collections::VecDeque;
 
-use bytes::{Bytes, BytesMut};
-use outrigger_proto::v1::{End, Output, Stream, end::Stdout};
-use outrigger_worker::{Secrets, add_reason, cut_mark, cut_reason};
+use bytes::Bytes;
+use outrigger_proto::{
+    time::now_ms,
+    v1::{End, Output, Stream, end::Stdout},
+};
+use outrigger_worker::{Gathering, Secrets, add_reason, cut_mark, cut_reason};
 
 /// Past this the pipes are not read, and the job waits.
 const HELD_BYTES: usize = 4 * 1024 * 1024;
@@ -18,7 +21,7 @@ const MESSAGE_BYTES: usize = 256 * 1024;
 pub struct Held {
     secrets: Secrets,
     limit: u64,
-    chunks: VecDeque<(u64, Stream, BytesMut)>,
+    chunks: VecDeque<Gathering>,
     bytes: usize,
     /// How many of the chunks the present agent has had.
     sent: usize,
@@ -47,13 +50,17 @@ impl Held {
     }
 
     fn push(&mut self, stream: Stream, data: &[u8]) {
-        let is_unsent = self.sent < self.chunks.len();
+        let (is_unsent, written_ms) = (self.sent < self.chunks.len(), now_ms());
         match self.chunks.back_mut() {
-            Some((_, last, joined)) if is_unsent && *last == stream && joined.len() + data.len() <= PART_BYTES => {
-                joined.extend_from_slice(data)
+            Some(last)
+                if is_unsent
+                    && last.is_continued_by(stream, written_ms)
+                    && last.data.len() + data.len() <= PART_BYTES =>
+            {
+                last.data.extend_from_slice(data)
             }
             _ => {
-                self.chunks.push_back((self.written, stream, data.into()));
+                self.chunks.push_back(Gathering { offset: self.written, stream, written_ms, data: data.into() });
                 self.bytes += CHUNK_BYTES;
             }
         }
@@ -83,14 +90,9 @@ impl Held {
     /// As much as suits one message.
     pub fn unsent(&mut self) -> Vec<Output> {
         let (mut output, mut bytes) = (Vec::new(), 0);
-        while let Some((offset, stream, data)) = self.chunks.get(self.sent).filter(|_| bytes < MESSAGE_BYTES) {
-            output.push(Output {
-                fence: None,
-                offset: *offset,
-                stream: (*stream).into(),
-                data: Bytes::copy_from_slice(data),
-            });
-            bytes += data.len() + CHUNK_BYTES;
+        while let Some(chunk) = self.chunks.get(self.sent).filter(|_| bytes < MESSAGE_BYTES) {
+            output.push(chunk.to_output());
+            bytes += chunk.data.len() + CHUNK_BYTES;
             self.sent += 1;
         }
         output
@@ -106,7 +108,9 @@ impl Held {
     }
 
     pub fn forget_before(&mut self, safe: u64) {
-        while let Some((.., data)) = self.chunks.pop_front_if(|(offset, _, data)| *offset + data.len() as u64 <= safe) {
+        while let Some(Gathering { data, .. }) =
+            self.chunks.pop_front_if(|chunk| chunk.offset + chunk.data.len() as u64 <= safe)
+        {
             self.bytes -= data.len() + CHUNK_BYTES;
             self.sent = self.sent.saturating_sub(1);
         }

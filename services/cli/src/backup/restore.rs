@@ -54,7 +54,7 @@ pub struct Restore {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Lets the tokens, join tokens and machines that a restore has held work again. Revoke first those that must not. For an owner of the default project it covers every project, unless --project names one.
+    /// Lets the tokens, join tokens, machines and role bindings that a restore has held work again. Revoke first those that must not. For an owner of the default project it covers every project, unless --project names one.
     #[command(after_help = "Example:\n  outrigger token list && outrigger get machines\n  outrigger restore confirm")]
     Confirm,
 }
@@ -71,7 +71,8 @@ async fn hand_over(dir: &Path, owner: &Target) -> anyhow::Result<String> {
         restore::add_owner(owner, &deployment.create_owner()?).await?;
     }
     let line = |held: &restore::Held| {
-        format!("  project {}: {} tokens and {} machines\n", held.project, held.tokens, held.machines)
+        let bindings = if held.bindings { ", and its role bindings, so nobody can sign in" } else { "" };
+        format!("  project {}: {} tokens and {} machines{bindings}\n", held.project, held.tokens, held.machines)
     };
     Ok(format!(
         "These are held, since any may have been revoked after the backup:\n{}In each project, revoke again those that were. \

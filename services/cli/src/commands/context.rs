@@ -76,15 +76,30 @@ impl Contexts {
         Ok(is_there.then(|| Config::read(&self.current)).transpose()?)
     }
 
-    /// Saves a login, and gives its name. With none given, it takes the place of no other.
+    /// Saves a login, and gives its name. With none given, it takes the place of no other but an earlier sign-in.
     pub fn save(&self, config: &Config, name: Option<&str>, token: Option<&Token>) -> anyhow::Result<String> {
         let known = self.all()?.into_iter().find(|(_, known)| known.is_same_login(config)).map(|(name, _)| name);
         let name = name.map(str::to_owned).or(known).unwrap_or_else(|| {
             let (project, role) = token.map_or(("previous", "login"), |token| (&token.project, &token.role));
+            let is_sign_in = token.is_some_and(|token| token.sign_in);
+            let role = if is_sign_in {
+                "sign-in"
+            } else if role.is_empty() || role.len() > 10 {
+                "token"
+            } else {
+                role
+            };
+            // A sign-in lasts for hours, so the next one takes its place.
+            let is_free = |name: &str| {
+                let is_earlier =
+                    is_sign_in && self.read(name).is_ok_and(|it| it.endpoints.control == config.endpoints.control);
+                is_earlier || !self.path(name).exists()
+            };
             let short = project[..project.len().min(48)].trim_end_matches('-');
             let numbered = (2..).map(|number| format!("{short}-{role}-{number}"));
-            let mut names = [project.to_owned(), format!("{short}-{role}")].into_iter().chain(numbered);
-            names.find(|name| parse_name(name).is_ok() && !self.path(name).exists()).unwrap_or_default()
+            let mut names =
+                [project.to_owned(), format!("{short}-{role}")].into_iter().skip(is_sign_in.into()).chain(numbered);
+            names.find(|name| parse_name(name).is_ok() && is_free(name)).unwrap_or_default()
         });
         files::create_private_dir(&self.dir())?;
         config.write(self.path(&name))?;

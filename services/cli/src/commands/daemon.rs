@@ -44,6 +44,8 @@ struct Reader {
     last: Option<DaemonChunk>,
     /// Of stdout and of stderr: a line that has not ended, where lines get their machine's name.
     partial: [Vec<u8>; 2],
+    /// Of the same two, if lines get their time.
+    stamps: Option<[outrigger_model::stamps::Stamps; 2]>,
 }
 
 impl Reader {
@@ -79,7 +81,9 @@ impl Reader {
                 let mark = format!("[outrigger: {} bytes of the log are not kept here]\n", chunk.offset - expected);
                 self.pass(relays, is_named, 1, mark.as_bytes())?;
             }
-            self.pass(relays, is_named, usize::from(chunk.stream() == Stream::Stderr), &chunk.data)?;
+            let stream = usize::from(chunk.stream() == Stream::Stderr);
+            let stamped = self.stamps.as_mut().map(|stamps| stamps[stream].add(chunk.written_ms, &chunk.data));
+            self.pass(relays, is_named, stream, stamped.as_deref().unwrap_or(&chunk.data))?;
             self.last = Some(chunk);
         }
         Ok(())
@@ -87,7 +91,13 @@ impl Reader {
 }
 
 /// With no `machine`, it shows all that the daemon has, with each line after its machine's name if there are several.
-pub async fn logs(scope: &Scope, daemon: &str, machine: Option<String>, follow: bool) -> anyhow::Result<()> {
+pub async fn logs(
+    scope: &Scope,
+    daemon: &str,
+    machine: Option<String>,
+    follow: bool,
+    has_times: bool,
+) -> anyhow::Result<()> {
     let client = scope.client()?;
     let status: DaemonStatus = client.get(&scope.filter(Kind::Daemon).named(daemon)).await?.status_as()?;
     let all: Vec<_> = status.machines.into_iter().map(|on| on.name).collect();
@@ -104,8 +114,15 @@ pub async fn logs(scope: &Scope, daemon: &str, machine: Option<String>, follow: 
     );
 
     let (is_named, mut relays) = (machines.len() > 1, [Relay::stdout(), Relay::stderr()]);
-    let mut readers: Vec<_> =
-        machines.into_iter().map(|machine| Reader { machine, last: None, partial: Default::default() }).collect();
+    let mut readers: Vec<_> = machines
+        .into_iter()
+        .map(|machine| Reader {
+            machine,
+            last: None,
+            partial: Default::default(),
+            stamps: has_times.then(Default::default),
+        })
+        .collect();
     loop {
         for reader in &mut readers {
             match reader.catch_up(&client, daemon, &mut relays, is_named).await {

@@ -1,19 +1,24 @@
 //! `get` and `delete`.
 
+use std::num::NonZeroUsize;
+
 use clap::Args;
 use outrigger_client::Kind;
 use serde_json::json;
 
-use super::Target;
+use super::{
+    Target,
+    search::{self, RunFlags},
+};
 use crate::{
     Scope, Usage,
-    output::{Output, listing, print},
+    output::{Output, listing, note, print},
 };
 
 /// Lists the resources of a kind, in all clusters unless one is named; or prints one.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  outrigger get machines\n  outrigger get runs -l outrigger.dev/job=backup\n  outrigger get provider llama -o yaml"
+    after_help = "Examples:\n  outrigger get machines\n  outrigger get runs --phase Failed --machine berlin-1 --since 7d\n  outrigger get provider llama -o yaml"
 )]
 pub struct Get {
     #[command(flatten)]
@@ -21,8 +26,13 @@ pub struct Get {
     /// Only those whose labels match, like team=web,tier!=db or 'tier in (a,b)'.
     #[arg(short = 'l', long, value_parser = super::selector)]
     selector: Option<String>,
+    /// At most this many. Runs come newest first. [default: all]
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    runs: RunFlags,
 }
 
 impl Get {
@@ -36,7 +46,13 @@ impl Get {
             };
             listing(kind.plural(), &headings.join(" "), items.iter().map(row))
         };
+        if self.runs.narrow() && (kind != Kind::Run || name.is_some()) {
+            return Err(
+                Usage("--since, --until, --phase, --machine and --job are only for a list of runs".into()).into()
+            );
+        }
         match (name, &self.selector) {
+            (Some(_), _) if self.limit.is_some() => Err(Usage("give a name or --limit, not both".into()).into()),
             (Some(_), Some(_)) => Err(Usage("give a name or a selector, not both".into()).into()),
             (Some(name), None) => {
                 let resource = scope.client()?.get(&scope.filter(kind).named(name)).await?;
@@ -44,11 +60,17 @@ impl Get {
             }
             (None, selector) => {
                 let client = scope.client()?;
-                let page = client.list(&scope.filter(kind).selector(selector.clone().unwrap_or_default())).await?;
-                if page.items.is_empty() {
+                let filter = scope.filter(kind).selector(selector.clone().unwrap_or_default());
+                let limit = self.limit.map_or(usize::MAX, NonZeroUsize::get);
+                let (items, cursor, has_more) = search::list(&client, &filter, &self.runs.search(), limit).await?;
+                if items.is_empty() {
                     super::note_if_unmirrored(&client, kind).await;
                 }
-                self.output.print(&json!({"items": page.items, "cursor": page.cursor}), || table(&page.items))
+                self.output.print(&json!({"items": items, "cursor": cursor}), || table(&items))?;
+                if has_more {
+                    note(format_args!("There are more than these {limit}."));
+                }
+                Ok(())
             }
         }
     }

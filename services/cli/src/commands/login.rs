@@ -1,6 +1,10 @@
-//! `login`.
+//! `login` and `logout`.
 
-use std::{env, path::PathBuf};
+use std::{
+    env,
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
 
 use anyhow::{Context, bail};
 use clap::Args;
@@ -12,12 +16,16 @@ use url::Url;
 use super::{context::Contexts, secret::read_hidden};
 use crate::{
     Scope,
-    output::{note, print},
+    output::{note, plain, print},
 };
 
-/// Saves a server and a token as a context, named by --context or for its project, and makes that the current one. The token comes from OUTRIGGER_TOKEN, else from stdin.
+/// Signs in to a server, saves that as a context, named by --context or for its project, and makes it the current one.
+///
+/// A token comes from OUTRIGGER_TOKEN, else from stdin. With none, and if the server has an identity provider, you sign in through a browser on this or another device.
 #[derive(Args)]
-#[command(after_help = "Example:\n  outrigger login https://outrigger.example.com:7480 --ca-sha256 HASH < owner.token")]
+#[command(
+    after_help = "Examples:\n  outrigger login https://outrigger.example.com\n  outrigger login https://outrigger.example.com:7480 --ca-sha256 HASH < owner.token"
+)]
 pub struct Login {
     /// The server's web address.
     url: Url,
@@ -27,6 +35,9 @@ pub struct Login {
     /// The server's CA itself, in place of its hash.
     #[arg(long, value_name = "FILE", conflicts_with = "ca_sha256")]
     ca: Option<PathBuf>,
+    /// Asks for a token, though the server has an identity provider.
+    #[arg(long)]
+    with_token: bool,
 }
 
 impl Login {
@@ -74,11 +85,18 @@ impl Login {
             .with_context(|| format!("{} is not the web address of an Outrigger", self.url))?
             .to_owned();
 
+        let has_provider = discovery["signIn"].is_string() && !self.with_token;
         let token = match env::var("OUTRIGGER_TOKEN") {
             Ok(token) if !token.is_empty() => token,
+            _ if has_provider && io::stdin().is_terminal() => String::new(),
             _ => outrigger_text::decode(&read_hidden("Token: ")?)?.into_owned(),
         };
         let mut config = Config::new(Endpoints { watch: control.clone(), control, ..Endpoints::default() }, ca, &token);
+        if has_provider && token.trim().is_empty() {
+            let client = Client::new(config.clone())?.in_project(scope.project.clone().unwrap_or_default());
+            config = config
+                .with_token(&in_a_browser(&client).await.map_err(|error| anyhow::anyhow!("cannot log in: {error}"))?);
+        }
         let known =
             Client::new(config.clone())?.who_am_i().await.map_err(|error| anyhow::anyhow!("cannot log in: {error}"))?;
         (config.endpoints, config.ca) = (known.endpoints, known.ca_bundle);
@@ -90,6 +108,34 @@ impl Login {
         let name = contexts.save(&config, scope.context.as_deref(), Some(&known.token))?;
         config.write(&contexts.current)?;
         note(format_args!("Saved in {}, as context {name}.", contexts.current.display()));
-        Ok(print(format!("logged in to project {} as {}\n", known.token.project, known.token.role))?)
+        let roles = known.roles.join(", ");
+        let who = if known.token.user.is_empty() { roles } else { format!("{} ({roles})", known.token.user) };
+        Ok(print(format!("logged in to project {} as {}\n", known.token.project, plain(&who)))?)
+    }
+}
+
+async fn in_a_browser(client: &Client) -> outrigger_client::Result<String> {
+    let begun = client.begin_sign_in().await?;
+    note(format_args!(
+        "Open this in a browser, on any device, and check that it shows the code {}:\n\n  {}\n",
+        begun.user_code, begun.url
+    ));
+    client.finish_sign_in(&begun).await
+}
+
+/// Ends the sign-in that `login` began in a browser.
+#[derive(Args)]
+#[command(after_help = "Example:\n  outrigger logout")]
+pub struct Logout;
+
+impl Logout {
+    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let client = scope.client()?;
+        let own = client.who_am_i().await?.token;
+        if !own.sign_in {
+            bail!("this is a token and no sign-in; `outrigger token revoke {}` ends it for all who have it", own.id);
+        }
+        client.revoke_token(&own.id).await?;
+        Ok(print(format!("{} is signed out\n", plain(&own.user)))?)
     }
 }

@@ -81,16 +81,17 @@ pub async fn migrate(file: Option<&Path>) -> anyhow::Result<Vec<&'static str>> {
     outrigger_db::migrate(&Config::load(file)?.prepare().await?).await
 }
 
+/// The one beside the CLI's config.
+pub fn usual_config() -> Option<PathBuf> {
+    // A database that a variable names must not be mixed with the files of a dev stack that happens to be there.
+    let by_variable =
+        std::env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"OUTRIGGER_MIGRATE__DATABASE__"));
+    Some(outrigger_client::Config::find()?.with_file_name("migrate.toml")).filter(|file| file.exists() && !by_variable)
+}
+
 impl Migrate {
     pub async fn execute(self) -> anyhow::Result<()> {
-        // A database that a variable names must not be mixed with the files of a dev stack that happens to be there.
-        let by_variable =
-            std::env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"OUTRIGGER_MIGRATE__DATABASE__"));
-        let beside = || {
-            Some(outrigger_client::Config::find()?.with_file_name("migrate.toml"))
-                .filter(|file| file.exists() && !by_variable)
-        };
-        migrate(self.config.or_else(beside).as_deref())
+        migrate(self.config.or_else(usual_config).as_deref())
             .await?
             .iter()
             .for_each(|name| note(format_args!("applied {name}")));

@@ -69,10 +69,13 @@ impl Receipts {
                         &keys,
                     ),
                 };
-                let head = verified.map_err(|why| anyhow!("{}: {why}", file.display()))?;
+                let outrigger_receipts::Verified { first, head } =
+                    verified.map_err(|why| anyhow!("{}: {why}", file.display()))?;
+                let pruned =
+                    if first > 1 { format!("; the {} before them were pruned", first - 1) } else { String::new() };
                 print(format!(
-                    "{} receipts of {} are whole and signed, as of {:.0}\n",
-                    head.sequence - 1,
+                    "{} receipts of {} are whole and signed, as of {:.0}{pruned}\n",
+                    head.sequence - first,
                     plain(&head.architecture),
                     head.time
                 ))?;

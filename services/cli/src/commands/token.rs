@@ -1,7 +1,7 @@
 //! `token` and `revoke`.
 
 use clap::{Args, Subcommand};
-use outrigger_client::{NewToken, Role};
+use outrigger_client::NewToken;
 use outrigger_model::{
     Duration,
     views::{self, Items, Rate},
@@ -21,9 +21,12 @@ pub enum Token {
         after_help = "Examples:\n  outrigger token create --role viewer --name dashboard\n  outrigger token create --role caller --model smollm2 --rate 60/m\n  outrigger token create --role owner --project shop"
     )]
     Create {
-        /// viewer, approver, editor, owner, caller or operator.
-        #[arg(long)]
-        role: Role,
+        /// viewer, approver, editor, owner, caller, operator, or the name of a Role.
+        #[arg(long, required_unless_present = "user")]
+        role: Option<String>,
+        /// A person whom it acts as. With no --role, it has the roles that are bound to this address.
+        #[arg(long, value_name = "EMAIL")]
+        user: Option<String>,
         /// For people, and for the audit log.
         #[arg(long)]
         name: Option<String>,
@@ -56,7 +59,7 @@ pub enum Token {
     },
 }
 
-fn row(token: &outrigger_client::Token) -> [String; 8] {
+fn row(token: &outrigger_client::Token) -> [String; 10] {
     let expires = match (token.revoked_at, timestamp(token.expires_at)) {
         (Some(_), _) => "revoked".to_owned(),
         (None, Some(at)) if at < jiff::Timestamp::now() => "expired".to_owned(),
@@ -65,9 +68,10 @@ fn row(token: &outrigger_client::Token) -> [String; 8] {
         (None, None) => "never".to_owned(),
     };
     let created = timestamp(token.created_at).map(age).unwrap_or_default();
+    let used = timestamp(token.last_used_at).map_or("never".into(), age);
     let limits = token.limits.clone().unwrap_or_default();
     let only = [limits.providers, limits.models].concat().join(",");
-    [&token.id, &token.name, &token.role, &token.cluster, &expires, &created, &token.pepper, &only]
+    [&token.id, &token.name, &token.role, &token.cluster, &expires, &created, &token.pepper, &only, &token.user, &used]
         .map(|cell| if cell.is_empty() { "-".into() } else { cell.clone() })
 }
 
@@ -75,9 +79,9 @@ impl Token {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client()?;
         match self {
-            Self::Create { role, name, ttl, models, providers, rate, output } => {
-                let mut new = NewToken::new(role);
-                new.providers = providers;
+            Self::Create { role, user, name, ttl, models, providers, rate, output } => {
+                let mut new = NewToken::of_role(role.unwrap_or_default());
+                (new.providers, new.user) = (providers, user.unwrap_or_default());
                 (new.models, new.rate) = (models, rate.map(|Rate { count, period }| (count, period.get())));
                 (new.name, new.cluster, new.ttl) =
                     (name.unwrap_or_default(), scope.cluster.clone().unwrap_or_default(), ttl.map(Duration::get));
@@ -90,8 +94,13 @@ impl Token {
             Self::List { output } => {
                 let mut tokens = client.tokens().await?;
                 tokens.retain(|token| scope.cluster.as_ref().is_none_or(|cluster| *cluster == token.cluster));
-                let table =
-                    || listing("tokens", "ID NAME ROLE CLUSTER EXPIRES AGE PEPPER ONLY", tokens.iter().map(row));
+                let table = || {
+                    listing(
+                        "tokens",
+                        "ID NAME ROLE CLUSTER EXPIRES AGE PEPPER ONLY USER LAST-USED",
+                        tokens.iter().map(row),
+                    )
+                };
                 output.print(&Items::<views::Token>::from_iter(tokens.clone()), table)
             }
             Self::Revoke { id } => {

@@ -179,6 +179,7 @@ impl<'a> Claimed<'a> {
         };
         tokio::select! {
             result = report => result,
+            never = upkeep::prune(stack, settings) => match never {},
             never = upkeep::run(stack, settings, users) => match never {},
         }
     }

@@ -51,9 +51,23 @@ pub struct Flags {
     /// The addresses or networks of load balancers that name each caller by the PROXY protocol, or none.
     #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = parse_proxy)]
     proxies: Vec<String>,
+    /// Deletes audit entries that are older than this, such as 400d [default: forever]
+    #[arg(long, value_name = "D", value_parser = parse_keep)]
+    keep_audit: Option<Keep>,
+    /// The same, for receipts. What stays still verifies.
+    #[arg(long, value_name = "D", value_parser = parse_keep)]
+    keep_receipts: Option<Keep>,
     /// Upgrades without the backup that a newer program makes first.
     #[arg(long)]
     pub(super) skip_backup: bool,
+}
+
+/// Nothing is for ever.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Keep(pub Option<outrigger_model::Duration>);
+
+fn parse_keep(text: &str) -> Result<Keep, String> {
+    if text == "forever" { Ok(Keep(None)) } else { crate::commands::prune::parse_age(text).map(|age| Keep(Some(age))) }
 }
 
 fn parse_domain(text: &str) -> Result<String, &'static str> {
@@ -98,6 +112,9 @@ pub struct Settings {
     /// Where the web's and the gateway's came from, so that a renewed one is copied again.
     pub own_certificates: [Option<OwnCertificate>; 2],
     proxies: Vec<String>,
+    /// For the audit log, and for receipts.
+    #[serde(default)]
+    pub keep: [Keep; 2],
     /// If not, its login is in the deployment's files.
     pub has_private_database: bool,
     /// Each service runs as a user of its own.
@@ -123,6 +140,7 @@ impl Flags {
             acme_directory: None,
             own_certificates: [None, None],
             proxies: Vec::new(),
+            keep: Default::default(),
             has_private_database: true,
             has_users: false,
             program: String::new(),
@@ -148,6 +166,7 @@ impl Flags {
         if !self.proxies.is_empty() {
             settings.proxies = self.proxies.iter().filter(|proxy| *proxy != "none").cloned().collect();
         }
+        settings.keep = [self.keep_audit.unwrap_or(settings.keep[0]), self.keep_receipts.unwrap_or(settings.keep[1])];
         settings.has_private_database &= self.database_url.is_none();
         Ok(settings)
     }

@@ -6,9 +6,15 @@ use anyhow::Context;
 use outrigger_identity::{PeerRole, authority::SERVICE_LIFETIME, expiry, files, tls};
 
 use super::{Settings, users::Users};
-use crate::{deployment::OWN_FILES, output::note, stack::Stack};
+use crate::{
+    commands::prune::{self, Cutoff},
+    deployment::OWN_FILES,
+    output::note,
+    stack::Stack,
+};
 
 const PERIOD: Duration = Duration::from_secs(1);
+const PRUNE_EVERY: Duration = Duration::from_secs(6 * 3600);
 const REISSUE_AFTER: Duration = Duration::from_secs(30 * 86_400);
 
 fn round(Stack { deployment, ports, children }: &Stack, settings: &Settings) -> anyhow::Result<()> {
@@ -40,5 +46,18 @@ pub async fn run(stack: &Stack, settings: &Settings, users: &Users) -> Infallibl
             last = failure;
         }
         tokio::time::sleep(PERIOD).await;
+    }
+}
+
+/// Carries out --keep-audit and --keep-receipts. This process has the owner role's login, and the services do not.
+pub async fn prune(stack: &Stack, settings: &Settings) -> Infallible {
+    let cutoffs = settings.keep.map(|keep| keep.0.map(Cutoff::Ago));
+    loop {
+        if cutoffs.iter().any(Option::is_some)
+            && let Err(error) = prune::prune(Some(&stack.deployment.path("migrate.toml")), cutoffs, false).await
+        {
+            note(format_args!("warning: cannot delete old audit entries and receipts: {error:#}"));
+        }
+        tokio::time::sleep(PRUNE_EVERY).await;
     }
 }

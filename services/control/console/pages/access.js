@@ -3,25 +3,26 @@
 import { all, call, items, mayEverywhere, path, post, session } from "../api.js";
 import { confirmed, dialog, opens } from "../dialogs.js";
 import { h } from "../dom.js";
-import { pairs, words } from "../format.js";
-import { badge, card, command, empty, field, heading, input, muted, pager, select, table, when } from "../parts.js";
+import { actor, days, pairs, words } from "../format.js";
+import { badge, card, command, empty, field, filters, heading, input, muted, pager, select, table, when } from "../parts.js";
 
 const ROLES = ["viewer", "approver", "editor", "owner", "caller", "operator"];
 const AUDIT_PAGE = 100;
 
-const newToken = () => opens("button.primary", "New token", () => dialog({
+const newToken = (roles) => opens("button.primary", "New token", () => dialog({
   title: "New token",
   content: [
     field("Name", input("name", { required: true }), "Who or what uses it. The audit log shows this."),
-    field("Role", select("role", ROLES), "A caller uses the gateway alone. An operator needs a cluster."),
+    field("Role", select("role", [...ROLES, ...roles.map(({ metadata }) => metadata.name)]), "A caller uses the gateway alone. An operator needs a cluster."),
+    field("Person", input("user", { type: "email" }), "If given, what it does is recorded under this address."),
     field("Cluster", input("cluster"), "If given, it sees and changes only this one."),
     field("Providers", input("providers"), "For a caller: the only ones that it may use. Without any, it may use all but tcp:// ones."),
     field("Lasts", input("ttl", { placeholder: "30d" }), "Until it is revoked, if this is left empty."),
   ],
   buttons: h("button.primary", "Create"),
-  submit: async ({ name, role, cluster, providers, ttl }) => {
+  submit: async ({ name, role, user, cluster, providers, ttl }) => {
     const named = words(providers);
-    const { token } = await post("tokens", { name, role, cluster: cluster.trim() || undefined, providers: named.length ? named : undefined, ttl: ttl.trim() || undefined });
+    const { token } = await post("tokens", { name, role, user: user.trim() || undefined, cluster: cluster.trim() || undefined, providers: named.length ? named : undefined, ttl: ttl.trim() || undefined });
     return { result: [h("p", "Copy it now. It is not shown again."), command(token)] };
   },
 }));
@@ -38,14 +39,16 @@ function standing({ revokedAt, expiresAt, held }) {
 }
 
 export function tokens() {
-  const view = ([tokens, joinTokens]) => [
-    heading({ title: "Tokens" }, [...tokens, ...joinTokens].some((token) => standing(token) === "Held") && confirmRestore(), newToken()),
+  const view = ([tokens, joinTokens, roles]) => [
+    heading({ title: "Tokens" }, [...tokens, ...joinTokens].some((token) => standing(token) === "Held") && confirmRestore(), newToken(roles)),
     card("", table(tokens, {
       Name: ({ id, name }) => [name || h("code", id), id === session.token.id && muted(" (yours)")],
-      Role: ({ role }) => role,
+      Role: ({ role }) => role || muted("its person's"),
+      Person: ({ user }) => user,
       Limits: ({ cluster, models, providers, rate }) => [cluster && `cluster ${cluster}`, ...models, ...providers, rate].filter(Boolean).join(", "),
       State: (token) => badge(standing(token)),
       Created: ({ createdAt }) => when(createdAt),
+      "Last used": ({ lastUsedAt }) => when(lastUsedAt) ?? muted("never"),
       Expires: ({ expiresAt }) => when(expiresAt) ?? muted("never"),
       "": (token) => ["Active", "Held"].includes(standing(token)) && revoke(path`tokens/${token.id}`, token.name || token.id, "Whatever uses it is refused from now on."),
     })),
@@ -59,7 +62,7 @@ export function tokens() {
       "": ({ id }) => revoke(path`join-tokens/${id}`, "this join token", "Machines that have joined with it stay."),
     }, empty("None can be used now", "Adding a machine makes one."))),
   ];
-  return { title: "Tokens", every: 10_000, load: () => Promise.all([items("tokens"), items("join-tokens")]), view };
+  return { title: "Tokens", every: 10_000, load: () => Promise.all([items("tokens"), items("join-tokens"), all("roles")]), view };
 }
 
 const setSecret = (selector, label, known) => opens(selector, label, () => dialog({
@@ -87,16 +90,27 @@ export function secrets() {
 }
 
 export function audit(query) {
-  const view = (entries) => [
-    heading({ title: "Audit log", about: "Every change, and every refusal." }),
+  const { who, target, from, to, before } = query;
+  // The filters stay in sight when one of them is wrong.
+  const load = () => items("audit", { actor: who, target, ...days(from, to), before, limit: AUDIT_PAGE }).then((entries) => ({ entries }), (error) => {
+    if ([400, 422].includes(error.status)) return { entries: [], refusal: error.message };
+    throw error;
+  });
+  const view = ({ entries, refusal }) => [
+    heading({ title: "Audit log", about: "Every change, every run, and every refusal." }),
+    filters(["audit"], query,
+      field("Who", input("who", { value: who, placeholder: "ana@example.com" })),
+      field("What", input("target", { value: target, placeholder: "job/backup" })),
+      field("From", input("from", { type: "date", value: from })),
+      field("To", input("to", { type: "date", value: to }))),
     card("", table(entries, {
       When: ({ at }) => when(at),
-      Who: ({ actor }) => h("span", { title: actor }, actor.match(/^token\/\w+ \((.+)\)$/s)?.[1] ?? actor),
+      Who: (entry) => h("span", { title: entry.actor }, actor(entry.actor)),
       Action: ({ action, refused }) => [action, refused && [" ", badge("Refused")]],
       What: ({ targets }) => targets.slice(0, 3).join(", ") + (targets.length > 3 ? ` and ${targets.length - 3} more` : ""),
-      Detail: ({ detail }) => muted(detail),
-    }, empty("Nothing has happened yet"))),
+      Detail: ({ detail }) => (detail.length > 200 ? h("details", h("summary", muted(`${detail.slice(0, 120)}…`)), h("pre.source", detail)) : muted(detail)),
+    }, empty("No entry matches", refusal))),
     pager(["audit"], query, entries.length === AUDIT_PAGE && entries.at(-1).id, "before"),
   ];
-  return { title: "Audit log", every: 5000, load: () => items("audit", { before: query.before, limit: AUDIT_PAGE }), view };
+  return { title: "Audit log", every: 5000, load, view };
 }

@@ -1,6 +1,6 @@
 // Architectures: what depends on what, how the last tick went, and the plan that waits.
 
-import { all, get, may, path, post, request } from "../api.js";
+import { all, get, ifReadable, may, path, post, request } from "../api.js";
 import { h } from "../dom.js";
 import { create, edit } from "../editor.js";
 import { graph } from "../graph.js";
@@ -44,7 +44,7 @@ function dependencies(architectures, all, around) {
 const beat = ({ conditions }, name) => conditions?.find(({ type }) => type === `Beat.${name}`) ?? {};
 
 export function architectures() {
-  const load = () => Promise.all([all("architectures"), all("dependencies")]);
+  const load = () => Promise.all([all("architectures"), ifReadable("dependencies", () => all("dependencies"))]);
   const pulse = ({ status }) => h("span.results", BEATS.map((name) => h("span", { class: tone(beat(status, name).status), title: `${name}: ${beat(status, name).reason ?? "not yet"}` })));
   const view = ([architectures, edges]) => [
     heading({ title: "Architectures" }, may("apply", "architectures") && create("Architecture", EXAMPLE)),
@@ -90,7 +90,7 @@ async function receipts(route, { receipts = 0 }) {
 export function architecture(_, cluster, namespace, name) {
   const route = path`clusters/${cluster}/namespaces/${namespace}/architectures/${name}`;
   const load = async () => {
-    const [one, edges] = await Promise.all([get(route), all("dependencies")]);
+    const [one, edges] = await Promise.all([get(route), ifReadable("dependencies", () => all("dependencies"))]);
     return [one, edges, await receipts(route, one.status), edges.length ? await all("architectures") : []];
   };
   const step = (status) => (name) => {

@@ -1,12 +1,13 @@
 // Jobs and their schedules.
 
-import { call, get, items, may, mayEverywhere, patch, path, post } from "../api.js";
+import { all, call, get, ifReadable, items, may, mayEverywhere, mayOn, patch, path } from "../api.js";
 import { confirmed } from "../dialogs.js";
 import { h } from "../dom.js";
 import { create, edit } from "../editor.js";
-import { age, dateTime, placement, work } from "../format.js";
-import { action, badge, card, command, empty, facts, go, heading, href, labels, link, muted, onMachines, pager, table, tone, when } from "../parts.js";
-import { JOB, runTable } from "./runs.js";
+import { age, dateTime, placement, words, work } from "../format.js";
+import { action, badge, card, command, empty, facts, field, filters, go, heading, href, input, labels, link, muted, onMachines, pager, table, tone, when } from "../parts.js";
+import { startJob } from "../start.js";
+import { PARENT, runTable } from "./runs.js";
 
 const EXAMPLE = `metadata:
   name: disk-report
@@ -21,11 +22,14 @@ const schedule = ({ schedule }) => (schedule ? [h("code", schedule.cron), muted(
 
 const suspended = ({ schedule }) => schedule?.suspend && badge("Suspended");
 
-function actions({ metadata, spec }, selector) {
+const mayChange = (job) => mayEverywhere("apply", "jobs") && mayOn("apply", "jobs", job);
+
+function actions(job, selector) {
+  const { metadata, spec } = job;
   const [route, suspend] = [path`jobs/${metadata.name}`, !spec.schedule?.suspend];
   return [
-    mayEverywhere("apply", "jobs") && spec.schedule && action("button", suspend ? "Suspend" : "Resume", () => patch(route, { spec: { schedule: { suspend } } })),
-    may("run", "runs") && action(selector, "Run now", async () => go(["runs", (await post(`${route}/start`, {})).metadata.name])),
+    mayChange(job) && spec.schedule && action("button", suspend ? "Suspend" : "Resume", () => patch(route, { spec: { schedule: { suspend } } })),
+    mayOn("start", "jobs", job) && startJob(selector, job),
   ];
 }
 
@@ -38,21 +42,31 @@ function results(runs = []) {
   return runs.length ? h("span.results", runs.toReversed().map(mark)) : muted("none yet");
 }
 
+const PAGE = 50;
+
+async function find({ search, pageToken }) {
+  if (!search) return get("jobs", { limit: PAGE, pageToken });
+  const text = ({ metadata, spec }) => [metadata.name, spec.description, work(spec), placement(spec), JSON.stringify(metadata.labels)].join(" ").toLowerCase();
+  const [found, from] = [(await all("jobs")).filter((job) => words(search.toLowerCase()).every((word) => text(job).includes(word))), Number(pageToken) || 0];
+  return { items: found.slice(from, from + PAGE), nextPageToken: found.length > from + PAGE && String(from + PAGE) };
+}
+
 export function jobs(query) {
   const load = async () => {
-    const page = await get("jobs", { limit: 50, pageToken: query.pageToken });
+    const page = await find(query);
     const names = page.items.map(({ metadata }) => metadata.name).join();
-    return { ...page, recent: new Map((names ? await items("overview/jobs", { names }) : []).map(({ job, runs }) => [job, runs])) };
+    return { ...page, recent: new Map((names && may("get", "runs") ? await items("overview/jobs", { names }) : []).map(({ job, runs }) => [job, runs])) };
   };
   const view = ({ items, nextPageToken, recent }) => [
     heading({ title: "Jobs" }, mayEverywhere("apply", "jobs") && create("Job", EXAMPLE)),
+    (items.length > 1 || query.search) && filters(["jobs"], query, field("Search", input("search", { value: query.search, placeholder: "name, description, command" }))),
     card("", table(items, {
-      Job: ({ metadata }) => link("jobs", metadata.name),
+      Job: ({ metadata, spec }) => [link("jobs", metadata.name), spec.description && h("div.clipped", muted(spec.description))],
       Schedule: ({ spec }) => schedule(spec),
       "Next due": ({ spec, status }) => suspended(spec) || when(status?.nextDueAt) || muted(status?.reason),
-      "Recent results": ({ metadata }) => results(recent.get(metadata.name)),
-      "": may("run", "runs") && ((job) => h("div.actions", actions(job, "button"))),
-    }, empty("No jobs yet", "A job is a command with a name, and a schedule if you like. A crontab can be turned into jobs.", command("crontab -l | outrigger import crontab - --machine NAME > jobs.yaml")))),
+      "Recent results": may("get", "runs") && (({ metadata }) => results(recent.get(metadata.name))),
+      "": may("start", "jobs") && ((job) => h("div.actions", actions(job, "button"))),
+    }, query.search ? empty("No job matches") : empty("No jobs yet", "A job is a command with a name, and a schedule if you like. A crontab can be turned into jobs.", command("crontab -l | outrigger import crontab - --machine NAME > jobs.yaml")))),
     pager(["jobs"], query, nextPageToken),
   ];
   return { title: "Jobs", kinds: ["Job", "Run"], load, view };
@@ -60,11 +74,11 @@ export function jobs(query) {
 
 export function job(_, name) {
   const route = path`jobs/${name}`;
-  const load = () => Promise.all([get(route), items(`${route}/due-times`), items("runs", { labelSelector: `${JOB}=${name}`, limit: 10 })]);
+  const load = () => Promise.all([get(route), items(`${route}/due-times`), ifReadable("runs", () => items("runs", { job: name, labelSelector: `!${PARENT}`, limit: 10 }))]);
   const remove = () => call("DELETE", route).then(() => go(["jobs"]));
   const view = ([job, due, runs]) => [
-    heading({ title: name, up: "Jobs", state: suspended(job.spec), about: job.status?.reason },
-      mayEverywhere("apply", "jobs") && [confirmed("Delete", `Delete job ${name}?`, "It will not be due again, and its runs that wait are cancelled. The others stay.", remove), edit(route, job)],
+    heading({ title: name, up: "Jobs", state: suspended(job.spec), about: job.status?.reason ?? job.spec.description },
+      mayChange(job) && [mayOn("delete", "jobs", job) && confirmed("Delete", `Delete job ${name}?`, "It will not be due again, and its runs that wait are cancelled. The others stay.", remove), edit(route, job)],
       actions(job, "button.primary")),
     card("", [
       facts({ Schedule: schedule(job.spec), "Fired by": job.spec.schedule?.firedBy, Placement: placement(job.spec), Timeout: job.spec.timeout, Attempts: job.spec.retry?.attempts, Labels: labels(job.metadata.labels) }),
@@ -72,7 +86,7 @@ export function job(_, name) {
     ]),
     due.length > 0 && card("Next due", facts(Object.fromEntries(due.slice(0, 4).map((time) => [dateTime(time), when(time)]))), muted("in your time zone")),
     job.status?.machines && card("Machines that fire it", onMachines(job.status.machines)),
-    card("Recent runs", runTable(runs, empty("It has not run yet")), runs.length > 0 && h("a", { href: href(["runs"], { job: name }) }, "All of them")),
+    may("get", "runs") && card("Recent runs", runTable(runs, empty("It has not run yet")), runs.length > 0 && h("a", { href: href(["runs"], { job: name }) }, "All of them")),
   ];
   return { title: name, kinds: ["Job", "Run"], load, view };
 }

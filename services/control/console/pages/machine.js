@@ -1,6 +1,6 @@
 // One machine: what it is, how loaded it is, and what it has run.
 
-import { call, get, items, may, path, post } from "../api.js";
+import { call, get, ifReadable, items, may, path, post } from "../api.js";
 import { confirmed, dialog, opens } from "../dialogs.js";
 import { h } from "../dom.js";
 import { edit } from "../editor.js";
@@ -8,7 +8,7 @@ import { size } from "../format.js";
 import { badge, card, command, empty, facts, field, go, heading, href, input, labels, link, meter, muted, table, when } from "../parts.js";
 import { confirmRestore } from "./access.js";
 import { drain, joinWith, runAsField, slots, state } from "./machines.js";
-import { runTable } from "./runs.js";
+import { FAILURES, runTable } from "./runs.js";
 
 const rename = (name) => opens("button", "Rename", () => dialog({
   title: `Rename ${name}`,
@@ -74,8 +74,8 @@ export function machine(_, name) {
         Providers: served, Troubles: troubles, Labels: labels(metadata.labels),
       })),
       status.facts && [status.usage && load(status), system(status.facts)],
-      card("Recent runs", runTable(runs, empty("It has run nothing yet", "", command(`outrigger run --machine ${name} -- uname -a`))),
-        runs.length > 0 && h("a", { href: href(["runs"], { machine: name }) }, "All of them")),
+      may("get", "runs") && card("Recent runs", runTable(runs, empty("It has run nothing yet", "", command(`outrigger run --machine ${name} -- uname -a`))),
+        runs.length > 0 && [h("a", { href: href(["runs"], { machine: name, phase: FAILURES }) }, "What failed"), h("a", { href: href(["runs"], { machine: name }) }, "All of them")]),
       node.events?.length > 0 && card("Node events", table(node.events.toReversed(), {
         Event: ({ type }) => badge(type),
         When: ({ at }) => when(at),
@@ -83,6 +83,6 @@ export function machine(_, name) {
       })),
     ];
   };
-  const read = () => Promise.all([get(path`machines/${name}`), items("runs", { machine: name, limit: 10 })]);
+  const read = () => Promise.all([get(path`machines/${name}`), ifReadable("runs", () => items("runs", { machine: name, limit: 10 }))]);
   return { title: name, kinds: ["Machine", "Run"], every: 5000, load: read, view };
 }

@@ -1,18 +1,12 @@
 // Machines, and adding one.
 
-import { all, get, items, may, patch, path, post } from "../api.js";
+import { all, get, ifReadable, items, may, patch, path, post } from "../api.js";
 import { dialog, opens } from "../dialogs.js";
 import { h } from "../dom.js";
-import { plural, quote, size, words } from "../format.js";
+import { plural, quote, readLabels, size, words } from "../format.js";
 import { action, badge, card, command, empty, field, filters, heading, input, labels, link, meter, muted, onMachines, pager, table, when } from "../parts.js";
 
 const PAGE = 100;
-
-function label(pair) {
-  const [, key, value] = pair.match(/^([^=]+)=(.*)$/) ?? [];
-  if (!key) throw new Error(`Write the label ${pair} as KEY=VALUE.`);
-  return [key, value];
-}
 
 export const runAsField = () => field("Jobs run as", input("user"), "A user of the machine. Leave it empty for a new one that has no privileges.");
 
@@ -41,7 +35,7 @@ export const addMachine = () => opens("button.primary", "Add a machine", () => d
     field("Machines that may join", input("uses", { type: "number", min: 1, value: 1, required: true })),
   ],
   buttons: h("button.primary", "Make the command"),
-  submit: async ({ cluster, labels, user, uses }) => joinWith({ cluster: cluster.trim(), labels: Object.fromEntries(words(labels).map(label)), uses: Number(uses) }, user),
+  submit: async ({ cluster, labels, user, uses }) => joinWith({ cluster: cluster.trim(), labels: readLabels(labels), uses: Number(uses) }, user),
 }));
 
 export const state = ({ spec, status }) => [badge(status.phase), spec?.drained && [" ", badge("Drained")],
@@ -71,7 +65,7 @@ async function find({ cluster, selector, search, pageToken }) {
 
 /** The latest, while it goes on or if it has failed. */
 async function latestUpgrade() {
-  const [last] = (await items("upgrades")).toSorted((a, b) => Date.parse(b.metadata.createdAt) - Date.parse(a.metadata.createdAt));
+  const [last] = (await ifReadable("upgrades", () => items("upgrades"))).toSorted((a, b) => Date.parse(b.metadata.createdAt) - Date.parse(a.metadata.createdAt));
   return last && last.status.phase !== "Succeeded" && get(path`upgrades/${last.metadata.name}`);
 }
 

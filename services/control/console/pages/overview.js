@@ -1,6 +1,6 @@
 // What needs a person, and then how the fleet is doing.
 
-import { all, get, items, may } from "../api.js";
+import { all, get, ifReadable, items, may } from "../api.js";
 import { bars } from "../charts.js";
 import { h } from "../dom.js";
 import { count, duration, plural } from "../format.js";
@@ -52,7 +52,10 @@ export function overview(query) {
   const since = Object.hasOwn(SPANS, query.since) ? query.since : "24h";
   const load = async () => {
     const [fleet, history, architectures, providers, daemons, { services }] = await Promise.all([
-      items("overview/fleet"), get("overview/runs", { since }), all("architectures"), all("providers"), all("daemons"), get("/status"),
+      ifReadable("machines", () => items("overview/fleet")),
+      ifReadable("runs", () => get("overview/runs", { since }), { periods: [], failures: [] }),
+      ...["architectures", "providers", "daemons"].map((kind) => ifReadable(kind, () => all(kind))),
+      get("/status"),
     ]);
     return { fleet, history, architectures, providers, daemons, services };
   };
@@ -65,8 +68,8 @@ export function overview(query) {
         ? h("ul.attention", needs.slice(0, MOST), needs.length > MOST && h("li.more", muted(`and ${needs.length - MOST} more`)),
           data.history.failures.length > 0 && h("li.more", h("a", { href: href(["runs"], { phase: "Failed" }) }, "All failed runs")))
         : h("p.calm", badge("Ready", "All is well"), muted("No plan waits, no machine is away, and no run has failed."))),
-      (data.fleet.length > 0 || data.history.periods.some(({ runs }) => runs)) && charts(data.history),
-      card("Machines by cluster", table(data.fleet, {
+      may("get", "runs") && (data.fleet.length > 0 || data.history.periods.some(({ runs }) => runs)) && charts(data.history),
+      may("get", "machines") && card("Machines by cluster", table(data.fleet, {
         Cluster: ({ cluster }) => h("a", { href: href(["machines"], { cluster }) }, cluster),
         Online: ({ online }) => count(online),
         Offline: ({ offline }) => (offline ? badge("Offline", count(offline)) : muted("0")),

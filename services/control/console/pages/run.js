@@ -1,12 +1,13 @@
 // One run: its attempts and its log, or its rollout.
 
-import { all, get, may, path, post } from "../api.js";
+import { all, get, may, mayOn, path, post } from "../api.js";
 import { confirmed } from "../dialogs.js";
 import { h, redraw } from "../dom.js";
-import { count, duration, placement, work } from "../format.js";
-import { ofAttempt } from "../log-sources.js";
+import { count, duration, pairs, placement, work } from "../format.js";
+import { ofAttempt, ofRollout } from "../log-sources.js";
 import { logView } from "../log-view.js";
-import { action, badge, card, empty, facts, go, heading, href, labels, link, muted, tone, when } from "../parts.js";
+import { action, badge, card, empty, facts, heading, href, labels, link, muted, tone, when } from "../parts.js";
+import { askToRun, follow } from "../start.js";
 import { JOB, PARENT, outcome, took } from "./runs.js";
 
 function timeline({ metadata, status }, chosen, choose) {
@@ -31,38 +32,46 @@ function rollout({ total, ...ended }, children) {
 
 export function run(_, name) {
   const route = path`runs/${name}`;
-  let [log, chosen] = [null, 0];
+  let [log, chosen, hasTimes, latest] = [null, 0, false, {}];
   const load = async () => {
     const run = await get(route);
     return { run, children: run.status.rollout && (await all("runs", { labelSelector: `${PARENT}=${name}` })) };
   };
-  const retry = (label, failed) => action("button", label, async () => go(["runs", (await post(`${route}/retry`, { failed })).metadata.name]));
+  const retry = (label, failed, { spec }) => action("button", label, async () => {
+    const start = () => post(`${route}/retry`, { failed });
+    const machines = failed ? latest.children.filter(({ status }) => status.phase !== "Succeeded").map((child) => child.spec.placement.machine) : spec.rollout?.machines;
+    if (spec.rollout) await askToRun(`${label}: ${name}`, { ...spec, rollout: { machines: machines?.length ? machines : undefined } }, {}, start);
+    else follow(await start());
+  });
+  const times = () => h("button", { "aria-pressed": String(hasTimes), onclick: () => [(hasTimes = !hasTimes), redraw()] }, "Times");
   const view = ({ run, children }) => {
+    latest = { run, children };
     const { metadata, spec, status } = run;
     const { [JOB]: job, [PARENT]: parent, ...own } = metadata.labels ?? {};
     const attempt = chosen || status.attempts?.length;
-    const source = attempt && ofAttempt(name, attempt);
+    const source = mayOn("logs", "runs", run) && (children ? ofRollout(name, () => latest, hasTimes) : attempt && ofAttempt(name, attempt, hasTimes));
     if (source && log?.file !== source.file) {
       log?.stop();
       log = logView(source);
     }
     const isOpen = ["Queued", "Running"].includes(status.phase);
     return [
-      heading({ title: name, up: "Runs", state: badge(outcome(status)), about: status.reason }, may("run", "runs") && (isOpen
-        ? confirmed("Cancel run", `Cancel ${name}?`, "Its processes get SIGTERM, and SIGKILL ten seconds later.", () => post(`${route}/cancel`))
-        : [status.rollout && outcome(status) !== "Succeeded" && retry("Retry failed", true), retry("Retry", false)])),
+      heading({ title: name, up: "Runs", state: badge(outcome(status)), about: status.reason }, isOpen
+        ? mayOn("cancel", "runs", run) && confirmed("Cancel run", `Cancel ${name}?`, "Its processes get SIGTERM, and SIGKILL ten seconds later.", () => post(`${route}/cancel`))
+        : may("run", "machines") && [status.rollout && outcome(status) !== "Succeeded" && retry("Retry failed", true, run), retry("Retry", false, run)]),
       card("", [
         facts({
           Job: link("jobs", job), Rollout: link("runs", parent), Placement: placement(spec), Created: when(metadata.createdAt),
+          "Started by": status.startedBy, Parameters: pairs(status.parameters).map((pair) => h("div", h("code", pair))),
+          Overrides: status.overrides && h("code", JSON.stringify(status.overrides)), User: spec.user,
           Due: [when(status.scheduledAt), status.late && " (late)"], Took: took(status), "Exit code": status.exitCode,
           Stdout: status.stdout !== "Whole" && status.stdout, Labels: labels(own),
         }),
         h("pre.source", { tabindex: 0 }, work(spec)),
       ]),
-      children ? rollout(status.rollout, children) : log ? [
-        card("Attempts", timeline(run, attempt, (number) => [(chosen = number), redraw()])),
-        card("Log", log.element),
-      ] : card("Log", empty(isOpen ? "It has not started" : "It never started", isOpen && "Its output shows here once a machine takes it.")),
+      children ? rollout(status.rollout, children) : attempt > 0 && card("Attempts", timeline(run, attempt, (number) => [(chosen = number), redraw()])),
+      log ? card(children ? "Output, as each machine ends" : "Log", log.element, times())
+        : !children && !attempt && card("Log", empty(isOpen ? "It has not started" : "It never started", isOpen && "Its output shows here once a machine takes it.")),
     ];
   };
   return { title: name, kinds: ["Run"], load, view, leave: () => log?.stop() };

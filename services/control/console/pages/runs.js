@@ -1,14 +1,15 @@
 // The list of runs.
 
-import { get, may, post } from "../api.js";
-import { dialog, opens } from "../dialogs.js";
+import { get, may } from "../api.js";
 import { h } from "../dom.js";
-import { duration, work } from "../format.js";
-import { badge, card, command, empty, field, filters, go, heading, input, link, pager, select, table, when } from "../parts.js";
+import { actor, days, duration, pairs, work } from "../format.js";
+import { badge, card, command, empty, field, filters, heading, input, link, muted, pager, select, table, when } from "../parts.js";
+import { runScript } from "../start.js";
 
 export const JOB = "outrigger.dev/job";
 export const PARENT = "outrigger.dev/parent";
-const PHASES = ["", "Queued", "Running", "Succeeded", "Failed", "Cancelled", "TimedOut", "Lost", "Skipped"];
+export const FAILURES = "Failed,TimedOut,Lost";
+const PHASES = ["", FAILURES, "Queued", "Running", "Succeeded", "Failed", "Cancelled", "TimedOut", "Lost", "Skipped"];
 
 export function took({ attempts, finishedAt }) {
   return attempts?.length > 0 && duration((finishedAt ? Date.parse(finishedAt) : Date.now()) - Date.parse(attempts[0].startedAt));
@@ -17,42 +18,35 @@ export function took({ attempts, finishedAt }) {
 /** A rollout that skipped machines has not happened everywhere, so it is not shown as a success. */
 export const outcome = ({ phase, rollout }) => (phase === "Succeeded" && rollout?.skipped > 0 ? "Partial" : phase);
 
+const given = ({ parameters, overrides }) => [...pairs(parameters), ...Object.keys(overrides ?? {}).map((name) => `+${name}`)].join(" ");
+
 export const runTable = (runs, otherwise) => table(runs, {
   Run: ({ metadata }) => link("runs", metadata.name),
   Phase: ({ status }) => badge(outcome(status)),
-  What: ({ metadata, spec }) => link("jobs", metadata.labels?.[JOB]) ?? h("code.clipped", work(spec).slice(0, 200)),
+  What: ({ metadata, spec, status }) => [link("jobs", metadata.labels?.[JOB]) ?? h("code.clipped", work(spec).slice(0, 200)), h("div.clipped", muted(given(status)))],
+  "Started by": ({ status }) => actor(status.startedBy),
   Machine: ({ status }) => (status.rollout ? `${status.rollout.total} in a rollout` : link("machines", status.machine)),
   When: ({ metadata, status }) => when(status.scheduledAt ?? metadata.createdAt),
   Took: ({ status }) => took(status),
 }, otherwise);
 
-const runScript = () => opens("button.primary", "Run a script", () => dialog({
-  title: "Run a script",
-  content: [
-    field("Script", h("textarea", { name: "script", required: true, rows: 5, spellcheck: "false", placeholder: "uname -a" })),
-    field("Machine", input("machine"), "Any, if this is left empty."),
-  ],
-  buttons: h("button.primary", "Run"),
-  submit: async ({ script, machine }) => {
-    const run = await post("runs", { spec: { script, ...(machine.trim() && { placement: { machine: machine.trim() } }) } });
-    go(["runs", run.metadata.name]);
-  },
-}));
-
 export function runs(query) {
-  const { phase, machine, job, selector, pageToken } = query;
-  const labelSelector = [job && `${JOB}=${job}`, selector].filter(Boolean).join();
+  const { phase, machine, job, selector, from, to, pageToken } = query;
+  // A rollout stands for its children, unless one machine's runs or certain labels are asked for.
+  const labelSelector = selector || (!machine && `!${PARENT}`);
   // The filters stay in sight when one of them is wrong.
-  const load = () => get("runs", { phase, machine, labelSelector, pageToken, limit: 50 }).catch((error) => {
+  const load = () => get("runs", { phase, machine, job, labelSelector, ...days(from, to), pageToken, limit: 50 }).catch((error) => {
     if ([400, 422].includes(error.status)) return { items: [], refusal: error.message };
     throw error;
   });
   const view = ({ items, nextPageToken, refusal }) => [
-    heading({ title: "Runs" }, may("run", "runs") && runScript()),
+    heading({ title: "Runs" }, may("run", "machines") && runScript()),
     filters(["runs"], query,
       field("Phase", select("phase", PHASES, phase)),
       field("Job", input("job", { value: job })),
       field("Machine", input("machine", { value: machine })),
+      field("From", input("from", { type: "date", value: from })),
+      field("To", input("to", { type: "date", value: to })),
       field("Labels", input("selector", { value: selector, placeholder: "team=web" }))),
     card("", runTable(items, Object.keys(query).length
       ? empty("No run matches", refusal ?? "Change the filters, or clear them.")

@@ -3,3 +3,5 @@
 pub mod grpc;
 pub mod rest;
 pub mod web;
+
+mod sign_in;

@@ -15,7 +15,7 @@ use outrigger_runtime::Credentials;
 use serde_json::json;
 
 use super::rest::{self, Problem};
-use crate::features::releases::Releases;
+use crate::features::{people::People, releases::Releases};
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
@@ -57,14 +57,21 @@ async fn refuse_misdirected(State(below): State<Arc<str>>, request: Request) -> 
     }
 }
 
-pub fn router(credentials: Credentials, endpoints: &Endpoints, api: rest::Api, releases: Arc<Releases>) -> Router {
-    let discovery = Json(json!({"control": endpoints.control}));
+pub fn router(
+    credentials: Credentials,
+    endpoints: &Endpoints,
+    api: rest::Api,
+    releases: Arc<Releases>,
+    people: Arc<People>,
+) -> Router {
+    let discovery = Json(json!({"control": endpoints.control, "signIn": people.sign_in_url()}));
     let below = format!(".{}", endpoints.web.parse::<Uri>().unwrap_or_default().host().unwrap_or_default());
     let program = async move |Path(digest): Path<String>| match releases.program(&digest).await {
         Ok(program) => program.into_response(),
         Err(status) => Problem::from(status).into_response(),
     };
     let mut router = rest::router(api)
+        .merge(super::sign_in::router(people))
         .route("/agent/{digest}", get(program))
         .route("/ca.pem", get(async move || ([(CONTENT_TYPE, "application/x-pem-file")], credentials.services_ca())))
         .route("/.well-known/outrigger.json", get(async move || discovery));

@@ -1,4 +1,4 @@
-//! The six roles, as data. A role has the rights of all its rules, and no others.
+//! The six built-in roles, as data. A role has the rights of all its rules, and no others.
 
 use outrigger_model::{Kind, Role};
 
@@ -21,6 +21,7 @@ const READ: &[Rule] = &[
     (&[Logs], kind(Kind::Run)),
     (&[Logs], kind(Kind::Daemon)),
     (&[Get], On::One(Target::Releases)),
+    (&[Get], On::One(Target::Status)),
     (&[Get], On::One(Target::Usage)),
 ];
 
@@ -29,8 +30,13 @@ const APPROVE: &[Rule] = &[(&[Approve], kind(Kind::Architecture))];
 const CALL: &[Rule] = &[(&[Call], kind(Kind::Provider))];
 
 const EDIT: &[Rule] = &[
-    (&[Apply, Delete], On::Kinds(|kind| !matches!(kind, Kind::Project | Kind::Upgrade))),
-    (&[Run, Cancel], kind(Kind::Run)),
+    (
+        &[Apply, Delete],
+        On::Kinds(|kind| !matches!(kind, Kind::Project | Kind::Upgrade | Kind::Role | Kind::RoleBinding)),
+    ),
+    (&[Start], kind(Kind::Job)),
+    (&[Run, Ssh, Call], kind(Kind::Machine)),
+    (&[Cancel], kind(Kind::Run)),
     (&[Use], kind(Kind::Secret)),
     (&[Call], On::One(Target::ClosedProviders)),
     (&[Apply], On::One(Target::Models)),
@@ -41,6 +47,9 @@ const ADMINISTER: &[Rule] = &[
     (&[Apply, Delete], kind(Kind::Project)),
     (&[Apply, Delete], kind(Kind::Upgrade)),
     (&[Apply, Delete], On::One(Target::Releases)),
+    (&[Apply, Delete], kind(Kind::Role)),
+    (&[Apply, Delete], kind(Kind::RoleBinding)),
+    (&[Kubectl], kind(Kind::Cluster)),
     (&[Revoke], kind(Kind::Machine)),
     (&[Get, Apply, Revoke], On::One(Target::Tokens)),
     (&[Get, Apply, Revoke], On::One(Target::JoinTokens)),
@@ -92,7 +101,10 @@ mod tests {
             (Apply, of(Kind::Job), "editor owner"),
             (Delete, of(Kind::Project), "owner"),
             (Apply, of(Kind::Upgrade), "owner"),
-            (Run, of(Kind::Run), "editor owner"),
+            (Run, of(Kind::Machine), "editor owner"),
+            (Start, of(Kind::Job), "editor owner"),
+            (Apply, of(Kind::RoleBinding), "owner"),
+            (Delete, of(Kind::Role), "owner"),
             (Approve, of(Kind::Architecture), "approver owner"),
             (Approve, of(Kind::Job), ""),
             (Call, of(Kind::Provider), "editor owner caller"),

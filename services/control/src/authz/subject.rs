@@ -1,37 +1,52 @@
 //! Who is calling.
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use outrigger_db::{
     Batcher, Db,
     access::{LiveToken, TokenLookup},
 };
 use outrigger_identity::token::{Match, Peppers, Token};
-use outrigger_model::Role;
-use outrigger_proto::Reason;
+use outrigger_model::{Role, kinds::to_json};
+use outrigger_proto::{Reason, internal::v1::TokenReach};
 use outrigger_runtime::{
-    Reloading,
+    Reloading, Tasks,
     grpc::{self, unauthenticated},
 };
+use parking_lot::Mutex;
 use tonic::{Request, Status, metadata::MetadataMap};
+
+use super::{Policies, Rights, policy::is_fixed};
+
+/// How often a token's use is written down.
+const NOTE_USE_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Authenticator {
     db: Db,
     lookups: Batcher<TokenLookup>,
     peppers: Reloading<Peppers>,
+    pub policies: Policies,
+    tasks: Tasks,
+    /// When this replica last wrote down the use of each token.
+    noted: Mutex<HashMap<String, Instant>>,
 }
 
 /// The holder of a token that is good now. Only the [`Authenticator`] makes one.
 pub struct Subject {
     live: LiveToken,
-    role: Role,
+    rights: Rights,
     /// Of the call that it came with.
     pub traceparent: String,
 }
 
 impl Authenticator {
-    pub fn new(db: &Db, peppers: Reloading<Peppers>) -> Self {
-        Self { db: db.clone(), lookups: Batcher::new(db), peppers }
+    pub fn new(db: &Db, peppers: Reloading<Peppers>, tasks: &Tasks) -> Self {
+        let (lookups, policies) = (Batcher::new(db), Policies::new(db));
+        Self { db: db.clone(), lookups, peppers, policies, tasks: tasks.clone(), noted: Mutex::default() }
     }
 
     pub fn of<T>(&self, request: &Request<T>) -> impl Future<Output = Result<Subject, Status>> + use<'_, T> {
@@ -65,12 +80,49 @@ impl Authenticator {
             let why = "this token is held since a restore, until an owner runs `outrigger restore confirm`";
             return Err(Reason::Unauthenticated.status(why));
         }
-        Ok(live.token.role.parse().ok().map(|role| Subject { live, role, traceparent: String::new() }))
+        let subject = self.subject(live).await?;
+        self.note_use(subject.account());
+        Ok(Some(subject))
     }
 
-    /// For a stream that has lasted a while.
-    pub async fn still_holds(&self, subject: &Subject) -> Result<(), Status> {
-        self.lookups.call("", TokenLookup(subject.live.token.id.clone())).await?.map(drop).ok_or_else(unauthenticated)
+    async fn subject(&self, live: LiveToken) -> Result<Subject, Status> {
+        let mut rights = self.policies.rights(&live.token.project, &live.token.user, &live.holding).await?;
+        if live.parent.is_some() {
+            rights = rights.lesser(live.token.role.parse().map_err(|_| unauthenticated())?, !live.target.is_empty());
+        }
+        Ok(Subject { live, rights, traceparent: String::new() })
+    }
+
+    /// Beside the call, so that a read never waits for a write.
+    fn note_use(&self, id: &str) {
+        let mut noted = self.noted.lock();
+        if noted.get(id).is_some_and(|at| at.elapsed() < NOTE_USE_EVERY) {
+            return;
+        }
+        if noted.len() == noted.capacity() {
+            noted.retain(|_, at| at.elapsed() < NOTE_USE_EVERY);
+        }
+        noted.insert(id.to_owned(), Instant::now());
+        let (db, id) = (self.db.clone(), id.to_owned());
+        self.tasks.spawn(async move { _ = db.note_token_used(&id).await });
+    }
+
+    async fn find(&self, id: &str) -> Result<Option<Subject>, Status> {
+        match self.lookups.call("", TokenLookup(id.to_owned())).await?.filter(|live| !live.token.held) {
+            Some(live) => self.subject(live).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// The same subject with the rights that it has now, for a stream that has lasted a while.
+    pub async fn again(&self, subject: &Subject) -> Result<Subject, Status> {
+        self.find(&subject.live.token.id).await?.ok_or_else(unauthenticated)
+    }
+
+    /// What the lesser tokens of a token reach now. Gives nothing for one whose rights never change.
+    pub async fn reach_of(&self, account: &str, role: Role, has_target: bool) -> Result<Option<TokenReach>, Status> {
+        let found = self.find(account).await?.filter(|subject| !is_fixed(&subject.live.holding));
+        Ok(found.map(|subject| Subject { rights: subject.rights.lesser(role, has_target), ..subject }.reach()))
     }
 }
 
@@ -88,8 +140,27 @@ impl Subject {
         &self.live.token.project
     }
 
-    pub fn role(&self) -> Role {
-        self.role
+    pub fn rights(&self) -> &Rights {
+        &self.rights
+    }
+
+    /// Whether it may be shown to the service that takes tokens of this role.
+    pub fn is_for_service(&self, role: Role) -> bool {
+        match self.live.token.role.parse::<Role>() {
+            Ok(own) => own == role,
+            Err(_) => !self.live.token.role.is_empty() && self.rights.is_within(role),
+        }
+    }
+
+    /// For that service.
+    pub fn reach(&self) -> TokenReach {
+        let policy = (!is_fixed(&self.live.holding)).then_some(self.live.holding.policy);
+        TokenReach { json: to_json(&self.rights.clone().into_reach()), policy }
+    }
+
+    /// The email address of the person whom it acts as, if any.
+    pub fn person(&self) -> Option<&str> {
+        Some(self.live.token.user.as_str()).filter(|email| !email.is_empty())
     }
 
     /// The only cluster that it may see and change, or nothing if it may all.
@@ -99,9 +170,31 @@ impl Subject {
 
     /// How the audit log names it.
     pub fn actor(&self) -> String {
-        match self.live.token.name.as_str() {
-            "" => format!("token/{}", self.live.token.id),
-            name => format!("token/{} ({name})", self.live.token.id),
+        let token = &self.live.token;
+        match (self.person(), token.name.as_str()) {
+            (Some(email), _) if token.sign_in => email.to_owned(),
+            (Some(email), _) => format!("{email} (token/{})", self.account()),
+            (None, "") => format!("token/{}", token.id),
+            (None, name) => format!("token/{} ({name})", token.id),
+        }
+    }
+
+    /// How a run names whoever started it.
+    pub fn starter(&self) -> String {
+        self.person().map_or_else(|| self.actor(), str::to_owned)
+    }
+
+    /// How a refusal names it.
+    pub fn description(&self) -> String {
+        let roles = match &self.rights.roles[..] {
+            [] => "no role".to_owned(),
+            [role] => format!("the role {role}"),
+            roles => format!("the roles {}", roles.join(", ")),
+        };
+        match self.person() {
+            _ if self.live.parent.is_some() => format!("a lesser token with the role {}", self.live.token.role),
+            Some(email) => format!("{email}, with {roles},"),
+            None => format!("a token with {roles}"),
         }
     }
 }

@@ -1,9 +1,9 @@
-//! Making tokens, lesser tokens and join tokens.
+//! Making tokens, lesser tokens and join tokens, and asking what one may do.
 
 use std::time::Duration;
 
 use outrigger_db::{
-    Db,
+    Db, Stored,
     access::{NewJoinToken, NewToken},
     audit::NewEntry,
     resources::Filter,
@@ -23,16 +23,16 @@ use outrigger_proto::{
     internal::v1::Refusal,
     time::millis,
     v1::{
-        CallerLimits, CreateJoinTokenRequest, CreateJoinTokenResponse, CreateTokenRequest, CreateTokenResponse,
-        Endpoints, ExchangeTokenResponse,
+        self, CallerLimits, CanIRequest, CreateJoinTokenRequest, CreateJoinTokenResponse, CreateTokenRequest,
+        CreateTokenResponse, Endpoints, ExchangeTokenResponse,
     },
 };
 use outrigger_runtime::Credentials;
 use tonic::Status;
 
 use crate::{
-    authz::{self, Subject, Target, Verb, allows, authorise},
-    features::context::Context,
+    authz::{self, Policy, Subject, Target, Verb, authorise, is_built_in},
+    features::{context::Context, roles},
     store::find_one,
 };
 
@@ -54,8 +54,8 @@ fn ttl(millis: u64) -> Result<Option<Duration>, Status> {
     Ok((!ttl.is_zero()).then_some(ttl))
 }
 
-fn check_limits(role: Role, limits: &CallerLimits) -> Result<(), Status> {
-    if role != Role::Caller && *limits != CallerLimits::default() {
+fn check_limits(role: &str, limits: &CallerLimits) -> Result<(), Status> {
+    if role != Role::Caller.as_str() && *limits != CallerLimits::default() {
         return Err(invalid("role")("only a caller's token can be held to providers, models or a rate".into()));
     }
     if limits.rate > 0 && !(1000..=31 * 86_400_000).contains(&limits.rate_period_ms) {
@@ -71,8 +71,16 @@ pub async fn create_token(
     project: &str,
     request: &CreateTokenRequest,
 ) -> Result<CreateTokenResponse, Status> {
-    let CreateTokenRequest { role, name, cluster, ttl_ms, limits, .. } = request;
-    let role: Role = role.parse().map_err(invalid("role"))?;
+    let CreateTokenRequest { role, name, cluster, ttl_ms, limits, user, .. } = request;
+    let (role, email) = (&role.to_ascii_lowercase(), &user.to_ascii_lowercase());
+    if !email.is_empty() {
+        names::check_email(email).map_err(invalid("user"))?;
+    }
+    if role.is_empty() && email.is_empty() {
+        return Err(invalid("role")("give a role, or a user whose bindings it is to have".into()));
+    } else if !role.is_empty() && role.parse::<Role>().is_err() {
+        roles::check_exists(&Policy::read(&context.db, project).await?, role).map_err(invalid("role"))?;
+    }
     let limits = limits.clone().unwrap_or_default();
     check_limits(role, &limits)?;
     if name.len() > 128 || name.contains(char::is_control) {
@@ -80,7 +88,7 @@ pub async fn create_token(
     }
     if !cluster.is_empty() {
         names::check_name(cluster).map_err(invalid("cluster"))?;
-    } else if role == Role::Operator {
+    } else if role == Role::Operator.as_str() {
         return Err(invalid("cluster")("an operator's token needs one".into()));
     }
     let secret = Token::generate();
@@ -88,7 +96,9 @@ pub async fn create_token(
         id: secret.id(),
         project,
         name,
-        role: role.as_str(),
+        role,
+        email,
+        sign_in: None,
         cluster,
         digest: &context.keys.peppers.get().digest(secret.expose()),
         parent: None,
@@ -154,8 +164,15 @@ pub async fn exchange(
 ) -> Result<ExchangeTokenResponse, Status> {
     let role: Role = role.parse().map_err(invalid("role"))?;
     match role {
-        Role::Viewer => authorise(subject, Verb::Get, Target::AnyKind.of(""))?,
-        Role::Caller => authorise(subject, Verb::Call, Target::Kind(Kind::Provider).of(""))?,
+        Role::Viewer => authorise(subject, Verb::Get, Target::AnyKind.of("").some())?,
+        Role::Caller => {
+            let kind = if names::machine_of_port(target).is_some() && !is_caller(subject) {
+                Kind::Machine
+            } else {
+                Kind::Provider
+            };
+            authorise(subject, Verb::Call, Target::Kind(kind).of("").some())?
+        }
         _ => return Err(invalid("role")("a lesser token is a viewer's or a caller's".into())),
     };
     // Otherwise a service that was shown one could keep it alive for ever.
@@ -195,16 +212,14 @@ async fn lesser_token(
     ttl: Duration,
 ) -> Result<ExchangeTokenResponse, Status> {
     let (secret, live) = (Token::generate(), holder.token());
-    let mut limits = live.token.limits.clone().unwrap_or_default();
-    // The gateway knows no roles, so the token names what the holder's role lets it reach.
-    if !target.is_empty() && allows(holder, Verb::Call, Target::ClosedProviders.of("")) {
-        limits.providers = vec![target.trim_start_matches("provider/").trim_start_matches("link/").to_owned()];
-    }
+    let limits = live.token.limits.clone().unwrap_or_default();
     let new = NewToken {
         id: secret.id(),
         project: holder.project(),
         name: &live.token.name,
         role: role.as_str(),
+        email: &live.token.user,
+        sign_in: None,
         cluster: holder.cluster(),
         digest: &context.keys.peppers.get().digest(secret.expose()),
         parent: Some(holder.account()),
@@ -216,30 +231,92 @@ async fn lesser_token(
     Ok(ExchangeTokenResponse { secret: secret.expose().to_owned(), ttl_ms: millis(ttl) })
 }
 
-async fn check_target(db: &Db, subject: &Subject, role: Role, target: &str) -> Result<(), Status> {
-    let project = authorise(subject, Verb::Call, Target::Kind(Kind::Provider).of(""))?;
-    let named = subject.token().token.limits.clone().unwrap_or_default().providers;
-    let require = |name: &str, is_closed: bool| {
-        let is_named = named.iter().any(|named| named == name);
-        if is_named || allows(subject, Verb::Call, Target::ClosedProviders.of("")) || (named.is_empty() && !is_closed) {
-            return Ok(());
+fn is_caller(subject: &Subject) -> bool {
+    is_built_in(subject, Verb::Call, Target::Kind(Kind::Provider))
+}
+
+/// Whether the subject may call a provider, or a machine's port.
+pub async fn check_target(db: &Db, subject: &Subject, role: Role, target: &str) -> Result<(), Status> {
+    let (kind, name, as_named) =
+        match (target.split_once('/').filter(|_| role == Role::Caller), names::machine_of_port(target)) {
+            (Some(("provider" | "link", name)), _) => (Kind::Provider, name, name),
+            (Some(_), Some(machine)) => (Kind::Machine, machine, target),
+            _ => {
+                return Err(invalid("target")(
+                    "a caller's token may be held to provider/NAME, link/NAME or machine/NAME:PORT".into(),
+                ));
+            }
+        };
+    // A provider may be placed in no cluster, and still have nodes in the token's.
+    let confined_to = if kind == Kind::Machine { subject.cluster().to_owned() } else { String::new() };
+    if !is_caller(subject) {
+        return find_one(db, &Filter { confined_to, ..authz::filter(subject, Verb::Call, kind, "")? }, name)
+            .await
+            .map(drop);
+    }
+    let found = find_one(db, &Filter { confined_to, ..Filter::all(subject.project(), kind) }, name).await;
+    let is_open = match &found {
+        Ok(provider) if kind == Kind::Provider => {
+            provider.parse_spec::<ProviderSpec>().map(|spec| !spec.is_tcp() || spec.public)?
         }
-        Err(Reason::Forbidden.status(format!(
-            "this token does not name {name}; it takes an editor or an owner, or a token made with --provider {name}"
-        )))
+        _ => kind == Kind::Provider,
     };
-    match (target.split_once('/').filter(|_| role == Role::Caller), names::machine_of_port(target)) {
-        (Some(("provider" | "link", name)), _) => {
-            let spec: ProviderSpec = find_one(db, &Filter::all(project, Kind::Provider), name).await?.parse_spec()?;
-            require(name, spec.is_tcp() && !spec.public)
+    // The gateway judges the lesser token in the same way.
+    let reach = subject.rights().clone().lesser(role, true).into_reach();
+    let labels = found.as_ref().map(|found| found.labels.0.clone()).unwrap_or_default();
+    let named = subject.token().token.limits.clone().unwrap_or_default().providers;
+    if reach.subsets(Verb::Call, kind).any(|it| it.has(name, &labels))
+        || named.iter().any(|it| it == as_named)
+        || (named.is_empty() && is_open)
+    {
+        return found.map(drop);
+    }
+    Err(Reason::Forbidden.status(format!(
+        "this token does not name {as_named}; it takes an editor or an owner, or a token made with --provider {as_named}"
+    )))
+}
+
+/// Answers as the call itself would, but for what depends on its other arguments.
+pub async fn can(db: &Db, subject: &Subject, request: &CanIRequest) -> Result<(), Status> {
+    let CanIRequest { project, verb, on, name, user, cluster, namespace } = request;
+    let (verb, target): (Verb, _) = (verb.parse().map_err(invalid("verb"))?, Target::parse(on).map_err(invalid("on"))?);
+    if !target.takes(verb) || !(user.is_empty() || verb.has_user()) {
+        let what = if target.takes(verb) { "a user" } else { target.name() };
+        return Err(invalid("verb")(format!("{verb} does not go with {what}")));
+    }
+    let user = Some(user.as_str()).filter(|user| !user.is_empty());
+    let (Target::Kind(kind), false) = (target, name.is_empty()) else {
+        let (all, labels) = (target.of(project), Default::default());
+        return authorise(subject, verb, if user.is_some() { all.these(None, &labels, user) } else { all }).map(drop);
+    };
+    kind.check_name(name).map_err(invalid("name"))?;
+    authorise(subject, verb, target.of(project).some())?;
+    let wire = v1::Filter {
+        kind: kind.to_string(),
+        cluster: cluster.clone(),
+        namespace: namespace.clone(),
+        ..Default::default()
+    };
+    let mut places: Vec<_> =
+        db.find(&Filter::parse(subject.project(), wire)?, name).await?.into_iter().map(Some).collect();
+    places.extend(places.is_empty().then_some(None));
+    for found in places {
+        let labels = found.as_ref().map(|found| found.labels.0.clone()).unwrap_or_default();
+        let own = subject.cluster();
+        let is_there = |it: &Stored| {
+            it.scope == own || (it.location == own && matches!(verb, Verb::Get | Verb::Logs | Verb::Call))
+        };
+        let cluster = found.as_ref().filter(|it| !is_there(it)).map_or(own, |it| &it.scope);
+        authorise(subject, verb, target.within(cluster).these(Some(name), &labels, user))?;
+    }
+    match (verb, kind) {
+        (Verb::Call, Kind::Provider) => {
+            match check_target(db, subject, Role::Caller, &format!("provider/{name}")).await {
+                Err(status) if Reason::of(&status) == Some(Reason::NotFound) => Ok(()),
+                checked => checked,
+            }
         }
-        (Some(_), Some(machine)) => {
-            require(target, true)?;
-            find_one(db, &authz::visible(subject, Kind::Machine), machine).await.map(drop)
-        }
-        _ => Err(invalid("target")(
-            "a caller's token may be held to provider/NAME, link/NAME or machine/NAME:PORT".into(),
-        )),
+        _ => Ok(()),
     }
 }
 

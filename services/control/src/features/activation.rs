@@ -98,6 +98,8 @@ impl Activation {
         }
         if let Some(FirstOwner { id, digest }) = &self.keys.first_owner {
             let owner = NewToken {
+                email: "",
+                sign_in: None,
                 id,
                 project: DEFAULT_PROJECT,
                 name: "first owner",

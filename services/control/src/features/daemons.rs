@@ -12,7 +12,7 @@ use tonic::Status;
 use crate::{
     features::{
         context::Context,
-        resources::{Behaviour, Confinement, Creation, Draft, Request},
+        resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
         standing,
     },
     store::find_one,
@@ -28,6 +28,10 @@ impl Behaviour for DaemonSpec {
 
     fn secrets(&self) -> Vec<&str> {
         self.secrets.values().map(String::as_str).collect()
+    }
+
+    fn powers(&self) -> Vec<Power> {
+        vec![Power::to_run(&self.placement, &self.user)]
     }
 
     fn first_status(&self) -> Value {
@@ -62,6 +66,7 @@ impl Behaviour for DaemonSpec {
 /// `daemons` are those whose logs the caller may read.
 pub async fn read_log(db: &Db, daemons: &Filter, request: &ReadDaemonLogRequest) -> Result<Vec<DaemonChunk>, Status> {
     let daemon = find_one(db, daemons, &request.daemon).await?;
-    let machine = find_one(db, &Filter { kind: Kind::Machine, ..daemons.clone() }, &request.machine).await?;
+    let machine =
+        find_one(db, &Filter { kind: Kind::Machine, allowed: None, ..daemons.clone() }, &request.machine).await?;
     Ok(db.read_daemon_log(daemon.uid, machine.uid, request.start, request.offset).await?)
 }

@@ -7,7 +7,7 @@ use tonic::Status;
 
 use crate::features::{
     context::Context,
-    resources::{Behaviour, Confinement, Creation, Draft, Request},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
 };
 
 #[tonic::async_trait]
@@ -19,6 +19,10 @@ impl Behaviour for ObjectSpec {
     }
 
     fn secrets(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    fn powers(&self) -> Vec<Power> {
         Vec::new()
     }
 

@@ -8,7 +8,7 @@ use tonic::Status;
 
 use crate::features::{
     context::Context,
-    resources::{Behaviour, Confinement, Creation, Draft, Request},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
 };
 
 #[tonic::async_trait]
@@ -20,6 +20,10 @@ impl Behaviour for ProjectSpec {
     }
 
     fn secrets(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    fn powers(&self) -> Vec<Power> {
         Vec::new()
     }
 

@@ -11,7 +11,7 @@ use tonic::Status;
 
 use crate::features::{
     context::Context,
-    resources::{Behaviour, Confinement, Creation, Draft, Request},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
 };
 
 const MAX_VALUE_BYTES: usize = 16 * 1024;
@@ -26,6 +26,10 @@ impl Behaviour for SecretSpec {
     }
 
     fn secrets(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    fn powers(&self) -> Vec<Power> {
         Vec::new()
     }
 

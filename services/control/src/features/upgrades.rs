@@ -10,7 +10,7 @@ use tonic::Status;
 
 use crate::features::{
     context::Context,
-    resources::{Behaviour, Confinement, Creation, Draft, Request, invalid_at},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request, invalid_at},
     standing,
 };
 
@@ -23,6 +23,10 @@ impl Behaviour for UpgradeSpec {
     }
 
     fn secrets(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    fn powers(&self) -> Vec<Power> {
         Vec::new()
     }
 

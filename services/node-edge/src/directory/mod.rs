@@ -13,6 +13,7 @@ use std::{
 };
 
 use outrigger_model::kinds::{Models, ProviderSpec, Site};
+use outrigger_model::{Kind, Labels};
 use outrigger_proto::{internal::v1::NodeState, v1::ProviderLoad};
 use outrigger_runtime::Metrics;
 use parking_lot::Mutex;
@@ -59,6 +60,8 @@ struct State {
 #[derive(Default)]
 struct Project {
     providers: HashMap<String, Provider>,
+    /// Each provider's, by which rules choose them.
+    labels: HashMap<String, Labels>,
     slots: Slots<Place>,
 }
 
@@ -74,7 +77,7 @@ struct Provider {
 impl State {
     /// Works out again which seats a machine has. A node's word alone gets it none: the placement must match too.
     fn reseat(&mut self, project: &str, machine: Uuid) {
-        let Project { providers, slots } = self.projects.entry(project.to_owned()).or_default();
+        let Project { providers, slots, .. } = self.projects.entry(project.to_owned()).or_default();
         let site = self.machines.get(&machine).filter(|(own, _)| own == project).map(|(_, site)| site);
         let is_placed = |provider: &Provider| site.is_some_and(|site| provider.spec.is_placed_on(site));
         providers
@@ -199,6 +202,41 @@ impl Directory {
                 state.reseat_all(|holders| holders.project == project);
             }
         });
+    }
+
+    /// The same, for their labels.
+    pub fn set_labels(&self, project: &str, changes: Vec<(String, Option<Labels>)>, whole: bool) {
+        self.change(|state| {
+            let all = &mut state.projects.entry(project.to_owned()).or_default().labels;
+            all.retain(|_, _| !whole);
+            for (name, labels) in changes {
+                all.remove(&name);
+                all.extend(labels.map(|labels| (name, labels)));
+            }
+        });
+    }
+
+    /// Those of a provider or a machine. One that is not known has none.
+    pub fn labels(&self, project: &str, kind: Kind, name: &str) -> Labels {
+        let state = self.state.lock();
+        let found = match kind {
+            Kind::Provider => state.projects.get(project).and_then(|project| project.labels.get(name)),
+            _ => state
+                .machines
+                .values()
+                .find(|(own, site)| own == project && site.name == name)
+                .map(|(_, site)| &site.labels),
+        };
+        found.cloned().unwrap_or_default()
+    }
+
+    pub fn provider_names(&self, project: &str) -> Vec<String> {
+        self.state
+            .lock()
+            .projects
+            .get(project)
+            .map(|project| project.providers.keys().cloned().collect())
+            .unwrap_or_default()
     }
 
     /// The same, for machines.

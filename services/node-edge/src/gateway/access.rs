@@ -10,9 +10,9 @@ use outrigger_runtime::{Attribution, Caller};
 use parking_lot::Mutex;
 use tonic::Code;
 
-use super::{Call, Gateway, browser, heads, reply::Refusal, route::ToProvider};
+use super::{Call, Gateway, browser, heads, reply::Refusal, rights::Callee, route::ToProvider};
 
-const OWN_AUTHORIZATION: HeaderName = HeaderName::from_static("outrigger-authorization");
+pub const OWN_AUTHORIZATION: HeaderName = HeaderName::from_static("outrigger-authorization");
 
 /// One for each token that has a rate. A token's limits never change.
 #[derive(Default)]
@@ -33,17 +33,6 @@ impl Rates {
             Refusal::too_many(format!("this token's rate is {rate} in {period}"), wait).code("rate_limit_exceeded")
         })
     }
-}
-
-/// Whether a token names a provider, or a machine's port.
-pub fn names(grant: &Grant, name: &str) -> bool {
-    grant.limits.providers.iter().any(|named| named == name)
-}
-
-/// Whether a token that may be held to some things reaches a provider.
-pub fn reaches(grant: &Grant, provider: &str) -> bool {
-    (grant.target.is_empty() || grant.target.strip_prefix("provider/") == Some(provider))
-        && (grant.limits.providers.is_empty() || names(grant, provider))
 }
 
 impl Gateway {
@@ -89,7 +78,7 @@ impl Gateway {
     /// Audits a refusal.
     pub(super) fn forbidden(&self, call: &Call, grant: &Grant, why: &str) -> Refusal {
         let attribution = Attribution::default();
-        attribution.set(&grant.project, format!("token/{}", grant.account()));
+        attribution.set(&grant.project, grant.actor.clone());
         self.edge.lifecycle.refused(call.caller, &attribution, "gateway", why);
         Refusal::new(StatusCode::FORBIDDEN, why)
     }
@@ -100,6 +89,7 @@ impl Gateway {
         call: &mut Call,
         route: &ToProvider,
         is_public: bool,
+        callee: &Callee,
     ) -> Result<Option<Arc<Grant>>, Refusal> {
         let session =
             browser::take_session(&mut call.parts.headers, call.caller.secure).filter(|_| route.has_own_host());
@@ -119,9 +109,7 @@ impl Gateway {
             self.forbidden(call, &grant, "the provider is in another project");
             return Err(route.unknown());
         }
-        if !reaches(&grant, &route.provider) {
-            return Err(self.forbidden(call, &grant, &format!("this token is not for provider {}", route.provider)));
-        }
+        self.check_reaches(call, &grant, callee).await?;
         if !grant.limits.models.is_empty() {
             return Err(self.forbidden(call, &grant, "this token is held to some models, so it works only under /v1/"));
         }

@@ -1,19 +1,18 @@
 //! A browser's session with one provider, on that provider's own host.
 
 use http::{
-    HeaderMap, HeaderValue, Response, StatusCode,
-    header::{CACHE_CONTROL, COOKIE, LOCATION, ORIGIN, REFERRER_POLICY, SET_COOKIE},
+    HeaderMap, HeaderValue, Method, Response, StatusCode,
+    header::{ACCEPT, AUTHORIZATION, CACHE_CONTROL, COOKIE, LOCATION, ORIGIN, REFERRER_POLICY, SET_COOKIE},
     request::Parts,
 };
+use outrigger_model::names::is_local_path;
+use url::form_urlencoded;
 
 use super::{
     Answer, Call, Gateway, heads,
     reply::{Refusal, Reply},
     route::ToProvider,
 };
-
-/// Where a one-time link leads.
-pub const OPEN: &str = "/.outrigger/open";
 
 /// With this prefix, a provider on a sibling host cannot set it. Browsers take that only over TLS.
 fn cookie_name(is_secure: bool) -> &'static str {
@@ -48,10 +47,32 @@ pub fn check_origin(parts: &Parts) -> Result<(), Refusal> {
     Err(Refusal::new(StatusCode::FORBIDDEN, "a browser's session works only for the provider's own pages"))
 }
 
+/// Whether a person is opening a page, and no program has sent a token of ours. A page's own requests cannot follow to a sign-in.
+pub fn is_navigation(parts: &Parts) -> bool {
+    let text = |name| parts.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let has_token = text(AUTHORIZATION).to_ascii_lowercase().starts_with("bearer")
+        || parts.headers.contains_key(super::access::OWN_AUTHORIZATION);
+    parts.method == Method::GET && text(ACCEPT).contains("text/html") && !has_token
+}
+
 impl Gateway {
+    /// Gives nothing if control has no identity provider.
+    pub(super) fn send_to_sign_in(&self, route: &ToProvider) -> Option<Response<Reply>> {
+        let next = if is_local_path(&route.target) { &route.target } else { "/" };
+        let pairs = [("project", &*route.project), ("provider", &route.provider), ("next", next)];
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        let response = Response::builder().status(StatusCode::SEE_OTHER).header(CACHE_CONTROL, "no-store");
+        response.header(LOCATION, format!("{}?{query}", self.edge.access.sign_in_url()?)).body(Reply::own("")).ok()
+    }
+
     pub(super) async fn sign_in(&self, call: &Call, route: &ToProvider) -> Answer {
         let query = call.parts.uri.query().unwrap_or_default();
-        let code = query.split('&').find_map(|pair| pair.strip_prefix("code=")).unwrap_or_default();
+        let part =
+            |name: &str| form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value);
+        let (code, next) = (&*part("code").unwrap_or_default(), part("next").unwrap_or("/".into()));
+        if !is_local_path(&next) {
+            return Err(Refusal::new(StatusCode::BAD_REQUEST, "the return address leads elsewhere"));
+        }
         let redeem = self.edge.access.redeem(code, &route.project, &route.provider);
         let advice = "this link was used already, or has expired; `outrigger open` makes a new one";
         let (secret, ttl) = self.ask_control(call.caller, code, advice, redeem).await?;
@@ -62,7 +83,7 @@ impl Gateway {
                 SET_COOKIE,
                 format!("{name}={secret}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax{secure}", ttl.as_secs()),
             )
-            .header(LOCATION, "/")
+            .header(LOCATION, &*next)
             .header(CACHE_CONTROL, "no-store")
             .header(REFERRER_POLICY, "no-referrer");
         response.body(Reply::own("")).map_err(|_| Refusal::unavailable("control's answer cannot be a cookie"))

@@ -58,6 +58,8 @@ pub struct Journey {
     pub project: String,
     /// Absent for a public provider.
     pub grant: Option<Arc<Grant>>,
+    /// What the grant must go on reaching.
+    pub callees: Vec<super::rights::Callee>,
     pub destination: Destination,
     pub head: RequestHead,
     pub upload: Upload,
@@ -263,10 +265,9 @@ impl Gateway {
         let account = Account { project: journey.project.clone(), token, provider: String::new(), model };
         let (records, began) = (self.edge.records.clone(), std::time::Instant::now());
         let mut tally = Tally { records, account, is_seen: false, meter: None, began, latency: None };
-        let mut revoked = journey.grant.clone().map(|grant| {
-            let edge = self.edge.clone();
-            async move { edge.access.withdrawn(&grant).await }.boxed()
-        });
+        let callees = std::mem::take(&mut journey.callees);
+        let mut revoked =
+            journey.grant.clone().map(|grant| super::rights::withdrawn(self.edge.clone(), grant, callees).boxed());
         let (slot, Answered { head, start, body, sender, upload }) = tokio::select! {
             biased;
             delivered = self.deliver(&mut call, &mut journey, &mut tally) => delivered?,

@@ -9,6 +9,7 @@ mod models;
 mod mount;
 mod prompt;
 mod reply;
+mod rights;
 mod route;
 mod upload;
 
@@ -31,6 +32,7 @@ use self::{
     access::Rates,
     carry::{Destination, Journey},
     reply::{Refusal, Reply},
+    rights::Callee,
     route::{Route, ToProvider},
     upload::Upload,
 };
@@ -130,18 +132,20 @@ impl Gateway {
     }
 
     async fn provider(&self, mut call: Call, route: ToProvider, body: Incoming) -> Answer {
-        if route.has_own_host() && call.parts.uri.path() == browser::OPEN {
+        if route.has_own_host() && call.parts.uri.path() == outrigger_model::names::OPEN_PATH {
             return Box::pin(self.sign_in(&call, &route)).await;
         }
         let spec = self.edge.directory.provider(&route.project, &route.provider);
-        let grant = self.admit_to(&mut call, &route, spec.as_ref().is_some_and(|spec| spec.public)).await?;
+        let is_public = spec.as_ref().is_some_and(|spec| spec.public);
+        let callee = Callee::provider(&route.provider, !is_public && spec.as_ref().is_some_and(|spec| spec.is_tcp()));
+        let may_sign_in = route.has_own_host() && browser::is_navigation(&call.parts);
+        let grant = match self.admit_to(&mut call, &route, is_public, &callee).await {
+            Err(refusal) if may_sign_in && refusal.is_unauthenticated() => {
+                return self.send_to_sign_in(&route).ok_or(refusal);
+            }
+            admitted => admitted?,
+        };
         let spec = spec.ok_or_else(|| route.unknown())?;
-        if let Some(grant) =
-            grant.as_ref().filter(|grant| spec.is_tcp() && !spec.public && !access::names(grant, &route.provider))
-        {
-            let why = format!("a tcp:// provider needs a token that names it, made with --provider {}", route.provider);
-            return Err(self.forbidden(&call, grant, &why));
-        }
         let head = heads::request(&mut call, route.target.clone(), &route.prefix, &body)?;
         let is_limited = grant.as_ref().is_none_or(|grant| grant.limits.rate > 0);
         match (spec.is_tcp(), head.upgrade == TCP) {
@@ -163,6 +167,7 @@ impl Gateway {
         let journey = Journey {
             project: route.project,
             grant,
+            callees: vec![callee],
             destination,
             head,
             upload: Upload::streamed(body),
@@ -175,14 +180,8 @@ impl Gateway {
 
     async fn port(&self, mut call: Call, name: String, port: u16) -> Answer {
         let grant = self.authenticate(&mut call, None).await?;
-        let target = format!("machine/{name}:{port}");
-        if !access::names(&grant, &target) || !["", &target].contains(&&*grant.target) {
-            return Err(self.forbidden(
-                &call,
-                &grant,
-                "a machine's port needs a token that names it, which `outrigger forward` gets",
-            ));
-        }
+        let callee = Callee::port(&name, port);
+        self.check_reaches(&mut call, &grant, &callee).await?;
         let mut head = heads::request(&mut call, "/".into(), "", &http_body_util::Empty::<bytes::Bytes>::new())?;
         if head.upgrade != TCP {
             return Err(Refusal::new(StatusCode::BAD_REQUEST, "a machine's port is reached with `outrigger forward`"));
@@ -198,6 +197,7 @@ impl Gateway {
             Journey {
                 project,
                 grant: Some(grant),
+                callees: vec![callee],
                 destination,
                 head,
                 upload: Upload::default(),

@@ -11,14 +11,13 @@ use outrigger_model::names::quoted;
 use serde_json::{Value, json};
 
 use super::{
-    Answer, Call, Gateway,
-    access::reaches,
-    browser,
+    Answer, Call, Gateway, browser,
     carry::{Destination, Journey},
     heads,
     meter::Meter,
     prompt::{self, Prompt},
     reply::{Refusal, Reply},
+    rights::Callee,
     upload::Upload,
 };
 
@@ -61,8 +60,12 @@ impl Gateway {
                 .insert(ALLOW, HeaderValue::from_static(if method == Method::GET { "GET, HEAD" } else { "POST" }));
             return Ok(response);
         }
+        let reach = self.reach(&grant).await?;
+        let reaches = |name: &str| Callee::provider(name, false).is_open_to(&self.edge, &grant, &reach);
         if method == Method::GET {
-            return self.list(&grant, one).map(|list| Reply::json(&list));
+            let mut shown = self.edge.directory.provider_names(&grant.project);
+            shown.retain(|name| reaches(name));
+            return self.list(&grant, &shown, one).map(|list| Reply::json(&list));
         }
 
         self.rates.spend(&grant)?;
@@ -70,7 +73,7 @@ impl Gateway {
         let Prompt { model, body, plain } = Prompt::parse(body, path.ends_with("completions"))
             .map_err(|why| Refusal::new(StatusCode::BAD_REQUEST, why))?;
         let mut all = self.edge.directory.providers_of(&grant.project, &grant.cluster, &model);
-        all.retain(|name, _| reaches(&grant, name));
+        all.retain(|name, _| reaches(name));
         if !all.is_empty() && !may_use(&grant, &model) {
             self.forbidden(&call, &grant, "the token is held to other models");
             all.clear();
@@ -85,6 +88,7 @@ impl Gateway {
         let memory = std::sync::Arc::new(memory);
         let journey = Journey {
             project: grant.project.clone(),
+            callees: all.keys().map(|name| Callee::provider(name, false)).collect(),
             grant: Some(grant),
             destination: Destination::Providers { all, model },
             head: heads::request(&mut call, target, "", &Full::new(body.clone()))?,
@@ -96,8 +100,9 @@ impl Gateway {
         self.carry(call, journey).await
     }
 
-    fn list(&self, grant: &Grant, one: Option<&str>) -> Result<Value, Refusal> {
-        let mut models = self.edge.directory.models(&grant.project, &grant.cluster, |name| reaches(grant, name));
+    fn list(&self, grant: &Grant, shown: &[String], one: Option<&str>) -> Result<Value, Refusal> {
+        let mut models =
+            self.edge.directory.models(&grant.project, &grant.cluster, |name| shown.iter().any(|it| it == name));
         models.retain(|model, _| may_use(grant, model));
         let describe = |(model, provider)| json!({"id": model, "object": "model", "created": 0, "owned_by": provider});
         let Some(one) = one else {

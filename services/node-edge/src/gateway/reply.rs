@@ -191,6 +191,10 @@ impl Refusal {
         Self { retry_after: Some(wait), ..Self::new(StatusCode::TOO_MANY_REQUESTS, why) }
     }
 
+    pub fn is_unauthenticated(&self) -> bool {
+        self.status == StatusCode::UNAUTHORIZED
+    }
+
     pub fn code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }

@@ -85,8 +85,8 @@ fn fields(entries: &[(String, Node)], schema: &Value, path: &Path<'_>) -> Result
     let mut object = Map::new();
     for (key, node) in entries {
         let (key, schema) = match known.iter().find(|name| name.eq_ignore_ascii_case(key)) {
-            // A template that has left one of these empty must not widen where work goes.
-            Some(name) if node.is_null() && chooses_machines(&below(name)) => {
+            // A template that has left one of these empty must not widen where work goes, or what is allowed.
+            Some(name) if node.is_null() && narrows(&below(name)) => {
                 return Err(Invalid::new(below(name), "is empty; give it a value, or leave it out"));
             }
             // An empty section counts as left out. Missing text does not: `machine:` must not mean any machine.
@@ -116,9 +116,11 @@ fn fields(entries: &[(String, Node)], schema: &Value, path: &Path<'_>) -> Result
     }
 }
 
-fn chooses_machines(path: &str) -> bool {
+fn narrows(path: &str) -> bool {
     let field = path.strip_prefix("spec.").unwrap_or(path);
     ["placement", "placement.labels", "rollout", "rollout.machines"].contains(&field)
+        || field.starts_with("rules[")
+        || (field.starts_with("parameters.") && field.ends_with(".choices"))
 }
 
 /// An optional field's schema is "this, or null".

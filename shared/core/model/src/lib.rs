@@ -5,8 +5,11 @@ pub mod cron;
 pub mod duration;
 pub mod kinds;
 pub mod mirrored;
+pub mod moment;
 pub mod names;
+pub mod rights;
 pub mod selector;
+pub mod stamps;
 pub mod views;
 
 mod capability;

@@ -65,6 +65,32 @@ pub fn check_object_name(name: &str) -> Result<(), String> {
     require(fits && plain, name, "is not a valid name: use 1 to 253 bytes without \"/\", \"%\" or control characters")
 }
 
+/// An address as a person has it. What else the audit log names, such as `token/ID`, cannot pass for one.
+pub fn check_email(email: &str) -> Result<(), String> {
+    let is_plain =
+        email.len() <= 254 && !email.contains(|c: char| c.is_control() || c.is_whitespace() || "/(),*<>".contains(c));
+    let has_parts =
+        email.split_once('@').is_some_and(|(user, host)| !user.is_empty() && !host.is_empty() && !host.contains('@'));
+    require(is_plain && has_parts, email, "is not one email address")
+}
+
+pub fn check_group(group: &str) -> Result<(), String> {
+    let is_valid = (1..=512).contains(&group.len()) && !group.contains(char::is_control) && group.trim() == group;
+    require(
+        is_valid,
+        group,
+        "is not a group's name: use 1 to 512 bytes, with no control character and no space at an end",
+    )
+}
+
+/// Whether a browser that is sent to it stays on its host. To a browser `\` is `/`, and a tab or a line break is nothing.
+pub fn is_local_path(path: &str) -> bool {
+    path.len() <= 2048
+        && path.starts_with('/')
+        && !path[1..].starts_with(['/', '\\'])
+        && path.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
 pub const MAX_MODELS: usize = 1024;
 pub const MAX_PROVIDERS_OF_A_NODE: usize = 1024;
 
@@ -118,6 +144,24 @@ pub fn gateway_domain(host: &str) -> Option<&str> {
 pub fn provider_label(project: &str, provider: &str) -> Option<String> {
     let label = if project == crate::DEFAULT_PROJECT { provider.to_owned() } else { format!("{provider}--{project}") };
     (label.len() <= 63 && label != "gateway").then_some(label)
+}
+
+/// Where a one-time link leads, on a provider's own host.
+pub const OPEN_PATH: &str = "/.outrigger/open";
+
+/// The link for a provider, but for its query. `gateway` is the gateway's URL.
+pub fn open_url(mut gateway: url::Url, project: &str, provider: &str) -> Result<url::Url, String> {
+    let host = gateway.host_str().unwrap_or_default().to_owned();
+    let domain = gateway_domain(&host)
+        .ok_or("a browser needs a host for each provider, and the gateway has only an IP address")?;
+    // Where all share one port, the services have names below the domain too.
+    let is_taken =
+        |label: &String| host != domain && ["control", "worker-ingress", "node-edge", "watch"].contains(&&**label);
+    let label = provider_label(project, provider).filter(|label| !is_taken(label));
+    let unfit = || format!("{provider} cannot be a host of its own; give the provider another name");
+    gateway.set_host(Some(&format!("{}.{domain}", label.ok_or_else(unfit)?))).map_err(|_| unfit())?;
+    gateway.set_path(OPEN_PATH);
+    Ok(gateway)
 }
 
 pub fn check_label_key(key: &str) -> Result<(), String> {

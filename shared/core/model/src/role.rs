@@ -1,4 +1,4 @@
-//! The roles that a token can have. Control's `authz` says what each allows.
+//! The built-in roles. Control's `authz` says what each allows.
 
 use strum::VariantNames;
 

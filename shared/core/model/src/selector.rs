@@ -26,6 +26,10 @@ impl Selector {
         &self.0
     }
 
+    pub fn require(&mut self, key: &str, value: &str) {
+        self.0.push(Requirement { key: key.to_owned(), values: Some(vec![value.to_owned()]), negated: false });
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|Requirement { key, values, negated }| {
             let found =

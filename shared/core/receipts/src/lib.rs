@@ -64,7 +64,16 @@ pub struct Signed {
 impl Signed {
     /// With no record it is the head of an export, which stands where the next receipt would.
     pub fn new(signer: &Signer, link: &Link, record: Option<&Record>) -> Self {
-        let body = to_json(&Line { r#type: if record.is_some() { "receipt" } else { "head" }, link, record });
+        Self::of(signer, &Line { r#type: if record.is_some() { "receipt" } else { "head" }, link, record })
+    }
+
+    /// Begins the export of a chain that was pruned. `link` has the number and the `previous` of the first receipt that is kept.
+    pub fn start(signer: &Signer, link: &Link) -> Self {
+        Self::of(signer, &Line { r#type: "start", link, record: None })
+    }
+
+    fn of(signer: &Signer, line: &Line<'_>) -> Self {
+        let body = to_json(line);
         Self { signature: signer.sign_bytes(DOMAIN, body.as_bytes()), body }
     }
 
@@ -94,8 +103,15 @@ pub fn keys(text: &str) -> Result<Vec<Vec<u8>>, String> {
         .ok_or_else(|| "it is not what `outrigger receipts key` prints: a key in 64 hex digits on each line".into())
 }
 
-/// Gives the head of an export that is whole and signed.
-pub fn verify(mut export: impl BufRead, keys: &[Vec<u8>]) -> Result<Link, String> {
+/// An export that is whole and signed.
+#[derive(Debug)]
+pub struct Verified {
+    /// The number of its first receipt. Those before it were pruned.
+    pub first: u64,
+    pub head: Link,
+}
+
+pub fn verify(mut export: impl BufRead, keys: &[Vec<u8>]) -> Result<Verified, String> {
     #[derive(Deserialize)]
     struct Known {
         r#type: String,
@@ -103,6 +119,7 @@ pub fn verify(mut export: impl BufRead, keys: &[Vec<u8>]) -> Result<Link, String
         link: Link,
     }
     let (mut last, mut previous, mut has_head) = (None::<Link>, String::new(), false);
+    let (mut first, mut due) = (1, 1);
     for number in 1.. {
         let (mut line, wrong) = (String::new(), |why: &str| format!("line {number}: {why}"));
         if export.by_ref().take(MAX_LINE_BYTES).read_line(&mut line).map_err(|error| wrong(&error.to_string()))? == 0 {
@@ -118,8 +135,13 @@ pub fn verify(mut export: impl BufRead, keys: &[Vec<u8>]) -> Result<Link, String
             return Err(wrong("its signature is wrong: it was changed, or another key signed it"));
         }
         let Known { r#type, link } = serde_json::from_str(&body).map_err(|error| wrong(&error.to_string()))?;
-        let due = last.as_ref().map_or(1, |last| last.sequence + 1);
-        if has_head {
+        if r#type == "start" && last.is_none() {
+            (first, due, previous) = (link.sequence, link.sequence, link.previous.clone());
+            last = Some(link);
+            continue;
+        } else if r#type == "start" {
+            return Err(wrong("a start can only be the first line"));
+        } else if has_head {
             return Err(wrong("it comes after the head"));
         } else if last.is_some_and(|last| last.architecture != link.architecture) {
             return Err(wrong("it is of another architecture"));
@@ -128,9 +150,11 @@ pub fn verify(mut export: impl BufRead, keys: &[Vec<u8>]) -> Result<Link, String
         } else if link.previous != previous {
             return Err(wrong("it does not follow from the receipt before it"));
         }
+        due += 1;
         (last, previous, has_head) = (Some(link), hash(&body), r#type == "head");
     }
-    last.filter(|_| has_head).ok_or_else(|| "it does not end with a signed head, so it was cut short".into())
+    let head = last.filter(|_| has_head).ok_or("it does not end with a signed head, so it was cut short")?;
+    Ok(Verified { first, head })
 }
 
 #[cfg(test)]
@@ -149,6 +173,24 @@ mod tests {
             signed.line()
         };
         ((1..=4).map(line).collect(), signer.public_keys().into_iter().map(Into::into).collect())
+    }
+
+    #[test]
+    fn a_pruned_chain_verifies_only_from_its_signed_start() {
+        let ((whole, keys), signer) = (export('1', ""), Signer::parse(&"1".repeat(64)).unwrap());
+        let start = Signed::start(&signer, &serde_json::from_str(&whole[1]).unwrap()).line();
+        let first = |lines: &[&[String]]| verify(lines.concat().join("\n").as_bytes(), &keys).ok().map(|it| it.first);
+        let start = &[start][..];
+        assert_eq!(first(&[start, &whole[1..]]), Some(2));
+        for wrong in [
+            &[&whole[1..]][..],
+            &[start, &whole[2..]],
+            &[start, start, &whole[1..]],
+            &[&whole[..1], start, &whole[1..]],
+            &[start],
+        ] {
+            assert_eq!(first(wrong), None);
+        }
     }
 
     proptest! {

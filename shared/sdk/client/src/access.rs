@@ -1,6 +1,6 @@
 //! Who may do what, and who did: tokens, secrets, the membership of machines, and the audit log.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use outrigger_proto::{
     time::millis,
@@ -18,6 +18,10 @@ const PAGE: u32 = 500;
 pub struct NewToken {
     /// What it may do.
     pub role: Role,
+    /// If given, the name of a role that it has in place of that. If that is empty, it has what bindings give its `user`.
+    pub role_name: Option<String>,
+    /// If not empty, the email address of the person whom it acts as.
+    pub user: String,
     /// For people, and for the audit log.
     pub name: String,
     /// If not empty, the only cluster that it sees and changes.
@@ -38,6 +42,8 @@ impl NewToken {
     pub fn new(role: Role) -> Self {
         Self {
             role,
+            role_name: None,
+            user: String::new(),
             name: String::new(),
             cluster: String::new(),
             ttl: None,
@@ -45,6 +51,11 @@ impl NewToken {
             providers: Vec::new(),
             rate: None,
         }
+    }
+
+    /// The same, with any role by its name.
+    pub fn of_role(name: impl Into<String>) -> Self {
+        Self { role_name: Some(name.into()), ..Self::new(Role::Caller) }
     }
 }
 
@@ -80,6 +91,20 @@ impl NewJoinToken {
     }
 }
 
+/// Chooses entries of the audit log. A part that is empty does not narrow.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct AuditSearch {
+    /// An email address, a token's id or name, or a whole actor.
+    pub actor: String,
+    /// `KIND/NAME`.
+    pub target: String,
+    /// From this time.
+    pub since: Option<SystemTime>,
+    /// Before this time.
+    pub until: Option<SystemTime>,
+}
+
 /// What control says of a client.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -90,6 +115,14 @@ pub struct Identity {
     pub endpoints: Endpoints,
     /// Their CAs, in PEM.
     pub ca_bundle: String,
+    /// The token's own, or those that bindings give its person.
+    pub roles: Vec<String>,
+    /// Its person's, as of the sign-in.
+    pub groups: Vec<String>,
+    /// For a sign-in: the projects in which its person has a role.
+    pub projects: Vec<String>,
+    /// All that it may do.
+    pub rights: Vec<crate::Right>,
 }
 
 /// On the wire 0 is the default, which a very short time must not become.
@@ -98,7 +131,7 @@ fn ttl_ms(ttl: Option<Duration>) -> u64 {
 }
 
 impl Client {
-    fn access(&self) -> AccessServiceClient<outrigger_dial::Resending> {
+    pub(crate) fn access(&self) -> AccessServiceClient<outrigger_dial::Resending> {
         AccessServiceClient::new(self.control())
     }
 
@@ -109,6 +142,10 @@ impl Client {
             token: response.token.unwrap_or_default(),
             endpoints: response.endpoints.unwrap_or_default(),
             ca_bundle: response.ca_bundle,
+            roles: response.roles,
+            groups: response.groups,
+            projects: response.projects,
+            rights: response.rights,
         })
     }
 
@@ -125,8 +162,26 @@ impl Client {
 
     /// Up to `size` entries of the audit log, newest first, from before the one with the id `before`.
     pub async fn audit(&self, before: Option<i64>, size: u32) -> Result<Vec<crate::AuditEntry>> {
-        let request =
-            v1::AuditRequest { project: self.project.clone(), before: before.unwrap_or_default(), page_size: size };
+        self.search_audit(&AuditSearch::default(), before, size).await
+    }
+
+    /// The same, of the entries that match.
+    pub async fn search_audit(
+        &self,
+        search: &AuditSearch,
+        before: Option<i64>,
+        size: u32,
+    ) -> Result<Vec<crate::AuditEntry>> {
+        let AuditSearch { actor, target, since, until } = search.clone();
+        let request = v1::AuditRequest {
+            project: self.project.clone(),
+            before: before.unwrap_or_default(),
+            page_size: size,
+            actor,
+            target,
+            since: since.map(Into::into),
+            until: until.map(Into::into),
+        };
         Ok(answer(v1::system_service_client::SystemServiceClient::new(self.control()).audit(self.request(request)))
             .await?
             .entries)
@@ -160,7 +215,8 @@ impl Client {
                 rate_period_ms: millis(period),
             }),
             project: self.project.clone(),
-            role: new.role.to_string(),
+            role: new.role_name.unwrap_or_else(|| new.role.to_string()),
+            user: new.user,
             name: new.name,
             cluster: new.cluster,
             ttl_ms: ttl_ms(new.ttl),

@@ -28,6 +28,7 @@ mod error;
 mod machines;
 mod mirror;
 mod nodes;
+mod people;
 mod releases;
 mod resources;
 mod runs;
@@ -36,7 +37,7 @@ mod watch;
 
 use std::{sync::Arc, time::Duration};
 
-pub use access::{Identity, NewJoinToken, NewToken};
+pub use access::{AuditSearch, Identity, NewJoinToken, NewToken};
 pub use config::Config;
 pub use error::{Error, Result};
 use outrigger_dial::{Dialling, Resending, Route, Timeouts};
@@ -45,12 +46,14 @@ pub use outrigger_model::{Kind, Labels, Metadata, MirroredKind, Resource, Role, 
 pub use outrigger_proto::{
     Reason,
     v1::{
-        AuditEntry, CallerLimits, CreateJoinTokenResponse as Invitation, DaemonChunk, Endpoints, JoinToken, Program,
-        RefreshResponse as Refreshed, Release, ServiceStatus, Signed, StateVersion, Submitted, TestedTarget, Token,
-        UsageTotal, refresh_response::Outcome as RefreshOutcome, service_status::State as ServiceState,
+        AuditEntry, BeginSignInResponse as SignInCode, CallerLimits, CreateJoinTokenResponse as Invitation,
+        DaemonChunk, Endpoints, JoinToken, Person, Program, RefreshResponse as Refreshed, Release, Right,
+        ServiceStatus, SignOutResponse as SignedOut, Signed, StateVersion, Submitted, TestedTarget, Token, UsageTotal,
+        refresh_response::Outcome as RefreshOutcome, service_status::State as ServiceState,
     },
 };
-pub use resources::{Applied, Filter, Outcome, Page, Reference};
+pub use people::Question;
+pub use resources::{Applied, Filter, Outcome, Page, Reference, RunSearch};
 pub use runs::{LogEvent, NewRun};
 use tonic::{
     Request, Response, Status,

@@ -1,5 +1,8 @@
 //! Applying, reading and deleting resources.
 
+use std::time::SystemTime;
+
+use outrigger_model::kinds::Phase;
 pub use outrigger_model::views::Outcome;
 use outrigger_proto::v1::{
     self, ApplyRequest, DeleteRequest, GetRequest, ListRequest, resource_service_client::ResourceServiceClient,
@@ -36,6 +39,22 @@ impl Filter {
     pub fn named(self, name: impl Into<String>) -> Reference {
         Reference { filter: self.selector(""), name: name.into() }
     }
+}
+
+/// Narrows a list of runs beyond its [`Filter`]. A part that is empty does not.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct RunSearch {
+    /// Any of these.
+    pub phases: Vec<Phase>,
+    /// The machine that it is on or ended on, or else the one that its placement names.
+    pub machine: String,
+    /// The job that it is of.
+    pub job: String,
+    /// Those that were due, or else asked for, from this time.
+    pub since: Option<SystemTime>,
+    /// The same, before this time.
+    pub until: Option<SystemTime>,
 }
 
 /// Names one resource.
@@ -125,11 +144,19 @@ impl Client {
 
     /// Up to `size` resources, after the page whose `next` is `after`.
     pub async fn page(&self, filter: &Filter, size: u32, after: Option<&str>) -> Result<Page> {
+        self.search(filter, &RunSearch::default(), size, after).await
+    }
+
+    /// The same, of the runs that match.
+    pub async fn search(&self, filter: &Filter, search: &RunSearch, size: u32, after: Option<&str>) -> Result<Page> {
         let request = ListRequest {
             filter: self.filter(filter),
             page_size: size,
-            phase: String::new(),
-            machine: String::new(),
+            phase: search.phases.iter().map(|phase| phase.as_str()).collect::<Vec<_>>().join(","),
+            machine: search.machine.clone(),
+            job: search.job.clone(),
+            since: search.since.map(Into::into),
+            until: search.until.map(Into::into),
             page_token: after.unwrap_or_default().to_owned(),
         };
         let response = answer(self.resources().list(self.request(request))).await?;

@@ -5,9 +5,13 @@ use std::time::Duration;
 use async_stream::try_stream;
 use futures::{StreamExt, stream::BoxStream};
 use outrigger_dial::Backoff;
-use outrigger_model::kinds::{RunSpec, RunStatus, to_json};
+use outrigger_model::{
+    kinds::{RunSpec, RunStatus, to_json},
+    stamps::Stamps,
+};
 use outrigger_proto::v1::{
-    CancelRequest, LogsRequest, RetryRequest, Stream, Submission, SubmitRequest, run_service_client::RunServiceClient,
+    CancelRequest, LogChunk, LogsRequest, RetryRequest, Stream, Submission, SubmitRequest,
+    run_service_client::RunServiceClient,
 };
 
 use crate::{Client, Error, Labels, Resource, Result, Submitted, answer};
@@ -30,6 +34,16 @@ impl NewRun {
     /// Gives the run labels.
     pub fn labels(self, labels: Labels) -> Self {
         Self(Submission { labels, ..self.0 })
+    }
+
+    /// Gives its job's parameters values.
+    pub fn parameters(self, parameters: outrigger_model::kinds::ParameterValues) -> Self {
+        Self(Submission { parameters, ..self.0 })
+    }
+
+    /// If `followed`, it does not start unless the client may read it and its output.
+    pub fn followed(self, followed: bool) -> Self {
+        Self(Submission { followed, ..self.0 })
     }
 
     /// The same key gives the same run, which makes it safe to submit again after an error. With another spec it is refused.
@@ -91,7 +105,20 @@ impl Client {
 
     /// A run's output so far or, with `follow`, until the run has ended.
     pub fn logs(&self, run: &str, follow: bool) -> BoxStream<'static, Result<LogEvent>> {
-        let client = self.clone();
+        self.read_logs(run, follow, false)
+    }
+
+    /// The same, with the time at which it was written before each line.
+    pub fn logs_with_times(&self, run: &str, follow: bool) -> BoxStream<'static, Result<LogEvent>> {
+        self.read_logs(run, follow, true)
+    }
+
+    fn read_logs(&self, run: &str, follow: bool, has_times: bool) -> BoxStream<'static, Result<LogEvent>> {
+        let (client, mut stamps) = (self.clone(), <[Stamps; 2]>::default());
+        let text = move |stamps: &mut Stamps, chunk: LogChunk| match has_times {
+            true => stamps.add(chunk.written_ms, &chunk.data),
+            false => chunk.data.into(),
+        };
         let mut request =
             LogsRequest { project: self.project.clone(), run: run.to_owned(), follow, attempt: 1, offset: 0 };
         let events = try_stream! {
@@ -110,12 +137,13 @@ impl Client {
                         for chunk in response.chunks {
                             if chunk.attempt != request.attempt {
                                 result.clear();
+                                stamps = Default::default();
                                 yield LogEvent::Attempt(chunk.attempt);
                             }
                             (request.attempt, request.offset) = (chunk.attempt, chunk.offset + chunk.data.len() as u64);
                             match chunk.stream() {
-                                Stream::Stdout => yield LogEvent::Stdout(chunk.data.into()),
-                                Stream::Stderr => yield LogEvent::Stderr(chunk.data.into()),
+                                Stream::Stdout => yield LogEvent::Stdout(text(&mut stamps[0], chunk)),
+                                Stream::Stderr => yield LogEvent::Stderr(text(&mut stamps[1], chunk)),
                                 Stream::Result => result.extend_from_slice(&chunk.data),
                                 _ => {}
                             }

@@ -79,7 +79,7 @@ impl<E: std::error::Error> From<E> for Failure {
 pub(crate) enum Event {
     Output(Key, Stream, Bytes),
     /// Output that has its offset already.
-    Placed(Key, u64, Stream, Bytes),
+    Placed(Key, outrigger_proto::v1::Output),
     Ended(Key, End),
 }
 
@@ -213,10 +213,10 @@ impl Context {
 
     /// Not public: adds output that is masked and cut already, and has its offset.
     #[doc(hidden)]
-    pub async fn place(&self, offset: u64, stream: Stream, data: Bytes) {
-        let Ok(room) = self.controls.room.acquire_many(data.len() as u32).await else { return };
+    pub async fn place(&self, chunk: outrigger_proto::v1::Output) {
+        let Ok(room) = self.controls.room.acquire_many(chunk.data.len() as u32).await else { return };
         room.forget();
-        let _ = self.events.send(Event::Placed(self.key, offset, stream, data));
+        let _ = self.events.send(Event::Placed(self.key, chunk));
     }
 
     /// Not public: the attempt ends so, whatever its handler returns. `settled` is called once that can no longer be lost.

@@ -3,7 +3,10 @@
 use std::{collections::VecDeque, io, path::Path};
 
 use bytes::{Bytes, BytesMut};
-use outrigger_proto::v1::{End, Fence, Output, Stream, end::Stdout};
+use outrigger_proto::{
+    time::{is_same_chunk, now_ms},
+    v1::{End, Fence, Output, Stream, end::Stdout},
+};
 
 use crate::spool::Spool;
 
@@ -17,7 +20,7 @@ pub struct Backlog {
     /// How much of that the present session has sent.
     sent: usize,
     spool: Option<Spool>,
-    fresh: VecDeque<(u64, Stream, BytesMut)>,
+    fresh: VecDeque<Gathering>,
     fresh_bytes: usize,
     /// The offset of the next byte.
     written: u64,
@@ -30,8 +33,26 @@ pub struct Backlog {
     freed: usize,
 }
 
-fn chunk(offset: u64, stream: Stream, data: Bytes) -> Output {
-    Output { fence: None, offset, stream: stream.into(), data }
+/// A chunk of output that more may still join.
+pub struct Gathering {
+    pub offset: u64,
+    pub stream: Stream,
+    pub written_ms: i64,
+    pub data: BytesMut,
+}
+
+impl Gathering {
+    pub fn is_continued_by(&self, stream: Stream, written_ms: i64) -> bool {
+        self.stream == stream && is_same_chunk(self.written_ms, written_ms)
+    }
+
+    fn with(&self, data: Bytes) -> Output {
+        Output { fence: None, offset: self.offset, stream: self.stream.into(), written_ms: self.written_ms, data }
+    }
+
+    pub fn to_output(&self) -> Output {
+        self.with(Bytes::copy_from_slice(&self.data))
+    }
 }
 
 pub fn add_reason(end: &mut End, more: &str) {
@@ -60,37 +81,40 @@ impl Backlog {
             limit.saturating_sub(self.written)
         };
         let kept = &data[..room.min(data.len() as u64) as usize];
-        self.push(stream, kept);
+        self.push(stream, now_ms(), kept);
         self.freed += data.len() - kept.len();
         self.is_stdout_cut |= kept.len() < data.len() && stream == Stream::Stdout;
         if kept.len() < data.len() && self.cut_at.replace(limit).is_none() {
-            self.push(Stream::Stderr, cut_mark(limit).as_bytes());
+            self.push(Stream::Stderr, now_ms(), cut_mark(limit).as_bytes());
         }
     }
 
     /// For output that has its offset already. After a restart, some may be here, and what came before it may be stored.
-    pub fn place(&mut self, offset: u64, stream: Stream, data: &[u8]) {
+    pub fn place(&mut self, chunk: &Output) {
+        let (offset, data) = (chunk.offset, &chunk.data);
         let known = self.written.saturating_sub(offset).min(data.len() as u64) as usize;
         self.written = self.written.max(offset);
         self.freed += known;
-        self.push(stream, &data[known..]);
+        self.push(chunk.stream(), chunk.written_ms, &data[known..]);
     }
 
     /// All output before this offset is stored, or is in the spool.
     pub fn safe_through(&self) -> u64 {
         let unacked = self.unacked.front().filter(|_| self.spool.is_none()).map(|chunk| chunk.offset);
-        unacked.or(self.fresh.front().map(|(offset, ..)| *offset)).unwrap_or(self.written)
+        unacked.or(self.fresh.front().map(|chunk| chunk.offset)).unwrap_or(self.written)
     }
 
     pub fn has_spooled_end(&self) -> bool {
         self.spool.as_ref().is_some_and(|spool| spool.has_end)
     }
 
-    fn push(&mut self, stream: Stream, data: &[u8]) {
+    fn push(&mut self, stream: Stream, written_ms: i64, data: &[u8]) {
         match self.fresh.back_mut() {
             _ if data.is_empty() => {}
-            Some((_, last, joined)) if *last == stream && joined.len() < JOINED_BYTES => joined.extend_from_slice(data),
-            _ => self.fresh.push_back((self.written, stream, data.into())),
+            Some(last) if last.is_continued_by(stream, written_ms) && last.data.len() < JOINED_BYTES => {
+                last.data.extend_from_slice(data)
+            }
+            _ => self.fresh.push_back(Gathering { offset: self.written, stream, written_ms, data: data.into() }),
         }
         self.written += data.len() as u64;
         self.fresh_bytes += data.len();
@@ -140,9 +164,7 @@ impl Backlog {
 
     fn spool_fresh(&mut self) -> io::Result<()> {
         if let Some(spool) = self.spool.as_mut().filter(|_| !self.fresh.is_empty()) {
-            spool.add(
-                self.fresh.iter().map(|(offset, stream, data)| chunk(*offset, *stream, Bytes::copy_from_slice(data))),
-            )?;
+            spool.add(self.fresh.iter().map(Gathering::to_output))?;
             self.fresh.clear();
             self.freed += std::mem::take(&mut self.fresh_bytes);
         }
@@ -163,18 +185,19 @@ impl Backlog {
     }
 
     fn next_fresh(&mut self) -> Option<Output> {
-        let (offset, stream, data) = self.fresh.pop_front()?;
+        let mut next = self.fresh.pop_front()?;
+        let data = std::mem::take(&mut next.data);
         // The link has caught up. A spool that went on from here would lack this chunk.
         self.delete_spool();
         (self.fresh_bytes, self.freed) = (self.fresh_bytes - data.len(), self.freed + data.len());
-        Some(chunk(offset, stream, data.freeze()))
+        Some(next.with(data.freeze()))
     }
 
     /// The next chunk for this session, of `room` bytes at most. There must be more.
     pub fn next_chunk(&mut self, room: usize) -> Output {
         let next = &mut self.unacked[self.sent];
         if next.data.len() > room {
-            let rest = chunk(next.offset + room as u64, next.stream(), next.data.split_off(room));
+            let rest = Output { offset: next.offset + room as u64, data: next.data.split_off(room), ..*next };
             self.unacked.insert(self.sent + 1, rest);
         }
         self.sent += 1;

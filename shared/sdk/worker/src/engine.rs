@@ -190,7 +190,7 @@ impl Engine {
     fn note(&mut self, event: Event) {
         match event {
             Event::Output(key, stream, data) => self.ledger.output(key, stream, &data),
-            Event::Placed(key, offset, stream, data) => self.ledger.place(key, offset, stream, &data),
+            Event::Placed(key, chunk) => self.ledger.place(key, &chunk),
             Event::Ended(key, end) => self.ledger.ended(key, end),
         }
     }

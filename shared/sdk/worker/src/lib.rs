@@ -32,7 +32,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 pub use attempt::{Context, Failure, Stop};
 #[doc(hidden)]
-pub use backlog::{add_reason, cut_mark, cut_reason};
+pub use backlog::{Gathering, add_reason, cut_mark, cut_reason};
 #[doc(hidden)]
 pub use engine::Departure;
 use futures::{FutureExt, Stream, future::BoxFuture};

@@ -1,8 +1,10 @@
 //! How the edge and watch know a token: they ask control once, keep the answer, and follow revocations.
 //! This crate is not public.
 
+mod reach;
+
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -39,6 +41,9 @@ pub struct Grant {
     pub limits: CallerLimits,
     /// If not empty, the one thing that it reaches.
     pub target: String,
+    /// How the audit log names it.
+    pub actor: String,
+    reach: reach::Kept,
     parent: String,
     /// When it expires, or the answer is too old to trust.
     until: Instant,
@@ -66,6 +71,9 @@ struct Shared {
     cache: Mutex<HashMap<[u8; 32], Cached>>,
     /// Absent until control has sent the list.
     revoked: watch::Sender<Option<HashSet<String>>>,
+    /// The version of each project's roles and bindings.
+    policies: watch::Sender<BTreeMap<String, i64>>,
+    sign_in_url: Mutex<String>,
 }
 
 impl Access {
@@ -76,6 +84,8 @@ impl Access {
             tasks: lifecycle.tasks.clone(),
             cache: Mutex::default(),
             revoked: watch::Sender::new(None),
+            policies: watch::Sender::default(),
+            sign_in_url: Mutex::default(),
         }));
         lifecycle.tasks.spawn_loop("revocations", access.clone().follow());
         access
@@ -88,6 +98,8 @@ impl Access {
                 let mut lists =
                     self.0.control.clone().follow_revocations(FollowRevocationsRequest {}).await?.into_inner();
                 while let Some(list) = lists.message().await? {
+                    *self.0.sign_in_url.lock() = list.sign_in_url;
+                    self.0.policies.send_replace(list.policies);
                     self.0.revoked.send_replace(Some(list.revoked.into_iter().collect()));
                 }
                 Ok(())
@@ -102,6 +114,11 @@ impl Access {
     /// Waits for the first list of revocations.
     pub async fn synced(&self) {
         let _ = self.0.revoked.subscribe().wait_for(Option::is_some).await;
+    }
+
+    /// Where a browser with no session can get one, if anywhere.
+    pub fn sign_in_url(&self) -> Option<String> {
+        Some(self.0.sign_in_url.lock().clone()).filter(|url| !url.is_empty())
     }
 
     pub fn is_revoked(&self, id: &str) -> bool {
@@ -190,6 +207,8 @@ impl Access {
             cluster: answer.cluster,
             limits: answer.limits.unwrap_or_default(),
             target: answer.target,
+            actor: answer.actor,
+            reach: reach::Kept::new(answer.reach.unwrap_or_default())?,
             parent: answer.parent,
             until,
         });

@@ -1,4 +1,4 @@
-//! `logs`, `cancel` and `retry`.
+//! `logs` and `retry`.
 
 use std::io::{self, IsTerminal};
 
@@ -10,14 +10,10 @@ use outrigger_client::{
 
 use super::{
     exact::{Exact, Loss},
-    follow::{Attendance, Shown, show},
+    follow::{Attendance, Reading, Shown, show},
     rollout,
 };
-use crate::{
-    Scope,
-    commands::name_of,
-    output::{note, print},
-};
+use crate::{Scope, commands::name_of, output::note};
 
 /// Prints a run's output as it is stored, of all its attempts: its stdout on stdout, and its stderr on stderr.
 /// Of a daemon, it prints the last MiB from each machine.
@@ -35,21 +31,24 @@ pub struct Logs {
     /// Of a daemon, only this machine's.
     #[arg(long, value_name = "NAME")]
     machine: Option<String>,
+    /// Begins each line with the time at which it was written, in UTC, by its machine's clock.
+    #[arg(long)]
+    timestamps: bool,
 }
 
 impl Logs {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         if let Some((_, daemon)) = self.run.split_once('/').filter(|(kind, _)| kind.parse() == Ok(Kind::Daemon)) {
-            return crate::commands::daemon::logs(scope, daemon, self.machine, self.follow).await;
+            return crate::commands::daemon::logs(scope, daemon, self.machine, self.follow, self.timestamps).await;
         }
         if self.machine.is_some() {
             return Err(crate::Usage("--machine is only for daemon/NAME".into()).into());
         }
-        let client = scope.client()?;
+        let (client, reading) = (scope.client()?, Reading { follow: self.follow, has_times: self.timestamps });
         let Shown { run, losses } =
             match client.get(&scope.filter(Kind::Run).named(&self.run)).await?.spec.get("rollout") {
-                Some(_) => rollout::show(&client, &self.run, self.follow, false).await?,
-                None => show(&client, &self.run, self.follow, Exact::default()).await?,
+                Some(_) => rollout::show(&client, &self.run, reading, false).await?,
+                None => show(&client, &self.run, reading, Exact::default()).await?,
             };
         // A terminal shows a mask for what it is.
         for (_, what) in losses.iter().filter(|(loss, _)| *loss != Loss::Masked || !io::stdout().is_terminal()) {
@@ -60,33 +59,6 @@ impl Logs {
             note(format_args!("run {} is still queued: {}", self.run, status.reason));
         }
         Ok(())
-    }
-}
-
-/// Cancels a run. A running command gets SIGTERM, and SIGKILL 10 seconds later.
-#[derive(Args)]
-#[command(after_help = "Example:\n  outrigger cancel \"$(outrigger run --detach -- sleep 600)\"")]
-pub struct Cancel {
-    /// The run's name.
-    #[arg(value_parser = name_of(Kind::Run))]
-    run: String,
-}
-
-impl Cancel {
-    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let outcome = match scope
-            .client_for(Kind::Run, &self.run)
-            .await?
-            .cancel(&self.run)
-            .await?
-            .status_as::<RunStatus>()?
-            .phase
-        {
-            Phase::Cancelled => "cancelled".to_owned(),
-            Phase::Running => "is being stopped".to_owned(),
-            phase => format!("had already ended {phase}"),
-        };
-        Ok(print(format!("run/{} {outcome}\n", self.run))?)
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Context;
 use clap::Args;
-use futures::TryStreamExt;
+use futures::{TryStreamExt, stream::BoxStream};
 use outrigger_client::{
     Client, Kind, LogEvent, Reference, Resource, Submitted,
     kinds::{Offline, Phase, RunSpec, RunStatus},
@@ -41,6 +41,20 @@ pub struct Attendance {
     lossy: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct Reading {
+    pub follow: bool,
+    pub has_times: bool,
+}
+
+impl Reading {
+    const LIVE: Self = Self { follow: true, has_times: false };
+
+    pub fn events(self, client: &Client, run: &str) -> BoxStream<'static, outrigger_client::Result<LogEvent>> {
+        if self.has_times { client.logs_with_times(run, self.follow) } else { client.logs(run, self.follow) }
+    }
+}
+
 /// A run that was shown, and each of its runs whose output was not what it wrote.
 pub struct Shown {
     pub run: Resource,
@@ -48,6 +62,10 @@ pub struct Shown {
 }
 
 impl Attendance {
+    pub fn follows(&self) -> bool {
+        !self.detach
+    }
+
     pub async fn attend(
         &self,
         client: &Client,
@@ -86,13 +104,13 @@ impl Attendance {
         let is_exact = !self.lossy && !io::stdout().is_terminal();
         let follow = async {
             if submitted.rollout {
-                return rollout::show(client, name, true, is_exact).await;
+                return rollout::show(client, name, Reading::LIVE, is_exact).await;
             }
             let exact = match is_exact {
                 true => Exact::of(&serde_json::from_value(client.get(&Reference::new(Kind::Run, name)).await?.spec)?),
                 false => Exact::default(),
             };
-            show(client, name, true, exact).await
+            show(client, name, Reading::LIVE, exact).await
         };
         let shown = tokio::select! {
             shown = follow => shown,
@@ -125,8 +143,8 @@ impl Attendance {
 }
 
 /// Prints a run's output, each stream on its own.
-pub async fn show(client: &Client, name: &str, follow: bool, mut exact: Exact) -> anyhow::Result<Shown> {
-    let (mut events, mut stdout, mut stderr) = (client.logs(name, follow), Relay::stdout(), Relay::stderr());
+pub async fn show(client: &Client, name: &str, reading: Reading, mut exact: Exact) -> anyhow::Result<Shown> {
+    let (mut events, mut stdout, mut stderr) = (reading.events(client, name), Relay::stdout(), Relay::stderr());
     let mut ended = None;
     loop {
         exact.pass(events.try_next().await?.context("the output ended early")?, |event| {

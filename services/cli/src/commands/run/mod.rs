@@ -1,16 +1,18 @@
 //! `run`, and the commands for a run that exists.
 
+mod cancel;
 mod exact;
 mod existing;
 mod follow;
 mod rollout;
 mod stdin;
 
+pub use cancel::Cancel;
 use clap::Args;
-pub use existing::{Cancel, Logs, Retry};
+pub use existing::{Logs, Retry};
 use outrigger_agent::parse_label;
 use outrigger_client::NewRun;
-use outrigger_model::{Duration, parse_spec};
+use outrigger_model::{Duration, kinds::ParameterValues, parse_spec};
 use serde_json::{Value, json};
 
 use self::follow::Attendance;
@@ -19,12 +21,15 @@ use crate::{Scope, Usage};
 /// Runs a command or a stored job on a machine, streams its output, and exits with its code. Ctrl-C or SIGTERM cancels it.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  outrigger run -- uname -a\n  outrigger run --on gpu=true --timeout 10m -- nvidia-smi\n  outrigger run --all --max-parallel 5 -- df -h /\n  outrigger run job/backup --detach"
+    after_help = "Examples:\n  outrigger run -- uname -a\n  outrigger run --on gpu=true --timeout 10m -- nvidia-smi\n  outrigger run --all --max-parallel 5 -- df -h /\n  outrigger run job/restart-till --param TILL=till-4"
 )]
 pub struct Run {
     /// A stored job to start, in place of a command.
     #[arg(value_name = "job/NAME", required_unless_present_any = ["command", "handler"])]
     job: Option<String>,
+    /// A value for one of the job's parameters.
+    #[arg(long = "param", value_name = "K=V", value_parser = pair, requires = "job")]
+    parameters: Vec<(String, String)>,
     /// A function of a worker of your own to call, in place of a command.
     #[arg(long, value_name = "NAME", conflicts_with_all = ["job", "command"])]
     handler: Option<String>,
@@ -131,6 +136,10 @@ impl Run {
         {
             return Err(Usage(format!("--on gives {key} two values, and a machine must have all that it gives")));
         }
+        let parameters: ParameterValues = self.parameters.iter().cloned().collect();
+        if let Some((name, _)) = self.parameters.iter().find(|(name, value)| parameters[name] != *value) {
+            return Err(Usage(format!("--param gives {name} two values")));
+        }
         let mut spec = self.patch(scope);
         let run = match self
             .job
@@ -151,6 +160,7 @@ impl Run {
                 ));
             }
         };
+        let run = run.parameters(parameters).followed(self.attendance.follows());
         Ok(run.labels(self.labels.iter().cloned().collect()).key(self.key.clone().unwrap_or_default()))
     }
 

@@ -13,7 +13,7 @@ use outrigger_model::{Duration, names::PARENT_LABEL};
 
 use super::{
     exact::{Exact, Loss},
-    follow::Shown,
+    follow::{Reading, Shown},
 };
 use crate::output::{columns::text, note, relay::Relay, table};
 
@@ -56,11 +56,11 @@ fn machine_of(child: &Resource) -> String {
 async fn show_child(
     client: &Client,
     child: Resource,
-    follow: bool,
+    reading: Reading,
     is_exact: bool,
     bar: &ProgressBar,
 ) -> anyhow::Result<Option<(Loss, String)>> {
-    let (machine, mut events) = (machine_of(&child), client.logs(&child.metadata.name, follow));
+    let (machine, mut events) = (machine_of(&child), reading.events(client, &child.metadata.name));
     let mut exact = if is_exact { Exact::of(&serde_json::from_value(child.spec)?) } else { Exact::default() };
     let [mut stdout, mut stderr] =
         [(); 2].map(|()| Lines { machine: &machine, unfinished: Vec::new(), has_broken_one: false });
@@ -125,7 +125,8 @@ fn row(child: &Resource) -> [String; 6] {
     cells.map(|cell| if cell.is_empty() { "-".into() } else { cell })
 }
 
-pub async fn show(client: &Client, name: &str, follow: bool, is_exact: bool) -> anyhow::Result<Shown> {
+pub async fn show(client: &Client, name: &str, reading: Reading, is_exact: bool) -> anyhow::Result<Shown> {
+    let follow = reading.follow;
     let filter = Filter::new(Kind::Run).selector(format!("{PARENT_LABEL}={name}"));
     // It is drawn only on a terminal.
     let bar = if follow { ProgressBar::new(0) } else { ProgressBar::hidden() };
@@ -134,7 +135,7 @@ pub async fn show(client: &Client, name: &str, follow: bool, is_exact: bool) -> 
 
     let losses = RefCell::new(Vec::new());
     let show_one = async |child, follow| {
-        let loss = show_child(client, child, follow, is_exact, &bar).await?;
+        let loss = show_child(client, child, Reading { follow, ..reading }, is_exact, &bar).await?;
         losses.borrow_mut().extend(loss);
         anyhow::Ok(())
     };

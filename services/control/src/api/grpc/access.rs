@@ -1,9 +1,9 @@
-//! Tokens and join tokens.
+//! Tokens, people and join tokens.
 
 use std::time::{Duration, SystemTime};
 
 use outrigger_db::access::After;
-use outrigger_model::Kind;
+use outrigger_model::{Kind, names};
 use outrigger_proto::{Reason, v1::access_service_server::AccessService, v1::*};
 use tonic::{Request, Response, Status};
 
@@ -46,7 +46,14 @@ fn next_page(created_at: Option<outrigger_proto::time::Timestamp>, id: &str) -> 
 impl AccessService for Api {
     async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Result<Response<WhoAmIResponse>, Status> {
         let subject = self.auth.of(&request).await?;
+        let (live, mut projects) = (subject.token(), Vec::new());
+        if live.token.sign_in {
+            projects = self.people.projects_of(&live.token.user, &live.holding.groups).await?;
+        }
         Ok(Response::new(WhoAmIResponse {
+            roles: if live.parent.is_some() { vec![live.token.role.clone()] } else { subject.rights().roles.clone() },
+            groups: if live.parent.is_some() { Vec::new() } else { live.holding.groups.clone() },
+            projects: projects.into_iter().map(|(project, _)| project).collect(),
             token: Some(subject.token().token.clone()),
             rights: authz::rights(&subject),
             endpoints: Some(self.endpoints.clone()),
@@ -88,9 +95,61 @@ impl AccessService for Api {
     ) -> Result<Response<RevokeTokenResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         let RevokeTokenRequest { project, id } = request.get_ref();
-        let project = authorise(&subject, Verb::Revoke, Target::Tokens.of(project))?;
+        let own = &subject.token().token;
+        let is_leaving = own.sign_in && own.id == *id && ["", &own.project].contains(&&**project);
+        let project =
+            if is_leaving { &own.project } else { authorise(&subject, Verb::Revoke, Target::Tokens.of(project))? };
         let found = self.context.db.revoke_token(project, id, &subject.actor()).await?;
         if found { Ok(Response::new(RevokeTokenResponse {})) } else { Err(no_such("token")) }
+    }
+
+    async fn can_i(&self, request: Request<CanIRequest>) -> Result<Response<CanIResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let reason = match access::can(&self.context.db, &subject, request.get_ref()).await {
+            Err(status) if Reason::of(&status) == Some(Reason::Forbidden) => status.message().to_owned(),
+            answer => answer.map(|()| String::new())?,
+        };
+        Ok(Response::new(CanIResponse { allowed: reason.is_empty(), reason }))
+    }
+
+    async fn begin_sign_in(
+        &self,
+        request: Request<BeginSignInRequest>,
+    ) -> Result<Response<BeginSignInResponse>, Status> {
+        let address = outrigger_runtime::grpc::caller(&request)?.address.ip().to_canonical().to_string();
+        self.people.begin_for_terminal(request.into_inner().project, address).await.map(Response::new)
+    }
+
+    async fn finish_sign_in(
+        &self,
+        request: Request<FinishSignInRequest>,
+    ) -> Result<Response<FinishSignInResponse>, Status> {
+        let secret = self.people.finish_for_terminal(&request.get_ref().device_code).await?;
+        Ok(Response::new(FinishSignInResponse { secret }))
+    }
+
+    async fn list_people(&self, request: Request<ListPeopleRequest>) -> Result<Response<ListPeopleResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let ListPeopleRequest { project, page_token } = request.get_ref();
+        self.people
+            .list(authorise(&subject, Verb::Get, Target::Tokens.of(project))?, page_token)
+            .await
+            .map(Response::new)
+    }
+
+    async fn sign_out(&self, request: Request<SignOutRequest>) -> Result<Response<SignOutResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        let SignOutRequest { project, email, tokens } = request.get_ref();
+        let is_everywhere =
+            project.is_empty() && authz::allows(&subject, Verb::Apply, Target::Kind(Kind::Project).of(""));
+        let project = Some(authorise(&subject, Verb::Revoke, Target::Tokens.of(project))?).filter(|_| !is_everywhere);
+        names::check_email(email).map_err(|why| Reason::Invalid.status(why))?;
+        let ended = self.context.db.sign_out(project, &email.to_ascii_lowercase(), *tokens, &subject.actor()).await?;
+        let unknown = || {
+            Reason::NotFound
+                .status(format!("{email} has no sign-in and no token; `outrigger people list` shows who has"))
+        };
+        ended.map(Response::new).ok_or_else(unknown)
     }
 
     async fn create_join_token(

@@ -20,7 +20,7 @@ impl AlertService for Api {
         let subject = self.auth.of(&request).await?;
         let TestAlertRuleRequest { project, rule } = request.get_ref();
         let rules = authz::filter(&subject, Verb::Apply, Kind::AlertRule, project)?;
-        authorise(&subject, Verb::Apply, Target::Kind(Kind::AlertRule).within(""))?;
+        authorise(&subject, Verb::Apply, Target::Kind(Kind::AlertRule).within("").some())?;
         let rule = find_one(&self.context.db, &rules, rule).await?;
         Ok(Response::new(TestAlertRuleResponse {
             targets: alerts::test_rule(&self.alerts, &rules.project, &rule).await?,

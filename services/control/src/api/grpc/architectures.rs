@@ -46,7 +46,7 @@ impl ArchitectureService for Api {
         request: Request<ReceiptKeysRequest>,
     ) -> Result<Response<ReceiptKeysResponse>, Status> {
         let subject = self.auth.of(&request).await?;
-        authorise(&subject, Verb::Get, Target::Kind(Kind::Architecture).of(""))?;
+        authorise(&subject, Verb::Get, Target::Kind(Kind::Architecture).of("").some())?;
         Ok(Response::new(ReceiptKeysResponse { keys: self.architectures.receipt_keys().await?.into_iter().collect() }))
     }
 

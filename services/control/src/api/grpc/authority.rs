@@ -21,10 +21,15 @@ use crate::features::access;
 /// A revocation must reach every service within two seconds, even if its hint is lost.
 const POLL: Duration = Duration::from_millis(1500);
 
+/// The role whose tokens the calling service takes.
+fn role_taken<T>(request: &Request<T>) -> Result<Role, Status> {
+    Ok(if grpc::peer(request)?.role == PeerRole::NodeEdge { Role::Caller } else { Role::Viewer })
+}
+
 #[tonic::async_trait]
 impl AuthorityService for Api {
     async fn check_token(&self, request: Request<CheckTokenRequest>) -> Result<Response<CheckTokenResponse>, Status> {
-        let wanted = if grpc::peer(&request)?.role == PeerRole::NodeEdge { Role::Caller } else { Role::Viewer };
+        let wanted = role_taken(&request)?;
         // A greater token gets the answer of a wrong one, so that the service cannot tell that it is worth replaying.
         let refusal = || Reason::NotFound.status("there is no such token");
         let token = Token::parse(&request.get_ref().secret).ok_or_else(refusal)?;
@@ -33,7 +38,7 @@ impl AuthorityService for Api {
             Err(status) if status.code() == tonic::Code::Unauthenticated => None,
             found => found?,
         };
-        let Some(subject) = found.filter(|subject| subject.role() == wanted) else {
+        let Some(subject) = found.filter(|subject| subject.is_for_service(wanted)) else {
             // Watch may write nothing, not even its refusals, so control records those that it sees.
             if wanted == Role::Viewer {
                 let attribution = grpc::attribution(&request);
@@ -49,6 +54,8 @@ impl AuthorityService for Api {
         };
         let live = subject.token().clone();
         Ok(Response::new(CheckTokenResponse {
+            reach: Some(subject.reach()),
+            actor: subject.person().map_or_else(|| format!("token/{}", subject.account()), |_| subject.actor()),
             id: live.token.id,
             parent: live.parent.unwrap_or_default(),
             project: live.token.project,
@@ -57,6 +64,13 @@ impl AuthorityService for Api {
             limits: live.token.limits,
             target: live.target,
         }))
+    }
+
+    async fn get_reach(&self, request: Request<GetReachRequest>) -> Result<Response<TokenReach>, Status> {
+        let GetReachRequest { account, has_target } = request.get_ref();
+        let is_id = account.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let reach = if is_id { self.auth.reach_of(account, role_taken(&request)?, *has_target).await? } else { None };
+        reach.map(Response::new).ok_or_else(|| Reason::NotFound.status("there is no such token"))
     }
 
     async fn redeem_link(
@@ -84,14 +98,15 @@ impl AuthorityService for Api {
         &self,
         _: Request<FollowRevocationsRequest>,
     ) -> Result<Response<Self::FollowRevocationsStream>, Status> {
-        let db = self.context.db.clone();
+        let (db, sign_in_url) = (self.context.db.clone(), self.people.sign_in_url().unwrap_or_default());
         Ok(Response::new(Box::pin(try_stream! {
             let (mut hint, mut sent) = (db.hints().subscribe(Hint::Revoked), None);
             loop {
-                let revoked = db.revocations().await?;
-                if sent.as_ref() != Some(&revoked) {
-                    sent = Some(revoked.clone());
-                    yield FollowRevocationsResponse { revoked };
+                let (revoked, policies) = (db.revocations().await?, db.policies().await?);
+                let news = FollowRevocationsResponse { revoked, policies, sign_in_url: sign_in_url.clone() };
+                if sent.as_ref() != Some(&news) {
+                    sent = Some(news.clone());
+                    yield news;
                 }
                 hint.next_or(POLL).await;
             }

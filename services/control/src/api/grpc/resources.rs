@@ -9,7 +9,7 @@ use tonic::{Request, Response, Status};
 
 use super::Api;
 use crate::{
-    authz::{Target, Verb, authorise},
+    authz::{Target, Verb, allows, authorise},
     features::resources,
 };
 
@@ -18,7 +18,12 @@ impl ResourceService for Api {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         let ApplyRequest { project, resources, dry_run, create_only, update_only, replace } = request.into_inner();
-        let project = authorise(&subject, Verb::Apply, Target::AnyKind.of(&project))?;
+        let first = resources.first().and_then(|first| first.kind.parse().ok());
+        // A refusal names the kind, if that can be read.
+        let target = first
+            .filter(|_| !allows(&subject, Verb::Apply, Target::AnyKind.of("").some()))
+            .map_or(Target::AnyKind, Target::Kind);
+        let project = authorise(&subject, Verb::Apply, target.of(&project).some())?;
         let mode = match (create_only, update_only) {
             (true, true) => return Err(Reason::Invalid.status("an apply cannot both only create and only update")),
             (true, false) => Mode::Create,

@@ -13,14 +13,16 @@ impl RunService for Api {
     async fn submit(&self, request: Request<SubmitRequest>) -> Result<Response<SubmitResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         let SubmitRequest { project, runs } = request.get_ref();
-        let project = authorise(&subject, Verb::Run, Target::Kind(Kind::Run).of(project))?;
+        let is_of_job = runs.first().is_some_and(|run| !run.job.is_empty());
+        let (verb, kind) = if is_of_job { (Verb::Start, Kind::Job) } else { (Verb::Run, Kind::Machine) };
+        let project = authorise(&subject, verb, Target::Kind(kind).of(project).some())?;
         Ok(Response::new(SubmitResponse { runs: self.runs.submit(&subject, project, runs).await? }))
     }
 
     async fn retry(&self, request: Request<RetryRequest>) -> Result<Response<RetryResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         let RetryRequest { project, run, failed, idempotency_key } = request.get_ref();
-        let project = authorise(&subject, Verb::Run, Target::Kind(Kind::Run).of(project))?;
+        let project = authorise(&subject, Verb::Run, Target::Kind(Kind::Machine).of(project).some())?;
         let run = self.runs.retry(&subject, project, run, *failed, idempotency_key).await?;
         Ok(Response::new(RetryResponse { run: Some(run) }))
     }
@@ -28,8 +30,8 @@ impl RunService for Api {
     async fn cancel(&self, request: Request<CancelRequest>) -> Result<Response<CancelResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         let CancelRequest { project, run } = request.get_ref();
-        let project = authorise(&subject, Verb::Cancel, Target::Kind(Kind::Run).of(project))?;
-        Ok(Response::new(CancelResponse { run: Some(self.runs.cancel(&subject, project, run).await?) }))
+        let filter = authz::filter(&subject, Verb::Cancel, Kind::Run, project)?;
+        Ok(Response::new(CancelResponse { run: Some(self.runs.cancel(&subject, &filter, run).await?) }))
     }
 
     type LogsStream = Replies<LogsResponse>;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use outrigger_model::names;
+use outrigger_db::audit::Search;
+use outrigger_model::{Kind, names};
 use outrigger_proto::{
     Reason,
     v1::{system_service_server::SystemService, *},
@@ -10,26 +11,38 @@ use outrigger_proto::{
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use crate::authz::{Target, Verb, authorise};
+use crate::{
+    authz::{Target, Verb, authorise},
+    store::span,
+};
 
 const AUDIT_PAGE: u32 = 1000;
+
+/// Reads KIND/NAME, and gives the kind as the audit log spells it.
+fn audit_target(text: &str) -> Result<(String, String), String> {
+    let (kind, name) = text.split_once('/').ok_or("write the target as KIND/NAME, as in job/backup")?;
+    let kind = kind.to_ascii_lowercase();
+    match kind.trim_end_matches('s') {
+        "person" | "people" | "user" => Ok(("person".into(), name.to_ascii_lowercase())),
+        other @ ("token" | "join-token" | "release") => Ok((other.into(), name.into())),
+        _ => Ok((kind.parse::<Kind>()?.singular(), name.into())),
+    }
+}
 
 #[tonic::async_trait]
 impl SystemService for Api {
     async fn audit(&self, request: Request<AuditRequest>) -> Result<Response<AuditResponse>, Status> {
         let subject = self.auth.of(&request).await?;
-        let AuditRequest { project, before, page_size } = request.into_inner();
-        let (before, size) = (
-            if before == 0 { i64::MAX } else { before },
-            if page_size == 0 { AUDIT_PAGE } else { page_size.min(AUDIT_PAGE) },
-        );
-        Ok(Response::new(AuditResponse {
-            entries: self
-                .context
-                .db
-                .audit_page(authorise(&subject, Verb::Get, Target::Audit.of(&project))?, before, size)
-                .await?,
-        }))
+        let AuditRequest { project, before, page_size, actor, target, since, until } = request.into_inner();
+        let project = authorise(&subject, Verb::Get, Target::Audit.of(&project))?;
+        let [since, until] = span(since, until)?;
+        let target = (!target.is_empty())
+            .then(|| audit_target(&target))
+            .transpose()
+            .map_err(|why| Reason::Invalid.status(why))?;
+        let search = Search { before: if before == 0 { i64::MAX } else { before }, actor, target, since, until };
+        let size = if page_size == 0 { AUDIT_PAGE } else { page_size.min(AUDIT_PAGE) };
+        Ok(Response::new(AuditResponse { entries: self.context.db.audit_page(project, &search, size).await? }))
     }
 
     async fn usage(&self, request: Request<UsageRequest>) -> Result<Response<UsageResponse>, Status> {
@@ -51,7 +64,7 @@ impl SystemService for Api {
 
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
         let subject = self.auth.of(&request).await?;
-        let project = authorise(&subject, Verb::Get, Target::AnyKind.of(""))?;
+        let project = authorise(&subject, Verb::Get, Target::Status.of(""))?;
         let mut services = vec![self.context.lifecycle.status()];
         // Those name providers, of which a token with a cluster sees only some.
         if subject.cluster().is_empty() && !services[0].evidence.is_empty() {

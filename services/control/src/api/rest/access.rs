@@ -2,7 +2,7 @@
 
 use outrigger_model::{
     Duration, Invalid, Labels,
-    views::{AuditEntry, Confirmed, Items, JoinToken, Rate, Token},
+    views::{AuditEntry, Confirmed, Identity, Items, JoinToken, Rate, Token},
 };
 use outrigger_proto::v1::{
     AuditRequest, CallerLimits, ConfirmRestoreRequest, CreateJoinTokenRequest, CreateTokenRequest,
@@ -10,46 +10,17 @@ use outrigger_proto::v1::{
     system_service_client::SystemServiceClient,
 };
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::{
     call::Call,
-    input::{Json, NoQuery},
+    input::{Json, Moment, NoQuery},
     output::Made,
     problem::Result,
 };
 
-#[derive(Serialize, JsonSchema)]
-pub struct Identity {
-    token: Token,
-    /// The URL of the gateway.
-    gateway: String,
-    /// All that the token may do.
-    rights: Vec<Right>,
-}
-
-#[derive(Serialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Right {
-    /// Such as `get`, `apply` or `approve`.
-    verb: String,
-    /// The plural of a kind, or something that is no kind, such as `tokens` or `audit`.
-    on: String,
-    /// If not, the right holds only within the token's cluster.
-    whole_project: bool,
-}
-
 pub async fn who_am_i(call: Call, _: NoQuery, _: ()) -> Result<Json<Identity>> {
-    let own = call.access().who_am_i(WhoAmIRequest {}).await?.into_inner();
-    Ok(Json(Identity {
-        token: own.token.unwrap_or_default().into(),
-        gateway: own.endpoints.unwrap_or_default().gateway,
-        rights: own
-            .rights
-            .into_iter()
-            .map(|right| Right { verb: right.verb, on: right.on, whole_project: right.whole_project })
-            .collect(),
-    }))
+    Ok(Json(call.access().who_am_i(WhoAmIRequest {}).await?.into_inner().into()))
 }
 
 /// gRPC takes 0 for none, which a caller who wrote `0s` did not mean.
@@ -98,8 +69,14 @@ pub async fn tokens(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Token>>>
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewToken {
-    #[schemars(extend("enum" = outrigger_model::Role::ALL.map(|role| role.as_str())))]
-    role: String,
+    /// viewer, approver, editor, owner, caller, operator or a Role. Without one, it has what bindings give its `user`.
+    #[serde(default, deserialize_with = "given")]
+    #[schemars(with = "String", skip_serializing_if = "Option::is_none")]
+    role: Option<String>,
+    /// The email address of a person whom it acts as.
+    #[serde(default, deserialize_with = "given")]
+    #[schemars(with = "String", skip_serializing_if = "Option::is_none")]
+    user: Option<String>,
     #[serde(default)]
     name: String,
     /// If given, it sees and changes only this cluster.
@@ -122,13 +99,14 @@ pub struct NewToken {
 }
 
 pub async fn create_token(call: Call, _: NoQuery, Json(new): Json<NewToken>) -> Result<Made<Json<Token>>> {
-    let NewToken { role, name, cluster, ttl, models, providers, rate } = new;
+    let NewToken { role, user, name, cluster, ttl, models, providers, rate } = new;
+    let (role, user) = (unless_empty("role", role)?, unless_empty("user", user)?);
     let cluster = unless_empty("cluster", cluster)?;
     let (models, providers) = (unless_empty("models", models)?, unless_empty("providers", providers)?);
     let (rate, rate_period_ms) = rate.map(|rate| (rate.count, rate.period.millis())).unwrap_or_default();
     let limits = Some(CallerLimits { models, providers, rate, rate_period_ms });
     let request =
-        CreateTokenRequest { project: call.project.clone(), role, name, cluster, ttl_ms: ttl_ms(ttl)?, limits };
+        CreateTokenRequest { project: call.project.clone(), role, user, name, cluster, ttl_ms: ttl_ms(ttl)?, limits };
     let made = call.access().create_token(request).await?.into_inner();
     Ok(Made { is_new: true, output: Json(Token { token: Some(made.secret), ..made.token.unwrap_or_default().into() }) })
 }
@@ -208,11 +186,20 @@ pub struct AuditQuery {
     before: i64,
     /// 1,000 by default, and at most.
     limit: u32,
+    /// An email address, a token's id or name, or a whole actor.
+    actor: String,
+    /// KIND/NAME.
+    target: String,
+    /// A time, or a duration ago.
+    since: Moment,
+    /// The same.
+    until: Moment,
 }
 
-pub async fn audit(call: Call, AuditQuery { before, limit }: AuditQuery, _: ()) -> Result<Json<Items<AuditEntry>>> {
-    let page = SystemServiceClient::new(call.rpc)
-        .audit(AuditRequest { project: call.project, before, page_size: limit })
-        .await?;
+pub async fn audit(call: Call, query: AuditQuery, _: ()) -> Result<Json<Items<AuditEntry>>> {
+    let AuditQuery { before, limit, actor, target, since, until } = query;
+    let request =
+        AuditRequest { project: call.project, before, page_size: limit, actor, target, since: since.0, until: until.0 };
+    let page = SystemServiceClient::new(call.rpc).audit(request).await?;
     Ok(Json(page.into_inner().entries.into_iter().collect()))
 }

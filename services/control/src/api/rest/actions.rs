@@ -49,15 +49,21 @@ pub struct DaemonLogQuery {
     /// To go on from an answer, give its `start` and its `offset`.
     start: i64,
     offset: u64,
+    /// Begins each line with the time at which it was written.
+    timestamps: bool,
 }
 
 pub async fn daemon_log(call: Call, query: DaemonLogQuery, _: ()) -> Result<Json<DaemonLog>> {
-    let DaemonLogQuery { machine, start, offset } = query;
+    let DaemonLogQuery { machine, start, offset, timestamps } = query;
     let request = ReadDaemonLogRequest { project: call.project, daemon: call.name, machine, start, offset };
     let chunks = DaemonServiceClient::new(call.rpc).read_daemon_log(request).await?.into_inner().chunks;
     let (start, offset) =
         chunks.last().map_or((start, offset), |last| (last.start, last.offset + last.data.len() as u64));
-    let bytes: Vec<u8> = chunks.into_iter().flat_map(|chunk| chunk.data).collect();
+    let mut stamps = outrigger_model::stamps::Stamps::default();
+    let bytes: Vec<u8> = chunks
+        .into_iter()
+        .flat_map(|it| if timestamps { stamps.add(it.written_ms, &it.data) } else { it.data.into() })
+        .collect();
     Ok(Json(DaemonLog { text: String::from_utf8_lossy(&bytes).into(), start, offset }))
 }
 

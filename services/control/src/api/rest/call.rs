@@ -88,6 +88,16 @@ impl Call {
     pub async fn get(&self) -> Result<Resource> {
         decode(self.resources().get(GetRequest { reference: self.reference() }).await?.into_inner().resource)
     }
+
+    /// The same after a write, which has happened even if the caller may not read what came of it.
+    pub async fn get_or(&self, known: Resource) -> Result<Resource> {
+        match self.get().await {
+            Err(problem) if [Reason::Forbidden, Reason::NotFound].iter().any(|it| problem.code == it.as_str()) => {
+                Ok(known)
+            }
+            found => found,
+        }
+    }
 }
 
 pub fn decode(wire: Option<v1::Resource>) -> Result<Resource> {

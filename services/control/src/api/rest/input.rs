@@ -44,6 +44,21 @@ pub fn query<Q: DeserializeOwned>(text: &str) -> Result<Q> {
         .map_err(|error| Problem::malformed(format!("the query cannot be read: {error}")))
 }
 
+/// A time or a duration ago, as the CLI takes them. One with no offset is in UTC.
+#[derive(Default, serde::Deserialize, schemars::JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(inline)]
+pub struct Moment(#[schemars(with = "String")] pub Option<outrigger_proto::time::Timestamp>);
+
+impl TryFrom<String> for Moment {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let now = jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC);
+        outrigger_model::moment::parse(&text, &now).map(|time| Self(Some(outrigger_model::moment::to_wire(time))))
+    }
+}
+
 pub trait Input: Sized + Send + 'static {
     fn read(call: &Call, body: Body) -> impl Future<Output = Result<Self>> + Send;
     fn describe(schemas: &mut Schemas, kind: Option<Kind>, operation: &mut Value);

@@ -6,6 +6,7 @@ mod call;
 mod input;
 mod output;
 mod overview;
+mod people;
 mod problem;
 mod releases;
 mod resources;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     call::{Call, decode},
-    input::{Keyed, Manifest, Manifests, MergePatch, NoQuery},
+    input::{Keyed, Manifest, Manifests, MergePatch, Moment, NoQuery},
     output::{Json, Listed, Made, Page, Rendered},
     problem::{Fault, Problem, Result},
     watch,
@@ -30,28 +30,34 @@ pub struct ListQuery {
     label_selector: String,
     cluster: String,
     namespace: String,
-    /// For a list of runs.
+    /// For a list of runs: one, or several with commas between them.
     phase: String,
     /// For a list of runs.
     machine: String,
+    /// For a list of runs.
+    job: String,
+    /// For a list of runs: only those that were due, or asked for, before this time or this long ago.
+    until: Moment,
     /// 500 by default, and 1,000 at most.
     limit: u32,
     /// The `nextPageToken` of the page before.
     page_token: String,
     /// Gives server-sent events: the current resources, a bookmark, and then every change.
     watch: bool,
-    /// For a watch: a cursor. Only the changes after it are sent.
+    /// For a watch: a cursor. Only the changes after it are sent. For a list of runs: the counterpart of `until`.
     since: String,
 }
 
 pub async fn list(call: Call, query: ListQuery, _: ()) -> Result<Listed> {
-    let ListQuery { label_selector, cluster, namespace, phase, machine, limit, page_token, watch, since } = query;
+    let ListQuery { label_selector, cluster, namespace, phase, machine, job, until, limit, page_token, watch, since } =
+        query;
     let is_in_path = !call.cluster.is_empty();
-    let is_paged = limit > 0 || [&phase, &machine, &page_token].iter().any(|text| !text.is_empty());
+    let is_paged =
+        limit > 0 || until.0.is_some() || [&phase, &machine, &job, &page_token].iter().any(|text| !text.is_empty());
     for (is_wrong, why) in [
         (is_in_path && !(cluster.is_empty() && namespace.is_empty()), "the path names the cluster and the namespace"),
-        (watch && is_paged, "a watch takes no limit, pageToken, phase or machine"),
-        (!watch && !since.is_empty(), "since needs watch=true"),
+        (watch && is_paged, "a watch takes no limit, pageToken, phase, machine, job or until"),
+        (!watch && !since.is_empty() && call.kind != Kind::Run.as_str(), "since needs watch=true"),
     ] {
         if is_wrong {
             return Err(Problem::malformed(why));
@@ -65,7 +71,9 @@ pub async fn list(call: Call, query: ListQuery, _: ()) -> Result<Listed> {
         let since = Some(call.header("last-event-id")?.to_owned()).filter(|id| !id.is_empty()).unwrap_or(since);
         return watch::events(call, filter, since).await.map(Listed::Watch);
     }
-    let request = ListRequest { filter: Some(filter), page_size: limit, page_token, phase, machine };
+    let since = if since.is_empty() { Moment::default() } else { since.try_into().map_err(Problem::malformed)? };
+    let (since, until) = (since.0, until.0);
+    let request = ListRequest { filter: Some(filter), page_size: limit, page_token, phase, machine, job, since, until };
     // A list has no body, so whatever is invalid is a parameter.
     let page = call
         .resources()
@@ -126,7 +134,7 @@ async fn store(call: &Call, resource: &Resource, create_only: bool) -> Result<Ma
     };
     let results =
         call.resources().apply(request).await.map_err(|status| Problem::from(status).of_one())?.into_inner().results;
-    let output = Call { name: resource.metadata.name.clone(), ..call.clone() }.get().await?;
+    let output = Call { name: resource.metadata.name.clone(), ..call.clone() }.get_or(resource.clone()).await?;
     Ok(Made { is_new: results.iter().any(|result| result.outcome() == Outcome::Created), output })
 }
 
@@ -139,7 +147,7 @@ fn is_same(one: &Resource, other: &Resource) -> bool {
 pub async fn create(call: Call, _: NoQuery, Keyed(key, Manifest(manifest)): Keyed<Manifest>) -> Result<Made<Resource>> {
     let wanted = complete(&call, manifest)?;
     let made = store(&call, &wanted, true).await?;
-    if made.is_new || (!key.is_empty() && is_same(&wanted, &made.output)) {
+    if made.is_new || (made.output.metadata.revision != 0 && !key.is_empty() && is_same(&wanted, &made.output)) {
         return Ok(made);
     }
     Err(Reason::AlreadyExists.status(format!("{} {} exists", call.kind.to_lowercase(), wanted.metadata.name)).into())

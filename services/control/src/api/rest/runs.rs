@@ -2,8 +2,9 @@
 
 use async_stream::try_stream;
 use outrigger_model::{
-    Kind, Labels, Resource,
-    kinds::{JobSpec, RunSpec, RunStatus},
+    Invalid, Kind, Labels, Resource,
+    kinds::{JobSpec, RunSpec, RunStatus, scalar},
+    stamps::Stamps,
     views::{Items, Time},
 };
 use outrigger_proto::v1::{
@@ -24,7 +25,8 @@ use super::{
 
 async fn started(call: Call, run: Option<Submitted>) -> Result<Made<Run>> {
     let Submitted { name, created, .. } = run.unwrap_or_default();
-    Ok(Made { is_new: created, output: Run(Call { kind: Kind::Run.to_string(), name, ..call }.get().await?) })
+    let named = Resource::new(Kind::Run, &name, Value::Object(Map::new()));
+    Ok(Made { is_new: created, output: Run(Call { kind: Kind::Run.to_string(), name, ..call }.get_or(named).await?) })
 }
 
 async fn submit(call: Call, submission: Submission) -> Result<Made<Run>> {
@@ -41,7 +43,7 @@ pub async fn create(call: Call, query: NoQuery, input: Keyed<Manifest>) -> Resul
     let Keyed(idempotency_key, Manifest(manifest)) = input;
     let wanted = resources::complete(&Call { name: "unnamed".into(), ..call.clone() }, manifest)?;
     let (spec, labels) = (wanted.spec.to_string(), wanted.metadata.labels.clone());
-    submit(call, Submission { spec, job: String::new(), labels, idempotency_key }).await
+    submit(call, Submission { spec, labels, idempotency_key, ..Submission::default() }).await
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -50,6 +52,8 @@ pub struct Start {
     /// A JSON merge patch for the job's spec, for this run alone.
     spec: Map<String, Value>,
     labels: Labels,
+    /// Values for the job's parameters: text, whole numbers, true or false.
+    parameters: Map<String, Value>,
 }
 
 pub async fn start(
@@ -58,7 +62,12 @@ pub async fn start(
     Keyed(idempotency_key, Json(start)): Keyed<Json<Start>>,
 ) -> Result<Made<Run>> {
     let (spec, job) = (Value::from(start.spec).to_string(), call.name.clone());
-    submit(call, Submission { spec, job, labels: start.labels, idempotency_key }).await
+    let as_text = |(name, value): (String, Value)| match scalar(&value) {
+        Ok(text) => Ok((name, text)),
+        Err(why) => Err(Invalid::new(format!("parameters.{name}"), why)),
+    };
+    let parameters = start.parameters.into_iter().map(as_text).collect::<Result<_, _>>()?;
+    submit(call, Submission { spec, job, labels: start.labels, idempotency_key, parameters, followed: false }).await
 }
 
 pub async fn cancel(call: Call, _: NoQuery, _: ()) -> Result<Resource> {
@@ -94,6 +103,8 @@ pub struct LogsQuery {
     /// With `attempt` and all streams: leaves out so many bytes, which have been read already.
     offset: u64,
     stream: Streams,
+    /// Begins each line with the time at which it was written.
+    timestamps: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
@@ -118,11 +129,18 @@ fn no_attempt(run: &str, attempt: u32, made: u32) -> tonic::Status {
     outrigger_proto::Reason::NotFound.status(format!("run {run} has no attempt {attempt}: it has made {made}"))
 }
 
-pub async fn logs(call: Call, LogsQuery { follow, attempt, offset, stream }: LogsQuery, _: ()) -> Result<Text> {
+pub async fn logs(
+    call: Call,
+    LogsQuery { follow, attempt, offset, stream, timestamps }: LogsQuery,
+    _: (),
+) -> Result<Text> {
     if offset > 0 && (attempt == 0 || stream != Streams::All) {
         return Err(Problem::malformed("offset needs an attempt, and all streams"));
     }
-    let run = call.get().await?;
+    if offset > 0 && timestamps {
+        return Err(Problem::malformed("offset counts bytes without timestamps, so give only one of them"));
+    }
+    let (run, mut stamps) = (call.get().await?, timestamps.then(Stamps::default));
     if !run.spec["rollout"].is_null() {
         let label = outrigger_model::names::PARENT_LABEL;
         let why = format!("the output of a rollout is its children's, which have the label {label}={}", call.name);
@@ -158,7 +176,7 @@ pub async fn logs(call: Call, LogsQuery { follow, attempt, offset, stream }: Log
                     return;
                 }
                 if is_wanted(chunk.stream()) {
-                    yield chunk.data;
+                    yield stamps.as_mut().map_or(chunk.data.clone(), |stamps| stamps.add(chunk.written_ms, &chunk.data).into());
                 }
             }
         }

@@ -117,7 +117,8 @@ pub async fn changes(call: Call, query: ChangesQuery, _: ()) -> Result<Events> {
     let filter = |kind: Kind| {
         Some(v1::Filter { project: call.project.clone(), kind: kind.to_string(), ..v1::Filter::default() })
     };
-    let any_page = ListRequest { filter: filter(Kind::Project), page_size: 1, ..ListRequest::default() };
+    let any_page =
+        ListRequest { filter: kinds.first().copied().and_then(filter), page_size: 1, ..ListRequest::default() };
     let (since, token) = (call.resources().list(any_page).await?.into_inner().cursor, viewer_token(&call).await?);
     let mut watches = Vec::new();
     for kind in kinds {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use outrigger_db::{Db, Stored, hooks::Hook, resources::Filter};
 use outrigger_model::{
-    Invalid, Metadata,
+    Invalid, Kind, Metadata,
     kinds::{AlertRuleSpec, Target},
 };
 use outrigger_proto::v1::TestedTarget;
@@ -14,9 +14,10 @@ use tonic::Status;
 
 use super::{Sender, check_target, format::Alert};
 
+use crate::authz::Verb;
 use crate::features::{
     context::Context,
-    resources::{Behaviour, Confinement, Creation, Draft, Request},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
 };
 
 /// A caller waits for a test.
@@ -32,6 +33,16 @@ impl Behaviour for AlertRuleSpec {
 
     fn secrets(&self) -> Vec<&str> {
         self.targets.iter().filter_map(Target::secret).collect()
+    }
+
+    /// Its alerts tell of the whole project, and quote output.
+    fn powers(&self) -> Vec<Power> {
+        let kinds = [Kind::Run, Kind::Job, Kind::Daemon, Kind::Machine, Kind::Provider, Kind::Architecture];
+        kinds
+            .map(|kind| Power::OnAll(Verb::Get, kind))
+            .into_iter()
+            .chain([Power::OnAll(Verb::Logs, Kind::Run)])
+            .collect()
     }
 
     fn first_status(&self) -> Value {

@@ -142,7 +142,7 @@ pub async fn dependencies(request: &Request<'_>, drafts: &[Draft]) -> Result<(),
     let components = components(&graph);
     for (index, item) in items(drafts, Kind::Dependency) {
         let own = &all[&key(item)];
-        if !allows(request.subject, Verb::Apply, Target::Kind(Kind::Dependency).within(&own.from.cluster)) {
+        if !allows(request.subject, Verb::Apply, Target::Kind(Kind::Dependency).within(&own.from.cluster).some()) {
             let why = format!("this token may hold up only what is in cluster {}", request.subject.cluster());
             return Err(invalid_at(index, Invalid::new("spec.from.cluster", why)));
         }

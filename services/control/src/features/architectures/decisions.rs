@@ -19,8 +19,8 @@ use crate::{
 
 const ARCHITECTURES: Target = Target::Kind(Kind::Architecture);
 
-fn may_approve(subject: &Subject) -> bool {
-    allows(subject, Verb::Approve, ARCHITECTURES.of(""))
+pub fn may_approve(subject: &Subject, architecture: &Stored) -> bool {
+    allows(subject, Verb::Approve, ARCHITECTURES.of("").one(&architecture.name, &architecture.labels.0))
 }
 
 const CLASSES: [Class; 3] = [Class::Cosmetic, Class::Functional, Class::Critical];
@@ -50,14 +50,14 @@ pub async fn check_apply(request: &Request<'_>, drafts: &[Draft]) -> Result<(), 
         .map(|one| &one.item)
         .filter(|item| matches!(item.kind, Kind::Architecture | Kind::RemediationPolicy));
     let changes: Vec<(Key, _)> = items.map(|item| (super::admit::key(item), Some(item.spec.clone()))).collect();
-    if may_approve(subject) {
+    if allows(subject, Verb::Approve, ARCHITECTURES.of("")) {
         return Ok(());
     }
     let (mut before, mut after) = (Surroundings::new(db, project), Surroundings::new(db, project));
     after.specs.extend(changes);
     for stored in db.undecided_architectures(project).await? {
         let own = reference(&stored);
-        if !allows(subject, Verb::Apply, ARCHITECTURES.within(&own.cluster)) {
+        if may_approve(subject, &stored) || !["", &own.cluster].contains(&subject.cluster()) {
             continue;
         }
         let key = (Kind::Architecture, own.cluster.clone(), own.namespace.clone(), own.name.clone());
@@ -71,12 +71,12 @@ pub async fn check_apply(request: &Request<'_>, drafts: &[Draft]) -> Result<(), 
 }
 
 pub async fn check_delete(request: &Request<'_>, policy: &Stored) -> Result<(), Status> {
-    if may_approve(request.subject) {
-        return Ok(());
-    }
     for stored in request.context.db.undecided_architectures(request.project).await? {
         let is_beside = (&stored.cluster, &stored.namespace) == (&policy.cluster, &policy.namespace);
-        if is_beside && stored.parse_spec::<ArchitectureSpec>()?.remediation_policy_ref.as_ref() == Some(&policy.name) {
+        if is_beside
+            && !may_approve(request.subject, &stored)
+            && stored.parse_spec::<ArchitectureSpec>()?.remediation_policy_ref.as_ref() == Some(&policy.name)
+        {
             return Err(refusal(&reference(&stored), "delete its policy"));
         }
     }
@@ -85,7 +85,7 @@ pub async fn check_delete(request: &Request<'_>, policy: &Stored) -> Result<(), 
 
 /// Marks an architecture as being deleted. If the subject may approve, that also approves destroying this generation.
 pub async fn request_deletion(db: &Db, subject: &Subject, project: &str, found: Stored) -> Result<Stored, Status> {
-    let approved = may_approve(subject).then_some(found.generation);
+    let approved = may_approve(subject, &found).then_some(found.generation);
     db.ask_architecture(project, found.uid, Ask::Delete(approved), &subject.actor()).await?;
     Ok(found)
 }
@@ -99,13 +99,13 @@ impl Architectures {
         reference: &v1::Reference,
     ) -> Result<Option<v1::Resource>, Status> {
         if reference.kind.parse() != Ok(Kind::Architecture)
-            || !may_approve(subject)
+            || !allows(subject, Verb::Approve, ARCHITECTURES.of("").some())
             || allows(subject, Verb::Delete, ARCHITECTURES.of(""))
         {
             return Ok(None);
         }
         let db = &self.context.db;
-        let (filter, found) = resolve(db, subject, Verb::Approve, reference.clone()).await?;
+        let Ok((filter, found)) = resolve(db, subject, Verb::Approve, reference.clone()).await else { return Ok(None) };
         if found.parse_status::<ArchitectureStatus>()?.phase != ArchitecturePhase::Finalizing {
             return Ok(None);
         }

@@ -2,7 +2,7 @@
 
 use outrigger_db::{Db, Stored, hooks::Hook, resources::Filter};
 use outrigger_model::{
-    Invalid, Metadata,
+    Invalid, Kind, Metadata,
     kinds::{ArchitecturePhase, ArchitectureSpec},
 };
 use serde_json::{Value, json};
@@ -10,9 +10,10 @@ use tonic::Status;
 
 use super::{admit, decisions};
 
+use crate::authz::Verb;
 use crate::features::{
     context::Context,
-    resources::{Behaviour, Confinement, Creation, Draft, Request},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
 };
 
 #[tonic::async_trait]
@@ -25,6 +26,12 @@ impl Behaviour for ArchitectureSpec {
 
     fn secrets(&self) -> Vec<&str> {
         self.secrets.values().chain(&self.source.secret_ref).map(String::as_str).collect()
+    }
+
+    /// A Module may bring a secret to the machine.
+    fn powers(&self) -> Vec<Power> {
+        let of_module = self.source.name.as_ref().map(|_| Power::OnAll(Verb::Use, Kind::Secret));
+        [Power::to_run(&self.placement, &self.user)].into_iter().chain(of_module).collect()
     }
 
     fn first_status(&self) -> Value {

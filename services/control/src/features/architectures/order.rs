@@ -87,10 +87,10 @@ pub fn run(
         ..Order::default()
     };
     let name = format!("{}-{step}-{}", own.name[..own.name.len().min(36)].trim_end_matches('-'), random_hex::<8>());
-    (
-        Template::new(project, &run).owned_run(name, [(ARCHITECTURE_LABEL.into(), own.name.clone())].into()),
-        to_json(&order),
-    )
+    let mut run = Template::new(project, &run).owned_run(name, [(ARCHITECTURE_LABEL.into(), own.name.clone())].into());
+    // Its receipts are its record, so the audit log has none.
+    (run.note.started_by, run.note.summary) = (Some(format!("architecture/{}", own.name)), None);
+    (run, to_json(&order))
 }
 
 /// Makes the input of an engine's run: its order, sealed to the machine that it is offered to.

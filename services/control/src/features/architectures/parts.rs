@@ -2,7 +2,7 @@
 
 use outrigger_db::{Db, Stored, hooks::Hook, resources::Filter};
 use outrigger_model::{
-    Invalid, Metadata,
+    Invalid, Kind, Metadata,
     kinds::{DependencySpec, GateSpec, ModuleSpec, RemediationPolicySpec},
 };
 use serde_json::{Value, json};
@@ -10,10 +10,11 @@ use tonic::Status;
 
 use super::{admit, decisions, gate};
 
+use crate::authz::Verb;
 use crate::features::{
     alerts::check_target,
     context::Context,
-    resources::{Behaviour, Confinement, Creation, Draft, Request},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
 };
 
 const WAKE_USERS: Hook = Hook::new("wake_architectures_using");
@@ -29,6 +30,11 @@ impl Behaviour for ModuleSpec {
 
     fn secrets(&self) -> Vec<&str> {
         self.source.secret_ref.as_deref().into_iter().collect()
+    }
+
+    /// It is the code of whichever architectures name it.
+    fn powers(&self) -> Vec<Power> {
+        vec![Power::OnAll(Verb::Apply, Kind::Architecture), Power::OnAll(Verb::Run, Kind::Machine)]
     }
 
     fn first_status(&self) -> Value {
@@ -69,6 +75,10 @@ impl Behaviour for GateSpec {
         Vec::new()
     }
 
+    fn powers(&self) -> Vec<Power> {
+        vec![Power::OnAll(Verb::Apply, Kind::Architecture)]
+    }
+
     fn first_status(&self) -> Value {
         json!({})
     }
@@ -106,6 +116,10 @@ impl Behaviour for RemediationPolicySpec {
 
     fn secrets(&self) -> Vec<&str> {
         self.escalation.tiers.iter().filter_map(|tier| tier.target.secret()).collect()
+    }
+
+    fn powers(&self) -> Vec<Power> {
+        vec![Power::OnAll(Verb::Apply, Kind::Architecture)]
     }
 
     fn first_status(&self) -> Value {
@@ -148,6 +162,10 @@ impl Behaviour for DependencySpec {
 
     fn secrets(&self) -> Vec<&str> {
         Vec::new()
+    }
+
+    fn powers(&self) -> Vec<Power> {
+        vec![Power::OnAll(Verb::Apply, Kind::Architecture)]
     }
 
     fn first_status(&self) -> Value {

@@ -51,7 +51,9 @@ impl Architectures {
         let none =
             || Reason::NotFound.status(format!("there is no architecture {}, and there never was", quoted(&name)));
         Kind::Architecture.check_name(&name).map_err(|_| none())?;
-        let mut chains = self.context.db.chains(&filter, &name).await?;
+        // Receipts outlive the labels that a rule may go by, so under such a rule only what exists is found.
+        let is_by_name = filter.allows(&name, &Default::default());
+        let mut chains = if is_by_name { self.context.db.chains(&filter, &name).await? } else { Vec::new() };
         if chains.is_empty() {
             let found = self.context.db.find(&filter, &name).await?;
             chains.extend(found.iter().map(|own| ArchitectureRef::new(&own.cluster, &own.namespace, &own.name)));
@@ -63,7 +65,9 @@ impl Architectures {
                 places.join(", ")
             )));
         }
-        Ok((filter, chains.pop().ok_or_else(none)?))
+        let own =
+            chains.pop().ok_or_else(|| if is_by_name { none() } else { crate::store::missing(&filter, &name) })?;
+        Ok((filter, own))
     }
 
     pub async fn decide(
@@ -129,6 +133,17 @@ impl Architectures {
             // The head needs the hash of the last receipt, so that of number `after` is read too.
             let mut skipped = after.min(1) as usize;
             head.sequence = after.clamp(1, i64::MAX as u64);
+            let first = db.first_receipt(&filter.project, &own).await?;
+            if head.sequence < first {
+                let kept = db.receipts(&filter.project, &own, first - 1).await?;
+                let previous = kept.first().map(|(body, _)| outrigger_db::parse_stored::<Link>(body, || "a receipt".into())).transpose()?;
+                let time = db.now().await?.try_into().unwrap_or_default();
+                (head.sequence, head.previous, skipped) = (first, previous.unwrap_or_default().previous, 0);
+                // Whoever has all before the cut goes on as if there were none.
+                if after + 1 < first {
+                    yield ExportReceiptsResponse { lines: vec![Signed::start(&signer, &Link { time, ..head.clone() }).line()] };
+                }
+            }
             loop {
                 let page = db.receipts(&filter.project, &own, head.sequence - 1).await?;
                 let Some((last, _)) = page.last() else { break };

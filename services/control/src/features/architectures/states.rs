@@ -23,7 +23,7 @@ use super::{
     tick::State,
 };
 use crate::{
-    authz::{Subject, Target, Verb, allows, authorise},
+    authz::{Subject, Target, Verb, authorise},
     features::resources::resolve,
 };
 
@@ -268,7 +268,7 @@ impl Architectures {
         let (mut state, Push { subject, version, .. }) = (State::of(due).map_err(internal)?, push);
         self.check_push(push, due, &state).await?;
         let (State { status, memory, custody, .. }, actor) = (&mut state, subject.actor());
-        if allows(subject, Verb::Approve, Target::Kind(outrigger_model::Kind::Architecture).of("")) {
+        if super::decisions::may_approve(subject, &due.resource) {
             (custody.doubt, custody.is_restored) = (None, false);
         } else if memory.owns.is_some()
             && custody.head.as_ref().is_none_or(|head| head.version.digest != version.digest)

@@ -13,7 +13,7 @@ use tonic::Status;
 use crate::features::{
     context::Context,
     placement::Unplaced,
-    resources::{Behaviour, Confinement, Creation, Draft, Request, invalid_at},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request, invalid_at},
     standing,
 };
 
@@ -38,6 +38,10 @@ impl Behaviour for JobSpec {
 
     fn secrets(&self) -> Vec<&str> {
         self.secrets.values().map(String::as_str).collect()
+    }
+
+    fn powers(&self) -> Vec<Power> {
+        vec![Power::to_run(&self.placement, &self.user)]
     }
 
     fn first_status(&self) -> Value {

@@ -18,7 +18,7 @@ use outrigger_runtime::Pace;
 
 use crate::features::{
     context::Context,
-    placement::{Template, run_name},
+    placement::{Template, run_name, wording},
 };
 
 const POLL: Duration = Duration::from_secs(5);
@@ -100,7 +100,9 @@ fn firing(due: &DueSchedule) -> anyhow::Result<Firing> {
     status.next_due_at = rule.next_after(after);
     let mut labels = due.job.labels.0.clone();
     labels.insert(JOB_LABEL.into(), due.job.name.clone());
-    let template = Template::new(&due.project, &spec.run());
+    let run = spec.run();
+    let template =
+        Template { note: wording::scheduled(&run, &due.job.name, &spec), ..Template::new(&due.project, &run) };
     let mut moves = Moves::of(Owner::job(&due.job.name));
     moves.forget_stopped();
     for decision in decisions {

@@ -1,5 +1,6 @@
 //! Machines: joining, renaming, revoking, and the Machine kind.
 
+mod labels;
 mod members;
 mod rename;
 
@@ -15,7 +16,7 @@ use crate::{
     authz::{Target, Verb, authorise},
     features::{
         context::Context,
-        resources::{Behaviour, Confinement, Creation, Draft, Request},
+        resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
     },
 };
 
@@ -34,6 +35,10 @@ impl Behaviour for MachineSpec {
         Vec::new()
     }
 
+    fn powers(&self) -> Vec<Power> {
+        Vec::new()
+    }
+
     fn first_status(&self) -> Value {
         json!({})
     }
@@ -42,7 +47,11 @@ impl Behaviour for MachineSpec {
         Ok(())
     }
 
-    async fn admit_together(_: &Request<'_>, _: &mut [Draft]) -> Result<(), Status> {
+    async fn admit_together(request: &Request<'_>, drafts: &mut [Draft]) -> Result<(), Status> {
+        for draft in drafts.iter().filter(|draft| draft.item.kind == Kind::Machine && draft.is_by_rule(request.subject))
+        {
+            labels::check_secrets_drawn(request, draft).await?;
+        }
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use tonic::Status;
 
 use crate::features::{
     context::Context,
-    resources::{Behaviour, Confinement, Creation, Draft, Request},
+    resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
 };
 
 fn unreported() -> Value {
@@ -41,6 +41,10 @@ impl Behaviour for ClusterSpec {
     }
 
     fn secrets(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
+    fn powers(&self) -> Vec<Power> {
         Vec::new()
     }
 

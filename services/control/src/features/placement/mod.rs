@@ -5,6 +5,7 @@ mod backlog;
 mod board;
 mod choice;
 mod template;
+pub mod wording;
 
 use std::{
     collections::HashMap,

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use outrigger_db::{Json, owned_runs::NewRun};
+use outrigger_db::{Json, apply::Note, owned_runs::NewRun};
 use outrigger_model::{
     Labels,
     kinds::{RunSpec, to_json},
 };
 use uuid::Uuid;
 
-use super::{Need, Unplaced};
+use super::{Need, Unplaced, wording};
 
 pub struct Template {
     pub project: String,
@@ -20,6 +20,8 @@ pub struct Template {
     pub need: Option<Arc<Need>>,
     pub lost_after_ms: i64,
     pub unplaced: Option<Unplaced>,
+    /// As far as the spec alone says.
+    pub note: Note,
 }
 
 impl Template {
@@ -31,6 +33,7 @@ impl Template {
             need: spec.rollout.is_none().then(|| Arc::new(Need::of(project, spec))),
             lost_after_ms: spec.lost_after().millis() as i64,
             unplaced: Unplaced::of(spec),
+            note: wording::note(spec),
         }
     }
 
@@ -51,6 +54,7 @@ impl Template {
             scope: self.scope.clone(),
             lane: self.lane(),
             lost_after_ms: self.lost_after_ms,
+            note: self.note.clone(),
             ..NewRun::default()
         }
     }

@@ -15,7 +15,7 @@ use crate::{
     features::{
         context::Context,
         placement::Unplaced,
-        resources::{Behaviour, Confinement, Creation, Draft, Request},
+        resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
     },
 };
 
@@ -29,6 +29,11 @@ impl Behaviour for ProviderSpec {
 
     fn secrets(&self) -> Vec<&str> {
         self.upstream_token_secret_ref.as_deref().into_iter().collect()
+    }
+
+    /// It opens a port of its machines to callers.
+    fn powers(&self) -> Vec<Power> {
+        vec![Power::OnMachines(Verb::Call, self.placement.clone(), None)]
     }
 
     fn first_status(&self) -> Value {

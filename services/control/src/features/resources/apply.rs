@@ -1,10 +1,12 @@
 //! An apply, from its manifests to what is stored: it keeps edits, settles placements, and asks each kind.
 
-use outrigger_db::apply::{Declared, Mode};
+use std::sync::Arc;
+
+use outrigger_db::apply::{Before, Declared, MAX_STORED_BYTES, Mode, Note};
 use outrigger_proto::{Reason, v1};
 use tonic::Status;
 
-use super::{Draft, Request, Resources, draft::drafts, kinds::behaviour_of, merge::merge};
+use super::{Draft, Request, Resources, changes, draft::drafts, kinds::behaviour_of, merge::merge, rights};
 use crate::{
     authz::{Subject, Target, Verb, allows},
     features::placement::Choices,
@@ -33,19 +35,23 @@ impl Resources {
         loop {
             let mut drafts = drafts(&request, resources, mode)?;
             let merges = drafts.iter().any(may_merge);
-            // Free-form resources come at a high rate and are seldom edited, so they are read only after a conflict.
-            if drafts.iter().any(|draft| may_merge(draft) && (tries > 1 || !draft.item.kind.is_free_form())) {
-                drafts = keep_edits(&request, resources, drafts).await?;
+            let before = read_stored(&request, &drafts, tries > 1 && merges).await?;
+            if merges {
+                drafts = keep_edits(&request, resources, drafts, &before)?;
             }
+            rights::check(&request, &mut drafts, &before).await?;
             let mut choices = Choices::new(&self.context.db, project);
             for (index, (draft, resource)) in drafts.iter_mut().zip(resources).enumerate() {
                 if draft.pin(&self.context, &mut choices, &format!("resources[{index}].")).await? {
                     draft.item.applied.get_or_insert_with(|| declared(resource));
                 }
             }
+            drafts.iter_mut().zip(&before).for_each(|(draft, before)| annotate(subject, draft, before.as_ref()));
             admit_together(&request, &mut drafts).await?;
-            let has_read_status =
-                drafts.iter().any(|draft| draft.item.new_status.as_ref().is_some_and(|new| new.seen.is_some()));
+            let has_read = |draft: &Draft| {
+                draft.item.seen.is_some() || draft.item.new_status.as_ref().is_some_and(|new| new.seen.is_some())
+            };
+            let has_read_status = drafts.iter().any(has_read);
             match self.store(subject, project, drafts, dry_run).await {
                 Err(status)
                     if (merges || has_read_status)
@@ -57,6 +63,46 @@ impl Resources {
                 stored => return stored,
             }
         }
+    }
+}
+
+/// Free-form resources and runs come at a high rate and are seldom edited, so unless a rule gives the right to them, they are
+/// read only after a conflict.
+async fn read_stored(
+    request: &Request<'_>,
+    drafts: &[Draft],
+    after_conflict: bool,
+) -> Result<Vec<Option<Before>>, Status> {
+    let is_wanted = |draft: &Draft| {
+        draft.is_by_rule(request.subject) || !(draft.item.kind.is_free_form() || draft.item.run.is_some())
+    };
+    let (items, wanted): (Vec<_>, Vec<_>) = drafts.iter().map(|draft| (&draft.item, is_wanted(draft))).unzip();
+    if !after_conflict && !wanted.contains(&true) {
+        return Ok(vec![None; drafts.len()]);
+    }
+    let mut found = request.context.db.stored(request.project, &items, &wanted).await?.ok_or_else(|| {
+        let limit = MAX_STORED_BYTES >> 20;
+        Reason::Invalid.status(format!(
+            "the specs that this would replace are more than the limit of {limit} MiB; apply fewer at once"
+        ))
+    })?;
+    for (draft, before) in drafts.iter().zip(&mut found) {
+        // The database refuses a resource of another cluster, and nothing of it may show in an error before that.
+        before.take_if(|it| {
+            !allows(request.subject, Verb::Apply, Target::Kind(draft.item.kind).within(&it.stored.scope).some())
+        });
+        before.iter().try_for_each(|before| rights::authorise_stored(request.subject, draft, &before.stored))?;
+    }
+    Ok(found)
+}
+
+fn annotate(subject: &Subject, draft: &mut Draft, before: Option<&Before>) {
+    let stored = before.map(|before| &before.stored);
+    draft.old_labels = stored.map(|stored| stored.labels.0.clone());
+    if let (Some(note), Some(_)) = (&mut draft.item.note, draft.item.run) {
+        Arc::make_mut(note).started_by = Some(subject.starter());
+    } else if !draft.item.kind.is_free_form() {
+        draft.item.note = Some(Arc::new(Note { detail: changes::describe(stored, &draft.item), ..Note::default() }));
     }
 }
 
@@ -74,18 +120,16 @@ async fn admit_together(request: &Request<'_>, drafts: &mut [Draft]) -> Result<(
 }
 
 /// Gives the drafts with the edits that were made since the last apply merged in.
-async fn keep_edits(
+fn keep_edits(
     request: &Request<'_>,
     resources: &[v1::Resource],
     plain: Vec<Draft>,
+    before: &[Option<Before>],
 ) -> Result<Vec<Draft>, Status> {
     let items: Vec<_> = plain.iter().map(|draft| &draft.item).collect();
-    let mut edited = request.context.db.edited(request.project, &items).await?;
-    // The database refuses a resource of another cluster, and nothing of it may show in an error before that.
-    edited.retain(|(index, stored, _)| {
-        items[*index].revision == 0
-            && allows(request.subject, Verb::Apply, Target::Kind(items[*index].kind).within(&stored.scope))
-    });
+    let edited = before.iter().enumerate().filter(|(index, _)| items[*index].revision == 0);
+    let edited: Vec<_> =
+        edited.filter_map(|(index, it)| Some((index, &it.as_ref()?.stored, it.as_ref()?.applied.as_ref()?))).collect();
     if edited.is_empty() {
         return Ok(plain);
     }
@@ -105,7 +149,7 @@ async fn keep_edits(
         }
         // A migration may have written the same spec in another order.
         if item.kind.canonical_spec(&stored.spec).is_ok_and(|spec| spec == item.spec) {
-            item.spec = stored.spec;
+            item.spec.clone_from(&stored.spec);
         }
     }
     Ok(kept)

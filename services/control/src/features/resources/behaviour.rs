@@ -6,7 +6,7 @@ use outrigger_proto::Reason;
 use serde_json::Value;
 use tonic::Status;
 
-use super::Draft;
+use super::{Draft, Power};
 use crate::{authz::Subject, features::context::Context, store::not_found};
 
 /// Every kind's spec implements this, in its own feature; control does not compile otherwise. Nothing here has a default,
@@ -20,6 +20,9 @@ pub trait Behaviour: Spec + 'static {
 
     /// The Secrets that it names. Whoever can name a secret can read it, so that takes a right of its own.
     fn secrets(&self) -> Vec<&str>;
+
+    /// What it does with more than itself. Whoever may apply it by a Role's rule must have these rights too.
+    fn powers(&self) -> Vec<Power>;
 
     /// The status of one that is new.
     fn first_status(&self) -> Value;

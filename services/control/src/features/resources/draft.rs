@@ -2,12 +2,12 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use outrigger_db::apply::{Item, Mode, RunItem};
+use outrigger_db::apply::{Item, Mode, Note, RunItem};
 use outrigger_model::{Invalid, Kind, Labels, Metadata, kinds::to_json};
 use outrigger_proto::{Reason, v1};
 use tonic::Status;
 
-use super::{Behaviour, Confinement, Creation, Request, kinds::behaviour_of};
+use super::{Behaviour, Confinement, Creation, Power, Request, authorise_secrets, kinds::behaviour_of};
 use crate::{
     authz::{Target, Verb, authorise},
     features::{
@@ -27,6 +27,10 @@ pub struct Draft {
     pub item: Item,
     /// The rights that it takes beside `apply` on its kind.
     pub rights: Vec<(Verb, Target)>,
+    pub secrets: Vec<String>,
+    pub powers: Vec<Power>,
+    /// The labels that it has now, if it is stored and is not free-form. This is known by `admit_together`.
+    pub old_labels: Option<Labels>,
     /// What it needs of a worker, if it is a run.
     pub need: Option<Arc<Need>>,
     /// It needs a placement, and has none.
@@ -50,18 +54,23 @@ impl Draft {
             first_status: spec.first_status().to_string(),
             ..Item::new(mode, S::KIND, name, labels, to_json(spec))
         };
-        let rights = if spec.secrets().is_empty() { Vec::new() } else { vec![(Verb::Use, Target::Kind(Kind::Secret))] };
-        Self { project, item, rights, need: None, unplaced: None }
+        let secrets = spec.secrets().into_iter().map(str::to_owned).collect();
+        Self { secrets, powers: spec.powers(), ..Self::of(project, item) }
+    }
+
+    fn of(project: String, item: Item) -> Self {
+        let (rights, secrets, powers) = Default::default();
+        Self { project, item, rights, secrets, powers, old_labels: None, need: None, unplaced: None }
     }
 
     /// A new run of a spec that has been checked, and whose rights have been.
-    pub fn of_run(template: &Template, name: String, labels: Labels) -> Self {
+    pub fn of_run(template: &Template, name: String, labels: Labels, note: Arc<Note>) -> Self {
         let item = Item {
+            note: Some(note),
             scope: Some(template.scope.clone()),
             ..Item::new(Mode::Create, Kind::Run, name, labels, template.spec.clone())
         };
-        let mut draft =
-            Self { project: template.project.clone(), item, rights: Vec::new(), need: None, unplaced: None };
+        let mut draft = Self::of(template.project.clone(), item);
         draft.queue_as(template);
         draft
     }
@@ -95,7 +104,12 @@ impl Draft {
         }
         // The database compares the cluster of the stored one, whether this has one or not.
         let cluster = self.item.scope.as_deref().unwrap_or(subject.cluster());
-        authorise(subject, Verb::Apply, Target::Kind(self.item.kind).within(cluster))?;
+        authorise(
+            subject,
+            Verb::Apply,
+            Target::Kind(self.item.kind).within(cluster).one(&self.item.name, &self.item.labels),
+        )?;
+        authorise_secrets(subject, &self.secrets)?;
         self.rights.iter().try_for_each(|(verb, target)| authorise(subject, *verb, target.of("")).map(drop))
     }
 }
@@ -127,7 +141,7 @@ pub(super) fn drafts(request: &Request<'_>, resources: &[v1::Resource], mode: Mo
             break;
         }
         let named = resource.metadata.as_ref().map_or("", |metadata| &metadata.project);
-        authorise(request.subject, Verb::Apply, Target::AnyKind.of(named)).map_err(|status| {
+        authorise(request.subject, Verb::Apply, Target::AnyKind.of(named).some()).map_err(|status| {
             let field = format!("resources[{index}].metadata.project");
             Reason::Forbidden.with_fields(status.message(), [(field, status.message().to_owned())])
         })?;

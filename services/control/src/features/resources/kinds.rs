@@ -14,6 +14,7 @@ use crate::features::context::Context;
 pub trait AnyBehaviour: Sync {
     fn kind(&self) -> Kind;
     fn creation(&self) -> Creation;
+    fn secrets(&self, stored: &Stored) -> outrigger_db::Result<Vec<String>>;
     fn draft(&self, context: &Context, metadata: Metadata, spec: &str, mode: Mode) -> Result<Draft, Invalid>;
     async fn admit_together(&self, request: &Request<'_>, drafts: &mut [Draft]) -> Result<(), Status>;
     async fn delete(&self, request: &Request<'_>, found: Stored) -> Result<Stored, Status>;
@@ -31,6 +32,10 @@ impl<S: Behaviour> AnyBehaviour for Of<S> {
 
     fn creation(&self) -> Creation {
         S::CREATION
+    }
+
+    fn secrets(&self, stored: &Stored) -> outrigger_db::Result<Vec<String>> {
+        Ok(stored.parse_spec::<S>()?.secrets().into_iter().map(str::to_owned).collect())
     }
 
     fn draft(&self, context: &Context, metadata: Metadata, spec: &str, mode: Mode) -> Result<Draft, Invalid> {
@@ -65,4 +70,9 @@ outrigger_model::with_every_spec!(behaviours);
 /// A mirrored kind has none, and the error says that it is read-only.
 pub fn behaviour_of(kind: Kind) -> Result<&'static dyn AnyBehaviour, String> {
     BEHAVIOURS.iter().copied().find(|behaviour| behaviour.kind() == kind).ok_or_else(|| kind.read_only())
+}
+
+/// The Secrets that a resource names.
+pub fn secrets_of(kind: Kind, stored: &Stored) -> Result<Vec<String>, Status> {
+    Ok(behaviour_of(kind).map_err(Status::internal)?.secrets(stored)?)
 }

@@ -2,16 +2,19 @@
 
 mod apply;
 mod behaviour;
+mod changes;
 mod draft;
 mod kinds;
 mod merge;
 mod pinning;
 mod read;
+mod rights;
 
 use std::sync::Arc;
 
 pub use behaviour::{Behaviour, Confinement, Creation, Request};
 pub use draft::{Draft, invalid_at, within_limit};
+pub use kinds::secrets_of;
 use outrigger_db::{
     Batcher,
     apply::{Apply, Mode, Outcome},
@@ -22,6 +25,7 @@ use outrigger_proto::{
     v1::{self, Reference, applied},
 };
 pub use read::{filter_for, get, list, present, resolve};
+pub use rights::{Power, authorise_secrets};
 use tonic::Status;
 
 use self::kinds::{BEHAVIOURS, behaviour_of};
@@ -59,7 +63,11 @@ impl Resources {
     pub async fn delete(&self, subject: &Subject, reference: Reference) -> Result<v1::Resource, Status> {
         let (filter, found) = resolve(&self.context.db, subject, Verb::Delete, reference).await?;
         let behaviour = behaviour_of(filter.kind).map_err(|why| Reason::Refused.status(why))?;
-        authorise(subject, Verb::Delete, Target::Kind(filter.kind).within(&found.scope))?;
+        authorise(
+            subject,
+            Verb::Delete,
+            Target::Kind(filter.kind).within(&found.scope).one(&found.name, &found.labels.0),
+        )?;
         let request = Request { context: &self.context, subject, project: &filter.project };
         Ok(behaviour.delete(&request, found).await?.into_wire(&filter.project))
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use outrigger_db::{
     Batcher, Hint, Stored,
-    apply::{Apply, Mode},
+    apply::{Apply, Mode, Note},
 };
 use outrigger_model::{Invalid, Kind, Metadata};
 use outrigger_proto::Reason;
@@ -56,6 +56,11 @@ impl Draft {
             item.mode,
         )?;
         placed.item.applied = self.item.applied.take();
+        placed.item.seen = self.item.seen.take();
+        placed.old_labels = self.old_labels.take();
+        // A run keeps what is said of how it came to be.
+        let placed_on = Some(machine.to_owned());
+        placed.item.note = self.item.note.take().map(|note| Arc::new(Note { placed_on, ..Note::clone(&note) }));
         *self = placed;
         Ok(())
     }

@@ -3,11 +3,12 @@
 use data_encoding::BASE64URL_NOPAD;
 use outrigger_db::{
     Db, Stored,
-    resources::{After, Filter},
+    resources::{After, Filter, RunFilter},
 };
 use outrigger_model::{
     Kind,
     kinds::{Phase, to_json},
+    names,
 };
 use outrigger_proto::{
     Reason,
@@ -17,8 +18,8 @@ use tonic::Status;
 
 use super::kinds::behaviour_of;
 use crate::{
-    authz::{Subject, Target, Verb, authorise},
-    store::find_one,
+    authz::{self, Subject, Target, Verb, authorise},
+    store::{find_one, span},
 };
 
 const DEFAULT_PAGE: u32 = 500;
@@ -26,10 +27,14 @@ const LARGEST_PAGE: u32 = 1000;
 
 /// Checks a caller's filter and its right to the verb on that kind, and confines the filter to what the caller may see.
 pub fn filter_for(subject: &Subject, verb: Verb, wire: v1::Filter) -> Result<Filter, Status> {
-    let project = authorise(subject, verb, Target::AnyKind.of(&wire.project))?.to_owned();
-    let filter = Filter { confined_to: subject.cluster().to_owned(), ..Filter::parse(&project, wire)? };
-    authorise(subject, verb, Target::Kind(filter.kind).of(""))?;
-    Ok(filter)
+    let project = authorise(subject, verb, Target::AnyKind.of(&wire.project).some());
+    // The refusal names the kind, if that can be read.
+    let project = project.map_err(|early| {
+        wire.kind.parse().ok().and_then(|kind| authz::filter(subject, verb, kind, &wire.project).err()).unwrap_or(early)
+    })?;
+    let filter = Filter::parse(project, wire.clone())?;
+    let Filter { confined_to, allowed, .. } = authz::filter(subject, verb, filter.kind, "")?;
+    Ok(Filter { confined_to, allowed, ..filter })
 }
 
 /// The one resource that a reference names, if the caller has the verb on its kind and may see it.
@@ -46,8 +51,8 @@ pub async fn get(db: &Db, subject: &Subject, reference: Reference) -> Result<v1:
 }
 
 pub async fn list(db: &Db, subject: &Subject, request: ListRequest) -> Result<ListResponse, Status> {
-    let ListRequest { filter, page_size, page_token, phase, machine } = request;
-    let filter = narrow_runs(filter_for(subject, Verb::Get, filter.unwrap_or_default())?, &phase, machine)?;
+    let filter = narrow_runs(filter_for(subject, Verb::Get, request.filter.clone().unwrap_or_default())?, &request)?;
+    let ListRequest { page_size, page_token, .. } = request;
     let (cursor, after): (String, After) = if page_token.is_empty() {
         (db.head(&filter.project).await?.encode(), After::default())
     } else {
@@ -71,16 +76,25 @@ pub async fn present(db: &Db, filter: &Filter, mut found: Vec<Stored>) -> Result
     Ok(found.into_iter().map(|stored| stored.into_wire(&filter.project)).collect())
 }
 
-fn narrow_runs(mut filter: Filter, phase: &str, machine: String) -> Result<Filter, Status> {
-    let invalid = |why| Reason::Invalid.status(why);
-    if filter.kind != Kind::Run && !(phase.is_empty() && machine.is_empty()) {
-        return Err(invalid("only runs can be listed by phase or by machine".into()));
+fn narrow_runs(mut filter: Filter, request: &ListRequest) -> Result<Filter, Status> {
+    let (ListRequest { phase, machine, job, since, until, .. }, invalid) = (request, |why| Reason::Invalid.status(why));
+    let is_narrowed = [phase, machine, job].iter().any(|text| !text.is_empty()) || since.or(*until).is_some();
+    if filter.kind != Kind::Run && is_narrowed {
+        return Err(invalid("only runs can be listed by phase or by machine, by job or by time".into()));
     }
-    if !phase.is_empty() {
-        filter.phase = phase.parse::<Phase>().map_err(invalid)?.to_string();
+    for (what, name) in [("machine", machine), ("job", job)].into_iter().filter(|(_, name)| !name.is_empty()) {
+        names::check_name(name).map_err(|why| invalid(format!("{what} {why}")))?;
     }
-    if !machine.is_empty() {
-        Kind::Machine.check_name(&machine).map_err(|why| invalid(format!("machine {why}")))?;
+    if !job.is_empty() {
+        filter.selector.require(names::JOB_LABEL, job);
     }
-    Ok(Filter { machine, ..filter })
+    let phases = phase.split(',').filter(|_| !phase.is_empty()).map(|phase| phase.trim().parse::<Phase>());
+    let [since, until] = span(*since, *until)?;
+    let runs = RunFilter {
+        phases: phases.collect::<Result<_, _>>().map_err(invalid)?,
+        machine: machine.clone(),
+        since,
+        until,
+    };
+    Ok(Filter { runs, ..filter })
 }

@@ -1,6 +1,6 @@
 //! The Run kind. Most runs do not come by an apply, but through `submit`.
 
-use outrigger_db::{Db, Stored, delete::RunDeletion, resources::Filter};
+use outrigger_db::{Db, Stored, apply::Note, delete::RunDeletion, resources::Filter};
 use outrigger_model::{
     Invalid, Kind, Metadata,
     kinds::{RunSpec, RunStatus},
@@ -12,8 +12,8 @@ use tonic::Status;
 use crate::{
     features::{
         context::Context,
-        placement::Template,
-        resources::{Behaviour, Confinement, Creation, Draft, Request},
+        placement::{Template, wording},
+        resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
         rollouts,
     },
     store::not_found,
@@ -31,12 +31,19 @@ impl Behaviour for RunSpec {
         self.secrets.values().map(String::as_str).collect()
     }
 
+    fn powers(&self) -> Vec<Power> {
+        vec![Power::to_run(&self.placement, &self.user)]
+    }
+
     fn first_status(&self) -> Value {
         json!(RunStatus::default())
     }
 
     fn admit(&self, _: &Context, draft: &mut Draft) -> Result<(), Invalid> {
-        draft.queue_as(&Template::new(&draft.project, self));
+        let template = Template::new(&draft.project, self);
+        draft.queue_as(&template);
+        draft.item.note =
+            Some(Note { detail: wording::request(self, &Default::default(), false), ..template.note }.into());
         Ok(())
     }
 

@@ -9,7 +9,10 @@ use std::{
 use async_stream::try_stream;
 use bytes::Buf;
 use outrigger_db::{Db, Hint, resources::Filter};
-use outrigger_model::kinds::{Phase, RunStatus};
+use outrigger_model::{
+    Kind,
+    kinds::{Phase, RunStatus},
+};
 use outrigger_proto::v1::{LogChunk, LogsRequest, LogsResponse};
 use outrigger_runtime::{StreamLimit, grpc::Replies};
 use parking_lot::Mutex;
@@ -18,7 +21,7 @@ use tonic::Status;
 
 use super::tail::{POLL, Position, Tail, end_of};
 use crate::{
-    authz::{Authenticator, Subject},
+    authz::{Authenticator, Subject, Target, Verb, authorise},
     features::resources::present,
 };
 
@@ -50,8 +53,8 @@ pub struct Followers {
     limit: StreamLimit,
     reads: Arc<Semaphore>,
     tails: Shared<i64, Tail>,
-    /// When each token was last found good.
-    checked: Shared<String, tokio::sync::Mutex<Instant>>,
+    /// Each token as it was last found, and when.
+    checked: Shared<String, tokio::sync::Mutex<(Arc<Subject>, Instant)>>,
 }
 
 /// Drops what has been read already: output that was sent again may overlap what was stored.
@@ -90,7 +93,9 @@ impl Followers {
         let permit = self.limit.acquire(subject.account())?;
         let mut hint = self.db.hints().subscribe(Hint::Run(id));
         let tail = self.tails.get_or(id, || Tail::new(&self.db, self.reads.clone(), id));
-        let checked = self.checked.get_or(subject.token().token.id.clone(), || Instant::now().into());
+        let mut subject = Arc::new(subject);
+        let checked =
+            self.checked.get_or(subject.token().token.id.clone(), || (subject.clone(), Instant::now()).into());
         let (db, auth) = (self.db.clone(), self.auth.clone());
         Ok(Box::pin(try_stream! {
             let (_permit, began) = (permit, Instant::now());
@@ -98,12 +103,16 @@ impl Followers {
             loop {
                 {
                     let mut checked = checked.lock().await;
-                    if checked.elapsed() >= POLL / 2 {
-                        auth.still_holds(&subject).await?;
-                        *checked = Instant::now();
+                    if checked.1.elapsed() >= POLL / 2 {
+                        *checked = (Arc::new(auth.again(&subject).await?), Instant::now());
+                    }
+                    // What another stream found before this one began may be older than this one's own.
+                    if checked.1 >= began {
+                        subject = checked.0.clone();
                     }
                 }
                 let (run, mut chunks) = tail.after(&filter.project, &request.run, position).await?;
+                authorise(&subject, Verb::Logs, Target::Kind(Kind::Run).of("").one(&run.name, &run.labels.0))?;
                 chunks.retain_mut(|chunk| advance(&mut position, chunk));
                 if !chunks.is_empty() {
                     yield LogsResponse { chunks, run: None };
@@ -135,7 +144,13 @@ mod tests {
 
     #[test]
     fn overlapping_chunks_give_each_byte_once() {
-        let chunk = |attempt, offset, data: &'static str| LogChunk { attempt, offset, stream: 1, data: data.into() };
+        let chunk = |attempt, offset, data: &'static str| LogChunk {
+            attempt,
+            offset,
+            stream: 1,
+            data: data.into(),
+            written_ms: 0,
+        };
         let mut chunks = vec![chunk(1, 0, "abcd"), chunk(1, 2, "c"), chunk(1, 3, "def"), chunk(2, 0, "g")];
         let mut position = (0, 0);
         chunks.retain_mut(|chunk| advance(&mut position, chunk));

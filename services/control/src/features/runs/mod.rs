@@ -3,6 +3,7 @@
 mod idempotency;
 mod kind;
 mod logs;
+mod request;
 mod retry;
 mod submit;
 mod tail;
@@ -18,9 +19,9 @@ use tonic::Status;
 
 use self::logs::Followers;
 use crate::{
-    authz::{Authenticator, Subject, Target, Verb, allows, authorise},
+    authz::{Authenticator, Subject, Target, Verb, authorise},
     features::{context::Context, resources::Resources},
-    store::not_found,
+    store::{missing, not_found},
 };
 
 pub struct Runs {
@@ -35,19 +36,21 @@ impl Runs {
         Self { context: context.clone(), resources, followers }
     }
 
-    /// A run with its id, if it is confined to a cluster that the subject may see, or runs in one.
-    async fn find(&self, subject: &Subject, project: &str, name: &str) -> Result<(i64, Stored), Status> {
+    /// A run with its id, if the filter leaves it. A token with a cluster finds one that is confined to that, or runs there.
+    async fn find(&self, filter: &Filter, name: &str) -> Result<(i64, Stored), Status> {
         names::check_name(name).map_err(|_| not_found(Kind::Run, name))?;
-        let may_see = |cluster: &String| allows(subject, Verb::Get, Target::Kind(Kind::Run).within(cluster));
-        let found = self.context.db.find_run(project, name).await?;
-        found.filter(|(_, run)| may_see(&run.scope) || may_see(&run.location)).ok_or_else(|| not_found(Kind::Run, name))
+        let is_left = |run: &Stored| {
+            ["", &run.scope, &run.location].contains(&&*filter.confined_to) && filter.allows(name, &run.labels.0)
+        };
+        let found = self.context.db.find_run(&filter.project, name).await?;
+        found.filter(|(_, run)| is_left(run)).ok_or_else(|| missing(filter, name))
     }
 
-    pub async fn cancel(&self, subject: &Subject, project: &str, name: &str) -> Result<v1::Resource, Status> {
-        let (id, run) = self.find(subject, project, name).await?;
-        authorise(subject, Verb::Cancel, Target::Kind(Kind::Run).within(&run.scope))?;
-        self.context.db.cancel(project, id, &subject.actor(), "cancelled on request").await?;
-        Ok(self.find(subject, project, name).await?.1.into_wire(project))
+    pub async fn cancel(&self, subject: &Subject, filter: &Filter, name: &str) -> Result<v1::Resource, Status> {
+        let (id, run) = self.find(filter, name).await?;
+        authorise(subject, Verb::Cancel, Target::Kind(Kind::Run).within(&run.scope).one(name, &run.labels.0))?;
+        self.context.db.cancel(&filter.project, id, &subject.actor(), "cancelled on request").await?;
+        Ok(self.find(filter, name).await?.1.into_wire(&filter.project))
     }
 
     pub async fn logs(
@@ -56,7 +59,7 @@ impl Runs {
         filter: Filter,
         request: LogsRequest,
     ) -> Result<Replies<LogsResponse>, Status> {
-        let (id, _) = self.find(&subject, &filter.project, &request.run).await?;
+        let (id, _) = self.find(&filter, &request.run).await?;
         self.followers.stream(subject, filter, id, request)
     }
 }

@@ -3,22 +3,19 @@
 use outrigger_db::{Stored, resources::Filter};
 use outrigger_model::{
     Kind,
-    kinds::{Phase, RunSpec, RunStatus, to_json},
+    kinds::{Phase, RunSpec, RunStatus},
     names::{FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL},
 };
 use outrigger_proto::{
     Reason,
-    v1::{Submission, Submitted, applied::Outcome},
+    v1::{Submitted, applied::Outcome},
 };
 use tonic::Status;
 
-use super::Runs;
+use super::{Runs, request::Wanted};
 use crate::{
-    authz::Subject,
-    features::{
-        placement::{Choices, run_name},
-        resources::Draft,
-    },
+    authz::{self, Subject, Verb},
+    features::placement::{Choices, run_name},
 };
 
 fn phase(run: &Stored) -> outrigger_db::Result<Phase> {
@@ -39,20 +36,21 @@ impl Runs {
         failed: bool,
         idempotency_key: &str,
     ) -> Result<Submitted, Status> {
-        let (_, earlier) = self.find(subject, project, run).await?;
-        let (again, job) = self.again(project, earlier, failed).await?;
-        let (template, _) = self.template(subject, project, "", &again.spec).await?;
+        let (_, earlier) = self.find(&authz::filter(subject, Verb::Get, Kind::Run, "")?, run).await?;
+        let wanted = self.again(project, earlier, failed).await?;
+        let job = wanted.job.clone().unwrap_or_default();
+        let checked = self.check(subject, wanted, false).await?;
         let key = if idempotency_key.is_empty() { String::new() } else { format!("{run}\0{idempotency_key}") };
         let name = run_name(&job, &key);
-        let mut draft = Draft::of_run(&template, name.clone(), again.labels);
+        let mut draft = checked.draft(name.clone(), &Default::default());
         draft.pin(&self.context, &mut Choices::new(&self.context.db, project), "").await?;
         let created =
             self.resources.store(subject, project, vec![draft], false).await?[0].outcome() == Outcome::Created;
-        Ok(Submitted { name, created, rollout: template.is_rollout() })
+        Ok(Submitted { name, created, rollout: checked.template.is_rollout() })
     }
 
-    /// With `failed`, only what did not succeed. Also gives the job that the new run is to be named for.
-    async fn again(&self, project: &str, run: Stored, failed: bool) -> Result<(Submission, String), Status> {
+    /// With `failed`, only what did not succeed.
+    async fn again(&self, project: &str, run: Stored, failed: bool) -> Result<Wanted, Status> {
         let refuse = |why: &str| Err(Reason::Refused.status(format!("run {} {why}", run.name)));
         let mut spec: RunSpec = run.parse_spec()?;
         match (&mut spec.rollout, phase(&run)?) {
@@ -77,9 +75,9 @@ impl Runs {
             }
             _ => {}
         }
+        let RunStatus { parameters, overrides, .. } = run.parse_status()?;
         let mut labels = run.labels.0;
         labels.retain(|key, _| ![PARENT_LABEL, FIRED_BY_LABEL].contains(&key.as_str()));
-        let job = labels.get(JOB_LABEL).cloned().unwrap_or_default();
-        Ok((Submission { spec: to_json(&spec), labels, ..Submission::default() }, job))
+        Ok(Wanted { spec, job: labels.get(JOB_LABEL).cloned(), parameters, overrides, is_as_stored: false, labels })
     }
 }

@@ -4,62 +4,53 @@ use std::collections::{HashMap, hash_map::Entry};
 
 use outrigger_db::Stored;
 use outrigger_model::{
-    Invalid, Kind, Labels,
-    kinds::{JobSpec, RunSpec},
-    names, parse_spec,
+    Kind,
+    kinds::{JobSpec, ParameterValues, RunStatus},
+    names,
 };
 use outrigger_proto::{
     Reason,
     v1::{Submission, Submitted, applied::Outcome},
 };
-use serde_json::{Value, json};
 use tonic::Status;
 
 use super::{Runs, idempotency};
 use crate::{
-    authz::{self, Subject, Target, Verb, authorise},
+    authz::{Subject, Target, Verb, authorise, is_built_in},
     features::{
-        placement::{Choices, Template, run_name},
+        placement::{Choices, run_name},
         resources::{Draft, MAX_REQUEST_BYTES, within_limit},
     },
-    store::find_one,
 };
 
+/// Whoever cannot see how a run ends must know that before it starts.
+fn check_can_follow(subject: &Subject, draft: &Draft) -> Result<(), Status> {
+    let run = Target::Kind(Kind::Run).of("").these(None, &draft.item.labels, None);
+    [Verb::Get, Verb::Logs].into_iter().try_for_each(|verb| authorise(subject, verb, run).map(drop)).map_err(|status| {
+        Reason::Forbidden
+            .status(format!("nothing was started: {}. --detach starts it without following it", status.message()))
+    })
+}
+
 impl Runs {
-    /// What a submission runs, and the labels that its job gives it. With a job, `spec` is a merge patch for the job's.
-    pub(super) async fn template(
-        &self,
-        subject: &Subject,
-        project: &str,
-        job: &str,
-        spec: &str,
-    ) -> Result<(Template, Labels), Status> {
-        let mut is_as_stored = false;
-        let mut labels = Labels::new();
-        let spec: RunSpec = if job.is_empty() {
-            parse_spec(spec)?
-        } else {
-            let stored = find_one(&self.context.db, &authz::visible(subject, Kind::Job), job).await?;
-            let patch: Value = serde_json::from_str(if spec.is_empty() { "{}" } else { spec })
-                .map_err(|error| Invalid::new("spec", error.to_string()))?;
-            let base = json!(stored.parse_spec::<JobSpec>()?.run());
-            let mut merged = base.clone();
-            json_patch::merge(&mut merged, &patch);
-            is_as_stored = merged == base;
-            labels = stored.labels.0;
-            labels.insert(names::JOB_LABEL.into(), job.into());
-            parse_spec(&merged.to_string())?
-        };
-        let template = Template::new(project, &spec);
-        authorise(subject, Verb::Run, Target::Kind(Kind::Run).within(&template.scope))?;
-        if !spec.secrets.is_empty() {
-            if !is_as_stored {
-                authorise(subject, Verb::Use, Target::Kind(Kind::Secret).of(""))?;
-            }
-            // Placement checks again. This tells the caller now.
-            self.context.secrets.for_run(project, &spec.secrets).await?.map_err(|why| Reason::Invalid.status(why))?;
+    /// Checks a submission whose key has been used. Gives whether the earlier run is a rollout.
+    async fn check_repeat(&self, subject: &Subject, run: &Submission, earlier: &Stored) -> Result<bool, Status> {
+        let (verb, kind) = if run.job.is_empty() { (Verb::Run, Kind::Machine) } else { (Verb::Start, Kind::Job) };
+        authorise(subject, verb, Target::Kind(kind).within(&earlier.scope).some())?;
+        let had = earlier.parse_status::<RunStatus>()?.parameters;
+        let mut values = ParameterValues::new();
+        // The job may be gone by now, so it is read only if something depends on it.
+        let needs_job =
+            !had.is_empty() || !run.parameters.is_empty() || !is_built_in(subject, verb, Target::Kind(kind));
+        if needs_job && !run.job.is_empty() {
+            values = self.job(subject, &run.job).await?.parse_spec::<JobSpec>()?.values(&run.parameters)?;
         }
-        Ok((template, labels))
+        // The job may have gained a parameter since.
+        values.retain(|name, _| had.contains_key(name) || run.parameters.contains_key(name));
+        if values != had {
+            return Err(idempotency::reused(&earlier.name));
+        }
+        Ok(idempotency::check_same(run, earlier)?.rollout.is_some())
     }
 
     async fn earlier_runs(&self, project: &str, names: &[&str]) -> Result<HashMap<String, Stored>, Status> {
@@ -95,15 +86,18 @@ impl Runs {
                 );
             }
             if let Some(earlier) = earlier.get(name) {
-                authorise(subject, Verb::Run, Target::Kind(Kind::Run).within(&earlier.scope))?;
-                let rollout = idempotency::check_same(run, earlier)?.rollout.is_some();
+                let rollout = self.check_repeat(subject, run, earlier).await?;
                 submitted.push(Submitted { name: name.clone(), created: false, rollout });
                 continue;
             }
-            let (template, job_labels) = match templates.entry((&run.job, &run.spec)) {
+            let has_labels = !run.labels.is_empty();
+            let checked = match templates.entry((&run.job, &run.spec, &run.parameters, has_labels)) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(self.template(subject, project, &run.job, &run.spec).await?),
+                Entry::Vacant(new) => {
+                    new.insert(self.check(subject, self.wanted(subject, run).await?, has_labels).await?)
+                }
             };
+            let (template, job_labels) = (&checked.template, &checked.labels);
             if let Some(lane) = template.lane().filter(|_| drafts.is_empty()) {
                 self.resources.backlog.refuse_early(lane)?;
             }
@@ -114,12 +108,14 @@ impl Runs {
                 return Err(Reason::Invalid.status(why));
             }
             // One key may come twice in one call, and is one run then too.
-            match seen.insert(name, &run.spec) {
-                Some(spec) if *spec != run.spec => return Err(idempotency::reused(name)),
+            match seen.insert(name, (&run.spec, &run.parameters)) {
+                Some(earlier) if earlier != (&run.spec, &run.parameters) => return Err(idempotency::reused(name)),
                 Some(_) => {}
                 None => {
-                    let labels = run.labels.clone().into_iter().chain(job_labels.clone()).collect();
-                    let mut draft = Draft::of_run(template, name.clone(), labels);
+                    let mut draft = checked.draft(name.clone(), &run.labels);
+                    if run.followed {
+                        check_can_follow(subject, &draft)?;
+                    }
                     draft.pin(&self.context, &mut choices, "").await?;
                     drafts.push(draft);
                     new.push(submitted.len());
@@ -136,7 +132,7 @@ impl Runs {
             if !submitted[index].created
                 && let Some((_, earlier)) = self.context.db.find_run(project, &names[index]).await?
             {
-                idempotency::check_same(&runs[index], &earlier)?;
+                self.check_repeat(subject, &runs[index], &earlier).await?;
             }
         }
         Ok(submitted)

@@ -23,7 +23,7 @@ use tonic::Status;
 use uuid::Uuid;
 
 use super::{posting::Posting, standing_of, tidy};
-use crate::features::context::Context;
+use crate::features::{context::Context, placement::wording};
 
 const MAX_RUNS: usize = 256;
 /// The limit may have been lowered since the machine had its orders. This also leaves room for its marks.
@@ -80,7 +80,8 @@ fn row(
     log_limit: u64,
 ) -> Result<fired_runs::FiredRun, String> {
     let machine = &standing.machine;
-    let mut spec = serde_json::from_str::<JobSpec>(&version.spec).map_err(|_| "its job's spec cannot be read")?.run();
+    let job: JobSpec = serde_json::from_str(&version.spec).map_err(|_| "its job's spec cannot be read")?;
+    let mut spec = job.run();
     // As in a rollout's child, so that a retry runs where it ran.
     spec.rollout = None;
     spec.placement.labels.clear();
@@ -121,6 +122,8 @@ fn row(
         attempts: fired.output.iter().map(|chunk| chunk.attempt as i32).collect(),
         ends: fired.output.iter().map(|chunk| chunk.offset as i64 + chunk.data.len() as i64).collect(),
         streams: fired.output.iter().map(|chunk| chunk.stream).collect(),
+        note: wording::scheduled(&spec, &version.name, &job),
+        times: fired.output.iter().map(|chunk| chunk.written_ms).collect(),
         chunks: fired.output.into_iter().map(|chunk| chunk.data.into()).collect(),
     })
 }

@@ -9,10 +9,12 @@ mod cluster;
 mod daemon;
 mod facts;
 mod machine;
+mod parameter;
 mod placement;
 mod plain;
 mod provider;
 mod remediation;
+mod role;
 mod rollout;
 mod run;
 mod run_status;
@@ -30,12 +32,14 @@ pub use facts::{Disk, DiskUsage, Facts, Gpu, GpuUsage, Usage};
 pub use machine::{
     MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
 };
+pub use parameter::{Parameter, ParameterType, ParameterValues, scalar};
 pub use placement::{OnMachine, Placement, Site};
 pub use plain::{ObjectSpec, ProjectSpec, SecretSpec, SecretStatus};
 pub use provider::{Health, HostHeader, Models, ProviderPhase, ProviderSpec, ProviderStatus, Queue};
 pub use remediation::{
     ArchitectureRef, DependencyKind, DependencySpec, Escalation, RemediationPolicySpec, Remedy, Tier, tolerate,
 };
+pub use role::{RoleBindingSpec, RoleSpec};
 pub use rollout::{Offline, Progress, Rollout};
 pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work, with_unix_lines};
 pub use run_status::{Attempt, Phase, RunStatus, Stdout};
@@ -59,6 +63,8 @@ crate::kind::kinds! {
     Gate(GateSpec),
     Daemon(DaemonSpec),
     Upgrade(UpgradeSpec),
+    Role(RoleSpec),
+    RoleBinding(RoleBindingSpec),
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -6,7 +6,9 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 use strum::VariantNames;
 
-use super::{ENGINE_HANDLERS, FiredBy, JobStatus, Phase, Placement, Rollout, RunStatus, Schedule, is_default};
+use super::{
+    ENGINE_HANDLERS, FiredBy, JobStatus, Parameter, Phase, Placement, Rollout, RunStatus, Schedule, is_default,
+};
 use crate::{Capability, Duration, Invalid, Resource, Scope, Spec, columns::*, names};
 
 /// Linux's limit for one argument or variable, with its closing zero.
@@ -32,15 +34,22 @@ macro_rules! specs {
         #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
         #[non_exhaustive]
         pub struct JobSpec {
+            #[serde(skip_serializing_if = "is_default")]
+            pub description: String,
+            /// What whoever starts it may choose, by name.
+            #[serde(skip_serializing_if = "is_default")]
+            pub parameters: BTreeMap<String, Parameter>,
             $($(#[$doc])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
             #[serde(skip_serializing_if = "is_default")]
             pub schedule: Option<Schedule>,
         }
 
         impl JobSpec {
-            /// The spec of its runs.
+            /// The spec of its runs, with each parameter that has a default at that.
             pub fn run(&self) -> RunSpec {
-                RunSpec { $($field: Clone::clone(&self.$field),)* }
+                let mut spec = RunSpec { $($field: Clone::clone(&self.$field),)* };
+                spec.env.extend(self.default_values());
+                spec
             }
         }
     };
@@ -280,7 +289,8 @@ impl Spec for RunSpec {
         MACHINE,
         Column::new("EXIT", |it| text(&it.status["exitCode"])),
         Column::new("AGE", age_cell),
-        RUNS,
+        Column::new("STARTED-BY", starter_cell),
+        Column::new("RUNS", work_cell),
         REASON,
     ];
 
@@ -311,6 +321,24 @@ fn schedule_cell(Resource { spec, .. }: &Resource) -> String {
 fn age_cell(Resource { metadata, status, .. }: &Resource) -> String {
     let due = text(&status["scheduledAt"]).parse().ok();
     due.into_iter().chain(metadata.created_at).min().map(age).unwrap_or_default()
+}
+
+/// A token shows as its name, if it has one.
+fn starter_cell(run: &Resource) -> String {
+    let starter = text(&run.status["startedBy"]);
+    let name = starter.strip_prefix("token/").and_then(|token| token.split_once(" (")?.1.strip_suffix(')'));
+    name.map_or_else(|| starter.clone(), |name| format!("token {name}"))
+}
+
+/// A run that was given parameters or overrides shows those, after its job.
+fn work_cell(run: &Resource) -> String {
+    let parts = |field: &str| run.status[field].as_object().into_iter().flatten();
+    let parameters = parts("parameters").map(|(name, value)| format!("{name}={}", text(value)));
+    let given: Vec<_> = parameters.chain(parts("overrides").map(|(field, _)| format!("+{field}"))).collect();
+    match run.metadata.labels.get(names::JOB_LABEL) {
+        Some(job) if !given.is_empty() => format!("job/{job} {}", shortened(given.join(" "))),
+        _ => (RUNS.cell)(run),
+    }
 }
 
 fn next_cell(Resource { spec, status, .. }: &Resource) -> String {
@@ -384,6 +412,7 @@ impl Spec for JobSpec {
     ];
 
     fn check(&self) -> Result<(), Invalid> {
+        self.check_parameters()?;
         self.run().check()?;
         self.machine_schedule().map_or(Ok(()), |_| self.check_for_machines())?;
         self.schedule.as_ref().map_or(Ok(()), Schedule::check)

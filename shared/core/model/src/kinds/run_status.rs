@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use super::{Progress, is_default};
+use super::{ParameterValues, Progress, is_default};
 use crate::unknown_name;
 
 #[derive(
@@ -86,6 +86,15 @@ pub struct RunStatus {
     /// Of a parent that has begun. It has no attempts of its own.
     #[serde(skip_serializing_if = "is_default")]
     pub rollout: Option<Progress>,
+    /// A person's email address, `token/ID (NAME)`, `schedule` or `architecture/NAME`. A rollout's child has its parent's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub started_by: String,
+    /// The value of each of its job's parameters.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: ParameterValues,
+    /// What its starter changed in its job's spec, as a JSON merge patch.
+    #[serde(skip_serializing_if = "is_default")]
+    pub overrides: serde_json::Value,
     /// Those that have started, oldest first.
     pub attempts: Vec<Attempt>,
 }

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Time, time};
-use crate::Duration;
+use crate::{Duration, rights::Subset};
 
 /// So many requests in each period, as in `60/m`, `5/s` or `1000/24h`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
@@ -50,7 +50,14 @@ pub struct Token {
     pub id: String,
     pub name: String,
     pub project: String,
+    /// Empty if it has what bindings give its person.
     pub role: String,
+    /// The person whom it acts as, if any.
+    pub user: String,
+    /// It came of that person's signing in.
+    pub sign_in: bool,
+    /// To within a minute.
+    pub last_used_at: Option<Time>,
     /// If not empty, it sees and changes only this cluster.
     pub cluster: String,
     /// The id of the pepper that its digest is under.
@@ -70,7 +77,7 @@ pub struct Token {
 
 impl From<v1::Token> for Token {
     fn from(wire: v1::Token) -> Self {
-        let v1::Token { id, name, project, role, cluster, pepper, held, .. } = wire;
+        let v1::Token { id, name, project, role, cluster, pepper, held, user, sign_in, .. } = wire;
         let v1::CallerLimits { models, providers, rate: count, rate_period_ms } = wire.limits.unwrap_or_default();
         let rate = (count > 0).then(|| Rate { count, period: Duration::from_millis(rate_period_ms) });
         let [created_at, expires_at, revoked_at] = [wire.created_at, wire.expires_at, wire.revoked_at].map(time);
@@ -79,6 +86,9 @@ impl From<v1::Token> for Token {
             name,
             project,
             role,
+            user,
+            sign_in,
+            last_used_at: time(wire.last_used_at),
             cluster,
             pepper,
             models,
@@ -142,6 +152,98 @@ impl From<v1::JoinToken> for JoinToken {
             token: None,
             command: None,
         }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Identity {
+    pub token: Token,
+    /// The URL of the gateway.
+    pub gateway: String,
+    /// The token's own, or those that bindings give its person.
+    pub roles: Vec<String>,
+    /// Its person's, as of the sign-in.
+    pub groups: Vec<String>,
+    /// Those that its person could sign in to.
+    pub projects: Vec<String>,
+    /// All that the token may do.
+    pub rights: Vec<Right>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Right {
+    /// Such as `get`, `apply` or `approve`.
+    pub verb: String,
+    /// The plural of a kind, or something that is no kind, such as `tokens` or `audit`.
+    pub on: String,
+    /// If not, the right holds only within the token's cluster.
+    pub whole_project: bool,
+    /// Unless this is empty, it holds only for what is in one of these.
+    pub only: Vec<Subset>,
+}
+
+impl From<v1::Right> for Right {
+    fn from(v1::Right { verb, on, whole_project, only }: v1::Right) -> Self {
+        let subset = |v1::Subset { names, labels, users }| Subset {
+            names: names.into_iter().collect(),
+            labels,
+            users: users.into_iter().collect(),
+        };
+        Self { verb, on, whole_project, only: only.into_iter().map(subset).collect() }
+    }
+}
+
+impl From<v1::WhoAmIResponse> for Identity {
+    fn from(v1::WhoAmIResponse { token, endpoints, rights, roles, groups, projects, .. }: v1::WhoAmIResponse) -> Self {
+        let (token, gateway) = (token.unwrap_or_default().into(), endpoints.unwrap_or_default().gateway);
+        Self { token, gateway, roles, groups, projects, rights: rights.into_iter().map(Into::into).collect() }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Verdict {
+    pub allowed: bool,
+    /// Why not.
+    pub reason: String,
+}
+
+/// Someone who has signed in lately, or whom a token acts as.
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Person {
+    pub email: String,
+    /// As of the latest sign-in.
+    pub groups: Vec<String>,
+    /// Those that bindings give now.
+    pub roles: Vec<String>,
+    /// How many still work.
+    pub sign_ins: u32,
+    /// How many tokens that still work act as this person.
+    pub tokens: u32,
+    pub last_seen_at: Option<Time>,
+}
+
+impl From<v1::Person> for Person {
+    fn from(v1::Person { email, groups, roles, sign_ins, tokens, last_seen_at }: v1::Person) -> Self {
+        Self { email, groups, roles, sign_ins, tokens, last_seen_at: time(last_seen_at) }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SignedOut {
+    /// How many were ended.
+    pub sign_ins: u32,
+    /// How many were revoked.
+    pub tokens: u32,
+    /// How many still act as the person.
+    pub tokens_left: u32,
+}
+
+impl From<v1::SignOutResponse> for SignedOut {
+    fn from(v1::SignOutResponse { sign_ins, tokens, tokens_left }: v1::SignOutResponse) -> Self {
+        Self { sign_ins, tokens, tokens_left }
     }
 }
 

@@ -239,8 +239,8 @@ impl Ledger {
         self.add(key, |held| held.backlog.write(stream, data, held.assignment.log_limit));
     }
 
-    pub fn place(&mut self, key: Key, offset: u64, stream: Stream, data: &[u8]) {
-        self.add(key, |held| held.backlog.place(offset, stream, data));
+    pub fn place(&mut self, key: Key, chunk: &Output) {
+        self.add(key, |held| held.backlog.place(chunk));
     }
 
     fn add(&mut self, key: Key, write: impl FnOnce(&mut Held)) {

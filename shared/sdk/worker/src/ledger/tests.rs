@@ -179,7 +179,7 @@ proptest! {
         let adopt = |kept: &VecDeque<(u64, Stream, Vec<u8>)>| {
             let mut ledger = Ledger::open(dir.path().to_owned());
             let (.., controls) = ledger.adopt(Assignment { fence: FENCE, ..Assignment::default() }, NOW).unwrap();
-            kept.iter().for_each(|(offset, stream, data)| ledger.place(KEY, *offset, *stream, data));
+            kept.iter().for_each(|(offset, stream, data)| ledger.place(KEY, &placed(*offset, *stream, data)));
             (ledger, controls)
         };
         let (mut kept, mut wire, mut written, mut database) = (VecDeque::new(), VecDeque::new(), Vec::new(), Database::default());
@@ -188,7 +188,7 @@ proptest! {
             match step {
                 Step::Write(stdout, bytes) => {
                     let (stream, data) = (if stdout { Stream::Stdout } else { Stream::Stderr }, vec![written.len() as u8; bytes]);
-                    ledger.place(KEY, written.len() as u64, stream, &data);
+                    ledger.place(KEY, &placed(written.len() as u64, stream, &data));
                     kept.push_back((written.len() as u64, stream, data.clone()));
                     written.extend(data.into_iter().map(|byte| (stream, byte)));
                 }
@@ -237,4 +237,8 @@ proptest! {
         prop_assert_eq!(database.end.map(|end| end.outcome()), Some(Outcome::Failed));
         prop_assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
     }
+}
+
+fn placed(offset: u64, stream: Stream, data: &[u8]) -> Output {
+    Output { offset, stream: stream.into(), data: data.to_vec().into(), ..Output::default() }
 }
