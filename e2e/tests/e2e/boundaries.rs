@@ -476,7 +476,7 @@ async fn an_agent_cannot_act_for_another_machine_or_read_its_secrets() {
         Said::Report(Report {
             starts: vec![fence],
             renewals: vec![fence],
-            output: vec![Output { fence: Some(fence), offset: 0, stream: 1, data: "planted".into() }],
+            output: vec![Output { fence: Some(fence), offset: 0, stream: 1, data: "planted".into(), written_ms: 0 }],
             ends: vec![End { fence: Some(fence), outcome: end::Outcome::Succeeded.into(), ..Default::default() }],
         }),
         Said::Demand(Demand { limit: 9, challenge: vec![1; 16].into() }),
@@ -597,7 +597,7 @@ async fn an_agent_cannot_record_a_job_that_it_was_not_given_or_rewrite_what_it_h
     let [(run, status)] = &stack.runs("").await[..] else { panic!("not one run") };
     assert_eq!((&*run.metadata.labels["outrigger.dev/job"], status.phase.as_str()), ("thief", "Skipped"));
 
-    let chunks = vec![DaemonChunk { start: i64::MAX / 2, offset: 0, stream: 1, data: "planted".into() }];
+    let chunks = vec![DaemonChunk { start: i64::MAX / 2, offset: 0, stream: 1, data: "planted".into(), written_ms: 0 }];
     let daemon_uid = stack.get(Kind::Daemon, "theirs").await.metadata.uid;
     let _ = control.append_daemon_log(AppendDaemonLogRequest { daemon_uid, chunks }).await;
     let log = async |machine| stack.cli(&["logs", "daemon/theirs", "--machine", machine]).await.stdout;

@@ -15,7 +15,7 @@ use crate::{
 
 const MARKUP: &str = "<img src=x onerror=alert(1)>";
 
-async fn signed_in(stack: &Stack) -> Browser {
+pub async fn signed_in(stack: &Stack) -> Browser {
     let browser = Browser::start().await;
     browser.open(&stack.fact("/console")).await;
     browser.shows("h1", "Overview").await;
@@ -105,7 +105,7 @@ async fn a_viewer_has_no_button_that_changes_anything_and_an_approver_approves_a
     assert_eq!(browser.evaluate("location.hash").await, "#/");
     assert_eq!(
         browser.texts("aside nav a").await.join(" "),
-        "Overview Runs Jobs Daemons Machines Providers Architectures Alerts Secrets"
+        "Overview Runs Jobs Daemons Machines Providers Architectures Alerts People Secrets"
     );
     let pages = [
         "Runs",
@@ -115,6 +115,7 @@ async fn a_viewer_has_no_button_that_changes_anything_and_an_approver_approves_a
         "Daemons",
         "daemons/kept",
         "Alerts",
+        "People",
         "Machines",
         "machines/local",
         "Providers",
@@ -127,7 +128,7 @@ async fn a_viewer_has_no_button_that_changes_anything_and_an_approver_approves_a
         open(format!("/{}", page.to_lowercase())).await;
         browser.shows("h1", page.rsplit('/').next().unwrap()).await;
         let mut buttons = browser.texts("main button:not([hidden]), main [role=alert]").await;
-        buttons.retain(|text| !["Filter", "Copy", "Download", "Attempt 1"].contains(&text.as_str()));
+        buttons.retain(|text| !["Filter", "Copy", "Download", "Times", "Attempt 1"].contains(&text.as_str()));
         assert_eq!(buttons, [""; 0], "{page}");
     }
 

@@ -36,6 +36,8 @@ const CASES: &[(&str, &str, &str)] = &[
     ("release delete", "0123456789ab", ""),
     ("init", "--domain localhost --dir /dev/null/dir", ""),
     ("migrate", "", ""),
+    ("prune", "--audit 1d", ""),
+    ("logout", "", ""),
     ("backup", "/dev/null/file", ""),
     ("restore", "/dev/null/file", ""),
     ("serve", "control", ""),
@@ -55,6 +57,9 @@ const CASES: &[(&str, &str, &str)] = &[
     ("secret set", "word", "secret/word"),
     ("token create", "--role viewer -o json", "otg_"),
     ("token list", "", "caller"),
+    ("whoami", "", "Roles:"),
+    ("can-i", "get object/there", "yes"),
+    ("people list", "", "ana@example.com"),
     ("join-token create", "-o json {cluster}", "otj_"),
     ("join-token list", "", "berlin"),
     ("forward", "web 0", "127.0.0.1:"),
@@ -80,6 +85,7 @@ const CASES: &[(&str, &str, &str)] = &[
     ("cancel", "queued", "cancelled"),
     ("reject", "refused --plan {refused}", "rejected"),
     ("approve", "waits --plan {waits}", "approved"),
+    ("people sign-out", "ana@example.com --tokens", "1 tokens revoked"),
     ("token revoke", "{token}", "revoked"),
     ("join-token revoke", "{join-token}", "revoked"),
     ("delete", "object there", "deleted"),
@@ -127,6 +133,7 @@ async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
         stack.cli(&line.split(' ').collect::<Vec<_>>()).await.json()["id"].as_str().unwrap().to_owned()
     };
     words.push(("{token}", id("token create --role viewer -o json").await));
+    id("token create --role viewer --user ana@example.com -o json").await;
     words.push(("{join-token}", id("join-token create --cluster berlin -o json").await));
     words.push(("{state}", stack.write("state", r#"{"version": 4, "serial": 1, "lineage": "l"}"#)));
     crate::upgrades::release_other(stack, env!("CARGO_PKG_VERSION"), "").await;

@@ -54,6 +54,8 @@ async fn what_get_prints_can_be_applied_again_unless_it_is_stale() {
     let more = [
         manifest("AlertRule", "name: rule", rule),
         manifest("Module", "name: module", "source: {url: /srv/repo, rev: main, path: .}"),
+        manifest("Role", "name: role", "rules: [{verbs: [get], kinds: [jobs], names: [hello]}]"),
+        manifest("RoleBinding", "name: binding", "role: role, users: [ana@example.com]"),
         manifest("Gate", "name: gate", "schema: {required: [dir]}"),
         manifest("RemediationPolicy", "name: policy", "cosmetic: NoOp"),
         manifest("Dependency", "name: dependency", "from: {name: app}, to: {name: vpc}"),

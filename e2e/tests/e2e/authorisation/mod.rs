@@ -1,5 +1,6 @@
 //! Every method and every route, against every wrong credential. One that has no case here fails the test.
 
+mod helpdesk;
 mod routes;
 
 use std::collections::BTreeSet;
@@ -27,6 +28,8 @@ enum Needs {
     Proof(Vec<u8>, Vec<Vec<u8>>),
     /// Nothing, but it tells only control more than its state.
     Nothing,
+    /// Nothing: it is a step of signing in, which `people` tests. With no identity provider it gives this code.
+    SignIn(Code),
 }
 
 const READERS: &[Role] = &[Role::Viewer, Role::Approver, Role::Editor, Role::Owner, Role::Operator];
@@ -72,7 +75,7 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
             .encode_to_vec()
     };
 
-    use Needs::{Certificate, Nothing, OwnToken, Proof, Token};
+    use Needs::{Certificate, Nothing, OwnToken, Proof, SignIn, Token};
     vec![
         ("v1.ResourceService/Apply", Control, Token(WRITERS, of_default!(ApplyRequest, resources: [job]))),
         (
@@ -104,6 +107,11 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         ("v1.AccessService/CreateToken", Control, Token(OWNERS, of_default!(CreateTokenRequest, role: "owner"))),
         ("v1.AccessService/ListTokens", Control, Token(OWNERS, of_default!(ListTokensRequest))),
         ("v1.AccessService/RevokeToken", Control, Token(OWNERS, of_default!(RevokeTokenRequest))),
+        ("v1.AccessService/CanI", Control, OwnToken(&Role::ALL, of_default!(CanIRequest, verb: "get", on: "jobs"))),
+        ("v1.AccessService/BeginSignIn", Control, SignIn(Code::FailedPrecondition)),
+        ("v1.AccessService/FinishSignIn", Control, SignIn(Code::NotFound)),
+        ("v1.AccessService/ListPeople", Control, Token(OWNERS, of_default!(ListPeopleRequest))),
+        ("v1.AccessService/SignOut", Control, Token(OWNERS, of_default!(SignOutRequest))),
         (
             "v1.AccessService/CreateJoinToken",
             Control,
@@ -182,6 +190,7 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         ("v1.NodeService/Tunnel", NodeEdge, Certificate(&[Machine])),
         ("internal.v1.DispatchService/Dispatch", Control, Certificate(&[WorkerIngress])),
         ("internal.v1.AuthorityService/CheckToken", Control, Certificate(&[NodeEdge, Watch])),
+        ("internal.v1.AuthorityService/GetReach", Control, Certificate(&[NodeEdge, Watch])),
         ("internal.v1.AuthorityService/FollowRevocations", Control, Certificate(&[NodeEdge, Watch])),
         ("internal.v1.AuthorityService/RecordRefusals", Control, Certificate(&[NodeEdge, WorkerIngress])),
         ("internal.v1.AuthorityService/RedeemLink", Control, Certificate(&[NodeEdge])),
@@ -278,6 +287,7 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
                 let expected = if path.ends_with("ConfirmStopped") { Code::FailedPrecondition } else { Code::Ok };
                 assert_eq!(code(None, None, good).await, expected, "{path}");
             }
+            Needs::SignIn(expected) => assert_eq!(code(None, Some(&tokens[5].1), &[]).await, *expected, "{path}"),
             Needs::Nothing => {
                 for (role, own) in certificates.iter().map(|(role, own)| (Some(*role), Some(own))).chain([(None, None)])
                 {
@@ -295,7 +305,7 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
         }
     }
 
-    for (index, Route { route, body, roles }) in routes.into_iter().enumerate() {
+    for (index, Route { route, body, roles, .. }) in routes.into_iter().enumerate() {
         // Control would otherwise throttle this address for its failures.
         if index % 80 == 0 {
             stack.restart("control", nix::sys::signal::Signal::SIGTERM).await;
@@ -312,7 +322,8 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
         for nothing in ["", "nonsense", credential.trim()] {
             assert_eq!(status(nothing).await, 401, "{route} with no token");
         }
-        for (role, token) in foreign.iter().filter(|_| route.contains("/projects/default")) {
+        for (role, token) in foreign.iter().filter(|_| route.contains("/projects/default") && !route.contains("/can-i"))
+        {
             assert_eq!(status(token).await, 403, "{route} as {role} of another project");
         }
         for (role, token) in &tokens {

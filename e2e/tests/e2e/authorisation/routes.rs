@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::{Needs, OWNERS};
 
 pub struct Route {
+    pub id: String,
     pub route: String,
     pub body: Value,
     pub roles: &'static [Role],
@@ -33,7 +34,8 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                     json!({"events": ["Drifted"], "targets": [{"kind": "slack", "webhookSecretRef": "none"}]})
                 }
                 "Architecture" | "Module" => json!({"source": {"inline": "locals {}"}}),
-
+                "Role" => json!({"rules": []}),
+                "RoleBinding" => json!({"role": "viewer"}),
                 "Gate" => json!({"schema": {}}),
                 "Dependency" => json!({"from": {"name": "a"}, "to": {"name": "b"}}),
                 _ => json!({}),
@@ -70,6 +72,9 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 "listReleases" => ("ListReleases", "", Value::Null),
                 "deleteRelease" => ("DeleteRelease", "", Value::Null),
                 "whoAmI" => ("WhoAmI", "", Value::Null),
+                "canI" => ("CanI", "?verb=get&on=jobs", Value::Null),
+                "listPeople" => ("ListPeople", "", Value::Null),
+                "signOut" => ("SignOut", "", json!({})),
                 "getStatus" => ("Status", "", Value::Null),
                 "listTokens" => ("ListTokens", "", Value::Null),
                 "createToken" => ("CreateToken", "", json!({"role": "viewer"})),
@@ -88,7 +93,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
             };
             let roles = match method {
                 "Apply" | "Delete" if path.contains("{cluster}") => &[Role::Editor, Role::Owner, Role::Operator],
-                "Apply" | "Delete" if ["Project", "Upgrade"].contains(&tag) => OWNERS,
+                "Apply" | "Delete" if ["Project", "Upgrade", "Role", "RoleBinding"].contains(&tag) => OWNERS,
                 _ => roles_of(method),
             };
             let parts = [
@@ -101,7 +106,12 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 ("{id}", "x"),
             ];
             let path = parts.iter().fold(path.clone(), |path, (name, value)| path.replace(name, value));
-            routes.push(Route { route: format!("{} {path}{query}", verb.to_uppercase()), body, roles });
+            routes.push(Route {
+                id: id.to_owned(),
+                route: format!("{} {path}{query}", verb.to_uppercase()),
+                body,
+                roles,
+            });
         }
     }
     routes
