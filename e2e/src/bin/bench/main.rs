@@ -9,6 +9,7 @@ mod etcd;
 mod footprint;
 mod gateway;
 mod growth;
+mod history;
 mod machines;
 mod nginx;
 mod overload;
@@ -69,6 +70,8 @@ enum Benchmark {
     Machines,
     /// Placing, listing and starting with ten times the history, queue and schedules.
     Growth,
+    /// Searching a million runs and their audit entries.
+    History,
     /// Runs at half the best rate while another transaction stays open.
     DeadRows,
     /// Runs and requests that are served, and refused, at ten times the best rate.
@@ -109,6 +112,7 @@ async fn main() -> anyhow::Result<()> {
             Benchmark::Footprint => footprint::measure(report, rounds).await,
             Benchmark::Machines => machines::measure(report, machines as usize).await,
             Benchmark::Growth => growth::measure(report, rounds).await,
+            Benchmark::History => history::measure(report, rounds).await,
             Benchmark::DeadRows => dead_rows::measure(report, minutes).await,
             Benchmark::Overload => overload::measure(report, rounds).await,
             Benchmark::Architectures => architectures::measure(report, rounds).await,
