@@ -169,8 +169,10 @@ impl Db {
             ), audited AS (
                 INSERT INTO audit (project, actor, action, targets, detail)
                 SELECT project, $10, CASE WHEN sign_in IS NOT NULL THEN 'sign-in' WHEN parent IS NULL THEN 'create' ELSE 'exchange' END,
-                       array_remove(ARRAY['token/' || id, CASE WHEN parent IS NULL THEN 'person/' || nullif(email, '') END], NULL),
-                       coalesce($19, concat('role ' || nullif(role, ''), ' for ' || nullif(target, ''))) FROM made
+                       array_remove(ARRAY['token/' || id, CASE WHEN parent IS NULL THEN 'person/' || nullif(email, '') END,
+                                          nullif(regexp_replace(split_part(target, ':', 1), '^link/', 'provider/'), '')], NULL),
+                       coalesce($19, concat(CASE WHEN parent IS NULL THEN 'role ' || nullif(role, '') WHEN role = 'viewer' THEN 'a lesser token to read'
+                                                 ELSE 'a lesser token to call' END, ' ' || nullif(target, ''))) FROM made
             )
             SELECT * FROM made";
         let ttl = ttl.map(|ttl| ttl.as_secs_f64());

@@ -37,7 +37,8 @@ impl Db {
         let rows = entries.iter().map(|entry| {
             serde_json::json!({
                 "project": tame(&entry.project).chars().take(63).collect::<String>(), "actor": tame(&entry.actor), "action": tame(&entry.action),
-                "targets": entry.targets, "refused": entry.refused, "detail": tame(&entry.detail),
+                "targets": entry.targets.iter().map(|target| tame(target)).collect::<Vec<_>>(),
+                "refused": entry.refused, "detail": tame(&entry.detail),
             })
         });
         let sql = "INSERT INTO audit (project, actor, action, targets, refused, detail)

@@ -26,6 +26,13 @@ pub struct Governed {
 }
 
 impl Db {
+    /// How many have it that are neither revoked nor expired.
+    pub async fn tokens_with_role(&self, project: &str, role: &str) -> Result<i64> {
+        let sql = "SELECT count(*) FROM tokens
+                   WHERE (project, role) = ($1, $2) AND revoked_at IS NULL AND coalesce(expires_at > now(), true)";
+        Ok(self.query_one(sql, &[&project, &role]).await?.get(0))
+    }
+
     /// A project's Roles and RoleBindings, as of one moment.
     pub async fn policy(&self, project: &str) -> Result<Vec<Stored>> {
         let sql = "SELECT resource_of(r) FROM resources r WHERE project = $1 AND kind IN ('Role', 'RoleBinding')";

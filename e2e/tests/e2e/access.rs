@@ -218,7 +218,8 @@ async fn the_audit_log_has_changes_refusals_deliveries_and_controls_own_steps() 
     let log = log().await;
     assert!(
         log.iter()
-            .any(|line| line.contains("(wall) ResourceService/Delete [] true a token with the role viewer may not")),
+            .any(|line| line
+                .contains("(wall) ResourceService/Delete [object/a] true a token with the role viewer may not")),
         "{log:#?}"
     );
     let mut rest = log.iter();

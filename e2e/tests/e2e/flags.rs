@@ -170,6 +170,8 @@ async fn every_command_honours_or_refuses_each_flag_of_scope() {
             // The operator's is in its config, and its own tests show that another is refused.
             let is_honoured = match (*command, *sign) {
                 ("operator run", _) => flag == "--cluster",
+                // An owner may anywhere. `roles` has a case in which the place decides.
+                ("can-i", _) if flag != "--project" => code == Some(0),
                 (_, "") => false,
                 _ => code.is_some_and(|code| code != 0) || printed.contains(ELSEWHERE) || !printed.contains(sign),
             };

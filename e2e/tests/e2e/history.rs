@@ -127,6 +127,10 @@ async fn cancel_takes_the_filters_and_spares_what_they_do_not_match() {
     ] {
         runs.push(stack.detach(&flags, "true").await);
     }
+    let viewer = stack.token_with(&["--role", "viewer"]).await;
+    assert!(stack.cli_as(&viewer, "cancel --machine other --dry-run").await.ok().contains("would go on"));
+    stack.cli(&["cancel", "--job", "slw"]).await.failed(1, "no job named");
+    stack.cli(&["get", "runs", "--machine", "awya"]).await.failed(0, "no machine named");
     stack.cli(&["cancel"]).await.failed(2, "give either");
     stack.cli(&["cancel", "-l", ""]).await.failed(2, "");
     assert_eq!(stack.cli(&["cancel", "--machine", "away", "--dry-run"]).await.ok().lines().count(), 2);

@@ -79,7 +79,7 @@ async fn running_services_go_on_through_a_newer_releases_additive_migration() {
     let (sql, _connection) = stack.sql("database-owner.url").await;
     // What the next release's `migrate` would do.
     let migration = "
-        ALTER TABLE tokens ADD person text; ALTER TABLE resources ADD note text; ALTER TABLE runs ADD started_by text;
+        ALTER TABLE tokens ADD person text; ALTER TABLE resources ADD note text; ALTER TABLE runs ADD remark text;
         CREATE TABLE widgets (name text); GRANT SELECT ON widgets TO outrigger_control;
         INSERT INTO migrations SELECT version + 1, 'future', now(), version, jsonb_insert(grants, '{outrigger_control,0}', '\"SELECT ON TABLE widgets\"')
         FROM migrations ORDER BY version DESC LIMIT 1";

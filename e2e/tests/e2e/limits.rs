@@ -379,7 +379,7 @@ async fn output_that_overlaps_is_stored_once() {
     let (sql, _connection) = stack.sql("database-superuser.url").await;
     for offsets in ["0, 4", "2, 8", "0, 0"] {
         let chunks = format!(
-            "SELECT ROW(ROW(session, run, attempt, token), start, 1, substr('abcdefghijkl'::bytea, start + 1, 4))::output
+            "SELECT ROW(ROW(session, run, attempt, token), start, 1, substr('abcdefghijkl'::bytea, start + 1, 4), 0)::output
              FROM leases, generate_series({offsets}) start"
         );
         sql.batch_execute(&format!("SELECT record_reports('default', '{{}}', '{{}}', ARRAY({chunks}), '{{}}')"))

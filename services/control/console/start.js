@@ -37,16 +37,17 @@ function confirming() {
   };
 }
 
-function control(name, { type, choices, default: usual }) {
+function control(name, { type, choices, pattern, default: usual }) {
   const [options, value] = [choices?.map(String) ?? (type === "boolean" && ["false", "true"]), usual === undefined ? undefined : String(usual)];
-  if (!options) return input(name, { value, required: value !== "", type: type === "integer" && "number" });
+  if (!options) return input(name, { value, placeholder: pattern, required: value !== "", type: type === "integer" && "number" });
   // Without a default, nothing is chosen for the person.
   return select(name, value === undefined ? ["", ...options] : options, value, { required: value === undefined }, "choose");
 }
 
 /** `start` is given the values of the parameters. */
 export async function askToRun(title, spec, parameters, start) {
-  const fields = Object.entries(parameters ?? {}).map(([name, parameter]) => field(name, control(`parameter:${name}`, parameter), parameter.description));
+  const mustFirst = ([, a], [, b]) => ("default" in a) - ("default" in b);
+  const fields = Object.entries(parameters ?? {}).sort(mustFirst).map(([name, parameter]) => field(name, control(`parameter:${name}`, parameter), parameter.description));
   const values = (given) => Object.fromEntries(Object.keys(parameters ?? {}).map((name) => [name, given[`parameter:${name}`]]));
   dialog({
     title,

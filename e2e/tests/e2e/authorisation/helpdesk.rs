@@ -127,9 +127,8 @@ async fn the_helpdesk_starts_its_job_and_reads_its_log_and_can_do_and_see_nothin
     let results = get("overview/jobs?names=payroll,x,restart-till").await.json(200);
     let counts = results["items"].as_array().unwrap().iter().filter(|job| job["runs"] != json!([]));
     assert_eq!(counts.map(|job| &job["job"]).collect::<Vec<_>>(), [HELPDESK]);
-    let history = stack.client_as(&token).list(&Filter::new(Kind::Run)).await.unwrap().items.len() as u64;
-    let buckets = get("overview/runs").await.json(200)["buckets"].as_array().unwrap().clone();
-    assert_eq!(buckets.iter().filter_map(|bucket| bucket["succeeded"].as_u64()).sum::<u64>(), history);
+    let periods = get("overview/runs").await.json(200)["periods"].as_array().unwrap().clone();
+    assert_eq!(periods.iter().filter_map(|period| period["runs"].as_u64()).sum::<u64>(), 1);
     for kind in Kind::ALL.iter().filter(|kind| !matches!(kind, Kind::Job | Kind::Run)) {
         stack.cli_as(&token, &format!("watch {}", kind.plural())).await.failed(1, "may not get");
     }

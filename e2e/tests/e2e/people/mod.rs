@@ -74,6 +74,8 @@ async fn the_helpdesk_signs_in_to_the_console_sees_one_button_and_is_signed_out_
     let people = stack.cli(&["people", "list"]).await.ok();
     assert!(people.lines().any(|line| line.starts_with("cleo@") && line.contains("it-helpdesk")), "{people}");
     assert!(!people.contains("dan@"));
+    let of_dan = async || stack.cli(&["audit", "--actor", "dan@example.com"]).await.ok();
+    until("the refusal is audited as theirs", async || of_dan().await.contains("sales")).await;
     stack.cli(&["people", "sign-out", "Cleo@example.com"]).await.ok();
     browser.shows("[role=alert]", "Your sign-in has ended").await;
     browser.had_no_errors().await;
@@ -99,7 +101,14 @@ async fn whoever_opens_a_protected_app_signs_in_and_comes_back_to_that_page() {
 
     browser.open(&hosts[1]).await;
     browser.click("cleo").await;
-    browser.shows("[role=alert]", "may not call providers/payroll").await;
+    browser.shows("[role=alert]", "payroll is not open to you").await;
+    assert_eq!(stack.client.people().await.unwrap().last().unwrap().sign_ins, 1);
+    for (name, action) in [("wiki", "exchange"), ("payroll", "refused")] {
+        let target = format!("provider/{name}");
+        let entries = async || stack.cli(&["audit", "--target", &target, "--actor", "cleo@example.com"]).await.ok();
+        until("the visit is audited", async || entries().await.contains(action)).await;
+    }
+    assert!(!stack.cli(&["audit"]).await.ok().contains("authentication failed"));
 
     stack.cli(&["people", "sign-out", "cleo@example.com"]).await.ok();
     until("it is sent to sign in again", async || {
@@ -147,7 +156,9 @@ async fn a_terminal_signs_in_through_a_browser_elsewhere() {
     command("can-i get machines").finish().await.failed(1, "cleo@example.com");
     stack.apply(&binding("viewers", "viewer", "users: [CLEO@example.com]")).await.ok();
     command("can-i get machines").finish().await.ok();
-    command("logout").finish().await.ok();
+    for said in ["cleo@example.com is signed out\n", "you are signed out already\n"] {
+        assert_eq!(command("logout").finish().await.ok(), said);
+    }
     assert_eq!(command("whoami").finish().await.code, Some(1));
 }
 
@@ -166,7 +177,7 @@ async fn tokens_work_while_the_provider_is_away_and_show_their_person_and_last_u
     assert!(listed().await["lastUsedAt"].is_null());
     stack.cli_as(&token, "get jobs").await.ok();
     until("its use shows", async || listed().await["lastUsedAt"].is_string()).await;
-    assert!(stack.cli(&["people", "sign-out", ANA]).await.stderr.contains("1 tokens still act as them"));
+    assert!(stack.cli(&["people", "sign-out", ANA]).await.stderr.contains("still act as them: 1"));
     stack.cli(&["people", "sign-out", ANA, "--tokens"]).await.ok();
     assert_eq!(stack.cli_as(&token, "get jobs").await.code, Some(1));
 }

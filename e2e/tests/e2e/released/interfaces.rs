@@ -38,28 +38,33 @@ fn flags(page: &str) -> Value {
     all
 }
 
+/// Sections that came after a release, and whose keys are required only of one who writes the section.
+const OPTIONAL_SECTIONS: [&str; 1] = ["`oidc."];
+
 /// Each service's keys, and all that it requires.
 fn settings(page: &str) -> Value {
     let keys = |service| {
         rows(page).filter(move |(heading, _)| [service, "Every service"].contains(heading)).map(|(_, cells)| cells)
     };
     let of = |service| {
-        let required: Vec<_> =
-            keys(service).filter(|cells| cells.get(1) == Some(&"required")).map(|cells| cells[0]).collect();
+        let required = keys(service).filter(|cells| cells.get(1) == Some(&"required")).map(|cells| cells[0]);
+        let required: Vec<_> = required.filter(|key| !OPTIONAL_SECTIONS.iter().any(|it| key.starts_with(it))).collect();
         json!({"keys": keys(service).map(|cells| cells[0]).collect::<Vec<_>>(), "required": required.join(" ")})
     };
     outrigger_e2e::SERVICES.into_iter().map(|service| (service, of(service))).collect()
 }
 
 /// The deliberate breaks, each of which has its upgrade step in `CHANGELOG.md`.
-const BROKEN_IN_OPENAPI: [(&str, &str); 2] = [
+const BROKEN_IN_OPENAPI: [(&str, &str); 3] = [
     // An empty value is refused, since it passed for no limit.
     ("/components/schemas/NewToken/properties/cluster", "default"),
     ("/components/schemas/NewToken/properties/models", "default"),
+    // It takes the name of any Role too.
+    ("/components/schemas/NewToken/properties/role", "enum"),
 ];
 
 /// Fields that a request once needed, and no longer does.
-const NO_LONGER_REQUIRED: [(&str, &str); 1] = [("NewJoinToken", "cluster")];
+const NO_LONGER_REQUIRED: [(&str, &str); 2] = [("NewJoinToken", "cluster"), ("NewToken", "role")];
 
 /// The schemas that no request can hold. A reply may come to have more fields.
 fn only_in_replies(document: &Value) -> Vec<String> {

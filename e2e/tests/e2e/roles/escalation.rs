@@ -82,6 +82,9 @@ async fn rights(client: &Client) -> BTreeSet<String> {
 #[tokio::test]
 async fn no_sequence_of_applies_gives_a_right_that_the_applier_lacked() {
     let (stack, mut outcomes) = (Stack::start().await, [0; 2]);
+    let nothing =
+        crate::roles::role("none", "") + &crate::roles::binding("none", "none", &format!("users: {PEOPLE:?}"));
+    stack.apply(&nothing).await.ok();
     let mut people = Vec::new();
     for email in PEOPLE {
         people.push(stack.client_as(&stack.token_with(&["--user", email]).await));

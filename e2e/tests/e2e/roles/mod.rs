@@ -84,6 +84,15 @@ async fn a_token_for_ci_starts_one_job_and_learns_nothing() {
     stack.cli_as(&token, "can-i start jobs").await.failed(1, "may not start");
     stack.cli_as(&token, "can-i strat jobs").await.failed(2, "start");
     stack.cli_as(&token, "get jobs").await.failed(1, "may not get jobs");
+    stack.cli_as(&token, "run job/other --detach").await.failed(1, "may not start");
+    let refusals = async || stack.cli(&["audit", "--target", "job/other", "--actor", "deploys"]).await.ok();
+    outrigger_e2e::until("the refusal is found by its job", async || refusals().await.contains("refused")).await;
+
+    assert!(stack.cli(&["get", "roles"]).await.ok().contains("start jobs named restart-till"));
+    stack.cli(&["delete", "role", "ci"]).await.failed(1, "bindings: 0, tokens: 1");
+    stack.cli(&["delete", "role", "helpdesk"]).await.failed(1, "bindings: 1, tokens: 0");
+    stack.cli(&["delete", "rolebinding", "helpdesk"]).await.ok();
+    stack.cli(&["delete", "role", "helpdesk"]).await.ok();
 }
 
 #[tokio::test]
@@ -151,6 +160,20 @@ async fn a_role_holds_in_its_own_project_alone() {
     let job = stack.write("job.yaml", manifest("Job", "name: restart-till", "command: [id]"));
     stack.cli_as(&stack.token(outrigger_client::Role::Owner, "other", "").await, &format!("apply -f {job}")).await.ok();
     stack.cli_as(&token, "run job/restart-till --detach --project other").await.failed(1, "project");
-    let foreign = stack.token_with(&["--user", ANA, "--project", "other"]).await;
-    stack.cli_as(&foreign, "get jobs").await.failed(1, "may not get jobs");
+    stack.cli(&["token", "create", "--user", ANA, "--project", "other"]).await.failed(1, "no binding has");
+    stack.cli(&["token", "create", "--role", "helpdesk", "--project", "other"]).await.failed(1, "unknown role");
+}
+
+#[tokio::test]
+async fn can_i_judges_a_name_that_is_in_several_places_by_the_one_that_is_asked_about() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let objects = ["cluster: berlin, labels: {team: a}", "cluster: berlin, namespace: other", "cluster: local"];
+    let objects = objects.map(|place| manifest("Object", &format!("name: o, {place}"), "")).concat();
+    stack.apply(&(objects + &role("a", "{verbs: [get], kinds: [objects], labels: {team: a}}"))).await.ok();
+    let token = stack.token_with(&["--role", "a"]).await;
+    for (flags, code) in
+        [(" --cluster berlin --namespace default", 0), (" --cluster berlin", 1), (" --namespace default", 1), ("", 1)]
+    {
+        assert_eq!(stack.cli_as(&token, &format!("can-i get object/o{flags}")).await.code, Some(code), "{flags}");
+    }
 }

@@ -67,3 +67,23 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
     site.cli(&["restore", "confirm"]).await.ok();
     assert_eq!(site.cli(&["get", "runs", "-o", "json"]).await.json()["items"].as_array().unwrap().len(), 1);
 }
+
+#[tokio::test]
+async fn it_prunes_the_audit_log_when_told_to_and_remembers_that() {
+    let site = Site::on(32_119);
+    let mut server = Site::start(&mut site.server()).await;
+    let url = fs::read_to_string(site.path("server/database-owner.url")).unwrap();
+    let sql = async |statement: &str| {
+        let (sql, _connection) = outrigger_db::Target::parse(url.trim(), None).unwrap().connect().await.unwrap();
+        sql.execute(statement, &[]).await.unwrap()
+    };
+    for flags in [&["--keep-audit", "400d"][..], &[]] {
+        sql("DELETE FROM audit WHERE action = 'planted'").await;
+        sql("INSERT INTO audit (project, at, actor, action) SELECT 'default', now() - make_interval(days => age), '', 'planted'
+             FROM unnest(ARRAY[399, 401]) age").await;
+        server.stop(Signal::SIGTERM).await.ok();
+        server = Site::start(site.server().args(flags)).await;
+        outrigger_e2e::until("it is pruned", async || sql("SELECT FROM audit WHERE action = 'planted'").await == 1)
+            .await;
+    }
+}

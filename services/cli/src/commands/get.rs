@@ -65,6 +65,7 @@ impl Get {
                 let (items, cursor, has_more) = search::list(&client, &filter, &self.runs.search(), limit).await?;
                 if items.is_empty() {
                     super::note_if_unmirrored(&client, kind).await;
+                    self.runs.unknown_name(&client).await.inspect(|error| note(format_args!("warning: {error}")));
                 }
                 self.output.print(&json!({"items": items, "cursor": cursor}), || table(&items))?;
                 if has_more {

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use clap::Args;
-use outrigger_client::{Client, Config, Endpoints};
+use outrigger_client::{Client, Config, Endpoints, Reason};
 use outrigger_dial::{Route, fetch, is_loopback};
 use outrigger_identity::{files, join, tls};
 use url::Url;
@@ -131,7 +131,12 @@ pub struct Logout;
 impl Logout {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client()?;
-        let own = client.who_am_i().await?.token;
+        let own = match client.who_am_i().await {
+            Err(error) if error.reason() == Some(Reason::Unauthenticated) => {
+                return Ok(print("you are signed out already\n")?);
+            }
+            known => known?.token,
+        };
         if !own.sign_in {
             bail!("this is a token and no sign-in; `outrigger token revoke {}` ends it for all who have it", own.id);
         }

@@ -157,7 +157,7 @@ impl People {
                 ))?;
                 if ended.tokens_left > 0 {
                     note(format_args!(
-                        "warning: {} tokens still act as them; --tokens revokes those",
+                        "warning: tokens that still act as them: {}; --tokens revokes those",
                         ended.tokens_left
                     ));
                 }

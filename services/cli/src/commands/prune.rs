@@ -20,7 +20,7 @@ use crate::output::print;
 #[command(after_help = "Example:\n  outrigger prune --audit 400d --receipts 400d --dry-run")]
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
 pub struct Prune {
-    /// Deletes the audit entries from before then: a duration ago of a day at least, a date or a time.
+    /// Deletes the audit entries from before then: a duration ago, a date or a time, of a day ago at least.
     #[arg(long, value_name = "T", group = "what", value_parser = Cutoff::parse)]
     audit: Option<Cutoff>,
     /// The same, for receipts.
@@ -64,9 +64,10 @@ pub async fn prune(config: Option<&Path>, cutoffs: [Option<Cutoff>; 2], dry_run:
         Cutoff::Ago(age) => Some(now - age.get()),
         Cutoff::At(time) => Some(time),
     });
+    let latest = now - std::time::Duration::from_secs(86_400);
     ensure!(
-        audit.max(receipts) <= Some(now),
-        "that time is in the future, by the database's clock; nothing was deleted"
+        audit.max(receipts) <= Some(latest),
+        "the time must be a day ago at least, by the database's clock; nothing was deleted"
     );
     let mut counts = [0, 0];
     if let Some(before) = audit {

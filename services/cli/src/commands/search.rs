@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use clap::Args;
-use outrigger_client::{Client, Filter, Kind, Resource, RunSearch, kinds::Phase};
+use outrigger_client::{Client, Filter, Kind, Reason, Reference, Resource, RunSearch, kinds::Phase};
 
 use super::name_of;
 
@@ -45,6 +45,19 @@ impl RunFlags {
 
     pub fn narrow(&self) -> bool {
         self.search() != RunSearch::default()
+    }
+
+    /// For a search that found nothing: the job or machine that it names, if there is no such one.
+    pub async fn unknown_name(&self, client: &Client) -> Option<outrigger_client::Error> {
+        for (kind, name) in [(Kind::Job, &self.job), (Kind::Machine, &self.machine)] {
+            if let Some(name) = name
+                && let Err(error) = client.get(&Reference::new(kind, name)).await
+                && error.reason() == Some(Reason::NotFound)
+            {
+                return Some(error);
+            }
+        }
+        None
     }
 }
 

@@ -59,7 +59,7 @@ export function people() {
     may("get", "roles") && card("Roles", table(roles, {
       Role: ({ metadata, spec }) => [metadata.name, spec.description && h("div", muted(spec.description))],
       May: ({ spec }) => spec.rules.map(rule),
-      "": changes("roles", "The people and tokens that have it lose its rights at once."),
+      "": changes("roles", "That is refused while a binding or a token has it."),
     }, empty("Only the built-in roles", "Those are viewer, approver, editor, owner, caller and operator."))),
   ];
   const load = () => Promise.all([ifReadable("tokens", () => items("people")), all("rolebindings"), ifReadable("roles", () => all("roles"))]);

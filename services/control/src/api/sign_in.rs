@@ -79,12 +79,12 @@ fn set_cookie(people: &People, state: &str, value: &str) -> [(http::HeaderName, 
 }
 
 /// Counts a failure against its caller, and gives what to answer.
-fn failed(people: &People, caller: Caller, credential: &str, status: Status) -> Refusal {
+fn failed(people: &People, caller: Caller, credential: &str, attribution: &Attribution, status: Status) -> Refusal {
     let lifecycle = &people.context.lifecycle;
     if let Some(wait) = lifecycle.throttle.failed(caller, credential.as_bytes()) {
         return Refusal(outrigger_proto::retry_later("too many failed authentications", wait));
     }
-    lifecycle.refused(caller, &Attribution::default(), "sign-in", status.message());
+    lifecycle.refused(caller, attribution, "sign-in", status.message());
     Refusal(status)
 }
 
@@ -120,7 +120,10 @@ async fn device(
 ) -> Result<Response, Refusal> {
     let user_code = code.to_ascii_uppercase();
     admit(&people, caller, &user_code).await?;
-    let terminal = people.terminal(&user_code).await.map_err(|status| failed(&people, caller, &user_code, status))?;
+    let terminal = people
+        .terminal(&user_code)
+        .await
+        .map_err(|status| failed(&people, caller, &user_code, &Attribution::default(), status))?;
     let (url, state, cookie) =
         people.begin(Purpose::Terminal { user_code: user_code.clone() }, terminal.project).await?;
     let content = format!(
@@ -152,8 +155,10 @@ async fn callback(
     let prefix = cookie_name(&people, &state) + "=";
     let cookies = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
     let mut own = cookies.filter_map(|cookie| str::from_utf8(cookie).ok()?.trim().strip_prefix(&prefix));
+    let attribution = Attribution::default();
     let arrival = match own.find_map(|cookie| people.resume(&state, cookie)) {
-        Some(pending) => people.finish(pending, code.as_deref().ok_or(&error)).await,
+        Some(pending) => people.finish(pending, code.as_deref().ok_or(&error), &attribution).await,
+        None if !error.is_empty() => Err(Reason::Forbidden.status("the identity provider did not sign you in")),
         None => Err(Reason::Forbidden
             .status("this browser did not begin this sign-in, or did so more than 10 minutes ago; begin again")),
     };
@@ -172,7 +177,7 @@ async fn callback(
             let text = format!("<p>It acts as {} in project {project}. You can close this page.</p>", escape(&email));
             page("The terminal is signed in", &text).into_response()
         }
-        Err(status) => failed(&people, caller, &state, status).into_response(),
+        Err(status) => failed(&people, caller, &state, &attribution, status).into_response(),
     };
     Ok((set_cookie(&people, &state, ""), response).into_response())
 }

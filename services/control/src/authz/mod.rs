@@ -242,8 +242,9 @@ fn lacks(subject: &Subject, verb: Verb, Resource { target, which, .. }: Resource
         [] if target.takes(verb) && !roles::has(Role::Editor, verb, target) => "; it takes an owner".into(),
         [] => String::new(),
         own => format!(
-            "; it has the verb {verb} only on those {}",
-            own.join(", or ").chars().take(400).collect::<String>()
+            "; it has the verb {verb} only on those {}{}",
+            own.join(", or ").chars().take(400).collect::<String>(),
+            if verb == Verb::Run { ", so the work must say that it is for those" } else { "" }
         ),
     };
     format!("{} may not {wanted}{advice}", subject.description())

@@ -80,6 +80,11 @@ pub async fn create_token(
         return Err(invalid("role")("give a role, or a user whose bindings it is to have".into()));
     } else if !role.is_empty() && role.parse::<Role>().is_err() {
         roles::check_exists(&Policy::read(&context.db, project).await?, role).map_err(invalid("role"))?;
+    } else if role.is_empty() && Policy::read(&context.db, project).await?.roles_of(email, &[]).is_empty() {
+        let why = format!(
+            "no binding has {email} among its users, and a token knows no groups; bind them, or give it a role"
+        );
+        return Err(invalid("user")(why));
     }
     let limits = limits.clone().unwrap_or_default();
     check_limits(role, &limits)?;
@@ -322,9 +327,10 @@ pub async fn can(db: &Db, subject: &Subject, request: &CanIRequest) -> Result<()
 
 /// `reporter` is the service that says so, if it is not control.
 pub async fn audit_refusals(db: Db, refusals: Vec<Refusal>, reporter: Option<PeerRole>) -> outrigger_db::Result<()> {
-    let entries = refusals.into_iter().map(|Refusal { project, actor, action, detail }| {
+    let entries = refusals.into_iter().map(|Refusal { project, actor, action, detail, target }| {
         let detail = reporter.map_or(detail.clone(), |reporter| format!("at {reporter}: {detail}"));
-        NewEntry { project, actor, action, targets: Vec::new(), refused: true, detail }
+        let targets = Some(target).into_iter().filter(|target| !target.is_empty()).collect();
+        NewEntry { project, actor, action, targets, refused: true, detail }
     });
     db.audit(&entries.collect::<Vec<_>>()).await
 }

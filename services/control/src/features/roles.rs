@@ -83,6 +83,19 @@ async fn check_bindings(request: &Request<'_>, drafts: &[Draft]) -> Result<(), S
     Ok(())
 }
 
+/// Whoever still had it would get the rights of the next role of that name.
+async fn check_unused(request: &Request<'_>, role: &str) -> Result<(), Status> {
+    let db = &request.context.db;
+    let bindings =
+        Policy::read(db, request.project).await?.bindings.iter().filter(|binding| binding.role == role).count();
+    match (bindings, db.tokens_with_role(request.project, role).await?) {
+        (0, 0) => Ok(()),
+        (bindings, tokens) => Err(Reason::Refused.status(format!(
+            "role {role} is in use (bindings: {bindings}, tokens: {tokens}); delete or revoke those first, or take its rights away with `rules: []`"
+        ))),
+    }
+}
+
 async fn delete(request: &Request<'_>, found: Stored) -> Result<Stored, Status> {
     let deleted = request.delete(&found, Some(Hook::new(HOOK))).await?;
     request.context.db.tokens_revoked();
@@ -125,6 +138,7 @@ impl Behaviour for RoleSpec {
     }
 
     async fn delete(request: &Request<'_>, found: Stored) -> Result<Stored, Status> {
+        check_unused(request, &found.name).await?;
         delete(request, found).await
     }
 

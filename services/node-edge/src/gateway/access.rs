@@ -76,8 +76,9 @@ impl Gateway {
     }
 
     /// Audits a refusal.
-    pub(super) fn forbidden(&self, call: &Call, grant: &Grant, why: &str) -> Refusal {
+    pub(super) fn forbidden(&self, call: &Call, grant: &Grant, callee: Option<&Callee>, why: &str) -> Refusal {
         let attribution = Attribution::default();
+        callee.iter().for_each(|callee| attribution.concerns(&callee.kind.singular(), &callee.name));
         attribution.set(&grant.project, grant.actor.clone());
         self.edge.lifecycle.refused(call.caller, &attribution, "gateway", why);
         Refusal::new(StatusCode::FORBIDDEN, why)
@@ -106,12 +107,17 @@ impl Gateway {
         }
         let grant = self.authenticate(call, session).await?;
         if grant.project != route.project {
-            self.forbidden(call, &grant, "the provider is in another project");
+            self.forbidden(call, &grant, None, "the provider is in another project");
             return Err(route.unknown());
         }
         self.check_reaches(call, &grant, callee).await?;
         if !grant.limits.models.is_empty() {
-            return Err(self.forbidden(call, &grant, "this token is held to some models, so it works only under /v1/"));
+            return Err(self.forbidden(
+                call,
+                &grant,
+                Some(callee),
+                "this token is held to some models, so it works only under /v1/",
+            ));
         }
         self.rates.spend(&grant)?;
         Ok(Some(grant))

@@ -139,6 +139,14 @@ impl Gateway {
         let is_public = spec.as_ref().is_some_and(|spec| spec.public);
         let callee = Callee::provider(&route.provider, !is_public && spec.as_ref().is_some_and(|spec| spec.is_tcp()));
         let may_sign_in = route.has_own_host() && browser::is_navigation(&call.parts);
+        // A first visit is no failure.
+        if may_sign_in
+            && !is_public
+            && !call.parts.headers.contains_key(http::header::COOKIE)
+            && let Some(redirect) = self.send_to_sign_in(&route)
+        {
+            return Ok(redirect);
+        }
         let grant = match self.admit_to(&mut call, &route, is_public, &callee).await {
             Err(refusal) if may_sign_in && refusal.is_unauthenticated() => {
                 return self.send_to_sign_in(&route).ok_or(refusal);

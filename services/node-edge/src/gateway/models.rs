@@ -75,7 +75,7 @@ impl Gateway {
         let mut all = self.edge.directory.providers_of(&grant.project, &grant.cluster, &model);
         all.retain(|name, _| reaches(name));
         if !all.is_empty() && !may_use(&grant, &model) {
-            self.forbidden(&call, &grant, "the token is held to other models");
+            self.forbidden(&call, &grant, None, "the token is held to other models");
             all.clear();
         }
         if all.is_empty() {

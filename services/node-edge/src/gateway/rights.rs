@@ -58,7 +58,7 @@ impl Callee {
         let (name, plural) = (&self.name, self.kind.plural());
         match self.kind {
             _ if !reach.is_built_in => {
-                format!("this token may not call {plural}/{name}; that takes the verb call on it")
+                format!("{} may not call {plural}/{name}; that takes the verb call on it", grant.actor)
             }
             Kind::Machine => "a machine's port needs a token that names it, which `outrigger forward` gets".into(),
             _ if self.is_closed && grant.target.is_empty() && grant.limits.providers.is_empty() => {
@@ -107,7 +107,7 @@ impl Gateway {
         let reach = self.reach(grant).await?;
         match callee.is_open_to(&self.edge, grant, &reach) {
             true => Ok(()),
-            false => Err(self.forbidden(call, grant, &callee.refusal(grant, &reach))),
+            false => Err(self.forbidden(call, grant, Some(callee), &callee.refusal(grant, &reach))),
         }
     }
 }

@@ -20,11 +20,24 @@ const BATCH: usize = 256;
 
 /// Whom a call turned out to be from. The guard puts one in each request, and whatever checks its token fills it in.
 #[derive(Clone, Default)]
-pub struct Attribution(Arc<OnceLock<(String, String)>>);
+pub struct Attribution(Arc<Known>);
+
+#[derive(Default)]
+struct Known {
+    project_and_actor: OnceLock<(String, String)>,
+    target: OnceLock<String>,
+}
 
 impl Attribution {
     pub fn set(&self, project: &str, actor: String) {
-        let _ = self.0.set((project.to_owned(), actor));
+        let _ = self.0.project_and_actor.set((project.to_owned(), actor));
+    }
+
+    /// Says what the call is about, as in job/backup. It may be a caller's own text.
+    pub fn concerns(&self, kind: &str, name: &str) {
+        if !name.is_empty() {
+            let _ = self.0.target.set(format!("{kind}/{name:.253}"));
+        }
     }
 }
 
@@ -36,7 +49,7 @@ pub(crate) struct Refusals(Arc<OnceLock<Queue>>);
 impl Lifecycle {
     /// Logs a refusal, and has it audited if this service can.
     pub fn refused(&self, caller: Caller, attribution: &Attribution, action: &str, why: &str) {
-        let (project, actor) = attribution.0.get().cloned().unwrap_or_else(|| {
+        let (project, actor) = attribution.0.project_and_actor.get().cloned().unwrap_or_else(|| {
             (DEFAULT_PROJECT.to_owned(), caller.peer.map_or_else(|| "unknown".to_owned(), |peer| peer.to_string()))
         });
         let detail = format!("{why} (from {})", caller.address.ip().to_canonical());
@@ -44,7 +57,8 @@ impl Lifecycle {
         if let Some(queue) = self.refusals.0.get() {
             // With the permit, a stop waits until it is written.
             let permit = self.admission.admit().ok().filter(|_| self.role == outrigger_identity::PeerRole::Control);
-            let _ = queue.try_send((Refusal { project, actor, action: action.to_owned(), detail }, permit));
+            let target = attribution.0.target.get().cloned().unwrap_or_default();
+            let _ = queue.try_send((Refusal { project, actor, action: action.to_owned(), detail, target }, permit));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use outrigger_client::{
-    Client, Kind, Reason,
+    Client, Kind, Question, Reason,
     kinds::{Phase, RunStatus},
 };
 
@@ -44,6 +44,13 @@ async fn cancel(client: &Client, run: &str) -> outrigger_client::Result<String> 
     Ok(format!("run/{run} {outcome}\n"))
 }
 
+async fn foretell(client: &Client, run: &str) -> outrigger_client::Result<String> {
+    let mut question = Question::default();
+    (question.verb, question.on, question.name) = ("cancel".into(), "runs".into(), run.into());
+    let outcome = client.why_not(question).await?.map_or("be cancelled".into(), |why| format!("go on: {why}"));
+    Ok(format!("run/{run} would {outcome}\n"))
+}
+
 impl Cancel {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         match (&self.run, self.runs.narrow() || self.selector.is_some()) {
@@ -66,14 +73,14 @@ impl Cancel {
         let filter = scope.filter(Kind::Run).selector(self.selector.clone().unwrap_or_default());
         let (mut runs, ..) = search::list(&client, &filter, &wanted, usize::MAX).await?;
         if runs.is_empty() {
+            self.runs.unknown_name(&client).await.map_or(Ok(()), Err)?;
             note("No run that has not ended matches.");
         }
         // Otherwise each that is stopped would give its slot to one that is about to be.
         runs.sort_by_key(|run| run.phase() != Phase::Queued.as_str());
         let mut has_failed = false;
         for name in runs.iter().map(|run| &run.metadata.name) {
-            let outcome =
-                if self.dry_run { Ok(format!("run/{name} would be cancelled\n")) } else { cancel(&client, name).await };
+            let outcome = if self.dry_run { foretell(&client, name).await } else { cancel(&client, name).await };
             match outcome {
                 // Whoever reads the output may have had enough, and the rest must be cancelled all the same.
                 Ok(line) => _ = print(line),

@@ -179,3 +179,10 @@ pub fn routes(api: Api) -> Routes {
         .add_service(AuthorityServiceServer::from_arc(api.clone()))
         .add_service(EdgeServiceServer::from_arc(api))
 }
+
+/// So that a search of the audit log for a resource finds this call, if it is refused.
+fn concerns<T>(request: &tonic::Request<T>, kind: &str, name: &str) {
+    if let Ok(kind) = kind.parse::<outrigger_model::Kind>() {
+        outrigger_runtime::grpc::attribution(request).concerns(&kind.singular(), name);
+    }
+}

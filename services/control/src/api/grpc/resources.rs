@@ -7,7 +7,7 @@ use outrigger_proto::{
 };
 use tonic::{Request, Response, Status};
 
-use super::Api;
+use super::{Api, concerns};
 use crate::{
     authz::{Target, Verb, allows, authorise},
     features::resources,
@@ -17,6 +17,9 @@ use crate::{
 impl ResourceService for Api {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
         let subject = self.auth.of(&request).await?;
+        if let [only] = &request.get_ref().resources[..] {
+            only.metadata.iter().for_each(|metadata| concerns(&request, &only.kind, &metadata.name));
+        }
         let ApplyRequest { project, resources, dry_run, create_only, update_only, replace } = request.into_inner();
         let first = resources.first().and_then(|first| first.kind.parse().ok());
         // A refusal names the kind, if that can be read.
@@ -37,6 +40,7 @@ impl ResourceService for Api {
 
     async fn get(&self, request: Request<GetRequest>) -> Result<Response<GetResponse>, Status> {
         let subject = self.auth.of(&request).await?;
+        request.get_ref().reference.iter().for_each(|it| concerns(&request, &it.kind, &it.name));
         let resource =
             resources::get(&self.context.db, &subject, request.into_inner().reference.unwrap_or_default()).await?;
         Ok(Response::new(GetResponse { resource: Some(resource) }))
@@ -49,6 +53,7 @@ impl ResourceService for Api {
 
     async fn delete(&self, request: Request<DeleteRequest>) -> Result<Response<DeleteResponse>, Status> {
         let subject = self.auth.of(&request).await?;
+        request.get_ref().reference.iter().for_each(|it| concerns(&request, &it.kind, &it.name));
         let reference = request.into_inner().reference.unwrap_or_default();
         let resource = match self.architectures.approve_destroy(&subject, &reference).await? {
             Some(resource) => resource,

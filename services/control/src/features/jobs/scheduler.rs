@@ -18,7 +18,7 @@ use outrigger_runtime::Pace;
 
 use crate::features::{
     context::Context,
-    placement::{Template, run_name, wording},
+    placement::{Template, run_name, scheduled_note},
 };
 
 const POLL: Duration = Duration::from_secs(5);
@@ -101,8 +101,7 @@ fn firing(due: &DueSchedule) -> anyhow::Result<Firing> {
     let mut labels = due.job.labels.0.clone();
     labels.insert(JOB_LABEL.into(), due.job.name.clone());
     let run = spec.run();
-    let template =
-        Template { note: wording::scheduled(&run, &due.job.name, &spec), ..Template::new(&due.project, &run) };
+    let template = Template { note: scheduled_note(&run, &due.job.name, &spec), ..Template::new(&due.project, &run) };
     let mut moves = Moves::of(Owner::job(&due.job.name));
     moves.forget_stopped();
     for decision in decisions {

@@ -5,8 +5,9 @@ use std::time::Duration;
 use data_encoding::BASE64URL_NOPAD;
 use jiff::Timestamp;
 use outrigger_identity::{token::Token, vault::Encrypted};
-use outrigger_model::{Role, kinds::to_json, names};
+use outrigger_model::{DEFAULT_PROJECT, Role, kinds::to_json, names};
 use outrigger_proto::Reason;
+use outrigger_runtime::Attribution;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
@@ -86,16 +87,32 @@ impl People {
     }
 
     /// `answer` is the provider's code, or its error.
-    async fn admit_by(&self, pending: &Pending, answer: Result<&str, &str>) -> Result<Admitted, Status> {
+    async fn admit_by(
+        &self,
+        pending: &Pending,
+        answer: Result<&str, &str>,
+        attribution: &Attribution,
+    ) -> Result<Admitted, Status> {
         let refused = |why| Reason::Forbidden.status(why);
         let code = answer.map_err(|error| refused(format!("the identity provider said {}", names::quoted(error))))?;
         let person = self.provider()?.finish(code, &pending.challenge).await;
-        self.admit(person.map_err(|error| refused(format!("{error:#}")))?, &pending.project, &pending.challenge.nonce)
-            .await
+        let (person, project) = (person.map_err(|error| refused(format!("{error:#}")))?, &*pending.project);
+        let is_known = self.context.db.projects().await?.iter().any(|known| known == project);
+        attribution.set(if is_known { project } else { DEFAULT_PROJECT }, person.email.clone());
+        match &pending.purpose {
+            Purpose::Provider { name, .. } => attribution.concerns("provider", name),
+            _ => attribution.concerns("person", &person.email),
+        }
+        self.admit(person, project, &pending.challenge.nonce).await
     }
 
-    pub async fn finish(&self, pending: Pending, answer: Result<&str, &str>) -> Result<Arrival, Status> {
-        let admitted = self.admit_by(&pending, answer).await;
+    pub async fn finish(
+        &self,
+        pending: Pending,
+        answer: Result<&str, &str>,
+        attribution: &Attribution,
+    ) -> Result<Arrival, Status> {
+        let admitted = self.admit_by(&pending, answer, attribution).await;
         match pending.purpose {
             Purpose::Console { next } => Ok(Arrival::Console { token: self.sign_in(admitted?).await?, next }),
             Purpose::Terminal { user_code } => self.settle_terminal(&user_code, admitted).await,
@@ -104,7 +121,15 @@ impl People {
                 let token = self.sign_in(admitted?).await?;
                 let subject = self.auth.check(&token).await?.ok_or_else(outrigger_runtime::grpc::unauthenticated)?;
                 let link =
-                    access::exchange(&self.context, &subject, Role::Caller.as_str(), &format!("link/{name}")).await?;
+                    access::exchange(&self.context, &subject, Role::Caller.as_str(), &format!("link/{name}")).await;
+                if link.is_err() {
+                    self.context.db.revoke_token(subject.project(), token.id(), &subject.actor()).await?;
+                }
+                let link = link.map_err(|status| {
+                    Reason::of(&status)
+                        .unwrap_or(Reason::Internal)
+                        .status(format!("{name} is not open to you: {}", status.message()))
+                })?;
                 let gateway = self
                     .endpoints
                     .gateway

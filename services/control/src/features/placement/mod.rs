@@ -5,7 +5,7 @@ mod backlog;
 mod board;
 mod choice;
 mod template;
-pub mod wording;
+mod wording;
 
 use std::{
     collections::HashMap,
@@ -29,6 +29,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use tonic::Status;
+pub use wording::{json_unless_empty, request_in_words, scheduled_note};
 
 use self::board::Board;
 use crate::{features::context::Context, store::sweep::Sweep};

@@ -33,13 +33,13 @@ pub fn json_unless_empty(values: &ParameterValues) -> Option<String> {
 }
 
 /// For a due time of a job.
-pub fn scheduled(spec: &RunSpec, name: &str, job: &JobSpec) -> Note {
+pub fn scheduled_note(spec: &RunSpec, name: &str, job: &JobSpec) -> Note {
     let parameters = json_unless_empty(&job.default_values());
     Note { job: Some(name.into()), started_by: Some(SCHEDULE.into()), parameters, ..note(spec) }
 }
 
 /// For the request that starts one. A stored job's command is cut short, since its apply has it.
-pub fn request(spec: &RunSpec, parameters: &ParameterValues, is_as_stored: bool) -> String {
+pub fn request_in_words(spec: &RunSpec, parameters: &ParameterValues, is_as_stored: bool) -> String {
     let listed = |word: &str, all: Vec<String>| (!all.is_empty()).then(|| format!("{word} {}", all.join(" ")));
     let variables = spec.env.keys().filter(|name| !parameters.contains_key(*name));
     let parts = [

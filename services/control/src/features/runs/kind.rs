@@ -12,7 +12,7 @@ use tonic::Status;
 use crate::{
     features::{
         context::Context,
-        placement::{Template, wording},
+        placement::{Template, request_in_words},
         resources::{Behaviour, Confinement, Creation, Draft, Power, Request},
         rollouts,
     },
@@ -43,7 +43,7 @@ impl Behaviour for RunSpec {
         let template = Template::new(&draft.project, self);
         draft.queue_as(&template);
         draft.item.note =
-            Some(Note { detail: wording::request(self, &Default::default(), false), ..template.note }.into());
+            Some(Note { detail: request_in_words(self, &Default::default(), false), ..template.note }.into());
         Ok(())
     }
 

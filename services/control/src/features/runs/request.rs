@@ -16,7 +16,7 @@ use super::Runs;
 use crate::{
     authz::{self, Subject, Target, Verb, authorise},
     features::{
-        placement::{Template, wording},
+        placement::{Template, json_unless_empty, request_in_words},
         resources::{Draft, Power, authorise_secrets},
     },
     store::find_one,
@@ -108,10 +108,10 @@ impl Runs {
             found.map_err(|why| Reason::Invalid.status(why))?;
         }
         let note = Note {
-            detail: wording::request(&spec, &parameters, is_as_stored),
+            detail: request_in_words(&spec, &parameters, is_as_stored),
             job,
             started_by: Some(subject.starter()),
-            parameters: wording::json_unless_empty(&parameters),
+            parameters: json_unless_empty(&parameters),
             overrides: (!overrides.is_null()).then(|| overrides.to_string()),
             ..template.note.clone()
         };

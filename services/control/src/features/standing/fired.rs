@@ -23,7 +23,7 @@ use tonic::Status;
 use uuid::Uuid;
 
 use super::{posting::Posting, standing_of, tidy};
-use crate::features::{context::Context, placement::wording};
+use crate::features::{context::Context, placement::scheduled_note};
 
 const MAX_RUNS: usize = 256;
 /// The limit may have been lowered since the machine had its orders. This also leaves room for its marks.
@@ -122,7 +122,7 @@ fn row(
         attempts: fired.output.iter().map(|chunk| chunk.attempt as i32).collect(),
         ends: fired.output.iter().map(|chunk| chunk.offset as i64 + chunk.data.len() as i64).collect(),
         streams: fired.output.iter().map(|chunk| chunk.stream).collect(),
-        note: wording::scheduled(&spec, &version.name, &job),
+        note: scheduled_note(&spec, &version.name, &job),
         times: fired.output.iter().map(|chunk| chunk.written_ms).collect(),
         chunks: fired.output.into_iter().map(|chunk| chunk.data.into()).collect(),
     })

@@ -7,7 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::is_default;
-use crate::{Invalid, Resource, Role, Scope, Spec, columns::*, names, rights::Rule};
+use crate::{
+    Invalid, Resource, Role, Scope, Spec,
+    columns::*,
+    names,
+    rights::{Rule, Verb},
+};
 
 const MAX_RULES: usize = 64;
 const MAX_BOUND: usize = 1024;
@@ -23,9 +28,12 @@ pub struct RoleSpec {
 }
 
 fn rules_cell(role: &Resource) -> String {
-    let words = |rule: &Value, field: &str| joined(&rule[field], |word| word);
-    let rules = role.spec["rules"].as_array().into_iter().flatten();
-    shortened(rules.map(|rule| [words(rule, "verbs"), words(rule, "kinds")].join(" ")).collect::<Vec<_>>().join("; "))
+    let line = |json: &Value| {
+        let which = Rule::deserialize(json).map(|rule| rule.subset(Verb::Run).to_string()).unwrap_or_default();
+        let [verbs, kinds] = ["verbs", "kinds"].map(|field| joined(&json[field], |word| word));
+        format!("{verbs} {kinds} {which}").trim_end().to_owned()
+    };
+    role.spec["rules"].as_array().into_iter().flatten().map(line).collect::<Vec<_>>().join("; ")
 }
 
 impl Spec for RoleSpec {
