@@ -32,24 +32,23 @@ BEGIN
             RETURNING queue.due, queue.run
         ), offers AS MATERIALIZED (
             SELECT t.*, r.attempt + 1 AS attempt, random_tag() AS token, r.name, r.spec, r.traceparent, r.project, r.lost_after_ms,
-                   r.labels ->> 'outrigger.dev/job' AS job, r.started_by, r.summary,
+                   r.labels ->> 'outrigger.dev/job' AS job, r.started_by, r.summary, m.uid AS machine, m.name AS machine_name, m.cluster,
                    CASE WHEN r.attempt = 0 AND r.deadline < now() THEN 'Skipped' END AS outcome
-            FROM (SELECT k.*, c.sessions[row_number() OVER (ORDER BY k.due, k.run)] AS session FROM taken k) t,
-                 LATERAL (SELECT * FROM runs WHERE id = t.run OFFSET 0) r
+            FROM (SELECT k.*, c.sessions[row_number() OVER (ORDER BY k.due, k.run)] AS session FROM taken k) t
+            -- A session that closed just now leaves these null, and the call fails rather than lose the run.
+            LEFT JOIN LATERAL (SELECT * FROM machines WHERE machines.session = t.session OFFSET 0) m ON true,
+            LATERAL (SELECT * FROM runs WHERE id = t.run OFFSET 0) r
         ), leased AS (
             INSERT INTO leases (run, token, session, machine, lost_after_ms, expires_at, attempt, project, machine_name, cluster,
                                 log_bytes, key, outcome)
-            SELECT o.run, o.token, o.session, m.uid, o.lost_after_ms, now() + p_offer_ms * interval '1 ms', o.attempt, o.project,
-                   m.name, m.cluster, p_log_bytes, c.key, o.outcome
-            -- A session that closed just now leaves these null, and the call fails rather than lose the run.
-            FROM offers o LEFT JOIN LATERAL (SELECT * FROM machines WHERE machines.session = o.session OFFSET 0) m ON true
-            RETURNING leases.run, leases.machine_name
+            SELECT o.run, o.token, o.session, o.machine, o.lost_after_ms, now() + p_offer_ms * interval '1 ms', o.attempt, o.project,
+                   o.machine_name, o.cluster, p_log_bytes, c.key, o.outcome FROM offers o
         ), audited AS (
             INSERT INTO audit (project, actor, action, targets, detail)
             SELECT c.project, o.started_by, 'run',
-                   array_agg('run/' || o.name) || array_remove(ARRAY['job/' || o.job, 'machine/' || l.machine_name], NULL), o.summary
-            FROM offers o JOIN leased l ON l.run = o.run WHERE o.outcome IS NULL AND o.summary IS NOT NULL AND o.started_by IS NOT NULL
-            GROUP BY o.started_by, o.job, l.machine_name, o.summary
+                   array_agg('run/' || o.name) || array_remove(ARRAY['job/' || o.job, 'machine/' || o.machine_name], NULL), o.summary
+            FROM offers o WHERE o.outcome IS NULL AND o.summary IS NOT NULL AND o.started_by IS NOT NULL
+            GROUP BY o.started_by, o.job, o.machine_name, o.summary
         )
         SELECT o.session, c.lane, o.due, o.run, o.attempt, o.token, o.name, o.spec, o.traceparent, o.job FROM offers o WHERE o.outcome IS NULL;
     END LOOP;
