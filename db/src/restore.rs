@@ -5,7 +5,7 @@
 
 use anyhow::ensure;
 use outrigger_identity::token::FirstOwner;
-use outrigger_model::Kind;
+use outrigger_model::{Kind, Role};
 use tokio_postgres::{GenericClient, Transaction};
 use uuid::Uuid;
 
@@ -96,7 +96,15 @@ impl Survivors {
         ensure!(audited <= self.history.1, "it is older than the backup");
 
         let (ids, uses): (Vec<&String>, Vec<&i32>) = self.all.iter().map(|(id, _, uses)| (id, uses)).unzip();
-        let released: Vec<_> = self.all.iter().filter(|(_, is_held, _)| !is_held).map(|(id, ..)| id).collect();
+        // These would get back rights that were taken away after the backup.
+        let sql = format!(
+            "SELECT t.id FROM tokens t JOIN projects p ON p.name = t.project WHERE t.role <> ALL($2) AND {POLICY} <> ALL($1)"
+        );
+        let rows =
+            transaction.query(&sql, &[&self.policies, &&Role::ALL.map(Role::as_str)[..]]).await.map_err(Error::from)?;
+        let outdated: std::collections::HashSet<String> = rows.iter().map(|row| row.get(0)).collect();
+        let released = self.all.iter().filter(|(id, is_held, _)| !is_held && !outdated.contains(id));
+        let released: Vec<_> = released.map(|(id, ..)| id).collect();
         let unchanged = format!("UPDATE projects p SET bindings_held = false WHERE {POLICY} = ANY($1)");
         let steps: [(&str, crate::pool::Params<'_>); 6] = [
             (&unchanged, &[&self.policies]),

@@ -177,3 +177,26 @@ async fn can_i_judges_a_name_that_is_in_several_places_by_the_one_that_is_asked_
         assert_eq!(stack.cli_as(&token, &format!("can-i get object/o{flags}")).await.code, Some(code), "{flags}");
     }
 }
+
+#[tokio::test]
+async fn a_restore_gives_no_token_back_a_right_that_its_role_has_lost() {
+    let old = Stack::start_with(&["--no-agent"], &[]).await;
+    let mut tokens = vec![helpdesk(&old).await];
+    for role in ["helpdesk", "viewer"] {
+        tokens.push(old.token_with(&["--role", role]).await);
+    }
+    let (file, passphrase) = (old.scratch("backup"), old.write("passphrase", "correct horse battery"));
+    old.cli(&["backup", &file, "--passphrase-file", &passphrase]).await.ok();
+    for works in [[true; 3], [false, false, true]] {
+        let (server, home) = (Stack::start_with(&["--no-agent"], &[]).await, Stack::new_home());
+        let (url, mut restore) = (server.lend_postgres().await, outrigger_e2e::outrigger());
+        restore.args(["restore", &file, "--passphrase-file", &passphrase, "--database-url", &url]);
+        restore.args(["--revocations-from", &old.read("database-owner.url"), "--dir"]).arg(home.path().join("stack"));
+        outrigger_e2e::Process::start(&mut restore).finish().await.ok();
+        let stack = Stack::start_in(home, &["--no-agent", "--database-url", &url], &[]).await;
+        for (token, works) in tokens.iter().zip(works) {
+            assert_eq!(stack.cli_as(token, "get jobs").await.code == Some(0), works);
+        }
+        old.apply(&role("helpdesk", "")).await.ok();
+    }
+}
