@@ -31,16 +31,7 @@ BEGIN
         END IF;
         v_ids := v_ids || v_id;
 
-        -- Of a chunk that is sent again, only what is new is kept.
-        WITH stored AS (
-            INSERT INTO logs SELECT v_id, c.attempt, c.through, c.stream, substr(c.data, greatest(known - c.through + octet_length(c.data), 0)::integer + 1),
-                c.written_ms
-            FROM unnest(f.attempts, f.ends, f.streams, f.chunks, f.times) c (attempt, through, stream, data, written_ms),
-                 LATERAL (SELECT coalesce(max(g.through), 0) AS known FROM logs g WHERE (g.run, g.attempt) = (v_id, c.attempt)) k
-            WHERE c.through > known
-            RETURNING octet_length(data) + 64 AS bytes)
-        INSERT INTO log_sizes AS s SELECT p_project, v_id, sum(bytes) FROM stored HAVING count(*) > 0
-        ON CONFLICT (project, run) DO UPDATE SET bytes = s.bytes + excluded.bytes;
+        PERFORM append_output(p_project, v_id, false, f.attempts, f.ends, f.streams, f.chunks, f.times);
 
         FOR r IN UPDATE runs SET phase = f.phase, reason = f.reason, exit_code = f.exit_code, finished_at = f.finished_at,
                      -- A machine whose disk was full may have forgotten attempts that it has told of.

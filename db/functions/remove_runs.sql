@@ -8,6 +8,8 @@ BEGIN
         r.revision := p_revision;
         v_changes := v_changes || ROW('DELETED', resource_of(r), NULL, NULL)::change;
     END LOOP;
+    -- This waits for a recording that is being added to.
+    DELETE FROM ssh_sessions WHERE run = ANY(p_runs);
     DELETE FROM logs WHERE run = ANY(p_runs);
     DELETE FROM log_sizes WHERE run = ANY(p_runs);
     DELETE FROM leases WHERE run = ANY(p_runs);

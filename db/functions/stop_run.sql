@@ -6,6 +6,7 @@ DECLARE
 BEGIN
     UPDATE leases SET stop = p_reason, stop_at = now() WHERE run = p_run AND stop IS NULL;
     UPDATE fired_runs SET stop = p_reason, stop_at = now() WHERE run = p_run AND stop IS NULL;
+    UPDATE ssh_sessions SET stop = p_reason WHERE run = p_run AND stop IS NULL;
     UPDATE rollouts SET stop = p_reason, version = version + 1 WHERE run = p_run AND stop IS NULL;
     RETURN v_changes;
 END $$;

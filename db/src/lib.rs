@@ -32,6 +32,7 @@ pub mod rollouts;
 pub mod schedules;
 pub mod secrets;
 pub mod sessions;
+pub mod ssh;
 pub mod standing;
 pub mod states;
 pub mod statuses;

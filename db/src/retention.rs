@@ -13,6 +13,13 @@ const CHUNKS: i64 = 1000;
 /// Each goes into the feed with its spec.
 const MARKED_RUNS: i64 = 64;
 
+/// How far a project's recordings, or its other logs, are over their budget.
+pub struct Excess {
+    pub project: String,
+    pub of_recordings: bool,
+    pub bytes: i64,
+}
+
 impl Db {
     /// Deletes some of the runs that ended more than `keep` ago, or first some of their logs. Says whether it found any.
     pub async fn prune_runs(&self, project: &str, keep: Duration) -> Result<bool> {
@@ -47,25 +54,28 @@ impl Db {
         Ok(self.query(sql, &[&runs, &CHUNKS]).await?.len() < CHUNKS as usize)
     }
 
-    /// The projects whose logs take more than `budget` bytes, each with how much more; and how many runs were counted.
-    pub async fn logs_over(&self, budget: u64) -> Result<(Vec<(String, i64)>, usize)> {
-        let sql = "SELECT project, (sum(bytes) - $1::bigint)::bigint, count(*) FROM log_sizes GROUP BY project";
+    /// What takes more than `budget` bytes, and how many runs were counted.
+    pub async fn logs_over(&self, budget: u64) -> Result<(Vec<Excess>, usize)> {
+        let sql =
+            "SELECT project, is_recording, (sum(bytes) - $1::bigint)::bigint, count(*) FROM log_sizes GROUP BY 1, 2";
         let rows = self.query(sql, &[&(budget as i64)]).await?;
-        let over = rows.iter().map(|row| (row.get(0), row.get(1))).filter(|(_, excess)| *excess > 0);
-        Ok((over.collect(), rows.iter().map(|row| row.get::<_, i64>(2) as usize).sum()))
+        let all = rows.iter().map(|row| Excess { project: row.get(0), of_recordings: row.get(1), bytes: row.get(2) });
+        let runs = rows.iter().map(|row| row.get::<_, i64>(3) as usize).sum();
+        Ok((all.filter(|excess| excess.bytes > 0).collect(), runs))
     }
 
-    /// Removes the logs of some of the oldest runs that have ended, up to `excess` bytes. Gives how many bytes that was.
-    pub async fn remove_oldest_logs(&self, project: &str, excess: i64, reason: &str) -> Result<i64> {
+    /// Removes the logs of some of the oldest runs that have ended, up to the excess. Gives how many bytes that was.
+    pub async fn remove_oldest_logs(&self, excess: &Excess, reason: &str) -> Result<i64> {
+        let Excess { project, of_recordings, bytes } = excess;
         // An owner may need a run's output, as an architecture needs its engine's reply.
         let sql = "
             SELECT run, bytes FROM (
                 SELECT run, bytes, sum(bytes) OVER (ORDER BY run) - bytes AS before FROM (
-                    SELECT run, bytes FROM log_sizes s WHERE project = $1 AND NOT may_be_at_work(run)
+                    SELECT run, bytes FROM log_sizes s WHERE project = $1 AND is_recording = $4 AND NOT may_be_at_work(run)
                       AND NOT EXISTS (SELECT FROM owned_runs o WHERE o.run = s.run AND awaited)
                     ORDER BY run LIMIT $3) oldest
             ) oldest WHERE before < $2::bigint";
-        let rows = self.query(sql, &[&project, &excess, &MARKED_RUNS]).await?;
+        let rows = self.query(sql, &[project, bytes, &MARKED_RUNS, of_recordings]).await?;
         let runs: Vec<i64> = rows.iter().map(|row| row.get(0)).collect();
         if runs.is_empty() {
             return Ok(0);

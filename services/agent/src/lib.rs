@@ -11,9 +11,11 @@ mod departure;
 mod enrol;
 mod install;
 mod limits;
+mod log;
 mod node;
 mod options;
 mod running;
+mod ssh;
 mod standing;
 mod supervisor;
 mod upgrade;
@@ -24,6 +26,7 @@ pub use node::{parsers, run as run_node};
 use options::Options;
 pub use options::{parse_label, parse_name};
 use outrigger_telemetry::start as start_telemetry;
+pub use ssh::{PACKET_BYTES as SSH_PACKET_BYTES, WINDOW_BYTES as SSH_WINDOW_BYTES, signal_of};
 
 use crate::{commands::engines, departure::Signals, upgrade::Role};
 
@@ -55,6 +58,11 @@ enum Action {
         copy: PathBuf,
         order: PathBuf,
     },
+    /// These two serve an ssh session on stdin and stdout, as its user.
+    #[command(hide = true)]
+    Sftp,
+    #[command(hide = true)]
+    Copy,
 }
 
 /// The whole of the program `outrigger-agent`.
@@ -85,6 +93,9 @@ pub fn main(agent: Agent, words: &[&str]) -> anyhow::Result<()> {
         (Some(Action::Doctor(doctor)), _) => runtime.block_on(doctor.execute()),
         (Some(Action::Supervise), _) => Ok(runtime.block_on(supervisor::serve())?),
         (Some(Action::Engine { copy, order }), _) => runtime.block_on(engines::serve(copy, &order)),
+        (Some(Action::Sftp), _) => Ok(ssh::unbuffered().and_then(|(input, output)| ssh::sftp::serve(input, output))?),
+        (Some(Action::Copy), _) => Ok(ssh::unbuffered()
+            .and_then(|(input, output)| outrigger_copy::serve(&mut outrigger_copy::Pipes(input, output)))?),
         (None, options) => {
             let _telemetry = start_telemetry(PROGRAM, Some(&options.log()))?;
             match Role::own() {

@@ -45,6 +45,9 @@ pub struct Options {
     /// A user that jobs may run as; the first is the default. An agent that runs as root must name one. Any other runs jobs as itself.
     #[arg(long, value_name = "USER", value_delimiter = ',')]
     pub(crate) run_as: Vec<String>,
+    /// Refuses ssh and cp. Otherwise those who may can log in as the users that jobs may run as.
+    #[arg(long)]
+    no_ssh: bool,
     /// Where control is, if it has moved since the agent last reached it.
     #[arg(long, value_name = "HOST:PORT")]
     control: Option<String>,
@@ -108,6 +111,16 @@ impl Options {
         Accounts::new(&self.run_as)
     }
 
+    /// Why it has no SSH server, if it has none.
+    pub(crate) fn ssh_refusal(&self) -> Option<&'static str> {
+        let reasons = [
+            (self.no_ssh, "its agent has --no-ssh"),
+            (!self.roles.contains(&Role::Worker), "its agent is no worker, and so runs no commands"),
+            (!self.roles.contains(&Role::Node), "its agent is no node, and so carries no connections"),
+        ];
+        reasons.into_iter().find_map(|(holds, why)| holds.then_some(why))
+    }
+
     pub(crate) fn terms(&self, words: &[&str]) -> std::io::Result<Terms> {
         Ok(Terms {
             words: words.iter().map(|word| (*word).to_owned()).collect(),
@@ -139,6 +152,7 @@ impl Options {
         let allow = self.allow.iter().map(|rule| format!("--allow={rule}"));
         let run_as = self.run_as.iter().map(|user| format!("--run-as={user}"));
         let single = [
+            self.no_ssh.then(|| "--no-ssh".into()),
             self.slots.map(|slots| format!("--slots={slots}")),
             self.control.as_ref().map(|control| format!("--control={control}")),
             Some(self.connection_timeout.get())

@@ -22,6 +22,7 @@ use crate::{
     limits,
     node::{self, HealthyDaemons},
     options::{Options, Role},
+    ssh::Ssh,
     standing::{self, Setup},
     supervisor::tree,
     upgrade::{self, Upgrades},
@@ -83,7 +84,9 @@ pub async fn run(options: Options, words: &[&str], mut signals: Signals) -> anyh
         Arc::new(Runner { accounts: accounts.clone(), pool: Pool::new(terms.clone()), placed: placed.clone() });
     let worker = is_worker.then(|| worker(&machine, options.slots(), &runner, attempts));
     let [stop, leave, standing_ended] = [(); 3].map(|()| CancellationToken::new());
+    let ssh = Ssh::start(&machine, &options, accounts.clone(), terms.words.clone())?;
     let setup = Setup {
+        ssh: ssh.clone(),
         machine: machine.clone(),
         accounts: is_worker.then_some(accounts),
         terms,
@@ -126,15 +129,21 @@ pub async fn run(options: Options, words: &[&str], mut signals: Signals) -> anyh
             leave.cancel();
         }
         standing_ended.cancelled().await;
+        let is_upgrade = *departure.borrow() == Some(Departure::Upgrade);
+        ssh.close(if is_upgrade { "its machine's agent was upgraded" } else { "its machine's agent was stopped" })
+            .await;
     };
     let carry = async {
         if options.roles.contains(&Role::Node) {
             // An upgrade may have to wait for an apply, and the node serves meanwhile.
             let mut departure = departure.subscribe();
-            let told = departure.wait_for(|departure| departure.is_some_and(|it| it != Departure::Upgrade));
+            let told = async {
+                drop(departure.wait_for(|departure| departure.is_some_and(|it| it != Departure::Upgrade)).await);
+                ssh.close("its machine's agent was stopped").await;
+            };
             tokio::select! {
-                () = node::run(machine.clone(), options.allow.clone(), connections, healthy) => {}
-                _ = told => {}
+                () = node::run(machine.clone(), options.allow.clone(), connections, healthy, ssh.clone()) => {}
+                () = told => {}
             }
         }
         std::future::pending().await

@@ -12,6 +12,7 @@ pub struct User {
     pub uid: Uid,
     pub gid: Gid,
     pub dir: PathBuf,
+    pub shell: PathBuf,
 }
 
 /// Keeps a built-in glibc from loading the machine's modules, which were made for another glibc and would crash it.
@@ -35,12 +36,16 @@ fn ask(program: &str, arguments: &[&str]) -> Option<String> {
 }
 
 fn or_asked(found: Option<unistd::User>, key: &str) -> Option<User> {
-    found.map(|user| User { name: user.name, uid: user.uid, gid: user.gid, dir: user.dir }).or_else(|| {
-        let line = ask("getent", &["passwd", "--", key])?;
-        let [name, _, uid, gid, _, dir, ..] = line.split(':').collect::<Vec<_>>()[..] else { return None };
-        let (uid, gid) = (Uid::from_raw(uid.parse().ok()?), Gid::from_raw(gid.parse().ok()?));
-        Some(User { name: name.into(), uid, gid, dir: dir.into() })
-    })
+    found.map(|user| User { name: user.name, uid: user.uid, gid: user.gid, dir: user.dir, shell: user.shell }).or_else(
+        || {
+            let line = ask("getent", &["passwd", "--", key])?;
+            let [name, _, uid, gid, _, dir, shell] = line.trim_end().split(':').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let (uid, gid) = (Uid::from_raw(uid.parse().ok()?), Gid::from_raw(gid.parse().ok()?));
+            Some(User { name: name.into(), uid, gid, dir: dir.into(), shell: shell.into() })
+        },
+    )
 }
 
 pub fn find(name: &str) -> nix::Result<Option<User>> {

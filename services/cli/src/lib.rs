@@ -4,11 +4,13 @@ mod backup;
 mod commands;
 mod deployment;
 mod dev;
+mod gateway;
 mod import;
 mod output;
 mod reference;
 mod scope;
 mod server;
+mod ssh;
 mod stack;
 
 /// For the fuzzer.
@@ -43,6 +45,10 @@ enum Command {
     Logs(commands::run::Logs),
     Cancel(commands::run::Cancel),
     Retry(commands::run::Retry),
+    Ssh(ssh::Ssh),
+    SshConfig(ssh::SshConfig),
+    Cp(ssh::Cp),
+    Replay(ssh::Replay),
     Restart(commands::daemon::Restart),
     Apply(commands::apply::Apply),
     Get(commands::get::Get),
@@ -120,6 +126,8 @@ enum Command {
     StackExec(stack::Exec),
     #[command(hide = true)]
     Route(server::Route),
+    #[command(hide = true)]
+    SshHelper(ssh::Helper),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -178,6 +186,11 @@ pub fn main() -> ExitCode {
     if is_closed_pipe(&error) {
         return ExitCode::SUCCESS;
     }
+    report(&error);
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+fn report(error: &anyhow::Error) {
     output::note(format_args!("error: {error:#}"));
     if error.downcast_ref::<outrigger_client::Error>().is_some_and(outrigger_client::Error::is_unreachable) {
         let config = Config::find().unwrap_or_default();
@@ -189,7 +202,6 @@ pub fn main() -> ExitCode {
     if error.downcast_ref::<outrigger_client::Error>().is_some_and(|it| it.reason() == Some(Reason::Unauthenticated)) {
         output::note("If a sign-in has ended, `outrigger login URL` begins another.");
     }
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 
 /// Runs a command as a span, under the `TRACEPARENT` that a script or a job may have.
@@ -228,6 +240,11 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Logs(command) => block_on(command.execute(&scope)),
         Command::Cancel(command) => block_on(command.execute(&scope)),
         Command::Retry(command) => block_on(command.execute(&scope)),
+        Command::Ssh(command) => block_on(command.execute(&scope)),
+        Command::SshConfig(command) => command.execute(&scope),
+        Command::SshHelper(command) => block_on(command.execute(scope)),
+        Command::Cp(command) => block_on(command.execute(&scope)),
+        Command::Replay(command) => block_on(command.execute(&scope)),
         Command::Label(command) => block_on(command.execute(&scope)),
         Command::Drain(command) => block_on(command.execute(&scope)),
         Command::Top(command) => block_on(command.execute(&scope)),

@@ -32,15 +32,16 @@ fn honoured(command: &str) -> &'static [&'static str] {
         "apply" | "get" | "describe" | "delete" | "label" | "wait" | "watch" | "plan" | "approve" | "reject"
         | "reconcile" | "receipts export" | "state pull" | "state push" | "state list" | "operator manifests"
         | "can-i" => &["context", "project", "cluster", "namespace"],
-        "run" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke" | "top" | "rename"
-        | "upgrade" | "restart" | "token create" | "token list" | "join-token create" | "join-token list" => {
-            &["context", "project", "cluster"]
-        }
+        "run" | "ssh" | "cp" | "replay" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke"
+        | "top" | "rename" | "upgrade" | "restart" | "token create" | "token list" | "join-token create"
+        | "join-token list" => &["context", "project", "cluster"],
         "alert test" | "secret set" | "token revoke" | "join-token revoke" | "forward" | "open" | "usage" | "audit"
         | "status" | "receipts key" | "restore confirm" | "login" | "whoami" | "people list" | "people sign-out" => {
             &["context", "project"]
         }
-        "doctor" | "logout" | "release add" | "release list" | "release delete" => &["context"],
+        "ssh-config" | "ssh-helper" | "doctor" | "logout" | "release add" | "release list" | "release delete" => {
+            &["context"]
+        }
         "import crontab" => &["project", "cluster"],
         "operator run" => &["cluster"],
         _ => &[],

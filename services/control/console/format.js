@@ -31,7 +31,9 @@ export const dateTime = (time) => new Date(time).toLocaleString([], { dateStyle:
 export const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 /** What a job or a run does. */
-export const work = (spec) => spec.command?.map(quote).join(" ") ?? spec.script ?? `handler ${spec.handler}`;
+export const isSession = (spec) => spec.handler === "outrigger.dev/ssh";
+
+export const work = (spec) => (isSession(spec) ? `ssh ${spec.input.kind} as ${spec.user}` : null) ?? spec.command?.map(quote).join(" ") ?? spec.script ?? `handler ${spec.handler}`;
 
 export const pairs = (labels) => Object.entries(labels ?? {}).map(([key, value]) => `${key}=${value}`);
 

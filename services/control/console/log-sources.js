@@ -73,3 +73,36 @@ export function ofDaemon(daemon, machine) {
     },
   };
 }
+
+/** Of a program that fills the screen, each line that it moves to becomes one of the text. A key that was taken back is dropped. */
+function asText(shown) {
+  const text = shown.replace(/\x1b\[(?:\d*(?:;\d*)?[Hf]|\d*d)/g, "\n").replace(/\x1b\[(\d{0,2})C/g, (_, by) => " ".repeat(by || 1));
+  const letters = [];
+  for (const letter of text.replace(/\x1b\[\??\d*[Khl]|\x07/g, "")) {
+    if (letter !== "\b") letters.push(letter);
+    else if (letters.at(-1) !== "\n") letters.pop();
+  }
+  return letters.join("");
+}
+
+/** The text of a terminal's recording, a whole line at a time. Its download is the asciicast itself. */
+export function ofRecording(run) {
+  const cast = ofAttempt(run, 1, false);
+  let [unread, unshown] = ["", ""];
+  return {
+    file: `${run}.cast`,
+    whole: cast.whole,
+    async *rest(signal) {
+      for await (const part of cast.rest(signal)) {
+        const lines = (unread + part).split("\n");
+        unread = lines.pop();
+        unshown += lines.map((line) => JSON.parse(line)).filter((event) => event[1] === "o").map((event) => event[2]).join("");
+        const whole = unshown.length > 65_536 ? unshown.length : unshown.lastIndexOf("\n") + 1;
+        const text = asText(unshown.slice(0, whole));
+        unshown = unshown.slice(whole);
+        yield text;
+      }
+      yield asText(unshown);
+    },
+  };
+}

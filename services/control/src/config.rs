@@ -15,7 +15,7 @@ web.listen = '0.0.0.0:7480'
 machines = {certificate_ttl = '24h', report_interval = '30s'}
 recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s', offer_timeout = '15s'}
 retention = {feed = '24h', runs = '30d'}
-limits = {log_bytes = 67108864, project_log_bytes = 5368709120, queued_runs = 100000, streams_per_token = 1024}
+limits = {log_bytes = 67108864, recording_bytes = 1073741824, project_log_bytes = 5368709120, queued_runs = 100000, streams_per_token = 1024}
 clusters.offline_after = '1m'
 alerts = {allow_private = false, offline_after = '1m', disk_full_percent = 95}
 ";
@@ -62,6 +62,10 @@ impl Config {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let config: Self = config::load("control", &Self::defaults(), file)?;
         ensure!((1..=1 << 40).contains(&config.limits.log_bytes), "limits.log_bytes must be from 1 byte to 1 TiB");
+        ensure!(
+            (1..=1 << 40).contains(&config.limits.recording_bytes),
+            "limits.recording_bytes must be from 1 byte to 1 TiB"
+        );
         ensure!(
             (1..=1 << 60).contains(&config.limits.project_log_bytes),
             "limits.project_log_bytes must be from 1 byte to 1 EiB"
@@ -234,6 +238,8 @@ pub struct Retention {
 pub struct Limits {
     /// How much of each attempt's output is kept.
     pub log_bytes: u64,
+    /// A terminal over ssh is ended once its recording has this many bytes.
+    pub recording_bytes: u64,
     /// How much output each project keeps. Past that, the output of its oldest runs that have ended is removed.
     pub project_log_bytes: u64,
     /// How many logs one token may read at once, at each replica.

@@ -69,6 +69,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let watch = services.watch();
     let releases = Releases::new(&context);
     let people = Arc::new(People::new(&context, auth.clone(), &endpoints)?);
+    features::ssh::start(&context);
     let api = Api {
         people: people.clone(),
         certificates: Certificates::start(&context, &endpoints, web_tls.clone())?,

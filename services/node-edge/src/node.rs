@@ -81,6 +81,7 @@ pub struct Node {
     pub generation: u64,
     pub version: String,
     carries_any_upgrade: bool,
+    has_ssh: bool,
     /// What its tunnels name it by.
     pub session: [u8; 16],
     pub link: Arc<Link>,
@@ -140,6 +141,7 @@ impl Node {
             generation: register.generation,
             version: register.version.chars().filter(char::is_ascii_graphic).take(64).collect(),
             carries_any_upgrade: Capability::AnyUpgrade.is_among(&register.capabilities),
+            has_ssh: Capability::Ssh.is_among(&register.capabilities),
             session: random(),
             link: Link::for_edge(),
             config: watch::Sender::new(None),
@@ -153,11 +155,12 @@ impl Node {
 
     /// Refuses a request that needs a capability which the node has not declared. Another node may still take it.
     pub fn check_capable(&self, head: &outrigger_proto::v1::RequestHead) -> Result<(), outrigger_tunnel::Broken> {
-        if head.upgrade.starts_with(outrigger_tunnel::OTHER_PROTOCOL) && !self.carries_any_upgrade {
-            let why = Capability::AnyUpgrade.missing_on(&self.name);
-            return Err(outrigger_tunnel::Broken::new(&why).seen(outrigger_tunnel::Seen::Never));
-        }
-        Ok(())
+        let missing = match head.upgrade.starts_with(outrigger_tunnel::OTHER_PROTOCOL) {
+            _ if head.ssh && !self.has_ssh => Capability::Ssh,
+            true if !self.carries_any_upgrade => Capability::AnyUpgrade,
+            _ => return Ok(()),
+        };
+        Err(outrigger_tunnel::Broken::new(&missing.missing_on(&self.name)).seen(outrigger_tunnel::Seen::Never))
     }
 
     pub fn send(&self, message: Message) -> Result<(), End> {

@@ -18,6 +18,7 @@ mod report;
 mod runs;
 mod simulated;
 mod spawn;
+mod ssh;
 mod start;
 mod watch;
 
@@ -64,6 +65,8 @@ enum Benchmark {
     Gateway,
     /// A download with 50 ms of round trip between node and edge, beside the same pair.
     Distance,
+    /// The time to a first prompt and the MB/s of cp, beside OpenSSH through `ssh -R`.
+    Ssh,
     /// The agent's size, and the memory and CPU of idle processes.
     Footprint,
     /// Memory, reconnecting and one rollout, with 10,000 simulated machines.
@@ -109,6 +112,7 @@ async fn main() -> anyhow::Result<()> {
             Benchmark::Start => start::measure(report, rounds).await,
             Benchmark::Gateway => gateway::measure(report, rounds).await,
             Benchmark::Distance => gateway::at_a_distance(report, rounds).await,
+            Benchmark::Ssh => ssh::measure(report, rounds).await,
             Benchmark::Footprint => footprint::measure(report, rounds).await,
             Benchmark::Machines => machines::measure(report, machines as usize).await,
             Benchmark::Growth => growth::measure(report, rounds).await,

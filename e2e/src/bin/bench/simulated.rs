@@ -26,7 +26,7 @@ pub async fn run(plan: &Path) -> anyhow::Result<()> {
         let joining = || Ok(Joining { token: join_token.clone(), name: name.clone(), labels: Default::default() });
         let machine = Machine::open(&dir.join(&name), Default::default(), joining).await?;
         tokio::spawn(Worker::on(machine.clone()).commands(async |_| Ok(())).run(std::future::pending()));
-        tokio::spawn(outrigger_agent::run_node(machine, Vec::new(), 1024, Default::default()));
+        tokio::spawn(outrigger_agent::run_node(machine, Vec::new(), 1024, Default::default(), Default::default()));
         anyhow::Ok(())
     };
     stream::iter(names).map(Ok).try_for_each_concurrent(JOINING_AT_ONCE, join).await?;

@@ -78,6 +78,10 @@ impl Accounts {
         Ok(())
     }
 
+    pub fn names(&self) -> Vec<String> {
+        self.0.iter().map(|account| account.name.clone()).collect()
+    }
+
     /// The account for a run's `user`.
     pub fn choose(&self, user: &str) -> Result<&Account, String> {
         let found = self.0.iter().find(|account| user.is_empty() || account.name == user);

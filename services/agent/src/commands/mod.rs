@@ -10,7 +10,7 @@ mod pool;
 
 use std::{collections::HashMap, future::pending, pin::pin, sync::Arc};
 
-pub use accounts::Accounts;
+pub use accounts::{Account, Accounts};
 use bytes::Bytes;
 use futures::FutureExt;
 pub use handle::{Supervisor, leave_jobs};

@@ -19,6 +19,18 @@ fn interpreter(script: &str) -> Vec<&str> {
     line.map_or(vec!["/bin/sh"], |line| line.splitn(2, [' ', '\t']).map(str::trim).collect())
 }
 
+/// What every process of an account starts with. Of two with one name, the later counts.
+pub fn environment<'a>(account: &Account) -> Vec<(&'a str, OsString)> {
+    let mut env = vec![("PATH", DEFAULT_PATH.into())];
+    env.extend(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+    env.extend([
+        ("HOME", (&account.home).into()),
+        ("USER", (&account.name).into()),
+        ("LOGNAME", (&account.name).into()),
+    ]);
+    env
+}
+
 pub fn of_attempt(context: &Context, account: &Account) -> Launch {
     let own = [("OUTRIGGER_RUN", context.run().into()), ("OUTRIGGER_ATTEMPT", context.attempt().to_string())];
     launch(context.assignment(), context.traceparent(), context.secrets().collect(), &own, account)
@@ -38,14 +50,7 @@ pub fn launch(
         _ => (Vec::new(), None),
     };
 
-    // Of two with one name, the later counts.
-    let mut env: Vec<(&str, OsString)> = vec![("PATH", DEFAULT_PATH.into())];
-    env.extend(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-    env.extend([
-        ("HOME", (&account.home).into()),
-        ("USER", (&account.name).into()),
-        ("LOGNAME", (&account.name).into()),
-    ]);
+    let mut env = environment(account);
     env.extend(traceparent.map(|parent| ("TRACEPARENT", parent.into())));
     env.extend(assignment.env.iter().map(|(name, value)| (name.as_str(), value.into())));
     let variable = |name: &str, value: &[u8], is_secret| Variable { name: name.into(), value: value.into(), is_secret };

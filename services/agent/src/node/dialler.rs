@@ -9,10 +9,12 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use http::Uri;
 use hyper_util::rt::TokioIo;
+use nix::unistd::{setfsgid, setfsuid};
 use outrigger_dial::{bare, within_timeout};
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::{TcpSocket, TcpStream, lookup_host};
 
 use super::allow::{Allowed, allows};
+use crate::supervisor::User;
 
 #[derive(Clone)]
 pub struct Dialler(Arc<[Allowed]>);
@@ -49,20 +51,33 @@ impl Dialler {
 
     pub async fn dial(&self, url: &Uri) -> io::Result<TcpStream> {
         let (host, port) = host_and_port(url);
-        within_timeout(async { connect(self.allowed(host, port, lookup_host((host, port)).await?)?).await }).await
+        self.dial_as(None, host, port).await
+    }
+
+    /// As a user, the socket is that one's for the machine's firewall and for ident.
+    pub async fn dial_as(&self, user: Option<&User>, host: &str, port: u16) -> io::Result<TcpStream> {
+        within_timeout(async { connect(user, self.allowed(host, port, lookup_host((host, port)).await?)?).await }).await
     }
 
     pub async fn loopback(&self, port: u16) -> io::Result<TcpStream> {
         let addresses = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
-        within_timeout(connect(self.allowed("localhost", port, addresses)?)).await
+        within_timeout(connect(None, self.allowed("localhost", port, addresses)?)).await
     }
 }
 
+/// A socket belongs to the ids for files that its thread has when it is made. Nothing else runs on the thread meanwhile.
+fn socket(user: Option<&User>, address: SocketAddr) -> io::Result<TcpSocket> {
+    let before = user.map(|user| (setfsgid(user.gid.into()), setfsuid(user.uid.into())));
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+    before.into_iter().for_each(|(gid, uid)| _ = (setfsuid(uid), setfsgid(gid)));
+    socket
+}
+
 /// Gives the first address's error, since a machine without IPv6 says only that about the last.
-async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+async fn connect(user: Option<&User>, addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let mut first = None;
     for address in addresses {
-        match TcpStream::connect(address).await {
+        match async { socket(user, address)?.connect(address).await }.await {
             Ok(stream) => return outrigger_dial::tune(&stream).map(|()| stream),
             Err(error) => _ = first.get_or_insert(error),
         }

@@ -16,11 +16,14 @@ pub mod parsers {
 use std::sync::{Arc, OnceLock};
 
 pub use allow::Allowed;
+pub use dialler::Dialler;
+pub use origin::LAST_BYTES;
 
 use outrigger_machine::{Machine, Outage};
 use tokio::{sync::mpsc, task::JoinSet};
 
 use self::{providers::Providers, session::Progress};
+use crate::ssh::Ssh;
 
 /// The names of this machine's daemons that can take requests.
 pub type HealthyDaemons = tokio::sync::watch::Sender<std::collections::BTreeSet<String>>;
@@ -34,8 +37,8 @@ struct Node {
 }
 
 /// `connections` is how many it may have to origins.
-pub async fn run(machine: Machine, allowed: Vec<Allowed>, connections: usize, daemons: HealthyDaemons) {
-    let providers = Providers::new(allowed, machine.sealing_key().clone(), connections, daemons);
+pub async fn run(machine: Machine, allowed: Vec<Allowed>, connections: usize, daemons: HealthyDaemons, ssh: Ssh) {
+    let providers = Providers::new(allowed, machine.sealing_key().clone(), connections, daemons, ssh);
     let node = Arc::new(Node { machine, providers, window: OnceLock::new() });
     let new_backoff = || node.machine.backoff();
     let (mut backoff, mut told, mut outage) = (new_backoff(), String::new(), Outage::default());

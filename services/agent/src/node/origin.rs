@@ -19,7 +19,7 @@ use outrigger_identity::{sealing::SealingKey, tls};
 use outrigger_proto::v1::{self, RequestHead, ResponseHead};
 use outrigger_telemetry::{parent_in, step};
 use outrigger_tunnel::{Broken, Receiver, Seen, Sender, TCP, bridge, headers, protocol_of};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::dialler::Dialler;
 
@@ -46,7 +46,11 @@ fn unseen(why: &str) -> Broken {
 }
 
 /// Makes a request the connection that was dialled for it.
-pub async fn connect(dialled: io::Result<TcpStream>, body: Receiver, reply: &mut Sender) -> Result<(), Broken> {
+pub async fn connect(
+    dialled: io::Result<impl AsyncRead + AsyncWrite>,
+    body: Receiver,
+    reply: &mut Sender,
+) -> Result<(), Broken> {
     let stream = dialled.map_err(|error| unseen(&format!("the origin failed: {error}")))?;
     reply.respond(ResponseHead { status: 101, ..ResponseHead::default() }).await?;
     bridge(stream, reply, body).await

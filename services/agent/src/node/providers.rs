@@ -22,6 +22,8 @@ use super::{
     origin::{self, Origin},
 };
 
+use crate::ssh::Ssh;
+
 pub type States = BTreeMap<String, ProviderState>;
 
 pub struct Providers {
@@ -33,6 +35,7 @@ pub struct Providers {
     /// One permit for each request, since each holds a connection.
     connections: Semaphore,
     daemons: HealthyDaemons,
+    ssh: Ssh,
 }
 
 struct Served {
@@ -52,12 +55,13 @@ impl Drop for InFlight {
 }
 
 impl Providers {
-    pub fn new(allowed: Vec<Allowed>, key: SealingKey, connections: usize, daemons: HealthyDaemons) -> Self {
+    pub fn new(allowed: Vec<Allowed>, key: SealingKey, connections: usize, daemons: HealthyDaemons, ssh: Ssh) -> Self {
         // The rest is for those that are idle.
         let connections = Semaphore::new(connections - connections / 4);
         Self {
             connections,
             daemons,
+            ssh,
             dialler: Dialler::new(allowed),
             key,
             served: Mutex::default(),
@@ -150,6 +154,7 @@ impl Providers {
                 |_| Broken::new("the node has as many connections as its limit on open files allows").seen(Seen::Never);
             let _connection = self.connections.try_acquire().map_err(full)?;
             match u16::try_from(head.port) {
+                _ if head.ssh => origin::connect(self.ssh.connect(), body, &mut reply).await,
                 Ok(port @ 1..) => origin::connect(self.dialler.loopback(port).await, body, &mut reply).await,
                 _ => {
                     let (origin, _counted) = self.admit(&head.provider)?;

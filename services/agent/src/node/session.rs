@@ -4,6 +4,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use outrigger_dial::Failure;
 use outrigger_machine::version;
+use outrigger_model::Capability;
 use outrigger_proto::v1::{
     ConfigPush, ConfigResult, Heartbeat, NodeCommand, NodeCommandResult, NodeConfig, NodeMessage, Ready, Register,
     Registered, Signed, edge_message::Message as Reply, node_command, node_message::Message,
@@ -101,7 +102,7 @@ impl Session {
     ) -> Result<Infallible, Failure> {
         let mut tunnels = JoinSet::new();
         let connect = async {
-            let capabilities = vec![outrigger_model::Capability::AnyUpgrade.to_string()];
+            let capabilities = [Capability::AnyUpgrade, Capability::Ssh].map(|it| it.to_string()).into();
             self.send(Message::Register(Register { version: version().into(), generation, capabilities }))?;
             let mut client = tunnels::dial(&self.node)?;
             let mut inbox = client.session(ReceiverStream::new(messages)).await?.into_inner();

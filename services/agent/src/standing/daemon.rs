@@ -17,12 +17,13 @@ use outrigger_worker::clock::now as uptime;
 use prost::Message;
 use tokio::{task::JoinSet, time::sleep};
 
-use super::{Standing, log::Log, orders::Held};
+use super::{Standing, orders::Held};
 use crate::{
     commands::{
         Supervisor,
         adoption::{Found, Tag},
     },
+    log::Log,
     supervisor::{Launch, Order, SAFE_STEP_BYTES, Stop},
 };
 

@@ -21,10 +21,10 @@ use prost::Message;
 use tokio::sync::watch;
 
 use super::{
-    log::{Log, Position},
     marks::{Mark, Marks},
     orders::{Held, Scheduled},
 };
+use crate::log::{Log, Position};
 use crate::supervisor::boot_id;
 
 /// How many entries that have ended are in memory, beside those that the disk has not taken.

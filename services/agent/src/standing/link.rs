@@ -7,7 +7,7 @@ use outrigger_identity::PeerRole;
 use outrigger_machine::Outage;
 use outrigger_model::kinds::to_json;
 use outrigger_proto::v1::{
-    AppendDaemonLogRequest, FiredRun, FollowOrdersRequest, GetProgramRequest, LogChunk, MachineReport, OrderedUpgrade,
+    AppendDaemonLogRequest, FiredRun, FollowOrdersRequest, GetProgramRequest, MachineReport, OrderedUpgrade,
     RecordFiredRequest, ReportMachineRequest, end::Stdout, standing_service_client::StandingServiceClient,
     upgrade_report::State,
 };
@@ -23,8 +23,8 @@ use super::{
     facts::{Sample, Sampler},
     fetch,
     journal::{Record, Shared},
-    log::Position,
 };
+use crate::log::{self, Position};
 
 type Client = StandingServiceClient<Channel>;
 
@@ -58,6 +58,8 @@ struct Link {
     interval: Cell<Duration>,
     /// The digest of the program that is being fetched, and as much of it as has come.
     fetched: Cell<(String, Vec<u8>)>,
+    /// By its id, an upgrade that waits for ssh sessions.
+    waits_until: Cell<Option<(String, Instant)>>,
 }
 
 /// One entry's part of a call.
@@ -82,16 +84,7 @@ fn add_record(shared: &Shared, runs: &mut Vec<FiredRun>, room: &mut usize) -> Op
     *room = room.saturating_sub(
         chunks.iter().map(|chunk| chunk.data.len() + 32).sum::<usize>() + prost::Message::encoded_len(&run),
     );
-    run.output = chunks
-        .into_iter()
-        .map(|it| LogChunk {
-            attempt: it.start as u32,
-            offset: it.offset,
-            stream: it.stream,
-            data: it.data,
-            written_ms: it.written_ms,
-        })
-        .collect();
+    run.output = chunks.into_iter().map(log::of_attempt).collect();
     let is_last = entry.has_ended() && through == log.end;
     if entry.has_ended() && !is_last {
         (run.phase, run.reason) = Default::default();
@@ -123,6 +116,7 @@ impl Link {
             jobs: jobs.into_iter().collect(),
             daemons: daemons.borrow().values().map(|slot| slot.borrow().report.clone()).collect(),
             upgrade: setup.upgrades.report(),
+            ssh: Some(setup.ssh.report()),
         }
     }
 
@@ -131,8 +125,12 @@ impl Link {
         let Standing { clock, journal, setup, .. } = &*self.standing;
         let (Sample { facts, usage }, report) =
             (self.sample.borrow().clone().unwrap_or_default(), self.machine_report());
-        let request =
-            ReportMachineRequest { report: Some(report.clone()), facts: to_json(&facts), usage: to_json(&usage) };
+        let request = ReportMachineRequest {
+            report: Some(report.clone()),
+            facts: to_json(&facts),
+            usage: to_json(&usage),
+            clock_ms: jiff::Timestamp::now().as_millisecond(),
+        };
         let began = Instant::now();
         let answer = call(client.report_machine(request)).await?;
         self.interval.set(Duration::from_millis(answer.again_after_ms.max(1000)));
@@ -249,6 +247,29 @@ impl Link {
         }
     }
 
+    /// The wait counts from its first beginning, though the link to control breaks meanwhile.
+    async fn await_sessions(&self, order: &OrderedUpgrade) {
+        let Standing { setup, has_news, .. } = &*self.standing;
+        let known = self.waits_until.take().filter(|(id, _)| *id == order.id);
+        let until = known.as_ref().map_or(Instant::now() + Duration::from_millis(order.sessions_wait_ms), |it| it.1);
+        self.waits_until.set(Some((order.id.clone(), until)));
+        if setup.ssh.has_clients() {
+            let limit = outrigger_model::Duration::from_millis(order.sessions_wait_ms);
+            if known.is_none() {
+                setup.ssh.announce(format!(
+                    "This machine's agent is to be upgraded, which ends this session within {limit}."
+                ));
+            }
+            setup.upgrades.note(
+                &order.id,
+                State::Fetching,
+                format!("it waits up to {limit} for its ssh sessions to end"),
+            );
+            has_news.notify_one();
+            let _ = tokio::time::timeout_at(until, setup.ssh.vacated()).await;
+        }
+    }
+
     /// The inner error is why the machine refuses the upgrade.
     async fn fetch(&self, client: &mut Client, order: &OrderedUpgrade) -> Result<Result<(), String>, Failure> {
         let setup = &self.standing.setup;
@@ -264,7 +285,12 @@ impl Link {
                 file.clear();
             }
             if file.len() as u64 >= program.bytes {
-                return Ok(fetch::check(&program, &file).and_then(|()| setup.upgrades.store(order, &program, &file)));
+                if let Err(why) = fetch::check(&program, &file) {
+                    return Ok(Err(why));
+                }
+                self.fetched.set((digest, file));
+                self.await_sessions(order).await;
+                return Ok(setup.upgrades.store(order, &program, &self.fetched.take().1));
             }
             let request = GetProgramRequest { digest: program.digest.clone(), offset: file.len() as u64 };
             self.fetched.set((program.digest.clone(), file));
@@ -348,6 +374,7 @@ pub(super) async fn run(standing: Rc<Standing>) {
         sample: Default::default(),
         interval: Duration::from_secs(8).into(),
         fetched: Cell::default(),
+        waits_until: Cell::default(),
     };
     tokio::select! {
         never = link.keep_connected() => match never {},

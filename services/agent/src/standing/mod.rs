@@ -10,7 +10,6 @@ mod fired;
 mod health;
 mod journal;
 mod link;
-mod log;
 mod marks;
 mod orders;
 mod schedule;
@@ -41,6 +40,7 @@ use self::{clock::Clock, journal::Journal, orders::Held};
 use crate::{
     commands::{Accounts, PlacedRuns, Pool, Supervisor, Terms, adoption::Found, order},
     node::HealthyDaemons,
+    ssh::Ssh,
     supervisor::Launch,
     upgrade::Upgrades,
 };
@@ -57,6 +57,7 @@ pub struct Setup {
     pub placed: PlacedRuns,
     pub healthy: HealthyDaemons,
     pub upgrades: Arc<Upgrades>,
+    pub ssh: Ssh,
     /// Its fired runs and its daemons are to stop. The thread ends when they have.
     pub stop: CancellationToken,
     /// The thread is to end at once, and leave them running.

@@ -31,6 +31,7 @@ use outrigger_identity::files;
 use outrigger_proto::v1::{End, Stream, end};
 use outrigger_worker::{Secrets, clock};
 use prost::Message;
+pub use start::enter;
 use tempfile::TempPath;
 use tokio::{
     io::AsyncWriteExt,

@@ -26,7 +26,7 @@ fn write_script(text: &str, owner: Option<u32>) -> io::Result<TempPath> {
 
 /// Has a command run as another user, in `dir`.
 #[allow(unsafe_code)]
-fn enter(command: &mut Command, User { uid, gid, groups }: User, dir: CString) {
+pub fn enter(command: &mut Command, User { uid, gid, groups }: User, dir: CString) {
     let groups: Vec<Gid> = groups.into_iter().map(Gid::from).collect();
     // The directory comes last, so that it is entered with the user's rights and not with root's.
     let enter = move || {

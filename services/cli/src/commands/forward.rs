@@ -1,40 +1,24 @@
 //! `forward`.
 
 use std::{
-    fs::File,
-    io::{self, IsTerminal},
-    net::{IpAddr, Ipv4Addr, Shutdown},
-    os::{fd::AsFd, unix::net::UnixStream},
+    net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::Args;
-use http::{
-    Request, StatusCode,
-    header::{AUTHORIZATION, CONNECTION, UPGRADE},
-};
-use http_body_util::{BodyExt, Limited};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use outrigger_client::{Client, Kind};
-use outrigger_dial::{Route, within_timeout};
-use outrigger_identity::tls;
 use outrigger_model::names;
-use tokio::{
-    io::{AsyncWriteExt, copy_bidirectional_with_sizes},
-    net::TcpListener,
-    sync::Mutex,
-    time::Instant,
-};
+use tokio::{io::copy_bidirectional_with_sizes, net::TcpListener, sync::Mutex, time::Instant};
 
 use crate::{
     Scope,
+    gateway::{BUFFER, Way, stdio},
     output::{note, print},
 };
-
-const BUFFER: usize = 64 * 1024;
 
 /// Connects a local port, or stdin and stdout, to a provider or to a port of a machine.
 #[derive(Args)]
@@ -79,8 +63,7 @@ struct Dialler {
     client: Client,
     /// What the token is for.
     target: String,
-    url: http::Uri,
-    tls: Arc<rustls::ClientConfig>,
+    way: Way,
     /// With when it was got, and how long it lasts.
     token: Mutex<(String, Instant, Duration)>,
 }
@@ -94,15 +77,7 @@ impl Dialler {
             Target::Port(name, port) => (format!("machine/{name}:{port}"), format!("/m/{name}/{port}")),
         };
         let (secret, ttl) = client.token_for(&target).await?;
-        let mut roots = Arc::unwrap_or_clone(tls::system_roots());
-        roots.add_parsable_certificates(tls::certificates(&client.config().ca)?);
-        Ok(Self {
-            url: format!("{}{path}", super::gateway(&client)?.as_str().trim_end_matches('/')).parse()?,
-            tls: Arc::new(tls::web_client(Arc::new(roots))?),
-            token: Mutex::new((secret, Instant::now(), ttl)),
-            client,
-            target,
-        })
+        Ok(Self { way: Way::to(&client, &path)?, token: Mutex::new((secret, Instant::now(), ttl)), client, target })
     }
 
     /// While control is away, the last token serves until it expires.
@@ -119,26 +94,7 @@ impl Dialler {
     }
 
     async fn connect(&self) -> anyhow::Result<TokioIo<Upgraded>> {
-        let request = Request::get(&self.url).header(CONNECTION, "upgrade").header(UPGRADE, "outrigger-tcp");
-        let request = request.header(AUTHORIZATION, format!("Bearer {}", self.token().await?)).body(String::new())?;
-        let read = async |response: http::Response<hyper::body::Incoming>| {
-            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-                return hyper::upgrade::on(response).await.map(Ok).map_err(io::Error::other);
-            }
-            let why = Limited::new(response.into_body(), BUFFER).collect().await.map_err(io::Error::other)?;
-            Ok(Err(why.to_bytes()))
-        };
-        let exchange = async {
-            let stream = within_timeout(Route::Environment.connect_to(&self.url)).await?;
-            outrigger_dial::exchange(stream, request, self.tls.clone(), read).await
-        };
-        match exchange
-            .await
-            .with_context(|| format!("cannot reach the gateway at {}", self.client.config().endpoints.gateway))?
-        {
-            Ok(upgraded) => Ok(TokioIo::new(upgraded)),
-            Err(why) => bail!("{}", String::from_utf8_lossy(&why).trim()),
-        }
+        self.way.connect(&self.token().await?).await
     }
 }
 
@@ -168,24 +124,5 @@ impl Forward {
                 }
             });
         }
-    }
-}
-
-/// Each direction ends on its own. At a terminal, the other side's end is enough.
-async fn stdio(connection: TokioIo<Upgraded>) -> io::Result<()> {
-    let (mut reader, mut writer) = tokio::io::split(connection);
-    let mut outward = std::pin::pin!(async {
-        tokio::io::copy(&mut tokio::io::stdin(), &mut writer).await?;
-        writer.shutdown().await
-    });
-    let mut inward = std::pin::pin!(async {
-        tokio::io::copy(&mut reader, &mut tokio::io::stdout()).await?;
-        // If stdout is a socket, stdin may be the same one, and would keep it open.
-        let _ = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?).shutdown(Shutdown::Write);
-        io::Result::Ok(nix::unistd::dup2_stdout(File::options().write(true).open("/dev/null")?)?)
-    });
-    tokio::select! {
-        sent = &mut outward => inward.await.and(sent),
-        received = &mut inward => if received.is_err() || io::stdin().is_terminal() { received } else { outward.await },
     }
 }

@@ -76,13 +76,13 @@ fn selector(text: &str) -> Result<String, String> {
 }
 
 /// For clap: takes `NAME` or `KIND/NAME`.
-fn name_of(kind: Kind) -> impl Fn(&str) -> Result<String, std::convert::Infallible> + Clone {
+pub fn name_of(kind: Kind) -> impl Fn(&str) -> Result<String, std::convert::Infallible> + Clone {
     move |text| {
         Ok(text.split_once('/').filter(|(given, _)| given.parse() == Ok(kind)).map_or(text, |(_, name)| name).into())
     }
 }
 
-fn gateway(client: &outrigger_client::Client) -> anyhow::Result<url::Url> {
+pub fn gateway(client: &outrigger_client::Client) -> anyhow::Result<url::Url> {
     let url = client.config().endpoints.gateway.parse();
     url.map_err(|_| anyhow::anyhow!("the config has no URL of the gateway; `outrigger login` learns it"))
 }

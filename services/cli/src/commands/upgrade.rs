@@ -39,6 +39,9 @@ pub struct Upgrade {
     /// How long a new program has to reconnect [default: 2m]
     #[arg(long, value_name = "D")]
     timeout: Option<Duration>,
+    /// How long a machine waits for its ssh sessions to end, before it ends them [default: 15m]
+    #[arg(long, value_name = "D")]
+    wait_for_sessions: Option<Duration>,
     /// Prints the upgrade's name, and does not wait.
     #[arg(short, long)]
     detach: bool,
@@ -49,7 +52,8 @@ pub struct Upgrade {
 impl Upgrade {
     fn spec(&self, scope: &Scope) -> Result<UpgradeSpec, crate::Usage> {
         let mut spec = UpgradeSpec::to(self.to.trim().trim_start_matches('v'));
-        (spec.max_parallel, spec.timeout) = (self.max_parallel, self.timeout);
+        (spec.max_parallel, spec.timeout, spec.wait_for_sessions) =
+            (self.max_parallel, self.timeout, self.wait_for_sessions);
         (spec.placement.machine, spec.placement.cluster) = (self.machine.clone(), scope.cluster.clone());
         for (key, value) in &self.on {
             if spec.placement.labels.insert(key.clone(), value.clone()).is_some_and(|other| other != *value) {
@@ -82,8 +86,9 @@ impl Upgrade {
                 for on in
                     status.machines.iter().filter(|on| ["Upgrading", "Upgraded", "RolledBack"].contains(&&*on.state))
                 {
-                    if told.insert(on.name.clone(), on.state.clone()).as_ref() != Some(&on.state) {
-                        note(format_args!("{}: {}", on.name, on.state));
+                    let news = if on.reason.contains("ssh sessions") { &on.reason } else { &on.state };
+                    if told.insert(on.name.clone(), news.clone()).as_ref() != Some(news) {
+                        note(format_args!("{}: {news}", on.name));
                     }
                 }
                 if status.phase != UpgradePhase::Running {

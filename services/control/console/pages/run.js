@@ -3,12 +3,13 @@
 import { all, get, may, mayOn, path, post } from "../api.js";
 import { confirmed } from "../dialogs.js";
 import { h, redraw } from "../dom.js";
-import { count, duration, pairs, placement, work } from "../format.js";
-import { ofAttempt, ofRollout } from "../log-sources.js";
+import { count, duration, isSession, pairs, placement, work } from "../format.js";
+import { ofAttempt, ofRecording, ofRollout } from "../log-sources.js";
 import { logView } from "../log-view.js";
 import { action, badge, card, empty, facts, heading, href, labels, link, muted, tone, when } from "../parts.js";
 import { askToRun, follow } from "../start.js";
 import { JOB, PARENT, outcome, took } from "./runs.js";
+import { endSession } from "./sessions.js";
 
 function timeline({ metadata, status }, chosen, choose) {
   const at = (time) => (time ? Date.parse(time) : Date.now());
@@ -49,12 +50,26 @@ export function run(_, name) {
     const { metadata, spec, status } = run;
     const { [JOB]: job, [PARENT]: parent, ...own } = metadata.labels ?? {};
     const attempt = chosen || status.attempts?.length;
-    const source = mayOn("logs", "runs", run) && (children ? ofRollout(name, () => latest, hasTimes) : attempt && ofAttempt(name, attempt, hasTimes));
+    const isRecorded = isSession(spec) && spec.input.kind === "terminal";
+    const source = isSession(spec) ? isRecorded && may("get", "recordings") && ofRecording(name)
+      : mayOn("logs", "runs", run) && (children ? ofRollout(name, () => latest, hasTimes) : attempt && ofAttempt(name, attempt, hasTimes));
     if (source && log?.file !== source.file) {
       log?.stop();
       log = logView(source);
     }
     const isOpen = ["Queued", "Running"].includes(status.phase);
+    if (isSession(spec)) {
+      return [
+        heading({ title: name, up: "Sessions", state: badge(status.phase), about: status.reason }, isOpen && endSession(run)),
+        card("", facts({
+          Who: status.startedBy, Machine: link("machines", status.machine), User: spec.user, Kind: spec.input.kind,
+          Began: when(metadata.createdAt), Lasted: took(status), "Exit code": status.exitCode,
+        })),
+        card("Recording", log?.element ?? (isRecorded
+          ? empty("You may not read it", "That takes an owner, or a role that may get recordings.")
+          : empty("It has none", "Only what a terminal shows is recorded. The audit log has its command."))),
+      ];
+    }
     return [
       heading({ title: name, up: "Runs", state: badge(outcome(status)), about: status.reason }, isOpen
         ? mayOn("cancel", "runs", run) && confirmed("Cancel run", `Cancel ${name}?`, "Its processes get SIGTERM, and SIGKILL ten seconds later.", () => post(`${route}/cancel`))

@@ -8,6 +8,7 @@ import { runScript } from "../start.js";
 
 export const JOB = "outrigger.dev/job";
 export const PARENT = "outrigger.dev/parent";
+export const SSH = "outrigger.dev/ssh";
 export const FAILURES = "Failed,TimedOut,Lost";
 const PHASES = ["", FAILURES, "Queued", "Running", "Succeeded", "Failed", "Cancelled", "TimedOut", "Lost", "Skipped"];
 

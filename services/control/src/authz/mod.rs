@@ -33,6 +33,8 @@ pub enum Target {
     Mirror,
     /// The names under which providers serve models.
     Models,
+    /// Of terminals. Deleting a session's run deletes its recording.
+    Recordings,
     /// The agent programs that the server hands out.
     Releases,
     /// Architectures' states.
@@ -90,6 +92,7 @@ impl From<On> for Target {
             On::Every => Self::AnyKind,
             On::Kind(kind) => Self::Kind(kind),
             On::Audit => Self::Audit,
+            On::Recordings => Self::Recordings,
             On::Status => Self::Status,
             On::Usage => Self::Usage,
         }
@@ -97,12 +100,13 @@ impl From<On> for Target {
 }
 
 impl Target {
-    const BESIDE_KINDS: [Self; 10] = [
+    const BESIDE_KINDS: [Self; 11] = [
         Self::Audit,
         Self::ClosedProviders,
         Self::JoinTokens,
         Self::Mirror,
         Self::Models,
+        Self::Recordings,
         Self::Releases,
         Self::States,
         Self::Status,
@@ -139,7 +143,7 @@ impl Target {
     fn in_rules(self) -> Option<On> {
         match self {
             Self::Kind(kind) => Some(On::Kind(kind)),
-            other => [On::Audit, On::Status, On::Usage].into_iter().find(|on| other == (*on).into()),
+            other => [On::Audit, On::Recordings, On::Status, On::Usage].into_iter().find(|on| other == (*on).into()),
         }
     }
 

@@ -102,6 +102,11 @@ fn lesser_verbs(role: Role) -> &'static [Verb] {
     if role == Role::Caller { &[Verb::Call] } else { &[Verb::Get, Verb::Logs] }
 }
 
+/// A service that is shown a token could read these with it.
+fn is_for_services(on: &On) -> bool {
+    !matches!(on, On::Audit | On::Recordings)
+}
+
 impl Rights {
     pub(super) fn has_built_in(&self, verb: Verb, target: Target) -> bool {
         self.built_in.iter().any(|role| roles::has(*role, verb, target))
@@ -128,7 +133,7 @@ impl Rights {
         self.built_in = self.has_built_in(verbs[0], Target::AnyKind).then_some(role).into_iter().collect();
         self.rules.retain_mut(|rule| {
             rule.verbs.retain(|verb| verbs.contains(verb));
-            rule.kinds.retain(|on| *on != On::Audit);
+            rule.kinds.retain(is_for_services);
             !rule.verbs.is_empty() && !rule.kinds.is_empty()
         });
         self
@@ -137,7 +142,7 @@ impl Rights {
     /// Whether it has no more than a lesser token of this role could, and so may be shown to the service that takes those.
     pub fn is_within(&self, role: Role) -> bool {
         let is_lesser = |rule: &Rule| {
-            rule.verbs.iter().all(|verb| lesser_verbs(role).contains(verb)) && !rule.kinds.contains(&On::Audit)
+            rule.verbs.iter().all(|verb| lesser_verbs(role).contains(verb)) && rule.kinds.iter().all(is_for_services)
         };
         self.built_in.iter().all(|own| *own == role) && self.rules.iter().all(is_lesser)
     }

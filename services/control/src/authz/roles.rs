@@ -54,6 +54,7 @@ const ADMINISTER: &[Rule] = &[
     (&[Get, Apply, Revoke], On::One(Target::Tokens)),
     (&[Get, Apply, Revoke], On::One(Target::JoinTokens)),
     (&[Get], On::One(Target::Audit)),
+    (&[Get, Delete], On::One(Target::Recordings)),
     (&[Get, Force], On::One(Target::States)),
 ];
 
@@ -114,6 +115,8 @@ mod tests {
             (Get, Target::States, "owner"),
             (Get, Target::Tokens, "owner"),
             (Get, Target::Audit, "owner"),
+            (Get, Target::Recordings, "owner"),
+            (Ssh, of(Kind::Machine), "editor owner"),
             (Apply, Target::Mirror, "operator"),
         ] {
             let holders: Vec<_> =

@@ -107,7 +107,8 @@ impl Authenticator {
         self.tasks.spawn(async move { _ = db.note_token_used(&id).await });
     }
 
-    async fn find(&self, id: &str) -> Result<Option<Subject>, Status> {
+    /// By its id, for a token that was shown earlier.
+    pub async fn find(&self, id: &str) -> Result<Option<Subject>, Status> {
         match self.lookups.call("", TokenLookup(id.to_owned())).await?.filter(|live| !live.token.held) {
             Some(live) => self.subject(live).await.map(Some),
             None => Ok(None),

@@ -209,7 +209,7 @@ pub async fn redeem_link(
 }
 
 /// The new token ends when the holder's does, or the one that the holder's was traded for.
-async fn lesser_token(
+pub async fn lesser_token(
     context: &Context,
     holder: &Subject,
     role: Role,

@@ -25,6 +25,7 @@ pub mod roles;
 pub mod rollouts;
 pub mod runs;
 pub mod secrets;
+pub mod ssh;
 pub mod standing;
 pub mod system;
 pub mod upgrades;

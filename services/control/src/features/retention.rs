@@ -28,12 +28,12 @@ async fn trim_logs(db: Db, budget: u64) -> Result<Pace> {
     let rest = sweep::rest(began.elapsed(), runs);
     let reason =
         format!("its output was removed, as the oldest of a project whose logs passed their budget of {budget} bytes");
-    for (project, mut excess) in over {
-        while excess > 0
-            && let freed @ 1.. = db.remove_oldest_logs(&project, excess, &reason).await?
+    for mut excess in over {
+        while excess.bytes > 0
+            && let freed @ 1.. = db.remove_oldest_logs(&excess, &reason).await?
         {
-            tracing::info!(project, bytes = freed, "removed the oldest logs, for limits.project_log_bytes");
-            excess -= freed;
+            tracing::info!(excess.project, bytes = freed, "removed the oldest logs, for limits.project_log_bytes");
+            excess.bytes -= freed;
         }
     }
     tokio::time::sleep(rest).await;

@@ -186,16 +186,16 @@ impl Gateway {
         self.carry(call, journey).await
     }
 
-    async fn port(&self, mut call: Call, name: String, port: u16) -> Answer {
+    async fn port(&self, mut call: Call, name: String, port: Option<u16>) -> Answer {
         let grant = self.authenticate(&mut call, None).await?;
-        let callee = Callee::port(&name, port);
+        let callee = port.map_or_else(|| Callee::ssh(&name), |port| Callee::port(&name, port));
         self.check_reaches(&mut call, &grant, &callee).await?;
         let mut head = heads::request(&mut call, "/".into(), "", &http_body_util::Empty::<bytes::Bytes>::new())?;
         if head.upgrade != TCP {
             return Err(Refusal::new(StatusCode::BAD_REQUEST, "a machine's port is reached with `outrigger forward`"));
         }
         self.rates.spend(&grant)?;
-        head.port = port.into();
+        (head.port, head.ssh) = (port.unwrap_or_default().into(), port.is_none());
         let machine = self.edge.directory.find_machine(&grant.project, &grant.cluster, &name);
         let machine = machine
             .ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, format!("there is no machine {}", quoted(&name))))?;

@@ -7,6 +7,7 @@ use outrigger_access::Grant;
 use outrigger_model::{
     Kind,
     rights::{Reach, Verb},
+    ssh,
 };
 
 use super::{Gateway, reply::Refusal};
@@ -40,7 +41,19 @@ impl Callee {
         }
     }
 
+    pub fn ssh(machine: &str) -> Self {
+        Self { kind: Kind::Machine, name: machine.to_owned(), as_named: ssh::target(machine), is_closed: true }
+    }
+
+    fn is_ssh(&self) -> bool {
+        self.kind == Kind::Machine && self.as_named == ssh::target(&self.name)
+    }
+
     pub fn is_open_to(&self, edge: &Edge, grant: &Grant, reach: &Reach) -> bool {
+        // Control has judged that token, and goes on judging each session.
+        if self.is_ssh() {
+            return grant.target == self.as_named;
+        }
         let target =
             if self.kind == Kind::Provider { grant.target.strip_prefix("provider/") } else { Some(&*grant.target) };
         let named = &grant.limits.providers;
@@ -57,6 +70,7 @@ impl Callee {
     pub fn refusal(&self, grant: &Grant, reach: &Reach) -> String {
         let (name, plural) = (&self.name, self.kind.plural());
         match self.kind {
+            _ if self.is_ssh() => "a machine's SSH server needs a token for it, which `outrigger ssh` gets".into(),
             _ if !reach.is_built_in => {
                 format!("{} may not call {plural}/{name}; that takes the verb call on it", grant.actor)
             }

@@ -12,7 +12,8 @@ pub enum Route {
     Models(String),
     Port {
         machine: String,
-        port: u16,
+        /// Absent for the agent's own SSH server.
+        port: Option<u16>,
     },
 }
 
@@ -43,7 +44,8 @@ impl Route {
             }
             ("v1", _) => Some(Self::Models(rest.to_owned())),
             ("m", machine) => {
-                Some(Self::Port { machine: machine.to_owned(), port: rest.split_once('/')?.1.parse().ok()? })
+                let port = Some(rest.split_once('/')?.1).filter(|port| *port != "ssh").map(str::parse);
+                Some(Self::Port { machine: machine.to_owned(), port: port.transpose().ok()? })
             }
             _ => None,
         }
@@ -88,7 +90,8 @@ mod tests {
             ("Web--Shop.EXAMPLE.com.:443", "/p/other/?a", "shop web /p/other/?a"),
             ("web.example.com", "/v1/models", "default web /v1/models"),
             ("webexample.com", "/v1/models/a/b?x", "models models/a/b"),
-            ("[::1]:7481", "/m/box/22", "box:22"),
+            ("[::1]:7481", "/m/box/22", "box:Some(22)"),
+            ("", "/m/box/ssh", "box:None"),
             ("", "/m/box/70000", ""),
             ("", "/p/", ""),
             ("", "/web/", ""),
@@ -97,7 +100,7 @@ mod tests {
             let found = match Route::of(host, Some(".example.com"), &uri.parse().unwrap()) {
                 Some(Route::Provider(route)) => format!("{} {} {}", route.project, route.provider, route.target),
                 Some(Route::Models(path)) => format!("models {path}"),
-                Some(Route::Port { machine, port }) => format!("{machine}:{port}"),
+                Some(Route::Port { machine, port }) => format!("{machine}:{port:?}"),
                 None => String::new(),
             };
             assert_eq!(found, expected, "{host} {uri}");

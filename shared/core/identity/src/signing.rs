@@ -34,12 +34,18 @@ fn signed_bytes(name: &str, payload: &[u8]) -> Vec<u8> {
 }
 
 /// A ring of Ed25519 keys. The first signs, and machines are told to trust them all.
-pub struct Signer(Vec<Ed25519KeyPair>);
+pub struct Signer(Vec<Ed25519KeyPair>, [u8; 32]);
 
 impl Signer {
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let keys = keyring::parse(text)?.into_iter().map(|seed| Ed25519KeyPair::from_seed_unchecked(&seed));
-        keys.collect::<Result<_, _>>().map(Self).map_err(Error::of("a signing key"))
+        let seeds = keyring::parse(text)?;
+        let keys = seeds.iter().map(|seed| Ed25519KeyPair::from_seed_unchecked(seed));
+        Ok(Self(keys.collect::<Result<_, _>>().map_err(Error::of("a signing key"))?, seeds[0]))
+    }
+
+    /// The first key is the SSH CA too. What is signed of a certificate begins with a zero byte, as none of our names does.
+    pub fn ssh_seed(&self) -> &[u8; 32] {
+        &self.1
     }
 
     pub fn public_keys(&self) -> Vec<Bytes> {

@@ -13,6 +13,8 @@ pub enum Capability {
     AnyUpgrade,
     /// The agent follows standing orders: schedules, daemons and upgrades.
     StandingOrders,
+    /// The node has an SSH server, or says why it has none.
+    Ssh,
 }
 
 impl Capability {
@@ -30,6 +32,7 @@ impl Capability {
             Self::ArchitectureStates => "keep a state safe",
             Self::AnyUpgrade => "carry this protocol",
             Self::StandingOrders => "fire schedules, run daemons or upgrade itself",
+            Self::Ssh => "take ssh",
         };
         format!("the agent of machine {machine} is too old to {what}; upgrade it")
     }

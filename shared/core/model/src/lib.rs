@@ -9,6 +9,8 @@ pub mod moment;
 pub mod names;
 pub mod rights;
 pub mod selector;
+#[doc(hidden)]
+pub mod ssh;
 pub mod stamps;
 pub mod views;
 

@@ -77,7 +77,7 @@ impl Verb {
         let kind = match on {
             On::Kind(kind) => kind,
             On::Every => return !matches!(self, Self::Revoke | Self::Force),
-            On::Audit | On::Status | On::Usage => return self == Self::Get,
+            On::Audit | On::Recordings | On::Status | On::Usage => return self == Self::Get,
         };
         match self {
             Self::Get => true,
@@ -111,6 +111,8 @@ pub enum On {
     Every,
     Kind(Kind),
     Audit,
+    /// Of terminals, over ssh.
+    Recordings,
     Status,
     Usage,
 }
@@ -122,6 +124,7 @@ impl FromStr for On {
         match &*text.to_ascii_lowercase() {
             "*" => Ok(Self::Every),
             "audit" => Ok(Self::Audit),
+            "recordings" => Ok(Self::Recordings),
             "status" => Ok(Self::Status),
             "usage" => Ok(Self::Usage),
             _ => text.parse().map(Self::Kind),
@@ -135,6 +138,7 @@ impl fmt::Display for On {
             Self::Every => "*",
             Self::Kind(kind) => kind.plural(),
             Self::Audit => "audit",
+            Self::Recordings => "recordings",
             Self::Status => "status",
             Self::Usage => "usage",
         })
@@ -210,7 +214,7 @@ pub struct Rule {
     /// get, logs, start, run, cancel, apply, delete, approve, call, use, ssh or kubectl.
     #[schemars(with = "Vec<String>")]
     pub verbs: Vec<Verb>,
-    /// Such as jobs or deployments.apps; `*` for all of those; or audit, status or usage.
+    /// Such as jobs or deployments.apps; `*` for all of those; or audit, recordings, status or usage.
     #[schemars(with = "Vec<String>")]
     pub kinds: Vec<On>,
     /// Only those with one of these names.
@@ -283,7 +287,7 @@ impl Rule {
         if !self.labels.is_empty() && self.verbs.contains(&Verb::Use) {
             return wrong("labels", "use takes secrets by their names".into());
         }
-        match self.kinds.iter().find(|on| matches!(on, On::Audit | On::Status | On::Usage)) {
+        match self.kinds.iter().find(|on| matches!(on, On::Audit | On::Recordings | On::Status | On::Usage)) {
             Some(on) if !(self.names.is_empty() && self.labels.is_empty()) => {
                 wrong("kinds", format!("{on} is given whole, so it needs a rule with no names and no labels"))
             }

@@ -219,6 +219,16 @@ impl Machine {
         signing::verify(signed, &self.record().signing_keys())
     }
 
+    /// Control's, which sign SSH certificates too.
+    pub fn signing_keys(&self) -> Vec<Vec<u8>> {
+        self.record().signing_keys()
+    }
+
+    /// The seed of its SSH host key. That comes from its own key, so it needs no file, and stays the same.
+    pub fn ssh_seed(&self) -> [u8; 32] {
+        outrigger_identity::sha256(format!("outrigger ssh host key\0{}", self.0.directory.key.trim()).as_bytes())
+    }
+
     /// Those that may sign an agent program for it.
     pub fn release_keys(&self) -> std::io::Result<Vec<bytes::Bytes>> {
         self.0.directory.release_keys()
@@ -303,7 +313,8 @@ impl Machine {
         }
     }
 
-    async fn refresh(&self) {
+    /// Renews now, unless that was done in the last moments.
+    pub async fn refresh(&self) {
         let Ok(mut next) = self.0.next_refresh.try_lock() else { return };
         if next.is_none_or(|next| Instant::now() >= next) {
             let mut pause = REFRESH_INTERVAL;

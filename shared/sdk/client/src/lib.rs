@@ -32,6 +32,7 @@ mod people;
 mod releases;
 mod resources;
 mod runs;
+mod ssh;
 mod status;
 mod watch;
 
@@ -47,9 +48,9 @@ pub use outrigger_proto::{
     Reason,
     v1::{
         AuditEntry, BeginSignInResponse as SignInCode, CallerLimits, CreateJoinTokenResponse as Invitation,
-        DaemonChunk, Endpoints, JoinToken, Person, Program, RefreshResponse as Refreshed, Release, Right,
-        ServiceStatus, SignOutResponse as SignedOut, Signed, StateVersion, Submitted, TestedTarget, Token, UsageTotal,
-        refresh_response::Outcome as RefreshOutcome, service_status::State as ServiceState,
+        DaemonChunk, Endpoints, GrantSshResponse as SshGrant, JoinToken, Person, Program, RefreshResponse as Refreshed,
+        Release, Right, ServiceStatus, SignOutResponse as SignedOut, Signed, StateVersion, Submitted, TestedTarget,
+        Token, UsageTotal, refresh_response::Outcome as RefreshOutcome, service_status::State as ServiceState,
     },
 };
 pub use people::Question;

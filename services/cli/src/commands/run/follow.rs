@@ -73,7 +73,7 @@ impl Attendance {
     ) -> anyhow::Result<()> {
         if !self.no_stdin && stdin::has_data(STDIN_PATIENCE) {
             return Err(Usage(
-                "there is data on stdin, and a job gets none; nothing was started. Give -n to ignore it".into(),
+                "there is data on stdin, and a job gets none; nothing was started. Give -n to ignore it, or pipe it to `outrigger ssh MACHINE COMMAND`".into(),
             )
             .into());
         }
@@ -134,7 +134,7 @@ impl Attendance {
     fn check_late_stdin(&self, run: &str) -> anyhow::Result<()> {
         if !self.no_stdin && stdin::has_data(Duration::ZERO) {
             note(format_args!(
-                "error: data came on stdin after run {run} was started, and it got none; -n ignores stdin"
+                "error: data came on stdin after run {run} was started, and it got none; -n ignores stdin, and `outrigger ssh` passes it on"
             ));
             return Err(Exit(1).into());
         }

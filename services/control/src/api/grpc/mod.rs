@@ -14,6 +14,7 @@ mod releases;
 mod resources;
 mod runs;
 mod secrets;
+mod ssh;
 mod standing;
 mod system;
 
@@ -32,7 +33,8 @@ use outrigger_proto::{
         mirror_service_server::MirrorServiceServer, overview_service_server::OverviewServiceServer,
         release_service_server::ReleaseServiceServer, resource_service_server::ResourceServiceServer,
         run_service_server::RunServiceServer, secret_service_server::SecretServiceServer,
-        standing_service_server::StandingServiceServer, system_service_server::SystemServiceServer,
+        ssh_service_server::SshServiceServer, standing_service_server::StandingServiceServer,
+        system_service_server::SystemServiceServer,
     },
 };
 use outrigger_runtime::{
@@ -111,6 +113,9 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.StandingService/RecordFired", Peers(&[Machine])),
     Rule::new("/outrigger.v1.StandingService/AppendDaemonLog", Peers(&[Machine])),
     Rule::new("/outrigger.v1.StandingService/GetProgram", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.SshService/GrantSsh", Bearer),
+    Rule::new("/outrigger.v1.SshService/BeginSession", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.SshService/RecordSessions", Peers(&[Machine])),
     Rule::new("/outrigger.v1.DaemonService/ReadDaemonLog", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Report", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Write", Bearer),
@@ -169,6 +174,7 @@ pub fn routes(api: Api) -> Routes {
         .add_service(ArchitectureServiceServer::from_arc(api.clone()))
         .add_service(BlobServiceServer::from_arc(api.clone()).max_decoding_message_size(MAX_CALL_BYTES))
         .add_service(StandingServiceServer::from_arc(api.clone()).max_decoding_message_size(2 * MAX_CALL_BYTES))
+        .add_service(SshServiceServer::from_arc(api.clone()).max_decoding_message_size(2 * MAX_CALL_BYTES))
         .add_service(DaemonServiceServer::from_arc(api.clone()))
         .add_service(AlertServiceServer::from_arc(api.clone()))
         .add_service(OverviewServiceServer::from_arc(api.clone()))

@@ -42,8 +42,6 @@ impl RunService for Api {
     async fn logs(&self, request: Request<LogsRequest>) -> Result<Response<Self::LogsStream>, Status> {
         let subject = self.auth.of(&request).await?;
         concerns(&request, "Run", &request.get_ref().run);
-        let request = request.into_inner();
-        let filter = authz::filter(&subject, Verb::Logs, Kind::Run, &request.project)?;
-        self.runs.logs(subject, filter, request).await.map(Response::new)
+        self.runs.logs(subject, request.into_inner()).await.map(Response::new)
     }
 }

@@ -5,14 +5,15 @@ use data_encoding::HEXLOWER;
 use futures::{StreamExt, TryStreamExt, stream};
 use outrigger_model::views::{DaemonLog, Items, Pinged, Refreshed, TestedTarget};
 use outrigger_proto::v1::{
-    ApproveRequest, ExportReceiptsRequest, ExportReceiptsResponse, PingNodeRequest, ReadDaemonLogRequest,
-    ReceiptKeysRequest, ReconcileRequest, RefreshRequest, RejectRequest, RenameRequest, RevokeRequest,
-    SetSecretRequest, TestAlertRuleRequest, alert_service_client::AlertServiceClient,
+    ApproveRequest, ExportReceiptsRequest, ExportReceiptsResponse, GrantSshRequest, GrantSshResponse, PingNodeRequest,
+    ReadDaemonLogRequest, ReceiptKeysRequest, ReconcileRequest, RefreshRequest, RejectRequest, RenameRequest,
+    RevokeRequest, SetSecretRequest, TestAlertRuleRequest, alert_service_client::AlertServiceClient,
     architecture_service_client::ArchitectureServiceClient, daemon_service_client::DaemonServiceClient,
     machine_service_client::MachineServiceClient, secret_service_client::SecretServiceClient,
+    ssh_service_client::SshServiceClient,
 };
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
     call::Call,
@@ -78,6 +79,38 @@ pub async fn refresh(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Refresh
     let results: Vec<_> =
         MachineServiceClient::new(call.rpc).refresh(request).await?.into_inner().try_collect().await?;
     Ok(Json(results.into_iter().collect()))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Login {
+    /// An Ed25519 key, as in a `.pub` file.
+    public_key: String,
+    /// By default, the first of the machine's users that the caller may be.
+    #[serde(default)]
+    user: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SshGrant {
+    user: String,
+    /// As in a `-cert.pub` file. It lets the key log in for five minutes.
+    certificate: String,
+    host_key: String,
+    /// For `GET /m/MACHINE/ssh` at the gateway, with `Upgrade: outrigger-tcp`.
+    gateway_token: String,
+}
+
+pub async fn grant_ssh(
+    call: Call,
+    _: NoQuery,
+    Json(Login { public_key, user }): Json<Login>,
+) -> Result<Json<SshGrant>> {
+    let request = GrantSshRequest { project: call.project, machine: call.name, user, public_key, connects: true };
+    let GrantSshResponse { user, certificate, host_key, gateway_token } =
+        SshServiceClient::new(call.rpc).grant_ssh(request).await?.into_inner();
+    Ok(Json(SshGrant { user, certificate, host_key, gateway_token }))
 }
 
 pub async fn set_secret(call: Call, _: NoQuery, value: Bytes) -> Result<()> {

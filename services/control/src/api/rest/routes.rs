@@ -56,6 +56,7 @@ pub fn all() -> Table {
     table.add("POST /{name}/rename", "renameMachine", "Gives it another name", actions::rename);
     table.add("POST /{name}/ping", "pingMachine", "Has its node answer", actions::ping);
     table.add("POST /{name}/refresh", "refreshMachine", "Sends its node its config anew", actions::refresh);
+    table.add("POST /{name}/ssh", "grantSsh", "Gives what an SSH client needs to log in to it", actions::grant_ssh);
     table.of_kind(PROJECT, Kind::Daemon);
     table.add("GET /{name}/logs", "getDaemonLog", "The last of its output on one machine", actions::daemon_log);
     table.of_kind(PROJECT, Kind::Secret);

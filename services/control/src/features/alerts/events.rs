@@ -52,6 +52,10 @@ impl Happening {
         if op == "DELETED" || previous_labels.is_some() || run.labels.0.contains_key(ARCHITECTURE_LABEL) {
             return Ok(Vec::new());
         }
+        // Whoever had a session saw how it ended.
+        if run.labels.0.contains_key(outrigger_model::ssh::LABEL) && run.parse_spec::<RunSpec>()?.is_session() {
+            return Ok(Vec::new());
+        }
         let status: RunStatus = run.parse_status()?;
         let events = match event_of(&status) {
             Some(AlertEvent::Recovered) => [

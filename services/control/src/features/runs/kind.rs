@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tonic::Status;
 
 use crate::{
+    authz::{Target, Verb, authorise},
     features::{
         context::Context,
         placement::{Template, request_in_words},
@@ -53,6 +54,9 @@ impl Behaviour for RunSpec {
 
     async fn delete(request: &Request<'_>, found: Stored) -> Result<Stored, Status> {
         let name = &found.name;
+        if super::is_session(&found) {
+            authorise(request.subject, Verb::Delete, Target::Recordings.of(""))?;
+        }
         match request.context.db.delete_run(request.project, &found, &request.subject.actor()).await? {
             RunDeletion::Deleted(deleted) => Ok(*deleted),
             RunDeletion::Missing => Err(not_found(Kind::Run, name)),

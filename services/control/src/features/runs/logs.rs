@@ -9,10 +9,7 @@ use std::{
 use async_stream::try_stream;
 use bytes::Buf;
 use outrigger_db::{Db, Hint, resources::Filter};
-use outrigger_model::{
-    Kind,
-    kinds::{Phase, RunStatus},
-};
+use outrigger_model::kinds::{Phase, RunStatus};
 use outrigger_proto::v1::{LogChunk, LogsRequest, LogsResponse};
 use outrigger_runtime::{StreamLimit, grpc::Replies};
 use parking_lot::Mutex;
@@ -21,7 +18,7 @@ use tonic::Status;
 
 use super::tail::{POLL, Position, Tail, end_of};
 use crate::{
-    authz::{Authenticator, Subject, Target, Verb, authorise},
+    authz::{Authenticator, Subject},
     features::resources::present,
 };
 
@@ -112,7 +109,7 @@ impl Followers {
                     }
                 }
                 let (run, mut chunks) = tail.after(&filter.project, &request.run, position).await?;
-                authorise(&subject, Verb::Logs, Target::Kind(Kind::Run).of("").one(&run.name, &run.labels.0))?;
+                super::authorise_output(&subject, &run)?;
                 chunks.retain_mut(|chunk| advance(&mut position, chunk));
                 if !chunks.is_empty() {
                     yield LogsResponse { chunks, run: None };

@@ -12,14 +12,14 @@ mod waiting;
 use std::sync::Arc;
 
 use outrigger_db::{Stored, resources::Filter};
-use outrigger_model::{Kind, names};
+use outrigger_model::{Kind, kinds::RunSpec, names, ssh};
 use outrigger_proto::v1::{self, LogsRequest, LogsResponse};
 use outrigger_runtime::grpc::Replies;
 use tonic::Status;
 
 use self::logs::Followers;
 use crate::{
-    authz::{Authenticator, Subject, Target, Verb, authorise},
+    authz::{self, Authenticator, Subject, Target, Verb, authorise},
     features::{context::Context, resources::Resources},
     store::{missing, not_found},
 };
@@ -28,6 +28,18 @@ pub struct Runs {
     context: Context,
     resources: Arc<Resources>,
     followers: Followers,
+}
+
+/// It goes by the spec, which nobody can change. The first test spares parsing that of any other run.
+fn is_session(run: &Stored) -> bool {
+    run.spec.contains(ssh::HANDLER) && run.parse_spec::<RunSpec>().is_ok_and(|spec| spec.is_session())
+}
+
+fn authorise_output(subject: &Subject, run: &Stored) -> Result<(), Status> {
+    match is_session(run) {
+        true => authorise(subject, Verb::Get, Target::Recordings.of("")).map(drop),
+        false => authorise(subject, Verb::Logs, Target::Kind(Kind::Run).of("").one(&run.name, &run.labels.0)).map(drop),
+    }
 }
 
 impl Runs {
@@ -53,13 +65,27 @@ impl Runs {
         Ok(self.find(filter, name).await?.1.into_wire(&filter.project))
     }
 
-    pub async fn logs(
-        &self,
-        subject: Subject,
-        filter: Filter,
-        request: LogsRequest,
-    ) -> Result<Replies<LogsResponse>, Status> {
-        let (id, _) = self.find(&filter, &request.run).await?;
+    /// A session's output is its recording, which takes a right of its own and no other.
+    pub async fn logs(&self, subject: Subject, request: LogsRequest) -> Result<Replies<LogsResponse>, Status> {
+        let mut recording = None;
+        if let Ok(project) = authorise(&subject, Verb::Get, Target::Recordings.of(&request.project)) {
+            let filter = Filter { confined_to: subject.cluster().to_owned(), ..Filter::all(project, Kind::Run) };
+            recording = self
+                .find(&filter, &request.run)
+                .await
+                .ok()
+                .filter(|(_, run)| is_session(run))
+                .map(|(id, _)| (filter, id));
+        }
+        let (filter, id) = match recording {
+            Some(found) => found,
+            None => {
+                let filter = authz::filter(&subject, Verb::Logs, Kind::Run, &request.project)?;
+                let (id, run) = self.find(&filter, &request.run).await?;
+                authorise_output(&subject, &run)?;
+                (filter, id)
+            }
+        };
         self.followers.stream(subject, filter, id, request)
     }
 }

@@ -53,6 +53,9 @@ impl Runs {
     async fn again(&self, project: &str, run: Stored, failed: bool) -> Result<Wanted, Status> {
         let refuse = |why: &str| Err(Reason::Refused.status(format!("run {} {why}", run.name)));
         let mut spec: RunSpec = run.parse_spec()?;
+        if spec.is_session() {
+            return refuse("is an ssh session, which cannot be made again");
+        }
         match (&mut spec.rollout, phase(&run)?) {
             (_, phase) if !phase.is_final() => return refuse("has not ended; wait for it, or cancel it"),
             (None, Phase::Succeeded) if failed => return refuse("succeeded; leave out --failed to run it again"),

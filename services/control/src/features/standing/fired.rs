@@ -37,17 +37,20 @@ fn stored(time: Timestamp) -> SystemTime {
     UNIX_EPOCH + Duration::from_millis(time.as_millisecond() as u64)
 }
 
+pub fn phase_of(end: &End) -> Phase {
+    match end.outcome() {
+        Outcome::Succeeded => Phase::Succeeded,
+        Outcome::Failed => Phase::Failed,
+        Outcome::Cancelled => Phase::Cancelled,
+        Outcome::TimedOut => Phase::TimedOut,
+        Outcome::Lost | Outcome::Unspecified => Phase::Lost,
+    }
+}
+
 fn attempt(number: usize, machine: &str, fired: &FiredAttempt) -> Result<Attempt, String> {
     let mut attempt = Attempt::default();
     (attempt.number, attempt.machine, attempt.started_at) = (number as u32, machine.into(), time(fired.started_ms)?);
-    attempt.phase = match fired.end.as_ref().map(End::outcome) {
-        None => Phase::Running,
-        Some(Outcome::Succeeded) => Phase::Succeeded,
-        Some(Outcome::Failed) => Phase::Failed,
-        Some(Outcome::Cancelled) => Phase::Cancelled,
-        Some(Outcome::TimedOut) => Phase::TimedOut,
-        Some(Outcome::Lost | Outcome::Unspecified) => Phase::Lost,
-    };
+    attempt.phase = fired.end.as_ref().map_or(Phase::Running, phase_of);
     if let Some(end) = &fired.end {
         (attempt.reason, attempt.exit_code) = (end.reason.clone(), end.exit_code);
         attempt.finished_at = Some(time(fired.finished_ms)?);
@@ -56,7 +59,7 @@ fn attempt(number: usize, machine: &str, fired: &FiredAttempt) -> Result<Attempt
     Ok(attempt)
 }
 
-fn check_output(output: &[LogChunk], attempts: usize, limit: u64) -> Result<(), String> {
+pub fn check_output(output: &[LogChunk], attempts: usize, limit: u64) -> Result<(), String> {
     let is_sound = |chunk: &LogChunk| {
         (1..=attempts).contains(&(chunk.attempt as usize))
             && matches!(chunk.stream(), Stream::Stdout | Stream::Stderr)

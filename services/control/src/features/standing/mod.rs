@@ -15,7 +15,7 @@ mod upgrades;
 
 use std::time::{Duration, Instant};
 
-pub use fired::record_fired;
+pub use fired::{check_output, phase_of, record_fired};
 pub use orders::follow_orders;
 use outrigger_db::{Db, Hint, Result, Stored, standing::Project};
 use outrigger_model::Kind;
@@ -85,7 +85,7 @@ pub async fn add_machines(db: &Db, project: &str, found: &mut [Stored]) -> Resul
 }
 
 /// A machine that is refused here asks to renew, and learns why.
-async fn standing_of(db: &Db, machine: Uuid) -> Result<outrigger_db::standing::Standing, Status> {
+pub async fn standing_of(db: &Db, machine: Uuid) -> Result<outrigger_db::standing::Standing, Status> {
     db.standing(machine).await?.ok_or_else(|| Reason::NotFound.status("this machine is revoked, held or unknown"))
 }
 
@@ -94,7 +94,7 @@ fn millis(time: std::time::SystemTime) -> i64 {
 }
 
 /// A machine's words, as the database and people can take them.
-fn tidy(text: &mut String) {
+pub fn tidy(text: &mut String) {
     text.truncate(text.floor_char_boundary(1024));
     *text = text.replace('\0', "");
 }

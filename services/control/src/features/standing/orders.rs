@@ -83,8 +83,12 @@ async fn draft(context: &Context, standing: &Standing, posting: &Posting) -> Res
         && let Some(signed) = context.db.signed_release(&upgrade.digest).await?
     {
         let program = Signed::decode(&*signed).map_err(|_| Reason::Internal.status("a release cannot be read"))?;
-        orders.upgrade =
-            Some(OrderedUpgrade { id: upgrade.id.clone(), program: Some(program), timeout_ms: upgrade.timeout_ms });
+        orders.upgrade = Some(OrderedUpgrade {
+            id: upgrade.id.clone(),
+            program: Some(program),
+            timeout_ms: upgrade.timeout_ms,
+            sessions_wait_ms: upgrade.sessions_wait_ms,
+        });
     }
     orders.expires_ms = millis(*now + lives.iter().copied().max().unwrap_or(SHORTEST_LIFE));
     let reissue_after = lives.iter().map(|life| *life / 4).fold(REISSUE, Duration::min);

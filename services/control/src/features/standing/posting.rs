@@ -49,6 +49,8 @@ pub struct PostedUpgrade {
     pub id: String,
     pub digest: String,
     pub timeout_ms: u64,
+    #[serde(default)]
+    pub sessions_wait_ms: u64,
 }
 
 impl Posting {

@@ -35,6 +35,12 @@ fn tidy_report(report: &mut MachineReport) {
         .into_iter()
         .chain(of_daemons)
         .chain(of_upgrade)
+        .chain(
+            report
+                .ssh
+                .iter_mut()
+                .flat_map(|ssh| [&mut ssh.refusal, &mut ssh.host_key].into_iter().chain(&mut ssh.users)),
+        )
         .for_each(tidy);
 }
 
@@ -70,6 +76,9 @@ pub async fn record_report(
     usage.at = Some(Timestamp::now());
     let mut report = request.report.unwrap_or_default();
     tidy_report(&mut report);
+    if let Some(ssh) = &mut report.ssh {
+        ssh.minutes_ahead = request.clock_ms.saturating_sub(Timestamp::now().as_millisecond()).max(0) as u64 / 60_000;
+    }
 
     let trouble_before = standing.report.as_ref().map_or("", |before| &before.trouble);
     if standing.machine.parse_status::<MachineStatus>()?.facts.as_ref() != Some(&facts)

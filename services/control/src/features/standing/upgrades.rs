@@ -70,6 +70,7 @@ impl Upgrade<'_> {
                 let why = format!("there is no release of {} for {}", self.spec.version, member.report.arch);
                 member.state("Refused", why)
             }
+            Some((State::Fetching, why)) if is_posted && !why.is_empty() => member.state("Upgrading", why),
             _ if is_posted => member.state("Upgrading", "it is fetching the new program"),
             _ => member.state("Queued", "it waits for its turn"),
         };
@@ -128,7 +129,12 @@ impl Upgrade<'_> {
             if let Some(program) = self.program_for(member).filter(|_| is_ours && (has_turn || on.state == "Upgrading"))
             {
                 let (id, digest) = (self.id.clone(), program.digest.clone());
-                member.next.upgrade = Some(PostedUpgrade { id, digest, timeout_ms: self.spec.timeout().millis() });
+                member.next.upgrade = Some(PostedUpgrade {
+                    id,
+                    digest,
+                    timeout_ms: self.spec.timeout().millis(),
+                    sessions_wait_ms: self.spec.wait_for_sessions().millis(),
+                });
             }
         }
     }

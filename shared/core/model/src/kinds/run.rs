@@ -179,6 +179,11 @@ impl RunSpec {
         is_of_engine.then_some(Capability::ArchitectureStates).into_iter().collect()
     }
 
+    /// Whether it stands for an ssh session. Its output is then a recording, if it has any.
+    pub fn is_session(&self) -> bool {
+        self.handler.as_deref() == Some(crate::ssh::HANDLER)
+    }
+
     /// Whether it would give secrets to a machine that nobody chose.
     pub fn lacks_placement(&self) -> bool {
         !self.secrets.is_empty() && self.rollout.is_none() && self.placement.is_empty()
@@ -196,6 +201,9 @@ impl RunSpec {
         }
         if self.command.first().is_some_and(String::is_empty) {
             return Err(Invalid::new("spec.command[0]", "the program's name is empty"));
+        }
+        if self.is_session() {
+            return Err(Invalid::new("spec.handler", "only ssh makes the run of a session, and it cannot be changed"));
         }
         if self.handler.is_none() && !self.input.is_null() {
             return Err(Invalid::new("spec.input", "only a handler takes input"));
@@ -336,6 +344,9 @@ fn work_cell(run: &Resource) -> String {
     let parameters = parts("parameters").map(|(name, value)| format!("{name}={}", text(value)));
     let given: Vec<_> = parameters.chain(parts("overrides").map(|(field, _)| format!("+{field}"))).collect();
     match run.metadata.labels.get(names::JOB_LABEL) {
+        _ if run.spec["handler"] == crate::ssh::HANDLER => {
+            format!("ssh {} as {}", text(&run.spec["input"]["kind"]), text(&run.spec["user"]))
+        }
         Some(job) if !given.is_empty() => format!("job/{job} {}", shortened(given.join(" "))),
         _ => (RUNS.cell)(run),
     }

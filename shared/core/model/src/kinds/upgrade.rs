@@ -23,17 +23,31 @@ pub struct UpgradeSpec {
     /// How long a new program has to reconnect before its machine goes back to the old one: 2m by default.
     #[serde(default, skip_serializing_if = "is_default")]
     pub timeout: Option<Duration>,
+    /// How long a machine waits for its ssh sessions to end, before it ends them: 15m by default, and 24h at most.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub wait_for_sessions: Option<Duration>,
 }
 
 impl UpgradeSpec {
     /// For all machines.
     pub fn to(version: impl Into<String>) -> Self {
-        Self { version: version.into(), placement: Placement::default(), max_parallel: None, timeout: None }
+        Self {
+            version: version.into(),
+            placement: Placement::default(),
+            max_parallel: None,
+            timeout: None,
+            wait_for_sessions: None,
+        }
     }
 
     /// `maxParallel`, or its default.
     pub fn max_parallel(&self) -> u32 {
         self.max_parallel.unwrap_or(5)
+    }
+
+    /// `waitForSessions`, or its default.
+    pub fn wait_for_sessions(&self) -> Duration {
+        self.wait_for_sessions.unwrap_or(Duration::from_secs(900))
     }
 
     /// `timeout`, or its default.
@@ -70,6 +84,9 @@ impl Spec for UpgradeSpec {
         }
         if !(Duration::from_secs(10)..=Duration::from_secs(3600)).contains(&self.timeout()) {
             return Err(Invalid::new("spec.timeout", "must be from 10s to 1h"));
+        }
+        if self.wait_for_sessions() > Duration::from_secs(86_400) {
+            return Err(Invalid::new("spec.waitForSessions", "must be 24h at most"));
         }
         self.placement.check()
     }

@@ -1,4 +1,4 @@
-//! The output of a fired run or of a daemon, in a file until control has it.
+//! The output of a fired run, a daemon or a terminal, in a file until control has it.
 //!
 //! The file is a row of `DaemonChunk` messages, each after its length and its CRC-32, as four bytes each with the least
 //! significant first. For a run, a chunk's `start` is its attempt.
@@ -13,7 +13,7 @@ use std::{
 
 use bytes::Buf;
 use outrigger_identity::files;
-use outrigger_proto::v1::{DaemonChunk, Output};
+use outrigger_proto::v1::{DaemonChunk, LogChunk, Output};
 use prost::Message;
 
 /// More than any record.
@@ -26,6 +26,11 @@ pub type Position = (i64, u64);
 
 pub fn end_of(chunk: &DaemonChunk) -> Position {
     (chunk.start, chunk.offset + chunk.data.len() as u64)
+}
+
+/// For a run.
+pub fn of_attempt(DaemonChunk { start, offset, stream, data, written_ms }: DaemonChunk) -> LogChunk {
+    LogChunk { attempt: start as u32, offset, stream, data, written_ms }
 }
 
 pub struct Log {
@@ -146,9 +151,22 @@ impl Log {
         while self.unwritten.pop_front_if(|chunk| end_of(chunk) <= through).is_some() {}
     }
 
+    /// What it takes, on the disk and in memory.
+    pub fn size(&self) -> u64 {
+        self.bytes + self.unwritten.iter().map(|chunk| chunk.data.len() as u64 + 64).sum::<u64>()
+    }
+
+    /// Empties the file if control has all of it.
+    pub fn forget_sent(&mut self) {
+        let truncate = || File::options().write(true).truncate(true).open(&self.path);
+        if self.bytes > 0 && !self.has_unsent() && truncate().is_ok() {
+            (self.bytes, self.cursor) = (0, 0);
+        }
+    }
+
     /// Drops the oldest once it holds twice `kept` bytes.
     pub fn trim(&mut self, kept: u64) {
-        let mut waiting: u64 = self.unwritten.iter().map(|chunk| chunk.data.len() as u64 + 64).sum();
+        let mut waiting = self.size() - self.bytes;
         while let Some(dropped) = self.unwritten.pop_front_if(|_| waiting > kept) {
             waiting -= dropped.data.len() as u64 + 64;
         }
