@@ -105,7 +105,7 @@ async fn a_viewer_has_no_button_that_changes_anything_and_an_approver_approves_a
     assert_eq!(browser.evaluate("location.hash").await, "#/");
     assert_eq!(
         browser.texts("aside nav a").await.join(" "),
-        "Overview Runs Jobs Daemons Machines Providers Architectures Alerts People Secrets"
+        "Overview Runs Jobs Daemons Machines Sessions Providers Architectures Alerts People Secrets"
     );
     let pages = [
         "Runs",

@@ -64,6 +64,10 @@ const CASES: &[(&str, &str, &str)] = &[
     ("join-token list", "", "berlin"),
     ("forward", "web 0", "127.0.0.1:"),
     ("open", "web", "http://web."),
+    ("ssh", "local -n echo logged-in", "logged-in"),
+    ("ssh-config", "", "ProxyCommand"),
+    ("cp", "--all {crontab} :{copy}", "Succeeded"),
+    ("replay", "{session}", "was-shown"),
     ("usage", "--by provider", "web"),
     ("ping", "local", " ms"),
     ("top", "machines", "local"),
@@ -139,6 +143,8 @@ async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
     crate::upgrades::release_other(stack, env!("CARGO_PKG_VERSION"), "").await;
     words.push(("{version}", env!("CARGO_PKG_VERSION").into()));
     words.push(("{crontab}", stack.write("crontab", "@daily true")));
+    words.push(("{copy}", stack.scratch("copy")));
+    words.push(("{session}", crate::ssh::run_of(&stack.cli(&["ssh", "-tt", "local", "echo was-shown"]).await.stderr)));
     words
 }
 

@@ -60,6 +60,7 @@ mod secrets;
 mod server;
 mod silence;
 mod slots;
+mod ssh;
 mod state_moves;
 mod states;
 mod survival;

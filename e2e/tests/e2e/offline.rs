@@ -279,10 +279,10 @@ async fn orders_that_are_altered_anothers_or_expired_are_not_followed_and_the_ma
 }
 
 /// A small disk, which only commands from here can see. It outlasts each of them.
-struct Disk(Process, String);
+pub struct Disk(Process, pub String);
 
 impl Disk {
-    async fn new(stack: &Stack) -> Self {
+    pub async fn new(stack: &Stack) -> Self {
         let dir = stack.scratch("disk");
         let script = "mkdir $0; mount -t tmpfs -o size=4m,mode=700 disk $0; echo mounted; exec sleep 3000";
         let mut holder = Process::start(Command::new("unshare").args(["-rm", "sh", "-ec", script, &dir]));
@@ -290,14 +290,14 @@ impl Disk {
         Self(holder, dir)
     }
 
-    fn command(&self) -> Command {
+    pub fn command(&self) -> Command {
         let mut command = Command::new("nsenter");
         command.env_clear().env("PATH", "/usr/bin:/bin");
         command.args(["--user", "--mount", "--preserve-credentials", &format!("--target={}", self.0.pid())]);
         command
     }
 
-    async fn shell(&self, script: &str) {
+    pub async fn shell(&self, script: &str) {
         Process::start(self.command().args(["sh", "-c", script, &self.1])).finish().await;
     }
 }

@@ -11,7 +11,7 @@ use crate::{gated, lines_of, manifest};
 const OPENING: &str = "<outrigger-agent-version>";
 
 /// One that is as long as this program's, and later.
-fn version(last: char) -> String {
+pub fn version(last: char) -> String {
     format!(
         "{}{last}",
         env!("CARGO_PKG_VERSION").replace(char::is_numeric, "9").split_at(env!("CARGO_PKG_VERSION").len() - 1).0
@@ -23,7 +23,7 @@ async fn release(stack: &Stack, file: &str) {
 }
 
 /// Releases the agent that was just built, under another version.
-async fn release_agent(stack: &Stack, version: &str) {
+pub async fn release_agent(stack: &Stack, version: &str) {
     let (built, file) = (Path::new(outrigger().get_program()).with_file_name("outrigger-agent"), stack.scratch("next"));
     Process::start(Command::new("strip").args(["-o", &file]).arg(built)).finish().await.ok();
     let mut program = fs::read(&file).unwrap();

@@ -19,7 +19,7 @@ use hyper_util::rt::TokioIo;
 use outrigger_client::Client;
 use outrigger_dial::{Route, within_timeout};
 use outrigger_identity::tls;
-use tokio::io::{AsyncWriteExt, BufReader, copy_buf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_buf};
 
 pub const BUFFER: usize = 64 * 1024;
 
@@ -62,7 +62,7 @@ impl Way {
 }
 
 /// Each direction ends on its own. At a terminal, the other side's end is enough.
-pub async fn stdio(connection: TokioIo<Upgraded>) -> io::Result<()> {
+pub async fn stdio(connection: impl AsyncRead + AsyncWrite) -> io::Result<()> {
     let (reader, mut writer) = tokio::io::split(connection);
     let mut outward = std::pin::pin!(async {
         copy_buf(&mut BufReader::with_capacity(BUFFER, tokio::io::stdin()), &mut writer).await?;

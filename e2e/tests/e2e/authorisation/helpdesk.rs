@@ -73,6 +73,8 @@ async fn the_helpdesk_starts_its_job_and_reads_its_log_and_can_do_and_see_nothin
         (&format!("retry {own}"), "may not run"),
         (&format!("cancel {own}"), "may not cancel"),
         ("logs payroll", "no run named"),
+        ("ssh local id", "may not ssh"),
+        ("cp local:/etc/passwd .", "may not ssh"),
         ("forward machine/local:22 0", "may not call"),
     ] {
         let refused = stack.cli_as(&token, line).await;
@@ -90,7 +92,7 @@ async fn the_helpdesk_starts_its_job_and_reads_its_log_and_can_do_and_see_nothin
         let code = answer.map_or_else(|status| status.code(), |_| Code::Ok);
         let expected = match method.split_once('/').unwrap().1 {
             "WhoAmI" | "CanI" | "ExchangeToken" | "List" | "RunHistory" | "JobResults" => Code::Ok,
-            "Logs" => Code::NotFound,
+            "Logs" | "GrantSsh" => Code::NotFound,
             // Watch is never shown a token that can do more than read.
             "Watch" => Code::Unauthenticated,
             _ if matches!(needs, Needs::Certificate(_)) => Code::Unauthenticated,
@@ -107,7 +109,7 @@ async fn the_helpdesk_starts_its_job_and_reads_its_log_and_can_do_and_see_nothin
         let reply = send(request, body.to_string()).await.unwrap();
         let expected = match &**id {
             "whoAmI" | "canI" | "listJob" | "listRun" | "getRunHistory" | "getJobResults" => 200,
-            "getRun" | "getLogs" => 404,
+            "getRun" | "getLogs" | "grantSsh" => 404,
             // It reads first.
             "patchRun" => 404,
             _ => 403,

@@ -9,9 +9,12 @@ use clap::{Args, ValueEnum};
 use outrigger_client::Config;
 use outrigger_identity::files;
 use outrigger_model::{names::check_name, ssh::DEFAULT_USER};
-use russh::keys::{PrivateKey, ssh_key::LineEnding};
+use russh::keys::{PrivateKey, PublicKey, ssh_key::LineEnding};
 
-use super::connection::{dial, new_key};
+use super::{
+    connection::{dial, new_key},
+    handshake::pinned,
+};
 use crate::{Scope, gateway::stdio, output::print};
 
 const SUFFIX: &str = ".outrigger";
@@ -124,11 +127,16 @@ impl Helper {
         self.write(format!("{user}@{host}-cert.pub"), grant.certificate.clone())?;
         // The file is for this host alone, whatever port or alias OpenSSH looks it up by.
         self.write(format!("{host}.known_hosts"), format!("* {}", grant.host_key))?;
-        if connects {
-            // OpenSSH says so itself if the connection breaks.
-            let _ = stdio(dial(&client, machine, &grant).await?).await;
+        if !connects {
+            return Ok(());
         }
-        Ok(())
+        let host_key = PublicKey::from_openssh(&grant.host_key)?.to_bytes()?;
+        let (reader, writer) = tokio::io::split(dial(&client, machine, &grant).await?);
+        match stdio(tokio::io::join(pinned(reader, &host_key), writer)).await {
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidData => Err(error.into()),
+            // OpenSSH says so itself if the connection breaks.
+            _ => Ok(()),
+        }
     }
 
     pub async fn execute(self, scope: Scope) -> anyhow::Result<()> {

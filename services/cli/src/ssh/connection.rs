@@ -28,6 +28,7 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 
+use super::handshake::IMPOSTOR;
 use crate::gateway::Way;
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -117,9 +118,7 @@ impl Connection {
         let log_in = async {
             let mut handle =
                 client::connect_stream(Arc::new(config), stream, pinned).await.map_err(|error| match error {
-                    russh::Error::UnknownKey => {
-                        anyhow!("what answers does not have the host key that control knows, so it is not that machine")
-                    }
+                    russh::Error::UnknownKey => anyhow!(IMPOSTOR),
                     other => anyhow!("{other}"),
                 })?;
             let (key, certificate) =

@@ -4,6 +4,7 @@ mod config;
 mod connection;
 mod cp;
 mod forwards;
+mod handshake;
 mod replay;
 mod session;
 mod terminal;
