@@ -163,8 +163,8 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
         }
         if !phases.is_empty() && !phases.iter().any(|phase| phase.is_final()) {
             // A run that has not ended is in one of these, which are small beside the history.
-            let places =
-                ["queue", "leases", "rollouts", "owned_runs", "fired_runs"].map(|it| format!("SELECT run FROM {it}"));
+            let places = ["queue", "leases", "rollouts", "owned_runs", "fired_runs", "ssh_sessions"]
+                .map(|it| format!("SELECT run FROM {it}"));
             query.conditions.push(format!("id = ANY(ARRAY({}))", places.join(" UNION ALL ")));
         }
         if !machine.is_empty() {

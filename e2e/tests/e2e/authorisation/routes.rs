@@ -61,7 +61,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 "rename{}" => ("Rename", "", json!({"name": "y"})),
                 "get{}Log" => ("ReadDaemonLog", "?machine=x", Value::Null),
                 "ping{}" => ("PingNode", "", Value::Null),
-                "grantSsh" => ("GrantSsh", "", json!({})),
+                "grantSsh" => ("GrantSsh", "", json!({"publicKey": "x"})),
                 "refresh{}" => ("Refresh", "", Value::Null),
                 "set{}" => ("SetSecret", "", json!(1)),
                 "test{}" => ("TestAlertRule", "", Value::Null),

@@ -120,7 +120,7 @@ END
     screen.shows("[0] 0:").await;
     screen.press(&format!("'vim -u NONE -N {notes}' Enter")).await;
     screen.shows("[New").await;
-    screen.press("'iwritten in vim' C-c ':wq' Enter").await;
+    screen.press("'iwritten in vim' Escape ':wq' Enter").await;
     until("vim has saved it", async || fs::read_to_string(&notes).is_ok_and(|text| text == "written in vim\n")).await;
     screen.shows("0:sh").await;
     screen.press("top Enter").await;

@@ -39,6 +39,8 @@ const STDERR: u32 = 1;
 const FAILURE: u32 = 255;
 /// From SIGHUP to SIGKILL, for a session that was stopped.
 const GRACE: Duration = Duration::from_millis(500);
+/// The edge cuts a client off as soon as its token or its machine is revoked, which the machine hears within this time.
+const VERDICT: Duration = Duration::from_secs(2);
 const TERMINAL_READ_BYTES: usize = 16 * 1024;
 /// More than a terminal can hold. Once its shell has exited, what others go on writing to it does not keep it open.
 const LAST_OUTPUT_BYTES: usize = 256 * 1024;
@@ -184,12 +186,17 @@ impl Session<'_> {
                 drop((stdin.take(), stdout, master));
             }
             let status = timeout(GRACE, child.wait()).await;
-            match (&ending, status) {
-                (Ending::Stopped(_), _) => tree::kill_session(group.as_raw()).await,
+            let why = match (ending, status) {
+                (Ending::Stopped(why), _) => why,
                 // Many clients leave as soon as they have all that they want, a moment before the program has exited.
                 (_, Ok(Ok(status))) if status.success() => return Ending::Exited(status),
-                _ => {}
-            }
+                _ => match timeout(VERDICT, self.record.stopped()).await {
+                    Ok(why) => why,
+                    Err(_) => return Ending::ClientLeft,
+                },
+            };
+            tree::kill_session(group.as_raw()).await;
+            return Ending::Stopped(why);
         }
         ending
     }

@@ -66,11 +66,6 @@ pub async fn begin_session(
     machine: Uuid,
     request: BeginSessionRequest,
 ) -> Result<BeginSessionResponse, Status> {
-    let standing = standing_of(&context.db, machine).await?;
-    let shown_at = seconds(standing.now).saturating_sub(request.connected_ms / 1000);
-    let Claims { token, user, .. } = Claims::read(&context.keys.signer.get(), &request.certificate, machine, shown_at)
-        .map_err(|why| Reason::Forbidden.status(why))?;
-    let subject = judge(auth, &token, &standing.machine, &user).await?.map_err(|why| Reason::Forbidden.status(why))?;
     let kind = match request.kind() {
         Kind::Terminal => "terminal",
         Kind::Command => "command",
@@ -79,6 +74,11 @@ pub async fn begin_session(
         Kind::Forward => "forward",
         Kind::Unspecified => return Err(Reason::Invalid.status("this server does not know that kind of session")),
     };
+    let standing = standing_of(&context.db, machine).await?;
+    let shown_at = seconds(standing.now).saturating_sub(request.connected_ms / 1000);
+    let Claims { token, user, .. } = Claims::read(&context.keys.signer.get(), &request.certificate, machine, shown_at)
+        .map_err(|why| Reason::Forbidden.status(why))?;
+    let subject = judge(auth, &token, &standing.machine, &user).await?.map_err(|why| Reason::Forbidden.status(why))?;
 
     // Every viewer can read a spec, and programs such as Ansible put secrets into their commands.
     let mut spec = RunSpec::handler(ssh::HANDLER, json!({"kind": kind}));
