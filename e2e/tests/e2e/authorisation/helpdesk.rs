@@ -109,7 +109,7 @@ async fn the_helpdesk_starts_its_job_and_reads_its_log_and_can_do_and_see_nothin
         let reply = send(request, body.to_string()).await.unwrap();
         let expected = match &**id {
             "whoAmI" | "canI" | "listJob" | "listRun" | "getRunHistory" | "getJobResults" => 200,
-            "getRun" | "getLogs" | "grantSsh" => 404,
+            "getRun" | "getLogs" => 404,
             // It reads first.
             "patchRun" => 404,
             _ => 403,

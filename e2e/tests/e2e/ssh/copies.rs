@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 use outrigger_client::Kind;
-use outrigger_e2e::{Process, Stack, outrigger, pattern};
+use outrigger_e2e::{Process, Stack, outrigger, pattern, until};
 
 use super::{sh, takes_ssh};
 use crate::offline::Disk;
@@ -26,6 +26,13 @@ async fn a_tree_keeps_its_modes_times_and_links_and_all_gives_a_line_for_each_ma
     sh(&stack, "echo mine >mine; ln -s ../mine back/planted; outrigger cp local:$PWD/tree/bin/tool back/planted")
         .await
         .failed(1, "is a link");
+    sh(&stack, "outrigger cp local:$PWD/mine -").await.failed(2, "for a stream");
+    sh(&stack, "outrigger cp mine tree/bin/tool local:$PWD/mine").await.failed(1, "Not a directory");
+    let several = "mkdir both; outrigger cp -p mine tree/bin/tool local.outrigger:$PWD/both; cat both/*";
+    assert_eq!(sh(&stack, several).await.ok(), "mine\na\n");
+    let failed = ["get", "runs", "-l", "outrigger.dev/ssh", "--phase", "Failed", "-o", "json"];
+    let failed = async || stack.cli(&failed).await.json()["items"].as_array().unwrap().len();
+    until("a copy that failed is a run that failed", async || failed().await >= 3).await;
 
     off.stop(Signal::SIGINT).await;
     stack.reaches(Kind::Machine, "till-2", "Offline").await;

@@ -60,10 +60,12 @@ async fn all_of_a_session_acts_as_its_user_and_never_as_the_agent() {
     let _agent = stack.agent("box", &["--run-as", "nobody", "--run-as", "daemon"]).await;
     let script = r#"
         mkdir -m 777 open; echo text >file
-        outrigger ssh box 'id -un; id -G | grep -cw 0 || true'; outrigger ssh -tt daemon@box 'stat -c %U $(tty)' | tr -d '\r'
+        outrigger ssh box 'id -un; id -G | grep -cw 0 || true'; outrigger ssh -tt -l daemon box 'stat -c %U $(tty)' | tr -d '\r'
         outrigger cp file daemon@box:$PWD/open/by-cp; scp -F $CONFIG file box.outrigger:$PWD/open/by-sftp; stat -c %U open/*"#;
     assert_eq!(sh(&stack, script).await.ok(), "nobody\n0\ndaemon\ndaemon\nnobody\n");
     for script in [
+        "outrigger cp file box:$PWD/open/by-cp",
+        "ln -s by-sftp open/link; chown -h daemon open/link; outrigger cp file box:$PWD/open/link",
         "outrigger ssh box cat $PWD/box/machine.key",
         "outrigger cp box:$PWD/box/machine.key .",
         "outrigger cp file box:$PWD/box/",

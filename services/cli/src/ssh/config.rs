@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{Scope, gateway::stdio, output::print};
 
-const SUFFIX: &str = ".outrigger";
+pub const SUFFIX: &str = ".outrigger";
 
 /// Prints a block for ~/.ssh/config. With that, MACHINE.outrigger is a host for ssh, scp, sftp, rsync, git and Ansible.
 /// It is a machine of the current context, or of the one that is given here. MACHINE.CONTEXT.outrigger names another.
@@ -49,7 +49,11 @@ impl SshConfig {
         on_path.retain(|path| path.is_absolute() && path.canonicalize().is_ok_and(|real| real == own));
         let (program, dir) = (as_text(on_path.first().unwrap_or(&own))?, as_text(&dir()?)?);
         let context = scope.context.as_ref().map(|name| format!(" --context {name}")).unwrap_or_default();
-        let helper = |step: &str| format!("'{program}' ssh-helper{context} {step} -- '{dir}' '%h' '%r'");
+        // An editor or a cron job that runs ssh does not have this shell's variables.
+        let config = std::env::var_os("OUTRIGGER_CONFIG").filter(|path| !path.is_empty() && scope.context.is_none());
+        let config = config.map(|path| as_text(&std::path::absolute(path)?)).transpose()?;
+        let env = config.map(|path| format!("env 'OUTRIGGER_CONFIG={path}' ")).unwrap_or_default();
+        let helper = |step: &str| format!("{env}'{program}' ssh-helper{context} {step} -- '{dir}' '%h' '%r'");
         // A name with a quote in it, as a repository could give a submodule, must never reach a shell.
         let hosts = format!("Match host \"*{SUFFIX},!*'*\" user \"*,!*'*\"");
         let lines = [

@@ -54,6 +54,7 @@ impl FromStr for Login {
         if text.starts_with('@') {
             return Err("the user before the @ is empty".into());
         }
+        let machine = machine.strip_suffix(super::config::SUFFIX).unwrap_or(machine);
         names::check_name(machine).map(|()| Self { user: user.into(), machine: machine.into() })
     }
 }
@@ -88,7 +89,7 @@ impl client::Handler for Pinned {
 
 pub struct Connection {
     pub handle: Handle<Pinned>,
-    machine: String,
+    pub machine: String,
     /// Why the machine has disconnected.
     farewell: Arc<OnceLock<String>>,
     _reader: AbortOnDropHandle<()>,
@@ -139,7 +140,7 @@ impl Connection {
     /// For a channel that has ended before its time.
     pub fn broke(&self) -> anyhow::Error {
         match self.farewell.get() {
-            Some(why) => anyhow!("machine {} has disconnected: {why}", self.machine),
+            Some(why) => anyhow!("the session on machine {} was ended: {why}", self.machine),
             None => anyhow!("the connection to machine {} broke", self.machine),
         }
     }

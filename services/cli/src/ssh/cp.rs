@@ -1,6 +1,6 @@
 //! `cp`.
 
-use std::{ffi::OsString, os::unix::ffi::OsStringExt};
+use std::{ffi::OsString, os::unix::ffi::OsStringExt, sync::OnceLock};
 
 use anyhow::ensure;
 use clap::Args;
@@ -29,13 +29,17 @@ use crate::{
     after_help = "Examples:\n  outrigger cp model.gguf gpu-1:/srv/models/\n  outrigger cp -r postgres@db-1:/etc/postgresql .\n  outrigger cp --all --on role=till prices.csv :/var/lib/till/"
 )]
 pub struct Cp {
-    /// A path, or [USER@]MACHINE:PATH. One that is not absolute begins at that user's home.
-    source: OsString,
+    /// A path, or [USER@]MACHINE:PATH. One that is not absolute begins at that user's home. A machine expands no pattern.
+    #[arg(required = true, value_name = "SOURCE")]
+    sources: Vec<OsString>,
     /// The same. If it is a directory, the source goes into it. With --all, [USER@]:PATH.
     target: OsString,
     /// Copies a directory, with all that is in it. Links within it stay links.
     #[arg(short, long)]
     recursive: bool,
+    /// Does nothing, since modes and times are always kept.
+    #[arg(short = 'p', hide = true)]
+    _preserve: bool,
     /// To every machine, or to every one that --on and --cluster choose.
     #[arg(long)]
     all: bool,
@@ -96,11 +100,16 @@ impl Cp {
             }
         }
         ensure!(!machines.is_empty(), "no machine matches, so nothing was copied");
-        let bars = MultiProgress::new();
+        let (bars, first) = (MultiProgress::new(), OnceLock::new());
         let copy = async |machine: &String| {
             let transfer =
                 Transfer { to: Some(Login { user: user.into(), machine: machine.clone() }), ..transfer.clone() };
-            let result = transfer.run(&client, &bars.add(bar(machine))).await.and_then(whole);
+            let result = transfer.run(&client, &bars.add(bar(machine))).await.and_then(whole).and_then(|mut tally| {
+                let own = std::mem::take(&mut tally.versions);
+                let (other, versions) = first.get_or_init(|| (machine.clone(), own.clone()));
+                ensure!(*versions == own, "the source changed meanwhile, so it has got another version than {other}");
+                Ok(tally)
+            });
             (machine.clone(), result)
         };
         let copies = stream::iter(&machines).map(copy).buffer_unordered(self.max_parallel.unwrap_or(8).into());
@@ -128,7 +137,19 @@ impl Cp {
     }
 
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let ((from, source), (to, target)) = (split(self.source.clone()), split(self.target.clone()));
+        if self.sources.iter().chain([&self.target]).any(|place| place == "-") {
+            return Err(Usage("cp copies files; for a stream, use `outrigger ssh MACHINE cat`".into()).into());
+        }
+        for source in &self.sources {
+            self.copy(scope, source).await?;
+        }
+        Ok(())
+    }
+
+    async fn copy(&self, scope: &Scope, source: &OsString) -> anyhow::Result<()> {
+        let ((from, source), (to, mut target)) = (split(source.clone()), split(self.target.clone()));
+        // Unless it is a directory, each source would replace the one before.
+        target.extend(if self.sources.len() > 1 { &b"/."[..] } else { b"" });
         let (name, is_recursive) = (outrigger_copy::name_of(&source).into(), self.recursive);
         let mut transfer = Transfer {
             from: from.as_deref().map(login).transpose()?,

@@ -24,6 +24,7 @@ impl FromStr for Forward {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = ["127.0.0.1:", "localhost:"].iter().find_map(|own| text.strip_prefix(own)).unwrap_or(text);
         let read = || {
             let ((local, rest), port) =
                 (text.split_once(':')?, |text: &str| text.parse().ok().filter(|port| *port > 0));
@@ -76,7 +77,10 @@ impl Forward {
             let ((mut local, _), own, connection) = (listener.accept().await?, self.clone(), connection.clone());
             tokio::spawn(async move {
                 if let Err(error) = own.carry(&connection, &mut local).await {
-                    note(format_args!("error: {}:{}: {error:#}", own.host, own.port));
+                    note(format_args!(
+                        "error: {}:{} from machine {}: {error:#}",
+                        own.host, own.port, connection.machine
+                    ));
                     // With a reset, the program at this end does not take it for an end.
                     let _ = local.set_zero_linger();
                 }

@@ -150,7 +150,7 @@ impl Replay {
             Some(Stdout::Removed) => anyhow::bail!("run {} has no recording any more: {reason}", self.run),
             Some(Stdout::Whole) => {}
             _ if !phase.is_final() => {
-                note(format_args!("The session goes on; `outrigger replay -f {}` follows it.", self.run))
+                note(format_args!("\nThe session goes on; `outrigger replay -f {}` follows it.", self.run))
             }
             _ => note(format_args!("warning: the end of the recording may be missing: {reason}")),
         }

@@ -52,6 +52,9 @@ pub struct Ssh {
     /// Gives the command a terminal, if this has one. With -tt, even if not.
     #[arg(short = 't', action = ArgAction::Count)]
     terminal: u8,
+    /// The user, as with USER@. rsync gives it like this.
+    #[arg(short = 'l', value_name = "USER", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    user: Option<String>,
     /// Gives the shell no terminal.
     #[arg(short = 'T', conflicts_with = "terminal")]
     no_terminal: bool,
@@ -156,7 +159,7 @@ impl Ssh {
     fn wants_terminal(&self) -> bool {
         let has_own = io::stdin().is_terminal() && !self.no_stdin;
         if self.terminal == 1 && !has_own {
-            note("warning: it gets no terminal, since stdin is none; -tt insists");
+            note("warning: it gets no terminal, since stdin is not a terminal; -tt insists");
         }
         !self.no_terminal && (self.terminal > 1 || (has_own && (self.terminal == 1 || self.command.is_empty())))
     }
@@ -196,7 +199,11 @@ impl Ssh {
         }
     }
 
-    async fn run(self, scope: &Scope) -> anyhow::Result<u8> {
+    async fn run(mut self, scope: &Scope) -> anyhow::Result<u8> {
+        if let Some(user) = self.user.take() {
+            anyhow::ensure!(self.login.user.is_empty() || self.login.user == user, "-l and USER@ name two users");
+            self.login.user = user;
+        }
         let client = scope.client_for(Kind::Machine, &self.login.machine).await?;
         let listeners = futures::future::try_join_all(self.forwards.iter().map(Forward::listen)).await?;
         let connection = Arc::new(Connection::open(&client, &self.login).await?);

@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use bytes::{Buf, BytesMut};
 use indicatif::ProgressBar;
 use outrigger_client::{Client, Reason};
-use outrigger_copy::{EntryKind, MAX_STEP_BYTES, Source, Step, Target, Wire};
+use outrigger_copy::{Attributes, EntryKind, MAX_STEP_BYTES, Source, Step, Target, Wire};
 use outrigger_dial::Backoff;
 use outrigger_model::ssh::COPY_SUBSYSTEM;
 use russh::{ChannelMsg, ChannelReadHalf, ChannelWriteHalf, client::Msg};
@@ -116,7 +116,11 @@ impl Inlet {
             Self::Machine(remote, place) => (remote.next().await?, &**place),
         };
         match step {
-            Step::Failed(why) => Err(Failure::Final(anyhow!("{place}{why}"))),
+            Step::Failed(why) => {
+                let why = anyhow!("{place}{why}");
+                self.ended().await;
+                Err(Failure::Final(why))
+            }
             Step::LeftOut(why) => Ok(Step::LeftOut(format!("{place}{why}"))),
             other => Ok(other),
         }
@@ -165,20 +169,34 @@ pub struct Tally {
     pub bytes: u64,
     /// The first reasons for which something was left out.
     pub left_out: Vec<String>,
-    sizes: Vec<u64>,
+    /// The size and the time of each entry that is a file. By these, two copies of a source that has changed differ.
+    pub versions: Vec<(u64, i64, u32)>,
+}
+
+fn version(attributes: &Attributes) -> (u64, i64, u32) {
+    (attributes.bytes, attributes.modified_s, attributes.modified_ns)
 }
 
 impl Tally {
     fn count(&mut self, step: &Step, bar: &ProgressBar) {
         let bytes = match step {
             Step::Entry(entry) => {
-                self.sizes.push(if entry.kind() == EntryKind::File { entry.attributes.bytes } else { 0 });
+                self.versions.push(if entry.kind() == EntryKind::File {
+                    version(&entry.attributes)
+                } else {
+                    (0, 0, 0)
+                });
                 0
             }
-            Step::Listed(()) => return bar.set_length(self.sizes.iter().fold(0, |sum, size| size.saturating_add(sum))),
+            Step::Listed(()) => {
+                return bar.set_length(self.versions.iter().fold(0, |sum, it| it.0.saturating_add(sum)));
+            }
             Step::LeftOut(why) if self.left_out.len() < MAX_TOLD => return self.left_out.push(why.clone()),
-            Step::Same(index) => self.sizes.get(*index as usize).copied().unwrap_or_default(),
-            Step::Begin(begin) => begin.offset,
+            Step::Same(index) => self.versions.get(*index as usize).map_or(0, |it| it.0),
+            Step::Begin(begin) => {
+                self.versions.get_mut(begin.index as usize).into_iter().for_each(|it| *it = version(&begin.attributes));
+                begin.offset
+            }
             Step::Data(data) => data.len() as u64,
             _ => 0,
         };

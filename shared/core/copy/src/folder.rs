@@ -17,16 +17,18 @@ use crate::Attributes;
 
 const PART_PREFIX: &str = ".outrigger-";
 const PART_SUFFIX: &str = ".part";
+const PART_DIGITS: usize = 24;
 /// A machine takes a minute to notice that the client of an earlier try has gone.
 const LOCK_PATIENCE: Duration = Duration::from_secs(120);
 
 /// What is on its way to `name` waits beside it, under this name.
 pub fn part_name(name: &[u8]) -> Vec<u8> {
-    format!("{PART_PREFIX}{}{PART_SUFFIX}", &blake3::hash(name).to_hex()[..24]).into()
+    format!("{PART_PREFIX}{}{PART_SUFFIX}", &blake3::hash(name).to_hex()[..PART_DIGITS]).into()
 }
 
 pub fn is_part(name: &[u8]) -> bool {
-    name.starts_with(PART_PREFIX.as_bytes()) && name.ends_with(PART_SUFFIX.as_bytes())
+    let digest = name.strip_prefix(PART_PREFIX.as_bytes()).and_then(|rest| rest.strip_suffix(PART_SUFFIX.as_bytes()));
+    digest.is_some_and(|digest| digest.len() == PART_DIGITS && digest.iter().all(u8::is_ascii_hexdigit))
 }
 
 pub fn is_name(name: &[u8]) -> bool {
@@ -86,6 +88,9 @@ impl Folder {
     pub fn make(&self, name: &[u8]) -> io::Result<()> {
         match fs::mkdirat(&self.0, name, Mode::RWXU) {
             Err(Errno::EXIST) if self.find(name)?.is_some_and(|found| found.is_dir()) => Ok(()),
+            Err(Errno::EXIST) if self.find(name)?.is_some_and(|found| found.is_symlink()) => {
+                Err(io::Error::other("it is a link, and nothing is written through one"))
+            }
             Err(Errno::EXIST) => Err(io::Error::other("it is there already, and is no directory")),
             made => Ok(made?),
         }
@@ -114,6 +119,12 @@ impl Folder {
                 false if was_there => self.file(part, OFlags::RDWR)?,
                 false => match self.file(part, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL) {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                        return Err(io::Error::new(
+                            error.kind(),
+                            format!("no file can be made in its directory: {error}"),
+                        ));
+                    }
                     made => made?,
                 },
             };

@@ -6,6 +6,7 @@
 
 mod folder;
 mod receive;
+mod replace;
 mod send;
 mod wire;
 
@@ -18,14 +19,33 @@ use std::{
 
 pub use wire::{Attributes, Begin, Entry, EntryKind, Have, MAX_STEP_BYTES, Pipes, Source, Step, Target, Wire};
 
-/// Does the work of one end. Its first step says which.
+/// Notes whether either end has left something out.
+struct Observed<'a, W> {
+    wire: &'a mut W,
+    is_whole: bool,
+}
+
+impl<W: Wire> Wire for Observed<'_, W> {
+    fn send(&mut self, step: Step) -> io::Result<()> {
+        self.is_whole &= !matches!(step, Step::LeftOut(_));
+        self.wire.send(step)
+    }
+
+    fn next(&mut self) -> io::Result<Step> {
+        self.wire.next().inspect(|step| self.is_whole &= !matches!(step, Step::LeftOut(_)))
+    }
+}
+
+/// Does the work of one end. Its first step says which. It fails unless all was copied.
 pub fn serve(wire: &mut impl Wire) -> io::Result<()> {
+    let mut wire = Observed { wire, is_whole: true };
     let result = match wire.next()? {
-        Step::Send(source) => send::send(wire, &source),
-        Step::Receive(target) => receive::receive(wire, &target),
+        Step::Send(source) => send::send(&mut wire, &source),
+        Step::Receive(target) => receive::receive(&mut wire, &target),
         _ => Err(out_of_turn()),
     };
-    result.or_else(|error| wire.send(Step::Failed(error.to_string())))
+    result.inspect_err(|error| _ = wire.send(Step::Failed(error.to_string())))?;
+    if wire.is_whole { Ok(()) } else { Err(io::Error::other("not everything was copied")) }
 }
 
 /// The name that a source has in a target that is a directory. It is empty for one such as `dir/.`, whose contents go there.

@@ -5,10 +5,7 @@ use std::{
     fs::{self, File},
     io::{self, Seek, SeekFrom, Write},
     num::NonZeroU64,
-    os::unix::{
-        ffi::OsStringExt,
-        fs::{MetadataExt, fchown},
-    },
+    os::unix::{ffi::OsStringExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -17,7 +14,7 @@ use rustix::fs::{Advice, AtFlags, OFlags};
 use crate::{
     Attributes, Begin, Entry, EntryKind, Have, Step, Target, Wire, about,
     folder::{Folder, is_name, is_part, part_name, set_attributes, split, times},
-    hash, out_of_turn, path_of,
+    hash, out_of_turn, path_of, replace,
 };
 
 const MAX_ENTRIES: usize = 1_000_000;
@@ -60,11 +57,14 @@ fn read_list(wire: &mut impl Wire, target: &Target) -> io::Result<Vec<Entry>> {
 /// The path that the source gets.
 fn place(target: &Target, is_file: bool) -> io::Result<Vec<u8>> {
     let (path, name) = (path_of(&target.path), if target.name.is_empty() { b"." } else { &target.name[..] });
+    // Another user could have put it there, to have any file of ours written.
+    let owners = [0, rustix::process::geteuid().as_raw()];
+    let is_foreign_link = path.symlink_metadata().is_ok_and(|it| it.is_symlink() && !owners.contains(&it.uid()));
     let placed = match path {
         _ if target.is_placed => path.to_owned(),
         _ if path.is_dir() => path.join(path_of(name)),
         _ if is_file && target.path.ends_with(b"/") => return Err(io::Error::other("there is no such directory")),
-        _ if path.is_symlink() && target.follows_link => path.canonicalize()?,
+        _ if path.is_symlink() && target.follows_link && !is_foreign_link => path.canonicalize()?,
         _ if path.is_symlink() => {
             let leads_to = path.read_link()?;
             return Err(io::Error::other(format!(
@@ -132,13 +132,25 @@ impl Receiver<'_> {
         let found = self.at(entry, |folder, name| {
             let found = folder.find(name)?;
             match entry.kind() {
-                EntryKind::Directory => return folder.make(name).map(|()| None),
+                EntryKind::Directory => {
+                    folder.make(name)?;
+                    // A later try cannot tell it from one that was there, so it gets its mode now.
+                    if found.is_none() && !self.is_hidden {
+                        let mode = entry.attributes.mode | 0o700;
+                        set_attributes(&folder.below(name)?.0, &Attributes { mode, ..entry.attributes })?;
+                    }
+                    return Ok(None);
+                }
                 _ if found.as_ref().is_some_and(|found| !found.is_file() && !found.is_symlink()) => {
                     return Err(io::Error::other("it is there already, and is no regular file"));
+                }
+                EntryKind::Link if found.as_ref().is_some_and(|found| found.is_file()) => {
+                    return Err(io::Error::other("it is a file here, and a link in the source; remove it first"));
                 }
                 EntryKind::Link => return Ok(None),
                 EntryKind::File => {}
             }
+            found.iter().filter(|old| old.is_file()).try_for_each(|old| replace::check_writable(folder, name, old))?;
             let part = part_name(name);
             if folder.find(&part)?.is_some_and(|part| part.is_file()) {
                 return folder.lock(&part, false).map(|file| Some((file, false)));
@@ -185,14 +197,13 @@ impl Receiver<'_> {
                 if hasher.finalize() != digest[..] {
                     return Err(io::Error::other("what has arrived does not have the source's digest"));
                 }
-                set_attributes(&file, &attributes)?;
+                match folder.find(name)?.filter(|old| old.is_file() && !self.is_hidden) {
+                    Some(old) => replace::inherit(&file, folder, name, &old)
+                        .and_then(|()| set_attributes(&file, &replace::narrowed(&attributes, &old)))?,
+                    None => set_attributes(&file, &attributes)?,
+                }
                 if !self.is_hidden {
                     file.sync_all()?;
-                }
-                // Only root can give a file away, and others only to their own groups.
-                if let Some(old) = folder.find(name)?.filter(|old| old.is_file()) {
-                    let _ = fchown(&file, Some(old.uid()), Some(old.gid()))
-                        .or_else(|_| fchown(&file, None, Some(old.gid())));
                 }
                 folder.rename(&part, name).map(|()| true)
             };
@@ -221,8 +232,10 @@ impl Receiver<'_> {
                     let dir = folder.below(name)?.0;
                     // One that only takes the source's contents stays as it is, and so does another user's.
                     let user = rustix::process::geteuid();
-                    if is_name(name) && (user.is_root() || dir.metadata()?.uid() == user.as_raw()) {
-                        set_attributes(&dir, &entry.attributes)?;
+                    let old = dir.metadata()?;
+                    if is_name(name) && (user.is_root() || old.uid() == user.as_raw()) {
+                        let merged = replace::merged(&entry.attributes, &old);
+                        set_attributes(&dir, if self.is_hidden { &entry.attributes } else { &merged })?;
                     }
                     if self.is_hidden { Ok(()) } else { dir.sync_all() }
                 }
@@ -231,8 +244,9 @@ impl Receiver<'_> {
     }
 
     fn run(&mut self, wire: &mut impl Wire) -> io::Result<()> {
+        let unbegun = |error: io::Error| io::Error::new(error.kind(), format!("{error}; no file was copied"));
         for (index, entry) in (0..).zip(self.entries) {
-            self.survey(index, entry)?.map_or(Ok(()), |have| wire.send(Step::Have(have)))?;
+            self.survey(index, entry).map_err(unbegun)?.map_or(Ok(()), |have| wire.send(Step::Have(have)))?;
         }
         wire.send(Step::Ready(()))?;
         loop {
@@ -242,8 +256,9 @@ impl Receiver<'_> {
                     let entry = self.file(index)?;
                     self.at(entry, |folder, name| {
                         let file = folder.file(name, OFlags::RDONLY)?;
-                        let is_alike = (file.metadata()?.mode() ^ entry.attributes.mode) & 0o777 == 0;
-                        if is_alike { Ok(()) } else { set_attributes(&file, &entry.attributes) }
+                        let old = file.metadata()?;
+                        let new = replace::narrowed(&entry.attributes, &old);
+                        if (old.mode() ^ new.mode) & 0o777 == 0 { Ok(()) } else { set_attributes(&file, &new) }
                     })?;
                 }
                 Step::LeftOut(_) => {}
@@ -293,16 +308,16 @@ pub fn receive(wire: &mut impl Wire, target: &Target) -> io::Result<()> {
     }
     let (root, is_hidden) = (if hidden.is_some() { &part } else { name }, hidden.is_some());
     let (begun, in_place) = Default::default();
-    let received = Receiver { entries: &entries, placed, parent: &parent, root, is_hidden, begun, in_place }.run(wire);
+    let mut received =
+        Receiver { entries: &entries, placed, parent: &parent, root, is_hidden, begun, in_place }.run(wire);
     if let Some(hidden) = hidden {
-        match &received {
-            Ok(()) => rustix::fs::syncfs(hidden)
-                .map_err(Into::into)
-                .and_then(|()| parent.rename(&part, name))
-                .map_err(about(placed))?,
-            // A try that was cut is resumed. One that failed must not keep a full disk full.
-            Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe) => {}
-            Err(_) => _ = fs::remove_dir_all(dir.join(path_of(&part))),
+        let publish = || rustix::fs::syncfs(&hidden).map_err(Into::into).and_then(|()| parent.rename(&part, name));
+        received = received.and_then(|()| publish().map_err(about(placed)));
+        // A try that was cut is resumed. One that failed must not keep a full disk full.
+        let is_cut =
+            |error: &io::Error| matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe);
+        if received.as_ref().is_err_and(|error| !is_cut(error)) {
+            let _ = fs::remove_dir_all(dir.join(path_of(&part)));
         }
     }
     received.and_then(|()| parent.sync())?;

@@ -99,6 +99,7 @@ fn the_old_file_stays_unless_a_whole_new_one_has_come() {
     let dir = tempfile::tempdir().unwrap();
     let (file, one) = (dir.path().join("file"), [("", EntryKind::File)]);
     fs::write(&file, "old").unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o666)).unwrap();
     let wrong = receive::receive(&mut script(&one, &file, b"new", b"other"), &target(&file, b"x"));
     assert!(wrong.unwrap_err().to_string().contains("digest"));
     assert_eq!((fs::read(&file).unwrap(), fs::read_dir(&dir).unwrap().count()), (b"old".into(), 1));
@@ -118,6 +119,48 @@ fn the_old_file_stays_unless_a_whole_new_one_has_come() {
     receive::receive(&mut script(&one, &file, b"x", b"x"), &Target { follows_link: true, ..target(&link, b"x") })
         .unwrap();
     assert!(link.is_symlink() && fs::read(&file).unwrap() == b"x");
+}
+
+#[test]
+fn a_copy_opens_nothing_that_was_there_to_more_users() {
+    let dir = tempfile::tempdir().unwrap();
+    let [from, to] = ["from", "to"].map(|name| dir.path().join(name));
+    // The source's mode, the target's, and what comes of them.
+    let cases = [
+        ("key", 0o644, Some(0o600), 0o600),
+        ("tool", 0o755, Some(0o640), 0o750),
+        ("secret", 0o600, Some(0o644), 0o600),
+        (".outrigger-own.part", 0o664, None, 0o664),
+        ("private/", 0o755, Some(0o700), 0o700),
+        ("shared/", 0o700, Some(0o2775), 0o2775),
+        ("new/", 0o550, None, 0o550),
+    ];
+    for (name, source, old, _) in cases {
+        for (root, mode) in [(&from, Some(source)), (&to, old)] {
+            let (path, Some(mode)) = (root.join(name), mode) else { continue };
+            fs::create_dir_all(root).unwrap();
+            if name.ends_with('/') { fs::create_dir(&path) } else { fs::write(&path, bytes(root)) }.unwrap();
+            fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+        }
+    }
+    // An ACL by which user 1 may not read what the group may.
+    let rules = [(1_u16, 6_u16, !0_u32), (2, 0, 1), (4, 4, !0), (16, 4, !0), (32, 0, !0)];
+    let rules =
+        rules.map(|(tag, rights, id)| [&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat());
+    let (key, acl) = ("system.posix_acl_access", [vec![2, 0, 0, 0], rules.concat()].concat());
+    rustix::fs::setxattr(to.join("tool"), key, &acl, rustix::fs::XattrFlags::empty()).unwrap();
+
+    copy(&from, &target(&to, b""), usize::MAX).0.unwrap();
+    for (name, .., expected) in cases {
+        assert_eq!(to.join(name).metadata().unwrap().mode() & 0o7777, expected, "{name}");
+    }
+    let mut kept = [0; 64];
+    assert_eq!(rustix::fs::getxattr(to.join("tool"), key, &mut kept[..]).unwrap(), acl.len());
+    assert_eq!((&kept[12..20], fs::read(to.join("tool")).unwrap()), (&rules[1][..], bytes(&from)));
+
+    fs::remove_file(from.join("key")).unwrap();
+    symlink("nowhere", from.join("key")).unwrap();
+    assert!(copy(&from, &target(&to, b""), usize::MAX).0.unwrap_err().to_string().contains("a link in the source"));
 }
 
 #[test]
