@@ -73,11 +73,24 @@ unpack_debian() {
   (cd "$2" && apt-get download -qq "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb && ln -s usr/bin bin)
 }
 
-# Sets WORKER_PYTHON to a Python that has the examples' libraries, and any packages that are named.
-need_python() {
+# need_venv NAME PIP_ARGUMENT...: a Python environment in $tools/NAME.
+need_venv() {
   need python3 python3
   python3 -c 'import ensurepip' 2>/dev/null || install python3-venv
-  [[ -x $tools/python/bin/pip ]] || python3 -m venv "$tools/python"
-  "$tools/python/bin/pip" install --quiet --disable-pip-version-check -r examples/python-node/requirements.txt "$@"
+  [[ -x $tools/$1/bin/pip ]] || python3 -m venv "$tools/$1"
+  "$tools/$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
+}
+
+# Sets WORKER_PYTHON to a Python that has the examples' libraries, and any packages that are named.
+need_python() {
+  need_venv python -r examples/python-node/requirements.txt "$@"
   export WORKER_PYTHON=$tools/python/bin/python
+}
+
+# llama-server, and in LLAMA_MODEL a small model for it.
+need_llama() {
+  need_tool conda 'llama.cpp=*=cpu*' llama-server
+  need_venv openai -r e2e/openai/requirements.txt gguf==0.19.0 huggingface_hub==2.8.0
+  export LLAMA_MODEL=$tools/openai/SmolLM2-135M-Instruct.gguf
+  [[ -e $LLAMA_MODEL ]] || HF_HOME=$tools/openai/downloads "$tools/openai/bin/python" e2e/openai/convert.py "$LLAMA_MODEL"
 }

@@ -104,7 +104,10 @@ fn token(row: &Row) -> v1::Token {
             models: row.get("models"),
             rate: row.get::<_, i64>("rate") as u32,
             rate_period_ms: row.get::<_, i64>("rate_ms") as u64,
+            budget: row.get::<_, i64>("budget") as u64,
+            budget_period_ms: row.get::<_, i64>("budget_ms") as u64,
         }),
+        spent: 0,
     }
 }
 
@@ -161,8 +164,8 @@ impl Db {
         let sql = "
             WITH made AS (
                 INSERT INTO tokens (id, project, name, role, cluster, pepper, digest, parent, models, rate, rate_ms, target, providers, email, groups,
-                                    sign_in, expires_at)
-                SELECT $1, name, $3, $4, $5, $6, $7, $8, $11, $12, $13, $14, $15, $16, $17, $18,
+                                    sign_in, budget, budget_ms, expires_at)
+                SELECT $1, name, $3, $4, $5, $6, $7, $8, $11, $12, $13, $14, $15, $16, $17, $18, $20, $21,
                        least(now() + $9 * interval '1 second', (SELECT expires_at FROM tokens WHERE id = $8))
                 FROM projects WHERE name = $2 AND NOT deleted FOR SHARE
                 ON CONFLICT DO NOTHING RETURNING *
@@ -199,6 +202,8 @@ impl Db {
                     &sign_in.as_ref().map_or(&[][..], |it| it.groups),
                     &sign_in.as_ref().map(|it| it.nonce_hash),
                     &sign_in.as_ref().map(|it| &it.detail),
+                    &(limits.budget as i64),
+                    &(limits.budget_period_ms as i64),
                 ],
             )
             .await?;
@@ -224,10 +229,13 @@ impl Db {
 
     /// A page, newest first. Lesser tokens and sign-ins are left out.
     pub async fn tokens(&self, project: &str, after: &After, limit: u32) -> Result<Vec<v1::Token>> {
-        let sql = "SELECT * FROM tokens WHERE project = $1 AND parent IS NULL AND sign_in IS NULL
+        let sql = "SELECT *, coalesce((SELECT least(s.tokens, 9e18)::bigint FROM spending s
+                                       WHERE (token, period) = (t.id, floor(budget_period(t))::bigint)), 0) AS spent
+                   FROM tokens t WHERE project = $1 AND parent IS NULL AND sign_in IS NULL
                    AND (created_at, id) < (coalesce($2::timestamptz, 'infinity'), $3) ORDER BY created_at DESC, id DESC LIMIT $4";
         let (time, id) = after.clone().unzip();
-        Ok(self.query(sql, &[&project, &time, &id, &i64::from(limit)]).await?.iter().map(token).collect())
+        let listed = |row: &Row| v1::Token { spent: row.get::<_, i64>("spent") as u64, ..token(row) };
+        Ok(self.query(sql, &[&project, &time, &id, &i64::from(limit)]).await?.iter().map(listed).collect())
     }
 
     /// Says whether the project has such a token.

@@ -71,6 +71,8 @@ impl From<tokio_postgres::Error> for Error {
             &SqlState::NO_DATA_FOUND => Self::NoProject(message),
             &SqlState::OBJECT_IN_USE => Self::InUse,
             &SqlState::LOCK_NOT_AVAILABLE | &SqlState::T_R_DEADLOCK_DETECTED => Self::Locked(message),
+            // Two applies have claimed a host or a port at once. The next try is told which.
+            &SqlState::UNIQUE_VIOLATION if server.table() == Some("claims") => Self::Locked(message),
             &SqlState::CHARACTER_NOT_IN_REPERTOIRE | &SqlState::UNTRANSLATABLE_CHARACTER => Self::ZeroByte,
             &SqlState::READ_ONLY_SQL_TRANSACTION | &SqlState::INVALID_CATALOG_NAME => Self::Unavailable(message),
             &SqlState::DISK_FULL | &SqlState::OUT_OF_MEMORY | &SqlState::IO_ERROR => Self::CannotWrite(message),

@@ -1,4 +1,6 @@
-//! What the nodes say of each provider.
+//! What the nodes say of each provider, and the hosts and ports that each has.
+
+use std::collections::HashMap;
 
 use crate::{Db, Result, Stored};
 
@@ -14,6 +16,12 @@ pub struct ProviderReport {
 }
 
 impl Db {
+    /// Those of these claims that some provider has, each with its project and its name.
+    pub async fn claimants(&self, claims: &[&String]) -> Result<HashMap<String, (String, String)>> {
+        let rows = self.query("SELECT claim, project, provider FROM claims WHERE claim = ANY($1)", &[&claims]).await?;
+        Ok(rows.iter().map(|row| (row.get(0), (row.get(1), row.get(2)))).collect())
+    }
+
     /// For every provider of every project. Also gives how many nodes that took reading.
     pub async fn provider_reports(&self) -> Result<(Vec<ProviderReport>, usize)> {
         let sql = "

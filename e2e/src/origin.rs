@@ -12,7 +12,11 @@ use hyper_util::{
     server::conn::auto,
     service::TowerToHyperService,
 };
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, UnixListener},
+    task::JoinSet,
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::in_time;
@@ -32,14 +36,29 @@ impl Origin {
         let server = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
-                let service = TowerToHyperService::new(router.clone());
-                connections.spawn(async move {
-                    _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await
-                });
+                connections.spawn(serve(stream, router.clone()));
             }
         });
         Self { url, _server: AbortOnDropHandle::new(server) }
     }
+
+    /// On a unix socket. `router` gets the caller's process id, so that one URL can stand for a box behind each agent.
+    pub fn at_socket(path: &str, router: impl Fn(u32) -> axum::Router + Send + 'static) -> Self {
+        let listener = UnixListener::bind(path).expect("a socket");
+        let server = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((stream, _)) = listener.accept().await {
+                let caller = stream.peer_cred().ok().and_then(|caller| caller.pid()).expect("the caller's process");
+                connections.spawn(serve(stream, router(caller.unsigned_abs())));
+            }
+        });
+        Self { url: format!("unix://{path}"), _server: AbortOnDropHandle::new(server) }
+    }
+}
+
+async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: axum::Router) {
+    let service = TowerToHyperService::new(router);
+    _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await;
 }
 
 #[derive(Debug)]

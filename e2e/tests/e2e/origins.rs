@@ -100,7 +100,7 @@ async fn a_caller_cannot_add_to_the_headers_that_the_gateway_sets() {
 }
 
 /// As most guides make one: it says that it is a CA, and has its name only as the common name.
-async fn self_signed(stack: &Stack, name: &str) -> KeyedCertificate {
+pub async fn self_signed(stack: &Stack, name: &str) -> KeyedCertificate {
     let (certificate, key) = (stack.scratch(&format!("{name}.crt")), stack.scratch(&format!("{name}.key")));
     let mut openssl = Command::new("openssl");
     openssl.args(["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]);

@@ -39,7 +39,7 @@ pub struct Options {
     /// A worker runs jobs, and a node carries tunnels.
     #[arg(long, value_delimiter = ',', default_value = "worker,node", ignore_case = true)]
     pub(crate) roles: Vec<Role>,
-    /// What the node may dial: an address, a network (10.0.0.0/8) or a name, and a port or * [default: loopback]
+    /// What the node may dial: an address, a network (10.0.0.0/8) or a name, and a port or *; or unix:///PATH [default: loopback]
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     pub(crate) allow: Vec<Allowed>,
     /// A user that jobs may run as; the first is the default. An agent that runs as root must name one. Any other runs jobs as itself.

@@ -27,6 +27,7 @@ pub const BUFFER: usize = 64 * 1024;
 pub struct Way {
     url: http::Uri,
     tls: Arc<rustls::ClientConfig>,
+    protocol: &'static str,
 }
 
 impl Way {
@@ -35,11 +36,15 @@ impl Way {
             format!("{}{path}", crate::commands::gateway(client)?.as_str().trim_end_matches('/')).parse()?;
         let mut roots = Arc::unwrap_or_clone(tls::system_roots());
         roots.add_parsable_certificates(tls::certificates(&client.config().ca)?);
-        Ok(Self { url, tls: Arc::new(tls::web_client(Arc::new(roots))?) })
+        Ok(Self { url, tls: Arc::new(tls::web_client(Arc::new(roots))?), protocol: "outrigger-tcp" })
+    }
+
+    pub fn for_datagrams(self) -> Self {
+        Self { protocol: "outrigger-udp", ..self }
     }
 
     pub async fn connect(&self, token: &str) -> anyhow::Result<TokioIo<Upgraded>> {
-        let request = Request::get(&self.url).header(CONNECTION, "upgrade").header(UPGRADE, "outrigger-tcp");
+        let request = Request::get(&self.url).header(CONNECTION, "upgrade").header(UPGRADE, self.protocol);
         let request = request.header(AUTHORIZATION, format!("Bearer {token}")).body(String::new())?;
         let read = async |response: http::Response<hyper::body::Incoming>| {
             if response.status() == StatusCode::SWITCHING_PROTOCOLS {

@@ -36,7 +36,7 @@ const SECTIONS = [
   { name: "Secrets", list: secrets },
   { name: "Audit", list: audit },
 ];
-const KINDS = ["Run", "Job", "Daemon", "Machine", "Upgrade", "Provider", "Architecture", "Dependency", "AlertRule", "Secret", "Role", "RoleBinding"];
+const KINDS = ["Run", "Job", "Daemon", "Machine", "Upgrade", "Provider", "Model", "Architecture", "Dependency", "AlertRule", "Secret", "Role", "RoleBinding"];
 const plural = (kind) => `${kind.toLowerCase().replace(/y$/, "ie")}s`;
 const THEME = "outrigger.theme";
 

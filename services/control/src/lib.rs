@@ -62,7 +62,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     census::register(&lifecycle.metrics, &db);
     lifecycle.open_probes(config.admin.listen).await?;
 
-    let context = Context::new(lifecycle, config, &db, &keys);
+    let context = Context::new(lifecycle, config, &db, &keys, services.edge());
     let auth = Arc::new(Authenticator::new(&db, keys.peppers.clone(), &lifecycle.tasks));
     let placer = Placer::start(&context, OrderSealer);
     let resources = Resources::start(&context, placer.clone())?;

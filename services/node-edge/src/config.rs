@@ -1,6 +1,10 @@
 //! The edge's settings.
 
-use std::{net::SocketAddr, path::Path};
+use std::{
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+    path::Path,
+};
 
 use anyhow::{Context, ensure};
 use outrigger_runtime::config::{self, Duration, File, Listen, Log, Stop, Tls, Upstream, WebListen};
@@ -8,7 +12,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 const DEFAULTS: &str = "
-gateway = {listen = '0.0.0.0:7481', linger = '1s'}
+gateway = {listen = '0.0.0.0:7481', linger = '1s', prefix_routing = true}
+provider_ports = {range = '', address = '0.0.0.0'}
 heartbeat = {interval = '30s', wait = '45s'}
 commands.timeout = '30s'
 events.buffer = 4096
@@ -22,6 +27,7 @@ pub struct Config {
     /// `/livez`, `/readyz` and `/metrics`, with no authentication.
     pub(crate) admin: Listen,
     pub(crate) gateway: Gateway,
+    pub(crate) provider_ports: ProviderPorts,
     pub(crate) tls: Tls,
     pub(crate) control: Upstream,
     pub(crate) watch: Upstream,
@@ -49,6 +55,33 @@ pub struct Gateway {
     pub domain: Option<String>,
     /// With `peers.address`, how long a stopping replica still takes requests, so that a load balancer has time to notice.
     pub linger: Duration,
+    /// Whether a prompt goes to the node that has seen most of it. If not, to the one with the fewest in flight.
+    pub prefix_routing: bool,
+}
+
+/// Where providers may have a `publicPort`.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ProviderPorts {
+    /// Such as `5432,20000-20099`. If it is empty, none may.
+    #[serde(deserialize_with = "text_or_number")]
+    pub range: String,
+    /// On a host with several addresses, UDP needs the one that callers use, since replies must come from that.
+    pub address: IpAddr,
+}
+
+fn text_or_number<'de, D: serde::Deserializer<'de>>(field: D) -> Result<String, D::Error> {
+    serde_json::Value::deserialize(field).map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+}
+
+pub fn parse_ports(text: &str) -> Result<Vec<RangeInclusive<u16>>, String> {
+    let one = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let (first, last): (u16, u16) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+        (1..=last).contains(&first).then_some(first..=last)
+    };
+    let ranges = text.split_terminator(',').map(one).collect::<Option<_>>();
+    ranges.ok_or_else(|| "write it like 5432,20000-20099".into())
 }
 
 impl Gateway {
@@ -110,6 +143,7 @@ impl Config {
         for name in config.peers.names() {
             outrigger_dial::parse_address(&name).context("peers.address")?;
         }
+        parse_ports(&config.provider_ports.range).map_err(anyhow::Error::msg).context("provider_ports.range")?;
         let is_label = |label: &str| {
             !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };

@@ -1,6 +1,7 @@
 //! The edge: it holds the nodes' sessions and tunnels, and its gateway carries callers' requests through them.
 //! It has no database. This crate is not public.
 
+mod budgets;
 mod certificates;
 mod config;
 mod directory;
@@ -30,8 +31,18 @@ use tokio::{sync::watch, time::timeout};
 use tonic::service::Routes;
 use uuid::Uuid;
 
-pub use crate::{config::Config, gateway::parsers};
-use crate::{directory::Directory, gateway::Gateway, records::Records, replicas::Replicas, session::Nodes};
+use crate::{
+    budgets::Budgets,
+    directory::Directory,
+    gateway::{Gateway, Ports},
+    records::Records,
+    replicas::Replicas,
+    session::Nodes,
+};
+pub use crate::{
+    config::{Config, parse_ports},
+    gateway::parsers,
+};
 
 /// A frame's data is 64 KiB at most, and a head is not much more.
 const MAX_FRAME_BYTES: usize = 512 * 1024;
@@ -45,6 +56,7 @@ const RULES: &[Rule] = &[
     Rule::new("/outrigger.internal.v1.ReplicaService/Relay", Peers(&[NodeEdge])).also_in_drain(),
     Rule::new("/outrigger.internal.v1.ReplicaService/Ask", Peers(&[NodeEdge, Control])).also_in_drain(),
     Rule::new("/outrigger.internal.v1.ReplicaService/Load", Peers(&[NodeEdge, Control])).also_in_drain(),
+    Rule::new("/outrigger.internal.v1.ReplicaService/CheckPort", Peers(&[Control])).also_in_drain(),
 ];
 
 /// What the parts of one replica share.
@@ -54,6 +66,8 @@ struct Edge {
     access: Access,
     directory: Arc<Directory>,
     records: Arc<Records>,
+    budgets: Budgets,
+    ports: Ports,
     heartbeat: config::Heartbeat,
     command_timeout: outrigger_model::Duration,
     drain_timeout: Duration,
@@ -87,6 +101,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         access: Access::start(lifecycle, control.clone()),
         directory: Directory::new(&lifecycle.metrics),
         records: Records::start(lifecycle, control.clone(), config.events.buffer),
+        budgets: Budgets::new(control.clone()),
+        ports: Ports::new(lifecycle, &config.provider_ports),
         heartbeat: config.heartbeat,
         command_timeout: config.commands.timeout,
         drain_timeout: config.stop.drain_timeout.get(),
@@ -103,7 +119,8 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     grpc::serve(lifecycle, listener, &credentials, services, RULES, grpc::Intake::small()).await?;
     let peers = replicas::discover(&edge, credentials, config.peers.names());
 
-    let gateway = Arc::new(Gateway::new(&edge, config.gateway.domain.as_deref()));
+    let gateway = Arc::new(Gateway::new(&edge, &config.gateway));
+    lifecycle.tasks.spawn_loop("provider ports", gateway.clone().serve_ports());
     let mut listener = Listener::bind(lifecycle, "gateway", config.gateway.listen)?.with_tls(gateway_tls.clone());
     if let Some(tls) = gateway_tls {
         lifecycle.tasks.spawn_loop("certificates", certificates::follow(control, tls));

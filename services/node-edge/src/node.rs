@@ -239,7 +239,7 @@ impl Node {
         }
         if let Some(answer) = dialogue.owed.remove(&request_id) {
             let restart_paths = restart_paths.iter().take(64).map(|path| plain(path)).collect();
-            let _ = answer.send(AskResponse { error: plain(error), restart_paths, round_trip_us: 0 });
+            let _ = answer.send(AskResponse { error: plain(error), restart_paths, ..AskResponse::default() });
         }
     }
 

@@ -7,12 +7,11 @@ use outrigger_proto::{internal::v1::ReserveResponse, v1::RequestHead};
 use outrigger_tunnel::{Broken, Receiver, Sender};
 use tokio::time::{Instant, interval, sleep_until, timeout};
 use tonic::Streaming;
-use uuid::Uuid;
 
 use crate::{
     directory::{Directory, Place, Prospect, Ticket},
     replicas::Replica,
-    slots::{Standing, Want},
+    slots::{SeatId, Standing, Want},
 };
 
 /// For a replica that should have a free slot.
@@ -22,8 +21,7 @@ const LOOK_AROUND: Duration = Duration::from_millis(100);
 
 /// Leave to send one request to one node.
 pub struct Slot {
-    pub machine: Uuid,
-    pub provider: String,
+    pub seat: SeatId,
     place: Place,
     _ticket: Option<Ticket>,
     _reservation: Option<Box<Streaming<ReserveResponse>>>,
@@ -31,12 +29,12 @@ pub struct Slot {
 
 impl Slot {
     /// One that counts against no capacity.
-    pub fn free(place: &Place, machine: Uuid, provider: String) -> Self {
-        Self { machine, provider, place: place.clone(), _ticket: None, _reservation: None }
+    pub fn free(place: &Place, seat: SeatId) -> Self {
+        Self { seat, place: place.clone(), _ticket: None, _reservation: None }
     }
 
     fn here(ticket: Ticket) -> Self {
-        let free = Self::free(&ticket.claim.place, ticket.claim.machine, ticket.claim.provider.clone());
+        let free = Self::free(&ticket.claim.place, ticket.claim.seat.clone());
         Self { _ticket: Some(ticket), ..free }
     }
 
@@ -44,15 +42,15 @@ impl Slot {
         let (ReserveResponse { machine_uid, provider }, held) = replica.reserve(project, want, wait).await?;
         Some(Self {
             _reservation: Some(Box::new(held)),
-            ..Self::free(&Place::At(replica), machine_uid.parse().ok()?, provider)
+            ..Self::free(&Place::At(replica), SeatId { machine: machine_uid.parse().ok()?, provider: provider.into() })
         })
     }
 
     pub fn request(&self, head: RequestHead) -> impl Future<Output = Result<(Sender, Receiver), Broken>> + use<> {
         let (link, provider, checked) = match &self.place {
-            Place::Here(node) => (node.link.clone(), self.provider.clone(), node.check_capable(&head)),
+            Place::Here(node) => (node.link.clone(), self.seat.provider.to_string(), node.check_capable(&head)),
             // The replica that holds the node checks its capabilities.
-            Place::At(replica) => (replica.link.clone(), format!("{}/{}", self.machine, self.provider), Ok(())),
+            Place::At(replica) => (replica.link.clone(), self.seat.to_wire(), Ok(())),
         };
         async move {
             checked?;
@@ -61,6 +59,7 @@ impl Slot {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NoSlot {
     NoNode,
     QueueFull,

@@ -38,11 +38,27 @@ pub struct Tokens {
     pub output: u32,
 }
 
+impl Tokens {
+    pub fn sum(self) -> u64 {
+        u64::from(self.input) + u64::from(self.output)
+    }
+}
+
+/// What became of one request.
+pub struct Outcome {
+    /// Whether an origin may have seen it.
+    pub is_seen: bool,
+    pub has_failed: bool,
+    pub tokens: Tokens,
+    pub latency: Duration,
+    pub first_token: Option<Duration>,
+}
+
 #[derive(Default)]
 struct Buffers {
     events: VecDeque<NodeEvent>,
-    /// Requests, input tokens, output tokens and microseconds of latency.
-    uses: HashMap<Account, [u64; 4]>,
+    /// Each has only its sums.
+    uses: HashMap<Account, Use>,
     batches: u64,
     /// It is sent again, unchanged, until control has it.
     unacknowledged: Option<RecordRequest>,
@@ -112,7 +128,7 @@ impl Records {
     }
 
     /// Counts one request.
-    pub fn used(&self, account: Account, tokens: Tokens, latency: Duration) {
+    pub fn used(&self, account: Account, outcome: &Outcome) {
         let uses = &mut self.buffers.lock().uses;
         if uses.len() >= MAX_ACCOUNTS && !uses.contains_key(&account) {
             self.dropped.inc();
@@ -122,20 +138,30 @@ impl Records {
             self.has_more.notify_one();
         }
         let sums = uses.entry(account).or_default();
-        let more = [1, tokens.input.into(), tokens.output.into(), latency.as_micros() as u64];
-        sums.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
+        sums.requests += u64::from(outcome.is_seen);
+        sums.errors += u64::from(outcome.has_failed);
+        sums.input_tokens += u64::from(outcome.tokens.input);
+        sums.output_tokens += u64::from(outcome.tokens.output);
+        sums.latency_us += if outcome.is_seen { outcome.latency.as_micros() as u64 } else { 0 };
+        sums.streams += u64::from(outcome.first_token.is_some());
+        sums.first_token_us += outcome.first_token.unwrap_or_default().as_micros() as u64;
+    }
+
+    /// The tokens of one caller that control may not have yet.
+    pub fn unrecorded(&self, token: &str) -> u64 {
+        let buffers = self.buffers.lock();
+        let waiting = buffers.uses.iter().filter(|(account, _)| account.token == token).map(|(_, sums)| sums);
+        let sent = buffers.unacknowledged.iter().flat_map(|batch| &batch.uses).filter(|sums| sums.token == token);
+        waiting.chain(sent).map(|sums| sums.input_tokens + sums.output_tokens).sum()
     }
 
     fn next_batch(&self) -> Option<RecordRequest> {
         let Buffers { events, uses, batches, unacknowledged } = &mut *self.buffers.lock();
         if unacknowledged.is_none() && !(events.is_empty() && uses.is_empty()) {
             *batches += 1;
-            let uses = uses.extract_if(|_, _| true).take(PER_BATCH).map(
-                |(account, [requests, input_tokens, output_tokens, latency_us])| {
-                    let Account { project, token, provider, model } = account;
-                    Use { project, token, provider, model, requests, input_tokens, output_tokens, latency_us }
-                },
-            );
+            let named =
+                |(Account { project, token, provider, model }, sums)| Use { project, token, provider, model, ..sums };
+            let uses = uses.extract_if(|_, _| true).take(PER_BATCH).map(named);
             let events = events.drain(..events.len().min(PER_BATCH)).collect();
             *unacknowledged =
                 Some(RecordRequest { sender: self.sender.to_string(), batch: *batches, events, uses: uses.collect() });

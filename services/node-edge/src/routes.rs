@@ -1,11 +1,11 @@
-//! Keeps the directory's providers and machines current, with two watches for each project.
+//! Keeps the directory's providers, Models and machines current, with three watches for each project.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use outrigger_dial::{Backoff, explain};
 use outrigger_model::{
     Kind,
-    kinds::{ProviderSpec, Site},
+    kinds::{ModelSpec, ProviderSpec, Site},
 };
 use outrigger_proto::v1::{Event, Filter, WatchRequest, event::Type, watch_service_client::WatchServiceClient};
 use tokio::{sync::watch, task::JoinSet};
@@ -27,12 +27,13 @@ pub async fn follow(
         let names = projects.borrow_and_update().clone().unwrap_or_default();
         for (gone, _) in followed.extract_if(|name, _| !names.contains(name)) {
             directory.set_providers(&gone, Vec::new(), true);
+            directory.set_models(&gone, Vec::new(), true);
             directory.set_machines(&gone, Vec::new(), true);
         }
         for name in names {
             followed.entry(name).or_insert_with_key(|project| {
                 let mut watches = JoinSet::new();
-                let listed = [Kind::Provider, Kind::Machine].map(|kind| {
+                let listed = [Kind::Provider, Kind::Model, Kind::Machine].map(|kind| {
                     let (listed, receiver) = watch::channel(false);
                     watches.spawn(
                         Follower {
@@ -100,6 +101,9 @@ impl Follower {
                     Kind::Provider => {
                         self.directory.set_providers(&self.project, events.filter_map(provider).collect(), listing)
                     }
+                    Kind::Model => {
+                        self.directory.set_models(&self.project, events.filter_map(model).collect(), listing)
+                    }
                     _ => self.directory.set_machines(&self.project, events.filter_map(machine).collect(), listing),
                 }
                 listing = false;
@@ -124,15 +128,16 @@ fn provider(event: Event) -> Option<(String, Option<ProviderSpec>)> {
     Some((name, spec.ok().filter(|_| exists)))
 }
 
+fn model(event: Event) -> Option<(String, Option<ModelSpec>)> {
+    let (exists, object) = (event.r#type() != Type::Deleted, event.object?);
+    Some((object.metadata?.name, serde_json::from_str(&object.spec).ok().filter(|_| exists)))
+}
+
 fn machine(event: Event) -> Option<(Uuid, Option<Site>)> {
-    let (exists, metadata) = (event.r#type() != Type::Deleted, event.object?.metadata?);
-    Some((
-        metadata.uid.parse().ok()?,
-        exists.then_some(Site {
-            name: metadata.name,
-            cluster: event.cluster,
-            labels: metadata.labels,
-            ..Site::default()
-        }),
-    ))
+    let (exists, object) = (event.r#type() != Type::Deleted, event.object?);
+    let metadata = object.metadata?;
+    let drained =
+        serde_json::from_str::<serde_json::Value>(&object.spec).is_ok_and(|spec| spec["node"]["drained"] == true);
+    let site = Site { name: metadata.name, cluster: event.cluster, labels: metadata.labels, drained };
+    Some((metadata.uid.parse().ok()?, exists.then_some(site)))
 }

@@ -4,7 +4,7 @@
 //! No waiter could use a free slot here, so a request that takes one at once passes nobody.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -13,6 +13,29 @@ use std::{
 
 use tokio::sync::oneshot;
 use uuid::Uuid;
+
+/// Among seats with the same score, the one with fewer in flight goes first.
+const PER_REQUEST: f32 = 1e-3;
+/// A load counts by how far it is above the mean, as a share of the mean or of this.
+const LEAST_MEAN: f32 = 2.0;
+
+/// Which provider, on which machine.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SeatId {
+    pub machine: Uuid,
+    pub provider: Arc<str>,
+}
+
+impl SeatId {
+    pub fn to_wire(&self) -> String {
+        format!("{}/{}", self.machine, self.provider)
+    }
+
+    pub fn from_wire(text: &str) -> Option<Self> {
+        let (machine, provider) = text.split_once('/')?;
+        Some(Self { machine: machine.parse().ok()?, provider: provider.into() })
+    }
+}
 
 /// What a request will do with.
 #[derive(Clone, Debug, Default)]
@@ -24,8 +47,9 @@ pub struct Want {
     pub cluster: String,
     /// Callers take turns.
     pub caller: String,
-    /// Machines that have failed it.
-    pub except: Vec<Uuid>,
+    pub except: HashSet<SeatId>,
+    /// If any are given, a seat's score is its affinity less its load above the mean, and the best goes first.
+    pub affinities: HashMap<SeatId, f32>,
 }
 
 /// The requests in flight for one provider on one session. It ends with the session, and so do they.
@@ -48,6 +72,7 @@ impl Load {
 
 /// One provider on one healthy node.
 pub struct Seat<P> {
+    pub id: SeatId,
     pub place: P,
     pub is_here: bool,
     pub cluster: String,
@@ -60,10 +85,10 @@ pub struct Seat<P> {
 }
 
 impl<P> Seat<P> {
-    fn suits(&self, machine: &Uuid, want: &Want) -> bool {
+    fn suits(&self, want: &Want) -> bool {
         (want.cluster.is_empty() || want.cluster == self.cluster)
             && (want.model.is_empty() || self.models.as_ref().is_none_or(|models| models.contains(&want.model)))
-            && !want.except.contains(machine)
+            && !want.except.contains(&self.id)
     }
 
     fn is_free(&self) -> bool {
@@ -74,8 +99,7 @@ impl<P> Seat<P> {
 /// A slot that is taken. It must be given back.
 pub struct Claim<P> {
     pub place: P,
-    pub machine: Uuid,
-    pub provider: String,
+    pub seat: SeatId,
     load: Arc<Load>,
 }
 
@@ -124,13 +148,14 @@ impl<P> Default for Slots<P> {
 
 impl<P: Clone> Slots<P> {
     /// Gives a machine these seats and no others, and names the providers in which it has lost one.
-    pub fn seat(&mut self, machine: Uuid, seats: Vec<(String, Seat<P>)>) -> Vec<String> {
+    pub fn seat(&mut self, machine: Uuid, seats: Vec<Seat<P>>) -> Vec<String> {
         let mut lost = Vec::new();
         self.seats.retain(|provider, seats| {
             lost.extend(seats.remove(&machine).map(|_| provider.clone()));
             !seats.is_empty()
         });
-        for (provider, seat) in seats {
+        for seat in seats {
+            let provider = seat.id.provider.to_string();
             lost.retain(|name| *name != provider);
             self.seats.entry(provider).or_default().insert(machine, seat);
         }
@@ -138,37 +163,49 @@ impl<P: Clone> Slots<P> {
         lost
     }
 
-    pub fn suitable<'a>(&'a self, want: &'a Want) -> impl Iterator<Item = (&'a String, &'a Uuid, &'a Seat<P>)> {
-        let of = |name| self.seats.get(name).into_iter().flatten().map(move |(machine, seat)| (name, machine, seat));
-        want.providers.iter().flat_map(of).filter(|(_, machine, seat)| seat.suits(machine, want))
+    pub fn suitable<'a>(&'a self, want: &'a Want) -> impl Iterator<Item = &'a Seat<P>> {
+        let of = |name| self.seats.get(name).into_iter().flat_map(BTreeMap::values);
+        want.providers.iter().flat_map(of).filter(|seat| seat.suits(want))
     }
 
-    /// A free slot of the node with the fewest in flight. One that is not here is only a hope.
+    /// A free slot of the seat with the best score, or else with the fewest in flight. One that is not here is only a hope.
     pub fn take(&mut self, want: &Want, only_here: bool) -> Option<Claim<P>> {
-        let free = self.suitable(want).filter(|(.., seat)| seat.is_free() && (seat.is_here || !only_here));
-        let (provider, machine, _) = free.min_by_key(|(.., seat)| (seat.load.get(), !seat.is_here, seat.used))?;
-        let (provider, machine) = (provider.clone(), *machine);
-        let seat = self.seats.get_mut(&provider)?.get_mut(&machine)?;
+        let free = self.suitable(want).filter(|seat| seat.is_free() && (seat.is_here || !only_here));
+        let chosen = if want.affinities.is_empty() {
+            free.min_by_key(|seat| (seat.load.get(), !seat.is_here, seat.used))
+        } else {
+            let (seats, sum) =
+                self.suitable(want).fold((0.0, 0.0), |(seats, sum), it| (seats + 1.0, sum + it.load.get() as f32));
+            let mean = sum / seats;
+            let score = |seat: &Seat<P>| {
+                let (affinity, load) =
+                    (want.affinities.get(&seat.id).copied().unwrap_or_default(), seat.load.get() as f32);
+                affinity - (load - mean).max(0.0) / mean.max(LEAST_MEAN) - load * PER_REQUEST
+            };
+            free.max_by(|one, other| score(one).total_cmp(&score(other)))
+        };
+        let id = chosen?.id.clone();
+        let seat = self.seats.get_mut(&*id.provider)?.get_mut(&id.machine)?;
         self.clock += 1;
         seat.used = self.clock;
         seat.load.own.fetch_add(1, Relaxed);
-        Some(Claim { place: seat.place.clone(), machine, provider, load: seat.load.clone() })
+        Some(Claim { place: seat.place.clone(), seat: id, load: seat.load.clone() })
     }
 
     pub fn give_back(&mut self, claim: &Claim<P>) {
         claim.load.own.fetch_sub(1, Relaxed);
-        self.serve(Some(&claim.provider));
+        self.serve(Some(&claim.seat.provider));
     }
 
     /// Hands out free slots, one to each line in turn. With `freed`, only that provider can have one.
-    fn serve(&mut self, freed: Option<&String>) {
+    fn serve(&mut self, freed: Option<&str>) {
         let mut index = 0;
         while index < self.lines.len() {
             let mut waiters = std::mem::take(&mut self.lines[index].waiters);
             let mut hopeful = waiters
                 .iter()
                 .enumerate()
-                .filter(|(_, waiter)| freed.is_none_or(|name| waiter.want.providers.contains(name)));
+                .filter(|(_, waiter)| freed.is_none_or(|name| waiter.want.providers.iter().any(|own| own == name)));
             let served = hopeful.find_map(|(position, waiter)| Some((position, self.take(&waiter.want, true)?)));
             let served = served.and_then(|(position, claim)| Some((waiters.remove(position)?, claim)));
             self.lines[index].waiters = waiters;
@@ -246,9 +283,14 @@ mod tests {
 
     use super::*;
 
+    fn id(machine: u8) -> SeatId {
+        SeatId { machine: Uuid::from_u128(machine.into()), provider: "p".into() }
+    }
+
     fn seat(slots: &mut Slots<()>, machine: u8, capacity: Option<u32>) -> Arc<Load> {
         let load = Arc::<Load>::default();
         let seat = Seat {
+            id: id(machine),
             place: (),
             is_here: true,
             cluster: String::new(),
@@ -257,7 +299,7 @@ mod tests {
             load: load.clone(),
             used: 0,
         };
-        slots.seat(Uuid::from_u128(machine.into()), vec![("p".into(), seat)]);
+        slots.seat(Uuid::from_u128(machine.into()), vec![seat]);
         load
     }
 
@@ -273,9 +315,18 @@ mod tests {
         let chosen = [(); 4].map(|()| {
             let claim = slots.take(&want(""), false).unwrap();
             slots.give_back(&claim);
-            claim.machine.as_u128()
+            claim.seat.machine.as_u128()
         });
-        assert_eq!((held.machine.as_u128(), chosen), (1, [2, 3, 2, 3]));
+        assert_eq!((held.seat.machine.as_u128(), chosen), (1, [2, 3, 2, 3]));
+    }
+
+    #[test]
+    fn a_prompt_stays_with_its_seat_until_that_is_too_far_above_the_mean() {
+        let mut slots = Slots::default();
+        (1..=2).for_each(|machine| drop(seat(&mut slots, machine, None)));
+        let want = Want { affinities: [(id(2), 0.9)].into(), ..Want::clone(&want("")) };
+        let chosen = [(); 6].map(|()| slots.take(&want, false).unwrap().seat.machine.as_u128());
+        assert_eq!(chosen, [2, 2, 2, 2, 1, 2]);
     }
 
     #[test]

@@ -81,8 +81,8 @@ impl Watch {
         let wire = request.get_ref().filter.clone().unwrap_or_default();
         if grpc::caller(request)?.peer.is_some_and(|peer| peer.role == PeerRole::NodeEdge) {
             let filter = Filter::parse(&wire.project.clone(), wire)?;
-            if !matches!(filter.kind, Kind::Provider | Kind::Machine) {
-                return Err(forbidden("the edge may watch only Providers and Machines".into()));
+            if !matches!(filter.kind, Kind::Provider | Kind::Model | Kind::Machine) {
+                return Err(forbidden("the edge may watch only Providers, Models and Machines".into()));
             }
             return Ok((filter, None));
         }

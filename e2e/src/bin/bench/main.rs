@@ -2,7 +2,9 @@
 
 mod architectures;
 mod chart;
+mod chat;
 mod console;
+mod conversations;
 mod dead_rows;
 mod distance;
 mod etcd;
@@ -14,6 +16,7 @@ mod machines;
 mod nginx;
 mod overload;
 mod paced;
+mod prefixes;
 mod report;
 mod runs;
 mod simulated;
@@ -65,6 +68,12 @@ enum Benchmark {
     Gateway,
     /// A download with 50 ms of round trip between node and edge, beside the same pair.
     Distance,
+    /// The latency that the gateway adds to a chat request, beside LiteLLM.
+    Chat,
+    /// The share of prompts that four simulated origins have cached, beside sglang-router and "fewest in flight".
+    Prefixes,
+    /// The time to a first token on two llama-servers, beside "fewest in flight".
+    FirstToken,
     /// The time to a first prompt and the MB/s of cp, beside OpenSSH through `ssh -R`.
     Ssh,
     /// The agent's size, and the memory and CPU of idle processes.
@@ -112,6 +121,9 @@ async fn main() -> anyhow::Result<()> {
             Benchmark::Start => start::measure(report, rounds).await,
             Benchmark::Gateway => gateway::measure(report, rounds).await,
             Benchmark::Distance => gateway::at_a_distance(report, rounds).await,
+            Benchmark::Chat => chat::measure(report, rounds).await,
+            Benchmark::Prefixes => prefixes::simulated(report, rounds).await,
+            Benchmark::FirstToken => prefixes::with_llama(report, rounds).await,
             Benchmark::Ssh => ssh::measure(report, rounds).await,
             Benchmark::Footprint => footprint::measure(report, rounds).await,
             Benchmark::Machines => machines::measure(report, machines as usize).await,

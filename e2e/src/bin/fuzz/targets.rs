@@ -123,7 +123,7 @@ fn hcl(text: &str) {
 /// A host, a space and a URI. No request leaves the path of its provider's URL.
 fn route(text: &str) {
     let Some((host, Ok(uri))) = text.split_once(' ').map(|(host, uri)| (host, uri.parse())) else { return };
-    let Some(Route::Provider(to)) = Route::of(host, Some(".example.com"), &uri) else { return };
+    let Some(Route::Provider(to)) = Route::of(host, Some(".example.com"), |_| None, &uri) else { return };
     if let Ok(target) = outrigger_agent::parsers::target("http://127.0.0.1:1/base", &to.target) {
         let resolved = url::Url::parse(&target.to_string()).expect("a URL");
         assert!(resolved.as_str().starts_with("http://127.0.0.1:1/base/"), "{resolved}");
@@ -142,7 +142,7 @@ fn receipts(input: &[u8]) {
 /// The origin reads the model that the token was checked for.
 fn prompt(input: &[u8]) {
     let Ok(prompt) = Prompt::parse(Bytes::copy_from_slice(input), true) else { return };
-    if let Ok(sent) = serde_json::from_slice::<Value>(&prompt.body) {
+    if let Ok(sent) = serde_json::from_slice::<Value>(&prompt.body.with(&prompt.model).concat()) {
         assert_eq!(sent["model"], prompt.model);
         assert!(sent["stream"] != true || sent["stream_options"]["include_usage"] == true);
     }
@@ -150,10 +150,10 @@ fn prompt(input: &[u8]) {
 
 /// How a reply is cut up changes neither its count nor what the caller gets.
 fn meter(input: &[u8]) {
-    for is_events in [false, true] {
+    for kind in ["application/json", "text/event-stream"] {
         let read = |size: usize| {
-            let mut meter = Meter::new(true);
-            meter.begin(is_events);
+            let mut meter = Meter::new(true, 0);
+            meter.begin(kind);
             let mut passed: Vec<u8> =
                 input.chunks(size).flat_map(|chunk| meter.pass(Bytes::copy_from_slice(chunk))).collect();
             passed.extend(meter.rest());

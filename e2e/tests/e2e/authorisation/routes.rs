@@ -30,6 +30,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 "Daemon" => json!({"command": ["true"], "placement": {"machine": "none"}}),
                 "Upgrade" => json!({"version": "9.9.9", "placement": {"machine": "none"}}),
                 "Provider" => json!({"url": "http://127.0.0.1:9", "placement": {"anywhere": true}}),
+                "Model" => json!({"targets": [{"model": "m"}]}),
                 "AlertRule" => {
                     json!({"events": ["Drifted"], "targets": [{"kind": "slack", "webhookSecretRef": "none"}]})
                 }

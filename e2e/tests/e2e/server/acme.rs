@@ -73,7 +73,12 @@ async fn certificates_come_for_names_that_exist_and_renew_with_no_failed_request
     server.stop(Signal::SIGTERM).await.ok();
     let server = Site::start(command.env("SSL_CERT_FILE", site.path("pebble-ca.pem"))).await;
 
-    let (_agent, _origins) = (site.agent().await, [site.provider("astray").await, site.provider("app").await]);
+    let (_agent, origins) = (site.agent().await, [site.provider("astray").await, site.provider("app").await]);
+    let spec = format!("url: '{}', public: true, hosts: [shop.example], placement: {{machine: first}}", origins[1].url);
+    site.cli(&["apply", "-f", &site.write("shop.yaml", crate::manifest("Provider", "name: shop", &spec))]).await.ok();
+    let own_host = format!("https://shop.example:{}/", site.port);
+    let ask = ["--connect-to", "::127.0.0.1:", &own_host];
+    until("a provider's own host has one", async || site.curl("root.pem", &ask).await.code == Some(0)).await;
     let urls = [site.url("", "/"), site.url("gateway.", "/p/app/"), site.url("app.", "/")];
     for url in &urls {
         until("a browser would trust it", async || site.curl("root.pem", &[url]).await.code == Some(0)).await;

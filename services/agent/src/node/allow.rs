@@ -6,6 +6,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use outrigger_model::names::socket_of;
 
 /// One `--allow`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,14 +21,21 @@ enum Host {
     Network(IpNet),
     /// Whatever this name resolves to. Naming it is the machine's own say.
     Name(String),
+    /// The path of a unix socket. No other rule covers one, since a socket such as Docker's is as good as root.
+    Socket(String),
 }
 
 impl FromStr for Allowed {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let wrong =
-            || "write it as HOST:PORT, like 10.0.0.5:8080, 10.0.0.0/24:*, [::1]:80 or db.internal:5432".to_owned();
+        let wrong = || {
+            "write it as HOST:PORT, like 10.0.0.5:8080, 10.0.0.0/24:*, [::1]:80 or db.internal:5432; or as unix:///PATH"
+                .to_owned()
+        };
+        if text.starts_with("unix:/") {
+            return Ok(Self { host: Host::Socket(socket_of(text).ok_or_else(wrong)?.into()), port: None });
+        }
         let (host, port) = text.rsplit_once(':').ok_or_else(wrong)?;
         let port = if port == "*" { None } else { Some(port.parse().map_err(|_| wrong())?) };
         let bare = outrigger_dial::bare(host);
@@ -51,6 +59,7 @@ impl std::fmt::Display for Allowed {
         match &self.host {
             Host::Network(network) => write!(out, "{network}:{port}"),
             Host::Name(name) => write!(out, "{name}:{port}"),
+            Host::Socket(path) => write!(out, "unix://{path}"),
         }
     }
 }
@@ -63,9 +72,14 @@ pub fn allows(rules: &[Allowed], name: &str, address: SocketAddr) -> bool {
             && match host {
                 Host::Network(network) => network.contains(&ip),
                 Host::Name(allowed) => allowed.eq_ignore_ascii_case(name),
+                Host::Socket(_) => false,
             }
     };
     if rules.is_empty() { ip.is_loopback() } else { rules.iter().any(matches) }
+}
+
+pub fn allows_socket(rules: &[Allowed], path: &str) -> bool {
+    rules.iter().any(|rule| matches!(&rule.host, Host::Socket(allowed) if allowed == path))
 }
 
 #[cfg(test)]
@@ -85,11 +99,16 @@ mod tests {
             ("192.0.2.7:80 [2001:db8::1]:81", "a", "[2001:db8::1]:81", true),
             ("192.0.2.7:80", "a", "192.0.2.7:81", false),
             ("db.internal:5432", "DB.internal", "192.0.2.9:5432", true),
+            ("unix:///run/a.sock", "localhost", "127.0.0.1:1", false),
             ("db.internal:5432", "other", "192.0.2.9:5432", false),
         ] {
             let parsed: Vec<_> = rules.split_whitespace().map(|rule| rule.parse().unwrap()).collect();
             assert_eq!(allows(&parsed, name, address.parse().unwrap()), expected, "{rules} {name} {address}");
         }
-        assert!(["host", ":80", "a b:80", "host:http", "*:80"].iter().all(|rule| rule.parse::<Allowed>().is_err()));
+        assert!(
+            ["host", ":80", "a b:80", "host:http", "*:80", "unix://a", "unix:///a/../b"]
+                .iter()
+                .all(|rule| rule.parse::<Allowed>().is_err())
+        );
     }
 }

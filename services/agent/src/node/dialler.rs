@@ -3,17 +3,17 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::fd::AsRawFd,
     sync::Arc,
 };
 
-use futures::{FutureExt, future::BoxFuture};
 use http::Uri;
-use hyper_util::rt::TokioIo;
 use nix::unistd::{setfsgid, setfsuid};
 use outrigger_dial::{bare, within_timeout};
-use tokio::net::{TcpSocket, TcpStream, lookup_host};
+use rustix::fs::{Mode, OFlags};
+use tokio::net::{TcpSocket, TcpStream, UdpSocket, UnixStream, lookup_host};
 
-use super::allow::{Allowed, allows};
+use super::allow::{Allowed, allows, allows_socket};
 use crate::supervisor::User;
 
 #[derive(Clone)]
@@ -59,6 +59,36 @@ impl Dialler {
         within_timeout(async { connect(user, self.allowed(host, port, lookup_host((host, port)).await?)?).await }).await
     }
 
+    pub fn check_socket(&self, path: &str) -> io::Result<()> {
+        let refusal = || io::Error::other(format!("the agent's --allow does not name unix://{path}"));
+        allows_socket(&self.0, path).then_some(()).ok_or_else(refusal)
+    }
+
+    /// Whoever serves the socket could put a link to another in its place, so none is followed.
+    pub async fn dial_socket(&self, path: &str) -> io::Result<UnixStream> {
+        self.check_socket(path)?;
+        let held = std::fs::File::from(rustix::fs::open(
+            path,
+            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?);
+        if held.metadata()?.is_symlink() {
+            return Err(io::Error::other(format!("{path} is a link; name the socket itself")));
+        }
+        UnixStream::connect(format!("/proc/self/fd/{}", held.as_raw_fd())).await
+    }
+
+    /// Nothing tells whether an address has the origin, so one of IPv4 goes first, as it is the likelier.
+    pub async fn dial_udp(&self, url: &Uri) -> io::Result<UdpSocket> {
+        let (host, port) = host_and_port(url);
+        let mut addresses = self.allowed(host, port, within_timeout(lookup_host((host, port))).await?)?;
+        addresses.sort_by_key(SocketAddr::is_ipv6);
+        let any: IpAddr =
+            if addresses[0].is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0)).await?;
+        socket.connect(addresses[0]).await.map(|()| socket)
+    }
+
     pub async fn loopback(&self, port: u16) -> io::Result<TcpStream> {
         let addresses = [(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()];
         within_timeout(connect(None, self.allowed("localhost", port, addresses)?)).await
@@ -83,19 +113,4 @@ async fn connect(user: Option<&User>, addresses: Vec<SocketAddr>) -> io::Result<
         }
     }
     Err(first.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()))
-}
-
-impl tower::Service<Uri> for Dialler {
-    type Response = TokioIo<TcpStream>;
-    type Error = io::Error;
-    type Future = BoxFuture<'static, io::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> std::task::Poll<io::Result<()>> {
-        std::task::Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, url: Uri) -> Self::Future {
-        let dialler = self.clone();
-        async move { dialler.dial(&url).await.map(TokioIo::new) }.boxed()
-    }
 }

@@ -27,6 +27,9 @@ struct List {
 #[derive(Deserialize)]
 struct Model {
     id: String,
+    /// llama.cpp answers to these too.
+    #[serde(default)]
+    aliases: serde_json::Value,
 }
 
 pub async fn monitor(
@@ -78,8 +81,7 @@ async fn check(origin: &Origin, given: &v1::Origin) -> Result<Vec<String>, Strin
     let body = Limited::new(origin.get(path).await?, MAX_LIST_BYTES).collect().await;
     let body = body.map_err(|error| format!("GET {path}: {error}"))?.to_bytes();
     let list: List = serde_json::from_slice(&body).map_err(|_| format!("GET {path} gave no list of models"))?;
-    let mut models: Vec<_> =
-        list.data.into_iter().flatten().map(|model| model.id).filter(|id| is_model(id)).take(MAX_MODELS).collect();
-    models.sort();
-    Ok(models)
+    let names = |Model { id, aliases }| [vec![id], serde_json::from_value(aliases).unwrap_or_default()].concat();
+    let names = list.data.into_iter().flatten().flat_map(names).filter(|name| is_model(name));
+    Ok(names.take(MAX_MODELS).collect::<BTreeSet<_>>().into_iter().collect())
 }

@@ -1,6 +1,7 @@
 //! The node: it keeps a session with the edge, and carries its requests to origins.
 
 mod allow;
+mod clients;
 mod dialler;
 mod health;
 mod origin;

@@ -102,7 +102,8 @@ impl Session {
     ) -> Result<Infallible, Failure> {
         let mut tunnels = JoinSet::new();
         let connect = async {
-            let capabilities = [Capability::AnyUpgrade, Capability::Ssh].map(|it| it.to_string()).into();
+            let capabilities =
+                [Capability::AnyUpgrade, Capability::Ssh, Capability::AnyOrigin].map(|it| it.to_string()).into();
             self.send(Message::Register(Register { version: version().into(), generation, capabilities }))?;
             let mut client = tunnels::dial(&self.node)?;
             let mut inbox = client.session(ReceiverStream::new(messages)).await?.into_inner();

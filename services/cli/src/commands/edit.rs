@@ -67,25 +67,61 @@ impl Label {
     }
 }
 
-/// Gives a machine no more runs. Those that it has go on, and so do its tunnels.
+/// Gives a machine no more runs. Those that it has go on, and so do its tunnels, unless you give --providers.
 #[derive(Args)]
 #[command(after_help = "Examples:\n  outrigger drain berlin-1 --wait\n  outrigger drain berlin-1 --undo")]
 pub struct Drain {
     /// The machine's name.
     #[arg(value_parser = name_of(Kind::Machine))]
     machine: String,
-    /// Returns only once the machine has no run left.
+    /// Also gives its providers no more requests here. Those that they have go on, and so does ssh.
+    #[arg(long)]
+    providers: bool,
+    /// Returns only once the machine has no run left, and with --providers no request.
     #[arg(long)]
     wait: bool,
-    /// Lets it take runs again.
+    /// Lets it take runs and requests again.
     #[arg(long, conflicts_with = "wait")]
     undo: bool,
 }
 
 impl Drain {
+    async fn await_requests(
+        &self,
+        client: &outrigger_client::Client,
+        machine: &outrigger_client::Reference,
+    ) -> anyhow::Result<()> {
+        let mut told = 0;
+        loop {
+            // Its providers leave its status once the edge has heard.
+            let node = client.get(machine).await?.status_as::<MachineStatus>()?.node;
+            if node.state != outrigger_client::kinds::SideState::Online {
+                return Ok(());
+            } else if node.providers.is_empty() {
+                let requests = client.in_flight(&self.machine).await?;
+                if requests > 0 && std::mem::replace(&mut told, requests) != requests {
+                    note(format_args!("requests and connections still on machine {}: {requests}", self.machine));
+                }
+                if requests == 0 || !self.wait {
+                    return Ok(());
+                }
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (client, machine) = (scope.client()?, scope.filter(Kind::Machine).named(&self.machine));
-        edit(&client, &machine, |machine| machine.spec["drained"] = (!self.undo).into()).await?;
+        edit(&client, &machine, |machine| {
+            machine.spec["drained"] = (!self.undo).into();
+            if self.providers || self.undo {
+                machine.spec["node"]["drained"] = (!self.undo).into();
+            }
+        })
+        .await?;
+        if self.providers && !self.undo {
+            self.await_requests(&client, &machine).await?;
+        }
         let mut told = 0;
         while !self.undo
             && let runs @ 1.. = client.get(&machine).await?.status_as::<MachineStatus>()?.worker.runs

@@ -12,7 +12,12 @@ use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use outrigger_client::{Client, Kind};
 use outrigger_model::names;
-use tokio::{io::copy_bidirectional_with_sizes, net::TcpListener, sync::Mutex, time::Instant};
+use tokio::{
+    io::copy_bidirectional_with_sizes,
+    net::{TcpListener, UdpSocket},
+    sync::Mutex,
+    time::Instant,
+};
 
 use crate::{
     Scope,
@@ -20,7 +25,7 @@ use crate::{
     output::{note, print},
 };
 
-/// Connects a local port, or stdin and stdout, to a provider or to a port of a machine.
+/// Connects a local port, or stdin and stdout, to a provider or to a port of a machine. For a udp:// provider, the port is one of UDP.
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  outrigger forward db 5432\n  ssh -o ProxyCommand='outrigger forward machine/%h:22 --stdio' berlin-1"
@@ -64,6 +69,7 @@ struct Dialler {
     /// What the token is for.
     target: String,
     way: Way,
+    is_udp: bool,
     /// With when it was got, and how long it lasts.
     token: Mutex<(String, Instant, Duration)>,
 }
@@ -76,8 +82,15 @@ impl Dialler {
             }
             Target::Port(name, port) => (format!("machine/{name}:{port}"), format!("/m/{name}/{port}")),
         };
-        let (secret, ttl) = client.token_for(&target).await?;
-        Ok(Self { way: Way::to(&client, &path)?, token: Mutex::new((secret, Instant::now(), ttl)), client, target })
+        let (granted, way) = (client.grant_call(&target).await?, Way::to(&client, &path)?);
+        let token = Mutex::new((granted.secret, Instant::now(), Duration::from_millis(granted.ttl_ms)));
+        Ok(Self {
+            way: if granted.udp { way.for_datagrams() } else { way },
+            is_udp: granted.udp,
+            token,
+            client,
+            target,
+        })
     }
 
     /// While control is away, the last token serves until it expires.
@@ -101,6 +114,19 @@ impl Dialler {
 impl Forward {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let dialler = Arc::new(Dialler::new(scope.client_of_own_project().await?, self.target).await?);
+        if dialler.is_udp {
+            let port =
+                self.port.ok_or_else(|| crate::Usage("a udp:// provider needs a port, and not --stdio".into()))?;
+            let socket = UdpSocket::bind((self.address, port))
+                .await
+                .with_context(|| format!("cannot listen on UDP port {port}"))?;
+            print(format!("Forwarding {} (UDP) to {}\n", socket.local_addr()?, dialler.target))?;
+            let connect = move |_| {
+                let dialler = dialler.clone();
+                async move { dialler.connect().await.inspect_err(|error| note(format_args!("error: {error:#}"))).ok() }
+            };
+            match outrigger_tunnel::datagrams::serve(socket, connect).await {}
+        }
         let Some(port) = self.port else {
             return stdio(dialler.connect().await?).await.context("the connection broke");
         };

@@ -4,7 +4,7 @@ use clap::{Args, Subcommand};
 use outrigger_client::NewToken;
 use outrigger_model::{
     Duration,
-    views::{self, Items, Rate},
+    views::{self, Budget, Items, Rate},
 };
 
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 pub enum Token {
     /// Prints a new token, once. With --cluster it sees and changes only that cluster.
     #[command(
-        after_help = "Examples:\n  outrigger token create --role viewer --name dashboard\n  outrigger token create --role caller --model smollm2 --rate 60/m\n  outrigger token create --role owner --project shop"
+        after_help = "Examples:\n  outrigger token create --role viewer --name dashboard\n  outrigger token create --role caller --model smollm2 --rate 60/m --budget 5000000/30d\n  outrigger token create --role owner --project shop"
     )]
     Create {
         /// viewer, approver, editor, owner, caller, operator, or the name of a Role.
@@ -36,12 +36,15 @@ pub enum Token {
         /// For a caller's: a model that it may use. It then works only under /v1/. [default: all]
         #[arg(long = "model", value_name = "M")]
         models: Vec<String>,
-        /// For a caller's: a provider that it may use, or machine/NAME:PORT. [default: every provider but the tcp:// ones]
+        /// For a caller's: a provider that it may use, or machine/NAME:PORT. [default: every provider but the tcp:// and udp:// ones]
         #[arg(long = "provider", value_name = "P")]
         providers: Vec<String>,
         /// For a caller's: how many requests it may make, as in 60/m, 5/s or 1000/24h [default: no limit]
         #[arg(long, value_name = "N/PERIOD")]
         rate: Option<Rate>,
+        /// For a caller's: how many input and output tokens it may use, as in 5000000/30d [default: no limit]
+        #[arg(long, value_name = "N/PERIOD")]
+        budget: Option<Budget>,
         #[command(flatten)]
         output: Output,
     },
@@ -59,7 +62,7 @@ pub enum Token {
     },
 }
 
-fn row(token: &outrigger_client::Token) -> [String; 10] {
+fn row(token: &outrigger_client::Token) -> [String; 11] {
     let expires = match (token.revoked_at, timestamp(token.expires_at)) {
         (Some(_), _) => "revoked".to_owned(),
         (None, Some(at)) if at < jiff::Timestamp::now() => "expired".to_owned(),
@@ -70,19 +73,34 @@ fn row(token: &outrigger_client::Token) -> [String; 10] {
     let created = timestamp(token.created_at).map(age).unwrap_or_default();
     let used = timestamp(token.last_used_at).map_or("never".into(), age);
     let limits = token.limits.clone().unwrap_or_default();
+    let period = Duration::from_millis(limits.budget_period_ms);
+    let spent = if limits.budget == 0 { String::new() } else { format!("{}/{}/{period}", token.spent, limits.budget) };
     let only = [limits.providers, limits.models].concat().join(",");
-    [&token.id, &token.name, &token.role, &token.cluster, &expires, &created, &token.pepper, &only, &token.user, &used]
-        .map(|cell| if cell.is_empty() { "-".into() } else { cell.clone() })
+    [
+        &token.id,
+        &token.name,
+        &token.role,
+        &token.cluster,
+        &expires,
+        &created,
+        &token.pepper,
+        &only,
+        &token.user,
+        &used,
+        &spent,
+    ]
+    .map(|cell| if cell.is_empty() { "-".into() } else { cell.clone() })
 }
 
 impl Token {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client()?;
         match self {
-            Self::Create { role, user, name, ttl, models, providers, rate, output } => {
+            Self::Create { role, user, name, ttl, models, providers, rate, budget, output } => {
                 let mut new = NewToken::of_role(role.unwrap_or_default());
                 (new.providers, new.user) = (providers, user.unwrap_or_default());
                 (new.models, new.rate) = (models, rate.map(|Rate { count, period }| (count, period.get())));
+                new.budget = budget.map(|Budget { tokens, period }| (tokens, period.get()));
                 (new.name, new.cluster, new.ttl) =
                     (name.unwrap_or_default(), scope.cluster.clone().unwrap_or_default(), ttl.map(Duration::get));
                 let (token, secret) = client.create_token(new).await?;
@@ -97,7 +115,7 @@ impl Token {
                 let table = || {
                     listing(
                         "tokens",
-                        "ID NAME ROLE CLUSTER EXPIRES AGE PEPPER ONLY USER LAST-USED",
+                        "ID NAME ROLE CLUSTER EXPIRES AGE PEPPER ONLY USER LAST-USED SPENT/BUDGET",
                         tokens.iter().map(row),
                     )
                 };

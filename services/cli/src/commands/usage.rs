@@ -12,7 +12,7 @@ use crate::{
     output::{Output, listing},
 };
 
-/// Shows what callers have used through the gateway: requests, and the tokens that origins reported.
+/// Shows what callers have used through the gateway: requests, tokens, errors, and the mean time to a first token.
 #[derive(Args)]
 #[command(after_help = "Examples:\n  outrigger usage\n  outrigger usage --by model --since 24h")]
 pub struct Usage {
@@ -44,11 +44,19 @@ impl Usage {
         let items = totals.iter().map(|total| views::Usage::new(by, total.clone())).collect();
         let row = |total: &UsageTotal| {
             let names = [&total.key, &total.name].map(|name| if name.is_empty() { "-".into() } else { name.clone() });
-            let counts = [total.requests, total.input_tokens, total.output_tokens].map(|count| count.to_string());
-            names.into_iter().take(headings.split(' ').count()).chain(counts).collect::<Vec<_>>()
+            let counts =
+                [total.requests, total.input_tokens, total.output_tokens, total.errors].map(|count| count.to_string());
+            let first =
+                total.first_token_us.checked_div(total.streams).map_or("-".into(), |us| format!("{}ms", us / 1000));
+            names.into_iter().take(headings.split(' ').count()).chain(counts).chain([first]).collect::<Vec<_>>()
         };
-        let table =
-            || listing("requests", &format!("{headings} REQUESTS INPUT-TOKENS OUTPUT-TOKENS"), totals.iter().map(row));
+        let table = || {
+            listing(
+                "requests",
+                &format!("{headings} REQUESTS INPUT-TOKENS OUTPUT-TOKENS ERRORS FIRST-TOKEN"),
+                totals.iter().map(row),
+            )
+        };
         self.output.print(&Items { items }, table)
     }
 }

@@ -209,6 +209,11 @@ impl Deployment {
     }
 }
 
+/// The section of the edge's config.
+pub fn provider_ports(range: &str, address: std::net::IpAddr) -> String {
+    format!("\n[provider_ports]\nrange = \"{range}\"\naddress = \"{address}\"\n")
+}
+
 fn addresses(Endpoints { control, worker_ingress, node_edge, watch, web, gateway }: &Endpoints) -> String {
     format!(
         "control = \"{control}\"\nworker_ingress = \"{worker_ingress}\"\nnode_edge = \"{node_edge}\"\nwatch = \"{watch}\"\n\

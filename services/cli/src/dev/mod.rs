@@ -130,7 +130,11 @@ impl Dev {
         };
         deployment.write_logins(&database)?;
         deployment.issue_certificates(&site.endpoints(), &[])?;
-        deployment.write_configs(&site)?;
+        deployment.write_services(&site, "config.toml", |service| match service {
+            PeerRole::NodeEdge => deployment::provider_ports("1024-65535", site.listen),
+            _ => String::new(),
+        })?;
+        deployment.write_cli_config(&site.endpoints())?;
         migrate(Some(&deployment.path("migrate.toml"))).await.context("cannot migrate the database")?;
 
         note("Starting the services.");

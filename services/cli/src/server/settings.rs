@@ -34,6 +34,9 @@ pub struct Flags {
     /// The port that the world dials, if something forwards that to --listen.
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     public_port: Option<u16>,
+    /// The ports that providers may have as their publicPort, such as 5432,20000-20099, or none [default: none]
+    #[arg(long, value_name = "PORTS", value_parser = parse_ports)]
+    provider_ports: Option<String>,
     /// An empty database, as its admin, rather than a private PostgreSQL. If it holds a password, give it as the variable.
     #[arg(long, value_name = "URL", env = "OUTRIGGER_DATABASE_URL", hide_env_values = true)]
     pub(super) database_url: Option<String>,
@@ -97,6 +100,10 @@ fn parse_directory(text: &str) -> Result<String, &'static str> {
     is_valid.then(|| text.to_owned()).ok_or("give a URL that starts with https://")
 }
 
+fn parse_ports(text: &str) -> Result<String, String> {
+    if text == "none" { Ok(String::new()) } else { outrigger_node_edge::parse_ports(text).map(|_| text.into()) }
+}
+
 fn parse_proxy(text: &str) -> Result<String, String> {
     if text == "none" { Ok(text.into()) } else { Network::try_from(text.to_owned()).map(|it| it.0.to_string()) }
 }
@@ -107,6 +114,8 @@ pub struct Settings {
     pub domain: String,
     pub listen: SocketAddr,
     public_port: Option<u16>,
+    #[serde(default)]
+    provider_ports: String,
     acme_email: Option<String>,
     acme_directory: Option<String>,
     /// Where the web's and the gateway's came from, so that a renewed one is copied again.
@@ -136,6 +145,7 @@ impl Flags {
             domain: String::new(),
             listen: SocketAddr::new(EVERY_ADDRESS, HTTPS),
             public_port: None,
+            provider_ports: String::new(),
             acme_email: None,
             acme_directory: None,
             own_certificates: [None, None],
@@ -152,6 +162,7 @@ impl Flags {
         }
         settings.listen = self.listen.unwrap_or(settings.listen);
         settings.public_port = self.public_port.or(settings.public_port);
+        settings.provider_ports = self.provider_ports.clone().unwrap_or(settings.provider_ports);
         settings.acme_email = self.acme_email.clone().or(settings.acme_email).filter(|_| !self.no_acme);
         settings.acme_directory = self.acme_directory.clone().or(settings.acme_directory).filter(|_| !self.no_acme);
         if settings.acme_email.is_some() && settings.acme_directory.is_none() && settings.port() != HTTPS {
@@ -215,6 +226,9 @@ impl Settings {
     pub fn sections_of(&self, service: PeerRole) -> String {
         let proxies = toml::Value::from(self.proxies.clone());
         let mut text = format!("\n[connections]\nhandoff_dir = \"../sockets/{service}\"\nproxies = {proxies}\n");
+        if service == PeerRole::NodeEdge {
+            text += &crate::deployment::provider_ports(&self.provider_ports, self.listen.ip());
+        }
         if service == PeerRole::Control {
             text += "\n[releases]\nbundled_dir = \"agents\"\n";
             text += if self.uses_acme() { "\n[acme]\n" } else { "" };

@@ -35,19 +35,44 @@ async function measures() {
   };
 }
 
-const usage = (provider) => may("get", "usage") && items("usage", { by: "token", since: "24h", provider });
+const usage = (provider) => may("get", "usage") && Promise.all(["model", "token"].map((by) => items("usage", { by, since: "24h", provider })));
 
-const usageCard = (used) => used && card("Usage by token", table(used, {
-  Token: ({ name, token }) => name || (token ? h("code", token) : muted("public")),
+const COUNTS = {
   Requests: ({ requests }) => count(requests),
   "Input tokens": ({ inputTokens }) => count(inputTokens),
   "Output tokens": ({ outputTokens }) => count(outputTokens),
-  Latency: ({ latencyMs }) => duration(latencyMs),
-}, empty("No requests yet", ["Callers reach providers at ", h("code", session.gateway), "."])), muted("24 hours; latency is the mean time to a reply's start"));
+  Errors: ({ errors }) => count(errors),
+};
+
+function usageCards([byModel, byToken]) {
+  const named = byModel.filter(({ model }) => model);
+  return [
+    named.length > 0 && card("Usage by model", table(named, {
+      Model: ({ model }) => model,
+      ...COUNTS,
+      "First token": ({ firstTokenMs }) => (firstTokenMs === undefined ? muted("–") : duration(firstTokenMs)),
+    }), muted("24 hours; first token is the mean time to the first text of a stream")),
+    card("Usage by token", table(byToken, {
+      Token: ({ name, token }) => name || (token ? h("code", token) : muted("public")),
+      ...COUNTS,
+      Latency: ({ latencyMs }) => duration(latencyMs),
+    }, empty("No requests yet", ["Callers reach providers at ", h("code", session.gateway), "."])), muted("24 hours; latency is the mean time to a reply's start")),
+  ];
+}
+
+const modelsCard = (named) => named.length > 0 && card("Models", table(named, {
+  Name: ({ metadata }) => metadata.name,
+  "Targets, in order": ({ spec }) => spec.targets.map(({ model }) => model).join(", "),
+}));
+
+function access({ public: isPublic, publicPort }) {
+  if (publicPort) return `public, on port ${publicPort} of the edge`;
+  return isPublic ? "public" : "with a token";
+}
 
 export function providers() {
-  const load = () => Promise.all([all("providers"), measures(), usage()]);
-  const view = ([providers, measures, used]) => [
+  const load = () => Promise.all([all("providers"), measures(), usage(), may("get", "models") ? all("models") : []]);
+  const view = ([providers, measures, used, named]) => [
     heading({ title: "Providers" }, mayEverywhere("apply", "providers") && create("Provider", EXAMPLE)),
     card("", table(providers, {
       Provider: ({ metadata }) => link("providers", metadata.name),
@@ -56,9 +81,10 @@ export function providers() {
       Models: models,
       ...measures,
     }, empty("No providers yet", ["A provider is a model, a web app or a TCP service on a machine. An agent reaches loopback, and what its ", h("code", "--allow"), " names."]))),
-    providers.length > 0 && usageCard(used),
+    modelsCard(named),
+    providers.length > 0 && used && usageCards(used),
   ];
-  return { title: "Providers", kinds: ["Provider"], every: 2000, load, view };
+  return { title: "Providers", kinds: ["Provider", "Model"], every: 2000, load, view };
 }
 
 export function provider(_, name) {
@@ -71,12 +97,12 @@ export function provider(_, name) {
       mayEverywhere("apply", "providers") && [confirmed("Delete", `Delete provider ${name}?`, "Callers can no longer reach it.", remove), edit(route, provider)]),
     card("", facts({
       Origin: h("code", provider.spec.url),
-      Address: h("code", provider.spec.url.startsWith("tcp:") ? `outrigger forward ${name} PORT` : address),
-      Access: provider.spec.public ? "public" : "with a token",
+      Address: h("code", /^(tcp|udp):/i.test(provider.spec.url) ? `outrigger forward ${name} PORT` : address),
+      Hosts: provider.spec.hosts?.join(", "), Access: access(provider.spec),
       Daemon: link("daemons", provider.spec.daemon), Placement: !provider.spec.daemon && placement(provider.spec), Models: models(provider), Labels: labels(provider.metadata.labels),
     })),
     card("Load", facts({ Nodes: provider.status?.nodes ?? 0, ...Object.fromEntries(Object.entries(measures).map(([name, of]) => [name, of?.(provider)])) })),
-    usageCard(used),
+    used && usageCards(used),
   ];
   return { title: name, kinds: ["Provider"], every: 2000, load, view };
 }

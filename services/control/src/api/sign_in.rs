@@ -99,13 +99,14 @@ struct Start {
     #[serde(default)]
     project: String,
     provider: Option<String>,
+    host: Option<String>,
     next: Option<String>,
 }
 
 async fn start(State(people): State<Arc<People>>, query: RawQuery) -> Result<Response, Refusal> {
-    let Start { project, provider, next } = parse(query)?;
+    let Start { project, provider, host, next } = parse(query)?;
     let purpose = match provider {
-        Some(name) => Purpose::Provider { name, next: next.unwrap_or("/".into()) },
+        Some(name) => Purpose::Provider { name, host, next: next.unwrap_or("/".into()) },
         None => Purpose::Console { next: next.unwrap_or("#/".into()) },
     };
     let (url, state, cookie) = people.begin(purpose, project).await?;

@@ -32,7 +32,7 @@ pub enum Target {
     /// A cluster's copies of Kubernetes objects.
     Mirror,
     /// The names under which providers serve models.
-    Models,
+    ModelNames,
     /// Of terminals. Deleting a session's run deletes its recording.
     Recordings,
     /// The agent programs that the server hands out.
@@ -105,7 +105,7 @@ impl Target {
         Self::ClosedProviders,
         Self::JoinTokens,
         Self::Mirror,
-        Self::Models,
+        Self::ModelNames,
         Self::Recordings,
         Self::Releases,
         Self::States,
@@ -185,7 +185,7 @@ fn decide<'a>(subject: &'a Subject, verb: Verb, resource: Resource<'a>) -> Resul
 
     // Secrets belong to the whole project, and whoever can name one in a run can read it.
     let is_of_whole_project =
-        verb == Verb::Use || matches!(target, Target::Audit | Target::Models | Target::Tokens | Target::Usage);
+        verb == Verb::Use || matches!(target, Target::Audit | Target::ModelNames | Target::Tokens | Target::Usage);
     let cluster = if is_of_whole_project { Some("") } else { cluster };
     if project != subject.project() {
         Err(Denial::OtherProject)
@@ -268,7 +268,7 @@ pub fn authorise<'a>(subject: &'a Subject, verb: Verb, resource: Resource<'a>) -
                 "a token with a cluster may not name secrets; it may start a stored job that does, unchanged".into()
             }
             (Denial::Cluster, _, Target::Usage) => "usage is of the whole project, and this token has a cluster".into(),
-            (Denial::Cluster, _, Target::Models) => {
+            (Denial::Cluster, _, Target::ModelNames) => {
                 "a token with a cluster may not give a provider models, whose names belong to the whole project".into()
             }
             (Denial::Cluster, ..) => return out_of_cluster(subject),

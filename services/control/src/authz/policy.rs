@@ -116,7 +116,7 @@ impl Rights {
     pub(super) fn subsets(&self, verb: Verb, target: Target) -> impl Iterator<Item = Subset> {
         let gives = move |rule: &&Rule| match target {
             Target::AnyKind => rule.verbs.contains(&verb),
-            Target::Models => rule.gives(verb, On::Kind(Kind::Provider)),
+            Target::ModelNames => rule.gives(verb, On::Kind(Kind::Provider)),
             target => target.in_rules().is_some_and(|on| rule.gives(verb, on)),
         };
         self.rules.iter().filter(gives).map(move |rule| rule.subset(verb))

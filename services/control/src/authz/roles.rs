@@ -39,7 +39,7 @@ const EDIT: &[Rule] = &[
     (&[Cancel], kind(Kind::Run)),
     (&[Use], kind(Kind::Secret)),
     (&[Call], On::One(Target::ClosedProviders)),
-    (&[Apply], On::One(Target::Models)),
+    (&[Apply], On::One(Target::ModelNames)),
     (&[Apply], On::One(Target::States)),
 ];
 
@@ -49,6 +49,7 @@ const ADMINISTER: &[Rule] = &[
     (&[Apply, Delete], On::One(Target::Releases)),
     (&[Apply, Delete], kind(Kind::Role)),
     (&[Apply, Delete], kind(Kind::RoleBinding)),
+    (&[Expose], kind(Kind::Provider)),
     (&[Kubectl], kind(Kind::Cluster)),
     (&[Revoke], kind(Kind::Machine)),
     (&[Get, Apply, Revoke], On::One(Target::Tokens)),
@@ -110,6 +111,7 @@ mod tests {
             (Approve, of(Kind::Job), ""),
             (Call, of(Kind::Provider), "editor owner caller"),
             (Call, Target::ClosedProviders, "editor owner"),
+            (Expose, of(Kind::Provider), "owner"),
             (Revoke, of(Kind::Machine), "owner"),
             (Apply, Target::States, "editor owner"),
             (Get, Target::States, "owner"),

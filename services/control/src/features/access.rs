@@ -41,6 +41,7 @@ const LESSER_TTL: Duration = Duration::from_secs(15 * 60);
 const SESSION_TTL: Duration = Duration::from_secs(12 * 3600);
 const JOIN_TTL: Duration = Duration::from_secs(3600);
 const LONGEST_TTL: Duration = Duration::from_secs(3650 * 86_400);
+const MAX_BUDGET: u64 = 1_000_000_000_000_000;
 
 fn invalid(field: &str) -> impl Fn(String) -> Status + '_ {
     move |message| Invalid::new(field, message).into()
@@ -56,10 +57,17 @@ fn ttl(millis: u64) -> Result<Option<Duration>, Status> {
 
 fn check_limits(role: &str, limits: &CallerLimits) -> Result<(), Status> {
     if role != Role::Caller.as_str() && *limits != CallerLimits::default() {
-        return Err(invalid("role")("only a caller's token can be held to providers, models or a rate".into()));
+        return Err(invalid("role")(
+            "only a caller's token can be held to providers, models, a rate or a budget".into(),
+        ));
     }
     if limits.rate > 0 && !(1000..=31 * 86_400_000).contains(&limits.rate_period_ms) {
         return Err(invalid("rate")("its period must be from a second to 31 days".into()));
+    }
+    if limits.budget > 0 && !(1000..=millis(LONGEST_TTL)).contains(&limits.budget_period_ms) {
+        return Err(invalid("budget")("its period must be from a second to 3650 days".into()));
+    } else if limits.budget > MAX_BUDGET {
+        return Err(invalid("budget")(format!("it is more than the limit of {MAX_BUDGET} tokens")));
     }
     names::check_providers(&limits.providers).map_err(invalid("providers"))?;
     names::check_models(&limits.models).map_err(invalid("models"))
@@ -188,7 +196,15 @@ pub async fn exchange(
         check_target(&context.db, subject, role, target).await?;
     }
     let ttl = subject.token().ttl.map_or(LESSER_TTL, |ttl| ttl.min(LESSER_TTL));
-    lesser_token(context, subject, role, target, ttl).await
+    let mut udp = false;
+    if let Some(name) = target.strip_prefix("provider/") {
+        udp = provider(&context.db, subject.project(), name).await?.is_udp();
+    }
+    Ok(ExchangeTokenResponse { udp, ..lesser_token(context, subject, role, target, ttl).await? })
+}
+
+pub async fn provider(db: &Db, project: &str, name: &str) -> Result<ProviderSpec, Status> {
+    Ok(find_one(db, &Filter::all(project, Kind::Provider), name).await?.parse_spec()?)
 }
 
 /// Spends a one-time link, and gives the token of a browser's session. Gives nothing if the link is not for this provider.
@@ -233,7 +249,7 @@ pub async fn lesser_token(
         ttl: Some(ttl),
     };
     context.db.create_token(new, &holder.actor()).await?.ok_or_else(outrigger_runtime::grpc::unauthenticated)?;
-    Ok(ExchangeTokenResponse { secret: secret.expose().to_owned(), ttl_ms: millis(ttl) })
+    Ok(ExchangeTokenResponse { secret: secret.expose().to_owned(), ttl_ms: millis(ttl), udp: false })
 }
 
 fn is_caller(subject: &Subject) -> bool {
@@ -262,7 +278,7 @@ pub async fn check_target(db: &Db, subject: &Subject, role: Role, target: &str) 
     let found = find_one(db, &Filter { confined_to, ..Filter::all(subject.project(), kind) }, name).await;
     let is_open = match &found {
         Ok(provider) if kind == Kind::Provider => {
-            provider.parse_spec::<ProviderSpec>().map(|spec| !spec.is_tcp() || spec.public)?
+            provider.parse_spec::<ProviderSpec>().map(|spec| spec.is_http() || spec.public)?
         }
         _ => kind == Kind::Provider,
     };

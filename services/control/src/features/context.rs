@@ -6,7 +6,7 @@ use outrigger_db::{Db, Hint};
 use outrigger_runtime::{Lifecycle, Pace};
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tonic::Status;
+use tonic::{Status, transport::Channel};
 
 use crate::{
     config::Config,
@@ -21,17 +21,20 @@ pub struct Context {
     pub db: Db,
     pub keys: Keys,
     pub secrets: Secrets,
+    /// To any replica of the edge.
+    pub edge: Channel,
     pub uptime: Arc<Uptime>,
 }
 
 impl Context {
-    pub fn new(lifecycle: &Lifecycle, config: &Config, db: &Db, keys: &Keys) -> Self {
+    pub fn new(lifecycle: &Lifecycle, config: &Config, db: &Db, keys: &Keys, edge: Channel) -> Self {
         Self {
             lifecycle: lifecycle.clone(),
             config: Arc::new(config.clone()),
             db: db.clone(),
             keys: keys.clone(),
             secrets: Secrets::new(db, keys.vault.clone()),
+            edge,
             uptime: Arc::new(Uptime {
                 since: Mutex::new(Instant::now()),
                 away_after: config.recovery.away_after.get(),

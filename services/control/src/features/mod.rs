@@ -11,6 +11,7 @@ pub mod daemons;
 pub mod jobs;
 pub mod machines;
 pub mod mirror;
+pub mod models;
 pub mod nodes;
 pub mod objects;
 pub mod people;

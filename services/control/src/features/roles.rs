@@ -1,6 +1,6 @@
 //! The kinds Role and RoleBinding. `authz` judges by them.
 
-use outrigger_db::{Db, Stored, hooks::Hook, parse_stored, resources::Filter};
+use outrigger_db::{Db, Stored, hooks::Hook, resources::Filter};
 use outrigger_model::{
     Invalid, Kind, Metadata, Role,
     kinds::{RoleBindingSpec, RoleSpec},
@@ -14,7 +14,7 @@ use crate::{
     authz::{Policy, Subject},
     features::{
         context::Context,
-        resources::{Behaviour, Confinement, Creation, Draft, Power, Request, invalid_at},
+        resources::{Behaviour, Confinement, Creation, Draft, Power, Request, invalid_at, of_kind},
     },
 };
 
@@ -38,14 +38,6 @@ fn check_grant(subject: &Subject, name: &str, role: &RoleSpec) -> Result<(), Sta
 
 fn refusal(subject: &Subject, what: &str) -> Status {
     Reason::Forbidden.status(format!("{what}, and {} cannot grant a right that it lacks", subject.description()))
-}
-
-fn of_kind<S: serde::de::DeserializeOwned>(
-    drafts: &[Draft],
-    kind: Kind,
-) -> outrigger_db::Result<Vec<(usize, &Draft, S)>> {
-    let own = drafts.iter().enumerate().filter(|(_, draft)| draft.item.kind == kind);
-    own.map(|(index, draft)| Ok((index, draft, parse_stored(&draft.item.spec, || "a draft".into())?))).collect()
 }
 
 /// The policy with the roles of this call in it.

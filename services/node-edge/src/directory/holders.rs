@@ -19,6 +19,8 @@ use crate::{
     slots::Load,
 };
 
+pub const DRAINED: &str = "its machine is drained";
+
 #[derive(Clone)]
 pub enum Place {
     Here(Arc<Node>),
@@ -87,13 +89,14 @@ impl Holders {
     }
 
     /// The state of the node here, if control has not been told it.
-    pub fn news(&mut self, is_placed: impl Fn(&str) -> bool) -> Option<NodeState> {
+    pub fn news(&mut self, is_placed: impl Fn(&str) -> bool, is_drained: bool) -> Option<NodeState> {
         let (node, holder) = (self.node()?, self.here.as_ref()?);
         let (healthy, troubled): (Vec<_>, Vec<_>) = holder
             .offers()
             .map(|(state, _)| state)
             .filter(|state| is_placed(&state.provider))
-            .partition(|state| state.trouble.is_empty());
+            .partition(|state| state.trouble.is_empty() && !is_drained);
+        let trouble = |state: &ProviderState| if is_drained { DRAINED.into() } else { state.trouble.clone() };
         let state = NodeState {
             project: self.project.clone(),
             machine_uid: node.machine.to_string(),
@@ -102,7 +105,7 @@ impl Holders {
             connected: true,
             ready: holder.offered.is_some(),
             providers: healthy.into_iter().map(|state| state.provider.clone()).collect(),
-            troubles: troubled.into_iter().map(|state| (state.provider.clone(), state.trouble.clone())).collect(),
+            troubles: troubled.into_iter().map(|state| (state.provider.clone(), trouble(state))).collect(),
             reason: String::new(),
         };
         (self.told.as_ref() != Some(&state)).then(|| self.told.insert(state).clone())
@@ -135,6 +138,13 @@ pub struct Told(HashMap<Uuid, (Arc<[ProviderState]>, Vec<u32>)>);
 impl Directory {
     pub fn node(&self, machine: Uuid) -> Option<Arc<Node>> {
         self.state.lock().holders.get(&machine)?.node().cloned()
+    }
+
+    /// The slots in use of its node here.
+    pub fn in_flight(&self, machine: Uuid) -> u32 {
+        let state = self.state.lock();
+        let here = state.holders.get(&machine).and_then(|holders| holders.here.as_ref());
+        here.iter().flat_map(|holder| holder.loads.values()).map(|load| load.get()).sum()
     }
 
     /// The other replicas that say they hold it.

@@ -3,7 +3,9 @@
 //! One lock covers it all. Each hook settles the seats and serves the queue before it returns, so no slot depends on
 //! an event.
 
+mod entrances;
 mod holders;
+mod models;
 mod requests;
 
 use std::{
@@ -12,7 +14,7 @@ use std::{
     time::Instant,
 };
 
-use outrigger_model::kinds::{Models, ProviderSpec, Site};
+use outrigger_model::kinds::{ModelSpec, Models, ProviderSpec, Site};
 use outrigger_model::{Kind, Labels};
 use outrigger_proto::{internal::v1::NodeState, v1::ProviderLoad};
 use outrigger_runtime::Metrics;
@@ -24,12 +26,14 @@ use uuid::Uuid;
 
 use self::holders::Holders;
 pub use self::{
+    entrances::{Entrances, Port, ProviderId},
     holders::Place,
+    models::{Target, is_same_model},
     requests::{Prospect, Ticket},
 };
 use crate::{
     replicas::Replica,
-    slots::{Seat, Slots},
+    slots::{Seat, SeatId, Slots},
 };
 
 const STATES_PER_MESSAGE: usize = 256;
@@ -41,6 +45,7 @@ pub struct Directory {
     /// Changes with each machine, node and provider, and not with loads.
     changed: watch::Sender<()>,
     has_news: Notify,
+    pub entrances: watch::Sender<Entrances>,
     /// From then on, other replicas get no slot here.
     pub retired: CancellationToken,
 }
@@ -48,6 +53,7 @@ pub struct Directory {
 #[derive(Default)]
 struct State {
     projects: HashMap<String, Project>,
+    /// A site counts as drained here if its providers are.
     machines: HashMap<Uuid, (String, Site)>,
     holders: HashMap<Uuid, Holders>,
     /// The other replicas that this one follows.
@@ -62,6 +68,7 @@ struct Project {
     providers: HashMap<String, Provider>,
     /// Each provider's, by which rules choose them.
     labels: HashMap<String, Labels>,
+    models: HashMap<String, ModelSpec>,
     slots: Slots<Place>,
 }
 
@@ -96,16 +103,16 @@ impl State {
                 provider.models.insert(machine, (site.cluster.clone(), models.clone().unwrap_or_default()));
                 let (place, cluster, capacity) = (holder.place.clone(), site.cluster.clone(), provider.spec.capacity);
                 let is_here = matches!(place, Place::Here(_));
-                seats.push((
-                    state.provider.clone(),
-                    Seat { place, is_here, cluster, models, capacity, load: load.clone(), used: 0 },
-                ));
+                let id = SeatId { machine, provider: state.provider.as_str().into() };
+                let seat = Seat { id, place, is_here, cluster, models, capacity, load: load.clone(), used: 0 };
+                seats.extend((!site.drained).then_some(seat));
             }
         }
         for name in slots.seat(machine, seats) {
             providers.entry(name).and_modify(|provider| provider.vacated = Some(Instant::now()));
         }
-        let news = holders.and_then(|holders| holders.news(|name| providers.get(name).is_some_and(is_placed)));
+        let is_drained = site.is_some_and(|site| site.drained);
+        let news = holders.and_then(|it| it.news(|name| providers.get(name).is_some_and(is_placed), is_drained));
         self.news.extend(news.map(|news| (machine, news)));
         if self.holders.get(&machine).is_some_and(Holders::is_empty) {
             self.holders.remove(&machine);
@@ -200,6 +207,7 @@ impl Directory {
             }
             if differs {
                 state.reseat_all(|holders| holders.project == project);
+                self.entrances.send_if_modified(|entrances| entrances.set(project, &state.projects[project].providers));
             }
         });
     }
@@ -256,6 +264,10 @@ impl Directory {
                 }
             }
         });
+    }
+
+    pub fn machine_name(&self, machine: Uuid) -> Option<String> {
+        self.state.lock().machines.get(&machine).map(|(_, site)| site.name.clone())
     }
 
     /// Waits until a machine is known, and gives its project and its name.

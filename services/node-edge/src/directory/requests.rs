@@ -6,14 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outrigger_model::kinds::{Models, ProviderSpec};
+use outrigger_model::kinds::ProviderSpec;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
-use super::{Directory, Place, Provider, State};
+use super::{Directory, Place, holders::DRAINED};
 use crate::{
     replicas::Replica,
-    slots::{Claim, Slots, Standing, Want},
+    slots::{Claim, SeatId, Slots, Standing, Want},
 };
 
 /// A node that has only just gone may be on its way to another replica.
@@ -67,26 +67,6 @@ pub enum Prospect {
     None,
 }
 
-impl Provider {
-    /// Those in a cluster, unless that is empty.
-    fn models<'a>(&'a self, cluster: &'a str) -> impl Iterator<Item = &'a String> {
-        let there = move || self.models.values().filter(move |(own, _)| cluster.is_empty() || own == cluster);
-        let is_there =
-            cluster.is_empty() || self.spec.placement.cluster.as_deref() == Some(cluster) || there().next().is_some();
-        let named = match &self.spec.models {
-            Models::Named(names) if is_there => &names[..],
-            _ => &[],
-        };
-        named.iter().chain(there().flat_map(|(_, listed)| listed))
-    }
-}
-
-impl State {
-    fn providers(&self, project: &str) -> impl Iterator<Item = (&String, &Provider)> {
-        self.projects.get(project).into_iter().flat_map(|project| &project.providers)
-    }
-}
-
 impl Directory {
     fn with_slots<T>(&self, project: &str, act: impl FnOnce(&mut Slots<Place>) -> T) -> Option<T> {
         self.state.lock().projects.get_mut(project).map(|project| act(&mut project.slots))
@@ -100,25 +80,9 @@ impl Directory {
         Some(self.state.lock().projects.get(project)?.providers.get(name)?.spec.clone())
     }
 
-    /// The providers that have a model.
-    pub fn providers_of(&self, project: &str, cluster: &str, model: &str) -> BTreeMap<String, Arc<ProviderSpec>> {
-        let state = self.state.lock();
-        let found = state.providers(project).filter(|(_, provider)| provider.models(cluster).any(|name| name == model));
-        found.map(|(name, provider)| (name.clone(), provider.spec.clone())).collect()
-    }
-
-    /// The models of the providers that are `shown`, each with the first that has it.
-    pub fn models(&self, project: &str, cluster: &str, shown: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
-        let (state, mut models) = (self.state.lock(), BTreeMap::<String, String>::new());
-        for (name, provider) in state.providers(project).filter(|(name, _)| shown(name)) {
-            for model in provider.models(cluster) {
-                let first = models.entry(model.clone()).or_insert_with(|| name.clone());
-                if name < first {
-                    first.clone_from(name);
-                }
-            }
-        }
-        models
+    /// Those that suit a request, whether they have a free slot or not.
+    pub fn seats(&self, project: &str, want: &Want) -> Vec<SeatId> {
+        self.with_slots(project, |slots| slots.suitable(want).map(|seat| seat.id.clone()).collect()).unwrap_or_default()
     }
 
     /// A machine by its name, in `cluster` unless that is empty.
@@ -143,10 +107,8 @@ impl Directory {
         let Some(project) = state.projects.get(project) else { return Prospect::None };
         let mut seats = project.slots.suitable(want).peekable();
         if seats.peek().is_some() {
-            let replicas: BTreeMap<_, _> = seats
-                .filter_map(|(.., seat)| seat.place.replica())
-                .map(|replica| (Arc::as_ptr(&replica), replica))
-                .collect();
+            let replicas: BTreeMap<_, _> =
+                seats.filter_map(|seat| seat.place.replica()).map(|replica| (Arc::as_ptr(&replica), replica)).collect();
             return Prospect::Nodes(replicas.into_values().collect());
         }
         let mut vacated = want.providers.iter().filter_map(|name| project.providers.get(name)?.vacated);
@@ -166,10 +128,11 @@ impl Directory {
         }
         let placed =
             state.machines.iter().filter(|(_, (own, site))| own == project && provider.spec.is_placed_on(site));
-        let mut offers = placed
-            .filter_map(|(machine, _)| state.holders.get(machine)?.active(state.is_stopping))
-            .flat_map(|holder| holder.offers());
-        match offers.find(|(offer, _)| offer.provider == name) {
+        let online =
+            placed.filter_map(|(id, (_, site))| Some((site, state.holders.get(id)?.active(state.is_stopping)?)));
+        let offers = online.flat_map(|(site, holder)| holder.offers().map(move |(offer, _)| (offer, site.drained)));
+        match offers.filter(|(offer, _)| offer.provider == name).min_by_key(|(_, is_drained)| *is_drained) {
+            Some((_, true)) => DRAINED.into(),
             Some((offer, _)) if offer.trouble.is_empty() => "none that is online has this model".into(),
             Some((offer, _)) => format!("none is healthy: {}", offer.trouble),
             None => provider.spec.placement.unmatched("node"),

@@ -3,16 +3,54 @@
 use std::{collections::HashMap, num::NonZeroU32, sync::Arc, time::Duration};
 
 use governor::{DefaultDirectRateLimiter, Quota, clock::Clock};
-use http::{HeaderName, StatusCode, header::AUTHORIZATION};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header::AUTHORIZATION};
 use outrigger_access::Grant;
 use outrigger_identity::token::{Token, bearer};
 use outrigger_runtime::{Attribution, Caller};
 use parking_lot::Mutex;
 use tonic::Code;
 
-use super::{Call, Gateway, browser, heads, reply::Refusal, rights::Callee, route::ToProvider};
+use super::{Call, Gateway, browser, heads, refusal::Refusal, rights::Callee, route::ToProvider};
 
-pub const OWN_AUTHORIZATION: HeaderName = HeaderName::from_static("outrigger-authorization");
+const OWN_AUTHORIZATION: HeaderName = HeaderName::from_static("outrigger-authorization");
+const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+
+/// What a header gives as a credential: a key alone, a bearer's, or the password of Basic auth.
+fn secret_in(name: &HeaderName, value: &HeaderValue) -> Option<String> {
+    if name == API_KEY {
+        return Some(value.to_str().ok()?.trim().to_owned());
+    }
+    bearer(value.as_bytes()).map(str::to_owned).or_else(|| {
+        let (_, encoded) =
+            value.to_str().ok()?.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+        let pair = String::from_utf8(data_encoding::BASE64.decode(encoded.trim().as_bytes()).ok()?).ok()?;
+        pair.split_once(':').map(|(user, password)| if password.is_empty() { user } else { password }.to_owned())
+    })
+}
+
+/// The first of the usual headers that has one of our tokens. Whatever else they have is the origin's business.
+fn usual_token(headers: &HeaderMap) -> Option<String> {
+    let token_in = |name| secret_in(&name, headers.get(&name)?).filter(|secret| Token::parse(secret).is_some());
+    [AUTHORIZATION, API_KEY].into_iter().find_map(token_in)
+}
+
+pub fn has_token(headers: &HeaderMap) -> bool {
+    headers.contains_key(OWN_AUTHORIZATION) || usual_token(headers).is_some()
+}
+
+/// Takes the caller's token out of each header that has it. Beside a session, only our own header counts.
+fn take_token(headers: &mut HeaderMap, has_session: bool) -> Option<String> {
+    let secret = match headers.remove(OWN_AUTHORIZATION) {
+        Some(own) => secret_in(&OWN_AUTHORIZATION, &own).unwrap_or_default(),
+        None => usual_token(headers).filter(|_| !has_session)?,
+    };
+    for name in [AUTHORIZATION, API_KEY] {
+        if headers.get_all(&name).iter().any(|value| secret_in(&name, value).as_ref() == Some(&secret)) {
+            headers.remove(name);
+        }
+    }
+    Some(secret)
+}
 
 /// One for each token that has a rate. A token's limits never change.
 #[derive(Default)]
@@ -38,13 +76,15 @@ impl Rates {
 impl Gateway {
     /// Takes the caller's token out of the request, and checks it. `session` is from a browser's cookie.
     pub(super) async fn authenticate(&self, call: &mut Call, session: Option<String>) -> Result<Arc<Grant>, Refusal> {
-        let headers = &mut call.parts.headers;
-        let value =
-            headers.remove(OWN_AUTHORIZATION).or_else(|| session.is_none().then(|| headers.remove(AUTHORIZATION))?);
-        let secret = match (&value, &session) {
-            (None, Some(session)) => browser::check_origin(&call.parts).map(|()| session.as_str())?,
-            _ => value.as_ref().and_then(|value| bearer(value.as_bytes())).unwrap_or_default(),
-        };
+        // A browser sends a password that it has kept along with any site's request, as it does a cookie.
+        let is_password = |value: &HeaderValue| bearer(value.as_bytes()).is_none();
+        let had_password = call.parts.headers.get(AUTHORIZATION).is_some_and(is_password);
+        let token = take_token(&mut call.parts.headers, session.is_some());
+        if (token.is_none() && session.is_some()) || (had_password && !call.parts.headers.contains_key(AUTHORIZATION)) {
+            browser::check_origin(&call.parts)?;
+        }
+        let other = || call.parts.headers.get(AUTHORIZATION).and_then(|value| secret_in(&AUTHORIZATION, value));
+        let secret = &token.or(session).or_else(other).unwrap_or_default();
         if let Some(grant) = self.edge.access.cached(secret) {
             return Ok(grant);
         }
@@ -94,15 +134,10 @@ impl Gateway {
     ) -> Result<Option<Arc<Grant>>, Refusal> {
         let session =
             browser::take_session(&mut call.parts.headers, call.caller.secure).filter(|_| route.has_own_host());
-        let headers = &call.parts.headers;
-        let has_token = headers.contains_key(OWN_AUTHORIZATION)
-            || headers.get(AUTHORIZATION).and_then(|value| bearer(value.as_bytes())).and_then(Token::parse).is_some();
         // A token lets `forward` do more than the public may.
-        if is_public && !(has_token && heads::is_for_tcp(&call.parts)) {
-            // Any other Authorization is the origin's business, but one of our tokens must not reach it.
-            if has_token && call.parts.headers.remove(OWN_AUTHORIZATION).is_none() {
-                call.parts.headers.remove(AUTHORIZATION);
-            }
+        if is_public && !(has_token(&call.parts.headers) && heads::is_for_tcp(&call.parts)) {
+            // It must not reach the origin.
+            take_token(&mut call.parts.headers, false);
             return Ok(None);
         }
         let grant = self.authenticate(call, session).await?;

@@ -8,11 +8,7 @@ use http::{
 use outrigger_model::names::is_local_path;
 use url::form_urlencoded;
 
-use super::{
-    Answer, Call, Gateway, heads,
-    reply::{Refusal, Reply},
-    route::ToProvider,
-};
+use super::{Answer, Call, Gateway, heads, refusal::Refusal, reply::Reply, route::ToProvider};
 
 /// With this prefix, a provider on a sibling host cannot set it. Browsers take that only over TLS.
 fn cookie_name(is_secure: bool) -> &'static str {
@@ -44,14 +40,14 @@ pub fn check_origin(parts: &Parts) -> Result<(), Refusal> {
     if parts.headers.get(ORIGIN).is_none_or(is_own) {
         return Ok(());
     }
-    Err(Refusal::new(StatusCode::FORBIDDEN, "a browser's session works only for the provider's own pages"))
+    Err(Refusal::new(StatusCode::FORBIDDEN, "a browser's session or password works only for the provider's own pages"))
 }
 
 /// Whether a person is opening a page, and no program has sent a token of ours. A page's own requests cannot follow to a sign-in.
 pub fn is_navigation(parts: &Parts) -> bool {
     let text = |name| parts.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let has_token = text(AUTHORIZATION).to_ascii_lowercase().starts_with("bearer")
-        || parts.headers.contains_key(super::access::OWN_AUTHORIZATION);
+    let has_token =
+        text(AUTHORIZATION).to_ascii_lowercase().starts_with("bearer") || super::access::has_token(&parts.headers);
     parts.method == Method::GET && text(ACCEPT).contains("text/html") && !has_token
 }
 
@@ -60,7 +56,10 @@ impl Gateway {
     pub(super) fn send_to_sign_in(&self, route: &ToProvider) -> Option<Response<Reply>> {
         let next = if is_local_path(&route.target) { &route.target } else { "/" };
         let pairs = [("project", &*route.project), ("provider", &route.provider), ("next", next)];
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(pairs)
+            .extend_pairs(route.host.iter().map(|host| ("host", host)))
+            .finish();
         let response = Response::builder().status(StatusCode::SEE_OTHER).header(CACHE_CONTROL, "no-store");
         response.header(LOCATION, format!("{}?{query}", self.edge.access.sign_in_url()?)).body(Reply::own("")).ok()
     }

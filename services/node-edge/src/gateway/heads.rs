@@ -8,15 +8,17 @@ use http::{
 use http_body::Body;
 use outrigger_proto::v1::{RequestHead, ResponseHead};
 use outrigger_tunnel::{
-    Broken, OTHER_PROTOCOL, TCP, WEBSOCKET,
+    Broken, OTHER_PROTOCOL, TCP, UDP, WEBSOCKET,
     headers::{self, header},
     protocol_of,
 };
 
-use super::{Call, mount::Mount, reply::Refusal};
+use super::{Call, mount::Mount, refusal::Refusal};
 
 /// What `Upgrade` says for a plain connection.
 const TCP_PROTOCOL: &str = "outrigger-tcp";
+/// And for datagrams.
+const UDP_PROTOCOL: &str = "outrigger-udp";
 
 /// With its port, as the caller sent it.
 pub fn host(parts: &Parts) -> &str {
@@ -41,6 +43,7 @@ fn upgrade(parts: &Parts) -> String {
         "" | "h2c" | "h2" | "http" | "tls" => None,
         WEBSOCKET => Some(WEBSOCKET.to_owned()),
         TCP_PROTOCOL => Some(TCP.to_owned()),
+        UDP_PROTOCOL => Some(UDP.to_owned()),
         _ => Some([OTHER_PROTOCOL, protocol].concat()),
     };
     offered.map(str::trim).find_map(as_upgrade).unwrap_or_default()
@@ -110,7 +113,7 @@ pub fn response(head: ResponseHead, upgrade: &str, mount: &Mount<'_>) -> Result<
     mount.rewrite(headers);
     if is_switch {
         headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
-        let protocol = protocol_of(upgrade).unwrap_or(TCP_PROTOCOL).parse();
+        let protocol = protocol_of(upgrade).unwrap_or(if upgrade == UDP { UDP_PROTOCOL } else { TCP_PROTOCOL }).parse();
         headers.insert(UPGRADE, protocol.map_err(|_| Broken::new("the upgrade is malformed"))?);
     } else if mount.is_shared {
         // Providers on one host share a browser origin, and one must not script another.
@@ -139,7 +142,7 @@ pub fn preflight(request: &HeaderMap) -> Response<()> {
     let usual = HeaderValue::from_static("authorization, content-type");
     response.headers_mut().extend([
         (ACCESS_CONTROL_ALLOW_HEADERS, request.get(ACCESS_CONTROL_REQUEST_HEADERS).cloned().unwrap_or(usual)),
-        (ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST")),
+        (ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, DELETE")),
         (ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("7200")),
         (VARY, ACCESS_CONTROL_REQUEST_HEADERS.into()),
     ]);

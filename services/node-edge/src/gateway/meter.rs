@@ -1,25 +1,42 @@
-//! Finding the tokens that an origin reports, in a reply that streams past. It keeps nothing else of it.
+//! Counting the tokens of a reply that streams past. It keeps nothing else of it.
 
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, de::IgnoredAny};
 
+use super::scanner::{Counts, Found, Scanner};
 use crate::records::Tokens;
 
-/// The most that `usage` may be, and the most of an event that is held back to see whether it has nothing else.
+/// The most of an event that is held back, to see whether it has nothing but usage.
 const MAX_HELD: usize = 16 * 1024;
-/// For a prompt whose tokens the origin never reports.
-const BYTES_A_TOKEN: usize = 4;
+/// For text whose tokens the origin never reports.
+pub const BYTES_A_TOKEN: usize = 4;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Format {
+    #[default]
+    Whole,
+    /// Each line is a document.
+    Lines,
+    /// Sound or a picture.
+    Opaque,
+}
 
 #[derive(Default)]
 pub struct Meter {
     hides_usage: bool,
-    is_events: bool,
+    format: Format,
     scanner: Scanner,
-    /// The last that were reported, since some origins give a running total.
-    reported: Option<Tokens>,
-    prompt_bytes: usize,
-    /// How many events have had some of the model's text. Origins send about one token in each.
+    /// What the lines so far have had.
+    reported: Option<Counts>,
+    id: Option<Vec<u8>>,
+    model: Option<Vec<u8>>,
+    /// Of the prompt, by its size.
+    estimate: u32,
+    /// The estimate counts only if the reply has text.
+    is_doubtful: bool,
+    /// How many lines have had some of the model's text since the last report. Origins send about one token in each.
     pieces: u32,
+    has_text: bool,
     has_finished: bool,
     /// Whether the event that is being read has had usage.
     has_usage: bool,
@@ -27,43 +44,82 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(hides_usage: bool) -> Self {
-        Self { hides_usage, ..Self::default() }
+    /// `estimate` is the prompt's tokens, in case the origin does not say.
+    pub fn new(hides_usage: bool, estimate: u32) -> Self {
+        Self { hides_usage, estimate, ..Self::default() }
     }
 
-    pub fn of_prompt(self, prompt_bytes: usize) -> Self {
-        Self { prompt_bytes, ..self }
+    /// For a path that may reach no model at all.
+    pub fn only_if_model_wrote(self) -> Self {
+        Self { is_doubtful: true, ..self }
     }
 
     /// Whether the model has finished, and the origin's usage is still to come.
     pub fn awaits_usage(&self) -> bool {
-        self.has_finished && self.reported.is_none()
+        self.has_finished && (self.reported.is_none() || self.pieces > 0)
     }
 
-    /// Says whether the reply may get shorter.
-    pub fn begin(&mut self, is_events: bool) -> bool {
-        self.is_events = is_events;
-        self.hides_usage &= is_events;
+    pub fn has_streamed_text(&self) -> bool {
+        self.has_text
+    }
+
+    pub fn id(&self) -> Option<String> {
+        self.id.as_ref().or(self.scanner.found.id.as_ref()).and_then(|id| String::from_utf8(id.clone()).ok())
+    }
+
+    pub fn model(&self) -> Option<String> {
+        self.model.as_ref().or(self.scanner.found.model.as_ref()).and_then(|name| String::from_utf8(name.clone()).ok())
+    }
+
+    /// Takes the reply's `Content-Type`, and says whether the reply may get shorter.
+    pub fn begin(&mut self, kind: &str) -> bool {
+        let kind = kind.to_ascii_lowercase();
+        let is = |starts: &[&str]| starts.iter().any(|start| kind.starts_with(start));
+        if is(&["text/event-stream", "application/x-ndjson"]) {
+            self.format = Format::Lines;
+        } else if is(&["audio/", "image/", "video/"]) {
+            self.format = Format::Opaque;
+        }
+        self.hides_usage &= is(&["text/event-stream"]);
         self.hides_usage
     }
 
-    /// What the origin reported. For a stream that has had none of that, an estimate of what the caller was sent.
+    /// What the origin reported, and an estimate of what it has not.
     pub fn tokens(&self) -> Tokens {
-        let input = if self.pieces == 0 { 0 } else { self.prompt_bytes.div_ceil(BYTES_A_TOKEN) as u32 };
-        self.reported.unwrap_or(Tokens { input, output: self.pieces })
+        let (mut counts, last) = (self.reported.unwrap_or_default(), &self.scanner.found);
+        last.counts.into_iter().for_each(|last| counts.raise(last));
+        let unreported = match self.format {
+            _ if last.counts.is_some() => 0,
+            Format::Lines => self.pieces,
+            _ => last.text_bytes.div_ceil(BYTES_A_TOKEN).try_into().unwrap_or(u32::MAX),
+        };
+        let output = counts.output().saturating_add(unreported);
+        let estimate = if self.is_doubtful && output == 0 { 0 } else { self.estimate };
+        Tokens { input: Some(counts.input()).filter(|input| *input > 0).unwrap_or(estimate), output }
+    }
+
+    fn end_line(&mut self) {
+        let Found { counts, text_bytes, has_finish_reason, id, model } = std::mem::take(&mut self.scanner).found;
+        self.has_text |= text_bytes > 0;
+        self.has_finished |= has_finish_reason;
+        self.pieces = self.pieces.saturating_add((text_bytes > 0).into());
+        if let Some(counts) = counts {
+            self.reported.get_or_insert_default().raise(counts);
+            (self.pieces, self.has_usage) = (if counts.output() > 0 { 0 } else { self.pieces }, true);
+        }
+        (self.id, self.model) = (self.id.take().or(id), self.model.take().or(model));
     }
 
     /// Gives what to send on now.
     pub fn pass(&mut self, data: Bytes) -> Bytes {
+        if self.format == Format::Opaque {
+            return data;
+        }
         let mut passed = BytesMut::new();
         for line in data.split_inclusive(|byte| *byte == b'\n') {
-            if let Some(tokens) = line.iter().filter_map(|byte| self.scanner.step(*byte)).last() {
-                (self.reported, self.has_usage) = (Some(tokens), true);
-            }
-            if self.is_events && line.ends_with(b"\n") {
-                let Scanner { has_text, has_finish_reason, .. } = std::mem::take(&mut self.scanner);
-                self.pieces = self.pieces.saturating_add(has_text.into());
-                self.has_finished |= has_finish_reason;
+            line.iter().for_each(|byte| self.scanner.step(*byte));
+            if self.format == Format::Lines && line.ends_with(b"\n") {
+                self.end_line();
             }
             if !self.hides_usage {
                 continue;
@@ -97,104 +153,6 @@ fn has_no_choice(event: &[u8]) -> bool {
     chunk.is_some_and(|chunk| chunk.choices.unwrap_or_default().is_empty() && chunk.error.is_none())
 }
 
-/// Finds `usage` and `response.usage` in JSON of any size, and never in what a model wrote.
-#[derive(Default)]
-struct Scanner {
-    depth: usize,
-    in_string: bool,
-    is_escaped: bool,
-    /// The start of the last string.
-    word: Vec<u8>,
-    /// The current key at the first two depths.
-    keys: [Key; 2],
-    /// The key whose value comes next, at any depth.
-    field: Key,
-    has_text: bool,
-    has_finish_reason: bool,
-    /// The depth at which `usage` began, and its text so far.
-    usage: Option<(usize, Vec<u8>)>,
-}
-
-#[derive(Clone, Copy, Default)]
-enum Key {
-    Usage,
-    Response,
-    /// Of what the model wrote.
-    Text,
-    FinishReason,
-    #[default]
-    Other,
-}
-
-impl Scanner {
-    fn step(&mut self, byte: u8) -> Option<Tokens> {
-        self.usage.take_if(|(_, text)| {
-            text.push(byte);
-            text.len() > MAX_HELD
-        });
-        if self.in_string {
-            self.in_string = self.is_escaped || byte != b'"';
-            self.is_escaped = !self.is_escaped && byte == b'\\';
-            if self.in_string && self.word.len() <= "reasoning_content".len() {
-                self.word.push(byte);
-                self.has_text |= matches!(self.field, Key::Text);
-                self.has_finish_reason |= matches!(self.field, Key::FinishReason);
-            }
-            return None;
-        }
-        match byte {
-            b'"' => {
-                self.in_string = true;
-                self.word.clear();
-            }
-            b':' => {
-                self.field = match &self.word[..] {
-                    b"usage" => Key::Usage,
-                    b"response" => Key::Response,
-                    b"content" | b"text" | b"delta" | b"arguments" | b"reasoning" | b"reasoning_content" => Key::Text,
-                    b"finish_reason" => Key::FinishReason,
-                    _ => Key::Other,
-                };
-                if (1..=2).contains(&self.depth) {
-                    self.keys[self.depth - 1] = self.field;
-                }
-            }
-            b',' => self.field = Key::Other,
-            b'{' | b'[' => {
-                self.field = Key::Other;
-                if let (b'{', 1, [Key::Usage, _]) | (b'{', 2, [Key::Response, Key::Usage]) =
-                    (byte, self.depth, self.keys)
-                {
-                    self.usage = Some((self.depth, vec![byte]));
-                }
-                self.keys.get_mut(self.depth).into_iter().for_each(|key| *key = Key::Other);
-                self.depth += 1;
-            }
-            b'}' | b']' => {
-                self.depth = self.depth.saturating_sub(1);
-                return tokens(&self.usage.take_if(|(depth, _)| *depth == self.depth)?.1);
-            }
-            _ => {}
-        }
-        None
-    }
-}
-
-fn tokens(usage: &[u8]) -> Option<Tokens> {
-    #[derive(Deserialize)]
-    struct Usage {
-        prompt_tokens: Option<u32>,
-        completion_tokens: Option<u32>,
-        input_tokens: Option<u32>,
-        output_tokens: Option<u32>,
-    }
-    let usage: Usage = serde_json::from_slice(usage).ok()?;
-    Some(Tokens {
-        input: usage.prompt_tokens.or(usage.input_tokens).unwrap_or_default(),
-        output: usage.completion_tokens.or(usage.output_tokens).unwrap_or_default(),
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
@@ -202,9 +160,11 @@ mod tests {
 
     use super::*;
 
+    const EVENTS: &str = "text/event-stream";
+
     fn read(reply: &str, piece: usize, is_events: bool, hides: bool) -> (String, Tokens) {
-        let (mut meter, mut passed) = (Meter::new(hides), Vec::new());
-        meter.begin(is_events);
+        let (mut meter, mut passed) = (Meter::new(hides, 0), Vec::new());
+        meter.begin(if is_events { EVENTS } else { "application/json" });
         reply.as_bytes().chunks(piece).for_each(|piece| passed.extend(meter.pass(Bytes::copy_from_slice(piece))));
         passed.extend(meter.rest());
         (String::from_utf8(passed).unwrap(), meter.tokens())
@@ -212,8 +172,8 @@ mod tests {
 
     #[test]
     fn a_stream_with_no_usage_is_counted_by_what_was_sent() {
-        let mut meter = Meter::new(true).of_prompt(40);
-        meter.begin(true);
+        let mut meter = Meter::new(true, 10);
+        meter.begin(EVENTS);
         for (delta, reason) in [
             (json!({"role": "assistant", "content": ""}), None),
             (json!({"content": "a"}), None),
@@ -225,13 +185,46 @@ mod tests {
         assert_eq!((meter.tokens(), meter.awaits_usage()), (Tokens { input: 10, output: 2 }, true));
     }
 
+    #[test]
+    fn each_servers_own_way_to_report_is_read() {
+        let start = r#"data: {"type":"message_start","message":{"usage":{"input_tokens":2,"cache_read_input_tokens":5,"output_tokens":1}}}"#;
+        let text = r#"data: {"type":"content_block_delta","delta":{"type":"text_delta","text":"a"}}"#;
+        let end = r#"data: {"type":"message_delta","delta":{"stop_reason":"end_turn"},"usage":{"output_tokens":9}}"#;
+        for (kind, reply, input, output) in [
+            (EVENTS, &*[start, text, end, ""].join("\n\n"), 7, 9),
+            (EVENTS, &[start, text, text, ""].join("\n\n"), 7, 3),
+            ("application/x-ndjson", "{\"response\":\"a\"}\n{\"prompt_eval_count\":7,\"eval_count\":9}", 7, 9),
+            ("application/x-ndjson", "{\"message\":{\"content\":\"a\"}}\n{\"response\":\"b\"}\n", 100, 2),
+            ("application/json", r#"{"content":"a","tokens_predicted":9,"tokens_evaluated":7}"#, 7, 9),
+            (
+                "application/json",
+                r#"[{"meta_info":{"prompt_tokens":3,"completion_tokens":4}},{"meta_info":{"prompt_tokens":4,"completion_tokens":5}}]"#,
+                7,
+                9,
+            ),
+            ("application/json", r#"{"results":[{"index":0}],"usage":{"total_tokens":7}}"#, 7, 0),
+            (
+                "application/json",
+                r#"{"usage":{"prompt_tokens":-1,"completion_tokens":null},"text":"12345678"}"#,
+                100,
+                2,
+            ),
+            ("audio/wav", r#"{"usage":{"prompt_tokens":7}}"#, 100, 0),
+        ] {
+            let mut meter = Meter::new(false, 100);
+            meter.begin(kind);
+            meter.pass(Bytes::copy_from_slice(reply.as_bytes()));
+            assert_eq!(meter.tokens(), Tokens { input, output }, "{reply}");
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), ..ProptestConfig::default() })]
 
         #[test]
         fn usage_is_found_however_the_reply_is_cut_and_whatever_the_model_wrote(
             text in r#"(["\\{}\[\]:\né]|"usage":\{"prompt_tokens":9\}){0,20}"#,
-            (input, output, piece) in (any::<u32>(), any::<u32>(), 1..90usize),
+            (input, output, piece) in (1..u32::MAX, 1..u32::MAX, 1..90usize),
             end in "\n\n|\r\n\r\n",
         ) {
             let (tokens, decoy) = (Tokens { input, output }, json!({"text": text, "usage": {"prompt_tokens": 7}}));

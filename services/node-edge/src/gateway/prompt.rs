@@ -1,99 +1,58 @@
 //! The body of a request to a model. No error quotes any of it but the names of fields.
 
-use std::{
-    collections::HashMap,
-    fmt,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{fmt, ops::Range};
 
-use parking_lot::Mutex;
-
-use bytes::{Bytes, BytesMut};
-use http::StatusCode;
-use http_body::Body;
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use bytes::Bytes;
 use serde::{
-    Deserializer, Serializer,
+    Deserializer,
     de::{Error, MapAccess, Visitor},
 };
 use serde_json::{Map, Value, value::RawValue};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::reply::Refusal;
+use super::meter::BYTES_A_TOKEN;
 
-const MAX_BODY: usize = 32 * 1024 * 1024;
-/// What a replica holds of all bodies together, and of one token's.
-const ALL_BODIES: usize = 512 * 1024 * 1024;
-const ONE_TOKENS: usize = ALL_BODIES / 4;
-const MAX_FIELDS: usize = 1024;
+pub const MAX_FIELDS: usize = 1024;
 const MAX_OPTIONS_BYTES: usize = 64 * 1024;
-const IDLE: Duration = Duration::from_secs(30);
+/// A picture or a sound in base64 counts as this much text.
+const MEDIUM_BYTES: usize = 4096;
+/// In the order in which a model reads them.
+const TEXTS: [&str; 6] = ["tools", "system", "instructions", "messages", "input", "prompt"];
+const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 
-/// For the bodies that are read before they are sent on, in bytes.
-pub struct Memory {
-    all: Arc<Semaphore>,
-    by_token: Mutex<HashMap<String, Weak<Semaphore>>>,
+/// A body with a gap for the name of its model.
+#[derive(Clone, Debug, Default)]
+pub struct Template {
+    pub before: Bytes,
+    pub after: Bytes,
+    pub is_json: bool,
 }
 
-/// A body's part of both budgets.
-pub type Held = [OwnedSemaphorePermit; 2];
+impl Template {
+    fn around(body: &Bytes, model: Range<usize>) -> Self {
+        Self { before: body.slice(..model.start), after: body.slice(model.end..), is_json: true }
+    }
 
-impl Default for Memory {
-    fn default() -> Self {
-        Self { all: Arc::new(Semaphore::new(ALL_BODIES)), by_token: Mutex::default() }
+    pub fn with(&self, model: &str) -> [Bytes; 3] {
+        let name = if self.is_json { Value::from(model).to_string() } else { model.to_owned() };
+        [self.before.clone(), name.into(), self.after.clone()]
     }
 }
 
-impl Memory {
-    fn share(&self, token: &str) -> Arc<Semaphore> {
-        let mut shares = self.by_token.lock();
-        shares.get(token).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let share = Arc::new(Semaphore::new(ONE_TOKENS));
-            shares.retain(|_, share| share.strong_count() > 0);
-            shares.insert(token.to_owned(), Arc::downgrade(&share));
-            share
-        })
-    }
-}
-
-/// Memory is taken as bytes arrive, so that a caller cannot hold any with a mere `Content-Length`.
-pub async fn read(mut body: Incoming, memory: &Memory, token: &str) -> Result<(Bytes, Held), Refusal> {
-    let budgets = [memory.share(token), memory.all.clone()];
-    let take = |bytes: usize| match budgets.clone().map(|budget| budget.try_acquire_many_owned(bytes as u32)) {
-        [Ok(own), Ok(all)] => Ok([own, all]),
-        _ => Err(Refusal::too_many("the gateway holds too many large requests", Duration::ZERO)),
-    };
-    let (mut whole, mut taken, began) = (BytesMut::new(), take(0)?, std::time::Instant::now());
-    loop {
-        if whole.len() as u64 + body.size_hint().lower().min(u32::MAX.into()) > MAX_BODY as u64 {
-            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than the limit of 32 MiB"));
-        }
-        if began.elapsed() > 10 * IDLE {
-            return Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body did not come within 5 minutes"));
-        }
-        let frame = tokio::time::timeout(IDLE, body.frame()).await;
-        let Some(frame) =
-            frame.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "no more of the body came for 30s"))?
-        else {
-            return Ok((whole.freeze(), taken));
-        };
-        let frame =
-            frame.map_err(|error| Refusal::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
-        let data = frame.into_data().unwrap_or_default();
-        taken.iter_mut().zip(take(data.len())?).for_each(|(held, more)| held.merge(more));
-        whole.extend_from_slice(&data);
-    }
-}
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Prompt {
     pub model: String,
     /// To send on.
-    pub body: Bytes,
+    pub body: Template,
     /// The caller's own, if `body` asks for usage and that does not.
-    pub plain: Option<Bytes>,
+    pub plain: Option<Template>,
+    /// What the model is to read, as JSON.
+    pub texts: Vec<Bytes>,
+    /// Its tokens, by its size.
+    pub estimate: u32,
+    pub output_limit: Option<u32>,
+    pub previous_response: Option<String>,
+    /// The origin would answer at once, and write later.
+    pub is_background: bool,
 }
 
 struct Fields;
@@ -115,6 +74,24 @@ impl<'a> Visitor<'a> for Fields {
         }
         Ok(fields)
     }
+}
+
+fn estimate(body: &[u8]) -> u32 {
+    let (mut bytes, mut start) = (0, 0);
+    for end in memchr::memchr_iter(b'"', body).chain([body.len()]) {
+        let part = &body[start..end];
+        let is_medium = part.len() > MEDIUM_BYTES && memchr::memchr(b' ', part).is_none() && part.is_ascii();
+        (bytes, start) = (bytes + if is_medium { MEDIUM_BYTES } else { part.len() }, end);
+    }
+    bytes.div_ceil(BYTES_A_TOKEN) as u32
+}
+
+/// The same fields, with these `stream_options`.
+fn with_options(fields: &[(String, &RawValue)], options: Map<String, Value>) -> Template {
+    let others = fields.iter().filter(|(key, _)| key != "model" && key != "stream_options");
+    let mut after = format!(",\"stream_options\":{}", Value::Object(options));
+    others.for_each(|(key, value)| after.extend([",", &Value::from(&**key).to_string(), ":", value.get()]));
+    Template { before: r#"{"model":"#.into(), after: (after + "}").into(), is_json: true }
 }
 
 impl Prompt {
@@ -145,21 +122,33 @@ impl Prompt {
         // An origin that took 1 for true would stream without reporting usage.
         let is_stream =
             serde_json::from_str::<Option<bool>>(field("stream")?).map_err(|_| "stream must be true or false")?;
-        if !has_options || is_stream != Some(true) {
-            return Ok(Self { model, body: body.clone(), plain: None });
+        let name = field("model")?;
+        let start = name.as_ptr().addr() - body.as_ptr().addr();
+        let value = |name: &str| fields.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.get());
+        let mut prompt = Self {
+            model,
+            body: Template::around(&body, start..start + name.len()),
+            plain: None,
+            texts: TEXTS.into_iter().filter_map(value).map(|text| body.slice_ref(text.as_bytes())).collect(),
+            estimate: estimate(&body),
+            output_limit: OUTPUT_LIMITS.into_iter().filter_map(|name| value(name)?.parse().ok()).max(),
+            previous_response: value("previous_response_id").and_then(|id| serde_json::from_str(id).ok()),
+            is_background: !["null", "false"].contains(&field("background")?),
+        };
+        if has_options && is_stream == Some(true) {
+            let options = Some(field("stream_options")?).filter(|options| options.len() <= MAX_OPTIONS_BYTES);
+            let options = options.and_then(|options| serde_json::from_str::<Option<Map<_, _>>>(options).ok());
+            let mut options = options.ok_or("stream_options must be a small object")?.unwrap_or_default();
+            if options.insert("include_usage".into(), true.into()) != Some(Value::Bool(true)) {
+                prompt.plain = Some(std::mem::replace(&mut prompt.body, with_options(&fields, options)));
+            }
         }
-        let options = Some(field("stream_options")?).filter(|options| options.len() <= MAX_OPTIONS_BYTES);
-        let options = options.and_then(|options| serde_json::from_str::<Option<Map<_, _>>>(options).ok());
-        let mut options = options.ok_or("stream_options must be a small object")?.unwrap_or_default();
-        if options.insert("include_usage".into(), true.into()) == Some(Value::Bool(true)) {
-            return Ok(Self { model, body: body.clone(), plain: None });
-        }
-        let options = serde_json::value::to_raw_value(&options).map_err(|error| error.to_string())?;
-        let others =
-            fields.iter().filter(|(key, _)| key != "stream_options").map(|(key, value)| (key.as_str(), *value));
-        let mut asking = serde_json::Serializer::new(Vec::with_capacity(body.len() + 64));
-        asking.collect_map(others.chain([("stream_options", &*options)])).map_err(|error| error.to_string())?;
-        Ok(Self { model, body: asking.into_inner().into(), plain: Some(body.clone()) })
+        Ok(prompt)
+    }
+
+    /// Whether a model has answered in this conversation before.
+    pub fn goes_on(&self) -> bool {
+        self.texts.iter().any(|text| memchr::memmem::find(text, b"\"assistant\"").is_some())
     }
 }
 
@@ -178,12 +167,22 @@ mod tests {
             r#"{"model":"m","stream":true,"stream_options":{"include_usage":true}}"#,
         ] {
             let prompt = parse(&format!("\u{feff}{same}")).unwrap();
-            assert_eq!((&*prompt.model, &*prompt.body, prompt.plain.is_some()), ("m", same.as_bytes(), false));
+            assert_eq!(
+                (&*prompt.model, &*prompt.body.with("m").concat(), prompt.plain.is_some()),
+                ("m", same.as_bytes(), false)
+            );
         }
         let prompt =
             parse(r#"{"stream_options":{"x":1},"model":"m","seed":12345678901234567890123,"stream":true}"#).unwrap();
-        let expected = r#"{"model":"m","seed":12345678901234567890123,"stream":true,"stream_options":{"x":1,"include_usage":true}}"#;
-        assert_eq!((&*prompt.body, prompt.plain.is_some()), (expected.as_bytes(), true));
+        let expected = r#"{"model":"a\"b","stream_options":{"x":1,"include_usage":true},"seed":12345678901234567890123,"stream":true}"#;
+        assert_eq!((&*prompt.body.with("a\"b").concat(), prompt.plain.is_some()), (expected.as_bytes(), true));
+    }
+
+    #[test]
+    fn a_picture_is_not_estimated_as_text() {
+        let sized =
+            |text: &str| parse(&format!(r#"{{"model":"m","input":"{}"}}"#, text.repeat(100_000))).unwrap().estimate;
+        assert!((1000..1100).contains(&sized("QUJD")) && (100_000..100_100).contains(&sized("the ")));
     }
 
     #[test]

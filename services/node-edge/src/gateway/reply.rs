@@ -2,29 +2,21 @@
 
 use std::{
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
-use http::{
-    HeaderMap, HeaderValue, Response, StatusCode,
-    header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
-};
+use http::{HeaderMap, HeaderValue, Response, header::CONTENT_TYPE};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::Full;
 use outrigger_runtime::{CallPermit, Tasks};
 use outrigger_tunnel::{Broken, Receiver};
-use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{meter::Meter, upload::Upload};
-use crate::{
-    queue::Slot,
-    records::{Account, Records},
-};
+use super::{meter::Meter, tally::Tally, upload::Upload};
+use crate::queue::Slot;
 
 /// How long an origin whose model has finished has to report its usage, once the caller has left.
 const USAGE_PATIENCE: Duration = Duration::from_secs(5);
@@ -73,32 +65,12 @@ pub struct Tunnelled {
     /// Ends when the caller's token does.
     pub revoked: Option<BoxFuture<'static, ()>>,
     pub _upload: Option<AbortOnDropHandle<Option<Upload>>>,
-    pub _slot: Slot,
+    /// Absent for a failure that was kept while other nodes were tried.
+    pub _slot: Option<Slot>,
     pub tally: Tally,
     /// They wait here while what the meter held back goes first.
     pub trailers: Option<HeaderMap>,
     pub _permit: CallPermit,
-}
-
-/// Counts a request when it is dropped, if an origin may have seen it.
-pub struct Tally {
-    pub records: Arc<Records>,
-    pub account: Account,
-    pub is_seen: bool,
-    pub meter: Option<Meter>,
-    pub began: Instant,
-    /// Until the head of its reply, if that has come.
-    pub latency: Option<Duration>,
-}
-
-impl Drop for Tally {
-    fn drop(&mut self) {
-        if self.is_seen {
-            let tokens = self.meter.as_ref().map(Meter::tokens).unwrap_or_default();
-            let latency = self.latency.unwrap_or_else(|| self.began.elapsed());
-            self.records.used(std::mem::take(&mut self.account), tokens, latency);
-        }
-    }
 }
 
 impl Tunnelled {
@@ -107,18 +79,24 @@ impl Tunnelled {
             self.revoked = Some(std::future::ready(()).boxed());
             return Poll::Ready(Some(Err(Broken::new("the token was revoked"))));
         }
-        if !self.start.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.start)))));
+        if self.tally.meter.is_none() && self.start.is_empty() {
+            let polled = Pin::new(&mut self.body).poll_frame(context);
+            self.tally.has_failed |= matches!(polled, Poll::Ready(Some(Err(_))));
+            return polled;
         }
-        let Some(meter) = &mut self.tally.meter else { return Pin::new(&mut self.body).poll_frame(context) };
-        while let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(context)) {
-            match frame?.into_data().map(|data| meter.pass(data)) {
+        loop {
+            let frame = match std::mem::take(&mut self.start) {
+                start if start.is_empty() => ready!(Pin::new(&mut self.body).poll_frame(context)),
+                start => Some(Ok(Frame::data(start))),
+            };
+            let Some(frame) = frame else { break };
+            match frame.inspect_err(|_| self.tally.has_failed = true)?.into_data().map(|data| self.tally.pass(data)) {
                 Ok(data) if data.is_empty() => {}
                 Ok(data) => return Poll::Ready(Some(Ok(Frame::data(data)))),
                 Err(last) => self.trailers = last.into_trailers().ok(),
             }
         }
-        let rest = Some(meter.rest()).filter(|rest| !rest.is_empty());
+        let rest = self.tally.meter.as_mut().map(Meter::rest).filter(|rest| !rest.is_empty());
         Poll::Ready(rest.map(Frame::data).or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))
     }
 }
@@ -167,59 +145,5 @@ impl Body for Reply {
             Self::Tunnelled(_) => SizeHint::default(),
             Self::Own(body) => body.size_hint(),
         }
-    }
-}
-
-pub struct Refusal {
-    status: StatusCode,
-    why: String,
-    /// For OpenAI's clients.
-    code: Option<&'static str>,
-    retry_after: Option<Duration>,
-}
-
-impl Refusal {
-    pub fn new(status: StatusCode, why: impl Into<String>) -> Self {
-        Self { status, why: why.into(), code: None, retry_after: None }
-    }
-
-    pub fn unavailable(why: impl Into<String>) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, why)
-    }
-
-    pub fn too_many(why: impl Into<String>, wait: Duration) -> Self {
-        Self { retry_after: Some(wait), ..Self::new(StatusCode::TOO_MANY_REQUESTS, why) }
-    }
-
-    pub fn is_unauthenticated(&self) -> bool {
-        self.status == StatusCode::UNAUTHORIZED
-    }
-
-    pub fn code(self, code: &'static str) -> Self {
-        Self { code: Some(code), ..self }
-    }
-
-    pub fn into_response(self, is_openai: bool) -> Response<Reply> {
-        let kind = match self.status.as_u16() {
-            401 => "authentication_error",
-            403 => "permission_error",
-            429 => "rate_limit_error",
-            500.. => "server_error",
-            _ => "invalid_request_error",
-        };
-        let mut response = if is_openai {
-            Reply::json(&json!({"error": {"message": self.why, "type": kind, "param": null, "code": self.code}}))
-        } else {
-            Response::new(Reply::own(self.why + "\n"))
-        };
-        *response.status_mut() = self.status;
-        let headers = response.headers_mut();
-        headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("text/plain; charset=utf-8"));
-        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        headers.extend(self.retry_after.map(|wait| (RETRY_AFTER, HeaderValue::from(wait.as_secs() + 1))));
-        if self.status == StatusCode::UNAUTHORIZED {
-            headers.insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        response
     }
 }

@@ -10,7 +10,7 @@ use outrigger_model::{
     ssh,
 };
 
-use super::{Gateway, reply::Refusal};
+use super::{Gateway, refusal::Refusal};
 use crate::Edge;
 
 /// How often a request that lasts is judged again, if a role or a label could take its right away.
@@ -76,7 +76,7 @@ impl Callee {
             }
             Kind::Machine => "a machine's port needs a token that names it, which `outrigger forward` gets".into(),
             _ if self.is_closed && grant.target.is_empty() && grant.limits.providers.is_empty() => {
-                format!("a tcp:// provider needs a token that names it, made with --provider {name}")
+                format!("a tcp:// or udp:// provider needs a token that names it, made with --provider {name}")
             }
             _ => format!("this token is not for provider {name}"),
         }

@@ -3,13 +3,13 @@
 use http::{StatusCode, Uri};
 use outrigger_model::{DEFAULT_PROJECT, names::quoted};
 
-use super::reply::Refusal;
+use super::{endpoints::is_for_models, refusal::Refusal};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
     Provider(ToProvider),
-    /// OpenAI's routes, with the path below `/v1`.
-    Models(String),
+    /// Those that name a model.
+    Models,
     Port {
         machine: String,
         /// Absent for the agent's own SSH server.
@@ -21,6 +21,8 @@ pub enum Route {
 pub struct ToProvider {
     pub project: String,
     pub provider: String,
+    /// One of its further hosts, if the request came to that.
+    pub host: Option<String>,
     /// The part of the path that chose it. Empty if the host did.
     pub prefix: String,
     /// The rest of the path, and the query, as they were sent.
@@ -28,13 +30,29 @@ pub struct ToProvider {
 }
 
 impl Route {
-    /// On a provider's own host, every path is that provider's. `domain` starts with a dot.
-    pub fn of(host: &str, domain: Option<&str>, uri: &Uri) -> Option<Self> {
+    /// On a provider's own host, every path is that provider's. `domain` starts with a dot. `claimant` gives the project and the
+    /// provider that have a further host.
+    pub fn of(
+        host: &str,
+        domain: Option<&str>,
+        claimant: impl Fn(&str) -> Option<(String, String)>,
+        uri: &Uri,
+    ) -> Option<Self> {
         let whole = uri.path_and_query().map(|whole| whole.as_str()).filter(|whole| whole.starts_with('/'))?;
         let host = host.split(':').next().unwrap_or_default().trim_end_matches('.').to_ascii_lowercase();
         let label = domain.and_then(|domain| host.strip_suffix(domain));
         if let Some(name) = label.filter(|label| !label.contains('.') && *label != "gateway") {
             return Some(ToProvider::named(name, "", whole));
+        } else if let Some((project, provider)) = claimant(&host).filter(|_| label.is_none()) {
+            return Some(Self::Provider(ToProvider {
+                project,
+                provider,
+                host: Some(host),
+                prefix: String::new(),
+                target: whole.into(),
+            }));
+        } else if is_for_models(uri.path()) {
+            return Some(Self::Models);
         }
         let (first, rest) = uri.path()[1..].split_once('/')?;
         match (first, rest.split('/').next()?) {
@@ -42,7 +60,6 @@ impl Route {
                 let (prefix, rest) = whole.split_at("/p/".len() + name.len());
                 Some(ToProvider::named(name, prefix, rest))
             }
-            ("v1", _) => Some(Self::Models(rest.to_owned())),
             ("m", machine) => {
                 let port = Some(rest.split_once('/')?.1).filter(|port| *port != "ssh").map(str::parse);
                 Some(Self::Port { machine: machine.to_owned(), port: port.transpose().ok()? })
@@ -60,6 +77,7 @@ impl ToProvider {
         Route::Provider(Self {
             project: project.to_owned(),
             provider: provider.to_owned(),
+            host: None,
             prefix: prefix.to_owned(),
             target,
         })
@@ -89,7 +107,8 @@ mod tests {
             ("a.b.example.com", "/p/web?x=/", "default web /?x=/"),
             ("Web--Shop.EXAMPLE.com.:443", "/p/other/?a", "shop web /p/other/?a"),
             ("web.example.com", "/v1/models", "default web /v1/models"),
-            ("webexample.com", "/v1/models/a/b?x", "models models/a/b"),
+            ("webexample.com", "/v1/models/a/b?x", "models"),
+            ("API.example.org.:443", "/v1/models?x", "shop api /v1/models?x"),
             ("[::1]:7481", "/m/box/22", "box:Some(22)"),
             ("", "/m/box/ssh", "box:None"),
             ("", "/m/box/70000", ""),
@@ -97,9 +116,10 @@ mod tests {
             ("", "/web/", ""),
             ("web.example.com", "*", ""),
         ] {
-            let found = match Route::of(host, Some(".example.com"), &uri.parse().unwrap()) {
+            let claimant = |host: &str| (host == "api.example.org").then(|| ("shop".into(), "api".into()));
+            let found = match Route::of(host, Some(".example.com"), claimant, &uri.parse().unwrap()) {
                 Some(Route::Provider(route)) => format!("{} {} {}", route.project, route.provider, route.target),
-                Some(Route::Models(path)) => format!("models {path}"),
+                Some(Route::Models) => "models".into(),
                 Some(Route::Port { machine, port }) => format!("{machine}:{port:?}"),
                 None => String::new(),
             };

@@ -1,6 +1,6 @@
 //! A request's body, whose start is kept so that it can be sent to another node.
 
-use super::prompt::Held;
+use super::intake::Held;
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body_util::BodyExt;
@@ -9,6 +9,7 @@ use outrigger_tunnel::{Broken, Sender};
 
 /// A node that refuses a request has given it no credit, so far less than this has been read by then.
 const MAX_KEPT: usize = 1024 * 1024;
+const SMALL: usize = 64 * 1024;
 
 #[derive(Default)]
 pub struct Upload {
@@ -26,8 +27,14 @@ impl Upload {
         Self { rest: Some(body), ..Self::default() }
     }
 
-    pub fn whole(body: Bytes, memory: std::sync::Arc<Held>) -> Self {
-        Self { kept: vec![body], _memory: Some(memory), ..Self::default() }
+    pub fn whole(body: [Bytes; 3], memory: std::sync::Arc<Held>) -> Self {
+        // One frame costs less than three.
+        let is_small = body.iter().map(Bytes::len).sum::<usize>() <= SMALL;
+        Self {
+            kept: if is_small { vec![body.concat().into()] } else { body.into() },
+            _memory: Some(memory),
+            ..Self::default()
+        }
     }
 
     /// Sends it from its start, until it ends or the request breaks. It comes back if it can be sent again.

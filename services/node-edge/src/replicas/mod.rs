@@ -35,7 +35,11 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::{Status, Streaming, transport::Channel};
 use uuid::Uuid;
 
-use crate::{Edge, node::PROBE_TIMEOUT, slots::Want};
+use crate::{
+    Edge,
+    node::PROBE_TIMEOUT,
+    slots::{SeatId, Want},
+};
 
 const RESOLVE_EVERY: Duration = Duration::from_secs(1);
 /// A replica says something each second.
@@ -62,9 +66,11 @@ impl Replica {
         want: &Want,
         wait: bool,
     ) -> Option<(ReserveResponse, Streaming<ReserveResponse>)> {
-        let Want { providers, model, cluster, caller, except } = want.clone();
-        let except = except.iter().map(Uuid::to_string).collect();
-        let request = ReserveRequest { project: project.to_owned(), providers, model, cluster, caller, except, wait };
+        let Want { providers, model, cluster, caller, except, affinities } = want.clone();
+        let except = except.iter().map(SeatId::to_wire).collect();
+        let affinities = affinities.iter().map(|(seat, affinity)| (seat.to_wire(), *affinity)).collect();
+        let request =
+            ReserveRequest { project: project.to_owned(), providers, model, cluster, caller, except, wait, affinities };
         let mut held = self.reservations.clone().reserve(request).await.ok()?.into_inner();
         Some((held.message().await.ok()??, held))
     }

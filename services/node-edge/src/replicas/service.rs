@@ -6,8 +6,8 @@ use futures::{StreamExt, future::join_all, stream};
 use outrigger_proto::{
     Reason,
     internal::v1::{
-        AskRequest, AskResponse, FollowRequest, FollowResponse, LoadRequest, ReserveRequest, ReserveResponse,
-        ask_request::What, replica_service_server::ReplicaService,
+        AskRequest, AskResponse, CheckPortRequest, CheckPortResponse, FollowRequest, FollowResponse, LoadRequest,
+        ReserveRequest, ReserveResponse, ask_request::What, replica_service_server::ReplicaService,
     },
     v1::{Frame, ProviderLoadResponse},
 };
@@ -19,10 +19,10 @@ use tonic::{Request, Response, Status, Streaming};
 use super::relay;
 use crate::{
     Edge,
-    directory::Place,
+    directory::{Place, Port},
     node::{Question, Stage},
     session::replaced,
-    slots::{Standing, Want},
+    slots::{SeatId, Standing, Want},
 };
 
 /// How often loads are told, if they have changed.
@@ -58,9 +58,13 @@ impl ReplicaService for Replicas {
     type ReserveStream = Replies<ReserveResponse>;
 
     async fn reserve(&self, request: Request<ReserveRequest>) -> Result<Response<Self::ReserveStream>, Status> {
-        let ReserveRequest { project, providers, model, cluster, caller, except, wait } = request.into_inner();
-        let except = except.iter().filter_map(|machine| machine.parse().ok()).collect();
-        let (want, directory) = (Arc::new(Want { providers, model, cluster, caller, except }), &self.0.directory);
+        let ReserveRequest { project, providers, model, cluster, caller, except, wait, affinities } =
+            request.into_inner();
+        let except = except.iter().filter_map(|seat| SeatId::from_wire(seat)).collect();
+        let affinities =
+            affinities.iter().filter_map(|(seat, affinity)| Some((SeatId::from_wire(seat)?, *affinity))).collect();
+        let (want, directory) =
+            (Arc::new(Want { providers, model, cluster, caller, except, affinities }), &self.0.directory);
         let permit = self.0.lifecycle.admission.admit_even_if_stopping().map_err(|cause| cause.status())?;
         let take = async {
             if wait {
@@ -72,8 +76,10 @@ impl ReplicaService for Replicas {
         let Some(Some(ticket)) = directory.retired.run_until_cancelled(take).await else {
             return Ok(Response::new(Box::pin(stream::empty())));
         };
-        let granted =
-            ReserveResponse { machine_uid: ticket.claim.machine.to_string(), provider: ticket.claim.provider.clone() };
+        let granted = ReserveResponse {
+            machine_uid: ticket.claim.seat.machine.to_string(),
+            provider: ticket.claim.seat.provider.to_string(),
+        };
         let held = stream::once(async move {
             let _held = (ticket, permit);
             std::future::pending().await
@@ -107,6 +113,13 @@ impl ReplicaService for Replicas {
         Ok(Response::new(ProviderLoadResponse { providers }))
     }
 
+    async fn check_port(&self, request: Request<CheckPortRequest>) -> Result<Response<CheckPortResponse>, Status> {
+        let CheckPortRequest { port, udp } = request.into_inner();
+        let port =
+            Port { number: port.try_into().map_err(|_| Reason::Invalid.status("that is no port"))?, is_udp: udp };
+        Ok(Response::new(CheckPortResponse { trouble: self.0.ports.check(port).err().unwrap_or_default() }))
+    }
+
     async fn ask(&self, request: Request<AskRequest>) -> Result<Response<AskResponse>, Status> {
         let (request, edge) = (request.into_inner(), &self.0);
         let absent = || Reason::NotFound.status("its node is not connected");
@@ -131,7 +144,8 @@ impl ReplicaService for Replicas {
         match (edge.directory.place(machine), edge.directory.node(machine)) {
             (Some(Place::At(replica)), _) if !request.forwarded => replica.ask(request).await.map(Response::new),
             (_, Some(node)) if *node.stage.borrow() == Stage::Ready => {
-                Ok(Response::new(node.ask(question, edge.command_timeout).await))
+                let answer = node.ask(question, edge.command_timeout).await;
+                Ok(Response::new(AskResponse { in_flight: edge.directory.in_flight(machine), ..answer }))
             }
             (_, Some(_)) => Err(Reason::NotFound.status("its node is not ready")),
             (_, None) => Err(absent()),

@@ -15,6 +15,8 @@ pub enum Capability {
     StandingOrders,
     /// The node has an SSH server, or says why it has none.
     Ssh,
+    /// The node reaches `h2c://`, `unix://` and `udp://` origins.
+    AnyOrigin,
 }
 
 impl Capability {
@@ -33,6 +35,7 @@ impl Capability {
             Self::AnyUpgrade => "carry this protocol",
             Self::StandingOrders => "fire schedules, run daemons or upgrade itself",
             Self::Ssh => "take ssh",
+            Self::AnyOrigin => "reach an h2c://, unix:// or udp:// origin",
         };
         format!("the agent of machine {machine} is too old to {what}; upgrade it")
     }

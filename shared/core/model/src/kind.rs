@@ -128,7 +128,11 @@ impl Kind {
     }
 
     pub fn check_name(self, name: &str) -> Result<(), String> {
-        if self.is_free_form() { names::check_object_name(name) } else { names::check_name(name) }
+        match self {
+            Self::Model => names::check_model_alias(name),
+            _ if self.is_free_form() => names::check_object_name(name),
+            _ => names::check_name(name),
+        }
     }
 
     pub(crate) fn scope(self) -> Scope {

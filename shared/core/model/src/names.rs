@@ -107,6 +107,20 @@ pub fn check_models(names: &[String]) -> Result<(), String> {
     })
 }
 
+/// The name of a Model, which may be one that clients have built in, such as `gpt-4.1`.
+pub fn check_model_alias(name: &str) -> Result<(), String> {
+    let rule = "is not a valid name: use 1 to 128 letters, digits, \"-\", \"_\", \".\" and \":\", with a letter or digit at each end";
+    require(is_word(name, 128, |b| b.is_ascii_alphanumeric() || b"-_.:".contains(&b)), name, rule)
+}
+
+/// A further host of a provider.
+pub fn check_host(host: &str) -> Result<(), String> {
+    let has_domain =
+        host.rsplit_once('.').is_some_and(|(_, last)| last.starts_with(|first: char| first.is_alphabetic()));
+    let rule = "is not a host's name: write it like api.example.com, in lower case, with no scheme, port or *";
+    require(host.len() <= 253 && has_domain && host.split('.').all(is_dns_label), host, rule)
+}
+
 /// Reads `machine/NAME:PORT`, and gives the name.
 pub fn machine_of_port(target: &str) -> Option<&str> {
     let (name, port) = target.strip_prefix("machine/")?.split_once(':')?;
@@ -125,10 +139,18 @@ pub fn check_providers(names: &[String]) -> Result<(), String> {
     })
 }
 
+/// The path in `unix:///PATH`.
+pub fn socket_of(url: &str) -> Option<&str> {
+    let (scheme, path) = url.split_once("://")?;
+    let is_plain = path.strip_prefix('/')?.split('/').all(|name| !["", ".", ".."].contains(&name));
+    (scheme.eq_ignore_ascii_case("unix") && is_plain).then_some(path)
+}
+
 /// Whether a provider's URL ends in the version of its API, such as `/v1` or `/v3`, as the URLs that OpenAI's clients take do.
 pub fn ends_in_api_version(url: &str) -> bool {
     let last = url.trim_end_matches('/').splitn(4, '/').nth(3).and_then(|path| path.rsplit('/').next());
-    last.and_then(|last| last.strip_prefix('v'))
+    last.filter(|_| socket_of(url).is_none())
+        .and_then(|last| last.strip_prefix('v'))
         .is_some_and(|number| number.starts_with(|first: char| first.is_ascii_digit()))
 }
 

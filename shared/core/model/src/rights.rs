@@ -46,6 +46,8 @@ pub enum Verb {
     Use,
     Ssh,
     Kubectl,
+    /// Make a provider public, or give it a host.
+    Expose,
     /// This and the next are only an owner's.
     Revoke,
     /// Replace a state though that fails its checks.
@@ -90,6 +92,7 @@ impl Verb {
             Self::Apply | Self::Delete => !matches!(kind, Kind::Project | Kind::Upgrade | Kind::Mirrored(_)),
             Self::Approve => kind == Kind::Architecture,
             Self::Call => matches!(kind, Kind::Provider | Kind::Machine),
+            Self::Expose => kind == Kind::Provider,
             Self::Use => kind == Kind::Secret,
             Self::Kubectl => kind == Kind::Cluster,
             Self::Revoke | Self::Force => false,
@@ -211,7 +214,7 @@ fn given<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default + Parti
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
-    /// get, logs, start, run, cancel, apply, delete, approve, call, use, ssh or kubectl.
+    /// get, logs, start, run, cancel, apply, delete, approve, call, use, ssh, kubectl or expose.
     #[schemars(with = "Vec<String>")]
     pub verbs: Vec<Verb>,
     /// Such as jobs or deployments.apps; `*` for all of those; or audit, recordings, status or usage.

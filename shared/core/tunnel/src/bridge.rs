@@ -17,6 +17,7 @@ pub fn protocol_of(upgrade: &str) -> Option<&str> {
     upgrade.strip_prefix(OTHER_PROTOCOL).or((upgrade == WEBSOCKET).then_some(WEBSOCKET))
 }
 pub const TCP: &str = "tcp";
+pub const UDP: &str = "udp";
 
 /// Copies both ways until each has ended on its own, or either breaks.
 pub async fn bridge(

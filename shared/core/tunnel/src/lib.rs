@@ -3,6 +3,7 @@
 //! Each request has its own queue and its own credit, so the loop that reads a tunnel never waits for a request,
 //! and a reader that stalls holds up no other.
 
+pub mod datagrams;
 pub mod headers;
 
 mod bridge;
@@ -11,7 +12,7 @@ mod inbound;
 mod link;
 mod window;
 
-pub use bridge::{OTHER_PROTOCOL, TCP, WEBSOCKET, bridge, protocol_of};
+pub use bridge::{OTHER_PROTOCOL, TCP, UDP, WEBSOCKET, bridge, protocol_of};
 pub use exchange::{Broken, Receiver, Seen, Sender};
 pub use link::{Accepted, Link, MAX_TUNNELS};
 

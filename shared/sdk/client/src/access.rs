@@ -35,6 +35,8 @@ pub struct NewToken {
     pub providers: Vec<String>,
     /// For a caller's: so many requests in each such period.
     pub rate: Option<(u32, Duration)>,
+    /// For a caller's: so many input and output tokens in each such period.
+    pub budget: Option<(u64, Duration)>,
 }
 
 impl NewToken {
@@ -50,6 +52,7 @@ impl NewToken {
             models: Vec::new(),
             providers: Vec::new(),
             rate: None,
+            budget: None,
         }
     }
 
@@ -198,6 +201,13 @@ impl Client {
         self.exchange(Role::Caller, target.to_owned()).await
     }
 
+    /// Not public: the same, with all that control says of the target.
+    #[doc(hidden)]
+    pub async fn grant_call(&self, target: &str) -> Result<v1::ExchangeTokenResponse> {
+        let request = v1::ExchangeTokenRequest { role: Role::Caller.to_string(), target: target.to_owned() };
+        answer(self.access().exchange_token(self.request(request))).await
+    }
+
     async fn exchange(&self, role: Role, target: String) -> Result<(String, Duration)> {
         let request = v1::ExchangeTokenRequest { role: role.to_string(), target };
         let response = answer(self.access().exchange_token(self.request(request))).await?;
@@ -207,12 +217,15 @@ impl Client {
     /// Gives the token and its secret, which is never shown again.
     pub async fn create_token(&self, new: NewToken) -> Result<(Token, String)> {
         let (rate, period) = new.rate.unwrap_or_default();
+        let (budget, budget_period) = new.budget.unwrap_or_default();
         let request = v1::CreateTokenRequest {
             limits: Some(v1::CallerLimits {
                 models: new.models,
                 providers: new.providers,
                 rate,
                 rate_period_ms: millis(period),
+                budget,
+                budget_period_ms: millis(budget_period),
             }),
             project: self.project.clone(),
             role: new.role_name.unwrap_or_else(|| new.role.to_string()),

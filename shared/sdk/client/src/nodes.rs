@@ -16,10 +16,17 @@ use crate::{Client, Refreshed, Result, UsageTotal, answer};
 impl Client {
     /// The time from the edge to a machine's node and back.
     pub async fn ping(&self, machine: &str) -> Result<Duration> {
+        Ok(Duration::from_micros(self.ping_node(machine).await?.round_trip_us))
+    }
+
+    /// The requests and connections that a machine's node carries to providers.
+    pub async fn in_flight(&self, machine: &str) -> Result<u32> {
+        Ok(self.ping_node(machine).await?.in_flight)
+    }
+
+    async fn ping_node(&self, machine: &str) -> Result<outrigger_proto::v1::PingNodeResponse> {
         let request = PingNodeRequest { project: self.project.clone(), machine: machine.to_owned() };
-        Ok(Duration::from_micros(
-            answer(MachineServiceClient::new(self.control()).ping_node(self.request(request))).await?.round_trip_us,
-        ))
+        answer(MachineServiceClient::new(self.control()).ping_node(self.request(request))).await
     }
 
     /// Sends nodes their configs anew, and gives each one's result as it comes. An empty machine or cluster is all.

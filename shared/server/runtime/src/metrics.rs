@@ -1,4 +1,4 @@
-//! The service's metrics, whose names start with `outrigger_`. No label takes a value that users choose.
+//! The service's metrics, whose names start with `outrigger_`. No label takes values that users choose without a bound.
 
 use std::{
     sync::Arc,

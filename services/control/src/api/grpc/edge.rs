@@ -1,9 +1,11 @@
 //! What an edge calls.
 
 use outrigger_proto::internal::v1::{
-    FollowCertificatesRequest, FollowCertificatesResponse, GetChallengeRequest, GetChallengeResponse, LinkRequest,
-    LinkResponse, RecordRequest, RecordResponse, edge_service_server::EdgeService,
+    FollowCertificatesRequest, FollowCertificatesResponse, GetChallengeRequest, GetChallengeResponse,
+    GetSpendingRequest, GetSpendingResponse, LinkRequest, LinkResponse, RecordRequest, RecordResponse,
+    edge_service_server::EdgeService,
 };
+use outrigger_proto::{Reason, time::millis};
 use outrigger_runtime::grpc::Replies;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -14,6 +16,15 @@ impl EdgeService for Api {
     async fn record(&self, request: Request<RecordRequest>) -> Result<Response<RecordResponse>, Status> {
         self.nodes.record(request.into_inner()).await?;
         Ok(Response::new(RecordResponse {}))
+    }
+
+    async fn get_spending(
+        &self,
+        request: Request<GetSpendingRequest>,
+    ) -> Result<Response<GetSpendingResponse>, Status> {
+        let found = self.context.db.spending(&request.get_ref().token).await?;
+        let (tokens, left) = found.ok_or_else(|| Reason::NotFound.status("no such token has a budget"))?;
+        Ok(Response::new(GetSpendingResponse { tokens, renews_in_ms: millis(left) }))
     }
 
     type FollowCertificatesStream = Replies<FollowCertificatesResponse>;

@@ -141,6 +141,7 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.internal.v1.AuthorityService/RedeemLink", Peers(&[NodeEdge])),
     Rule::new("/outrigger.internal.v1.EdgeService/Link", Peers(&[NodeEdge])),
     Rule::new("/outrigger.internal.v1.EdgeService/Record", Peers(&[NodeEdge])),
+    Rule::new("/outrigger.internal.v1.EdgeService/GetSpending", Peers(&[NodeEdge])),
     Rule::new("/outrigger.internal.v1.EdgeService/FollowCertificates", Peers(&[NodeEdge])),
     Rule::new("/outrigger.internal.v1.EdgeService/GetChallenge", Peers(&[NodeEdge])),
 ];

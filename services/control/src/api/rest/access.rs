@@ -2,7 +2,7 @@
 
 use outrigger_model::{
     Duration, Invalid, Labels,
-    views::{AuditEntry, Confirmed, Identity, Items, JoinToken, Rate, Token},
+    views::{AuditEntry, Budget, Confirmed, Identity, Items, JoinToken, Rate, Token},
 };
 use outrigger_proto::v1::{
     AuditRequest, CallerLimits, ConfirmRestoreRequest, CreateJoinTokenRequest, CreateTokenRequest,
@@ -96,15 +96,18 @@ pub struct NewToken {
     providers: Option<Vec<String>>,
     /// For a caller's.
     rate: Option<Rate>,
+    /// For a caller's.
+    budget: Option<Budget>,
 }
 
 pub async fn create_token(call: Call, _: NoQuery, Json(new): Json<NewToken>) -> Result<Made<Json<Token>>> {
-    let NewToken { role, user, name, cluster, ttl, models, providers, rate } = new;
+    let NewToken { role, user, name, cluster, ttl, models, providers, rate, budget } = new;
     let (role, user) = (unless_empty("role", role)?, unless_empty("user", user)?);
     let cluster = unless_empty("cluster", cluster)?;
     let (models, providers) = (unless_empty("models", models)?, unless_empty("providers", providers)?);
     let (rate, rate_period_ms) = rate.map(|rate| (rate.count, rate.period.millis())).unwrap_or_default();
-    let limits = Some(CallerLimits { models, providers, rate, rate_period_ms });
+    let (budget, budget_period_ms) = budget.map(|it| (it.tokens, it.period.millis())).unwrap_or_default();
+    let limits = Some(CallerLimits { models, providers, rate, rate_period_ms, budget, budget_period_ms });
     let request =
         CreateTokenRequest { project: call.project.clone(), role, user, name, cluster, ttl_ms: ttl_ms(ttl)?, limits };
     let made = call.access().create_token(request).await?.into_inner();

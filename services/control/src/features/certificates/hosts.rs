@@ -36,14 +36,29 @@ impl Hosts {
         Some(Host { name: self.web.clone()?, project: String::new() })
     }
 
-    /// The gateway's own, and that of each provider which speaks HTTP.
+    /// Whether no provider may claim it.
+    pub fn is_reserved(&self, host: &str) -> bool {
+        let below = self.gateway.as_deref().and_then(gateway_domain).and_then(|domain| host.strip_suffix(domain));
+        self.taken.iter().any(|name| name == host)
+            || host.ends_with(".localhost")
+            || below.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+
+    /// The gateway's own, and those of each provider which speaks HTTP.
     pub fn of_gateway(&self, providers: &[(String, Stored)]) -> Vec<Host> {
         let Some(gateway) = &self.gateway else { return Vec::new() };
-        let host = |(project, provider): &(String, Stored)| {
-            provider.parse_spec::<ProviderSpec>().ok().filter(|spec| !spec.is_tcp())?;
-            let name = format!("{}.{}", provider_label(project, &provider.name)?, gateway_domain(gateway)?);
-            (!self.taken.contains(&name)).then(|| Host { name, project: project.clone() })
+        let hosts = |(project, provider): &(String, Stored)| {
+            let spec = provider.parse_spec::<ProviderSpec>().ok().filter(ProviderSpec::is_http)?;
+            let own = provider_label(project, &provider.name).zip(gateway_domain(gateway));
+            let names = own.map(|(label, domain)| format!("{label}.{domain}")).into_iter().chain(spec.hosts);
+            let names = names.filter(|name| !self.taken.contains(name));
+            Some(names.map(|name| Host { name, project: project.clone() }).collect::<Vec<_>>())
         };
-        providers.iter().filter_map(host).chain([Host { name: gateway.clone(), project: String::new() }]).collect()
+        providers
+            .iter()
+            .filter_map(hosts)
+            .flatten()
+            .chain([Host { name: gateway.clone(), project: String::new() }])
+            .collect()
     }
 }

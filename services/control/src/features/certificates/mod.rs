@@ -4,6 +4,8 @@ mod acme;
 mod hosts;
 mod orders;
 
+pub use hosts::Hosts;
+
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
@@ -26,7 +28,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use rustls::pki_types::CertificateDer;
 use tonic::Status;
 
-use self::hosts::{Host, Hosts};
+use self::hosts::Host;
 use crate::features::context::Context;
 
 /// How often a listener says what it wants, if no hint comes first.

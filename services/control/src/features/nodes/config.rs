@@ -40,6 +40,7 @@ fn origin(provider: String, spec: &ProviderSpec, token_revision: i64) -> Origin 
         token_revision,
         ca: spec.ca.clone().unwrap_or_default(),
         daemon: spec.daemon.clone().unwrap_or_default(),
+        needs: spec.needs().map(|capability| capability.to_string()).unwrap_or_default(),
         ..Origin::default()
     }
 }
@@ -64,6 +65,10 @@ impl Catalogue {
                 }
                 // Its node would send the requests to whatever else listens there.
                 Some(_) if !origin.daemon.is_empty() => "its agent is too old to run daemons, or has no worker".into(),
+                // Control does not know what a node can do, so the node that can is the one to ignore this.
+                _ if !origin.needs.is_empty() => {
+                    return Origin { error: Capability::AnyOrigin.missing_on(&site.name), ..origin.clone() };
+                }
                 _ => return origin.clone(),
             };
             Origin { provider: origin.provider.clone(), url: "http://localhost".into(), error, ..Origin::default() }
@@ -122,7 +127,7 @@ impl Nodes {
                     origin.sealed_token = sealed.into();
                     delivered.push(format!("secret/{secret}"));
                 }
-                Err(why) => origin.error = why,
+                Err(why) => (origin.error, origin.needs) = (why, String::new()),
             }
         }
         if !delivered.is_empty() {

@@ -50,8 +50,8 @@ impl Nodes {
     pub async fn ping(&self, machine: &Stored) -> Result<PingNodeResponse, Status> {
         let ping = NodeCommand { request_id: 0, kind: Some(node_command::Kind::Ping(Ping {})) };
         let why = match self.ask(machine, What::Command(ping)).await {
-            Ok(AskResponse { error, round_trip_us, .. }) if error.is_empty() => {
-                return Ok(PingNodeResponse { round_trip_us });
+            Ok(AskResponse { error, round_trip_us, in_flight, .. }) if error.is_empty() => {
+                return Ok(PingNodeResponse { round_trip_us, in_flight });
             }
             Ok(answer) => answer.error,
             Err(status) => explain(&status),

@@ -19,7 +19,7 @@ pub const CALLBACK: &str = "/auth/callback";
 pub const TTL: Duration = Duration::from_secs(10 * 60);
 const SEALED_AS: &str = "sign-in";
 
-/// A return address never names a host: control chooses that.
+/// A return address names no host but one that the provider has.
 #[derive(Serialize, Deserialize)]
 pub enum Purpose {
     /// With the fragment of a page.
@@ -29,6 +29,8 @@ pub enum Purpose {
     /// With a path on its own host.
     Provider {
         name: String,
+        /// One of its further hosts.
+        host: Option<String>,
         next: String,
     },
     Terminal {
@@ -58,7 +60,8 @@ impl People {
         let invalid = |why| Reason::Invalid.status(why);
         let stays = match &purpose {
             Purpose::Console { next } => next.strip_prefix('#').is_some_and(names::is_local_path),
-            Purpose::Provider { name, next } => {
+            Purpose::Provider { name, host, next } => {
+                host.iter().try_for_each(|host| names::check_host(host)).map_err(invalid)?;
                 names::check_name(name).map(|()| names::is_local_path(next)).map_err(invalid)?
             }
             Purpose::Terminal { .. } => true,
@@ -117,7 +120,7 @@ impl People {
             Purpose::Console { next } => Ok(Arrival::Console { token: self.sign_in(admitted?).await?, next }),
             Purpose::Terminal { user_code } => self.settle_terminal(&user_code, admitted).await,
             // Nobody gets this sign-in's own token, but only a link that it has made.
-            Purpose::Provider { name, next } => {
+            Purpose::Provider { name, host, next } => {
                 let token = self.sign_in(admitted?).await?;
                 let subject = self.auth.check(&token).await?.ok_or_else(outrigger_runtime::grpc::unauthenticated)?;
                 let link =
@@ -137,6 +140,13 @@ impl People {
                     .map_err(|_| Reason::Internal.status("advertise.gateway is no URL"))?;
                 let mut url =
                     names::open_url(gateway, subject.project(), &name).map_err(|why| Reason::Refused.status(why))?;
+                if let Some(host) = host {
+                    let is_own =
+                        access::provider(&self.context.db, subject.project(), &name).await?.hosts.contains(&host);
+                    if !is_own || url.set_host(Some(&host)).is_err() {
+                        return Err(Reason::Invalid.status("the return address leads elsewhere"));
+                    }
+                }
                 url.query_pairs_mut().append_pair("code", &link.secret).append_pair("next", &next);
                 Ok(Arrival::Provider(url))
             }

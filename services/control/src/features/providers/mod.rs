@@ -1,12 +1,10 @@
 //! Providers: the services that nodes serve through the gateway.
 
+mod exposure;
 mod status;
 
 use outrigger_db::{Db, Stored, resources::Filter};
-use outrigger_model::{
-    Invalid, Metadata,
-    kinds::{Models, ProviderSpec},
-};
+use outrigger_model::{Invalid, Metadata, kinds::ProviderSpec};
 use serde_json::{Value, json};
 use tonic::Status;
 
@@ -40,23 +38,23 @@ impl Behaviour for ProviderSpec {
         json!(status::pending(status::NO_NODE))
     }
 
-    fn admit(&self, _: &Context, draft: &mut Draft) -> Result<(), Invalid> {
+    fn admit(&self, context: &Context, draft: &mut Draft) -> Result<(), Invalid> {
         if let Some(pem) = &self.ca {
             outrigger_identity::tls::roots(pem).map_err(|error| Invalid::new("spec.ca", error.to_string()))?;
         }
-        if self.models != Models::default() {
-            draft.rights.push((Verb::Apply, Target::Models));
+        if self.has_models() {
+            draft.rights.push((Verb::Apply, Target::ModelNames));
         }
         draft.unplaced = (self.placement.is_empty() && self.daemon.is_none()).then_some(Unplaced::Provider);
-        Ok(())
+        exposure::admit(self, context, draft)
     }
 
-    async fn admit_together(_: &Request<'_>, _: &mut [Draft]) -> Result<(), Status> {
-        Ok(())
+    async fn admit_together(request: &Request<'_>, drafts: &mut [Draft]) -> Result<(), Status> {
+        exposure::admit_together(request, drafts).await
     }
 
     async fn delete(request: &Request<'_>, found: Stored) -> Result<Stored, Status> {
-        request.delete(&found, None).await
+        request.delete(&found, Some(exposure::HOOK)).await
     }
 
     async fn complete(_: &Db, _: &Filter, _: &mut [Stored]) -> outrigger_db::Result<()> {

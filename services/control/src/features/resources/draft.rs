@@ -114,6 +114,16 @@ impl Draft {
     }
 }
 
+/// The drafts of one kind, each with its index and its spec.
+pub fn of_kind<S: serde::de::DeserializeOwned>(
+    drafts: &[Draft],
+    kind: Kind,
+) -> outrigger_db::Result<Vec<(usize, &Draft, S)>> {
+    let own = drafts.iter().enumerate().filter(|(_, draft)| draft.item.kind == kind);
+    own.map(|(index, draft)| Ok((index, draft, outrigger_db::parse_stored(&draft.item.spec, || "a draft".into())?)))
+        .collect()
+}
+
 pub fn within_limit(count: usize) -> Result<(), Status> {
     if count > MAX_ITEMS {
         return Err(

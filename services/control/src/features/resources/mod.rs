@@ -13,7 +13,7 @@ mod rights;
 use std::sync::Arc;
 
 pub use behaviour::{Behaviour, Confinement, Creation, Request};
-pub use draft::{Draft, invalid_at, within_limit};
+pub use draft::{Draft, invalid_at, of_kind, within_limit};
 pub use kinds::secrets_of;
 use outrigger_db::{
     Batcher,

@@ -33,6 +33,9 @@ pub struct NodeSpec {
     /// How many bytes may be on their way to the node on one connection: 32 MiB by default. It needs a restart of the agent.
     #[serde(skip_serializing_if = "is_default")]
     pub connection_window: Option<u32>,
+    /// Its providers finish the requests that they have here, and are given no more. ssh and the machine's ports go on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub drained: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -71,7 +74,9 @@ impl Spec for MachineSpec {
         Column::new("CLUSTER", |it| text(&it.status["cluster"])),
         PHASE,
         Column::new("WORKER", worker_cell),
-        Column::new("NODE", |it| text(&it.status["node"]["state"])),
+        Column::new("NODE", |it| {
+            text(&it.status["node"]["state"]) + if it.spec["node"]["drained"] == true { ",Drained" } else { "" }
+        }),
         Column::new("VERSION", |it| text(&it.status["version"])),
         AGE,
         LABELS,

@@ -9,6 +9,7 @@ mod cluster;
 mod daemon;
 mod facts;
 mod machine;
+mod model;
 mod parameter;
 mod placement;
 mod plain;
@@ -32,6 +33,7 @@ pub use facts::{Disk, DiskUsage, Facts, Gpu, GpuUsage, Usage};
 pub use machine::{
     MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
 };
+pub use model::{ModelSpec, ModelTarget};
 pub use parameter::{Parameter, ParameterType, ParameterValues, scalar};
 pub use placement::{OnMachine, Placement, Site};
 pub use plain::{ObjectSpec, ProjectSpec, SecretSpec, SecretStatus};
@@ -65,6 +67,7 @@ crate::kind::kinds! {
     Upgrade(UpgradeSpec),
     Role(RoleSpec),
     RoleBinding(RoleBindingSpec),
+    Model(ModelSpec),
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

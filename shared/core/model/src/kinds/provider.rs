@@ -10,19 +10,20 @@ use url::Url;
 
 use super::{Placement, Site, is_default};
 use crate::{
-    Duration, Invalid, Scope, Spec,
+    Capability, Duration, Invalid, Scope, Spec,
     columns::*,
     names::{self, quoted},
 };
 
 const MAX_QUEUE: u32 = 10_000;
+const MAX_HOSTS: usize = 16;
 
 /// A service that the gateway reaches through the nodes that its placement matches.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ProviderSpec {
-    /// The origin, as the node sees it: `http://`, `https://` or `tcp://`.
+    /// The origin, as the node sees it: `http://`, `https://`, `h2c://`, `unix:///PATH`, `tcp://` or `udp://`.
     pub url: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub placement: Placement,
@@ -47,12 +48,18 @@ pub struct ProviderSpec {
     pub ca: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub host_header: HostHeader,
-    /// Callers need no token.
+    /// Callers need no token. This and the next two take the verb expose.
     #[serde(default, skip_serializing_if = "is_default")]
     pub public: bool,
+    /// More names for it, with certificates by ACME.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hosts: Vec<String>,
+    /// For `tcp://` and `udp://`: a port of the edge, from its range, on which anyone reaches it with no token.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub public_port: Option<u16>,
 }
 
-/// What OpenAI's routes find it by.
+/// What the model routes find it by.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
 #[non_exhaustive]
@@ -160,9 +167,27 @@ impl ProviderSpec {
         self
     }
 
-    /// Whether it is reached with `forward`, and not over HTTP.
     pub fn is_tcp(&self) -> bool {
         self.has_scheme("tcp://")
+    }
+
+    pub fn is_udp(&self) -> bool {
+        self.has_scheme("udp://")
+    }
+
+    /// If not, it is reached with `forward`, or on its public port.
+    pub fn is_http(&self) -> bool {
+        !self.is_tcp() && !self.is_udp()
+    }
+
+    pub fn has_models(&self) -> bool {
+        !is_default(&self.models)
+    }
+
+    /// Not public: what a node must be able to do to serve it.
+    #[doc(hidden)]
+    pub fn needs(&self) -> Option<Capability> {
+        ["h2c://", "unix://", "udp://"].iter().any(|scheme| self.has_scheme(scheme)).then_some(Capability::AnyOrigin)
     }
 
     fn has_scheme(&self, scheme: &str) -> bool {
@@ -194,11 +219,15 @@ impl Spec for ProviderSpec {
         if let Models::Named(names) = &self.models {
             names::check_models(names).map_err(Invalid::at("spec.models"))?;
         }
+        for (index, host) in self.hosts.iter().take(MAX_HOSTS).enumerate() {
+            let twice = self.hosts[..index].contains(host).then(|| format!("{host} is given twice"));
+            twice.map_or_else(|| names::check_host(host), Err).map_err(Invalid::at(&format!("spec.hosts[{index}]")))?;
+        }
         let (health, least) = (self.health.clone().unwrap_or_default(), Duration::from_millis(100));
         let is_path = |path: &String| {
             path.starts_with('/') && path.len() <= 2048 && path.bytes().all(|byte| byte.is_ascii_graphic())
         };
-        let (secret, for_http) = (&self.upstream_token_secret_ref, "is not for a tcp:// provider");
+        let (secret, for_http) = (&self.upstream_token_secret_ref, "is not for a tcp:// or udp:// provider");
         let faults = [
             (self.capacity == Some(0), "capacity", "must be 1 at least; leave it out for no limit"),
             (
@@ -227,9 +256,23 @@ impl Spec for ProviderSpec {
                 "ca",
                 "holds a private key; give only certificates",
             ),
-            (self.is_tcp() && health.path.is_some(), "health.path", for_http),
-            (self.is_tcp() && secret.is_some(), "upstreamTokenSecretRef", for_http),
-            (self.is_tcp() && !is_default(&self.models), "models", for_http),
+            (!self.is_http() && health.path.is_some(), "health.path", for_http),
+            (!self.is_http() && secret.is_some(), "upstreamTokenSecretRef", for_http),
+            (!self.is_http() && self.has_models(), "models", for_http),
+            (!self.is_http() && !self.hosts.is_empty(), "hosts", for_http),
+            (self.hosts.len() > MAX_HOSTS, "hosts", "give 16 at most"),
+            (self.is_http() && self.public_port.is_some(), "publicPort", "is only for a tcp:// or udp:// provider"),
+            (self.public_port == Some(0), "publicPort", "must be from 1 to 65535"),
+            (
+                self.is_udp() && self.health.is_some(),
+                "health",
+                "is not for a udp:// provider, which has no connection to try",
+            ),
+            (
+                self.is_udp() && self.capacity.is_some(),
+                "capacity",
+                "is not for a udp:// provider, which has no request to count",
+            ),
         ];
         if let Some((_, field, why)) = faults.into_iter().find(|(is_wrong, ..)| *is_wrong) {
             return Err(Invalid::new(format!("spec.{field}"), why));
@@ -254,9 +297,12 @@ fn check_url(text: &str) -> Result<(), String> {
     let is_plain = text.contains("://") && text.bytes().all(|byte| byte.is_ascii_graphic());
     match url.scheme() {
         "http" | "https" if is_plain => Ok(()),
-        "tcp" if is_plain && url.port().is_some() && url.path().len() <= 1 => Ok(()),
-        "tcp" => Err(format!("{} is not tcp://HOST:PORT", quoted(text))),
-        _ => Err(format!("{} is not a plain http://, https:// or tcp:// URL; {example}", quoted(text))),
+        "h2c" if is_plain && url.has_host() => Ok(()),
+        "tcp" | "udp" if is_plain && url.port().is_some() && url.path().len() <= 1 => Ok(()),
+        scheme @ ("tcp" | "udp") => Err(format!("{} is not {scheme}://HOST:PORT", quoted(text))),
+        "unix" if is_plain && names::socket_of(text).is_some() => Ok(()),
+        "unix" => Err(format!("{} is not unix:///PATH, with three slashes and no . or .. in it", quoted(text))),
+        _ => Err(format!("{} is not a plain http, https, h2c, unix, tcp or udp URL; {example}", quoted(text))),
     }
 }
 

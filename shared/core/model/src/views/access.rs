@@ -17,16 +17,18 @@ pub struct Rate {
     pub period: Duration,
 }
 
+/// Reads `COUNT/PERIOD`.
+fn per_period<N: FromStr + Default + PartialOrd>(text: &str) -> Option<(N, Duration)> {
+    let (count, period) = text.split_once('/')?;
+    let period = period.parse().or_else(|_| format!("1{period}").parse()).ok()?;
+    Some((count.parse().ok().filter(|count| *count > N::default())?, period))
+}
+
 impl FromStr for Rate {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse = || {
-            let (count, period) = text.split_once('/')?;
-            let period = period.parse().or_else(|_| format!("1{period}").parse()).ok()?;
-            Some(Self { count: count.parse().ok().filter(|count| *count > 0)?, period })
-        };
-        parse().ok_or("write it like 60/m, 5/s or 1000/24h")
+        per_period(text).map(|(count, period)| Self { count, period }).ok_or("write it like 60/m, 5/s or 1000/24h")
     }
 }
 
@@ -41,6 +43,36 @@ impl TryFrom<String> for Rate {
 impl From<Rate> for String {
     fn from(Rate { count, period }: Rate) -> Self {
         format!("{count}/{period}")
+    }
+}
+
+/// So many input and output tokens in each period, as in `5000000/30d`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", into = "String")]
+pub struct Budget {
+    pub tokens: u64,
+    pub period: Duration,
+}
+
+impl FromStr for Budget {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        per_period(text).map(|(tokens, period)| Self { tokens, period }).ok_or("write it like 5000000/30d or 20000/h")
+    }
+}
+
+impl TryFrom<String> for Budget {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Budget> for String {
+    fn from(Budget { tokens, period }: Budget) -> Self {
+        format!("{tokens}/{period}")
     }
 }
 
@@ -65,6 +97,9 @@ pub struct Token {
     pub models: Vec<String>,
     pub providers: Vec<String>,
     pub rate: Option<Rate>,
+    pub budget: Option<Budget>,
+    /// Of its budget, in the current period.
+    pub spent: Option<u64>,
     /// It came from a backup, and is refused until an owner confirms the restore.
     pub held: bool,
     pub created_at: Option<Time>,
@@ -78,7 +113,9 @@ pub struct Token {
 impl From<v1::Token> for Token {
     fn from(wire: v1::Token) -> Self {
         let v1::Token { id, name, project, role, cluster, pepper, held, user, sign_in, .. } = wire;
-        let v1::CallerLimits { models, providers, rate: count, rate_period_ms } = wire.limits.unwrap_or_default();
+        let v1::CallerLimits { models, providers, rate: count, rate_period_ms, budget, budget_period_ms } =
+            wire.limits.unwrap_or_default();
+        let budget = (budget > 0).then(|| Budget { tokens: budget, period: Duration::from_millis(budget_period_ms) });
         let rate = (count > 0).then(|| Rate { count, period: Duration::from_millis(rate_period_ms) });
         let [created_at, expires_at, revoked_at] = [wire.created_at, wire.expires_at, wire.revoked_at].map(time);
         Self {
@@ -94,6 +131,8 @@ impl From<v1::Token> for Token {
             models,
             providers,
             rate,
+            budget,
+            spent: budget.map(|_| wire.spent),
             held,
             created_at,
             expires_at,

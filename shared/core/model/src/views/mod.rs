@@ -6,7 +6,7 @@ mod overview;
 mod release;
 mod results;
 
-pub use access::{AuditEntry, Confirmed, Identity, JoinToken, Person, Rate, Right, SignedOut, Token, Verdict};
+pub use access::{AuditEntry, Budget, Confirmed, Identity, JoinToken, Person, Rate, Right, SignedOut, Token, Verdict};
 pub use event::{Event, EventType};
 pub use overview::{ClusterCount, JobResults, ProviderLoad, RunHistory, Service, Usage};
 pub use release::Release;

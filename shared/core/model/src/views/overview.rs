@@ -46,14 +46,30 @@ pub struct Usage {
     output_tokens: u64,
     /// The mean time until a reply began, with the wait for a slot.
     latency_ms: f64,
+    /// Requests that ended in 429 or 5xx, or broke off. One that another node then served is not among them.
+    errors: u64,
+    /// The mean time until the first text of a streamed reply. Absent if none was streamed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    first_token_ms: Option<f64>,
 }
 
 impl Usage {
     pub fn new(by: &str, total: v1::UsageTotal) -> Self {
-        let v1::UsageTotal { key, name, requests, input_tokens, output_tokens, latency_us } = total;
+        let v1::UsageTotal {
+            key,
+            name,
+            requests,
+            input_tokens,
+            output_tokens,
+            latency_us,
+            errors,
+            streams,
+            first_token_us,
+        } = total;
+        let first_token_ms = first_token_us.checked_div(streams).map(|micros| micros as f64 / 1000.0);
         let [token, model, provider] = ["token", "model", "provider"].map(|own| (own == by).then(|| key.clone()));
         let (name, latency_ms) = (token.is_some().then_some(name), (latency_us / requests.max(1)) as f64 / 1000.0);
-        Self { token, name, model, provider, requests, input_tokens, output_tokens, latency_ms }
+        Self { token, name, model, provider, requests, input_tokens, output_tokens, latency_ms, errors, first_token_ms }
     }
 }
 

@@ -1,4 +1,9 @@
-//! OpenAI's routes, the limits of callers' tokens, and usage.
+//! The model routes, the limits of callers' tokens, and usage.
+
+mod budgets;
+mod clients;
+mod failover;
+mod routing;
 
 use axum::{
     Router,
@@ -47,6 +52,23 @@ fn request(stack: &Stack, token: &str, method: &str, path: &str) -> http::reques
         .header("authorization", format!("Bearer {}", token.trim()))
 }
 
+async fn chat(stack: &Stack, body: Value) -> Reply {
+    send(stack.request("POST", "/v1/chat/completions"), body.to_string()).await.unwrap()
+}
+
+fn machine_of(reply: &Reply) -> &str {
+    reply.headers["outrigger-machine"].to_str().unwrap()
+}
+
+/// The row of `usage --by model`, once it has so many requests.
+async fn usage_of(stack: &Stack, model: &str, requests: u32) -> Value {
+    outrigger_e2e::eventually("the requests are counted", async || {
+        let usage = stack.cli(&["usage", "--by", "model", "-o", "json"]).await.json();
+        usage["items"].as_array()?.iter().find(|row| row["model"] == model && row["requests"] == requests).cloned()
+    })
+    .await
+}
+
 fn parsed(reply: &Reply) -> Value {
     serde_json::from_slice(&reply.body).unwrap_or_else(|_| panic!("{reply:?}"))
 }
@@ -83,10 +105,11 @@ async fn requests_find_their_model_and_usage_is_counted_but_no_prompt_is_kept() 
     let usage = async |by| stack.cli(&["usage", "--by", by, "-o", "json"]).await.json()["items"].clone();
     until("all is counted", async || usage("token").await[0]["requests"] == 10).await;
     assert_eq!(usage("token").await[0]["name"], "app");
-    let total = |model, requests: u32| json!({"model": model, "requests": requests, "inputTokens": 3 * requests, "outputTokens": 5 * requests});
+    let total = |model, requests: u32| json!({"model": model, "requests": requests, "inputTokens": 3 * requests, "outputTokens": 5 * requests, "errors": 0});
     let mut by_model = usage("model").await;
     for row in by_model.as_array_mut().unwrap() {
         assert!(row.as_object_mut().unwrap().remove("latencyMs").unwrap().as_f64().unwrap() > 0.0);
+        assert_eq!(row.as_object_mut().unwrap().remove("firstTokenMs").is_some(), row["model"] == "a");
     }
     assert_eq!(by_model, json!([total("b", 4), total("org/found", 4), total("a", 2)]));
     let mut grep = std::process::Command::new("grep");
