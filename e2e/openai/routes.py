@@ -43,7 +43,8 @@ def posted(path):
 
 
 def first(stream):
-    return list(stream)[0]
+    head, *_ = stream  # To its end, where its usage is.
+    return head
 
 
 gpt, claude = clients(os.environ["TOKEN"])
@@ -92,7 +93,6 @@ assert gpt.responses.retrieve("resp_1").said == "GET /v1/responses/resp_1"
 assert gpt.responses.cancel("resp_1").said == "POST /v1/responses/resp_1/cancel"
 assert gpt.responses.input_items.list("resp_1").said == "GET /v1/responses/resp_1/input_items"
 gpt.responses.delete("resp_1")
-total["requests"] += 4
 
 for client, package in [(gpt, openai), (claude, anthropic)]:
     assert [model.id for model in client.models.list()] == [client.models.retrieve("mine").id] == ["mine:latest"]

@@ -39,13 +39,14 @@ async fn a_host_or_a_port_is_one_providers() {
         ("url: 'udp://127.0.0.1:9', public: true", "the public has no way in"),
         ("url: 'http://127.0.0.1:9', publicPort: 15434", "is only for a tcp:// or udp://"),
     ] {
-        stack.apply(&provider("second", spec)).await.failed(2, why);
+        stack.apply(&provider("second", spec)).await.failed(1, why);
     }
+    let other = stack.token(Role::Owner, "other", "").await;
     let in_other = async |spec: &str| {
-        stack.cli(&["--project", "other", "apply", "-f", &stack.write("other.yaml", provider("app", spec))]).await
+        stack.cli_as(&other, &format!("apply -f {}", stack.write("other.yaml", provider("app", spec)))).await
     };
-    in_other(&web("app.example.com")).await.failed(2, "is taken, in another project");
-    in_other(PORT).await.failed(2, "is taken, in another project");
+    in_other(&web("app.example.com")).await.failed(1, "is taken, in another project");
+    in_other(PORT).await.failed(1, "is taken, in another project");
     stack.cli(&["delete", "provider", "db"]).await.ok();
     in_other(PORT).await.ok();
 

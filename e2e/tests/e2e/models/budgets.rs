@@ -61,7 +61,7 @@ async fn a_budget_counts_every_path_and_its_refusal_has_each_clients_shape() {
     until("it is spent", async || is_spent(&post(&brief, paths[0]).await)).await;
     until("it renews", async || post(&brief, paths[0]).await.status == 200).await;
     stack.cli(&["token", "create", "--role", "caller", "--budget", "5M"]).await.failed(2, "like 5000000/30d");
-    stack.cli(&["token", "create", "--role", "editor", "--budget", "5/d"]).await.failed(2, "caller");
+    stack.cli(&["token", "create", "--role", "editor", "--budget", "5/d"]).await.failed(1, "only a caller");
 }
 
 #[tokio::test]
@@ -105,8 +105,7 @@ async fn metrics_and_the_console_give_tokens_errors_and_the_first_token_by_model
     stack.apply(&manifest("Model", "name: chat", "targets: [{model: '<b>m'}]")).await.ok();
     until("the edge has it", async || chat(&stack, json!({"model": "chat", "stream": true})).await.status == 200).await;
     assert_eq!(send(stack.request("POST", "/p/llm/completion"), "{}").await.unwrap().status, 200);
-    drop(origin);
-    until("it fails", async || chat(&stack, json!({"model": "chat"})).await.status == 502).await;
+    assert_eq!(chat(&stack, json!({"model": "chat", "fail": true})).await.status, 500);
 
     let usage = usage_of(&stack, "<b>m", 3).await;
     assert_eq!([&usage["inputTokens"], &usage["outputTokens"], &usage["errors"]], [6, 10, 1]);

@@ -215,10 +215,10 @@ async fn a_model_goes_through_its_targets_in_order() {
     assert_eq!((listed["data"].as_array().unwrap().len(), &listed["data"][0]["id"]), (1, &json!("chat")));
     assert!(stack.cli(&["get", "models"]).await.ok().contains("absent,big,lesser"));
 
-    stack.apply(&model("own", &["big", "own"])).await.failed(2, "it names itself");
-    stack.apply(&model("lesser", &["chat"])).await.failed(2, "circle: lesser -> chat -> lesser");
-    stack.apply(&(model("a", &["b"]) + &model("b", &["a"]))).await.failed(2, "circle: a -> b -> a");
-    stack.apply(&model("none", &[])).await.failed(2, "spec.targets");
+    stack.apply(&model("own", &["big", "own"])).await.failed(1, "it names itself");
+    stack.apply(&model("lesser", &["chat"])).await.failed(1, "circle: lesser -> chat -> lesser");
+    stack.apply(&(model("a", &["b"]) + &model("b", &["a"]))).await.failed(1, "circle: a -> b -> a");
+    stack.apply(&model("none", &[])).await.failed(1, "spec.targets");
     stack.cli(&["delete", "model", "chat"]).await.ok();
     until("it is gone", async || ask("chat").await.status == 404).await;
 }

@@ -30,7 +30,9 @@ async fn server(name: &'static str) -> Origin {
     let complete = async move |request: Request| {
         let (head, body) = request.into_parts();
         let body: Value = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap();
-        if body["stream"] == true {
+        if body["fail"] == true {
+            return http::StatusCode::INTERNAL_SERVER_ERROR.into_response();
+        } else if body["stream"] == true {
             let usage = if body["stream_options"]["include_usage"] == true { USAGE } else { "" };
             return ([("content-type", "text/event-stream")], [CONTENT, usage, DONE].concat()).into_response();
         }
