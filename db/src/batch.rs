@@ -104,7 +104,7 @@ impl<B: Batch> Worker<B> {
             match B::run(&self.db, &self.project, &calls).await {
                 Ok(outputs) => replies.into_iter().zip(outputs).for_each(|(reply, output)| _ = reply.send(Ok(output))),
                 // The statement rolled back, perhaps over one bad call. That one must not fail the others.
-                Err(Error::Query(_) | Error::Locked(_) | Error::ZeroByte) if calls.len() > 1 => {
+                Err(Error::Query(_) | Error::Locked(_) | Error::Taken | Error::ZeroByte) if calls.len() > 1 => {
                     for (call, reply) in calls.chunks(1).zip(replies) {
                         let _ = reply
                             .send(B::run(&self.db, &self.project, call).await.map(|mut outputs| outputs.remove(0)));

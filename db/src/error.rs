@@ -33,6 +33,9 @@ pub enum Error {
     /// It gave up waiting for a lock, and nothing was written.
     #[error("a query failed: {0}")]
     Locked(String),
+    /// Two applies have claimed it at once.
+    #[error("a host or a port of this provider is taken, by one that was applied at the same time")]
+    Taken,
     #[error("text may not hold a zero byte")]
     ZeroByte,
     #[error("a query failed: {0}")]
@@ -71,8 +74,7 @@ impl From<tokio_postgres::Error> for Error {
             &SqlState::NO_DATA_FOUND => Self::NoProject(message),
             &SqlState::OBJECT_IN_USE => Self::InUse,
             &SqlState::LOCK_NOT_AVAILABLE | &SqlState::T_R_DEADLOCK_DETECTED => Self::Locked(message),
-            // Two applies have claimed a host or a port at once. The next try is told which.
-            &SqlState::UNIQUE_VIOLATION if server.table() == Some("claims") => Self::Locked(message),
+            &SqlState::UNIQUE_VIOLATION if server.table() == Some("claims") => Self::Taken,
             &SqlState::CHARACTER_NOT_IN_REPERTOIRE | &SqlState::UNTRANSLATABLE_CHARACTER => Self::ZeroByte,
             &SqlState::READ_ONLY_SQL_TRANSACTION | &SqlState::INVALID_CATALOG_NAME => Self::Unavailable(message),
             &SqlState::DISK_FULL | &SqlState::OUT_OF_MEMORY | &SqlState::IO_ERROR => Self::CannotWrite(message),
@@ -97,7 +99,7 @@ impl From<Error> for Status {
                 tracing::error!(%error, "a call failed");
                 Reason::Internal.status(error.to_string())
             }
-            Error::ZeroByte => Reason::Invalid.status(error.to_string()),
+            Error::ZeroByte | Error::Taken => Reason::Invalid.status(error.to_string()),
             Error::Query(_) => {
                 tracing::error!(%error, "a call failed");
                 Reason::Internal.status("the service failed; its log has the cause")
