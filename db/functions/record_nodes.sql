@@ -11,7 +11,7 @@ BEGIN
         UPDATE machines SET node_generation = n.generation, version = left(n.version, 64),
             node_replica = CASE WHEN n.online THEN p_replica END,
             node = CASE WHEN NOT n.online THEN offline(n.reason) ELSE jsonb_strip_nulls(jsonb_build_object(
-                'state', 'Online', 'providers', n.providers, 'troubles', nullif(n.troubles, '{}'),
+                'state', 'Online', 'providers', n.providers, 'troubles', nullif(n.troubles, '{}'), 'models', nullif(n.models, '{}'),
                 'since', CASE WHEN node_generation = n.generation AND node_replica IS NOT NULL THEN node ->> 'since' ELSE rfc3339(now()) END)) END
         WHERE uid = n.machine AND project = p_project AND revoked_at IS NULL AND NOT held
           AND CASE WHEN node_replica IS NULL THEN n.online ELSE n.generation >= node_generation END

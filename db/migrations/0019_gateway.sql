@@ -12,6 +12,8 @@ CREATE TABLE spending (
 ALTER TABLE usage ADD errors bigint NOT NULL DEFAULT 0, ADD streams bigint NOT NULL DEFAULT 0, ADD first_token_us numeric NOT NULL DEFAULT 0;
 ALTER TYPE used ADD ATTRIBUTE errors bigint, ADD ATTRIBUTE streams bigint, ADD ATTRIBUTE first_token_us bigint;
 
+ALTER TYPE node_state ADD ATTRIBUTE models jsonb;
+
 -- Each is one provider's, over all projects. The key is checked at the commit, so that one apply can move a claim.
 CREATE TABLE claims (
     -- As in `host api.example.com` or `TCP port 5432`.

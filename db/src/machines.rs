@@ -63,6 +63,8 @@ pub struct NodeState {
     pub online: bool,
     pub providers: Vec<String>,
     pub troubles: Json<BTreeMap<String, String>>,
+    /// By provider, those that its origin has listed.
+    pub models: Json<BTreeMap<String, Vec<String>>>,
     pub reason: String,
 }
 

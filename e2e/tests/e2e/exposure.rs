@@ -85,6 +85,12 @@ async fn only_an_owner_or_a_role_that_says_so_makes_something_public() {
     // An editor may close it, but not lead the public to another origin.
     apply(&editor, "a", &public.replace(":9", ":22")).await.failed(1, "expose");
     apply(&editor, "c", &PORT.replace(":9", ":22")).await.failed(1, "expose");
+    stack
+        .apply(&manifest("Provider", "name: d", &format!("{public}, placement: {{labels: {{web: shop}}}}")))
+        .await
+        .ok();
+    stack.cli_as(&editor, "label machine local web=shop").await.failed(1, "would open machine local to the public");
+    stack.cli_as(&editor, "label machine local web=other").await.ok();
     apply(&editor, "a", closed).await.ok();
     apply(&editor, "a", public).await.failed(1, "expose");
 }

@@ -109,6 +109,8 @@ async fn dig_resolves_through_a_udp_provider_and_psql_connects_to_a_public_port(
         assert_eq!(dig("long.office", "TXT").await.matches('x').count(), 800);
     }
 
+    assert_eq!(stack.metric("node-edge", "gateway_slots_in_use").await, 0.0, "a drain would wait for these flows");
+
     let mut database = url::Url::parse(stack.read("database-superuser.url").trim()).unwrap();
     let origin = format!("tcp://127.0.0.1:{}", database.port().unwrap());
     provide(&stack, "db", &origin, "publicPort: 15353").await;

@@ -123,13 +123,14 @@ pub async fn simulated(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
 }
 
 pub async fn with_llama(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
-    let load = Load { conversations: 8, turns: 6, at_once: 2, system: 20, document: 400, turn: 10 };
+    // On a CPU, llama.cpp can take as long over 30 tokens as over 400, so a short prompt would show nothing.
+    let load = Load { conversations: 8, turns: 5, at_once: 2, system: 20, document: 1600, turn: 16 };
     let model = std::env::var("LLAMA_MODEL").context("scripts/bench sets LLAMA_MODEL")?;
     let (mut urls, mut servers) = (Vec::new(), Vec::new());
     for _ in 0..2 {
         // Its five slots are all the cache that it has.
         let port = free_port()?;
-        let flags = format!("--host 127.0.0.1 --port {port} --threads 1 --parallel 5 --ctx-size 5120 --cache-ram 0");
+        let flags = format!("--host 127.0.0.1 --port {port} --threads 1 --parallel 5 --ctx-size 10240 --cache-ram 0");
         servers.push(Process::start(Command::new("llama-server").args(["--model", &model]).args(flags.split(' '))));
         urls.push(format!("http://127.0.0.1:{port}"));
         Caller::new(&urls[urls.len() - 1], "none").once_served().await;

@@ -57,6 +57,22 @@ async fn a_budget_counts_every_path_and_its_refusal_has_each_clients_shape() {
         request(&stack, &token, "GET", "/p/llm/").header("connection", "upgrade").header("upgrade", "outrigger-tcp");
     assert_eq!(send(connection, "").await.unwrap().status, 403);
 
+    for (index, path) in ["/v1/responses", "/p/llm/v1/responses"].into_iter().enumerate() {
+        let name = format!("leaves-{index}");
+        let token = stack.token_with(&["--role", "caller", "--name", &name, "--budget", "5000/d"]).await;
+        let ask = |body: Value| send(request(&stack, &token, "POST", path), body.to_string());
+        assert_eq!(ask(json!({"model": "m", "background": true})).await.unwrap().status, 400);
+        // It holds all that is left, and its prompt counts although its caller leaves.
+        tokio::select! {
+            reply = ask(json!({"model": "m", "hang": true, "n": 5, "max_tokens": 1000, "input": "Why ".repeat(100)})) => panic!("{reply:?}"),
+            () = async {
+                until("it is in flight", async || stack.metric("node-edge", "gateway_slots_in_use").await == 1.0).await;
+                assert!(ask(json!({"model": "m"})).await.unwrap().text().contains("requests in flight may use the rest"));
+            } => {}
+        }
+        until("it is counted", async || spent(&stack, &name).await.as_u64() > Some(100)).await;
+    }
+
     let brief = stack.token_with(&["--role", "caller", "--budget", "8/3s"]).await;
     until("it is spent", async || is_spent(&post(&brief, paths[0]).await)).await;
     until("it renews", async || post(&brief, paths[0]).await.status == 200).await;

@@ -22,6 +22,8 @@ use crate::{
 /// In place of a status: the reply breaks after its head, or after its first event.
 const BREAKS_AT_ONCE: u16 = 1;
 const BREAKS_LATER: u16 = 2;
+/// Its first event is an error.
+const STREAMS_ERROR: u16 = 3;
 
 #[derive(Default)]
 struct Gpu {
@@ -51,6 +53,10 @@ impl Gpu {
             };
             match gpu.fault.load(Relaxed) {
                 0 => body.into_response(),
+                STREAMS_ERROR => {
+                    ([("content-type", "text/event-stream")], "data: {\"error\":{\"message\":\"oom\"}}\n\n")
+                        .into_response()
+                }
                 BREAKS_AT_ONCE => broken(None),
                 BREAKS_LATER => broken(Some(CONTENT)),
                 status => (StatusCode::from_u16(status).unwrap(), "the origin's own words").into_response(),
@@ -106,7 +112,7 @@ async fn no_request_fails_while_one_of_two_boxes_does_and_it_comes_back_by_itsel
     assert!(good == 60 && (3..30).contains(&bad), "{good} and {bad}");
     assert_eq!(usage_of(stack, "m", 60).await["errors"], 0);
 
-    for fault in [500, 429, 503, BREAKS_AT_ONCE] {
+    for fault in [500, 429, STREAMS_ERROR, BREAKS_AT_ONCE] {
         broken.fault.store(fault, Relaxed);
         boxes.take_seen();
         until("it is tried again, and stays out", async || {
@@ -151,6 +157,26 @@ async fn the_last_node_is_always_tried_and_a_callers_own_mistake_is_not_sent_on(
     [500, 0].into_iter().zip(&boxes.gpus).for_each(|(fault, gpu)| gpu.fault.store(fault, Relaxed));
     let reply = chat(stack, question("m")).await;
     assert_eq!((reply.status.as_u16(), machine_of(&reply)), (200, "gpu-1"));
+}
+
+#[tokio::test]
+async fn a_node_that_breaks_each_reply_after_its_start_is_taken_out_though_it_has_the_prompt() {
+    let boxes = Boxes::start().await;
+    for path in ["/v1/chat/completions", "/p/llm/chat"] {
+        let (same, gpu) = (json!({"model": "m", "prompt": "Again. ".repeat(500)}), &boxes.gpus[1]);
+        let [mut broken, mut whole] = [0; 2];
+        [503, 0].into_iter().zip(&boxes.gpus).for_each(|(fault, gpu)| gpu.fault.store(fault, Relaxed));
+        assert_eq!(machine_of(&chat(&boxes.stack, same.clone()).await), "gpu-1");
+        [0, BREAKS_LATER].into_iter().zip(&boxes.gpus).for_each(|(fault, gpu)| gpu.fault.store(fault, Relaxed));
+        for _ in 0..30 {
+            let mut reply = open(boxes.stack.request("POST", path), same.to_string().into()).await;
+            if in_time("its start", reply.frame()).await.unwrap().unwrap().into_data().unwrap() == CONTENT {
+                gpu.breaks.notify_one();
+            }
+            *(if in_time("its end", reply.collect()).await.is_ok() { &mut whole } else { &mut broken }) += 1;
+        }
+        assert!(broken >= 3 && whole >= 20, "{path}: {broken} and {whole}");
+    }
 }
 
 #[tokio::test]
@@ -213,7 +239,11 @@ async fn a_model_goes_through_its_targets_in_order() {
     assert_eq!(ask("big").await.status, 404);
     let listed = parsed(&send(request(&stack, &token, "GET", "/v1/models"), "").await.unwrap());
     assert_eq!((listed["data"].as_array().unwrap().len(), &listed["data"][0]["id"]), (1, &json!("chat")));
-    assert!(stack.cli(&["get", "models"]).await.ok().contains("absent,big,lesser"));
+    let status = stack.reaches(Kind::Model, "chat", "Ready").await.status;
+    assert_eq!([&status["serving"], &status["reason"]], ["big", "no node serves absent"]);
+    stack.apply(&model("typo", &["bgi"])).await.ok();
+    until("it says why", async || stack.cli(&["get", "models"]).await.ok().contains("no node serves bgi")).await;
+    until("so does the edge", async || chat(&stack, question("typo")).await.text().contains("any target")).await;
 
     stack.apply(&model("own", &["big", "own"])).await.failed(1, "it names itself");
     stack.apply(&model("lesser", &["chat"])).await.failed(1, "circle: lesser -> chat -> lesser");

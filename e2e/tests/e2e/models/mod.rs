@@ -30,7 +30,10 @@ async fn server(name: &'static str) -> Origin {
     let complete = async move |request: Request| {
         let (head, body) = request.into_parts();
         let body: Value = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap();
-        if body["fail"] == true {
+        assert!(!format!("{:?}", head.headers).contains("api-key") && !head.headers.contains_key("cookie"));
+        if body["hang"] == true {
+            return std::future::pending().await;
+        } else if body["fail"] == true {
             return http::StatusCode::INTERNAL_SERVER_ERROR.into_response();
         } else if body["stream"] == true {
             let usage = if body["stream_options"]["include_usage"] == true { USAGE } else { "" };
@@ -83,13 +86,16 @@ async fn requests_find_their_model_and_usage_is_counted_but_no_prompt_is_kept() 
     provide(&stack, "found", &format!("{}/v1", found.url), "models: auto").await;
     provide(&stack, "named", &named.url, "models: [a, b], upstreamTokenSecretRef: key").await;
     let token = stack.cli(&["token", "create", "--role", "caller", "--name", "app"]).await.ok();
-    let ask =
-        async |path: &str, body: Value| send(request(&stack, &token, "POST", path), body.to_string()).await.unwrap();
+    let ask = async |path: &str, body: Value| {
+        let request = request(&stack, &token, "POST", path).header("api-key", token.trim()).header("cookie", "a=b");
+        send(request, body.to_string()).await.unwrap()
+    };
     let get = async |path: &str| parsed(&send(request(&stack, &token, "GET", path), "").await.unwrap());
 
     let ids: Vec<_> =
         get("/v1/models").await["data"].as_array().unwrap().iter().map(|model| model["id"].clone()).collect();
     assert_eq!(ids, ["a", "b", "org/found"]);
+    assert_eq!(stack.get(Kind::Provider, "found").await.status["models"], json!(["org/found"]));
     assert_eq!(get("/v1/models/org%2Ffound").await["owned_by"], "found");
     for path in ["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"] {
         for (model, server, key) in

@@ -94,7 +94,13 @@ impl Drain {
         let mut told = 0;
         loop {
             // Its providers leave its status once the edge has heard.
-            let node = client.get(machine).await?.status_as::<MachineStatus>()?.node;
+            let machine = client.get(machine).await?;
+            anyhow::ensure!(
+                machine.spec["node"]["drained"] == true,
+                "the drain of machine {} was undone",
+                self.machine
+            );
+            let node = machine.status_as::<MachineStatus>()?.node;
             if node.state != outrigger_client::kinds::SideState::Online {
                 return Ok(());
             } else if node.providers.is_empty() {

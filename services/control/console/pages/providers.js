@@ -17,7 +17,7 @@ spec:
 
 const health = ({ status }) => (status?.phase === "Ready" ? badge("Ready") : badge("Failed", "Not ready"));
 
-const models = ({ spec }) => [spec.models ?? []].flat().join(", ");
+const models = ({ spec, status }) => [status?.models ?? spec.models ?? []].flat().join(", ");
 
 /** Load and usage are the whole project's. Without an edge there is no load to show, and the rest is still true. */
 async function measures() {
@@ -63,6 +63,7 @@ function usageCards([byModel, byToken]) {
 const modelsCard = (named) => named.length > 0 && card("Models", table(named, {
   Name: ({ metadata }) => metadata.name,
   "Targets, in order": ({ spec }) => spec.targets.map(({ model }) => model).join(", "),
+  Health: (one) => [health(one), muted(" ", one.status?.reason)],
 }));
 
 function access({ public: isPublic, publicPort }) {

@@ -1,9 +1,13 @@
 //! The kind Model. The edge follows these, and routes by them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use outrigger_db::{Db, Stored, resources::Filter};
-use outrigger_model::{Invalid, Kind, Metadata, kinds::ModelSpec, names::MAX_MODELS};
+use outrigger_db::{Db, Stored, providers::ProviderReport, resources::Filter};
+use outrigger_model::{
+    Invalid, Kind, Metadata,
+    kinds::{ModelSpec, ModelStatus, Models, ProviderPhase, ProviderSpec},
+    names::{MAX_MODELS, spellings},
+};
 use outrigger_proto::Reason;
 use serde_json::{Value, json};
 use tonic::Status;
@@ -15,6 +19,37 @@ use crate::{
         resources::{Behaviour, Confinement, Creation, Draft, Power, Request, invalid_at, of_kind},
     },
 };
+
+fn status(targets: Vec<String>, served: &HashSet<String>) -> ModelStatus {
+    let (found, missing): (Vec<_>, Vec<_>) =
+        targets.into_iter().partition(|model| spellings(model).iter().any(|name| served.contains(name)));
+    let mut status = ModelStatus::default();
+    if let Some(first) = found.into_iter().next() {
+        (status.phase, status.serving) = (ProviderPhase::Ready, first);
+    }
+    if !missing.is_empty() {
+        status.reason = format!("no node serves {}", missing.join(", "));
+    }
+    status
+}
+
+pub async fn update_statuses(db: &Db, providers: &[ProviderReport]) -> outrigger_db::Result<()> {
+    for (project, models) in db.all_models().await? {
+        let names = |report: &ProviderReport| match report.provider.parse_spec::<ProviderSpec>().map(|spec| spec.models)
+        {
+            Ok(Models::Named(names)) => names,
+            _ => report.models.clone(),
+        };
+        let served = providers.iter().filter(|it| it.project == project && it.nodes > 0).flat_map(names).collect();
+        let all: HashMap<&str, ModelSpec> =
+            models.iter().filter_map(|it| Some((&*it.name, it.parse_spec().ok()?))).collect();
+        let update = |model: &Stored| {
+            model.status_update(&status(ModelSpec::resolve(&model.name, |name| all.get(name)).models, &served))
+        };
+        db.update_statuses(&project, Kind::Model, &models.iter().filter_map(update).collect::<Vec<_>>()).await?;
+    }
+    Ok(())
+}
 
 #[tonic::async_trait]
 impl Behaviour for ModelSpec {
@@ -34,7 +69,7 @@ impl Behaviour for ModelSpec {
     }
 
     fn first_status(&self) -> Value {
-        json!({})
+        json!(ModelStatus::default())
     }
 
     fn admit(&self, _: &Context, _: &mut Draft) -> Result<(), Invalid> {

@@ -104,6 +104,7 @@ impl Holders {
             version: node.version.clone(),
             connected: true,
             ready: holder.offered.is_some(),
+            listed: healthy.iter().copied().filter(|state| !state.models.is_empty()).cloned().collect(),
             providers: healthy.into_iter().map(|state| state.provider.clone()).collect(),
             troubles: troubled.into_iter().map(|state| (state.provider.clone(), trouble(state))).collect(),
             reason: String::new(),
@@ -198,10 +199,18 @@ impl Directory {
         self.change(|state| {
             let Some(holders) = state.current(node) else { return false };
             let (told, _) = (holders.told.take().unwrap_or_default(), holders.here.take());
-            let (providers, troubles) = Default::default();
+            let (providers, troubles, listed) = Default::default();
             state.news.insert(
                 node.machine,
-                NodeState { connected: false, ready: false, providers, troubles, reason: reason.to_owned(), ..told },
+                NodeState {
+                    connected: false,
+                    ready: false,
+                    providers,
+                    troubles,
+                    listed,
+                    reason: reason.to_owned(),
+                    ..told
+                },
             );
             state.reseat(&node.project, node.machine);
             true

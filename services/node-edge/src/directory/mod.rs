@@ -28,7 +28,7 @@ use self::holders::Holders;
 pub use self::{
     entrances::{Entrances, Port, ProviderId},
     holders::Place,
-    models::{Target, is_same_model},
+    models::Target,
     requests::{Prospect, Ticket},
 };
 use crate::{

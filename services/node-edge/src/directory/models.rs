@@ -2,21 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use outrigger_model::kinds::{ModelSpec, Models, ProviderSpec};
+use outrigger_model::{
+    kinds::{ModelSpec, Models, ProviderSpec},
+    names::spellings,
+};
 
 use super::{Directory, Project, Provider};
-
-/// The tag that Ollama gives a model which was pulled with none.
-const LATEST: &str = ":latest";
-
-pub fn is_same_model(one: &str, other: &str) -> bool {
-    one.strip_suffix(LATEST).unwrap_or(one) == other.strip_suffix(LATEST).unwrap_or(other)
-}
-
-/// As it is, and then with the tag or without it.
-fn spellings(model: &str) -> [String; 2] {
-    [model.to_owned(), model.strip_suffix(LATEST).map_or_else(|| [model, LATEST].concat(), str::to_owned)]
-}
 
 /// Providers of which any may serve a request. The first one's queue applies.
 #[derive(Clone)]
@@ -74,6 +65,12 @@ impl Directory {
             }
         }
         targets
+    }
+
+    /// Whether it is a Model that leads to no provider at all.
+    pub fn is_dead_end(&self, project: &str, name: &str) -> bool {
+        let is_model = self.state.lock().projects.get(project).is_some_and(|project| project.models.contains_key(name));
+        is_model && self.targets(project, "", name).is_empty()
     }
 
     /// Each name that leads to one of the providers that are `shown`, with the first of those.

@@ -44,11 +44,13 @@ fn take_token(headers: &mut HeaderMap, has_session: bool) -> Option<String> {
         Some(own) => secret_in(&OWN_AUTHORIZATION, &own).unwrap_or_default(),
         None => usual_token(headers).filter(|_| !has_session)?,
     };
-    for name in [AUTHORIZATION, API_KEY] {
-        if headers.get_all(&name).iter().any(|value| secret_in(&name, value).as_ref() == Some(&secret)) {
-            headers.remove(name);
-        }
-    }
+    let is_token = Token::parse(&secret).is_some();
+    let has_it = |(name, value): &(&HeaderName, &HeaderValue)| {
+        (is_token && memchr::memmem::find(value.as_bytes(), secret.as_bytes()).is_some())
+            || (**name == AUTHORIZATION && secret_in(name, value).as_ref() == Some(&secret))
+    };
+    let names: Vec<_> = headers.iter().filter(has_it).map(|(name, _)| name.clone()).collect();
+    names.into_iter().for_each(|name| _ = headers.remove(name));
     Some(secret)
 }
 

@@ -7,7 +7,7 @@ use http::StatusCode;
 use outrigger_access::Grant;
 use outrigger_model::kinds::Queue;
 use outrigger_proto::v1::{RequestHead, ResponseHead};
-use outrigger_tunnel::{Broken, Receiver, Seen, Sender};
+use outrigger_tunnel::{Broken, Receiver, Seen, Sender, UDP};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -208,9 +208,12 @@ impl Gateway {
             let was_seen = std::mem::replace(&mut tally.is_seen, true);
             (tally.account.provider, trip.standing) = (slot.seat.provider.to_string(), Standing::Returning);
             self.breaker.begin(&slot.seat, &target.model, std::time::Instant::now());
+            let head = head(&slot.seat);
+            // A flow of datagrams has no end that a drain could wait for.
+            let holds_slot = head.upgrade != UDP;
             let broken;
-            (broken, upload) = match attempt(&slot, head(&slot.seat), upload).await {
-                Ok(answered) => return Ok(Answered { slot: Some(slot), ..answered }),
+            (broken, upload) = match attempt(&slot, head, upload).await {
+                Ok(answered) => return Ok(Answered { slot: holds_slot.then_some(slot), ..answered }),
                 Err((broken, Some(upload))) if broken.seen != Seen::Perhaps => (broken, upload),
                 Err((broken, _)) => return Err(Undelivered::Broke(target.failed(&broken), slot.seat)),
             };

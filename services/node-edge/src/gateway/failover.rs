@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::header::CONTENT_LENGTH;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http_body_util::BodyExt;
 use outrigger_access::Grant;
 use outrigger_model::names::ends_in_api_version;
@@ -19,6 +19,7 @@ use super::{
     deliver::{Answered, Trip, Undelivered},
     endpoints::path_at_origin,
     intake::Held,
+    meter::Meter,
     prefixes::Chain,
     prompt::Template,
     refusal::Refusal,
@@ -37,6 +38,8 @@ const FIRST_BYTE_PATIENCE: Duration = Duration::from_secs(10);
 const HUNG: Duration = Duration::from_secs(30);
 /// How much of a refusal is read to see what it refuses.
 const REFUSAL_BYTES: usize = 16 * 1024;
+/// And how much of a reply, to see whether it is an error.
+const ERROR_BYTES: usize = 1024;
 
 /// What every try of one request has.
 pub struct Inference<'a> {
@@ -105,6 +108,15 @@ impl Drop for Vigil<'_> {
 }
 
 impl Answered {
+    /// A server that streams has sent its 200 before its model fails.
+    fn begins_with_error(&self) -> bool {
+        let kind = self.head.headers.iter().find(|header| header.name == CONTENT_TYPE.as_str());
+        let mut meter = Meter::new(false, 0);
+        meter.begin(kind.and_then(|kind| str::from_utf8(&kind.value).ok()).unwrap_or_default());
+        meter.pass(self.start.slice(..self.start.len().min(ERROR_BYTES)));
+        meter.has_error() && !meter.has_streamed_text()
+    }
+
     /// Reads on until it has so many bytes of the body, or all.
     async fn read_start(&mut self, bytes: usize) -> Result<(), Broken> {
         while self.start.len() < bytes
@@ -142,6 +154,7 @@ impl Inference<'_> {
             400 if self.plain.is_some() && names_options(&answered.start) => Verdict::RefusesOptions,
             400 if self.is_search => Verdict::Lacks,
             404 | 405 | 501 => Verdict::Lacks,
+            200 if self.body.is_some() && answered.begins_with_error() => Verdict::Failed,
             429 | 500.. => Verdict::Failed,
             _ => Verdict::Served,
         })
@@ -243,7 +256,7 @@ impl Gateway {
                         let suspects: HashSet<_> =
                             failures.suspects.iter().map(|(seat, it)| (seat, &it.model)).collect();
                         suspects.into_iter().for_each(|(seat, model)| self.blame(seat, model));
-                        self.credit(&answered.seat, &target.model);
+                        tally.on_trial = Some((answered.seat.clone(), target.model.clone()));
                     }
                     return Ok((answered, target));
                 }

@@ -32,8 +32,10 @@ pub struct Meter {
     model: Option<Vec<u8>>,
     /// Of the prompt, by its size.
     estimate: u32,
-    /// The estimate counts only if the reply has text.
+    /// The estimate does not count for a whole reply that has no text.
     is_doubtful: bool,
+    has_begun: bool,
+    has_error: bool,
     /// How many lines have had some of the model's text since the last report. Origins send about one token in each.
     pieces: u32,
     has_text: bool,
@@ -63,6 +65,11 @@ impl Meter {
         self.has_text
     }
 
+    /// Whether the origin has sent an error, after a status that said none.
+    pub fn has_error(&self) -> bool {
+        self.has_error || self.scanner.found.has_error
+    }
+
     pub fn id(&self) -> Option<String> {
         self.id.as_ref().or(self.scanner.found.id.as_ref()).and_then(|id| String::from_utf8(id.clone()).ok())
     }
@@ -74,6 +81,7 @@ impl Meter {
     /// Takes the reply's `Content-Type`, and says whether the reply may get shorter.
     pub fn begin(&mut self, kind: &str) -> bool {
         let kind = kind.to_ascii_lowercase();
+        self.has_begun = true;
         let is = |starts: &[&str]| starts.iter().any(|start| kind.starts_with(start));
         if is(&["text/event-stream", "application/x-ndjson"]) {
             self.format = Format::Lines;
@@ -89,20 +97,25 @@ impl Meter {
         let (mut counts, last) = (self.reported.unwrap_or_default(), &self.scanner.found);
         last.counts.into_iter().for_each(|last| counts.raise(last));
         let unreported = match self.format {
-            _ if last.counts.is_some() => 0,
+            _ if last.counts.is_some_and(|counts| counts.input() > 0 || counts.output() > 0) => 0,
             Format::Lines => self.pieces,
+            _ if last.has_error => 0,
             _ => last.text_bytes.div_ceil(BYTES_A_TOKEN).try_into().unwrap_or(u32::MAX),
         };
         let output = counts.output().saturating_add(unreported);
-        let estimate = if self.is_doubtful && output == 0 { 0 } else { self.estimate };
+        let has_read_none = self.has_error() || (self.is_doubtful && self.has_begun && self.format != Format::Lines);
+        let estimate = if has_read_none && output == 0 { 0 } else { self.estimate };
         Tokens { input: Some(counts.input()).filter(|input| *input > 0).unwrap_or(estimate), output }
     }
 
     fn end_line(&mut self) {
-        let Found { counts, text_bytes, has_finish_reason, id, model } = std::mem::take(&mut self.scanner).found;
-        self.has_text |= text_bytes > 0;
+        let Found { counts, text_bytes, has_finish_reason, has_error, id, model } =
+            std::mem::take(&mut self.scanner).found;
+        let has_text = text_bytes > 0 && !has_error;
+        self.has_text |= has_text;
+        self.has_error |= has_error;
         self.has_finished |= has_finish_reason;
-        self.pieces = self.pieces.saturating_add((text_bytes > 0).into());
+        self.pieces = self.pieces.saturating_add(has_text.into());
         if let Some(counts) = counts {
             self.reported.get_or_insert_default().raise(counts);
             (self.pieces, self.has_usage) = (if counts.output() > 0 { 0 } else { self.pieces }, true);
@@ -209,6 +222,10 @@ mod tests {
                 100,
                 2,
             ),
+            ("application/json", r#"{"usage":{"prompt_tokens":0,"completion_tokens":0},"text":"12345678"}"#, 100, 2),
+            ("application/json", r#"{"error":null,"text":"1234","choices":[{"error":{}}]}"#, 100, 1),
+            ("application/json", r#"{"error":{"message":"out of memory"}}"#, 0, 0),
+            (EVENTS, "data: {\"error\":{\"message\":\"out of memory\"}}\n\n", 0, 0),
             ("audio/wav", r#"{"usage":{"prompt_tokens":7}}"#, 100, 0),
         ] {
             let mut meter = Meter::new(false, 100);

@@ -5,6 +5,7 @@ mod breaker;
 mod browser;
 mod carry;
 mod deliver;
+mod demand;
 mod endpoints;
 mod failover;
 mod form;

@@ -9,12 +9,16 @@ use http::{
 use http_body_util::Full;
 use hyper::body::Incoming;
 use outrigger_access::Grant;
-use outrigger_model::{names::quoted, rights::Reach};
+use outrigger_model::{
+    names::{is_same_model, quoted},
+    rights::Reach,
+};
 use serde_json::{Value, json};
 
 use super::{
     Answer, Call, Gateway, browser,
     carry::Return,
+    demand::Demand,
     endpoints::{Endpoint, Work},
     failover::Inference,
     form, heads, intake,
@@ -27,11 +31,9 @@ use super::{
 };
 use crate::{
     budgets::{Denial, Reservation},
-    directory::{Target, is_same_model},
+    directory::Target,
 };
 
-/// What is set aside of a budget for a reply whose request gives no limit.
-pub const USUAL_OUTPUT: u32 = 1024;
 const ROUTES: &str = "the gateway has /v1/chat/completions, /v1/completions, /v1/embeddings, /v1/responses, /v1/messages and \
     /v1/models, and the routes for audio, images, moderations, rerank and tokenize; a provider's other paths are under /p/NAME/";
 
@@ -100,6 +102,15 @@ impl Asker<'_> {
         targets
     }
 
+    fn why_not(&self, model: &str) -> Refusal {
+        let (directory, project) = (&self.gateway.edge.directory, &self.grant.project);
+        if may_use(&self.grant, model) && directory.is_dead_end(project, model) {
+            let why = format!("no provider has any target of Model {}; see `outrigger get models`", quoted(model));
+            return Refusal::unavailable(why).code("no_node");
+        }
+        unknown(model)
+    }
+
     /// Narrows a search for a stored response to its seat, if this replica remembers that.
     fn narrow(&self, id: &str, targets: &mut Vec<Target>) -> Option<crate::slots::SeatId> {
         let (seat, model) = self.gateway.stored.find(&self.grant.project, id)?;
@@ -135,6 +146,7 @@ impl Asker<'_> {
         call.parts.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         call.parts.headers.remove(CONTENT_LENGTH);
         call.parts.headers.remove(http::header::UPGRADE);
+        call.parts.headers.remove(http::header::COOKIE);
         let path = call.parts.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
         let mut head = heads::request(call, path, "", &Full::<bytes::Bytes>::default())?;
         head.end = !has_body;
@@ -168,19 +180,16 @@ impl Asker<'_> {
             targets.clear();
         }
         if targets.is_empty() {
-            return Err(unknown(&prompt.model));
-        } else if work == Work::Response && prompt.is_background && grant.limits.budget > 0 {
-            return Err(invalid(
-                "the tokens of a background response cannot be counted, so it needs a token that has no budget",
-            ));
+            return Err(self.why_not(&prompt.model));
         }
 
         let writes = matches!(work, Work::Completion | Work::Response | Work::Message);
         let mut tally = Tally::new(gateway, &grant.project, Some(grant));
         if work != Work::Counting {
-            let output = if writes { prompt.output_limit.unwrap_or(USUAL_OUTPUT) } else { 0 };
-            tally.reservation = gateway.reserve(grant, u64::from(prompt.estimate) + u64::from(output)).await?;
-            tally.meter = Some(Meter::new(prompt.plain.is_some(), prompt.estimate));
+            let Demand { input, output, is_background } = prompt.demand;
+            let (output, is_background) = (if writes { output } else { 0 }, is_background && work == Work::Response);
+            tally.reservation = gateway.reserve(grant, Demand { input, output, is_background }).await?;
+            tally.meter = Some(Meter::new(prompt.plain.is_some(), input));
         }
         let previous =
             prompt.previous_response.as_deref().filter(|_| !matches!(work, Work::Completion | Work::Message));
@@ -213,7 +222,13 @@ impl Asker<'_> {
 
 impl Gateway {
     /// Sets aside what a request may use of its token's budget, if that has one.
-    pub(super) async fn reserve(&self, grant: &Grant, tokens: u64) -> Result<Option<Reservation>, Refusal> {
+    pub(super) async fn reserve(&self, grant: &Grant, demand: Demand) -> Result<Option<Reservation>, Refusal> {
+        if demand.is_background && grant.limits.budget > 0 {
+            return Err(invalid(
+                "the tokens of a background response cannot be counted, so it needs a token that has no budget",
+            ));
+        }
+        let tokens = u64::from(demand.input) + demand.output;
         self.edge.budgets.reserve(grant, tokens, &self.edge.records).await.map_err(|denial| {
             let period = outrigger_model::Duration::from_millis(grant.limits.budget_period_ms);
             let budget = format!("this token's budget of {} tokens in {period}", grant.limits.budget);

@@ -9,15 +9,12 @@ use serde::{
 };
 use serde_json::{Map, Value, value::RawValue};
 
-use super::meter::BYTES_A_TOKEN;
+use super::demand::Demand;
 
 pub const MAX_FIELDS: usize = 1024;
 const MAX_OPTIONS_BYTES: usize = 64 * 1024;
-/// A picture or a sound in base64 counts as this much text.
-const MEDIUM_BYTES: usize = 4096;
 /// In the order in which a model reads them.
 const TEXTS: [&str; 6] = ["tools", "system", "instructions", "messages", "input", "prompt"];
-const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 
 /// A body with a gap for the name of its model.
 #[derive(Clone, Debug, Default)]
@@ -47,12 +44,8 @@ pub struct Prompt {
     pub plain: Option<Template>,
     /// What the model is to read, as JSON.
     pub texts: Vec<Bytes>,
-    /// Its tokens, by its size.
-    pub estimate: u32,
-    pub output_limit: Option<u32>,
+    pub demand: Demand,
     pub previous_response: Option<String>,
-    /// The origin would answer at once, and write later.
-    pub is_background: bool,
 }
 
 struct Fields;
@@ -76,14 +69,22 @@ impl<'a> Visitor<'a> for Fields {
     }
 }
 
-fn estimate(body: &[u8]) -> u32 {
-    let (mut bytes, mut start) = (0, 0);
-    for end in memchr::memchr_iter(b'"', body).chain([body.len()]) {
-        let part = &body[start..end];
-        let is_medium = part.len() > MEDIUM_BYTES && memchr::memchr(b' ', part).is_none() && part.is_ascii();
-        (bytes, start) = (bytes + if is_medium { MEDIUM_BYTES } else { part.len() }, end);
+/// Without a BOM, and in UTF-8.
+pub fn as_text(body: Bytes) -> Bytes {
+    match outrigger_text::decode(&body) {
+        Ok(std::borrow::Cow::Borrowed(text)) => body.slice_ref(text.as_bytes()),
+        Ok(std::borrow::Cow::Owned(text)) => text.into(),
+        Err(_) => body.clone(),
     }
-    bytes.div_ceil(BYTES_A_TOKEN) as u32
+}
+
+pub fn fields_of(body: &[u8]) -> Result<Vec<(String, &RawValue)>, String> {
+    if !body.trim_ascii_start().starts_with(b"{") {
+        return Err("the body must be a JSON object".into());
+    }
+    let mut reader = serde_json::Deserializer::from_slice(body);
+    let fields = reader.deserialize_map(Fields).and_then(|fields| reader.end().map(|()| fields));
+    fields.map_err(|error| format!("the body cannot be read as JSON: {error}"))
 }
 
 /// The same fields, with these `stream_options`.
@@ -97,17 +98,8 @@ fn with_options(fields: &[(String, &RawValue)], options: Map<String, Value>) -> 
 impl Prompt {
     /// `has_options` says that the route reports a stream's usage only if `stream_options` asks for it.
     pub fn parse(body: Bytes, has_options: bool) -> Result<Self, String> {
-        let body = match outrigger_text::decode(&body) {
-            Ok(std::borrow::Cow::Borrowed(text)) => body.slice_ref(text.as_bytes()),
-            Ok(std::borrow::Cow::Owned(text)) => text.into(),
-            Err(_) => body.clone(),
-        };
-        if !body.trim_ascii_start().starts_with(b"{") {
-            return Err("the body must be a JSON object".into());
-        }
-        let mut reader = serde_json::Deserializer::from_slice(&body);
-        let fields = reader.deserialize_map(Fields).and_then(|fields| reader.end().map(|()| fields));
-        let fields = fields.map_err(|error| format!("the body cannot be read as JSON: {error}"))?;
+        let body = as_text(body);
+        let fields = fields_of(&body)?;
         // Origins differ in which of two they take, and some ignore letter case. Either would get past a token's limits.
         let field = |name: &str| match fields
             .iter()
@@ -130,10 +122,8 @@ impl Prompt {
             body: Template::around(&body, start..start + name.len()),
             plain: None,
             texts: TEXTS.into_iter().filter_map(value).map(|text| body.slice_ref(text.as_bytes())).collect(),
-            estimate: estimate(&body),
-            output_limit: OUTPUT_LIMITS.into_iter().filter_map(|name| value(name)?.parse().ok()).max(),
+            demand: Demand::of(&body, &fields),
             previous_response: value("previous_response_id").and_then(|id| serde_json::from_str(id).ok()),
-            is_background: !["null", "false"].contains(&field("background")?),
         };
         if has_options && is_stream == Some(true) {
             let options = Some(field("stream_options")?).filter(|options| options.len() <= MAX_OPTIONS_BYTES);
@@ -176,13 +166,6 @@ mod tests {
             parse(r#"{"stream_options":{"x":1},"model":"m","seed":12345678901234567890123,"stream":true}"#).unwrap();
         let expected = r#"{"model":"a\"b","stream_options":{"x":1,"include_usage":true},"seed":12345678901234567890123,"stream":true}"#;
         assert_eq!((&*prompt.body.with("a\"b").concat(), prompt.plain.is_some()), (expected.as_bytes(), true));
-    }
-
-    #[test]
-    fn a_picture_is_not_estimated_as_text() {
-        let sized =
-            |text: &str| parse(&format!(r#"{{"model":"m","input":"{}"}}"#, text.repeat(100_000))).unwrap().estimate;
-        assert!((1000..1100).contains(&sized("QUJD")) && (100_000..100_100).contains(&sized("the ")));
     }
 
     #[test]

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::{
-    HeaderValue, Method, StatusCode,
+    Method, StatusCode,
     header::{ACCEPT_ENCODING, COOKIE},
 };
 use http_body::Body;
@@ -13,15 +14,16 @@ use outrigger_model::{
     kinds::ProviderSpec,
     names::{OPEN_PATH, quoted},
 };
-use outrigger_tunnel::{Seen, TCP, UDP};
+use outrigger_tunnel::{Seen, TCP, UDP, headers::header};
 
 use super::{
     Answer, Call, Gateway, browser,
     carry::Return,
     deliver::{Undelivered, attempt},
-    heads,
+    demand::Demand,
+    heads, intake,
     meter::{BYTES_A_TOKEN, Meter},
-    models::USUAL_OUTPUT,
+    prompt::{as_text, fields_of},
     refusal::Refusal,
     rights::Callee,
     route::ToProvider,
@@ -57,6 +59,33 @@ fn check_upgrade(name: &str, spec: &ProviderSpec, upgrade: &str, grant: Option<&
 }
 
 impl Gateway {
+    /// For a request that may reach a model. That of a token with a budget is read whole, to see what it asks for.
+    async fn metered(
+        &self,
+        body: Incoming,
+        target: &str,
+        grant: Option<&Grant>,
+        tally: &mut Tally,
+    ) -> Result<Upload, Refusal> {
+        let (input, upload) = match grant.filter(|grant| grant.limits.budget > 0) {
+            None => (
+                body.size_hint().lower().min(MAX_ESTIMATED_BYTES).div_ceil(BYTES_A_TOKEN as u64) as u32,
+                Upload::streamed(body),
+            ),
+            Some(grant) => {
+                let (body, memory) = intake::read(body, &self.memory, grant.account()).await?;
+                let text = as_text(body.clone());
+                let mut demand = Demand::of(&text, &fields_of(&text).unwrap_or_default());
+                // A picture has a background too.
+                demand.is_background &= !target.split('?').next().is_some_and(|path| path.contains("/images/"));
+                tally.reservation = self.reserve(grant, demand).await?;
+                (demand.input, Upload::whole([body, Bytes::new(), Bytes::new()], Arc::new(memory)))
+            }
+        };
+        tally.meter = Some(Meter::new(false, input).only_if_model_wrote());
+        Ok(upload)
+    }
+
     pub(super) async fn provider(self: &Arc<Self>, mut call: Call, route: ToProvider, body: Incoming) -> Answer {
         if route.has_own_host() && call.parts.uri.path() == OPEN_PATH {
             return Box::pin(self.sign_in(&call, &route)).await;
@@ -81,26 +110,24 @@ impl Gateway {
         };
         let spec = spec.ok_or_else(|| route.unknown())?;
         let mut tally = Tally::new(self, &route.project, grant.as_deref());
-        if spec.has_models() && call.parts.method == Method::POST {
-            let bytes = body.size_hint().lower().min(MAX_ESTIMATED_BYTES);
-            let estimate = (bytes as usize).div_ceil(BYTES_A_TOKEN) as u32;
-            if let Some(grant) = &grant {
-                tally.reservation = self.reserve(grant, u64::from(estimate + USUAL_OUTPUT)).await?;
-            }
-            tally.meter = Some(Meter::new(false, estimate).only_if_model_wrote());
-            call.parts.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        }
-        let head = heads::request(&mut call, route.target.clone(), &route.prefix, &body)?;
+        let mut head = heads::request(&mut call, route.target.clone(), &route.prefix, &body)?;
         check_upgrade(&route.provider, &spec, &head.upgrade, grant.as_deref())?;
+        let upload = if spec.has_models() && call.parts.method == Method::POST {
+            head.headers.retain(|header| header.name != ACCEPT_ENCODING.as_str());
+            head.headers.push(header(ACCEPT_ENCODING.as_str(), "identity"));
+            Box::pin(self.metered(body, &head.target, grant.as_deref(), &mut tally)).await?
+        } else {
+            Upload::streamed(body)
+        };
 
         let target = Target { providers: [(route.provider, spec.clone())].into(), model: String::new() };
         let mut trip = self.trip(&route.project, grant.as_deref(), call.caller.address.ip(), &target);
         let mut revocation = self.revocation(grant.as_ref(), vec![callee]);
         let deliver = async {
-            let delivered = self.deliver(&mut trip, |_| head.clone(), Upload::streamed(body), &mut tally).await;
+            let delivered = self.deliver(&mut trip, |_| head.clone(), upload, &mut tally).await;
             match &delivered {
                 Ok(answered) if matches!(answered.head.status, 500 | 502..=504) => self.blame(&answered.seat, ""),
-                Ok(answered) => self.credit(&answered.seat, ""),
+                Ok(answered) => tally.on_trial = Some((answered.seat.clone(), String::new())),
                 Err(Undelivered::Broke(_, seat)) => self.blame(seat, ""),
                 Err(_) => {}
             }
@@ -119,7 +146,7 @@ impl Gateway {
         let grant = self.authenticate(&mut call, None).await?;
         let callee = port.map_or_else(|| Callee::ssh(&name), |port| Callee::port(&name, port));
         self.check_reaches(&mut call, &grant, &callee).await?;
-        let mut head = heads::request(&mut call, "/".into(), "", &http_body_util::Empty::<bytes::Bytes>::new())?;
+        let mut head = heads::request(&mut call, "/".into(), "", &http_body_util::Empty::<Bytes>::new())?;
         if head.upgrade != TCP {
             return Err(Refusal::new(StatusCode::BAD_REQUEST, "a machine's port is reached with `outrigger forward`"));
         }

@@ -11,6 +11,7 @@ enum Key {
     Wrapper,
     Text,
     FinishReason,
+    Error,
     Id,
     Model,
     /// In a usage.
@@ -40,6 +41,7 @@ impl Key {
             b"content" | b"text" | b"delta" | b"arguments" | b"partial_json" => Self::Text,
             b"reasoning" | b"reasoning_content" | b"thinking" => Self::Text,
             b"finish_reason" => Self::FinishReason,
+            b"error" => Self::Error,
             b"id" => Self::Id,
             b"model" => Self::Model,
             b"prompt_tokens" | b"input_tokens" => Self::Count(Count::Input),
@@ -82,6 +84,8 @@ pub struct Found {
     pub counts: Option<Counts>,
     pub text_bytes: usize,
     pub has_finish_reason: bool,
+    /// The reply has an `error` that is an object or some text.
+    pub has_error: bool,
     pub id: Option<Vec<u8>>,
     pub model: Option<Vec<u8>>,
 }
@@ -126,6 +130,7 @@ impl Scanner {
         match self.field {
             Key::Text | Key::Wrapper if self.in_string => self.found.text_bytes += 1,
             Key::FinishReason if self.in_string => self.found.has_finish_reason = true,
+            Key::Error if self.in_string && self.is_in_reply() => self.found.has_error = true,
             Key::Id if !self.in_string && self.is_in_reply() => self.found.id = Some(self.word.clone()),
             Key::Model if !self.in_string && self.is_in_reply() => self.found.model = Some(self.word.clone()),
             _ => {}
@@ -157,6 +162,7 @@ impl Scanner {
             b',' | b'-' => self.field = Key::Other,
             b'[' if self.depth == 0 => {}
             b'{' | b'[' => {
+                self.found.has_error |= byte == b'{' && self.field == Key::Error && self.is_in_reply();
                 self.field = Key::Other;
                 self.keys.get_mut(self.depth).into_iter().for_each(|key| *key = Key::Other);
                 self.depth += 1;

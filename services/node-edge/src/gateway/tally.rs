@@ -1,4 +1,4 @@
-//! Counting one request: in usage, in its token's budget, and in the metrics of its model.
+//! Counting one request: in usage, in its token's budget, in the metrics of its model, and for or against its seat.
 
 use std::{
     collections::HashSet,
@@ -92,6 +92,8 @@ pub struct Tally {
     pub reservation: Option<Reservation>,
     /// Where a response that the origin stores is to be found again.
     pub stored_on: Option<SeatId>,
+    /// A seat and its model, which are blamed if the reply fails after its head, and credited if not.
+    pub on_trial: Option<(SeatId, String)>,
     began: Instant,
     /// Until the head of its reply, if that has come.
     latency: Option<Duration>,
@@ -109,6 +111,7 @@ impl Tally {
             meter: None,
             reservation: None,
             stored_on: None,
+            on_trial: None,
             began: Instant::now(),
             latency: None,
             first_token: None,
@@ -118,6 +121,7 @@ impl Tally {
     /// The caller gets this status, from an origin or from the gateway.
     pub fn answered(&mut self, status: http::StatusCode) {
         self.has_failed = status.is_server_error() || status == http::StatusCode::TOO_MANY_REQUESTS;
+        self.on_trial.take_if(|_| self.has_failed);
         self.latency = Some(self.began.elapsed());
         self.meter.take_if(|_| !status.is_success());
     }
@@ -140,6 +144,12 @@ impl Tally {
 
 impl Drop for Tally {
     fn drop(&mut self) {
+        self.has_failed |= self.meter.as_ref().is_some_and(Meter::has_error);
+        match &self.on_trial {
+            Some((seat, model)) if self.has_failed => self.gateway.blame(seat, model),
+            Some((seat, model)) => self.gateway.credit(seat, model),
+            None => {}
+        }
         let Gateway { edge, metrics, .. } = &*self.gateway;
         let (meter, mut account) = (self.meter.as_ref().filter(|_| self.is_seen), std::mem::take(&mut self.account));
         // Under /p/, only the reply can say which model it was.

@@ -215,6 +215,18 @@ pub fn check_labels(field: &str, labels: &Labels) -> Result<(), Invalid> {
     Ok(())
 }
 
+/// The tag that Ollama gives a model which was pulled with none.
+const LATEST: &str = ":latest";
+
+pub fn is_same_model(one: &str, other: &str) -> bool {
+    one.strip_suffix(LATEST).unwrap_or(one) == other.strip_suffix(LATEST).unwrap_or(other)
+}
+
+/// A model's name as it is, and then with the tag or without it.
+pub fn spellings(model: &str) -> [String; 2] {
+    [model.to_owned(), model.strip_suffix(LATEST).map_or_else(|| [model, LATEST].concat(), str::to_owned)]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -48,9 +48,8 @@ impl Behaviour for MachineSpec {
     }
 
     async fn admit_together(request: &Request<'_>, drafts: &mut [Draft]) -> Result<(), Status> {
-        for draft in drafts.iter().filter(|draft| draft.item.kind == Kind::Machine && draft.is_by_rule(request.subject))
-        {
-            labels::check_secrets_drawn(request, draft).await?;
+        for draft in drafts.iter().filter(|draft| draft.item.kind == Kind::Machine) {
+            labels::check_drawn(request, draft).await?;
         }
         Ok(())
     }

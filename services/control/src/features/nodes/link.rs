@@ -70,13 +70,14 @@ impl Link {
         }
         // A node that has only registered is neither online nor offline yet.
         if state.ready || !state.connected {
-            let NodeState { version, providers, troubles, reason, .. } = state;
+            let NodeState { version, providers, troubles, listed, reason, .. } = state;
             project.news.push(machines::NodeState {
                 machine,
                 generation: state.generation as i64,
                 version,
                 online: state.ready,
                 troubles: Json(troubles),
+                models: Json(listed.into_iter().map(|state| (state.provider, state.models)).collect()),
                 providers,
                 reason,
             });

@@ -33,7 +33,7 @@ fn claims(spec: &ProviderSpec) -> Vec<(String, String)> {
     hosts.chain(spec.public_port.map(|port| (format!("{protocol} port {port}"), "spec.publicPort".into()))).collect()
 }
 
-fn is_open(spec: &ProviderSpec) -> bool {
+pub fn is_open(spec: &ProviderSpec) -> bool {
     spec.public || spec.public_port.is_some()
 }
 

@@ -8,6 +8,7 @@ use outrigger_model::{Invalid, Metadata, kinds::ProviderSpec};
 use serde_json::{Value, json};
 use tonic::Status;
 
+pub use self::exposure::is_open;
 use crate::{
     authz::{Target, Verb},
     features::{

@@ -1,4 +1,4 @@
-//! Keeps each provider's status in line with what the nodes serve.
+//! Keeps each provider's status, and each Model's, in line with what the nodes serve.
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +12,10 @@ use outrigger_model::{
 };
 use outrigger_runtime::Pace;
 
-use crate::{features::context::Context, store::sweep};
+use crate::{
+    features::{context::Context, models},
+    store::sweep,
+};
 
 const POLL: Duration = Duration::from_secs(5);
 pub const NO_NODE: &str = "no node that is online matches its placement";
@@ -59,6 +62,7 @@ fn status_by_nodes(report: &ProviderReport) -> ProviderStatus {
         let mut status = ProviderStatus::default();
         status.phase = ProviderPhase::Ready;
         status.nodes = report.nodes;
+        status.models.clone_from(&report.models);
         return status;
     }
     match &report.trouble {
@@ -70,7 +74,12 @@ fn status_by_nodes(report: &ProviderReport) -> ProviderStatus {
 
 /// A round that writes a status wakes the loop again, so a status that was decided on an old reading does not stay.
 pub fn start(context: &Context) {
-    context.every("provider statuses", POLL, &[Kind::Machine, Kind::Provider, Kind::Daemon].map(Hint::Changed), round);
+    context.every(
+        "provider statuses",
+        POLL,
+        &[Kind::Machine, Kind::Provider, Kind::Model, Kind::Daemon].map(Hint::Changed),
+        round,
+    );
 }
 
 async fn round(Context { db, .. }: Context) -> outrigger_db::Result<Pace> {
@@ -84,6 +93,7 @@ async fn round(Context { db, .. }: Context) -> outrigger_db::Result<Pace> {
     for (project, updates) in updates {
         db.update_statuses(project, Kind::Provider, &updates).await?;
     }
+    models::update_statuses(&db, &reports).await?;
     tokio::time::sleep(rest).await;
     Ok(Pace::Idle)
 }

@@ -179,6 +179,8 @@ pub struct NodeStatus {
     #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     pub providers: Vec<String>,
+    /// By provider with `models: auto`, those that its origin has listed.
+    pub models: std::collections::BTreeMap<String, Vec<String>>,
     /// Why it cannot take requests for its other providers.
     pub troubles: std::collections::BTreeMap<String, String>,
     /// Why it went offline.

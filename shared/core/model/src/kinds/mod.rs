@@ -33,7 +33,7 @@ pub use facts::{Disk, DiskUsage, Facts, Gpu, GpuUsage, Usage};
 pub use machine::{
     MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
 };
-pub use model::{ModelSpec, ModelTarget};
+pub use model::{ModelSpec, ModelStatus, ModelTarget};
 pub use parameter::{Parameter, ParameterType, ParameterValues, scalar};
 pub use placement::{OnMachine, Placement, Site};
 pub use plain::{ObjectSpec, ProjectSpec, SecretSpec, SecretStatus};

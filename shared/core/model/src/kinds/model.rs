@@ -2,8 +2,8 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
+use super::ProviderPhase;
 use crate::{
     Invalid, Scope, Spec,
     columns::*,
@@ -27,6 +27,18 @@ pub struct ModelSpec {
 pub struct ModelTarget {
     /// A model of some provider, or another Model.
     pub model: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ModelStatus {
+    /// Ready while some node serves one of its targets.
+    pub phase: ProviderPhase,
+    /// The first such target.
+    pub serving: String,
+    /// Names the targets that no node serves.
+    pub reason: String,
 }
 
 /// Where a name leads.
@@ -62,14 +74,20 @@ impl ModelSpec {
 }
 
 impl Spec for ModelSpec {
-    type Status = Value;
+    type Status = ModelStatus;
 
     const PLURAL: &str = "models";
     const SCOPE: Scope = Scope::Project;
     const IS_FREE_FORM: bool = false;
-    const PHASES: &[&str] = &[];
-    const COLUMNS: &[Column] =
-        &[NAME, Column::new("TARGETS", |it| joined(&it.spec["targets"], |it| &it["model"])), AGE];
+    const PHASES: &[&str] = <ProviderPhase as strum::VariantNames>::VARIANTS;
+    const COLUMNS: &[Column] = &[
+        NAME,
+        PHASE,
+        Column::new("TARGETS", |it| joined(&it.spec["targets"], |it| &it["model"])),
+        Column::new("SERVING", |it| text(&it.status["serving"])),
+        AGE,
+        REASON,
+    ];
 
     fn check(&self) -> Result<(), Invalid> {
         if !(1..=MAX_TARGETS).contains(&self.targets.len()) {

@@ -313,6 +313,10 @@ pub struct ProviderStatus {
     pub phase: ProviderPhase,
     /// How many nodes the gateway can reach it through.
     pub nodes: u32,
+    /// With `models: auto`, those that these nodes have found.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(extend("default" = []))]
+    pub models: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(extend("default" = ""))]
     pub reason: String,
