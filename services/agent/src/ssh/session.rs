@@ -92,11 +92,10 @@ async fn say(writer: &ChannelWriteHalf<Msg>, has_terminal: bool, line: &str) {
 async fn feed(mut reader: ChannelReadHalf, stdin: &mut Option<pipe::Sender>, has_terminal: bool) {
     while let Some(message) = reader.wait().await {
         match (message, &mut *stdin) {
-            (ChannelMsg::Data { data }, Some(open)) => {
-                if open.write_all(&data).await.is_err() {
-                    *stdin = None;
-                }
-            }
+            (ChannelMsg::Data { data }, Some(open)) => match open.write_all(&data).await {
+                Ok(()) => {}
+                Err(_) => *stdin = None,
+            },
             (ChannelMsg::Eof, _) if !has_terminal => *stdin = None,
             _ => {}
         }
