@@ -1,7 +1,7 @@
 //! Two replicas of each service, under load.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::Cell,
     collections::BTreeSet,
     sync::{
         Arc, Mutex,
@@ -49,7 +49,7 @@ async fn counting(seen: Arc<Seen>) -> Origin {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn capacity_holds_across_edges_and_a_killed_node_fails_only_what_it_held_though_every_event_is_dropped() {
+async fn capacity_holds_across_edges_and_what_a_killed_node_held_is_served_elsewhere_though_every_event_is_dropped() {
     let pair = Pair::start(&[("NODE_EDGE__EVENTS__BUFFER", "0")]).await;
     let (stack, seen, mut nodes) = (&pair.stack, [(); 3].map(|()| Arc::<Seen>::default()), Vec::new());
     for (index, (name, edge)) in [("a", 0), ("b", 0), ("c", 1)].into_iter().enumerate() {
@@ -77,15 +77,12 @@ async fn capacity_holds_across_edges_and_a_killed_node_fails_only_what_it_held_t
     }
     assert!(stack.cli(&["ping", "c"]).await.ok().starts_with("machine/c answered in "));
 
-    let (is_over, sent, failed) = (Cell::new(false), Cell::new(0), RefCell::new(BTreeSet::new()));
+    let (is_over, sent) = (Cell::new(false), Cell::new(0));
     let load = join_all((0..16).map(async |caller| {
         while !is_over.get() {
             let body = json!({"model": "m", "n": sent.replace(sent.get() + 1)}).to_string();
             let reply = ask(caller % 2, "/v1/embeddings", body.clone()).await;
-            if reply.text() != body {
-                assert_eq!(reply.status, 502, "{reply:?}");
-                failed.borrow_mut().insert(body);
-            }
+            assert_eq!(reply.text(), body);
         }
     }));
     let fault = async {
@@ -94,12 +91,11 @@ async fn capacity_holds_across_edges_and_a_killed_node_fails_only_what_it_held_t
         until("one node holds all that it may", async || seen[2].held.lock().unwrap().len() == 2).await;
         signal(nodes[2].0.pid(), Signal::SIGKILL);
         let then = sent.get();
-        until("the others go on", async || sent.get() > then + 200 && failed.borrow().len() >= 2).await;
+        until("the others go on", async || sent.get() > then + 200).await;
         is_over.set(true);
     };
     tokio::join!(load, fault);
 
-    assert_eq!(*failed.borrow(), *seen[2].held.lock().unwrap());
     assert_eq!(seen.each_ref().map(|seen| seen.most.load(SeqCst)), [2; 3]);
     for metric in ["gateway_slots_in_use", "gateway_queued_requests"] {
         until("nothing is held", async || pair.edge_metric(metric).await == [0.0; 2]).await;

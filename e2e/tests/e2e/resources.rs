@@ -56,6 +56,7 @@ async fn what_get_prints_can_be_applied_again_unless_it_is_stale() {
         manifest("Module", "name: module", "source: {url: /srv/repo, rev: main, path: .}"),
         manifest("Role", "name: role", "rules: [{verbs: [get], kinds: [jobs], names: [hello]}]"),
         manifest("RoleBinding", "name: binding", "role: role, users: [ana@example.com]"),
+        manifest("Model", "name: model", "targets: [{model: m}]"),
         manifest("Gate", "name: gate", "schema: {required: [dir]}"),
         manifest("RemediationPolicy", "name: policy", "cosmetic: NoOp"),
         manifest("Dependency", "name: dependency", "from: {name: app}, to: {name: vpc}"),
@@ -70,6 +71,7 @@ async fn what_get_prints_can_be_applied_again_unless_it_is_stale() {
     })
     .await;
     stack.reaches(Kind::Upgrade, "upgrade", "Failed").await;
+    outrigger_e2e::until("and this", async || stack.get(Kind::Model, "model").await.status["reason"] != "").await;
     outrigger_e2e::until("so has this", async || stack.get(Kind::Daemon, "daemon").await.status["reason"].is_string())
         .await;
     let awkward = json!({"text": "a\0b\n 'é' ", "no": "no", "number": "1e3", "big": u64::MAX, "small": -1.5e-7, "none": null, "empty": {}, "lines": "a\r\n\tb\n\n"});

@@ -17,7 +17,7 @@ import { people } from "./pages/people.js";
 import { provider, providers } from "./pages/providers.js";
 import { run } from "./pages/run.js";
 import { runs } from "./pages/runs.js";
-import { sessions } from "./pages/sessions.js";
+import { maySeeSessions, sessions } from "./pages/sessions.js";
 import { empty, field, href, input, outcome, problem, select, values } from "./parts.js";
 
 /** Each shows to whoever may get what it `needs`, which by default is the kind of its name. */
@@ -27,7 +27,7 @@ const SECTIONS = [
   { name: "Jobs", list: jobs, one: job },
   { name: "Daemons", list: daemons, one: daemon },
   { name: "Machines", list: machines, one: machine },
-  { name: "Sessions", list: sessions, needs: "runs" },
+  { name: "Sessions", list: sessions, shows: maySeeSessions },
   { name: "Providers", list: providers, one: provider },
   { name: "Architectures", list: architectures, one: architecture },
   { name: "Alerts", list: alerts, needs: "alertrules" },
@@ -44,7 +44,7 @@ const root = document.getElementById("app");
 let [shown, changes, isLive, refusal] = [null, null, true, null];
 const signInUrl = await discover();
 
-const sections = () => SECTIONS.filter(({ name, needs }) => may("get", needs ?? name.toLowerCase()));
+const sections = () => SECTIONS.filter(({ name, needs, shows }) => shows?.() ?? may("get", needs ?? name.toLowerCase()));
 const brand = () => [h("img", { src: "/console/icon.svg", alt: "", width: 26, height: 26 }), "Outrigger"];
 
 function signInForm() {

@@ -117,12 +117,15 @@ END
     let screen =
         Screen::open(&stack, &format!("ssh -F $CONFIG -t a.outrigger tmux -S {inner} -f /dev/null new-session sh"))
             .await;
+    // The status line lags, and a program that is leaving drops what was typed meanwhile.
+    let asked = format!("tmux -S {inner} display -p '#{{pane_current_command}}'");
+    let is_back = async || until("the shell is back", async || sh(&stack, &asked).await.ok() == "sh\n").await;
     screen.shows("[0] 0:").await;
     screen.press(&format!("'vim -u NONE -N {notes}' Enter")).await;
     screen.shows("[New").await;
     screen.press("'iwritten in vim' Escape ':wq' Enter").await;
     until("vim has saved it", async || fs::read_to_string(&notes).is_ok_and(|text| text == "written in vim\n")).await;
-    screen.shows("0:sh").await;
+    is_back().await;
     screen.press("top Enter").await;
     screen.shows("load average").await;
     screen.tmux("resize-window -x 132 -y 43").await;
@@ -132,7 +135,7 @@ END
     })
     .await;
     screen.press("C-c").await;
-    screen.shows("0:sh").await;
+    is_back().await;
     screen.press("'clear; stty size' Enter").await;
     screen.shows("42 132").await;
     screen.press("exit Enter").await;

@@ -9,6 +9,9 @@ import { SSH, took } from "./runs.js";
 export const endSession = (run) => mayOn("cancel", "runs", run) && confirmed("End session", `End ${run.metadata.name}?`,
   "Its processes are killed, and its client is disconnected. Whoever has the right can log in again.", () => post(path`runs/${run.metadata.name}/cancel`));
 
+/** A right to only some job's runs would give an empty page. */
+export const maySeeSessions = () => mayOn("get", "runs", { metadata: { labels: { [SSH]: "terminal" } } }) || may("get", "recordings");
+
 const COLUMNS = {
   Session: ({ metadata }) => link("runs", metadata.name),
   Who: ({ status }) => actor(status.startedBy),
