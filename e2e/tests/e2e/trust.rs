@@ -240,7 +240,12 @@ async fn no_command_takes_over_the_database_of_another_deployment() {
             .finish()
             .await
     };
-    let owners = async || live.cli(&["token", "list", "-o", "json"]).await.json();
+    let owners = async || {
+        let mut tokens = live.cli(&["token", "list", "-o", "json"]).await.json();
+        // Listing them is a use of one.
+        tokens["items"].as_array_mut().unwrap().iter_mut().for_each(|token| _ = token["lastUsedAt"].take());
+        tokens
+    };
     let before = owners().await;
 
     with_url(&["dev", "--free-ports", "--dir", "other"]).await.failed(1, "belongs to another Outrigger deployment");
