@@ -225,6 +225,8 @@ async fn what_cannot_hold_offline_is_refused_and_only_an_offline_secret_reaches_
     stack.apply(&secretive).await.failed(1, "offline");
     stack.apply(&(manifest("Secret", "name: word", "offline: true") + &secretive)).await.ok();
     grows(&seen, 1).await;
+    // The job may fire before control has heard that the machine holds it.
+    stands(&stack, "told", "Current").await;
 
     link.cut(true);
     agent.stop(Signal::SIGINT).await.ok();
