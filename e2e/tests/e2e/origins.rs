@@ -92,8 +92,8 @@ async fn a_caller_cannot_add_to_the_headers_that_the_gateway_sets() {
     let origin = Origin::serve(Router::new().fallback(async |headers: HeaderMap| format!("{headers:?}"))).await;
     stack.set_secret("key", "the-origins-key").await;
     provide(&stack, "web", &origin.url, "upstreamTokenSecretRef: key, public: true").await;
-    let claims = ["authorization", "x-real-ip", "x_forwarded_for", "x-forwarded-for", "forwarded"];
-    let request = http::Request::get(stack.fact("/gateway") + "/p/web/");
+    let claims = ["authorization", "x-api-key", "x-real-ip", "x_forwarded_for", "x-forwarded-for", "forwarded"];
+    let request = http::Request::get(stack.fact("/gateway") + "/p/web/").header("anthropic-version", "2023-06-01");
     let seen =
         send(claims.iter().fold(request, |request, name| request.header(*name, "forged")), "").await.unwrap().text();
     assert!(seen.contains("Bearer the-origins-key") && !seen.contains("forged"), "{seen}");

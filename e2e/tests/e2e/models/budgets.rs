@@ -73,6 +73,12 @@ async fn a_budget_counts_every_path_and_its_refusal_has_each_clients_shape() {
         until("it is counted", async || spent(&stack, &name).await.as_u64() > Some(100)).await;
     }
 
+    let unspent = stack.token_with(&["--role", "caller", "--budget", "5000/d"]).await;
+    for (path, status) in [("/p/llm/v1/images/generations", 200), ("/p/llm/v1/images/../responses", 400)] {
+        let reply = send(request(&stack, &unspent, "POST", path), r#"{"background": "opaque"}"#).await.unwrap();
+        assert_eq!(reply.status, status, "{path}");
+    }
+
     let brief = stack.token_with(&["--role", "caller", "--budget", "8/3s"]).await;
     until("it is spent", async || is_spent(&post(&brief, paths[0]).await)).await;
     until("it renews", async || post(&brief, paths[0]).await.status == 200).await;

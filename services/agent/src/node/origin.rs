@@ -208,8 +208,11 @@ impl Origin {
         let host = if is_http1 && self.preserve_host { None } else { headers.remove(HOST) };
         if let Some(own) = &self.authorization {
             headers.insert(AUTHORIZATION, own.clone());
-            if headers.contains_key("anthropic-version") {
-                headers.extend(HeaderValue::from_bytes(&own.as_bytes()["Bearer ".len()..]).map(|key| (API_KEY, key)));
+            if headers.contains_key("anthropic-version")
+                && let Ok(mut key) = HeaderValue::from_bytes(&own.as_bytes()["Bearer ".len()..])
+            {
+                key.set_sensitive(true);
+                headers.insert(API_KEY, key);
             }
         }
         let mut set = |name, value| headers.append(name, HeaderValue::from_static(value));

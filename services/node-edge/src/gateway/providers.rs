@@ -77,7 +77,8 @@ impl Gateway {
                 let text = as_text(body.clone());
                 let mut demand = Demand::of(&text, &fields_of(&text).unwrap_or_default());
                 // A picture has a background too.
-                demand.is_background &= !target.split('?').next().is_some_and(|path| path.contains("/images/"));
+                let path = target.split('?').next().unwrap_or_default();
+                demand.is_background &= !["/images/generations", "/images/edits"].iter().any(|it| path.ends_with(it));
                 tally.reservation = self.reserve(grant, demand).await?;
                 (demand.input, Upload::whole([body, Bytes::new(), Bytes::new()], Arc::new(memory)))
             }
