@@ -8,6 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use outrigger_access::Grant;
+use outrigger_model::names::spellings;
 use outrigger_runtime::Metrics;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{
@@ -156,7 +157,7 @@ impl Drop for Tally {
         if let Some(meter) = meter.filter(|_| account.model.is_empty()) {
             let mut known = edge.directory.models_of(&account.project, &account.provider);
             let only = known.first().filter(|_| known.len() == 1).cloned();
-            let named = meter.model().and_then(|named| known.take(&named).or_else(|| known.take(&(named + ":latest"))));
+            let named = meter.model().and_then(|named| spellings(&named).iter().find_map(|name| known.take(name)));
             account.model = named.or(only).unwrap_or_default();
         }
         let outcome = Outcome {

@@ -204,13 +204,16 @@ impl Client {
     /// Not public: the same, with all that control says of the target.
     #[doc(hidden)]
     pub async fn grant_call(&self, target: &str) -> Result<v1::ExchangeTokenResponse> {
-        let request = v1::ExchangeTokenRequest { role: Role::Caller.to_string(), target: target.to_owned() };
+        self.trade(Role::Caller, target.to_owned()).await
+    }
+
+    async fn trade(&self, role: Role, target: String) -> Result<v1::ExchangeTokenResponse> {
+        let request = v1::ExchangeTokenRequest { role: role.to_string(), target };
         answer(self.access().exchange_token(self.request(request))).await
     }
 
     async fn exchange(&self, role: Role, target: String) -> Result<(String, Duration)> {
-        let request = v1::ExchangeTokenRequest { role: role.to_string(), target };
-        let response = answer(self.access().exchange_token(self.request(request))).await?;
+        let response = self.trade(role, target).await?;
         Ok((response.secret, Duration::from_millis(response.ttl_ms)))
     }
 
