@@ -40,7 +40,8 @@ impl Puppet {
         let Some(Told::Registered(Registered { session, .. })) = told.message().await.unwrap().unwrap().message else {
             panic!("not registered")
         };
-        sent.send(Frame { kind: Some(Step::Attach(Attach { session, bulk: false })), ..Frame::default() }).unwrap();
+        sent.send(Frame { kind: Some(Step::Attach(Attach { session, ..Attach::default() })), ..Frame::default() })
+            .unwrap();
         let mut frames = client.tunnel(UnboundedReceiverStream::new(frames)).await.unwrap().into_inner();
         frames.message().await.unwrap();
         Self { said, told, sent, frames }

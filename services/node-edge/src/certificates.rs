@@ -22,7 +22,7 @@ pub async fn follow(control: Channel, tls: Arc<WebTls>) {
         tokio::select! {
             // Control orders only what the user's own certificate does not cover.
             () = tls.files_changed() => {}
-            result = receive(client.clone(), &tls) => {
+            result = receive(client.clone(), &tls, &mut backoff) => {
                 match result {
                     Err(status) if status.code() == Code::Unimplemented => tls.keep_ordered(&[]),
                     Err(status) => tracing::debug!("no certificates from control: {}", explain(&status)),
@@ -34,9 +34,10 @@ pub async fn follow(control: Channel, tls: Arc<WebTls>) {
     }
 }
 
-async fn receive(mut client: EdgeServiceClient<Channel>, tls: &WebTls) -> Result<(), Status> {
+async fn receive(mut client: EdgeServiceClient<Channel>, tls: &WebTls, backoff: &mut Backoff) -> Result<(), Status> {
     let own = tls.own().map(|leaf| leaf.to_vec()).unwrap_or_default().into();
     let mut responses = client.follow_certificates(FollowCertificatesRequest { own }).await?.into_inner();
+    backoff.connected();
     while let Some(response) = responses.message().await? {
         response.changed.into_iter().for_each(|(name, pem)| tls.set_ordered(name, &pem));
         response.all.inspect(|all| tls.keep_ordered(&all.names));

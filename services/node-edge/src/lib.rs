@@ -14,6 +14,7 @@ mod replicas;
 mod routes;
 mod session;
 mod slots;
+mod tunnels;
 mod uplink;
 
 use std::{sync::Arc, time::Duration};
@@ -27,6 +28,7 @@ use outrigger_runtime::{
     Arguments, Credentials, Evidence, Lifecycle, Listener, Readiness, Unavailable,
     grpc::{self, Rule, Who::Peers},
 };
+use outrigger_tunnel::MAX_FRAME_BYTES;
 use tokio::{sync::watch, time::timeout};
 use tonic::service::Routes;
 use uuid::Uuid;
@@ -43,9 +45,6 @@ pub use crate::{
     config::{Config, parse_ports},
     gateway::parsers,
 };
-
-/// A frame's data is 64 KiB at most, and a head is not much more.
-const MAX_FRAME_BYTES: usize = 512 * 1024;
 
 /// The requests that a stopping edge lets finish need their nodes, and those that began elsewhere need this replica.
 const RULES: &[Rule] = &[
@@ -115,7 +114,9 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
 
     let services = Routes::new(NodeServiceServer::new(Nodes::new(&edge)).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ReplicaServiceServer::new(Replicas(edge.clone())));
-    let listener = Listener::bind(lifecycle, "grpc", config.grpc.listen)?;
+    let own = edge.clone();
+    let listener = Listener::bind(lifecycle, "grpc", config.grpc.listen)?
+        .with_bare_tunnels(move |peer, stream| tunnels::over_tls(own.clone(), peer, stream));
     grpc::serve(lifecycle, listener, &credentials, services, RULES, grpc::Intake::small()).await?;
     let peers = replicas::discover(&edge, credentials, config.peers.names());
 

@@ -75,7 +75,7 @@ impl Follower {
     async fn run(self) {
         let mut backoff = Backoff::up_to(Duration::from_secs(1));
         loop {
-            if let Err(status) = self.watch().await {
+            if let Err(status) = self.watch(&mut backoff).await {
                 tracing::debug!(project = self.project, "no watch of {}: {}", self.kind.plural(), explain(&status));
             }
             backoff.wait().await;
@@ -83,11 +83,12 @@ impl Follower {
     }
 
     /// After a break it lists again. What it had serves until the new list is whole.
-    async fn watch(&self) -> Result<(), Status> {
+    async fn watch(&self, backoff: &mut Backoff) -> Result<(), Status> {
         let filter = Filter { project: self.project.clone(), kind: self.kind.to_string(), ..Filter::default() };
         let mut client = WatchServiceClient::new(self.channel.clone());
         let mut responses =
             client.watch(WatchRequest { filter: Some(filter), since: String::new() }).await?.into_inner();
+        backoff.connected();
         let (mut pending, mut listing) = (Vec::new(), true);
         while let Some(response) = responses.message().await? {
             let ends_list = response.events.iter().any(|event| event.initial_events_end);

@@ -1,14 +1,14 @@
-//! The node protocol: sessions and their tunnels.
+//! The node protocol's sessions.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures::{StreamExt, future::join_all, stream};
+use futures::{future::join_all, stream};
 use outrigger_dial::explain;
 use outrigger_proto::{
     Reason,
     v1::{
-        Attach, EdgeMessage, Frame, Heartbeat, NodeMessage, Registered, edge_message::Message as Reply, frame::Kind,
-        node_message::Message, node_service_server::NodeService,
+        EdgeMessage, Frame, Heartbeat, NodeMessage, Registered, edge_message::Message as Reply, node_message::Message,
+        node_service_server::NodeService,
     },
 };
 use outrigger_runtime::{
@@ -24,9 +24,10 @@ use uuid::Uuid;
 use crate::{
     Edge,
     node::{Cause, End, Node, Question, Stage, plain},
+    tunnels,
 };
 
-const FIRST_MESSAGE: Duration = Duration::from_secs(10);
+pub const FIRST_MESSAGE: Duration = Duration::from_secs(10);
 /// For word of a machine that has only just joined, and for its config.
 const CONTROL_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -78,7 +79,7 @@ impl Nodes {
     }
 }
 
-async fn first<T>(inbound: &mut Streaming<T>) -> Result<Option<T>, Status> {
+pub async fn first<T>(inbound: &mut Streaming<T>) -> Result<Option<T>, Status> {
     timeout(FIRST_MESSAGE, inbound.message()).await.unwrap_or(Ok(None))
 }
 
@@ -123,30 +124,7 @@ impl NodeService for Nodes {
     type TunnelStream = Replies<Frame>;
 
     async fn tunnel(&self, request: Request<Streaming<Frame>>) -> Result<Response<Self::TunnelStream>, Status> {
-        let (machine, mut inbound) = (self.machine(&request)?, request.into_inner());
-        let Some(Kind::Attach(attach)) = first(&mut inbound).await?.and_then(|frame| frame.kind) else {
-            return Err(Reason::Invalid.status("a tunnel starts with Attach"));
-        };
-        let node = self.edge.directory.node(machine).filter(|node| node.session[..] == attach.session);
-        let node = node.ok_or_else(|| Reason::Superseded.status("that is not this machine's session"))?;
-        let frames =
-            node.link.attach(attach.bulk).map_err(|violation| Reason::Invalid.status(violation.to_string()))?;
-
-        self.edge.lifecycle.tasks.spawn(async move {
-            let read = async {
-                let broke = |status| Cause::Broken.with(format!("a tunnel broke: {}", explain(&status)));
-                while let Some(frame) = inbound.message().await.map_err(broke)? {
-                    node.link.receive(frame).map_err(|violation| Cause::Violation.with(violation.to_string()))?;
-                }
-                Err::<Infallible, _>(Cause::Closed.with("it closed a tunnel"))
-            };
-            tokio::select! {
-                Err(end) = read => node.end(end),
-                _ = node.ended() => {}
-            }
-        });
-        let attached = Frame { kind: Some(Kind::Attach(Attach::default())), ..Frame::default() };
-        Ok(Response::new(Box::pin(stream::iter([attached]).chain(frames).map(Ok))))
+        tunnels::over_grpc(&self.edge, self.machine(&request)?, request.into_inner()).await.map(Response::new)
     }
 }
 
@@ -160,6 +138,7 @@ async fn converse(edge: &Edge, node: &Arc<Node>, mut inbound: Streaming<NodeMess
         config,
         heartbeat_ms: edge.heartbeat.interval.millis(),
         heartbeat_wait_ms: edge.heartbeat.wait.millis(),
+        bare_tunnels: true,
     }))?;
     node.stage.send_replace(Stage::Registered);
 

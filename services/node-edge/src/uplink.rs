@@ -13,7 +13,7 @@ use crate::directory::Directory;
 pub async fn run(control: Channel, directory: Arc<Directory>, projects: watch::Sender<Option<Vec<String>>>) {
     let mut backoff = Backoff::up_to(Duration::from_secs(1));
     loop {
-        if let Err(status) = link(control.clone(), &directory, &projects).await {
+        if let Err(status) = link(control.clone(), &directory, &projects, &mut backoff).await {
             tracing::debug!("no stream to control: {}", explain(&status));
         }
         backoff.wait().await;
@@ -24,9 +24,11 @@ async fn link(
     control: Channel,
     directory: &Directory,
     projects: &watch::Sender<Option<Vec<String>>>,
+    backoff: &mut Backoff,
 ) -> Result<(), Status> {
     let (requests, stream) = mpsc::channel(1);
     let mut responses = EdgeServiceClient::new(control).link(ReceiverStream::new(stream)).await?.into_inner();
+    backoff.connected();
     directory.retell();
     let tell = async {
         while let Ok(room) = requests.reserve().await {

@@ -27,7 +27,7 @@ pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallib
     let (mut backoff, mut told) = (Backoff::up_to(Duration::from_secs(5)), String::new());
     loop {
         // Control may come back from a backup, so after any break every kind is compared anew.
-        let Err(error) = keep(&control, &kube, &mut told).await;
+        let Err(error) = keep(&control, &kube, &mut told, &mut backoff).await;
         if matches!(error.reason(), Some(Reason::Unauthenticated | Reason::Forbidden)) {
             return Err(anyhow::Error::from(error).context(crate::NEEDS_TOKEN));
         }
@@ -38,7 +38,12 @@ pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallib
     }
 }
 
-async fn keep(control: &Client, kube: &kube::Client, told: &mut String) -> outrigger_client::Result<Infallible> {
+async fn keep(
+    control: &Client,
+    kube: &kube::Client,
+    told: &mut String,
+    backoff: &mut Backoff,
+) -> outrigger_client::Result<Infallible> {
     let (mut followed, has_news) = (Vec::<Followed>::new(), Arc::new(Notify::new()));
     let (mut cluster_uid, mut pruned_for) = (String::new(), None);
     loop {
@@ -50,6 +55,7 @@ async fn keep(control: &Client, kube: &kube::Client, told: &mut String) -> outri
             })
             .collect();
         let answer = control.report_mirror(ReportRequest { version: env!("CARGO_PKG_VERSION").into(), kinds }).await?;
+        backoff.connected();
         if std::mem::replace(&mut cluster_uid, answer.cluster_uid) != cluster_uid {
             tracing::info!(cluster = answer.cluster, "the operator is connected");
             told.clear();

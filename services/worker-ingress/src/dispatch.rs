@@ -13,7 +13,7 @@ use crate::registry::Registry;
 pub async fn run(control: Channel, registry: Arc<Registry>) {
     let mut backoff = Backoff::up_to(Duration::from_secs(1));
     loop {
-        if let Err(status) = dispatch(control.clone(), &registry).await {
+        if let Err(status) = dispatch(control.clone(), &registry, &mut backoff).await {
             tracing::debug!("no stream to control: {}", explain(&status));
         }
         registry.set_linked(false);
@@ -21,9 +21,10 @@ pub async fn run(control: Channel, registry: Arc<Registry>) {
     }
 }
 
-async fn dispatch(control: Channel, registry: &Registry) -> Result<(), Status> {
+async fn dispatch(control: Channel, registry: &Registry, backoff: &mut Backoff) -> Result<(), Status> {
     let (requests, stream) = mpsc::channel(1);
     let mut batches = DispatchServiceClient::new(control).dispatch(ReceiverStream::new(stream)).await?.into_inner();
+    backoff.connected();
     registry.set_linked(true);
     let ask = async {
         while let Ok(room) = requests.reserve().await {

@@ -31,7 +31,8 @@ pub async fn measure(report: &mut Report, minutes: u32) -> anyhow::Result<()> {
             let (began, handled) = (Instant::now(), ours.handled());
             tokio::time::sleep(MINUTE).await;
             let rate = (ours.handled() - handled) as f64 / began.elapsed().as_secs_f64();
-            report.of(format!("Runs in minute {minute}"), "a second").beside("submitted", [offered, rate]);
+            let figure = report.of(format!("Runs in minute {minute}"), "a second").beside("submitted", [offered, rate]);
+            (minute == minutes).then(|| figure.at_least(0.95));
         }
     };
     let calls = arrivals.take_until(watch).inspect(|_| submitted += PER_CALL).map(|_| ours.submit(PER_CALL));

@@ -51,7 +51,8 @@ impl<'a> Paths<'a> {
         let sink = Origin::serve(Router::new().route("/sink", put(count))).await;
         // An origin for each, so that a download does not hold up small requests there.
         let routes = [("small", small), ("large", large), ("sink", sink.url.parse::<Uri>()?.port_u16().unwrap_or(80))];
-        let origins = [nginx::origin(stack, small, "off")?, nginx::origin(stack, large, "on")?];
+        let origin = |port, sendfile| nginx::origin(stack, &format!("127.0.0.1:{port}"), sendfile);
+        let origins = [origin(small, "off")?, origin(large, "on")?].map(|mut nginx| Process::start(&mut nginx));
         let _servers = (sink, origins, nginx::pair(stack, [outer, between, inner], &routes)?);
         let provider =
             |(name, port)| Resource::new(Kind::Provider, name, json!({"url": format!("http://127.0.0.1:{port}")}));
@@ -149,13 +150,13 @@ pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
     let paths = Paths::start(&stack, inner, inner).await?;
     for _ in 0..rounds {
         let requests = [paths.requests(0).await?, paths.requests(1).await?];
-        report.of("Tunnel, requests at 64 connections", "a second").beside(PEER, requests).at_least(1.25);
+        report.of("Tunnel, requests at 64 connections", "a second").beside(PEER, requests).at_least(1.4);
         let down = [megabytes(paths.downloads(0, 1)).await?, megabytes(paths.downloads(1, 1)).await?];
-        report.of("Tunnel, a download", "MB/s").beside(PEER, down).at_least(1.0);
+        report.of("Tunnel, a download", "MB/s").beside(PEER, down).at_least(1.25);
         let up = [megabytes(paths.upload(0)).await?, megabytes(paths.upload(1)).await?];
-        report.of("Tunnel, an upload", "MB/s").beside(PEER, up).at_least(1.0);
+        report.of("Tunnel, an upload", "MB/s").beside(PEER, up).at_least(1.25);
         let p50 = [percentile(&paths.latencies(0, 1, 500)?, 50), percentile(&paths.latencies(1, 1, 500)?, 50)];
-        report.of("Tunnel, p50 at one connection", "ms").beside(PEER, p50).at_most(1.25);
+        report.of("Tunnel, p50 at one connection", "ms").beside(PEER, p50).at_most(1.1);
         let p99 = [paths.p99_in_a_download(0)?, paths.p99_in_a_download(1)?];
         report.of("Tunnel, p99 during a download", "ms").beside(PEER, p99).at_most(0.5);
     }

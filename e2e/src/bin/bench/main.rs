@@ -12,6 +12,7 @@ mod footprint;
 mod gateway;
 mod growth;
 mod history;
+mod lossy;
 mod machines;
 mod nginx;
 mod overload;
@@ -68,6 +69,8 @@ enum Benchmark {
     Gateway,
     /// A download with 50 ms of round trip between node and edge, beside the same pair.
     Distance,
+    /// Downloads and small requests on a link of 100 Mbit/s, 50 ms and 1% loss, beside rathole.
+    Lossy,
     /// The latency that the gateway adds to a chat request, beside LiteLLM.
     Chat,
     /// The share of prompts that four simulated origins have cached, beside sglang-router and "fewest in flight".
@@ -112,6 +115,11 @@ async fn main() -> anyhow::Result<()> {
         names = Benchmark::value_variants().into();
     }
     for name in names {
+        let alone = ["lossy".into(), format!("--rounds={rounds}"), format!("--out={}", out.display())];
+        if let (Benchmark::Lossy, Some(mut inside)) = (name, outrigger_e2e::in_own_network(alone)) {
+            anyhow::ensure!(inside.status()?.success(), "lossy failed");
+            continue;
+        }
         let report = &mut Report::default();
         match name {
             Benchmark::Watch => watch::measure(report, rounds).await,
@@ -121,6 +129,7 @@ async fn main() -> anyhow::Result<()> {
             Benchmark::Start => start::measure(report, rounds).await,
             Benchmark::Gateway => gateway::measure(report, rounds).await,
             Benchmark::Distance => gateway::at_a_distance(report, rounds).await,
+            Benchmark::Lossy => lossy::measure(report, rounds).await,
             Benchmark::Chat => chat::measure(report, rounds).await,
             Benchmark::Prefixes => prefixes::simulated(report, rounds).await,
             Benchmark::FirstToken => prefixes::with_llama(report, rounds).await,

@@ -9,7 +9,7 @@ const PROXY: &str = "proxy_http_version 1.1; proxy_set_header Connection ''; pro
     proxy_request_buffering off; client_max_body_size 0; client_body_buffer_size 256k;";
 
 /// One nginx with one worker.
-fn start(stack: &Stack, name: &str, http: &str) -> anyhow::Result<Process> {
+fn command(stack: &Stack, name: &str, http: &str) -> anyhow::Result<Command> {
     let dir = stack.scratch(name);
     fs::create_dir(&dir)?;
     let user = if nix::unistd::geteuid().is_root() { "user root;" } else { "" };
@@ -21,13 +21,15 @@ fn start(stack: &Stack, name: &str, http: &str) -> anyhow::Result<Process> {
          http {{ access_log off; keepalive_requests 10000000; {temporary} {http} }}"
     );
     let config = stack.write(&format!("{name}.conf"), config);
-    Ok(Process::start(Command::new("nginx").args(["-e", "stderr", "-c", &config])))
+    let mut nginx = Command::new("nginx");
+    nginx.args(["-e", "stderr", "-c", &config]);
+    Ok(nginx)
 }
 
 /// Serves the stack's scratch files.
-pub fn origin(stack: &Stack, port: u16, sendfile: &str) -> anyhow::Result<Process> {
-    let server = format!("server {{ listen 127.0.0.1:{port}; root {}; }}", stack.scratch(""));
-    start(stack, &format!("origin-{port}"), &format!("sendfile {sendfile}; open_file_cache max=10; {server}"))
+pub fn origin(stack: &Stack, address: &str, sendfile: &str) -> anyhow::Result<Command> {
+    let server = format!("server {{ listen {address}; root {}; }}", stack.scratch(""));
+    command(stack, &format!("origin-{address}"), &format!("sendfile {sendfile}; open_file_cache max=10; {server}"))
 }
 
 /// Each route takes the paths that start with its name to its port.
@@ -48,7 +50,8 @@ pub fn pair(stack: &Stack, [outer, between, inner]: [u16; 3], routes: &[(&str, u
     );
     let onward: Vec<_> = routes.iter().map(|(name, _)| (*name, between)).collect();
     Ok([
-        start(stack, "inner", &(tls + &proxy(&format!("{inner} ssl"), routes, "http")))?,
-        start(stack, "outer", &proxy(&outer.to_string(), &onward, "https"))?,
-    ])
+        command(stack, "inner", &(tls + &proxy(&format!("{inner} ssl"), routes, "http")))?,
+        command(stack, "outer", &proxy(&outer.to_string(), &onward, "https"))?,
+    ]
+    .map(|mut nginx| Process::start(&mut nginx)))
 }

@@ -53,9 +53,9 @@ async fn compare(report: &mut Report, ours: &Ours, rounds: u32, work: &str) -> a
     for _ in 0..rounds {
         let theirs = bare_queue(&ours.stack, &peer_url).await?;
         let batched = ours.round(30_000, PER_CALL, 4).await?;
-        report.of(format!("{work}, {PER_CALL} a call"), "a second").beside(PEER, [theirs, batched]).at_least(1.0);
+        report.of(format!("{work}, {PER_CALL} a call"), "a second").beside(PEER, [theirs, batched]).at_least(1.5);
         let single = ours.round(12_000, 1, 256).await?;
-        report.of(format!("{work}, one a call"), "a second").beside(PEER, [theirs, single]);
+        report.of(format!("{work}, one a call"), "a second").beside(PEER, [theirs, single]).at_least(1.0);
     }
     Ok(())
 }

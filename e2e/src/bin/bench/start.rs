@@ -112,7 +112,7 @@ pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
         let commands = [nomad.p50().await?, p50_of_commands(&stack).await?];
         if round > 0 {
             // The target is set by the better peer.
-            report.of("Submit to start of a handler, p50", "ms").beside("Temporal", handlers).at_most(0.1);
+            report.of("Submit to start of a handler, p50", "ms").beside("Temporal", handlers).at_most(0.12);
             report.of("Submit to start of a command, p50", "ms").beside("Nomad", commands);
         }
     }

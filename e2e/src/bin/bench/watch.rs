@@ -226,12 +226,15 @@ pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
             let theirs = round(&etcd, watchers, writes).await?;
             drop(etcd);
             let own = round(&ours, watchers, writes).await?;
-            let targets = [None, Some(Target::AtMost(0.5)), Some(Target::AtLeast(3.0))];
+            let targets = match watchers {
+                1 => [Some(Target::AtMost(2.0)), None, None],
+                _ => [None, Some(Target::AtMost(0.5)), Some(Target::AtLeast(3.0))],
+            };
             for (index, (what, unit)) in
                 [("p50", "ms"), ("p99", "ms"), ("deliveries", "a second")].into_iter().enumerate()
             {
                 let figure = report.of(format!("Watch, {watchers} watching, {what}"), unit);
-                figure.beside("etcd", [theirs[index], own[index]]).target = targets[index].filter(|_| watchers > 1);
+                figure.beside("etcd", [theirs[index], own[index]]).target = targets[index];
             }
         }
     }

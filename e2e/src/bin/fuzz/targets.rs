@@ -166,9 +166,10 @@ fn meter(input: &[u8]) {
 /// Frames, each after its length, to a node and to an edge that has a request open.
 fn frames(input: &[u8]) {
     for (link, is_edge) in [(Link::for_edge(), true), (Link::for_node(), false)] {
-        let (_tunnel, mut rest, mut open) = (link.attach(false), input, Vec::new());
+        let (tunnel, _frames) = link.attach(outrigger_tunnel::Class::Small).expect("a first tunnel");
+        let (mut rest, mut open) = (input, Vec::new());
         open.extend(is_edge.then(|| link.request(Default::default()).now_or_never()?.ok()).flatten());
-        while let Ok(Ok(accepted)) = Frame::decode_length_delimited(&mut rest).map(|frame| link.receive(frame)) {
+        while let Ok(Ok(accepted)) = Frame::decode_length_delimited(&mut rest).map(|frame| tunnel.receive(frame)) {
             if let Some(outrigger_tunnel::Accepted { head, body, reply }) = accepted {
                 drop(outrigger_tunnel::headers::from_wire(head.headers));
                 open.push((reply, body));

@@ -1,6 +1,7 @@
 //! The node: it keeps a session with the edge, and carries its requests to origins.
 
 mod allow;
+mod attach;
 mod clients;
 mod dialler;
 mod health;
@@ -56,6 +57,7 @@ pub async fn run(machine: Machine, allowed: Vec<Allowed>, connections: usize, da
                         tracing::info!("the node is connected");
                         node.machine.note_reached(outrigger_identity::PeerRole::NodeEdge);
                         (told, outage) = Default::default();
+                        backoff.connected();
                     }
                     Progress::ToldToMove => break None,
                 },

@@ -17,10 +17,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{
-    Node,
-    tunnels::{self, Tunnels},
-};
+use super::{Node, attach::Attacher, tunnels};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -105,7 +102,7 @@ impl Session {
             let capabilities =
                 [Capability::AnyUpgrade, Capability::Ssh, Capability::AnyOrigin].map(|it| it.to_string()).into();
             self.send(Message::Register(Register { version: version().into(), generation, capabilities }))?;
-            let mut client = tunnels::dial(&self.node)?;
+            let mut client = self.node.dial()?;
             let mut inbox = client.session(ReceiverStream::new(messages)).await?.into_inner();
             let Some(Reply::Registered(mut registered)) = inbox.message().await?.and_then(|message| message.message)
             else {
@@ -115,7 +112,8 @@ impl Session {
             self.registered = registered;
             self.node.window.get_or_init(|| self.config.connection_window);
             let (node, link, session) = (self.node.clone(), self.link.clone(), self.registered.session.clone());
-            tunnels.spawn(Tunnels { node, link, session, own: client }.open().await?);
+            let (can_retire, used) = (self.registered.bare_tunnels, Arc::default());
+            tunnels.spawn(tunnels::open(Attacher { node, link, session, own: client, can_retire, used }).await?);
             Ok(inbox)
         };
         let mut inbox =

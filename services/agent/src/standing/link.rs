@@ -328,12 +328,12 @@ impl Link {
         }
     }
 
-    async fn converse(&self, is_connected: &Cell<bool>) -> Result<Infallible, Failure> {
+    async fn converse(&self, connected: impl FnOnce()) -> Result<Infallible, Failure> {
         let machine = &self.standing.setup.machine;
         let channel = machine.dial(PeerRole::Control, Some(WINDOW_BYTES)).map_err(Failure::other)?;
         let mut client = Client::new(channel).max_decoding_message_size(MAX_ORDERS_BYTES);
         let told = self.report(&mut client).await?;
-        is_connected.set(true);
+        connected();
         machine.note_reached(PeerRole::Control);
         tokio::select! {
             biased;
@@ -350,12 +350,12 @@ impl Link {
         let _ = timeout(SAMPLE_TIMEOUT, self.sample.subscribe().wait_for(Option::is_some)).await;
         let (mut backoff, mut told, mut outage) = (machine.backoff(), String::new(), Outage::default());
         loop {
-            let is_connected = Cell::new(false);
-            let Err(failure) = self.converse(&is_connected).await;
-            self.standing.is_briefed.cancel();
-            if is_connected.get() {
+            let connected = || {
+                backoff.connected();
                 outage = Outage::default();
-            }
+            };
+            let Err(failure) = self.converse(connected).await;
+            self.standing.is_briefed.cancel();
             if failure.reason != told {
                 tracing::warn!(
                     "the agent has no word from control, follows its last orders, and keeps trying: {}",

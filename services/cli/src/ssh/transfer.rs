@@ -259,6 +259,7 @@ impl Transfer {
             };
             if since.is_none() || tally.bytes > furthest {
                 (furthest, since) = (tally.bytes, Some(Instant::now()));
+                backoff = Backoff::up_to(Duration::from_secs(3));
                 bar.suspend(|| note(format_args!("warning: {why:#}; the copy goes on as soon as it can")));
             } else if since.is_some_and(|since| since.elapsed() > PATIENCE) {
                 return Err(why.context("the copy was given up; the same command goes on from where it was"));

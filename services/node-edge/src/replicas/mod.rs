@@ -23,6 +23,7 @@ use outrigger_proto::{
     v1::{Ping, ProviderLoad},
 };
 use outrigger_runtime::Credentials;
+use outrigger_tunnel::Class;
 use outrigger_tunnel::Link;
 pub use service::Replicas;
 use tokio::{
@@ -153,7 +154,7 @@ impl Follower {
         spawn(async move {
             let (address, mut backoff) = (self.address, Backoff::up_to(Duration::from_millis(400)));
             while listed.borrow().contains(&address) {
-                let followed = self.follow().await;
+                let followed = self.follow(&mut backoff).await;
                 self.tried = None;
                 match followed {
                     Ok(()) => drop(listed.wait_for(|listed| !listed.contains(&address)).await),
@@ -165,7 +166,7 @@ impl Follower {
     }
 
     /// It ends well only if the address is this replica's own.
-    async fn follow(&mut self) -> anyhow::Result<()> {
+    async fn follow(&mut self, backoff: &mut Backoff) -> anyhow::Result<()> {
         let Self { edge, credentials, address, tried } = self;
         let dial = || {
             anyhow::Ok(
@@ -180,13 +181,15 @@ impl Follower {
             return Ok(());
         }
         let link = Link::for_edge();
-        let mut frames = timeout(SILENCE, dial()?.relay(link.attach(false)?)).await??.into_inner();
+        let (tunnel, outbound) = link.attach(Class::Small)?;
+        let mut frames = timeout(SILENCE, dial()?.relay(outbound)).await??.into_inner();
         let replica = Arc::new(Replica { id: first.replica, link, reservations: dial()?, questions });
         if !edge.directory.meet(&replica) {
             *tried = None;
             sleep(SILENCE).await;
             bail!("it is followed at another address");
         }
+        backoff.connected();
         tracing::info!(%address, "following a replica");
         edge.directory.hear(&replica, first.nodes);
         *tried = None;
@@ -198,7 +201,7 @@ impl Follower {
         };
         let relay = async {
             loop {
-                replica.link.receive(frames.message().await?.context("it ended the relay")?)?;
+                tunnel.receive(frames.message().await?.context("it ended the relay")?)?;
             }
         };
         let ended: anyhow::Result<()> = tokio::select! {
@@ -210,7 +213,7 @@ impl Follower {
         // Replies that the replica sent before it went may still be on their way.
         let _ = timeout(Duration::from_secs(1), async {
             while let Ok(Some(frame)) = frames.message().await {
-                drop(replica.link.receive(frame));
+                drop(tunnel.receive(frame));
             }
         })
         .await;

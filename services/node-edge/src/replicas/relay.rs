@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use outrigger_proto::v1::{Frame, RequestHead};
-use outrigger_tunnel::{Accepted, Broken, Link, Receiver, Seen, Sender};
+use outrigger_tunnel::{Accepted, Broken, Link, Receiver, Seen, Sender, Tunnel};
 use tokio::{task::JoinSet, time::timeout};
 use tonic::Streaming;
 
@@ -13,10 +13,10 @@ use crate::Edge;
 /// How long the last bytes of a connection have to reach the node, once its caller has gone.
 const LAST_BYTES: Duration = Duration::from_secs(5);
 
-pub async fn run(edge: Arc<Edge>, link: Arc<Link>, mut frames: Streaming<Frame>) {
+pub async fn run(edge: Arc<Edge>, link: Arc<Link>, tunnel: Tunnel, mut frames: Streaming<Frame>) {
     let mut requests = JoinSet::new();
     while let Ok(Some(frame)) = frames.message().await {
-        let Ok(accepted) = link.receive(frame) else { break };
+        let Ok(accepted) = tunnel.receive(frame) else { break };
         let Some(Accepted { head, body, mut reply }) = accepted else { continue };
         while requests.try_join_next().is_some() {}
         let edge = edge.clone();

@@ -12,7 +12,7 @@ use outrigger_proto::{
     v1::{Frame, ProviderLoadResponse},
 };
 use outrigger_runtime::grpc::Replies;
-use outrigger_tunnel::Link;
+use outrigger_tunnel::{Class, Link};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -91,8 +91,9 @@ impl ReplicaService for Replicas {
 
     async fn relay(&self, request: Request<Streaming<Frame>>) -> Result<Response<Self::RelayStream>, Status> {
         let link = Link::for_node();
-        let frames = link.attach(false).map_err(|violation| Reason::Internal.status(violation.to_string()))?;
-        self.0.lifecycle.tasks.spawn(relay::run(self.0.clone(), link, request.into_inner()));
+        let (tunnel, frames) =
+            link.attach(Class::Small).map_err(|violation| Reason::Internal.status(violation.to_string()))?;
+        self.0.lifecycle.tasks.spawn(relay::run(self.0.clone(), link, tunnel, request.into_inner()));
         Ok(Response::new(Box::pin(frames.map(Ok))))
     }
 

@@ -2,9 +2,11 @@
 
 mod failure;
 mod fetch;
+mod path;
 mod proxy;
 mod resend;
 mod retry;
+mod socket;
 mod timeouts;
 
 use std::{error::Error, io, sync::Arc};
@@ -13,10 +15,12 @@ pub use failure::Failure;
 pub use fetch::{exchange, fetch};
 use http::{Uri, uri::Authority};
 use hyper_util::rt::TokioIo;
+pub use path::{Path, slows_on_loss, tune};
 pub use proxy::{Route, addresses, is_loopback};
 pub use resend::Resending;
 pub use retry::Backoff;
 use rustls::{ClientConfig, pki_types::ServerName};
+pub use socket::Socket;
 pub use timeouts::Timeouts;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -28,6 +32,9 @@ use tonic::{
 /// HTTP/2's own flow control is kept wide, since the protocols above it bound what is in flight.
 pub const WINDOW: u32 = 16 * 1024 * 1024;
 pub const FRAME: u32 = 64 * 1024;
+
+/// Either end of a connection whose handshake is done.
+pub type Secured = tokio_rustls::TlsStream<Socket>;
 
 /// How a channel connects. A route alone gives the usual.
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +60,7 @@ pub fn channel(
     how: impl Into<Dialling>,
     tls: impl Fn() -> Arc<ClientConfig> + Send + Sync + 'static,
 ) -> io::Result<Channel> {
-    let Dialling { route, window, name, timeouts } = how.into();
+    let how @ Dialling { window, timeouts, .. } = how.into();
     let authority = parse_address(address)?;
     let uri = |scheme| {
         Uri::builder().scheme(scheme).authority(authority.clone()).path_and_query("/").build().map_err(io::Error::other)
@@ -69,15 +76,17 @@ pub fn channel(
         .keep_alive_while_idle(true);
     Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
         let (authority, tls) = (authority.clone(), tls());
-        async move {
-            let (host, port) = (authority.host(), authority.port_u16().unwrap_or(443));
-            let connect = async { secure(route.connect(host, port).await?, name.unwrap_or(host), tls).await };
-            let connected = within(timeouts, connect).await.map(TokioIo::new);
-            connected.map_err(|error| {
-                io::Error::new(error.kind(), format!("cannot connect to {authority}: {}", advised(&error)))
-            })
-        }
+        async move { connect(&authority, how, tls).await.map(TokioIo::new) }
     })))
+}
+
+/// One connection, with its handshake done.
+pub async fn connect(authority: &Authority, how: Dialling, tls: Arc<ClientConfig>) -> io::Result<TlsStream<Socket>> {
+    let (host, port) = (authority.host(), authority.port_u16().unwrap_or(443));
+    let connect = async { secure(how.route.connect(host, port).await?, how.name.unwrap_or(host), tls).await };
+    let connected = within(how.timeouts, connect).await;
+    connected
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot connect to {authority}: {}", advised(&error))))
 }
 
 /// A failure to connect, with what to do about it.
@@ -103,17 +112,9 @@ pub fn parse_address(address: &str) -> io::Result<Authority> {
     authority.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, format!("{address:?} is not HOST:PORT")))
 }
 
-pub async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io::Result<TlsStream<TcpStream>> {
+pub async fn secure(stream: TcpStream, host: &str, tls: Arc<ClientConfig>) -> io::Result<TlsStream<Socket>> {
     let name = ServerName::try_from(bare(host).to_owned()).map_err(io::Error::other)?;
-    TlsConnector::from(tls).connect(name, stream).await
-}
-
-/// For every connection, dialled or accepted. Load balancers and NATs forget a flow that is quiet for a minute or more.
-pub fn tune(stream: &TcpStream) -> io::Result<()> {
-    const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(30);
-    stream.set_nodelay(true)?;
-    let keepalive = socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
-    socket2::SockRef::from(stream).set_tcp_keepalive(&keepalive)
+    TlsConnector::from(tls).connect(name, Socket::new(stream)).await
 }
 
 /// Bounds the making of a connection.

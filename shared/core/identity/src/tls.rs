@@ -96,6 +96,9 @@ pub fn web_server(own: &KeyedCertificate) -> Result<ServerConfig, Error> {
     showing(key.map_err(Error::of("the certificate and its key"))?, &[b"h2", b"http/1.1"])
 }
 
+/// What a node asks the edge for, in place of HTTP/2, to have a tunnel of bare TLS.
+pub const TUNNEL_PROTOCOL: &[u8] = b"outrigger-tunnel/1";
+
 /// What a CA asks for when it checks a name by RFC 8737.
 pub const ACME_PROTOCOL: &[u8] = b"acme-tls/1";
 

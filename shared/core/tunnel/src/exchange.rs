@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use crate::{
     INITIAL_WINDOW, Link, MAX_DATA, Violation, headers,
     inbound::{Inbound, is_end},
-    link::Outlet,
+    outlets::Outlet,
 };
 
 /// A body moves to a bulk tunnel once it has passed this.
@@ -110,12 +110,12 @@ struct Handle {
     id: u64,
     exchange: Arc<Exchange>,
     /// The tunnel that its head takes.
-    home: Outlet,
+    home: Arc<Outlet>,
 }
 
-pub(crate) fn halves(link: Arc<Link>, id: u64, exchange: Arc<Exchange>, home: Outlet) -> (Sender, Receiver) {
+pub(crate) fn halves(link: Arc<Link>, id: u64, exchange: Arc<Exchange>, home: Arc<Outlet>) -> (Sender, Receiver) {
     let handle = Arc::new(Handle { link, id, exchange, home });
-    (Sender { handle: handle.clone(), bulk: None }, Receiver { handle, done: false })
+    (Sender { handle: handle.clone(), is_bulk: false }, Receiver { handle, done: false })
 }
 
 impl Handle {
@@ -147,12 +147,20 @@ impl Drop for Handle {
 /// The direction that this side writes.
 pub struct Sender {
     handle: Arc<Handle>,
-    bulk: Option<Outlet>,
+    /// Its body has become large, and is counted as such by the link.
+    is_bulk: bool,
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        self.handle.link.bodies.fetch_sub(self.is_bulk.into(), Ordering::Relaxed);
+    }
 }
 
 impl Sender {
     async fn send(&mut self, kind: Kind, bytes: usize) -> Result<(), Broken> {
-        let outlet = self.bulk.as_ref().unwrap_or(&self.handle.home);
+        let bulk = self.is_bulk.then(|| self.handle.link.outlets.lock().for_bulk()).flatten();
+        let outlet = bulk.as_ref().unwrap_or(&self.handle.home);
         let room = outlet.room.clone().acquire_many_owned((bytes.min(4 * MAX_DATA) + FRAME_COST) as u32).await;
         let mut state = self.handle.exchange.0.lock();
         if let Some(broken) = &state.broken {
@@ -193,8 +201,8 @@ impl Sender {
                 Poll::Ready(Ok((bytes, state.sent > BULK_AFTER)))
             })
             .await?;
-            if is_bulk && self.bulk.is_none() {
-                self.bulk = self.handle.link.outlet(self.handle.id, true);
+            if is_bulk && !std::mem::replace(&mut self.is_bulk, true) {
+                self.handle.link.bodies.fetch_add(1, Ordering::Relaxed);
             }
             self.send(Kind::Data(data.split_to(bytes)), bytes).await?;
         }
@@ -220,6 +228,10 @@ impl Sender {
             match frame.into_data() {
                 Ok(data) => self.write(data).await?,
                 Err(frame) => return self.finish(&frame.into_trailers().unwrap_or_default()).await,
+            }
+            // The end then leaves in the same write.
+            if body.is_end_stream() {
+                return self.finish(&HeaderMap::new()).await;
             }
         }
     }
@@ -271,7 +283,7 @@ impl Receiver {
             return state.broken.clone().map_or(Poll::Pending, |broken| Poll::Ready(Err(broken)));
         };
         if let Some(bytes) = credit {
-            let _ = home.frames.send((Frame { request: *id, sequence: 0, kind: Some(Kind::Credit(bytes)) }, None));
+            home.signal(*id, Some(Kind::Credit(bytes)));
         }
         self.done = is_end(&kind);
         Poll::Ready(Ok(kind))

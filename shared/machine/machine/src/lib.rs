@@ -214,6 +214,10 @@ impl Machine {
         Backoff::up_to(self.0.reach.timeouts.longest_backoff())
     }
 
+    pub fn timeouts(&self) -> Timeouts {
+        self.0.reach.timeouts
+    }
+
     /// The message, if control signed it.
     pub fn verify<M: Signable>(&self, signed: &Signed) -> Result<M, outrigger_identity::Error> {
         signing::verify(signed, &self.record().signing_keys())
@@ -245,16 +249,29 @@ impl Machine {
     /// A channel, with a connection of its own, that shows the machine's certificate.
     pub fn dial(&self, role: PeerRole, window: Option<u32>) -> Result<Channel, Error> {
         let usual = self.0.reach.dialling();
-        let how = Dialling { window: window.unwrap_or(usual.window), ..usual };
+        let (how, (address, config)) =
+            (Dialling { window: window.unwrap_or(usual.window), ..usual }, self.way_to(role)?);
+        let config = Arc::new(config);
+        Ok(outrigger_dial::channel(&address, how, move || config.clone())?)
+    }
+
+    /// A connection to the edge for a tunnel of bare TLS.
+    pub async fn dial_tunnel(&self) -> Result<outrigger_dial::Secured, Error> {
+        let (address, mut config) = self.way_to(PeerRole::NodeEdge)?;
+        config.alpn_protocols = vec![tls::TUNNEL_PROTOCOL.into()];
+        let address = outrigger_dial::parse_address(&address)?;
+        Ok(outrigger_dial::connect(&address, self.0.reach.dialling(), config.into()).await?.into())
+    }
+
+    fn way_to(&self, role: PeerRole) -> Result<(String, rustls::ClientConfig), Error> {
         let record = self.record();
         let own = KeyedCertificate { certificate: record.certificate.clone(), key: self.0.directory.key.clone() };
-        let config = Arc::new(tls::client(&record.ca_bundle, role, Some(&own))?);
         let address = match role {
             PeerRole::NodeEdge => &record.node_edge,
             PeerRole::Control => self.0.reach.control.as_ref().unwrap_or(&record.control),
             _ => &record.worker_ingress,
         };
-        Ok(outrigger_dial::channel(address, how, move || config.clone())?)
+        Ok((address.clone(), tls::client(&record.ca_bundle, role, Some(&own))?))
     }
 
     fn control(&self) -> Result<MachineServiceClient<Channel>, Error> {

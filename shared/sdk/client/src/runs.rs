@@ -128,6 +128,7 @@ impl Client {
                 let error = match answer(RunServiceClient::new(client.control()).logs(client.request(request.clone()))).await {
                     Err(error) => error,
                     Ok(mut responses) => loop {
+                        backoff.connected();
                         (resumable, interrupted) = (follow, false);
                         let response = match responses.message().await {
                             Ok(Some(response)) => response,

@@ -58,6 +58,7 @@ impl Client {
                     }
                     Ok(mut responses) => {
                         notice(None);
+                        backoff.connected();
                         (begun, renew) = (true, false);
                         // A list cannot be resumed, so none of it is given until it is whole.
                         let mut pending = Vec::new();

@@ -78,7 +78,7 @@ impl Informer {
             let mut backoff = Backoff::up_to(Duration::from_secs(2));
             let follow = async {
                 loop {
-                    match informer.follow().await {
+                    match informer.follow(&mut backoff).await {
                         Err(error)
                             if !error.is_transient()
                                 && !matches!(error.reason(), Some(Reason::CursorExpired | Reason::CursorForeign)) =>
@@ -97,9 +97,10 @@ impl Informer {
         }
     }
 
-    async fn follow(&self) -> Result<(), Error> {
+    async fn follow(&self, backoff: &mut Backoff) -> Result<(), Error> {
         let (mut events, mut list) = (self.client.watch(&self.filter, None), Vec::new());
         while let Some(event) = events.try_next().await? {
+            backoff.connected();
             match event
                 .object
                 .map(|object| Located { cluster: event.cluster.unwrap_or_default(), object: Arc::new(object) })

@@ -96,7 +96,10 @@ fn connect(machine: Machine, mut backoff: Backoff, mut failure: Option<Failure>)
                 told = failure.reason;
             }
             match Session::open(&machine).await {
-                Ok(session) => return (Box::new(session), backoff),
+                Ok(session) => {
+                    backoff.connected();
+                    return (Box::new(session), backoff);
+                }
                 Err(why) => failure = Some(why),
             }
         }

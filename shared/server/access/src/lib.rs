@@ -97,6 +97,7 @@ impl Access {
             let follow = async {
                 let mut lists =
                     self.0.control.clone().follow_revocations(FollowRevocationsRequest {}).await?.into_inner();
+                backoff.connected();
                 while let Some(list) = lists.message().await? {
                     *self.0.sign_in_url.lock() = list.sign_in_url;
                     self.0.policies.send_replace(list.policies);

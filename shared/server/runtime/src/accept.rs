@@ -3,6 +3,7 @@
 use std::{io, net::SocketAddr, sync::Arc};
 
 use ipnet::IpNet;
+use outrigger_dial::Socket;
 use outrigger_identity::tls::ACME_PROTOCOL;
 use rustls::server::Acceptor;
 use tokio::{
@@ -61,7 +62,8 @@ pub enum Tls {
 
 impl Tls {
     /// Gives nothing if it was only a CA's challenge.
-    pub async fn accept(&self, stream: TcpStream) -> io::Result<Option<TlsStream<TcpStream>>> {
+    pub async fn accept(&self, stream: TcpStream) -> io::Result<Option<TlsStream<Socket>>> {
+        let stream = Socket::new(stream);
         let web = match self {
             Self::Service(credentials) => {
                 return TlsAcceptor::from(credentials.server()).accept(stream).await.map(Some);

@@ -174,6 +174,7 @@ impl Admission {
                 Ok(evidence) => {
                     tracing::info!("admitting requests");
                     self.state.send_modify(|state| state.ready = Ok(evidence));
+                    backoff.connected();
                     self.withdraw(readiness.lost().await);
                 }
                 Err(cause) => self.withdraw(cause),

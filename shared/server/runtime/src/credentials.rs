@@ -35,8 +35,10 @@ impl Credentials {
             let issuer = tls::issuer(&chain, services_ca)
                 .context("tls.certificate; `outrigger init --renew` makes a new one")?;
             let client = |role| anyhow::Ok((role, Arc::new(tls::client(services_ca, role, Some(&own))?)));
+            let mut server = tls::server(&own, services_ca, machines_ca)?;
+            server.alpn_protocols.extend((role == PeerRole::NodeEdge).then(|| tls::TUNNEL_PROTOCOL.into()));
             let loaded = Loaded {
-                server: Arc::new(tls::server(&own, services_ca, machines_ca)?),
+                server: Arc::new(server),
                 clients: PeerRole::SERVICES.into_iter().map(client).collect::<Result<_, _>>()?,
                 services_ca: services_ca.clone(),
                 issuer,

@@ -40,7 +40,7 @@ pub struct Lifecycle {
     pub(crate) connections: Tasks,
     pub(crate) closing: CancellationToken,
     pub(crate) limiter: ConnectionLimiter,
-    pub(crate) timeouts: Timeouts,
+    pub timeouts: Timeouts,
     pub(crate) proxies: Arc<[ipnet::IpNet]>,
     pub(crate) handoff_dir: Option<std::path::PathBuf>,
     drain_timeout: Duration,

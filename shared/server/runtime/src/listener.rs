@@ -3,6 +3,7 @@
 use std::{convert::Infallible, error::Error, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
+use futures::future::BoxFuture;
 use http::{Request, Response};
 use hyper::body::{Body, Incoming};
 use hyper_util::{
@@ -10,7 +11,7 @@ use hyper_util::{
     server::conn::auto,
 };
 use outrigger_dial as dial;
-use outrigger_identity::Peer;
+use outrigger_identity::{Peer, tls::TUNNEL_PROTOCOL};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpSocket,
@@ -50,12 +51,15 @@ pub struct Caller {
 #[derive(Clone, Copy)]
 pub(crate) struct Farewell;
 
+type BareTunnels = Arc<dyn Fn(Peer, dial::Secured) -> BoxFuture<'static, ()> + Send + Sync>;
+
 pub struct Listener {
     sockets: Sockets,
     tls: Option<Tls>,
     /// If not the service's.
     limiter: Option<ConnectionLimiter>,
     gathers: bool,
+    bare_tunnels: Option<BareTunnels>,
     closing: Option<CancellationToken>,
 }
 
@@ -78,7 +82,7 @@ impl Listener {
                 .map_err(|error| anyhow!("cannot listen in {} (connections.handoff_dir): {error}", dir.display()))
         });
         let sockets = Sockets { port, handoff: handoff.transpose()? };
-        Ok(Self { sockets, tls: None, limiter: None, gathers: false, closing: None })
+        Ok(Self { sockets, tls: None, limiter: None, gathers: false, bare_tunnels: None, closing: None })
     }
 
     pub fn with_tls(self, tls: Option<Arc<WebTls>>) -> Self {
@@ -92,6 +96,14 @@ impl Listener {
     /// For TLS connections on which many streams each send a little at the same time.
     pub fn gathering(self) -> Self {
         Self { gathers: true, ..self }
+    }
+
+    /// `carry` gets each connection that asks for a tunnel of bare TLS, and has shown a certificate.
+    pub fn with_bare_tunnels<F>(self, carry: impl Fn(Peer, dial::Secured) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        Self { bare_tunnels: Some(Arc::new(move |peer, stream| Box::pin(carry(peer, stream)))), ..self }
     }
 
     /// For the probes, which must answer when the service has all the connections that it can hold.
@@ -141,11 +153,15 @@ impl Listener {
                 };
                 let (http, handle, closing) = (http.clone(), handle.clone(), closing.clone());
                 let (tls, gathers, proxies) = (self.tls.clone(), self.gathers, proxies.clone());
-                let evicted = place.evicted.clone();
+                let (evicted, bare_tunnels) = (place.evicted.clone(), self.bare_tunnels.clone());
                 connections.spawn(until(evicted, async move {
                     let identified = tokio::time::timeout(HANDSHAKE_TIMEOUT, arrival.identify(&proxies)).await;
                     let Ok(Ok((stream, caller))) = identified else { return };
                     let Some(tls) = tls else { return converse(&http, stream, caller, handle, closing, place).await };
+                    // It gave up while it waited to be accepted, and a handshake would only make the next one late too.
+                    if dial::Path::of(&stream).is_ok_and(|path| path.has_peer_left) {
+                        return;
+                    }
                     let address = caller.address;
                     // Boxed, so that a connection does not keep the room that its handshake took.
                     match tokio::time::timeout(HANDSHAKE_TIMEOUT, Box::pin(tls.accept(stream))).await {
@@ -153,13 +169,21 @@ impl Listener {
                             let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
                             let caller =
                                 Caller { peer: leaf.and_then(|leaf| Peer::claimed_by(leaf)), secure: true, ..caller };
-                            converse(&http, Gathering::new(stream, gathers), caller, handle, closing, place).await;
+                            if stream.get_ref().1.alpn_protocol() != Some(TUNNEL_PROTOCOL) {
+                                converse(&http, Gathering::new(stream, gathers), caller, handle, closing, place).await;
+                            } else if let Some((carry, peer)) = bare_tunnels.zip(caller.peer) {
+                                place.settle();
+                                closing.run_until_cancelled(carry(peer, stream.into())).await;
+                            }
                         }
                         Ok(Ok(None)) => {}
                         Ok(Err(error)) => tracing::debug!(%address, %error, "a handshake failed"),
                         Err(_) => tracing::debug!(%address, "a handshake took too long"),
                     }
                 }));
+                // Those that have begun go first. So when a whole fleet dials, it waits in the kernel's queue, and no
+                // more handshakes begin than there is CPU to finish.
+                tokio::task::yield_now().await;
             }
         };
         lifecycle.connections.spawn(async move { _ = closed.run_until_cancelled(accept).await });

@@ -71,8 +71,9 @@ impl Lifecycle {
         let (queue, mut waiting) = mpsc::channel(MAX_WAITING);
         let _ = self.refusals.0.set(queue);
         self.tasks.spawn_loop("audit", async move {
-            let (mut batch, mut backoff) = (Vec::new(), Backoff::up_to(Duration::from_secs(2)));
+            let mut batch = Vec::new();
             while waiting.recv_many(&mut batch, BATCH).await > 0 {
+                let mut backoff = Backoff::up_to(Duration::from_secs(2));
                 while let Err(error) = write(batch.iter().map(|(refusal, _)| refusal.clone()).collect()).await {
                     tracing::debug!(%error, "cannot audit refusals yet");
                     batch.iter_mut().for_each(|(_, permit)| *permit = None);
