@@ -1,12 +1,16 @@
 -- Offers runs to sessions. Control chose these by their Machines at `p_revisions`; if one of those has moved,
 -- nothing is placed, and the rows name the sessions concerned and have no run.
-CREATE OR REPLACE FUNCTION place_runs(p_claims claim[], p_sessions bigint[], p_revisions bigint[], p_offer_ms bigint, p_log_bytes bigint)
+--
+-- Each claim looks at no row that was due before its floor. While an old snapshot is held, those are all dead, and many.
+CREATE OR REPLACE FUNCTION place_runs(
+    p_claims claim[], p_floors timestamptz[], p_sessions bigint[], p_revisions bigint[], p_offer_ms bigint, p_log_bytes bigint)
 RETURNS TABLE (session bigint, lane uuid, due timestamptz, run bigint, attempt integer, token bigint, name text, spec text,
                traceparent text, job text)
 LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     c claim;
     v_room bigint;
+    v_floor timestamptz;
 BEGIN
     RETURN QUERY
     SELECT s.session, NULL::uuid, NULL::timestamptz, NULL::bigint, NULL::integer, NULL::bigint, NULL::text, NULL::text, NULL::text, NULL::text
@@ -16,7 +20,13 @@ BEGIN
         RETURN;
     END IF;
 
-    FOREACH c IN ARRAY p_claims LOOP
+    -- An offer is no promise: if a crash loses it, its run is still queued and its start is refused. A start is recorded
+    -- by a later commit, which waits for the disk and any standby, and so for this one too.
+    PERFORM set_config('synchronous_commit', 'off', true);
+
+    FOR i IN 1..cardinality(p_claims) LOOP
+        c := p_claims[i];
+        v_floor := coalesce(p_floors[i], '-infinity');
         v_room := cardinality(c.sessions);
         IF c.key IS NOT NULL THEN
             -- Replicas take turns. It is one lock for all keys, so that no order of them can deadlock.
@@ -27,7 +37,7 @@ BEGIN
         RETURN QUERY
         WITH taken AS (
             DELETE FROM queue WHERE ctid = ANY(ARRAY(
-                SELECT q.ctid FROM queue q WHERE q.lane = c.lane AND q.due <= now()
+                SELECT q.ctid FROM queue q WHERE q.lane = c.lane AND q.due BETWEEN v_floor AND now()
                 ORDER BY q.due, q.run LIMIT v_room FOR UPDATE SKIP LOCKED))
             RETURNING queue.due, queue.run
         ), offers AS MATERIALIZED (

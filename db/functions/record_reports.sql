@@ -10,6 +10,7 @@ DECLARE
     v_revision bigint;
     v_changes change[] := '{}';
     v_held bigint[];
+    -- In order, so that `width_bucket` finds a run's place by halving.
     v_runs bigint[];
     v_tokens bigint[];
     v_machines text[];
@@ -33,12 +34,12 @@ BEGIN
             WHERE run = ANY(v_held) AND NOT started RETURNING *
         )
         SELECT array_agg(run), array_agg(token), array_agg(machine_name), array_agg(cluster)
-        INTO v_runs, v_tokens, v_machines, v_clusters FROM begun;
+        INTO v_runs, v_tokens, v_machines, v_clusters FROM (SELECT * FROM begun ORDER BY run) b;
 
         WITH running AS (
             UPDATE runs r SET phase = 'Running', reason = NULL, stdout = NULL, attempt = attempt + 1, started_at = clock_timestamp(),
-                revision = v_revision, token = v_tokens[array_position(v_runs, id)],
-                machine = v_machines[array_position(v_runs, id)], cluster = v_clusters[array_position(v_runs, id)]
+                revision = v_revision, token = v_tokens[width_bucket(id, v_runs)],
+                machine = v_machines[width_bucket(id, v_runs)], cluster = v_clusters[width_bucket(id, v_runs)]
             WHERE id = ANY(v_runs) RETURNING ROW('MODIFIED', resource_of(r), NULL, '')::change AS change
         )
         SELECT ARRAY(SELECT change FROM running) INTO v_changes;
@@ -84,13 +85,14 @@ BEGIN
                array_agg(e) FILTER (WHERE l.started AND (e).outcome IN ('Failed', 'Cancelled', 'TimedOut', 'Lost')),
                bool_or(l.key IS NOT NULL)
         INTO ends, v_runs, v_reasons, v_stdouts, v_others, awaited
-        FROM (SELECT unnest(p_ends) e, generate_subscripts(p_ends, 1) i) s LEFT JOIN LATERAL lease_of(p_project, (e).fence) l ON true;
+        FROM (SELECT * FROM (SELECT unnest(p_ends) e, generate_subscripts(p_ends, 1) i) s ORDER BY ((e).fence).run OFFSET 0) s
+        LEFT JOIN LATERAL lease_of(p_project, (e).fence) l ON true;
 
         -- Success needs no decision, so it is final here.
         DELETE FROM leases WHERE run = ANY(v_runs);
         WITH done AS (
             UPDATE runs r SET phase = 'Succeeded', exit_code = 0, finished_at = clock_timestamp(), revision = v_revision,
-                reason = v_reasons[array_position(v_runs, id)], stdout = v_stdouts[array_position(v_runs, id)]
+                reason = v_reasons[width_bucket(id, v_runs)], stdout = v_stdouts[width_bucket(id, v_runs)]
             WHERE id = ANY(v_runs) AND phase = 'Running'
             RETURNING ROW('MODIFIED', resource_of(r), NULL, NULL)::change AS change, parent IS NOT NULL OR labels ? 'outrigger.dev/job' AS led
         )

@@ -339,8 +339,12 @@ async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result
     }
     let actors: Vec<_> = calls.iter().map(|call| &call.actor).collect();
     let traces: Vec<_> = calls.iter().map(|call| &call.traceparent).collect();
-    let sql = "SELECT coalesce(outcomes, '{}'), coalesce(revisions, '{}'), at FROM apply_resources($1, $2, $3, $4, $5, $6, $7)";
-    let row = db.query_one(sql, &[&project, &resources, &runs, &notes, &actors, &traces, &dry_run]).await?;
+    let kinds: BTreeSet<_> = calls.iter().flat_map(|call| &call.items).map(|item| item.kind).collect();
+    let followers = db.fresh().followers(project, kinds.into_iter().filter(|_| !dry_run));
+    let sql = "SELECT coalesce(outcomes, '{}'), coalesce(revisions, '{}'), at, n.*
+               FROM apply_resources($1, $2, $3, $4, $5, $6, $7), LATERAL newest_changes($1, at IS NOT NULL AND $8) n";
+    let row = db.query_one(sql, &[&project, &resources, &runs, &notes, &actors, &traces, &dry_run, &followers.any()]).await?;
+    followers.pass(&row);
 
     let parse = |(outcome, revision): (&str, i64)| {
         Ok((outcome.parse().map_err(|_| Error::Query(format!("unknown outcome {outcome}")))?, revision))

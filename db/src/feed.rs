@@ -56,7 +56,7 @@ impl Cursor {
     }
 }
 
-#[derive(Debug, FromSql)]
+#[derive(Debug, FromSql, serde::Serialize, serde::Deserialize)]
 #[postgres(name = "change")]
 pub struct Change {
     /// ADDED, MODIFIED or DELETED.
@@ -94,6 +94,11 @@ pub(crate) async fn head(client: &tokio_postgres::Client, cache: &StatementCache
 impl Db {
     pub async fn head(&self, project: &str) -> Result<Cursor> {
         self.with(async |connection| head(connection, &connection.statement_cache, project).await).await
+    }
+
+    /// Whether it may be behind what control has committed.
+    pub async fn is_standby(&self) -> Result<bool> {
+        Ok(self.query_one("SELECT pg_is_in_recovery()", &[]).await?.get(0))
     }
 
     /// The next changes of one kind, in a bounded read.

@@ -14,6 +14,7 @@ pub mod daemon_logs;
 pub mod delete;
 pub mod feed;
 pub mod fired_runs;
+pub mod fresh;
 pub mod hooks;
 pub mod logs;
 pub mod machines;

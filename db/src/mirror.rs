@@ -27,7 +27,10 @@ pub struct Mirrored {
 
 impl Db {
     pub async fn write_mirrored(&self, project: &str, kind: Kind, cluster: &str, objects: &[Mirrored]) -> Result<()> {
-        self.execute("SELECT write_mirrored($1, $2, $3, $4)", &[&project, &kind.as_str(), &cluster, &objects]).await?;
+        let followers = self.fresh().followers(project, [kind]);
+        let sql = "SELECT n.* FROM write_mirrored($1, $2, $3, $4) done, LATERAL newest_changes($1, done IS NOT NULL AND $5) n";
+        let row = self.query_one(sql, &[&project, &kind.as_str(), &cluster, &objects, &followers.any()]).await?;
+        followers.pass(&row);
         self.hints().changed(project, [kind]);
         Ok(())
     }

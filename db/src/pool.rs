@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio_postgres::{Row, error::SqlState, types::ToSql};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Config, Error, Hints, Result, Role, Target};
+use crate::{Config, Error, Hints, Result, Role, Target, fresh::Fresh};
 
 pub(crate) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
@@ -22,7 +22,8 @@ impl managed::Manager for Manager {
     type Error = Error;
 
     async fn create(&self) -> Result<ClientWrapper> {
-        let (client, connection) = self.0.connect().await?;
+        // Boxed, or every future that asks the database would have room for a TLS handshake, and be copied with it.
+        let (client, connection) = Box::pin(self.0.connect()).await?;
         Ok(ClientWrapper::new(client, connection.detach()))
     }
 
@@ -43,6 +44,7 @@ pub(crate) struct Shared {
     admission: Admission,
     pool: Pool<Manager>,
     hints: Hints,
+    fresh: Fresh,
     /// Cancelled, and replaced, when the database goes: a silent server would hold its callers for minutes.
     outage: Mutex<CancellationToken>,
 }
@@ -67,6 +69,7 @@ impl Db {
             admission: lifecycle.admission.clone(),
             pool: pool.clone(),
             hints: Hints::default(),
+            fresh: Fresh::default(),
             outage: Mutex::default(),
         }));
         lifecycle.tasks.spawn_loop("hints", Hints::publish(db.clone()));
@@ -76,6 +79,10 @@ impl Db {
 
     pub fn hints(&self) -> &Hints {
         &self.0.hints
+    }
+
+    pub fn fresh(&self) -> &Fresh {
+        &self.0.fresh
     }
 
     /// Fails what is in flight, and drops the connections that are not.

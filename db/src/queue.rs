@@ -110,10 +110,11 @@ impl Db {
         Ok(rows.iter().map(head).collect())
     }
 
-    /// `chosen` has each session of the claims, with the revision of its Machine that it was chosen by.
+    /// No run of a claim's lane is due before its floor, if it has one. `chosen` has each session of the claims, with the revision of its Machine that it was chosen by.
     pub async fn place(
         &self,
         claims: &[Claim],
+        floors: &[Option<SystemTime>],
         chosen: &[(i64, i64)],
         offer_lasts: Duration,
         log_bytes: u64,
@@ -121,8 +122,8 @@ impl Db {
         let (sessions, revisions): (Vec<i64>, Vec<i64>) = chosen.iter().copied().unzip();
         let rows = self
             .query(
-                "SELECT * FROM place_runs($1, $2, $3, $4, $5)",
-                &[&claims, &sessions, &revisions, &(millis(offer_lasts) as i64), &(log_bytes as i64)],
+                "SELECT * FROM place_runs($1, $2, $3, $4, $5, $6)",
+                &[&claims, &floors, &sessions, &revisions, &(millis(offer_lasts) as i64), &(log_bytes as i64)],
             )
             .await?;
         if rows.first().is_some_and(|row| row.get::<_, Option<i64>>(3).is_none()) {

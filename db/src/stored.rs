@@ -27,7 +27,7 @@ pub(crate) fn is_drained(machine: &str, spec: &str) -> Result<bool> {
 }
 
 /// A resource as it is stored.
-#[derive(Clone, Debug, FromSql)]
+#[derive(Clone, Debug, FromSql, serde::Serialize, serde::Deserialize)]
 #[postgres(name = "resource")]
 pub struct Stored {
     pub kind: String,

@@ -128,7 +128,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     }
     let linger = if config.peers.names().is_empty() { Duration::ZERO } else { config.gateway.linger.get() };
     lifecycle.hand_over(handover::run(edge.clone(), linger, listener.closer(lifecycle)));
-    listener.serve(lifecycle, move |caller, request| gateway.clone().handle(caller, request));
+    listener.serve(lifecycle, move |caller, request| Box::pin(gateway.clone().handle(caller, request)));
     lifecycle.admit_when(FirstSync { access: edge.access.clone(), routes, peers });
     Ok(())
 }

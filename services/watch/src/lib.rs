@@ -2,6 +2,7 @@
 
 mod config;
 mod event;
+mod fresh;
 mod initial;
 mod recent;
 mod service;
@@ -38,12 +39,14 @@ pub fn main(arguments: Arguments) -> anyhow::Result<()> {
 pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()> {
     let credentials = Credentials::load(lifecycle, &config.tls)?;
     let control = credentials.dial(PeerRole::Control, &config.control.address)?;
+    // A connection of its own, since it has a stream for each topic.
+    let rows = credentials.dial(PeerRole::Control, &config.control.address)?;
     let db = Db::open(lifecycle, Role::Watch, &config.database)?;
     lifecycle.open_probes(config.admin.listen).await?;
 
     let watch = Watch {
         access: Access::start(lifecycle, control),
-        topics: Topics::new(&db, config.limits.buffer_bytes, lifecycle),
+        topics: Topics::new(&db, rows, config.limits.buffer_bytes, lifecycle),
         limit: outrigger_runtime::StreamLimit::new("watches", config.limits.streams_per_token),
         watchers: lifecycle.metrics.gauge("watchers", "Watches that are open on this replica"),
         lister: Lister::new(&db, config.database.pool_size),

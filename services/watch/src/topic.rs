@@ -9,18 +9,22 @@ use std::{
     time::Duration,
 };
 
+use futures::{Stream, StreamExt};
 use outrigger_db::{
     Db, Hint, Subscription,
-    feed::{Cursor, Read},
+    feed::{Change, Cursor, Read},
+    fresh::FreshRow,
 };
 use outrigger_model::Kind;
 use outrigger_runtime::{Lifecycle, Metrics, Tasks};
 use parking_lot::{Mutex, RwLock};
 use prometheus_client::metrics::histogram::Histogram;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::sleep};
+use tonic::transport::Channel;
 
 use crate::{
     event::Entry,
+    fresh,
     recent::{Changes, Recent, lanes_of},
 };
 
@@ -28,6 +32,7 @@ const POLL: Duration = Duration::from_secs(1);
 
 pub struct Topics {
     db: Db,
+    control: Channel,
     buffer_bytes: usize,
     tasks: Tasks,
     lag: Histogram,
@@ -52,10 +57,10 @@ pub enum Found {
 }
 
 impl Topics {
-    pub fn new(db: &Db, buffer_bytes: usize, lifecycle: &Lifecycle) -> Self {
+    pub fn new(db: &Db, control: Channel, buffer_bytes: usize, lifecycle: &Lifecycle) -> Self {
         let help = "Time from the write of a change that someone watches to this replica's reading it";
         let lag = lifecycle.metrics.register("feed_lag_seconds", help, Metrics::seconds());
-        Self { db: db.clone(), buffer_bytes, tasks: lifecycle.tasks.clone(), lag, open: Mutex::default() }
+        Self { db: db.clone(), control, buffer_bytes, tasks: lifecycle.tasks.clone(), lag, open: Mutex::default() }
     }
 
     pub async fn get(&self, project: &str, kind: Kind) -> outrigger_db::Result<Arc<Topic>> {
@@ -77,8 +82,29 @@ impl Topics {
         });
         open.retain(|_, topic| topic.strong_count() > 0);
         open.insert(key.clone(), Arc::downgrade(&topic));
+        let rows = Box::pin(fresh::rows(self.control.clone(), self.db.clone(), key.0.clone(), kind));
+        self.tasks.spawn(take_fresh(rows, kind, Arc::downgrade(&topic)));
         self.tasks.spawn(follow(self.db.clone(), key, Arc::downgrade(&topic), hint, self.lag.clone()));
         Ok(topic)
+    }
+}
+
+/// A row that leaves a hole is dropped. Its hint follows it, and both are then read from the database.
+async fn take_fresh(mut rows: impl Stream<Item = FreshRow> + Unpin, kind: Kind, topic: Weak<Topic>) {
+    let unwatched = async {
+        while topic.strong_count() > 0 {
+            sleep(POLL).await;
+        }
+    };
+    let take = async {
+        while let Some((row, topic)) = rows.next().await.zip(topic.upgrade()) {
+            let (before, through) = (row.before(), row.through());
+            topic.append(before, row.changes(kind), through);
+        }
+    };
+    tokio::select! {
+        () = unwatched => {}
+        () = take => {}
     }
 }
 
@@ -89,7 +115,7 @@ async fn follow(db: Db, (project, kind): (String, Kind), topic: Weak<Topic>, mut
         match db.read_feed(&project, kind, after).await {
             Ok(Read::Changes { changes, through, more, lag }) => {
                 lag.inspect(|lag| lags.observe(lag.as_secs_f64()));
-                topic.append(changes.into_iter().map(|change| Arc::new(Entry::new(change))).collect(), through);
+                topic.append(after, changes.into_iter(), through);
                 if more {
                     continue;
                 }
@@ -106,8 +132,16 @@ async fn follow(db: Db, (project, kind): (String, Kind), topic: Weak<Topic>, mut
 }
 
 impl Topic {
-    fn append(&self, entries: Vec<Arc<Entry>>, through: Cursor) {
-        self.recent.write().append(&entries, through);
+    /// Takes the changes from `after` up to `through`, unless they leave a hole. It may have some of them by now.
+    fn append(&self, after: Cursor, changes: impl Iterator<Item = (Cursor, Change)>, through: Cursor) {
+        let mut recent = self.recent.write();
+        let had = recent.through;
+        if !(after == had || after.revision < had.revision && had.revision < through.revision) {
+            return;
+        }
+        let entries: Vec<_> = changes.filter(|(cursor, _)| *cursor > had).map(|it| Arc::new(Entry::new(it))).collect();
+        recent.append(&entries, through);
+        drop(recent);
         let clusters: HashSet<_> = entries.iter().flat_map(|entry| lanes_of(entry)).collect();
         let wakers = self.wakers.lock();
         clusters.into_iter().filter_map(|cluster| wakers.get(cluster)).for_each(|waker| waker.send_replace(()));

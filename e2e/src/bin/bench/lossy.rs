@@ -55,7 +55,7 @@ impl Paths {
         stack.write("small", SMALL);
         fs::File::create(stack.scratch("large"))?.set_len(1 << 30)?;
         let address = format!("{}:{ORIGIN_PORT}", LossyLink::FAR_LOOPBACK);
-        let origin = Process::start(&mut link.far(&nginx::origin(&stack, &address, "on")?));
+        let origin = Process::start(&mut link.far(&nginx::origin(&stack, &address, "off")?));
         let [server, client] = rathole(&stack, &link, outer)?;
         let spec = json!({"url": format!("http://{address}"), "placement": {"machine": "far"}});
         stack.client.apply(&[Resource::new(Kind::Provider, "origin", spec)]).await?;

@@ -60,7 +60,8 @@ impl Requests {
     fn serve(&mut self, request: Accepted) {
         while self.tasks.try_join_next().is_some() {}
         let node = self.node.clone();
-        self.tasks.spawn(async move { node.providers.serve(request).await });
+        // Boxed, since spawning would copy all of it several times.
+        self.tasks.spawn(Box::pin(async move { node.providers.serve(request).await }));
     }
 
     async fn finish(mut self) -> Result<(), Failure> {

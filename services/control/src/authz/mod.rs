@@ -2,6 +2,7 @@
 
 mod escalation;
 mod policy;
+mod recent;
 mod roles;
 mod subject;
 

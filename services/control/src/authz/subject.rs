@@ -20,7 +20,7 @@ use outrigger_runtime::{
 use parking_lot::Mutex;
 use tonic::{Request, Status, metadata::MetadataMap};
 
-use super::{Policies, Rights, policy::is_fixed};
+use super::{Policies, Rights, policy::is_fixed, recent::RecentTokens};
 
 /// How often a token's use is written down.
 const NOTE_USE_EVERY: Duration = Duration::from_secs(60);
@@ -28,6 +28,7 @@ const NOTE_USE_EVERY: Duration = Duration::from_secs(60);
 pub struct Authenticator {
     db: Db,
     lookups: Batcher<TokenLookup>,
+    recent: RecentTokens,
     peppers: Reloading<Peppers>,
     pub policies: Policies,
     tasks: Tasks,
@@ -46,14 +47,26 @@ pub struct Subject {
 impl Authenticator {
     pub fn new(db: &Db, peppers: Reloading<Peppers>, tasks: &Tasks) -> Self {
         let (lookups, policies) = (Batcher::new(db), Policies::new(db));
-        Self { db: db.clone(), lookups, peppers, policies, tasks: tasks.clone(), noted: Mutex::default() }
+        Self { db: db.clone(), lookups, recent: RecentTokens::new(db.hints()), peppers, policies, tasks: tasks.clone(), noted: Mutex::default() }
     }
 
     pub fn of<T>(&self, request: &Request<T>) -> impl Future<Output = Result<Subject, Status>> + use<'_, T> {
+        self.identify(request, false)
+    }
+
+    /// The same, for the calls that programs make at a high rate. It may go by a lookup of the last second.
+    pub fn lately_of<T>(&self, request: &Request<T>) -> impl Future<Output = Result<Subject, Status>> + use<'_, T> {
+        self.identify(request, true)
+    }
+
+    fn identify<T>(&self, request: &Request<T>, lately: bool) -> impl Future<Output = Result<Subject, Status>> + use<'_, T> {
         let token = grpc::bearer(request).ok().and_then(Token::parse);
         let (attribution, traceparent) = (grpc::attribution(request), grpc::traceparent(request));
         async move {
-            let subject = self.check(&token.ok_or_else(unauthenticated)?).await?.ok_or_else(unauthenticated)?;
+            let token = token.ok_or_else(unauthenticated)?;
+            let lookup = self.lookups.call("", TokenLookup(token.id().to_owned()));
+            let live = if lately { self.recent.get_or(token.id(), lookup).await? } else { lookup.await? };
+            let subject = self.judge(&token, live).await?.ok_or_else(unauthenticated)?;
             attribution.set(&subject.live.token.project, subject.actor());
             Ok(Subject { traceparent, ..subject })
         }
@@ -70,7 +83,11 @@ impl Authenticator {
 
     /// Asks the database each time, so that a revocation holds from its commit.
     pub async fn check(&self, token: &Token) -> Result<Option<Subject>, Status> {
-        let Some(live) = self.lookups.call("", TokenLookup(token.id().to_owned())).await? else { return Ok(None) };
+        self.judge(token, self.lookups.call("", TokenLookup(token.id().to_owned())).await?).await
+    }
+
+    async fn judge(&self, token: &Token, live: Option<LiveToken>) -> Result<Option<Subject>, Status> {
+        let Some(live) = live else { return Ok(None) };
         match self.peppers.get().check(token.expose(), &live.digest) {
             Match::No => return Ok(None),
             Match::Yes => {}

@@ -1,6 +1,6 @@
 //! Settles the leases that have ended or expired, at start and from then on, and brings cancelled runs to their end.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::{Duration, Instant}};
 
 use outrigger_db::{
     Db, Hint, Result,
@@ -12,9 +12,10 @@ use outrigger_db::{
 use outrigger_model::kinds::{Phase, Retry, RunSpec};
 use outrigger_orders::due_times::PAST_DEADLINE;
 use outrigger_runtime::Pace;
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 
-use crate::features::context::Context;
+use crate::{features::context::Context, store::sweep::Strain};
 
 const PAGE: usize = 256;
 const POLL: Duration = Duration::from_secs(1);
@@ -30,6 +31,12 @@ pub struct Recovery {
     expired: Counter,
 }
 
+/// A round that reads the whole table of leases, and says whether it has more to do.
+async fn scan(strain: Arc<Mutex<Strain>>, round: impl Future<Output = Result<bool>>) -> Result<Pace> {
+    let began = Instant::now();
+    Ok(if round.await? { Pace::Again } else { Pace::Resting(strain.lock().rest(began.elapsed())) })
+}
+
 impl Recovery {
     pub fn start(context: &Context) -> Arc<Self> {
         let expired = context.lifecycle.metrics.register(
@@ -38,14 +45,17 @@ impl Recovery {
             Counter::default(),
         );
         let recovery = Arc::new(Self { context: context.clone(), db: context.db.clone(), expired });
-        let own = recovery.clone();
+        let (own, strain) = (recovery.clone(), Arc::default());
         context.every("recovery", POLL, &[Hint::Leases], move |_| {
             let recovery = own.clone();
-            async move { recovery.settle_page().await.map(|settled| Pace::again_if(settled == PAGE)) }
+            scan(Arc::clone(&strain), async move { Ok(recovery.settle_page().await? == PAGE) })
         });
-        context.every("cancellation", POLL, &[Hint::Cancelled], async |Context { db, .. }| {
-            abandon_revoked(&db).await?;
-            db.pursue_cancelled(CANCEL_PATIENCE).await.map(Pace::again_if)
+        let strain = Arc::default();
+        context.every("cancellation", POLL, &[Hint::Cancelled], move |Context { db, .. }| {
+            scan(Arc::clone(&strain), async move {
+                abandon_revoked(&db).await?;
+                db.pursue_cancelled(CANCEL_PATIENCE).await
+            })
         });
         let replica_timeout = context.config.recovery.replica_timeout.get();
         context.every("replicas", replica_timeout / 8, &[], move |context| async move {

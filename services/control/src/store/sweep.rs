@@ -13,16 +13,34 @@ pub fn rest(took: Duration, rows: usize) -> Duration {
     (9 * took).min(Duration::from_millis(rows as u64 / 100 * 50))
 }
 
+/// Shorter reads are no strain, and longer rests would be felt.
+const STRAIN: std::ops::Range<Duration> = Duration::from_millis(100)..Duration::from_millis(1500);
+
+/// Paces a read that gives few rows, but passes every dead one. While another transaction holds an old snapshot, those
+/// grow without end. One slow read counts for nothing, since it may have waited out an outage.
+#[derive(Default)]
+pub struct Strain {
+    last: Duration,
+}
+
+impl Strain {
+    pub fn rest(&mut self, took: Duration) -> Duration {
+        let took = took.min(std::mem::replace(&mut self.last, took));
+        if took < STRAIN.start { Duration::ZERO } else { 9 * took.min(STRAIN.end) }
+    }
+}
+
 /// A read that is due at an interval and when it is asked for, but never before it has rested.
 pub struct Sweep {
     interval: Duration,
     pub due: Instant,
     rested: Instant,
+    strain: Strain,
 }
 
 impl Sweep {
     pub fn every(interval: Duration) -> Self {
-        Self { interval, due: Instant::now(), rested: Instant::now() }
+        Self { interval, due: Instant::now(), rested: Instant::now(), strain: Strain::default() }
     }
 
     pub fn ask(&mut self) {
@@ -30,7 +48,7 @@ impl Sweep {
     }
 
     pub fn done(&mut self, began: Instant, ended: Instant, rows: usize) {
-        self.rested = ended + rest(ended - began, rows);
+        self.rested = ended + rest(ended - began, rows).max(self.strain.rest(ended - began));
         self.due = self.rested.max(began + self.interval);
     }
 }
@@ -38,6 +56,13 @@ impl Sweep {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_read_that_stays_slow_rests_however_few_rows_it_gives() {
+        let mut strain = Strain::default();
+        let rests = [5, 60_000, 5, 400, 500, 60_000, 60_000].map(|took| strain.rest(Duration::from_millis(took)).as_millis());
+        assert_eq!(rests, [0, 0, 0, 0, 3600, 4500, 13_500]);
+    }
 
     #[test]
     fn only_a_large_read_rests_and_an_outage_does_not_lengthen_that() {

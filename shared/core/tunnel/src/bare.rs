@@ -86,6 +86,20 @@ impl Batch {
     }
 }
 
+/// tokio runs a task right after the one that woke it, so each request would have a write of its own. `yield_now` would
+/// also wait for the next poll of all sockets.
+async fn let_others_run() {
+    let mut has_yielded = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
 /// What the kernel last said of the path.
 struct Losses {
     path: Path,
@@ -193,6 +207,9 @@ impl Bare {
         let mut next = frames.next().await;
         while let Some(first) = next {
             let is_empty = first.kind.is_none();
+            if tunnel.is_busy() {
+                let_others_run().await;
+            }
             self.send([first].into_iter().chain(std::iter::from_fn(|| frames.waiting()))).await?;
             if losses.looked.elapsed() > LOOK_EVERY {
                 self.look(&mut losses, tunnel);

@@ -209,6 +209,11 @@ impl Tunnel {
         self.is_retired.load(Relaxed)
     }
 
+    /// Whether other requests may have frames for it in a moment.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.class == Class::Small && self.link.in_flight() > 2
+    }
+
     /// Asks for as many tunnels like this one as this side's load could use. Only the node can dial them.
     pub(crate) fn lost_packets(&self) {
         let bodies = self.link.bodies.load(Relaxed);

@@ -26,6 +26,8 @@ pub enum Pace {
     Again,
     /// There will be after this time.
     Within(Duration),
+    /// Without a hint, the next round is to wait this long at least.
+    Resting(Duration),
     Idle,
 }
 
@@ -82,6 +84,7 @@ impl Tasks {
                 let pause = match round().await {
                     Ok(Pace::Again) => continue,
                     Ok(Pace::Within(time)) => time.min(period),
+                    Ok(Pace::Resting(time)) => time.max(period),
                     Ok(Pace::Idle) => period,
                     Err(error) => {
                         tracing::warn!(%error, "a round of {name} failed");

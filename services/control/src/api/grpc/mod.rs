@@ -7,6 +7,7 @@ mod authority;
 mod blobs;
 mod dispatch;
 mod edge;
+mod feed;
 mod machines;
 mod mirror;
 mod overview;
@@ -24,7 +25,7 @@ use outrigger_identity::PeerRole::{Machine, NodeEdge, Watch, WorkerIngress};
 use outrigger_proto::{
     internal::v1::{
         authority_service_server::AuthorityServiceServer, dispatch_service_server::DispatchServiceServer,
-        edge_service_server::EdgeServiceServer,
+        edge_service_server::EdgeServiceServer, feed_service_server::FeedServiceServer,
     },
     v1::{
         Endpoints, access_service_server::AccessServiceServer, alert_service_server::AlertServiceServer,
@@ -134,6 +135,7 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.SystemService/Audit", Bearer),
     Rule::new("/outrigger.v1.SystemService/Usage", Bearer),
     Rule::new("/outrigger.internal.v1.DispatchService/Dispatch", Peers(&[WorkerIngress])),
+    Rule::new("/outrigger.internal.v1.FeedService/FollowRows", Peers(&[Watch])),
     Rule::new("/outrigger.internal.v1.AuthorityService/CheckToken", Peers(&[NodeEdge, Watch])),
     Rule::new("/outrigger.internal.v1.AuthorityService/GetReach", Peers(&[NodeEdge, Watch])),
     Rule::new("/outrigger.internal.v1.AuthorityService/FollowRevocations", Peers(&[NodeEdge, Watch])),
@@ -183,6 +185,7 @@ pub fn routes(api: Api) -> Routes {
         .add_service(SecretServiceServer::from_arc(api.clone()))
         .add_service(SystemServiceServer::from_arc(api.clone()))
         .add_service(DispatchServiceServer::from_arc(api.clone()))
+        .add_service(FeedServiceServer::from_arc(api.clone()))
         .add_service(AuthorityServiceServer::from_arc(api.clone()))
         .add_service(EdgeServiceServer::from_arc(api))
 }

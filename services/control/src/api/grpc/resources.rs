@@ -16,7 +16,11 @@ use crate::{
 #[tonic::async_trait]
 impl ResourceService for Api {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
-        let subject = self.auth.of(&request).await?;
+        let is_plain = |resource: &Resource| resource.kind.parse().is_ok_and(outrigger_model::Kind::is_free_form);
+        let subject = match request.get_ref().resources.iter().all(is_plain) {
+            true => self.auth.lately_of(&request).await?,
+            false => self.auth.of(&request).await?,
+        };
         if let [only] = &request.get_ref().resources[..] {
             only.metadata.iter().for_each(|metadata| concerns(&request, &only.kind, &metadata.name));
         }

@@ -11,7 +11,7 @@ use crate::authz::{self, Target, Verb, authorise};
 #[tonic::async_trait]
 impl RunService for Api {
     async fn submit(&self, request: Request<SubmitRequest>) -> Result<Response<SubmitResponse>, Status> {
-        let subject = self.auth.of(&request).await?;
+        let subject = self.auth.lately_of(&request).await?;
         let SubmitRequest { project, runs } = request.get_ref();
         runs.first().iter().for_each(|run| concerns(&request, "Job", &run.job));
         let is_of_job = runs.first().is_some_and(|run| !run.job.is_empty());

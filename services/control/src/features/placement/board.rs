@@ -78,7 +78,7 @@ impl Need {
 /// A lane that may have runs.
 struct Lane {
     need: Arc<Need>,
-    /// No later than its first run's.
+    /// No later than its first run's, but for one that was queued elsewhere since the last survey.
     due: SystemTime,
     /// A guess at how many it has.
     expected: usize,
@@ -103,6 +103,8 @@ pub struct Board {
 #[derive(Default)]
 pub struct Plan {
     pub claims: Vec<Claim>,
+    /// For each claim, where its live rows begin. Runs with a key keep a strict order, so their lanes have none.
+    pub floors: Vec<Option<SystemTime>>,
     /// Each session of the claims, with the revision of its Machine.
     pub chosen: Vec<(i64, i64)>,
     /// For each claim.
@@ -121,8 +123,14 @@ pub struct Delivery {
 impl Board {
     pub fn queued(&mut self, need: Arc<Need>, due: SystemTime) {
         let lane = self.lanes.entry(need.lane).or_insert(Lane { need, due, expected: 0, arrivals: 0 });
+        lane.due = lane.due.min(due);
         lane.expected += 1;
         lane.arrivals += 1;
+    }
+
+    /// A survey has found the first run of a lane that is known.
+    pub fn begins_at(&mut self, lane: Uuid, due: SystemTime) {
+        self.lanes.entry(lane).and_modify(|lane| lane.due = due);
     }
 
     pub fn lanes(&self) -> Vec<Uuid> {
@@ -192,7 +200,7 @@ impl Board {
         lanes.sort_unstable_by_key(|lane| (Reverse(lane.need.priority), lane.due));
 
         let mut left = RUNS_PER_ROUND;
-        for Lane { need, expected, arrivals, .. } in lanes {
+        for Lane { need, due, expected, arrivals } in lanes {
             let candidates = match &need.placement.machine {
                 None => 0..free.len(),
                 Some(name) => {
@@ -220,6 +228,7 @@ impl Board {
             }
             left -= sessions.len();
             plan.claims.push(need.claim(sessions));
+            plan.floors.push(need.concurrency.is_none().then_some(*due));
             plan.arrivals.push(*arrivals);
             // This lane may hold more than we expect, so the lanes below it must leave its sessions for the next round.
             roomiest.into_iter().for_each(|(_, Reverse(index))| room[index] = 0);

@@ -160,7 +160,10 @@ impl Placer {
             let heads = self.db.survey_queue(&known).await?;
             survey.done(began, Instant::now(), heads.len());
             for head in heads {
-                let Some((project, spec)) = head.first else { continue };
+                let Some((project, spec)) = head.first else {
+                    self.board.lock().begins_at(head.lane, head.due);
+                    continue;
+                };
                 match parse_stored(&spec, || "the spec of a queued run".into()) {
                     Ok(spec) => self.board.lock().queued(Arc::new(Need::in_lane(head.lane, &project, &spec)), head.due),
                     Err(error) => {
@@ -174,7 +177,7 @@ impl Placer {
         if plan.claims.is_empty() {
             return Ok(false);
         }
-        match self.db.place(&plan.claims, &plan.chosen, self.offer_timeout, self.log_bytes).await? {
+        match self.db.place(&plan.claims, &plan.floors, &plan.chosen, self.offer_timeout, self.log_bytes).await? {
             Placed::Stale(sessions) => self.board.lock().stale(&sessions),
             Placed::Offers(offers) => {
                 offers
