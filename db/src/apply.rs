@@ -343,7 +343,8 @@ async fn apply(db: &Db, project: &str, calls: &[Apply], dry_run: bool) -> Result
     let followers = db.fresh().followers(project, kinds.into_iter().filter(|_| !dry_run));
     let sql = "SELECT coalesce(outcomes, '{}'), coalesce(revisions, '{}'), at, n.*
                FROM apply_resources($1, $2, $3, $4, $5, $6, $7), LATERAL newest_changes($1, at IS NOT NULL AND $8) n";
-    let row = db.query_one(sql, &[&project, &resources, &runs, &notes, &actors, &traces, &dry_run, &followers.any()]).await?;
+    let row =
+        db.query_one(sql, &[&project, &resources, &runs, &notes, &actors, &traces, &dry_run, &followers.any()]).await?;
     followers.pass(&row);
 
     let parse = |(outcome, revision): (&str, i64)| {

@@ -26,8 +26,14 @@ pub struct FreshRow {
 impl FreshRow {
     /// From a row that has the columns of `newest_changes`.
     fn of(row: &Row) -> Option<Self> {
-        let [revision, tag, previous_tag] = ["revision", "tag", "previous_tag"].map(|name| row.get::<_, Option<i64>>(name));
-        Some(Self { revision: revision?, tag: tag?, previous_tag: previous_tag?, changes: row.try_get("changes").ok()? })
+        let [revision, tag, previous_tag] =
+            ["revision", "tag", "previous_tag"].map(|name| row.get::<_, Option<i64>>(name));
+        Some(Self {
+            revision: revision?,
+            tag: tag?,
+            previous_tag: previous_tag?,
+            changes: row.try_get("changes").ok()?,
+        })
     }
 
     pub fn parse(json: &str) -> Option<Self> {

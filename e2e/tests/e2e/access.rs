@@ -240,3 +240,26 @@ async fn the_audit_log_has_changes_refusals_deliveries_and_controls_own_steps() 
         assert!(rest.any(|line| line.contains(expected)), "{expected} is not in order in {log:#?}");
     }
 }
+
+#[tokio::test]
+async fn a_token_that_has_just_submitted_is_refused_once_it_is_revoked_even_if_no_word_of_that_comes() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    let (sql, _connection) = stack.sql("database-superuser.url").await;
+    for is_told in [true, false] {
+        let secret = stack.token(Role::Editor, "", "").await;
+        let id = Token::parse(&secret).unwrap().id().to_owned();
+        let is_refused = async |secret: &str| {
+            let submitted = stack.client_as(secret).submit(NewRun::new(&RunSpec::command(["true"]))).await;
+            submitted.is_err_and(|error| error.reason() == Some(Reason::Unauthenticated))
+        };
+        assert!(!is_refused(&secret).await);
+        assert!(is_refused(&format!("otg_{id}_{}", "0".repeat(64))).await);
+        if is_told {
+            stack.client.revoke_token(&id).await.unwrap();
+            assert!(is_refused(&secret).await);
+        } else {
+            sql.execute("UPDATE tokens SET revoked_at = now() WHERE id = $1", &[&id]).await.unwrap();
+            until("it is refused", async || is_refused(&secret).await).await;
+        }
+    }
+}

@@ -70,6 +70,7 @@ mod telemetry;
 mod terminal;
 mod tofu;
 mod trust;
+mod tunnels;
 mod unreadable;
 mod upgrades;
 mod watch;

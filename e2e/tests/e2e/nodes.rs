@@ -6,13 +6,14 @@ use axum::{Router, body::Body, routing::get};
 use nix::sys::signal::Signal;
 use outrigger_client::Kind;
 use outrigger_e2e::{Origin, Process, Stack, eventually, in_time, send, signal, until};
-use outrigger_identity::PeerRole::NodeEdge;
+use outrigger_identity::{PeerRole::NodeEdge, authority::KeyedCertificate, tls};
 use outrigger_proto::v1::{
     edge_message::Message as Told, frame::Kind as Step, node_message::Message as Said,
     node_service_client::NodeServiceClient, *,
 };
+use prost::Message;
 use serde_json::{Value, json};
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::{io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt}, sync::mpsc::{UnboundedSender, unbounded_channel}};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
 
@@ -23,6 +24,7 @@ use crate::{
 
 /// A node that the test speaks for.
 struct Puppet {
+    session: bytes::Bytes,
     said: UnboundedSender<NodeMessage>,
     told: Streaming<EdgeMessage>,
     sent: UnboundedSender<Frame>,
@@ -40,11 +42,11 @@ impl Puppet {
         let Some(Told::Registered(Registered { session, .. })) = told.message().await.unwrap().unwrap().message else {
             panic!("not registered")
         };
-        sent.send(Frame { kind: Some(Step::Attach(Attach { session, ..Attach::default() })), ..Frame::default() })
+        sent.send(Frame { kind: Some(Step::Attach(Attach { session: session.clone(), ..Attach::default() })), ..Frame::default() })
             .unwrap();
         let mut frames = client.tunnel(UnboundedReceiverStream::new(frames)).await.unwrap().into_inner();
         frames.message().await.unwrap();
-        Self { said, told, sent, frames }
+        Self { session, said, told, sent, frames }
     }
 
     fn say(&self, message: Said) {
@@ -240,4 +242,44 @@ async fn a_python_node_carries_requests() {
     assert!(send(stack.request("POST", "/p/echo/"), body.clone()).await.unwrap().body == body);
     stack.cli(&["ping", "py"]).await.ok();
     assert_eq!(stack.cli(&["refresh"]).await.ok(), "machine/py applied\n");
+}
+
+/// Opens a tunnel of bare TLS as the protocol's page says, and gives the edge's answer if there is one.
+async fn attach_bare(stack: &Stack, own: Option<KeyedCertificate>, session: &bytes::Bytes) -> (impl AsyncRead + AsyncWrite + Unpin + use<>, Option<Step>) {
+    let mut config = tls::client(&stack.read("ca.pem"), NodeEdge, own.as_ref()).unwrap();
+    config.alpn_protocols = vec![b"outrigger-tunnel/1".into()];
+    let address = stack.fact("/processes/node-edge/grpc").parse().unwrap();
+    let mut stream = outrigger_dial::connect(&address, outrigger_dial::Route::Direct.into(), config.into()).await.unwrap();
+    let attach = Step::Attach(Attach { session: session.clone(), ..Attach::default() });
+    let attach = Frame { kind: Some(attach), ..Frame::default() }.encode_to_vec();
+    let answer = async {
+        stream.write_all(&[&(attach.len() as u32).to_be_bytes()[..], &attach].concat()).await.ok()?;
+        let mut frame = vec![0; stream.read_u32().await.ok()? as usize];
+        stream.read_exact(&mut frame).await.ok()?;
+        Frame::decode(&frame[..]).unwrap().kind
+    };
+    let answer = in_time("the edge's answer", answer).await;
+    (stream, answer)
+}
+
+#[tokio::test]
+async fn a_tunnel_of_bare_tls_takes_only_the_sessions_own_machine_and_only_good_frames() {
+    let stack = Stack::start_with(&["--no-agent"], &[]).await;
+    for name in ["own", "other"] {
+        stack.agent(name, &[]).await.stop(Signal::SIGTERM).await;
+    }
+    let keys = |name| Some(Stack::machine_keys(stack.scratch(name)));
+    let bad: [(&[u8], _); 2] = [(&[0, 8, 0, 1], "more than 512 KiB"), (&[0, 0, 0, 1, 0xff], "cannot be read")];
+    for (generation, (bytes, saying)) in (1..).zip(bad) {
+        let puppet = Puppet::register(&stack, "own", generation).await;
+        assert_eq!(attach_bare(&stack, None, &puppet.session).await.1, None);
+        for stranger in [keys("other"), Some(stack.service_keys(NodeEdge))] {
+            assert!(matches!(attach_bare(&stack, stranger, &puppet.session).await.1, Some(Step::Refusal(_))));
+        }
+        let (mut stream, answer) = attach_bare(&stack, keys("own"), &puppet.session).await;
+        assert!(matches!(answer, Some(Step::Attach(_))), "{answer:?}");
+        stream.write_all(bytes).await.unwrap();
+        let is_told = async || events_are(&stack, "own", &["Violation"]).await.pop().unwrap()["error"].to_string().contains(saying);
+        until("the session has ended for that", is_told).await;
+    }
 }

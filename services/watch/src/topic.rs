@@ -18,7 +18,7 @@ use outrigger_db::{
 use outrigger_model::Kind;
 use outrigger_runtime::{Lifecycle, Metrics, Tasks};
 use parking_lot::{Mutex, RwLock};
-use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
 use tokio::{sync::watch, time::sleep};
 use tonic::transport::Channel;
 
@@ -36,6 +36,7 @@ pub struct Topics {
     buffer_bytes: usize,
     tasks: Tasks,
     lag: Histogram,
+    passed: Counter,
     /// A topic lives while someone watches it.
     open: Mutex<HashMap<(String, Kind), Weak<Topic>>>,
 }
@@ -58,9 +59,20 @@ pub enum Found {
 
 impl Topics {
     pub fn new(db: &Db, control: Channel, buffer_bytes: usize, lifecycle: &Lifecycle) -> Self {
-        let help = "Time from the write of a change that someone watches to this replica's reading it";
+        let help =
+            "Time from the write of a change that someone watches to this replica's reading it from the database";
         let lag = lifecycle.metrics.register("feed_lag_seconds", help, Metrics::seconds());
-        Self { db: db.clone(), control, buffer_bytes, tasks: lifecycle.tasks.clone(), lag, open: Mutex::default() }
+        let help = "Feed rows that came straight from control, before the database was read";
+        let passed = lifecycle.metrics.register("feed_rows_passed", help, Counter::default());
+        Self {
+            db: db.clone(),
+            control,
+            buffer_bytes,
+            tasks: lifecycle.tasks.clone(),
+            lag,
+            passed,
+            open: Mutex::default(),
+        }
     }
 
     pub async fn get(&self, project: &str, kind: Kind) -> outrigger_db::Result<Arc<Topic>> {
@@ -83,14 +95,14 @@ impl Topics {
         open.retain(|_, topic| topic.strong_count() > 0);
         open.insert(key.clone(), Arc::downgrade(&topic));
         let rows = Box::pin(fresh::rows(self.control.clone(), self.db.clone(), key.0.clone(), kind));
-        self.tasks.spawn(take_fresh(rows, kind, Arc::downgrade(&topic)));
+        self.tasks.spawn(take_fresh(rows, kind, Arc::downgrade(&topic), self.passed.clone()));
         self.tasks.spawn(follow(self.db.clone(), key, Arc::downgrade(&topic), hint, self.lag.clone()));
         Ok(topic)
     }
 }
 
 /// A row that leaves a hole is dropped. Its hint follows it, and both are then read from the database.
-async fn take_fresh(mut rows: impl Stream<Item = FreshRow> + Unpin, kind: Kind, topic: Weak<Topic>) {
+async fn take_fresh(mut rows: impl Stream<Item = FreshRow> + Unpin, kind: Kind, topic: Weak<Topic>, passed: Counter) {
     let unwatched = async {
         while topic.strong_count() > 0 {
             sleep(POLL).await;
@@ -99,7 +111,7 @@ async fn take_fresh(mut rows: impl Stream<Item = FreshRow> + Unpin, kind: Kind, 
     let take = async {
         while let Some((row, topic)) = rows.next().await.zip(topic.upgrade()) {
             let (before, through) = (row.before(), row.through());
-            topic.append(before, row.changes(kind), through);
+            passed.inc_by(topic.append(before, row.changes(kind), through).into());
         }
     };
     tokio::select! {
@@ -133,11 +145,12 @@ async fn follow(db: Db, (project, kind): (String, Kind), topic: Weak<Topic>, mut
 
 impl Topic {
     /// Takes the changes from `after` up to `through`, unless they leave a hole. It may have some of them by now.
-    fn append(&self, after: Cursor, changes: impl Iterator<Item = (Cursor, Change)>, through: Cursor) {
+    /// Says whether it took any step.
+    fn append(&self, after: Cursor, changes: impl Iterator<Item = (Cursor, Change)>, through: Cursor) -> bool {
         let mut recent = self.recent.write();
         let had = recent.through;
         if !(after == had || after.revision < had.revision && had.revision < through.revision) {
-            return;
+            return false;
         }
         let entries: Vec<_> = changes.filter(|(cursor, _)| *cursor > had).map(|it| Arc::new(Entry::new(it))).collect();
         recent.append(&entries, through);
@@ -145,6 +158,7 @@ impl Topic {
         let clusters: HashSet<_> = entries.iter().flat_map(|entry| lanes_of(entry)).collect();
         let wakers = self.wakers.lock();
         clusters.into_iter().filter_map(|cluster| wakers.get(cluster)).for_each(|waker| waker.send_replace(()));
+        true
     }
 
     /// Changes when there is news for this cluster, or for any if it is empty.

@@ -55,6 +55,7 @@ impl Paths {
         stack.write("small", SMALL);
         fs::File::create(stack.scratch("large"))?.set_len(1 << 30)?;
         let address = format!("{}:{ORIGIN_PORT}", LossyLink::FAR_LOOPBACK);
+        // With sendfile, a head and its body leave apart, and rathole holds the second back for 40 ms.
         let origin = Process::start(&mut link.far(&nginx::origin(&stack, &address, "off")?));
         let [server, client] = rathole(&stack, &link, outer)?;
         let spec = json!({"url": format!("http://{address}"), "placement": {"machine": "far"}});

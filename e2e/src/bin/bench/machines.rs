@@ -48,7 +48,7 @@ async fn replica(stack: &Stack, service: &str, settings: &[(&str, &str)]) -> Pro
 }
 
 pub async fn measure(report: &mut Report, count: usize) -> anyhow::Result<()> {
-    // An idle node keeps two connections, so the limit on open files asks for two edges. A second control advertises the
+    // Two edges, so that one can be killed. A second control advertises the
     // second edge to the half of the machines that join there.
     let [control, edge] = [free_port()?, free_port()?].map(|port| format!("127.0.0.1:{port}"));
     let stack = Stack::start_with(&["--no-agent"], &[("NODE_EDGE__PEERS__ADDRESS", &edge)]).await;
@@ -78,13 +78,21 @@ pub async fn measure(report: &mut Report, count: usize) -> anyhow::Result<()> {
     let (sql, _connection) = stack.sql("database-superuser.url").await;
     let number = async |query: &str| anyhow::Ok(sql.query_one(query, &[]).await?.get::<_, i64>(0) as usize);
     let online = "SELECT count(*) FROM machines WHERE session IS NOT NULL AND node_replica IS NOT NULL";
+    let (began, mut early) = (Instant::now(), None);
     let joined = seconds_until("all are online", async || {
         for process in &mut fleet {
             ensure!(process.ended().is_none(), "simulated machines failed: {}", process.stderr());
         }
-        Ok(count - number(online).await?)
+        let now = number(online).await?;
+        if now * 10 >= count {
+            early.get_or_insert(began.elapsed().as_secs_f64() / now as f64);
+        }
+        Ok(count - now)
     });
-    report.of(format!("{count} machines join and come online"), "s").is(joined.await?);
+    let joined = joined.await?;
+    report.of(format!("{count} machines join and come online"), "s").is(joined);
+    let each = [early.unwrap_or_default(), joined / count as f64].map(|seconds| seconds * 1e3);
+    report.of("Each machine's join", "ms").beside("the first tenth", each).at_most(1.5);
 
     // Two heartbeats of each node.
     let [ingress, first, second, control] = cpu_shares(pids, Duration::from_secs(60)).await?;

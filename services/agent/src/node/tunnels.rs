@@ -93,3 +93,21 @@ async fn keep(attacher: Arc<Attacher>, first: Opened) -> Result<Infallible, Fail
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tunnels_stay_for_a_whole_period_after_they_were_last_wanted() {
+        let link = outrigger_tunnel::Link::for_node();
+        let all: Vec<_> = (0..6).map(|_| Arc::new(link.attach(Class::Small).unwrap().0)).collect();
+        let mut pool = Pool { open: all.clone(), ..Pool::default() };
+        let left = [6, 3, 0, 0].map(|wanted| {
+            pool.want(wanted);
+            pool.shrink();
+            all.iter().filter(|tunnel| !tunnel.is_retired()).count()
+        });
+        assert_eq!(left, [6, 3, 1, 1]);
+    }
+}

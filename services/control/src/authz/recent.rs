@@ -38,15 +38,22 @@ impl RecentTokens {
     }
 
     /// Only a token with a built-in role is kept, so a change of roles or bindings holds at once.
-    pub async fn get_or(&self, id: &str, lookup: impl Future<Output = Result<Option<LiveToken>>>) -> Result<Option<LiveToken>> {
+    pub async fn get_or(
+        &self,
+        id: &str,
+        lookup: impl Future<Output = Result<Option<LiveToken>>>,
+    ) -> Result<Option<LiveToken>> {
         if let Some(entry) = self.entries.lock().get(id).filter(|entry| entry.holds()) {
             return Ok(Some(entry.live.clone()));
         }
         let (began, mut revocations) = (Instant::now(), self.revocations.clone());
         revocations.mark_unchanged();
         let found = lookup.await?;
-        if let Some(live) = found.as_ref().filter(|live| is_fixed(&live.holding) && live.parent.is_none() && !live.token.held) {
-            let (until, mut entries) = (began + live.ttl.map_or(KEPT_FOR, |ttl| ttl.min(KEPT_FOR)), self.entries.lock());
+        if let Some(live) =
+            found.as_ref().filter(|live| is_fixed(&live.holding) && live.parent.is_none() && !live.token.held)
+        {
+            let (until, mut entries) =
+                (began + live.ttl.map_or(KEPT_FOR, |ttl| ttl.min(KEPT_FOR)), self.entries.lock());
             if entries.len() == entries.capacity() {
                 entries.retain(|_, entry| entry.holds());
             }

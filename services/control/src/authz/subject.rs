@@ -47,7 +47,15 @@ pub struct Subject {
 impl Authenticator {
     pub fn new(db: &Db, peppers: Reloading<Peppers>, tasks: &Tasks) -> Self {
         let (lookups, policies) = (Batcher::new(db), Policies::new(db));
-        Self { db: db.clone(), lookups, recent: RecentTokens::new(db.hints()), peppers, policies, tasks: tasks.clone(), noted: Mutex::default() }
+        Self {
+            db: db.clone(),
+            lookups,
+            recent: RecentTokens::new(db.hints()),
+            peppers,
+            policies,
+            tasks: tasks.clone(),
+            noted: Mutex::default(),
+        }
     }
 
     pub fn of<T>(&self, request: &Request<T>) -> impl Future<Output = Result<Subject, Status>> + use<'_, T> {
@@ -59,7 +67,11 @@ impl Authenticator {
         self.identify(request, true)
     }
 
-    fn identify<T>(&self, request: &Request<T>, lately: bool) -> impl Future<Output = Result<Subject, Status>> + use<'_, T> {
+    fn identify<T>(
+        &self,
+        request: &Request<T>,
+        lately: bool,
+    ) -> impl Future<Output = Result<Subject, Status>> + use<'_, T> {
         let token = grpc::bearer(request).ok().and_then(Token::parse);
         let (attribution, traceparent) = (grpc::attribution(request), grpc::traceparent(request));
         async move {

@@ -1,6 +1,10 @@
 //! Settles the leases that have ended or expired, at start and from then on, and brings cancelled runs to their end.
 
-use std::{collections::HashMap, sync::Arc, time::{Duration, Instant}};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use outrigger_db::{
     Db, Hint, Result,

@@ -60,7 +60,8 @@ mod tests {
     #[test]
     fn a_read_that_stays_slow_rests_however_few_rows_it_gives() {
         let mut strain = Strain::default();
-        let rests = [5, 60_000, 5, 400, 500, 60_000, 60_000].map(|took| strain.rest(Duration::from_millis(took)).as_millis());
+        let rests =
+            [5, 60_000, 5, 400, 500, 60_000, 60_000].map(|took| strain.rest(Duration::from_millis(took)).as_millis());
         assert_eq!(rests, [0, 0, 0, 0, 3600, 4500, 13_500]);
     }
 

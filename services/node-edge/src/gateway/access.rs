@@ -46,7 +46,11 @@ fn take_token(headers: &mut HeaderMap, has_session: bool) -> Option<String> {
     };
     let is_token = Token::parse(&secret).is_some();
     let has_it = |(name, value): &(&HeaderName, &HeaderValue)| {
-        (is_token && value.as_bytes().windows(secret.len()).any(|part| part[0] == secret.as_bytes()[0] && part == secret.as_bytes()))
+        (is_token
+            && value
+                .as_bytes()
+                .windows(secret.len())
+                .any(|part| part[0] == secret.as_bytes()[0] && part == secret.as_bytes()))
             || (**name == AUTHORIZATION && secret_in(name, value).as_ref() == Some(&secret))
     };
     let names: Vec<_> = headers.iter().filter(has_it).map(|(name, _)| name.clone()).collect();

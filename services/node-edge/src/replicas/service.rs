@@ -43,13 +43,16 @@ impl ReplicaService for Replicas {
         Ok(Response::new(Box::pin(async_stream::stream! {
             let (mut told, mut changes, mut due) = (Default::default(), directory.changes(), Instant::now());
             loop {
+                let began = Instant::now();
                 let mut nodes = directory.untold(&mut told);
+                // That looks at every node, so it gets a fiftieth of the time at most.
+                let pause = (50 * began.elapsed()).clamp(LEAST_PAUSE, LOADS_EVERY);
                 while !nodes.is_empty() || due <= Instant::now() {
                     due = Instant::now() + HEARTBEAT;
                     let nodes = nodes.split_off(nodes.len().saturating_sub(NODES_PER_MESSAGE));
                     yield Ok(FollowResponse { replica: replica.clone(), nodes });
                 }
-                sleep(LEAST_PAUSE).await;
+                sleep(pause).await;
                 let _ = timeout(LOADS_EVERY, changes.changed()).await;
             }
         })))

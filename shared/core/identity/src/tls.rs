@@ -21,7 +21,7 @@ use rustls::{
 
 use crate::{Error, Peer, PeerRole, authority::KeyedCertificate};
 
-/// ring, with AES-128 and X25519 first. Those are the quickest; P-384 makes a handshake several times dearer.
+/// ring, with AES-128 and X25519 first. Those are the quickest.
 pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         // Deprecated for lacking post-quantum key exchange. The provider that has it is a far larger C build.
@@ -32,6 +32,13 @@ pub fn provider() -> Arc<CryptoProvider> {
         Arc::new(provider)
     });
     PROVIDER.clone()
+}
+
+/// Without P-384. A rustls server chooses that whenever it has it, which costs a round trip and several times the CPU.
+fn server_provider() -> Arc<CryptoProvider> {
+    let mut provider = CryptoProvider::clone(&provider());
+    provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+    Arc::new(provider)
 }
 
 /// The certificates of a PEM file; one at least.
@@ -78,7 +85,7 @@ pub(crate) fn to_pem(certificate: &[u8]) -> String {
 /// For a service's gRPC listener. A caller need not show a certificate, but one that it shows must be good.
 pub fn server(own: &KeyedCertificate, services_ca: &str, machines_ca: &str) -> Result<ServerConfig, Error> {
     let callers = Callers { services: issued_by(services_ca)?, machines: issued_by(machines_ca)? };
-    let mut config = ServerConfig::builder_with_provider(provider())
+    let mut config = ServerConfig::builder_with_provider(server_provider())
         .with_protocol_versions(&[&TLS13])
         .map_err(Error::of("TLS"))?
         .with_client_cert_verifier(Arc::new(callers))
@@ -109,7 +116,7 @@ pub fn challenge_server(own: &KeyedCertificate) -> Result<ServerConfig, Error> {
 }
 
 fn showing(key: CertifiedKey, protocols: &[&[u8]]) -> Result<ServerConfig, Error> {
-    let mut config = ServerConfig::builder_with_provider(provider())
+    let mut config = ServerConfig::builder_with_provider(server_provider())
         .with_safe_default_protocol_versions()
         .map_err(Error::of("TLS"))?
         .with_no_client_auth()
@@ -325,4 +332,41 @@ pub fn foreign_client(trust: Trust<'_>, own: Option<&KeyedCertificate>) -> Resul
         provider().key_provider.load_private_key(private_key(&own.key)?).map_err(Error::of("the client's key"))?;
     let shown = SingleCertAndKey::from(CertifiedKey::new(certificates(&own.certificate)?, key));
     Ok(builder.with_client_cert_resolver(Arc::new(shown)))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConnection, Connection, HandshakeKind, NamedGroup, ServerConnection};
+
+    use super::*;
+    use crate::authority::Authority;
+
+    fn pass(from: &mut Connection, to: &mut Connection) {
+        let mut bytes = Vec::new();
+        while from.wants_write() {
+            from.write_tls(&mut bytes).unwrap();
+        }
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            to.read_tls(&mut rest).unwrap();
+            to.process_new_packets().unwrap();
+        }
+    }
+
+    #[test]
+    fn a_handshake_takes_one_round_trip_and_the_cheap_curve() {
+        let ca = Authority::create("test").unwrap();
+        let authority = Authority::load(&ca.certificate, &ca.key).unwrap();
+        let own = authority.issue(None, &["localhost".into()], std::time::Duration::from_secs(60)).unwrap();
+        for config in [server(&own, &ca.certificate, &ca.certificate), web_server(&own)] {
+            let client =
+                ClientConnection::new(client_for_pinned_content().unwrap().into(), "localhost".try_into().unwrap());
+            let (mut client, mut server) =
+                (client.unwrap().into(), ServerConnection::new(config.unwrap().into()).unwrap().into());
+            pass(&mut client, &mut server);
+            pass(&mut server, &mut client);
+            assert_eq!(client.handshake_kind(), Some(HandshakeKind::Full));
+            assert_eq!(client.negotiated_key_exchange_group().map(|group| group.name()), Some(NamedGroup::X25519));
+        }
+    }
 }

@@ -22,7 +22,9 @@ impl Token {
     /// `None` if it does not have a token's shape.
     pub fn parse(text: &str) -> Option<Self> {
         let (id, secret) = text.strip_prefix(PREFIX)?.split_once('_')?;
-        let is_hex = |part: &str, length| part.len() == length && part.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
+        let is_hex = |part: &str, length| {
+            part.len() == length && part.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+        };
         (is_hex(id, ID_LENGTH) && is_hex(secret, 64)).then(|| Self(text.into()))
     }
 

@@ -14,7 +14,10 @@ use super::Api;
 impl FeedService for Api {
     type FollowRowsStream = Replies<FollowRowsResponse>;
 
-    async fn follow_rows(&self, request: Request<FollowRowsRequest>) -> Result<Response<Self::FollowRowsStream>, Status> {
+    async fn follow_rows(
+        &self,
+        request: Request<FollowRowsRequest>,
+    ) -> Result<Response<Self::FollowRowsStream>, Status> {
         let FollowRowsRequest { project, kind } = request.into_inner();
         let kind = kind.parse().map_err(|_| Reason::Invalid.status("there is no such kind"))?;
         let rows = BroadcastStream::new(self.context.db.fresh().follow(&project, kind));

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, HashMap},
+    collections::{BinaryHeap, HashMap, HashSet},
     sync::Arc,
     time::SystemTime,
 };
@@ -98,6 +98,8 @@ struct Seat {
 pub struct Board {
     lanes: HashMap<Uuid, Lane>,
     seats: HashMap<i64, Seat>,
+    /// Has every seat that is not loaded, so that no round must look at the others.
+    unloaded: HashSet<i64>,
 }
 
 #[derive(Default)]
@@ -144,6 +146,7 @@ impl Board {
         }
         let seat =
             self.seats.entry(want.session).or_insert(Seat { stream, credit: 0, challenge: Bytes::new(), worker: None });
+        self.unloaded.extend(seat.worker.is_none().then_some(want.session));
         // Credit that came on an earlier stream has been asked for again.
         let kept = if seat.stream == stream { seat.credit } else { 0 };
         // The copy lets go of the buffer that the message came in.
@@ -156,9 +159,12 @@ impl Board {
     }
 
     /// `(session, the revision that we have)` for those that are not loaded, or for all.
-    pub fn sessions_to_load(&self, all: bool) -> Vec<(i64, i64)> {
-        let seats = self.seats.iter().filter(|(_, seat)| all || seat.worker.is_none());
-        seats.map(|(session, seat)| (*session, seat.worker.as_ref().map_or(0, |worker| worker.revision))).collect()
+    pub fn sessions_to_load(&mut self, all: bool) -> Vec<(i64, i64)> {
+        self.unloaded.retain(|session| self.seats.get(session).is_some_and(|seat| seat.worker.is_none()));
+        if !all {
+            return self.unloaded.iter().map(|session| (*session, 0)).collect();
+        }
+        self.seats.iter().map(|(session, seat)| (*session, seat.worker.as_ref().map_or(0, |it| it.revision))).collect()
     }
 
     pub fn loaded(&mut self, workers: Vec<(i64, Option<Worker>)>) {
@@ -176,6 +182,7 @@ impl Board {
     }
 
     pub fn stale(&mut self, sessions: &[i64]) {
+        self.unloaded.extend(sessions);
         for session in sessions {
             self.seats.entry(*session).and_modify(|seat| seat.worker = None);
         }
@@ -233,7 +240,7 @@ impl Board {
             // This lane may hold more than we expect, so the lanes below it must leave its sessions for the next round.
             roomiest.into_iter().for_each(|(_, Reverse(index))| room[index] = 0);
         }
-        let used: std::collections::HashSet<_> = plan.claims.iter().flat_map(|claim| &claim.sessions).collect();
+        let used: HashSet<_> = plan.claims.iter().flat_map(|claim| &claim.sessions).collect();
         plan.chosen = free
             .iter()
             .filter(|(session, ..)| used.contains(session))
@@ -357,6 +364,26 @@ mod tests {
         }
         let lane = queue(&mut board, "p", json!({"handler": handler}), 3, 0);
         assert_eq!(claims(&board), [(lane, vec![2])]);
+    }
+
+    #[test]
+    fn a_claim_begins_where_the_last_one_ended_until_an_older_run_is_known() {
+        let (mut board, at) = (board(&[1]), |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second));
+        let lane = queue(&mut board, "p", json!({}), 3, 5);
+        let plan = board.plan();
+        assert_eq!(plan.floors, [Some(at(5))]);
+        let (run, spec, fence) = Default::default();
+        board.placed(
+            &plan,
+            vec![Offer { session: 1, lane, due: at(7), fence, run, spec, traceparent: None, job: None }],
+        );
+        assert_eq!(board.plan().floors, [Some(at(7))]);
+        queue(&mut board, "p", json!({}), 1, 6);
+        assert_eq!(board.plan().floors, [Some(at(6))]);
+        board.begins_at(lane, at(2));
+        assert_eq!(board.plan().floors, [Some(at(2))]);
+        queue(&mut board, "p", json!({"priority": 1, "concurrency": {"key": "k"}}), 1, 9);
+        assert_eq!(board.plan().floors, [None]);
     }
 
     #[test]
