@@ -13,7 +13,10 @@ use outrigger_proto::v1::{
 };
 use prost::Message;
 use serde_json::{Value, json};
-use tokio::{io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt}, sync::mpsc::{UnboundedSender, unbounded_channel}};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    sync::mpsc::{UnboundedSender, unbounded_channel},
+};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
 
@@ -42,8 +45,11 @@ impl Puppet {
         let Some(Told::Registered(Registered { session, .. })) = told.message().await.unwrap().unwrap().message else {
             panic!("not registered")
         };
-        sent.send(Frame { kind: Some(Step::Attach(Attach { session: session.clone(), ..Attach::default() })), ..Frame::default() })
-            .unwrap();
+        sent.send(Frame {
+            kind: Some(Step::Attach(Attach { session: session.clone(), ..Attach::default() })),
+            ..Frame::default()
+        })
+        .unwrap();
         let mut frames = client.tunnel(UnboundedReceiverStream::new(frames)).await.unwrap().into_inner();
         frames.message().await.unwrap();
         Self { session, said, told, sent, frames }
@@ -245,11 +251,16 @@ async fn a_python_node_carries_requests() {
 }
 
 /// Opens a tunnel of bare TLS as the protocol's page says, and gives the edge's answer if there is one.
-async fn attach_bare(stack: &Stack, own: Option<KeyedCertificate>, session: &bytes::Bytes) -> (impl AsyncRead + AsyncWrite + Unpin + use<>, Option<Step>) {
+async fn attach_bare(
+    stack: &Stack,
+    own: Option<KeyedCertificate>,
+    session: &bytes::Bytes,
+) -> (impl AsyncRead + AsyncWrite + Unpin + use<>, Option<Step>) {
     let mut config = tls::client(&stack.read("ca.pem"), NodeEdge, own.as_ref()).unwrap();
     config.alpn_protocols = vec![b"outrigger-tunnel/1".into()];
     let address = stack.fact("/processes/node-edge/grpc").parse().unwrap();
-    let mut stream = outrigger_dial::connect(&address, outrigger_dial::Route::Direct.into(), config.into()).await.unwrap();
+    let mut stream =
+        outrigger_dial::connect(&address, outrigger_dial::Route::Direct.into(), config.into()).await.unwrap();
     let attach = Step::Attach(Attach { session: session.clone(), ..Attach::default() });
     let attach = Frame { kind: Some(attach), ..Frame::default() }.encode_to_vec();
     let answer = async {
@@ -279,7 +290,9 @@ async fn a_tunnel_of_bare_tls_takes_only_the_sessions_own_machine_and_only_good_
         let (mut stream, answer) = attach_bare(&stack, keys("own"), &puppet.session).await;
         assert!(matches!(answer, Some(Step::Attach(_))), "{answer:?}");
         stream.write_all(bytes).await.unwrap();
-        let is_told = async || events_are(&stack, "own", &["Violation"]).await.pop().unwrap()["error"].to_string().contains(saying);
+        let is_told = async || {
+            events_are(&stack, "own", &["Violation"]).await.pop().unwrap()["error"].to_string().contains(saying)
+        };
         until("the session has ended for that", is_told).await;
     }
 }

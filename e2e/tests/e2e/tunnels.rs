@@ -54,7 +54,11 @@ impl Far {
         ss.args(["-HOtin", "state", "established", if at_node { "dst" } else { "src" }, &edge]);
         let lines = Process::start(&mut if at_node { self.link.far(&ss) } else { ss }).finish().await.ok();
         let node = |line: &str| line.split_whitespace().nth(if at_node { 2 } else { 3 }).unwrap().to_owned();
-        lines.lines().map(|line| (node(line), line.to_owned())).filter(|it| at_node || it.0.starts_with("10.")).collect()
+        lines
+            .lines()
+            .map(|line| (node(line), line.to_owned()))
+            .filter(|it| at_node || it.0.starts_with("10."))
+            .collect()
     }
 
     async fn count(&self) -> usize {
@@ -103,7 +107,8 @@ async fn where_bbr_may_not_be_chosen_large_bodies_arrive_whole_over_several_conn
     }
     let far = Far::start(false, &[]).await;
     far.link.lose(1);
-    let sent_much = |line: &&String| outrigger_e2e::figure(&line.replace(':', ": "), "bytes_acked:").is_ok_and(|it| it > 200e3);
+    let sent_much =
+        |line: &&String| outrigger_e2e::figure(&line.replace(':', ": "), "bytes_acked:").is_ok_and(|it| it > 200e3);
     until("three connections have carried a part", async || {
         far.echo(2, 1_500_000).await;
         far.connections(true).await.values().filter(sent_much).count() >= 3
@@ -128,9 +133,13 @@ async fn a_quiet_tunnel_is_kept_and_one_that_a_nat_has_forgotten_ends_its_sessio
 
     let tunnels = far.connections(false).await.into_keys().filter(|address| !session.contains_key(address));
     let ports: Vec<_> = tunnels.map(|address| address.rsplit_once(':').unwrap().1.to_owned()).collect();
-    let rule = format!("add chain link forget {{ type filter hook output priority 0; tcp dport {{ {} }} drop; }}", ports.join(", "));
+    let rule = format!(
+        "add chain link forget {{ type filter hook output priority 0; tcp dport {{ {} }} drop; }}",
+        ports.join(", ")
+    );
     Process::start(Command::new("nft").arg(rule)).finish().await.ok();
     let lost = in_time("an answer", send(far.stack.request("POST", "/p/echo/"), "x")).await.unwrap();
     assert_eq!(lost.status, 502);
-    until("it serves again", async || send(far.stack.request("POST", "/p/echo/"), "x").await.unwrap().status == 200).await;
+    until("it serves again", async || send(far.stack.request("POST", "/p/echo/"), "x").await.unwrap().status == 200)
+        .await;
 }

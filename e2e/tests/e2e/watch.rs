@@ -163,17 +163,18 @@ async fn a_cursor_that_cannot_be_used_gets_its_own_error() {
 async fn what_control_passes_on_is_what_the_feed_has_also_between_writes_that_it_does_not_pass() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
     let (filter, since) = (Filter::new(Kind::Object), cursor(&stack).await);
-    let (mut live, mut seen) = (stack.client.watch(&filter, Some(since.clone())), Vec::new());
+    let (mut live, mut seen) = (stack.client.watch(&filter, Some(&since)), Vec::new());
     while stack.metric("watch", "feed_rows_passed_total").await < 5.0 {
         assert!(seen.len() < 2000, "control passes nothing on");
         // One is too large to be passed on, and a deletion never is.
-        let write = |(name, bytes): (&str, usize)| Resource::new(Kind::Object, name, json!([seen.len(), "é".repeat(bytes)]));
+        let write =
+            |(name, bytes): (&str, usize)| Resource::new(Kind::Object, name, json!([seen.len(), "é".repeat(bytes)]));
         for objects in [&[("a", 1), ("b", 1)][..], &[("b", 50_000)], &[("a", 2)]] {
             stack.client.apply(&objects.iter().copied().map(write).collect::<Vec<_>>()).await.unwrap();
         }
         stack.client.delete(&Reference::new(Kind::Object, "a")).await.unwrap();
         seen.extend(changes(&mut live, 5).await);
     }
-    let stored = changes(&mut stack.client.watch(&filter, Some(since)), seen.len()).await;
+    let stored = changes(&mut stack.client.watch(&filter, Some(&since)), seen.len()).await;
     assert!(json!(seen) == json!(stored));
 }

@@ -42,6 +42,7 @@ impl RecentTokens {
         &self,
         id: &str,
         lookup: impl Future<Output = Result<Option<LiveToken>>>,
+        may_keep: impl FnOnce(&LiveToken) -> bool,
     ) -> Result<Option<LiveToken>> {
         if let Some(entry) = self.entries.lock().get(id).filter(|entry| entry.holds()) {
             return Ok(Some(entry.live.clone()));
@@ -49,8 +50,9 @@ impl RecentTokens {
         let (began, mut revocations) = (Instant::now(), self.revocations.clone());
         revocations.mark_unchanged();
         let found = lookup.await?;
-        if let Some(live) =
-            found.as_ref().filter(|live| is_fixed(&live.holding) && live.parent.is_none() && !live.token.held)
+        if let Some(live) = found
+            .as_ref()
+            .filter(|live| is_fixed(&live.holding) && live.parent.is_none() && !live.token.held && may_keep(live))
         {
             let (until, mut entries) =
                 (began + live.ttl.map_or(KEPT_FOR, |ttl| ttl.min(KEPT_FOR)), self.entries.lock());

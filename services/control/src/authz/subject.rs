@@ -77,7 +77,11 @@ impl Authenticator {
         async move {
             let token = token.ok_or_else(unauthenticated)?;
             let lookup = self.lookups.call("", TokenLookup(token.id().to_owned()));
-            let live = if lately { self.recent.get_or(token.id(), lookup).await? } else { lookup.await? };
+            let live = if lately {
+                self.recent.get_or(token.id(), lookup, |live| self.is_current(&token, live)).await?
+            } else {
+                lookup.await?
+            };
             let subject = self.judge(&token, live).await?.ok_or_else(unauthenticated)?;
             attribution.set(&subject.live.token.project, subject.actor());
             Ok(Subject { traceparent, ..subject })
@@ -96,6 +100,11 @@ impl Authenticator {
     /// Asks the database each time, so that a revocation holds from its commit.
     pub async fn check(&self, token: &Token) -> Result<Option<Subject>, Status> {
         self.judge(token, self.lookups.call("", TokenLookup(token.id().to_owned())).await?).await
+    }
+
+    /// Not one whose digest is about to move to a newer pepper.
+    fn is_current(&self, token: &Token, live: &LiveToken) -> bool {
+        self.peppers.get().check(token.expose(), &live.digest) == Match::Yes
     }
 
     async fn judge(&self, token: &Token, live: Option<LiveToken>) -> Result<Option<Subject>, Status> {
