@@ -102,6 +102,7 @@ async fn let_others_run() {
 
 /// What the kernel last said of the path.
 struct Losses {
+    /// With the least round trip so far. A busy machine makes loopback look long, and sends packets twice on it.
     path: Path,
     looked: Instant,
     last: Option<Instant>,
@@ -191,7 +192,9 @@ impl Bare {
     fn look(&self, losses: &mut Losses, tunnel: &Tunnel) {
         let stream = self.stream.lock();
         let tcp = stream.get_ref().0.tcp();
-        let before = std::mem::replace(&mut losses.path, Path::of(tcp).unwrap_or_default());
+        let before = losses.path;
+        losses.path = Path::of(tcp).unwrap_or(before);
+        losses.path.round_trip = losses.path.round_trip.min(before.round_trip);
         losses.looked = Instant::now();
         if losses.path.resent > before.resent && losses.path.is_far() {
             losses.last = Some(losses.looked);
@@ -203,7 +206,8 @@ impl Bare {
     }
 
     async fn write_all(&self, tunnel: &Tunnel, mut frames: Frames) -> Result<(), Fault> {
-        let mut losses = Losses { path: Path::default(), looked: Instant::now(), last: None };
+        let path = Path::of(self.stream.lock().get_ref().0.tcp())?;
+        let mut losses = Losses { path, looked: Instant::now(), last: None };
         let mut next = frames.next().await;
         while let Some(first) = next {
             let is_empty = first.kind.is_none();

@@ -28,7 +28,10 @@ fn echoing(edge: &Arc<Link>, node: &Arc<Link>, class: Class) -> (Arc<Tunnel>, to
             }
         }
     });
-    let up = up.for_each(move |frame| std::future::ready(drop(at_edge.receive(frame).unwrap())));
+    let up = up.for_each(move |frame| {
+        assert!(at_edge.receive(frame).unwrap().is_none());
+        std::future::ready(())
+    });
     (at_node, tokio::spawn(futures::future::join(down, up).map(drop)))
 }
 

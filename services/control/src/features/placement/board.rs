@@ -21,6 +21,7 @@ use outrigger_proto::internal::v1::Want;
 use uuid::Uuid;
 
 const RUNS_PER_ROUND: usize = 512;
+const MAX_EMPTIED: usize = 16_384;
 
 /// What the runs of one lane need. A lane that no worker fits holds up no other.
 #[derive(Debug)]
@@ -78,8 +79,10 @@ impl Need {
 /// A lane that may have runs.
 struct Lane {
     need: Arc<Need>,
-    /// No later than its first run's, but for one that was queued elsewhere since the last survey.
+    /// No later than its first run's.
     due: SystemTime,
+    /// Where its live rows begin, if a claim or a survey has shown that. A run that returns to its old place asks for a survey.
+    floor: Option<SystemTime>,
     /// A guess at how many it has.
     expected: usize,
     /// Counts arrivals, so that a lane is not taken for empty when one came during the claim.
@@ -97,6 +100,8 @@ struct Seat {
 #[derive(Default)]
 pub struct Board {
     lanes: HashMap<Uuid, Lane>,
+    /// The floors of lanes that ran empty. A new run's own time would be no floor, since a retry may have come due before it.
+    emptied: HashMap<Uuid, SystemTime>,
     seats: HashMap<i64, Seat>,
     /// Has every seat that is not loaded, so that no round must look at the others.
     unloaded: HashSet<i64>,
@@ -124,15 +129,16 @@ pub struct Delivery {
 
 impl Board {
     pub fn queued(&mut self, need: Arc<Need>, due: SystemTime) {
-        let lane = self.lanes.entry(need.lane).or_insert(Lane { need, due, expected: 0, arrivals: 0 });
-        lane.due = lane.due.min(due);
+        let floor = self.emptied.remove(&need.lane);
+        let lane = self.lanes.entry(need.lane).or_insert(Lane { need, due, floor, expected: 0, arrivals: 0 });
+        lane.floor = lane.floor.map(|floor| floor.min(due));
         lane.expected += 1;
         lane.arrivals += 1;
     }
 
-    /// A survey has found the first run of a lane that is known.
+    /// A survey has found a lane's first run.
     pub fn begins_at(&mut self, lane: Uuid, due: SystemTime) {
-        self.lanes.entry(lane).and_modify(|lane| lane.due = due);
+        self.lanes.entry(lane).and_modify(|lane| (lane.due, lane.floor) = (due, Some(due)));
     }
 
     pub fn lanes(&self) -> Vec<Uuid> {
@@ -207,7 +213,7 @@ impl Board {
         lanes.sort_unstable_by_key(|lane| (Reverse(lane.need.priority), lane.due));
 
         let mut left = RUNS_PER_ROUND;
-        for Lane { need, due, expected, arrivals } in lanes {
+        for Lane { need, floor, expected, arrivals, .. } in lanes {
             let candidates = match &need.placement.machine {
                 None => 0..free.len(),
                 Some(name) => {
@@ -235,7 +241,7 @@ impl Board {
             }
             left -= sessions.len();
             plan.claims.push(need.claim(sessions));
-            plan.floors.push(need.concurrency.is_none().then_some(*due));
+            plan.floors.push(floor.filter(|_| need.concurrency.is_none()));
             plan.arrivals.push(*arrivals);
             // This lane may hold more than we expect, so the lanes below it must leave its sessions for the next round.
             roomiest.into_iter().for_each(|(_, Reverse(index))| room[index] = 0);
@@ -266,13 +272,17 @@ impl Board {
         for (claim, arrivals) in plan.claims.iter().zip(&plan.arrivals) {
             let Some(lane) = self.lanes.get_mut(&claim.lane) else { continue };
             let (count, due) = taken.get(&claim.lane).copied().unwrap_or((0, lane.due));
-            lane.due = due;
+            (lane.due, lane.floor) = (due, if count > 0 { Some(due) } else { lane.floor });
             lane.expected = if count == claim.sessions.len() {
                 lane.expected.saturating_sub(count).max(2 * count)
             } else {
                 (lane.arrivals - arrivals) as usize
             };
             if lane.expected == 0 {
+                if self.emptied.len() >= MAX_EMPTIED {
+                    self.emptied.clear();
+                }
+                self.emptied.extend(lane.floor.map(|floor| (claim.lane, floor)));
                 self.lanes.remove(&claim.lane);
             }
         }
@@ -371,18 +381,24 @@ mod tests {
         let (mut board, at) = (board(&[1]), |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second));
         let lane = queue(&mut board, "p", json!({}), 3, 5);
         let plan = board.plan();
-        assert_eq!(plan.floors, [Some(at(5))]);
+        assert_eq!(plan.floors, [None]);
         let (run, spec, fence) = Default::default();
         board.placed(
             &plan,
             vec![Offer { session: 1, lane, due: at(7), fence, run, spec, traceparent: None, job: None }],
         );
         assert_eq!(board.plan().floors, [Some(at(7))]);
+        // It runs empty, and a retry that is due at 8 must not be passed by a new run.
+        board.placed(&board.plan(), Vec::new());
+        assert!(board.lanes().is_empty());
+        queue(&mut board, "p", json!({}), 1, 9);
+        assert_eq!(board.plan().floors, [Some(at(7))]);
         queue(&mut board, "p", json!({}), 1, 6);
         assert_eq!(board.plan().floors, [Some(at(6))]);
         board.begins_at(lane, at(2));
         assert_eq!(board.plan().floors, [Some(at(2))]);
-        queue(&mut board, "p", json!({"priority": 1, "concurrency": {"key": "k"}}), 1, 9);
+        let keyed = queue(&mut board, "p", json!({"priority": 1, "concurrency": {"key": "k"}}), 1, 9);
+        board.begins_at(keyed, at(9));
         assert_eq!(board.plan().floors, [None]);
     }
 

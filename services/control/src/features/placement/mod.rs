@@ -160,16 +160,15 @@ impl Placer {
             let heads = self.db.survey_queue(&known).await?;
             survey.done(began, Instant::now(), heads.len());
             for head in heads {
-                let Some((project, spec)) = head.first else {
-                    self.board.lock().begins_at(head.lane, head.due);
-                    continue;
-                };
-                match parse_stored(&spec, || "the spec of a queued run".into()) {
-                    Ok(spec) => self.board.lock().queued(Arc::new(Need::in_lane(head.lane, &project, &spec)), head.due),
-                    Err(error) => {
-                        tracing::error!(project, %error, "a run is not placed")
+                if let Some((project, spec)) = head.first {
+                    match parse_stored(&spec, || "the spec of a queued run".into()) {
+                        Ok(spec) => {
+                            self.board.lock().queued(Arc::new(Need::in_lane(head.lane, &project, &spec)), head.due)
+                        }
+                        Err(error) => tracing::error!(project, %error, "a run is not placed"),
                     }
                 }
+                self.board.lock().begins_at(head.lane, head.due);
             }
         }
 

@@ -30,7 +30,7 @@ pub struct NodeSpec {
     /// In place of the edge's own settings.
     #[serde(skip_serializing_if = "is_default")]
     pub heartbeat: Option<NodeHeartbeat>,
-    /// How many bytes may be on their way to the node on one connection. With it the node's tunnels keep to HTTP/2, which is slower and does not add tunnels on a lossy link. It needs a restart of the agent.
+    /// How many bytes may be on their way to the node on one connection, from 65536 to 1073741824. With it the node's tunnels keep to HTTP/2, which is slower and does not add tunnels on a lossy link. It needs a restart of the agent.
     #[serde(skip_serializing_if = "is_default")]
     pub connection_window: Option<u32>,
     /// Its providers finish the requests that they have here, and are given no more. ssh and the machine's ports go on.
