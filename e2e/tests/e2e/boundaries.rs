@@ -140,7 +140,7 @@ async fn the_ingress_cannot_create_place_or_recover_a_run_or_read_anything() {
         .map(|table| format!("SELECT FROM {table}"));
     let calls = [
         "SELECT apply_resources('default', '{}', '{}', '{}', '{}', '{}', false)",
-        "SELECT place_runs('{}', '{}', '{}', 1, 1)",
+        "SELECT place_runs('{}', '{}', '{}', '{}', 1, 1)",
         "SELECT settle_leases('default', '{}')",
         "SELECT cancel_run('default', 1, '', '')",
         "SELECT write_feed('default', '{}')",

@@ -236,13 +236,13 @@ fn connections(pid: u32, address: &str) -> usize {
 }
 
 #[tokio::test]
-async fn a_node_opens_its_bulk_tunnel_at_its_first_request() {
+async fn a_node_has_one_connection_until_its_first_request() {
     let stack = Stack::start_with(&["--no-agent"], &[]).await;
     let (agent, edge) = (stack.agent("late", &[]).await, stack.fact("/processes/node-edge/grpc"));
     let origin = Origin::serve(Router::new().route("/", get(async || "here"))).await;
     provide(&stack, "site", &origin.url, "").await;
-    assert_eq!(connections(agent.pid(), &edge), 2);
+    assert_eq!(connections(agent.pid(), &edge), 1);
 
     assert_eq!(send(stack.request("GET", "/p/site/"), "").await.unwrap().text(), "here");
-    until("it has a third", async || connections(agent.pid(), &edge) == 3).await;
+    until("it has three", async || connections(agent.pid(), &edge) == 3).await;
 }

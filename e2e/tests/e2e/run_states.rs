@@ -129,7 +129,7 @@ async fn a_run_follows_its_model_whatever_its_worker_says_and_when() {
                     let claim =
                         format!("(SELECT ROW(lane, ARRAY[{session}], project, NULL, 0)::claim FROM runs LIMIT 1)");
                     let place = format!(
-                        "SELECT concat_ws(',', run, attempt, token) FROM place_runs(ARRAY[{claim}], '{{}}', '{{}}', 3600000, 1)"
+                        "SELECT concat_ws(',', run, attempt, token) FROM place_runs(ARRAY[{claim}], '{{}}', '{{}}', '{{}}', 3600000, 1)"
                     );
                     Some(value(&place).await.map(|fence| fences.push(fence)).is_some())
                 }
