@@ -33,8 +33,8 @@ BEGIN
             UPDATE leases SET started = true, expires_at = now() + lost_after_ms * interval '1 ms'
             WHERE run = ANY(v_held) AND NOT started RETURNING *
         )
-        SELECT array_agg(run), array_agg(token), array_agg(machine_name), array_agg(cluster)
-        INTO v_runs, v_tokens, v_machines, v_clusters FROM (SELECT * FROM begun ORDER BY run) b;
+        SELECT array_agg(run ORDER BY run), array_agg(token ORDER BY run), array_agg(machine_name ORDER BY run), array_agg(cluster ORDER BY run)
+        INTO v_runs, v_tokens, v_machines, v_clusters FROM begun;
 
         WITH running AS (
             UPDATE runs r SET phase = 'Running', reason = NULL, stdout = NULL, attempt = attempt + 1, started_at = clock_timestamp(),
@@ -76,17 +76,17 @@ BEGIN
                    -- It was recorded before, and the reply was lost.
                    SELECT FROM runs r WHERE r.id = ((e).fence).run AND r.token = ((e).fence).token AND r.phase = (e).outcome OFFSET 0
                ) THEN '' END ORDER BY i),
-               array_agg(l.run) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
-               array_agg(nullif(left((e).reason, 1024), '')) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
+               -- Of an end that is there twice, `width_bucket` finds the last, so that is to be the first one sent.
+               array_agg(l.run ORDER BY l.run, i DESC) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
+               array_agg(nullif(left((e).reason, 1024), '') ORDER BY l.run, i DESC) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
                -- A worker need not say what became of stdout. Its mark past the limit shows a cut.
                array_agg(coalesce((e).stdout, (
                    SELECT 'Cut' FROM logs g WHERE (g.run, g.attempt) = (l.run, l.attempt) AND g.through > l.log_bytes AND g.stream IN (1, 2) LIMIT 1
-               ))) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
+               )) ORDER BY l.run, i DESC) FILTER (WHERE l.started AND (e).outcome = 'Succeeded'),
                array_agg(e) FILTER (WHERE l.started AND (e).outcome IN ('Failed', 'Cancelled', 'TimedOut', 'Lost')),
                bool_or(l.key IS NOT NULL)
         INTO ends, v_runs, v_reasons, v_stdouts, v_others, awaited
-        FROM (SELECT * FROM (SELECT unnest(p_ends) e, generate_subscripts(p_ends, 1) i) s ORDER BY ((e).fence).run OFFSET 0) s
-        LEFT JOIN LATERAL lease_of(p_project, (e).fence) l ON true;
+        FROM (SELECT unnest(p_ends) e, generate_subscripts(p_ends, 1) i) s LEFT JOIN LATERAL lease_of(p_project, (e).fence) l ON true;
 
         -- Success needs no decision, so it is final here.
         DELETE FROM leases WHERE run = ANY(v_runs);

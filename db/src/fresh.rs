@@ -77,7 +77,6 @@ impl Fresh {
 }
 
 /// Those who wait for one write.
-#[derive(Default)]
 pub(crate) struct Followers(Vec<broadcast::Sender<String>>);
 
 impl Followers {
