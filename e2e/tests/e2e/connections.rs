@@ -2,11 +2,13 @@
 
 use std::{
     fs,
+    io::ErrorKind,
     process::{Command, Stdio},
 };
 
+use nix::sys::signal::Signal;
 use outrigger_client::Role;
-use outrigger_e2e::{Process, Stack, in_time, outrigger, pattern, send, sha256_hex, until};
+use outrigger_e2e::{Process, Stack, in_time, outrigger, pattern, send, sha256_hex, signal, until};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -188,4 +190,37 @@ async fn each_direction_closes_on_its_own_and_a_revoked_token_closes_both() {
         assert_eq!(in_time("the close", end.read(&mut [0])).await.unwrap_or_default(), 0);
     }
     until("its slot is free", async || stack.metric("node-edge", "gateway_slots_in_use").await == 0.0).await;
+}
+
+#[tokio::test]
+async fn a_break_anywhere_on_the_way_is_no_end_to_either_side() {
+    let (stack, origin) = (Stack::start().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    provide(&stack, "raw", &format!("tcp://{}", origin.local_addr().unwrap()), "").await;
+    let accept = async || in_time("a connection", origin.accept()).await.unwrap().0;
+    let is_reset = async |mut end: TcpStream| {
+        let read = in_time("the break", end.read_to_end(&mut Vec::new())).await;
+        assert_eq!(read.map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+    };
+    let mut stdio = Process::start(stack.command(&["forward", "raw", "--stdio"]).stdin(Stdio::null()));
+    let mut served = accept().await;
+    served.read_to_end(&mut Vec::new()).await.unwrap();
+    served.set_zero_linger().unwrap();
+    drop(served);
+    stdio.finish().await.failed(1, "the connection broke");
+
+    let (_forward, port) = forward(stack.command(&["forward", "raw", "0"])).await;
+    let connect = async || {
+        let (mut caller, mut served) = (TcpStream::connect(("127.0.0.1", port)).await.unwrap(), accept().await);
+        served.write_u8(7).await.unwrap();
+        assert_eq!(in_time("a byte", caller.read_u8()).await.unwrap(), 7);
+        [caller, served]
+    };
+    for broken in [0, 1] {
+        let mut ends = Vec::from(connect().await);
+        ends.remove(broken).set_zero_linger().unwrap();
+        is_reset(ends.remove(0)).await;
+    }
+    let [caller, served] = connect().await;
+    signal(stack.pid("node-edge"), Signal::SIGKILL);
+    tokio::join!(is_reset(caller), is_reset(served));
 }

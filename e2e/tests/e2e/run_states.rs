@@ -163,3 +163,28 @@ async fn a_run_follows_its_model_whatever_its_worker_says_and_when() {
     }
     assert!(ends.iter().any(|(_, was_retried)| *was_retried));
 }
+
+#[tokio::test]
+async fn each_part_of_a_report_reaches_its_own_run_in_whatever_order_they_come() {
+    let stack = Stack::start_with(&["--no-agent"], &[("CONTROL__RECOVERY__REPLICA_TIMEOUT", "1h")]).await;
+    Worker::join(stack.scratch("m"), &stack.join_token("local").await, "m").await.unwrap();
+    let runs = (0..40).map(|index| Resource::new(Kind::Run, &format!("r{index}"), json!({"command": ["true"]})));
+    stack.client.apply(&runs.collect::<Vec<_>>()).await.unwrap();
+    let (sql, _connection) = stack.sql("database-owner.url").await;
+    sql.batch_execute(
+        "SELECT change_sessions('default', gen_random_uuid(), ARRAY[
+             (SELECT ROW(uid, NULL, '', 1, true, '{}', '{}', NULL, NULL, '{}')::session_change FROM machines)]);
+         SELECT place_runs(ARRAY[(SELECT ROW(lane, array_fill(session, '{40}'), r.project, NULL, 0)::claim FROM runs r, machines LIMIT 1)],
+                           '{}', '{}', '{}', 3600000, 1);
+         CREATE TEMP TABLE held AS SELECT run, token, ROW(session, run, attempt, token)::fence AS fence FROM leases;
+         SELECT record_reports('default', ARRAY(SELECT fence FROM held ORDER BY md5(run::text)), '{}', '{}', '{}');
+         SELECT record_reports('default', '{}', '{}', '{}', ARRAY(
+             SELECT ROW(fence, 'Succeeded', 0, run || ' ' || word, NULL)::ending FROM held, unnest('{first,second}'::text[]) word
+             ORDER BY word, md5(run || word)))",
+    )
+    .await
+    .unwrap();
+    let right = "SELECT count(*) FROM runs r JOIN held h ON (h.run, h.token) = (r.id, r.token)
+                 WHERE phase = 'Succeeded' AND reason = id || ' first'";
+    assert_eq!(sql.query_one(right, &[]).await.unwrap().get::<_, i64>(0), 40);
+}

@@ -10,13 +10,14 @@ use http::{
 use http_body_util::{Either, Empty};
 use hyper::body::{Body, Incoming};
 use hyper_util::rt::TokioIo;
-use outrigger_dial::root_cause;
+use outrigger_dial::{ResetUnlessEnded, root_cause};
 use outrigger_identity::{sealing::SealingKey, tls};
 use outrigger_model::{Capability, names::socket_of};
 use outrigger_proto::v1::{self, RequestHead, ResponseHead};
 use outrigger_telemetry::{parent_in, step};
 use outrigger_tunnel::{Broken, Receiver, Seen, Sender, TCP, UDP, bridge, datagrams, headers, protocol_of};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::either;
 
 use super::{
     clients::{Address, Client, Clients, Connector, Upload},
@@ -125,7 +126,12 @@ impl Origin {
             TCP if has_path(&self.base) => {
                 return Err(unseen("a provider whose URL has a path is reached only over HTTP"));
             }
-            TCP => return connect(self.address.dial(&self.dialler).await, body, reply).await,
+            TCP => {
+                return match self.address.dial(&self.dialler).await {
+                    Ok(either::Either::Left(tcp)) => connect(Ok(ResetUnlessEnded::from(tcp)), body, reply).await,
+                    other => connect(other, body, reply).await,
+                };
+            }
             upgrade if protocol_of(upgrade).is_some() => (Either::Right(Empty::new()), Some(body)),
             "" => (Either::Left(body), None),
             _ => return Err(unseen("the node does not know that upgrade")),

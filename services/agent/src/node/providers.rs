@@ -8,6 +8,7 @@ use std::{
     },
 };
 
+use outrigger_dial::ResetUnlessEnded;
 use outrigger_identity::sealing::SealingKey;
 use outrigger_proto::v1::{self, ProviderState};
 use outrigger_tunnel::{Accepted, Broken, Seen};
@@ -155,7 +156,10 @@ impl Providers {
             let _connection = self.connections.try_acquire().map_err(full)?;
             match u16::try_from(head.port) {
                 _ if head.ssh => origin::connect(self.ssh.connect(), body, &mut reply).await,
-                Ok(port @ 1..) => origin::connect(self.dialler.loopback(port).await, body, &mut reply).await,
+                Ok(port @ 1..) => {
+                    origin::connect(self.dialler.loopback(port).await.map(ResetUnlessEnded::from), body, &mut reply)
+                        .await
+                }
                 _ => {
                     let (origin, _counted) = self.admit(&head.provider)?;
                     origin.exchange(head, body, &mut reply).await

@@ -134,10 +134,11 @@ impl Forward {
             TcpListener::bind((self.address, port)).await.with_context(|| format!("cannot listen on port {port}"))?;
         print(format!("Forwarding {} to {}\n", listener.local_addr()?, dialler.target))?;
         loop {
-            let ((mut local, _), dialler) = (listener.accept().await?, dialler.clone());
+            let ((local, _), dialler) = (listener.accept().await?, dialler.clone());
             tokio::spawn(async move {
                 let forward = async {
                     outrigger_dial::tune(&local)?;
+                    let mut local = outrigger_dial::ResetUnlessEnded::from(local);
                     let mut remote = dialler.connect().await?;
                     copy_bidirectional_with_sizes(&mut local, &mut remote, BUFFER, BUFFER)
                         .await
@@ -145,8 +146,6 @@ impl Forward {
                 };
                 if let Err(error) = forward.await {
                     note(format_args!("error: {error:#}"));
-                    // With a reset, the program at this end does not take it for an end.
-                    let _ = local.set_zero_linger();
                 }
             });
         }

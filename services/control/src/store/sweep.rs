@@ -34,13 +34,15 @@ impl Strain {
 pub struct Sweep {
     interval: Duration,
     pub due: Instant,
+    /// The last time.
+    pub took: Duration,
     rested: Instant,
     strain: Strain,
 }
 
 impl Sweep {
     pub fn every(interval: Duration) -> Self {
-        Self { interval, due: Instant::now(), rested: Instant::now(), strain: Strain::default() }
+        Self { interval, due: Instant::now(), took: Duration::ZERO, rested: Instant::now(), strain: Strain::default() }
     }
 
     pub fn ask(&mut self) {
@@ -48,7 +50,8 @@ impl Sweep {
     }
 
     pub fn done(&mut self, began: Instant, ended: Instant, rows: usize) {
-        self.rested = ended + rest(ended - began, rows).max(self.strain.rest(ended - began));
+        self.took = ended - began;
+        self.rested = ended + rest(self.took, rows).max(self.strain.rest(self.took));
         self.due = self.rested.max(began + self.interval);
     }
 }

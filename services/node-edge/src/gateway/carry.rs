@@ -1,6 +1,6 @@
 //! Bringing an origin's reply back to the caller, for as long as the caller's token lasts.
 
-use std::sync::Arc;
+use std::{io::Cursor, sync::Arc};
 
 use futures::{
     FutureExt,
@@ -10,11 +10,17 @@ use http::{
     HeaderName, StatusCode,
     header::{CONTENT_LENGTH, CONTENT_TYPE},
 };
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper_util::{rt::TokioIo, server::conn::auto::upgrade::downcast};
 use outrigger_access::Grant;
+use outrigger_dial::ResetUnlessEnded;
 use outrigger_model::kinds::ProviderSpec;
 use outrigger_tunnel::bridge;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
+    net::TcpStream,
+};
+use tokio_util::either::Either;
 
 use super::{
     Answer, Call, Gateway,
@@ -43,6 +49,17 @@ impl Revocation {
             done = work => done,
             Some(()) = OptionFuture::from(self.0.as_mut()) => Err(revoked()),
         }
+    }
+}
+
+/// TLS tells a break from an end by itself.
+fn showing_breaks(connection: Upgraded) -> impl AsyncRead + AsyncWrite {
+    match downcast::<TokioIo<TcpStream>>(connection) {
+        Ok(plain) => {
+            let (reader, writer) = tokio::io::split(ResetUnlessEnded::from(plain.io.into_inner()));
+            Either::Left(tokio::io::join(Cursor::new(plain.read_buf).chain(reader), writer))
+        }
+        Err(secured) => Either::Right(TokioIo::new(secured)),
     }
 }
 
@@ -108,7 +125,7 @@ impl Gateway {
             let _held = (slot, permit);
             let Ok(connection) = upgraded.await else { return };
             tokio::select! {
-                _ = bridge(TokioIo::new(connection), &mut sender, body) => {}
+                _ = bridge(showing_breaks(connection), &mut sender, body) => {}
                 Some(()) = OptionFuture::from(revoked) => {}
                 () = edge.last_call() => {}
             }

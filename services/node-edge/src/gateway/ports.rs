@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use outrigger_dial::ResetUnlessEnded;
 use outrigger_proto::v1::RequestHead;
 use outrigger_runtime::Lifecycle;
 use outrigger_tunnel::{TCP, UDP, bridge, datagrams};
@@ -85,17 +86,16 @@ impl Ports {
 }
 
 impl Gateway {
-    /// Says whether the connection has ended as it should.
     async fn connect(
         self: &Arc<Self>,
         owner: &ProviderId,
         caller: IpAddr,
         upgrade: &str,
         stream: impl AsyncRead + AsyncWrite,
-    ) -> bool {
-        let Ok(_permit) = self.edge.lifecycle.admission.admit_even_if_stopping() else { return false };
+    ) {
+        let Ok(_permit) = self.edge.lifecycle.admission.admit_even_if_stopping() else { return };
         let spec = self.edge.directory.provider(&owner.project, &owner.name).filter(|spec| spec.public_port.is_some());
-        let Some(spec) = spec else { return false };
+        let Some(spec) = spec else { return };
         let target = Target { providers: [(owner.name.clone(), spec)].into(), model: String::new() };
         let (mut trip, mut tally) =
             (self.trip(&owner.project, None, caller, &target), Tally::new(self, &owner.project, None));
@@ -105,21 +105,21 @@ impl Gateway {
             upgrade: upgrade.into(),
             ..RequestHead::default()
         };
-        let Ok(answered) = self.deliver(&mut trip, head, Upload::default(), &mut tally).await else { return false };
+        let Ok(answered) = self.deliver(&mut trip, head, Upload::default(), &mut tally).await else { return };
         drop(tally);
         self.credit(&answered.seat, "");
-        let Some(mut sender) = answered.sender.filter(|_| answered.head.status == 101) else { return false };
+        let Some(mut sender) = answered.sender.filter(|_| answered.head.status == 101) else { return };
         let _slot = answered.slot;
         tokio::select! {
-            bridged = bridge(stream, &mut sender, answered.body) => bridged.is_ok(),
-            () = self.edge.last_call() => false,
+            _ = bridge(stream, &mut sender, answered.body) => {}
+            () = self.edge.last_call() => {}
         }
     }
 
     async fn serve_tcp(self: Arc<Self>, listener: TcpListener, owner: Arc<ProviderId>) {
         let (mut connections, mut callers) = (JoinSet::new(), HashMap::<IpAddr, usize>::new());
         loop {
-            let Ok((mut stream, caller)) = listener.accept().await else {
+            let Ok((stream, caller)) = listener.accept().await else {
                 // Most likely the process is out of files, and accepting again at once would spin.
                 sleep(Duration::from_millis(100)).await;
                 continue;
@@ -138,10 +138,7 @@ impl Gateway {
             let (gateway, owner) = (self.clone(), owner.clone());
             connections.spawn(async move {
                 let _ = outrigger_dial::tune(&stream);
-                // With a reset, the caller does not take a break for an end.
-                if !gateway.connect(&owner, address, TCP, &mut stream).await {
-                    let _ = stream.set_zero_linger();
-                }
+                gateway.connect(&owner, address, TCP, ResetUnlessEnded::from(stream)).await;
                 address
             });
         }
@@ -154,7 +151,7 @@ impl Gateway {
             self.edge
                 .lifecycle
                 .tasks
-                .spawn(async move { _ = gateway.connect(&owner, caller.ip().to_canonical(), UDP, theirs).await });
+                .spawn(async move { gateway.connect(&owner, caller.ip().to_canonical(), UDP, theirs).await });
             std::future::ready(Some(ours))
         };
         match datagrams::serve(socket, connect).await {}

@@ -10,7 +10,7 @@ use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tokio_util::either::Either;
 
-use crate::{Route, secure, within_timeout};
+use crate::{ResetUnlessEnded, Route, secure, within_timeout};
 
 const MAX_BYTES: usize = 256 * 1024;
 
@@ -44,7 +44,7 @@ pub async fn exchange<T, F: Future<Output = io::Result<T>>>(
     let url = std::mem::take(request.uri_mut());
     let stream = match url.scheme_str() {
         Some("https") => Either::Left(secure(stream, url.host().unwrap_or_default(), tls).await?),
-        _ => Either::Right(stream),
+        _ => Either::Right(ResetUnlessEnded::from(stream)),
     };
     let host = url.authority().map_or("", |authority| authority.as_str());
     request.headers_mut().insert(HOST, host.parse().map_err(io::Error::other)?);

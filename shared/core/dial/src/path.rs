@@ -12,7 +12,7 @@ const FAR: Duration = Duration::from_millis(3);
 /// `tcpi_state` once the other end has closed its side, or reset the connection.
 const LEFT: [u8; 2] = [7, 8];
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Path {
     pub round_trip: Duration,
     /// How many packets this end has sent again.

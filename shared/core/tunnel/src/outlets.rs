@@ -75,7 +75,7 @@ pub struct Outlets {
 
 impl Outlets {
     pub fn add(&mut self, class: Class) -> Result<(Arc<Outlet>, Frames), Violation> {
-        if self.open >= MAX_TUNNELS {
+        if self.is_full() {
             return Err(Violation("more than 48 tunnels"));
         }
         let (frames, queue) = mpsc::unbounded_channel();

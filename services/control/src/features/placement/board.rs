@@ -83,6 +83,8 @@ struct Lane {
     due: SystemTime,
     /// Where its live rows begin, if a claim or a survey has shown that. A run that returns to its old place asks for a survey.
     floor: Option<SystemTime>,
+    /// The earliest of the runs that came since the last claim ended. The one under way may not see them.
+    unseen: Option<SystemTime>,
     /// A guess at how many it has.
     expected: usize,
     /// Counts arrivals, so that a lane is not taken for empty when one came during the claim.
@@ -130,7 +132,9 @@ pub struct Delivery {
 impl Board {
     pub fn queued(&mut self, need: Arc<Need>, due: SystemTime) {
         let floor = self.emptied.remove(&need.lane);
-        let lane = self.lanes.entry(need.lane).or_insert(Lane { need, due, floor, expected: 0, arrivals: 0 });
+        let lane =
+            self.lanes.entry(need.lane).or_insert(Lane { need, due, floor, unseen: None, expected: 0, arrivals: 0 });
+        lane.unseen = Some(lane.unseen.map_or(due, |unseen| unseen.min(due)));
         lane.floor = lane.floor.map(|floor| floor.min(due));
         lane.expected += 1;
         lane.arrivals += 1;
@@ -272,7 +276,9 @@ impl Board {
         for (claim, arrivals) in plan.claims.iter().zip(&plan.arrivals) {
             let Some(lane) = self.lanes.get_mut(&claim.lane) else { continue };
             let (count, due) = taken.get(&claim.lane).copied().unwrap_or((0, lane.due));
-            (lane.due, lane.floor) = (due, if count > 0 { Some(due) } else { lane.floor });
+            let unseen = lane.unseen.take().filter(|_| lane.arrivals > *arrivals);
+            (lane.due, lane.floor) =
+                (due, if count > 0 { Some(unseen.map_or(due, |it| it.min(due))) } else { lane.floor });
             lane.expected = if count == claim.sessions.len() {
                 lane.expected.saturating_sub(count).max(2 * count)
             } else {
@@ -395,6 +401,14 @@ mod tests {
         assert_eq!(board.plan().floors, [Some(at(7))]);
         queue(&mut board, "p", json!({}), 1, 6);
         assert_eq!(board.plan().floors, [Some(at(6))]);
+        // A run that commits during a claim may be older than one that the claim took.
+        let (plan, (run, spec, fence)) = (board.plan(), Default::default());
+        queue(&mut board, "p", json!({}), 1, 8);
+        board.placed(
+            &plan,
+            vec![Offer { session: 1, lane, due: at(9), fence, run, spec, traceparent: None, job: None }],
+        );
+        assert!(board.plan().floors[0].is_some_and(|floor| floor <= at(8)));
         board.begins_at(lane, at(2));
         assert_eq!(board.plan().floors, [Some(at(2))]);
         let keyed = queue(&mut board, "p", json!({"priority": 1, "concurrency": {"key": "k"}}), 1, 9);

@@ -38,6 +38,8 @@ use crate::{features::context::Context, store::sweep::Sweep};
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// Finds new labels whose hint was lost.
 const WORKERS_INTERVAL: Duration = Duration::from_secs(10);
+/// A survey passes the same dead rows as a claim. One that takes longer than this has passed many.
+const MANY_DEAD_ROWS: Duration = Duration::from_millis(5);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 pub type Outlet = mpsc::Sender<Result<DispatchResponse, Status>>;
@@ -176,7 +178,9 @@ impl Placer {
         if plan.claims.is_empty() {
             return Ok(false);
         }
-        match self.db.place(&plan.claims, &plan.floors, &plan.chosen, self.offer_timeout, self.log_bytes).await? {
+        // A floor hides an older run of another replica until the next survey, so it is used only where it pays.
+        let floors = if survey.took > MANY_DEAD_ROWS { &plan.floors[..] } else { &[] };
+        match self.db.place(&plan.claims, floors, &plan.chosen, self.offer_timeout, self.log_bytes).await? {
             Placed::Stale(sessions) => self.board.lock().stale(&sessions),
             Placed::Offers(offers) => {
                 offers
