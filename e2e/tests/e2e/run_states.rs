@@ -168,7 +168,7 @@ async fn a_run_follows_its_model_whatever_its_worker_says_and_when() {
 async fn each_part_of_a_report_reaches_its_own_run_in_whatever_order_they_come() {
     let stack = Stack::start_with(&["--no-agent"], &[("CONTROL__RECOVERY__REPLICA_TIMEOUT", "1h")]).await;
     Worker::join(stack.scratch("m"), &stack.join_token("local").await, "m").await.unwrap();
-    let runs = (0..40).map(|index| Resource::new(Kind::Run, &format!("r{index}"), json!({"command": ["true"]})));
+    let runs = (0..40).map(|index| Resource::new(Kind::Run, format!("r{index}"), json!({"command": ["true"]})));
     stack.client.apply(&runs.collect::<Vec<_>>()).await.unwrap();
     let (sql, _connection) = stack.sql("database-owner.url").await;
     sql.batch_execute(
