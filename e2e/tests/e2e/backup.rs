@@ -47,8 +47,10 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
     let bytes = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();
     assert!(!bytes.contains("PRIVATE KEY") && !bytes.contains("PGDMP"));
     stack.apply(&manifest("Object", "name: later", "")).await.ok();
-    let (informer, calls) = crate::watch_faults::informed(&stack.client);
-    let _running = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(informer.run()));
+    let telling =
+        stack.client.clone().on_watch_break(|error| eprintln!("the informer's watch is cut off by {error:?}"));
+    let (informer, calls) = crate::watch_faults::informed(&telling);
+    let running = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(informer.run()));
     assert!(informer.synced().await);
     let later = stack.client.page(&outrigger_client::Filter::new(Kind::Object), 1, None).await.unwrap().cursor;
 
@@ -93,7 +95,8 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
         let status = stack.get(Kind::Run, name).await.status;
         assert_eq!((&status["phase"], &status["reason"]), (&"Lost".into(), &"Restored".into()), "{name}");
     }
-    until("the informer has listed again", async || calls.lock().unwrap().len() >= 3).await;
+    until("the informer has listed again", async || calls.lock().unwrap().len() >= 3 || running.is_finished()).await;
+    assert!(!running.is_finished(), "the informer gave up: {:?}", running.await);
     assert_eq!(*calls.lock().unwrap(), ["list flag", "list later", "delete later"]);
     let revision = outrigger_db::feed::Cursor::decode(&later).unwrap().revision;
     for count in 0.. {
