@@ -59,7 +59,9 @@ async fn a_full_disk_leaves_the_old_file_and_one_can_still_log_in_to_mend_it() {
     sh(&stack, "outrigger cp prices till:$PWD/disk/data/").await.failed(1, "its disk has");
 
     disk.shell("cat /dev/zero >>$0/ballast").await;
-    sh(&stack, "echo new >prices; outrigger cp prices till:$PWD/disk/data/").await.failed(1, "its disk has");
+    // The agent shares the disk, and frees a page or two whenever control has stored the record of a session.
+    stack.write("prices", pattern(1_000_000));
+    sh(&stack, "outrigger cp prices till:$PWD/disk/data/").await.failed(1, "its disk has");
     sh(&stack, "scp -F $CONFIG prices till.outrigger:$PWD/disk/other").await.failed(1, "ailure");
     let shown = sh(&stack, "outrigger ssh -tt till \"cd $PWD/disk/data; ls -A; cat prices\"").await;
     assert_eq!(shown.ok(), "prices\r\nold\r\n");
