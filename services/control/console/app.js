@@ -18,6 +18,7 @@ import { provider, providers } from "./pages/providers.js";
 import { run } from "./pages/run.js";
 import { runs } from "./pages/runs.js";
 import { maySeeSessions, sessions } from "./pages/sessions.js";
+import { workflow, workflows } from "./pages/workflows.js";
 import { empty, field, href, input, outcome, problem, select, values } from "./parts.js";
 
 /** Each shows to whoever may get what it `needs`, which by default is the kind of its name. */
@@ -25,6 +26,7 @@ const SECTIONS = [
   { name: "Overview", list: overview, needs: "status" },
   { name: "Runs", list: runs, one: run },
   { name: "Jobs", list: jobs, one: job },
+  { name: "Workflows", list: workflows, one: workflow },
   { name: "Daemons", list: daemons, one: daemon },
   { name: "Machines", list: machines, one: machine },
   { name: "Sessions", list: sessions, shows: maySeeSessions },
@@ -36,7 +38,7 @@ const SECTIONS = [
   { name: "Secrets", list: secrets },
   { name: "Audit", list: audit },
 ];
-const KINDS = ["Run", "Job", "Daemon", "Machine", "Upgrade", "Provider", "Model", "Architecture", "Dependency", "AlertRule", "Secret", "Role", "RoleBinding"];
+const KINDS = ["Run", "Job", "Workflow", "Daemon", "Machine", "Upgrade", "Provider", "Model", "Architecture", "Dependency", "AlertRule", "Secret", "Role", "RoleBinding"];
 const plural = (kind) => `${kind.toLowerCase().replace(/y$/, "ie")}s`;
 const THEME = "outrigger.theme";
 
@@ -134,7 +136,7 @@ function navigate() {
   }
   if (!session.token) return show();
   const [first, ...names] = path.split("/").map((part) => new URLSearchParams(`part=${part}`).get("part"));
-  const home = may("get", "status") ? "overview" : may("get", "jobs") ? "jobs" : sections()[0]?.name.toLowerCase();
+  const home = may("get", "status") ? "overview" : may("get", "jobs") ? "jobs" : may("get", "workflows") ? "workflows" : sections()[0]?.name.toLowerCase();
   const section = sections().find(({ name }) => name.toLowerCase() === (first || home));
   const missing = () => ({ title: "Not found", load: () => Promise.reject({ status: 404, message: sections().length ? "There is no such page, or your roles do not give it." : "Your roles give you nothing that the console shows." }) });
   const page = (section?.[names.length ? "one" : "list"] ?? missing)(Object.fromEntries(new URLSearchParams(search)), ...names);

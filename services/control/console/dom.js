@@ -67,3 +67,10 @@ export const reload = () => dispatchEvent(new Event("reload"));
 
 /** Asks for the page to be drawn again from the data that it has. */
 export const redraw = () => dispatchEvent(new Event("redraw"));
+
+/** Hands a file to the browser's downloads. */
+export function save(blob, name) {
+  const anchor = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: name });
+  anchor.click();
+  URL.revokeObjectURL(anchor.href);
+}

@@ -4,6 +4,9 @@ export const count = (number) => number.toLocaleString("en");
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+/** How the machines of a rollout, or the items of a step, have ended. */
+export const tally = ({ total, ...ended }) => [`${count(total)} in all`, ...Object.entries(ended).filter(([, number]) => number).map(([how, number]) => `${count(number)} ${how}`)].join(", ");
+
 export function size(bytes) {
   const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
   return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
@@ -33,7 +36,8 @@ export const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.
 /** What a job or a run does. */
 export const isSession = (spec) => spec.handler === "outrigger.dev/ssh";
 
-export const work = (spec) => (isSession(spec) ? `ssh ${spec.input.kind} as ${spec.user}` : null) ?? spec.command?.map(quote).join(" ") ?? spec.script ?? `handler ${spec.handler}`;
+export const work = (spec) => (isSession(spec) ? `ssh ${spec.input.kind} as ${spec.user}` : null) ?? spec.command?.map(quote).join(" ") ?? spec.script
+  ?? (spec.step?.approval && (spec.step.approval.message || "an approval")) ?? `handler ${spec.handler}`;
 
 export const pairs = (labels) => Object.entries(labels ?? {}).map(([key, value]) => `${key}=${value}`);
 

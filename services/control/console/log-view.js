@@ -1,7 +1,7 @@
 // Follows a log. Only the rows in sight are elements, so its size does not matter.
 
 import { pause } from "./api.js";
-import { draw, h } from "./dom.js";
+import { draw, h, save } from "./dom.js";
 import { count, plural } from "./format.js";
 import { Lines } from "./log-lines.js";
 import { input, problem } from "./parts.js";
@@ -75,12 +75,7 @@ export function logView(source) {
     show();
   }
 
-  async function download() {
-    const blob = await source.whole();
-    const anchor = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: source.file });
-    anchor.click();
-    URL.revokeObjectURL(anchor.href);
-  }
+  const download = async () => save(await source.whole(), source.file);
 
   function show() {
     const { needle, rows, index, isBusy } = search;

@@ -1,6 +1,6 @@
-// Starting work: a job's parameters as a form, and a question before anything goes to many machines.
+// Starting work: the parameters of a job or a workflow as a form, and a question before anything goes to many machines.
 
-import { all, may, path, post } from "./api.js";
+import { all, get, may, path, post } from "./api.js";
 import { dialog, opens } from "./dialogs.js";
 import { h } from "./dom.js";
 import { pairs, placement, plural, readLabels } from "./format.js";
@@ -17,6 +17,15 @@ async function reach(spec) {
   const away = found.filter(({ spec, status }) => spec?.drained || status.worker?.state !== "Online").length;
   const hidden = may("get", "machines", "all") ? "" : " It also runs on any that match and that you cannot see.";
   return `This runs on ${plural(found.length, "machine")}${names && `: ${names}`}.${away ? ` ${away} of them cannot take it now.` : ""}${hidden}`;
+}
+
+/** The same for each step of a workflow that is a rollout, as far as this person can see the jobs that it names. */
+async function reachOfSteps({ steps = [] }) {
+  const texts = await Promise.all(steps.map(async (step) => {
+    const spec = step.job ? may("get", "jobs") && (await get(path`jobs/${step.job}`).catch(() => null))?.spec : step;
+    return spec?.rollout && h("p", h("strong", `Step ${step.name}: `), await reach(spec));
+  }));
+  return texts.filter(Boolean);
 }
 
 /** Goes to the new run, if this person may see it. */
@@ -44,22 +53,23 @@ function control(name, { type, choices, pattern, default: usual }) {
   return select(name, value === undefined ? ["", ...options] : options, value, { required: value === undefined }, "choose");
 }
 
-/** `start` is given the values of the parameters. */
-export async function askToRun(title, spec, parameters, start) {
+/** `start` is given the values of the parameters. `notes` are shown below them. */
+export async function askToRun(title, spec, parameters, start, notes) {
   const mustFirst = ([, a], [, b]) => ("default" in a) - ("default" in b);
   const fields = Object.entries(parameters ?? {}).sort(mustFirst).map(([name, parameter]) => field(name, control(`parameter:${name}`, parameter), parameter.description));
   const values = (given) => Object.fromEntries(Object.keys(parameters ?? {}).map((name) => [name, given[`parameter:${name}`]]));
   dialog({
     title,
-    content: [spec.description && h("p", spec.description), fields, spec.rollout && h("p", h("strong", await reach(spec)))],
+    content: [spec.description && h("p", spec.description), fields, spec.rollout && h("p", h("strong", await reach(spec))), notes],
     buttons: h("button.primary", "Run"),
     submit: async (given) => follow(await start(values(given))),
   });
 }
 
-export const startJob = (selector, { metadata: { name }, spec }) => action(selector, "Run now", async () => {
-  const start = (parameters) => post(path`jobs/${name}/start`, { parameters });
-  if (spec.parameters || spec.rollout || !may("get", "runs", "all")) await askToRun(`Run ${name}`, spec, spec.parameters, start);
+export const startStored = (selector, kinds, { metadata: { name }, spec }) => action(selector, "Run now", async () => {
+  const start = (parameters) => post(path`${kinds}/${name}/start`, { parameters });
+  const notes = await reachOfSteps(spec);
+  if (spec.parameters || spec.rollout || notes.length || !may("get", "runs", "all")) await askToRun(`Run ${name}`, spec, spec.parameters, start, notes);
   else follow(await start({}));
 });
 

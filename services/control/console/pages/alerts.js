@@ -9,7 +9,7 @@ import { badge, card, empty, heading, labels, muted, table } from "../parts.js";
 const EXAMPLE = `metadata:
   name: on-call
 spec:
-  events: [Failed, Missed, Recovered, MachineOffline, DaemonDown, DiskFull]
+  events: [Failed, Missed, Recovered, MachineOffline, DaemonDown, DiskFull, ApprovalPending]
   targets:
     - kind: slack
       webhookSecretRef: slack-webhook

@@ -2,12 +2,15 @@
 
 import { get, may } from "../api.js";
 import { h } from "../dom.js";
-import { actor, days, duration, pairs, work } from "../format.js";
+import { actor, days, duration, pairs, plural, work } from "../format.js";
 import { badge, card, command, empty, field, filters, heading, input, link, muted, pager, select, table, when } from "../parts.js";
 import { runScript } from "../start.js";
 
 export const JOB = "outrigger.dev/job";
 export const PARENT = "outrigger.dev/parent";
+export const WORKFLOW = "outrigger.dev/workflow";
+export const STEP = "outrigger.dev/step";
+export const APPROVAL = "outrigger.dev/approval";
 export const SSH = "outrigger.dev/ssh";
 export const FAILURES = "Failed,TimedOut,Lost";
 const PHASES = ["", FAILURES, "Queued", "Running", "Succeeded", "Failed", "Cancelled", "TimedOut", "Lost", "Skipped"];
@@ -19,21 +22,38 @@ export function took({ attempts, finishedAt }) {
 /** A rollout that skipped machines has not happened everywhere, so it is not shown as a success. */
 export const outcome = ({ phase, rollout }) => (phase === "Succeeded" && rollout?.skipped > 0 ? "Partial" : phase);
 
+export const isOpen = ({ status }) => ["Queued", "Running"].includes(status.phase);
+
+/** A run that needs a person says so, whatever its phase. */
+export const stateOf = (run) => (isOpen(run) && (run.spec.step?.approval || run.status.steps?.some(({ phase }) => phase === "Waiting")) ? "Waiting" : outcome(run.status));
+
+/** A workflow's run has no attempts, so its time counts from when it was made. */
+export const lasted = ({ metadata, spec, status }) => took(spec.workflow ? { ...status, attempts: [{ startedAt: metadata.createdAt }] } : status);
+
+/** Those that a run's page does not show as links. */
+export const ownLabels = ({ labels }) => Object.fromEntries(Object.entries(labels ?? {}).filter(([key]) => ![JOB, PARENT, WORKFLOW, STEP, APPROVAL].includes(key)));
+
+function what({ metadata, spec }) {
+  if (spec.workflow) return link("workflows", spec.workflow.name);
+  if (spec.step) return [link("workflows", spec.step.workflow), ` / ${spec.step.name}`, muted(" ", spec.step.part)];
+  return link("jobs", metadata.labels?.[JOB]) ?? h("code.clipped", work(spec).slice(0, 200));
+}
+
 const given = ({ parameters, overrides }) => [...pairs(parameters), ...Object.keys(overrides ?? {}).map((name) => `+${name}`)].join(" ");
 
 export const runTable = (runs, otherwise) => table(runs, {
   Run: ({ metadata }) => link("runs", metadata.name),
-  Phase: ({ status }) => badge(outcome(status)),
-  What: ({ metadata, spec, status }) => [link("jobs", metadata.labels?.[JOB]) ?? h("code.clipped", work(spec).slice(0, 200)), h("div.clipped", muted(given(status)))],
+  Phase: (run) => badge(stateOf(run)),
+  What: (run) => [what(run), h("div.clipped", muted(given(run.status)))],
   "Started by": ({ status }) => actor(status.startedBy),
-  Machine: ({ status }) => (status.rollout ? `${status.rollout.total} in a rollout` : link("machines", status.machine)),
+  Machine: ({ spec, status }) => (spec.workflow ? plural(spec.workflow.steps.length, "step") : status.rollout ? `${status.rollout.total} in a rollout` : link("machines", status.machine)),
   When: ({ metadata, status }) => when(status.scheduledAt ?? metadata.createdAt),
-  Took: ({ status }) => took(status),
+  Took: lasted,
 }, otherwise);
 
 export function runs(query) {
   const { phase, machine, job, selector, from, to, pageToken } = query;
-  // A rollout stands for its children, unless one machine's runs or certain labels are asked for.
+  // A rollout stands for its children and a workflow for its steps, unless one machine's runs or certain labels are asked for.
   const labelSelector = selector || (!machine && `!${PARENT}`);
   // The filters stay in sight when one of them is wrong.
   const load = () => get("runs", { phase, machine, job, labelSelector, ...days(from, to), pageToken, limit: 50 }).catch((error) => {
