@@ -45,6 +45,8 @@ enum Command {
     Logs(commands::run::Logs),
     Cancel(commands::run::Cancel),
     Retry(commands::run::Retry),
+    #[command(subcommand)]
+    Artifacts(commands::artifacts::Artifacts),
     Ssh(ssh::Ssh),
     SshConfig(ssh::SshConfig),
     Cp(ssh::Cp),
@@ -77,12 +79,16 @@ enum Command {
     Ping(commands::node::Ping),
     Refresh(commands::node::Refresh),
     Plan(commands::architecture::Plan),
-    /// Lets one plan of an architecture be applied. It needs the role approver or owner.
-    #[command(after_help = "Example:\n  outrigger approve motd --plan 3f9c1a7be02d4c55")]
-    Approve(commands::architecture::Decision),
-    /// Leaves one plan of an architecture standing, and ends its escalation.
-    #[command(after_help = "Example:\n  outrigger reject motd --plan 3f9c1a7be02d4c55")]
-    Reject(commands::architecture::Decision),
+    /// Lets one plan of an architecture be applied, or a workflow go on past a step that waits. It needs the role approver or owner.
+    #[command(
+        after_help = "Examples:\n  outrigger approve motd --plan 3f9c1a7be02d4c55\n  outrigger approve run/backup-7f3k --step check --comment 'The dump is whole'"
+    )]
+    Approve(commands::decision::Decision),
+    /// Leaves one plan of an architecture standing, and ends its escalation; or says no to a workflow's step that waits.
+    #[command(
+        after_help = "Examples:\n  outrigger reject motd --plan 3f9c1a7be02d4c55\n  outrigger reject run/backup-7f3k --step check"
+    )]
+    Reject(commands::decision::Decision),
     Reconcile(commands::architecture::Reconcile),
     #[command(subcommand)]
     Receipts(commands::receipts::Receipts),
@@ -240,6 +246,7 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Logs(command) => block_on(command.execute(&scope)),
         Command::Cancel(command) => block_on(command.execute(&scope)),
         Command::Retry(command) => block_on(command.execute(&scope)),
+        Command::Artifacts(command) => block_on(command.execute(&scope)),
         Command::Ssh(command) => block_on(command.execute(&scope)),
         Command::SshConfig(command) => command.execute(&scope),
         Command::SshHelper(command) => block_on(command.execute(scope)),

@@ -34,7 +34,7 @@ fn honoured(command: &str) -> &'static [&'static str] {
         | "can-i" => &["context", "project", "cluster", "namespace"],
         "run" | "ssh" | "cp" | "replay" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke"
         | "top" | "rename" | "upgrade" | "restart" | "token create" | "token list" | "join-token create"
-        | "join-token list" => &["context", "project", "cluster"],
+        | "join-token list" | "artifacts list" | "artifacts get" => &["context", "project", "cluster"],
         "alert test" | "secret set" | "token revoke" | "join-token revoke" | "forward" | "open" | "usage" | "audit"
         | "status" | "receipts key" | "restore confirm" | "login" | "whoami" | "people list" | "people sign-out" => {
             &["context", "project"]

@@ -1,4 +1,4 @@
-//! `plan`, `approve`, `reject` and `reconcile`.
+//! `plan` and `reconcile`.
 
 use anyhow::bail;
 use clap::Args;
@@ -75,32 +75,6 @@ impl Plan {
             )),
         }
         Ok(())
-    }
-}
-
-#[derive(Args)]
-pub struct Decision {
-    #[command(flatten)]
-    architecture: Named,
-    /// The id that `outrigger plan` shows.
-    #[arg(long, value_name = "ID")]
-    plan: String,
-}
-
-impl Decision {
-    pub async fn execute(self, scope: &Scope, approves: bool) -> anyhow::Result<()> {
-        let (client, reference) = (scope.client()?, self.architecture.reference(scope));
-        if approves {
-            client.approve(&reference, &self.plan).await?
-        } else {
-            client.reject(&reference, &self.plan).await?
-        }
-        Ok(print(format!(
-            "architecture/{}: plan {} {}\n",
-            self.architecture.name,
-            self.plan.trim(),
-            if approves { "approved" } else { "rejected" }
-        ))?)
     }
 }
 

@@ -1,7 +1,7 @@
 //! `describe`.
 
 use clap::Args;
-use outrigger_client::Resource;
+use outrigger_client::{Kind, Resource, kinds::RunStatus};
 
 use super::Target;
 use crate::{
@@ -36,8 +36,13 @@ fn describe(resource: &Resource) -> anyhow::Result<String> {
     let mut text =
         table(facts.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [name.to_owned(), value]));
     let mut status = resource.status.clone();
+    let steps = if resource.kind == Kind::Run.as_str() { resource.status_as::<RunStatus>()?.steps } else { Vec::new() };
+    if !steps.is_empty() {
+        text += "Steps:\n";
+        text.extend(super::run::steps::table(&steps).lines().map(|line| format!("  {line}\n")));
+    }
     if let Some(fields) = status.as_object_mut() {
-        fields.retain(|key, _| key != "phase" && key != "reason");
+        fields.retain(|key, _| key != "phase" && key != "reason" && (key != "steps" || steps.is_empty()));
     }
     for (heading, value) in
         [("Spec:\n", &resource.spec), ("Status:\n", &status), ("Kubernetes:\n", &resource.kubernetes)]

@@ -47,9 +47,10 @@ impl Get {
             listing(kind.plural(), &headings.join(" "), items.iter().map(row))
         };
         if self.runs.narrow() && (kind != Kind::Run || name.is_some()) {
-            return Err(
-                Usage("--since, --until, --phase, --machine and --job are only for a list of runs".into()).into()
-            );
+            return Err(Usage(
+                "--since, --until, --phase, --machine, --job and --workflow are only for a list of runs".into(),
+            )
+            .into());
         }
         match (name, &self.selector) {
             (Some(_), _) if self.limit.is_some() => Err(Usage("give a name or --limit, not both".into()).into()),
@@ -60,7 +61,7 @@ impl Get {
             }
             (None, selector) => {
                 let client = scope.client()?;
-                let filter = scope.filter(kind).selector(selector.clone().unwrap_or_default());
+                let filter = scope.filter(kind).selector(self.runs.selector(selector.as_deref()));
                 let limit = self.limit.map_or(usize::MAX, NonZeroUsize::get);
                 let (items, cursor, has_more) = search::list(&client, &filter, &self.runs.search(), limit).await?;
                 if items.is_empty() {

@@ -3,9 +3,11 @@
 pub mod alert;
 pub mod apply;
 pub mod architecture;
+pub mod artifacts;
 pub mod audit;
 pub mod context;
 pub mod daemon;
+pub mod decision;
 pub mod describe;
 pub mod doctor;
 pub mod edit;
@@ -20,6 +22,7 @@ pub mod migrate;
 pub mod node;
 pub mod open;
 pub mod operator;
+mod patience;
 pub mod people;
 pub mod prune;
 pub mod receipts;
@@ -43,7 +46,7 @@ use crate::Usage;
 /// `KIND`, `KIND NAME` or `KIND/NAME`.
 #[derive(Args)]
 pub struct Target {
-    /// Such as Run, Job, Daemon, Machine, Provider, Object, Cluster or Architecture, in any letter case, singular or plural; or a mirrored kind, such as deployments.apps. Or KIND/NAME.
+    /// Such as Run, Job, Workflow, Daemon, Machine, Provider, Object, Cluster or Architecture, in any letter case, singular or plural; or a mirrored kind, such as deployments.apps. Or KIND/NAME.
     kind: String,
     /// The resource's name.
     name: Option<String>,

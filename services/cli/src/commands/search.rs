@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use clap::Args;
 use outrigger_client::{Client, Filter, Kind, Reason, Reference, Resource, RunSearch, kinds::Phase};
+use outrigger_model::names::{STEP_LABEL, WORKFLOW_LABEL, check_name};
 
 use super::name_of;
 
@@ -13,6 +14,13 @@ const PAGE: usize = 1000;
 pub fn moment(text: &str) -> Result<SystemTime, String> {
     let now = jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::system());
     outrigger_model::moment::parse(text, &now)?.try_into().map_err(|_| "that time is out of range".into())
+}
+
+/// For clap: the name becomes part of a selector, so it must be only a name.
+fn workflow(text: &str) -> Result<String, String> {
+    let Ok(name) = name_of(Kind::Workflow)(text);
+    check_name(&name)?;
+    Ok(name)
 }
 
 #[derive(Args)]
@@ -33,6 +41,9 @@ pub struct RunFlags {
     /// Only this job's.
     #[arg(long, value_name = "J", value_parser = name_of(Kind::Job))]
     job: Option<String>,
+    /// Only this workflow's, without the runs of their steps.
+    #[arg(long, value_name = "W", value_parser = workflow, conflicts_with_all = ["job", "machine"])]
+    workflow: Option<String>,
 }
 
 impl RunFlags {
@@ -43,13 +54,19 @@ impl RunFlags {
         search
     }
 
-    pub fn narrow(&self) -> bool {
-        self.search() != RunSearch::default()
+    /// The selector that was given, with what these flags add to it.
+    pub fn selector(&self, given: Option<&str>) -> String {
+        let own = self.workflow.as_ref().map(|name| format!("{WORKFLOW_LABEL}={name},!{STEP_LABEL}"));
+        given.into_iter().chain(own.as_deref()).collect::<Vec<_>>().join(",")
     }
 
-    /// For a search that found nothing: the job or machine that it names, if there is no such one.
+    pub fn narrow(&self) -> bool {
+        self.search() != RunSearch::default() || self.workflow.is_some()
+    }
+
+    /// For a search that found nothing: the job, workflow or machine that it names, if there is no such one.
     pub async fn unknown_name(&self, client: &Client) -> Option<outrigger_client::Error> {
-        for (kind, name) in [(Kind::Job, &self.job), (Kind::Machine, &self.machine)] {
+        for (kind, name) in [(Kind::Job, &self.job), (Kind::Workflow, &self.workflow), (Kind::Machine, &self.machine)] {
             if let Some(name) = name
                 && let Err(error) = client.get(&Reference::new(kind, name)).await
                 && error.reason() == Some(Reason::NotFound)

@@ -23,6 +23,7 @@
 mod access;
 mod alerts;
 mod architectures;
+mod artifacts;
 mod config;
 mod error;
 mod machines;
@@ -35,15 +36,22 @@ mod runs;
 mod ssh;
 mod status;
 mod watch;
+mod workflows;
 
 use std::{sync::Arc, time::Duration};
 
 pub use access::{AuditSearch, Identity, NewJoinToken, NewToken};
+pub use artifacts::ArtifactEvent;
 pub use config::Config;
 pub use error::{Error, Result};
 use outrigger_dial::{Dialling, Resending, Route, Timeouts};
 use outrigger_identity::{PeerRole, tls};
-pub use outrigger_model::{Kind, Labels, Metadata, MirroredKind, Resource, Role, kinds};
+pub use outrigger_model::{
+    Kind, Labels, Metadata, MirroredKind, Resource, Role,
+    artifacts::Artifacts,
+    kinds,
+    views::{Artifact, Outputs},
+};
 pub use outrigger_proto::{
     Reason,
     v1::{

@@ -31,12 +31,17 @@ impl NewRun {
         Self(Submission { job: job.into(), spec: patch.to_string(), ..Submission::default() })
     }
 
+    /// One of a stored workflow. Its steps have runs of their own, which hold the output.
+    pub fn of_workflow(workflow: impl Into<String>) -> Self {
+        Self(Submission { workflow: workflow.into(), ..Submission::default() })
+    }
+
     /// Gives the run labels.
     pub fn labels(self, labels: Labels) -> Self {
         Self(Submission { labels, ..self.0 })
     }
 
-    /// Gives its job's parameters values.
+    /// Gives the parameters of its job or workflow values.
     pub fn parameters(self, parameters: outrigger_model::kinds::ParameterValues) -> Self {
         Self(Submission { parameters, ..self.0 })
     }
@@ -96,7 +101,7 @@ impl Client {
     }
 
     /// Starts a new run with the spec and labels of one that has ended. With `failed`, a rollout runs only on the
-    /// machines where it did not succeed.
+    /// machines where it did not succeed, and a workflow keeps the steps that did.
     pub async fn retry(&self, run: &str, failed: bool) -> Result<Submitted> {
         let request =
             RetryRequest { project: self.project.clone(), run: run.to_owned(), failed, idempotency_key: String::new() };

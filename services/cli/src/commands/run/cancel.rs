@@ -57,7 +57,8 @@ impl Cancel {
             (Some(run), false) => Ok(print(cancel(&scope.client_for(Kind::Run, run).await?, run).await?)?),
             (None, true) => self.cancel_matching(scope).await,
             _ => Err(Usage(
-                "give either a run's name, or any of -l, --job, --machine, --phase, --since and --until".into(),
+                "give either a run's name, or any of -l, --job, --workflow, --machine, --phase, --since and --until"
+                    .into(),
             )
             .into()),
         }
@@ -70,7 +71,7 @@ impl Cancel {
         } else if wanted.phases.is_empty() {
             wanted.phases = vec![Phase::Queued, Phase::Running];
         }
-        let filter = scope.filter(Kind::Run).selector(self.selector.clone().unwrap_or_default());
+        let filter = scope.filter(Kind::Run).selector(self.runs.selector(self.selector.as_deref()));
         let (mut runs, ..) = search::list(&client, &filter, &wanted, usize::MAX).await?;
         if runs.is_empty() {
             self.runs.unknown_name(&client).await.map_or(Ok(()), Err)?;

@@ -16,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
     exact::{Exact, Loss},
-    rollout, stdin,
+    rollout, stdin, workflow,
 };
 use crate::{
     Exit, Usage,
@@ -103,6 +103,9 @@ impl Attendance {
         // A person at a terminal sees a mask, and the line between two attempts.
         let is_exact = !self.lossy && !io::stdout().is_terminal();
         let follow = async {
+            if submitted.workflow {
+                return workflow::show(client, name, None, Reading::LIVE, is_exact).await;
+            }
             if submitted.rollout {
                 return rollout::show(client, name, Reading::LIVE, is_exact).await;
             }

@@ -1,33 +1,37 @@
 //! `run`, and the commands for a run that exists.
 
 mod cancel;
+mod children;
 mod exact;
 mod existing;
 mod follow;
+mod lines;
 mod rollout;
 mod stdin;
+pub mod steps;
+mod workflow;
 
 pub use cancel::Cancel;
 use clap::Args;
 pub use existing::{Logs, Retry};
 use outrigger_agent::parse_label;
-use outrigger_client::NewRun;
+use outrigger_client::{Kind, NewRun};
 use outrigger_model::{Duration, kinds::ParameterValues, parse_spec};
 use serde_json::{Value, json};
 
 use self::follow::Attendance;
 use crate::{Scope, Usage};
 
-/// Runs a command or a stored job on a machine, streams its output, and exits with its code. Ctrl-C or SIGTERM cancels it.
+/// Runs a command, a stored job or a workflow, streams its output, and exits with its code. Ctrl-C or SIGTERM cancels it.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  outrigger run -- uname -a\n  outrigger run --on gpu=true --timeout 10m -- nvidia-smi\n  outrigger run --all --max-parallel 5 -- df -h /\n  outrigger run job/restart-till --param TILL=till-4"
+    after_help = "Examples:\n  outrigger run -- uname -a\n  outrigger run --on gpu=true --timeout 10m -- nvidia-smi\n  outrigger run --all --max-parallel 5 -- df -h /\n  outrigger run job/restart-till --param TILL=till-4\n  outrigger run workflow/backup"
 )]
 pub struct Run {
-    /// A stored job to start, in place of a command.
+    /// A stored job to start, in place of a command; or workflow/NAME.
     #[arg(value_name = "job/NAME", required_unless_present_any = ["command", "handler"])]
     job: Option<String>,
-    /// A value for one of the job's parameters.
+    /// A value for one of the parameters of the job or workflow.
     #[arg(long = "param", value_name = "K=V", value_parser = pair, requires = "job")]
     parameters: Vec<(String, String)>,
     /// A function of a worker of your own to call, in place of a command.
@@ -130,6 +134,29 @@ impl Run {
         spec
     }
 
+    /// The first flag that would change a spec.
+    fn overriding_flag(&self, scope: &Scope) -> Option<&'static str> {
+        let flags = [
+            ("input", self.input.is_some()),
+            ("all", self.all),
+            ("max-parallel", self.max_parallel.is_some()),
+            ("max-failures", self.max_failures.is_some()),
+            ("offline", self.offline.is_some()),
+            ("priority", self.priority.is_some()),
+            ("machine", self.machine.is_some()),
+            ("cluster", scope.cluster.is_some()),
+            ("on", !self.on.is_empty()),
+            ("anywhere", self.anywhere),
+            ("env", !self.env.is_empty()),
+            ("secret", !self.secrets.is_empty()),
+            ("user", self.user.is_some()),
+            ("working-dir", self.working_dir.is_some()),
+            ("timeout", self.timeout.is_some()),
+            ("attempts", self.attempts.is_some()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+
     fn submission(&self, scope: &Scope) -> Result<NewRun, Usage> {
         if let Some((key, _)) =
             self.on.iter().find(|(key, value)| self.on.iter().any(|other| other.0 == *key && other.1 != *value))
@@ -141,11 +168,11 @@ impl Run {
             return Err(Usage(format!("--param gives {name} two values")));
         }
         let mut spec = self.patch(scope);
-        let run = match self
-            .job
-            .as_deref()
-            .map(|job| job.split_once('/').filter(|(kind, _)| kind.parse() == Ok(outrigger_client::Kind::Job)))
-        {
+        let stored = self.job.as_deref().map(|given| {
+            let (kind, name) = given.split_once('/').filter(|(_, name)| self.command.is_empty() && !name.is_empty())?;
+            Some((kind.parse::<Kind>().ok()?, name))
+        });
+        let run = match stored {
             None if !self.all && spec.get("rollout").is_some() => {
                 return Err(Usage("--max-parallel, --max-failures and --offline go with --all".into()));
             }
@@ -153,10 +180,18 @@ impl Run {
                 spec["command"] = json!(self.command);
                 NewRun::new(&parse_spec(&spec.to_string()).map_err(|invalid| Usage(invalid.to_string()))?)
             }
-            Some(Some((_, job))) if self.command.is_empty() && !job.is_empty() => NewRun::of_job(job, &spec),
+            Some(Some((Kind::Job, job))) => NewRun::of_job(job, &spec),
+            Some(Some((Kind::Workflow, name))) => match self.overriding_flag(scope) {
+                Some(flag) => {
+                    return Err(Usage(format!(
+                        "a workflow runs as it is stored, so it takes no --{flag}; give it values with --param"
+                    )));
+                }
+                None => NewRun::of_workflow(name),
+            },
             Some(_) => {
                 return Err(Usage(
-                    "give either job/NAME, or a command after \"--\", as in `outrigger run -- uname -a`".into(),
+                    "give job/NAME, workflow/NAME, or a command after \"--\", as in `outrigger run -- uname -a`".into(),
                 ));
             }
         };
