@@ -1,7 +1,8 @@
-"""Times Nomad or Temporal from submit to start, for the benchmark `start`.
+"""Times Nomad or Temporal from submit to start, for the benchmark `start`, or Temporal for `workflows`.
 
 It is run in a network namespace of its own, as `start_peers.py nomad|temporal DIR`. For each line `RUNS RATE`
-on stdin it submits so many runs at that rate, and prints their latencies in ms as a line of JSON.
+on stdin it submits so many runs at that rate, and prints their latencies in ms as a line of JSON. As
+`temporal-chain`, a line is `RUNS STEPS`, and it prints the ms from each activity of those runs to the next.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ import urllib.request
 import uuid
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +110,26 @@ class OneActivity:
         return await workflow.execute_activity(begin, start_to_close_timeout=timedelta(seconds=10))
 
 
-async def temporal() -> None:
+@workflow.defn
+class Chain:
+    @workflow.run
+    async def run(self, steps: int) -> list[float]:
+        limit = timedelta(seconds=10)
+        return [await workflow.execute_activity(begin, start_to_close_timeout=limit) for _ in range(steps)]
+
+
+async def serve_chains(client: Client) -> None:
+    while order := await asyncio.to_thread(sys.stdin.readline):
+        runs, steps = map(int, order.split())
+        gaps: list[float] = []
+        for _ in range(runs):
+            # The activity does nothing, so its one time is both its start and its end.
+            times = await client.execute_workflow(Chain.run, steps, id=uuid.uuid4().hex, task_queue="bench")
+            gaps.extend((later - earlier) * 1000 for earlier, later in pairwise(times))
+        print(json.dumps(gaps), flush=True)
+
+
+async def temporal(is_chain: bool) -> None:
     (await until(lambda: socket.create_connection(("127.0.0.1", 7233)))).close()
     client = await Client.connect("127.0.0.1:7233")
 
@@ -116,8 +137,9 @@ async def temporal() -> None:
         return (await client.start_workflow(OneActivity.run, id=uuid.uuid4().hex, task_queue="bench")).result
 
     runner = UnsandboxedWorkflowRunner()
-    async with Worker(client, task_queue="bench", workflows=[OneActivity], activities=[begin], workflow_runner=runner):
-        await serve(submit)
+    workflows: list[type] = [OneActivity, Chain]
+    async with Worker(client, task_queue="bench", workflows=workflows, activities=[begin], workflow_runner=runner):
+        await (serve_chains(client) if is_chain else serve(submit))
 
 
 def main(name: str, home: Path) -> None:
@@ -130,7 +152,11 @@ def main(name: str, home: Path) -> None:
         "nomad": "nomad agent -dev -bind 127.0.0.1 -config nomad.hcl",
         "temporal": "temporal server start-dev --headless --ip 127.0.0.1 -f temporal.db"
         " --sqlite-pragma journal_mode=wal --sqlite-pragma synchronous=full",
-    }[name]
+    }[name.removesuffix("-chain")]
+    if name == "temporal-chain":
+        # By default it reads its queue 20 times a second, and a chain would measure only that limit.
+        command += " --dynamic-config-value history.transferProcessorMaxPollRPS=10000"
+        command += " --dynamic-config-value system.enableActivityEagerExecution=true"
     settings = {"PATH": os.environ["PATH"], "HOME": str(home), "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
     with (
         (home / "log").open("w") as log,
@@ -139,7 +165,7 @@ def main(name: str, home: Path) -> None:
         ) as server,
     ):
         try:
-            asyncio.run(nomad(home) if name == "nomad" else temporal())
+            asyncio.run(nomad(home) if name == "nomad" else temporal(is_chain=name == "temporal-chain"))
         finally:
             server.terminate()
 

@@ -25,6 +25,7 @@ mod spawn;
 mod ssh;
 mod start;
 mod watch;
+mod workflows;
 
 use std::path::PathBuf;
 
@@ -65,6 +66,8 @@ enum Benchmark {
     Spawn,
     /// From submit to start on an idle system, beside Nomad and Temporal.
     Start,
+    /// From one step to the next, beside Temporal; and each step of a fan-out to 10,000, beside one to 1,000.
+    Workflows,
     /// Latency, requests a second and MB/s through the gateway, beside a pair of nginx proxies.
     Gateway,
     /// A download with 50 ms of round trip between node and edge, beside the same pair.
@@ -127,6 +130,7 @@ async fn main() -> anyhow::Result<()> {
             Benchmark::SlowCommits => runs::with_slow_commits(report, rounds).await,
             Benchmark::Spawn => spawn::measure(report, rounds).await,
             Benchmark::Start => start::measure(report, rounds).await,
+            Benchmark::Workflows => workflows::measure(report, rounds).await,
             Benchmark::Gateway => gateway::measure(report, rounds).await,
             Benchmark::Distance => gateway::at_a_distance(report, rounds).await,
             Benchmark::Lossy => lossy::measure(report, rounds).await,

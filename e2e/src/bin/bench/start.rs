@@ -26,14 +26,14 @@ const RATE: u32 = 4;
 const RUNS: u32 = 12;
 
 /// A server and its client, in a network namespace that has only loopback.
-struct Peer {
+pub struct Peer {
     process: Child,
     orders: ChildStdin,
     answers: Lines<BufReader<ChildStdout>>,
 }
 
 impl Peer {
-    fn start(stack: &Stack, name: &str) -> anyhow::Result<Self> {
+    pub fn start(stack: &Stack, name: &str) -> anyhow::Result<Self> {
         let python = std::env::var("WORKER_PYTHON").context("WORKER_PYTHON is not set; run scripts/bench")?;
         let as_root = (!nix::unistd::geteuid().is_root()).then_some("--map-root-user");
         let mut command = Command::new("unshare");
@@ -44,13 +44,14 @@ impl Peer {
         Ok(Self { process, orders, answers: BufReader::new(answers).lines() })
     }
 
-    async fn p50(&mut self) -> anyhow::Result<f64> {
-        self.orders.write_all(format!("{RUNS} {RATE}\n").as_bytes()).await?;
+    /// In ms. `shape` is the rate of the runs or, for a chain, the number of its steps.
+    pub async fn p50(&mut self, runs: u32, shape: u32) -> anyhow::Result<f64> {
+        self.orders.write_all(format!("{runs} {shape}\n").as_bytes()).await?;
         let answer = in_time("a peer", self.answers.next_line()).await?.context("a peer failed")?;
         Ok(percentile(&serde_json::from_str::<Vec<f64>>(&answer)?, 50))
     }
 
-    async fn stop(mut self) -> anyhow::Result<()> {
+    pub async fn stop(mut self) -> anyhow::Result<()> {
         drop(self.orders);
         ensure!(self.process.wait().await?.success(), "a peer did not stop cleanly");
         Ok(())
@@ -108,8 +109,8 @@ pub async fn measure(report: &mut Report, rounds: u32) -> anyhow::Result<()> {
     let mut starts = Starts::of(&stack, "begin").await?;
     // The first round warms each up.
     for round in 0..=rounds {
-        let handlers = [temporal.p50().await?, starts.p50(&stack, RUNS, RATE).await?];
-        let commands = [nomad.p50().await?, p50_of_commands(&stack).await?];
+        let handlers = [temporal.p50(RUNS, RATE).await?, starts.p50(&stack, RUNS, RATE).await?];
+        let commands = [nomad.p50(RUNS, RATE).await?, p50_of_commands(&stack).await?];
         if round > 0 {
             // The target is set by the better peer.
             report.of("Submit to start of a handler, p50", "ms").beside("Temporal", handlers).at_most(0.12);

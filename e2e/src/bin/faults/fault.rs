@@ -215,13 +215,14 @@ impl Fault {
                 site.cut_off(false).await?;
             }
             Self::FillDisk(site) => {
-                let site = &world.sites[site];
+                let (site, from) = (&world.sites[site], jiff::Timestamp::now());
                 site.fill_disk()?;
                 sleep(Duration::from_secs(1)).await;
                 site.cut_off(true).await?;
                 sleep(lasts + Duration::from_secs(2)).await;
                 site.cut_off(false).await?;
                 site.free_disk()?;
+                work.note_full_disk(&site.name, from);
             }
             Self::SetClock { site, hours, restarts } => {
                 world.sites[site].set_clock(hours).await?;

@@ -17,6 +17,10 @@ pub struct History {
     /// Written by the jobs and the applies, to one file.
     pub ledger: Vec<Line>,
     pub kills: Vec<Kill>,
+    pub full_disks: Vec<FullDisk>,
+    pub workflows: Vec<Workflow>,
+    /// Written by the steps of the workflows, and by the harness before each approval.
+    pub steps: Vec<Line>,
     /// For the server, and for each machine: its schedule was in force through all of this.
     pub scheduled: BTreeMap<String, (Timestamp, Timestamp)>,
     /// Who fired each run of a schedule.
@@ -50,6 +54,36 @@ pub enum Victim {
     Supervisors,
 }
 
+#[derive(Clone, Debug)]
+pub struct FullDisk {
+    pub machine: String,
+    pub from: Timestamp,
+    pub to: Timestamp,
+}
+
+/// What each workflow's `forEach` runs for.
+pub const ITEMS: [&str; 3] = ["10", "20", "30"];
+
+/// An acknowledged run of a workflow, as it was at its end.
+#[derive(Clone, Debug)]
+pub struct Workflow {
+    pub run: String,
+    pub is_cancelled: bool,
+    pub status: RunStatus,
+    pub steps: Vec<StepRun>,
+    /// The SHA-256 of what control gave as its artifact, if the step that makes one succeeded.
+    pub artifact: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StepRun {
+    pub name: String,
+    pub step: String,
+    /// The number of its item, if it has one.
+    pub part: String,
+    pub status: RunStatus,
+}
+
 /// What a run is to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Task {
@@ -78,7 +112,7 @@ impl Task {
 pub struct Line {
     pub run: String,
     pub attempt: usize,
-    /// `begin`, `beat` or `end`.
+    /// `begin`, `beat` or `end`. A step also notes `NAME=VALUE`.
     pub word: String,
     /// For an apply, its architecture and the version that it applies.
     pub applies: Option<(String, u64)>,
@@ -175,6 +209,9 @@ impl History {
         );
         for status in self.submitted.keys().filter_map(|run| self.status(run)) {
             *counts.entry(format!("Runs that were acknowledged, and ended {}", status.phase)).or_default() += 1;
+        }
+        for Workflow { status, .. } in &self.workflows {
+            *counts.entry(format!("Workflows that ended {}", status.phase)).or_default() += 1;
         }
         counts
     }

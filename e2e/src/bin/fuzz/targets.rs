@@ -1,6 +1,9 @@
 //! What the fuzzer gives its input to. Each target panics if one of our parsers does, or breaks a property.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path},
+};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -13,7 +16,12 @@ use outrigger_identity::{
     join::JoinToken,
     token::{FirstOwner, Peppers, Token},
 };
-use outrigger_model::{Duration, Kind, Selector, cron, views::Rate};
+use outrigger_model::{
+    Duration, Kind, Selector, artifacts, cron,
+    kinds::{Graph, WorkflowSpec},
+    parse_spec,
+    views::Rate,
+};
 use outrigger_node_edge::parsers::{Meter, Prompt, Route};
 use outrigger_proto::v1::Frame;
 use outrigger_tunnel::Link;
@@ -26,6 +34,9 @@ pub type Target = fn(&[u8]);
 pub const ALL: &[(&str, Target)] = &[
     ("manifest", |input| as_text(input, manifest)),
     ("spec", |input| as_text(input, spec)),
+    ("workflow", |input| as_text(input, workflow)),
+    ("outputs", |input| as_text(input, outputs)),
+    ("path", |input| as_text(input, artifact_path)),
     ("cron", |input| as_text(input, cron_rule)),
     ("words", |input| as_text(input, words)),
     ("crontab", |input| as_text(input, crontab)),
@@ -58,6 +69,37 @@ fn spec(text: &str) {
         if let Ok(stored) = kind.canonical_spec(text) {
             assert_eq!(kind.canonical_spec(&stored).as_ref(), Ok(&stored), "{kind}");
         }
+    }
+}
+
+/// One that is accepted can be run: each step has one turn, after all that it needs.
+fn workflow(text: &str) {
+    let Ok(accepted) = parse_spec::<WorkflowSpec>(text) else { return };
+    let (graph, mut ended) = (Graph::of(&accepted.steps).expect("a graph"), Vec::new());
+    for step in graph.order {
+        assert!(!ended.contains(&step));
+        assert!(graph.needs[step].iter().chain(&graph.ancestors[step]).all(|need| ended.contains(need)));
+        ended.push(step);
+    }
+    assert_eq!(ended.len(), accepted.steps.len());
+}
+
+/// Each name can be a variable's, and the values read back as the same when they are written as several lines.
+fn outputs(text: &str) {
+    let Ok(values) = artifacts::parse_outputs(text) else { return };
+    assert!(values.keys().all(|name| artifacts::is_identifier(name)));
+    if !text.contains('\r') && !text.contains("END") {
+        let written: String = values.iter().map(|(name, value)| format!("{name}<<END\n{value}\nEND\n")).collect();
+        assert_eq!(artifacts::parse_outputs(&written), Ok(values));
+    }
+}
+
+/// One that is accepted stays within its folder, and is the only spelling of its file.
+fn artifact_path(text: &str) {
+    if artifacts::check_path(text).is_ok() {
+        let parts: Vec<_> = Path::new(text).components().collect();
+        assert!(parts.iter().all(|part| matches!(part, Component::Normal(_))));
+        assert_eq!(parts.len(), text.split('/').count());
     }
 }
 

@@ -5,6 +5,7 @@ mod daemons;
 pub mod planted;
 mod runs;
 mod tunnels;
+mod workflows;
 
 use anyhow::{Context, anyhow};
 
@@ -12,11 +13,14 @@ use crate::history::{History, Line};
 
 type Checker = fn(&History) -> anyhow::Result<()>;
 
-const CHECKERS: [(&str, Checker); 10] = [
+const CHECKERS: [(&str, Checker); 13] = [
     ("runs", runs::phases),
     ("the ledger", runs::ledger),
     ("schedules", runs::schedule),
     ("logs", runs::logs),
+    ("workflows", workflows::ends),
+    ("steps", workflows::steps),
+    ("outputs and artifacts", workflows::values),
     ("daemons", daemons::starts),
     ("watches", |history| {
         outrigger_e2e::check_watches(&history.writes, &history.watches).map_err(|fault| anyhow!(fault))

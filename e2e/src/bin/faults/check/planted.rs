@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use outrigger_client::{
     EventType,
-    kinds::{Phase, RunStatus},
+    kinds::{Phase, RunStatus, StepPhase},
 };
 
 use super::CHECKERS;
-use crate::history::{Digest, History, Line, SERVER, Task};
+use crate::history::{Digest, History, Line, SERVER, StepRun, Task, Workflow};
 
 const MACHINE: &str = "site-0";
 
@@ -47,6 +47,47 @@ const PLANTED: &[(&str, &str, Plant)] = &[
     ("schedules", ": 0}", |history| history.changes.remove(&due_run(history, MACHINE)?).map(drop)),
     ("schedules", ": 2}", |history| add_twin(history, SERVER)),
     ("schedules", ": 2}", |history| add_twin(history, MACHINE)),
+    ("workflows", "never ended", |history| workflow(history).map(|own| own.status.phase = Phase::Running)),
+    ("workflows", "before a step", |history| step(history, "tidy").map(|run| run.status.phase = Phase::Running)),
+    ("workflows", "changed after its end", |history| {
+        let Workflow { run, status, .. } = workflow(history)?.clone();
+        history.changes.insert(run, vec![(EventType::Modified, status); 2]);
+        Some(())
+    }),
+    ("workflows", "no fault explains", |history| end_without_a_fault(history, Phase::Lost)),
+    ("workflows", "no fault explains", |history| end_without_a_fault(history, Phase::Failed)),
+    ("workflows", "no attempt explains", |history| {
+        workflow(history)?.status.steps.last_mut().map(|step| step.phase = StepPhase::Failed)
+    }),
+    ("workflows", "no step explains", |history| workflow(history).map(|own| own.status.phase = Phase::Failed)),
+    ("workflows", "nobody cancelled", |history| workflow(history).map(|own| own.status.phase = Phase::Cancelled)),
+    ("workflows", "left a step out", |history| workflow(history).map(|own| own.steps.retain(|run| run.part != "1"))),
+    ("workflows", "always to run", |history| step(history, "tidy").map(|run| run.status.attempts.clear())),
+    ("steps", "nobody asked", |history| step(history, "each").map(|run| run.name.push('x'))),
+    ("steps", "two runs", |history| workflow(history).map(|own| own.steps.extend_from_within(..1))),
+    ("steps", "began twice", |history| noted(history, "tidy", "begin").cloned().map(|line| history.steps.push(line))),
+    ("steps", "off the record", |history| step(history, "each").map(|run| run.status.attempts.clear())),
+    ("steps", "without a failure", |history| {
+        step(history, "each").map(|run| run.status.attempts.extend_from_within(..))
+    }),
+    ("steps", "was not done", |history| noted(history, "each", "end").map(|line| line.word.clear())),
+    ("steps", "before make had ended", |history| {
+        noted(history, "make", "end").cloned().map(|line| history.steps.push(line))
+    }),
+    ("steps", "did not succeed", |history| step(history, "ask").map(|run| run.status.phase = Phase::Failed)),
+    ("steps", "before it was approved", |history| {
+        let run = workflow(history)?.run.clone();
+        history.steps.retain(|line| line.run != run);
+        Some(())
+    }),
+    ("outputs and artifacts", "stored artifact", |history| workflow(history)?.artifact.as_mut().map(String::clear)),
+    ("outputs and artifacts", "wrong item", |history| noted(history, "each", "given=").map(|line| line.word.push('0'))),
+    ("outputs and artifacts", "wrong output", |history| {
+        noted(history, "verify", "given=").map(|line| line.word.push('0'))
+    }),
+    ("outputs and artifacts", "wrong bytes", |history| {
+        noted(history, "verify", "read=").map(|line| line.word.push('0'))
+    }),
     ("daemons", "ran beside", |history| {
         let lines = history.daemons.get_mut(MACHINE)?;
         lines.extend([Line { attempt: 0, ..lines.first()?.clone() }, lines.last()?.clone()]);
@@ -134,6 +175,28 @@ fn add_twin(history: &mut History, firer: &str) -> Option<()> {
     let twin = history.changes[&due_run(history, firer)?].clone();
     history.changes.insert("twin".into(), twin);
     history.fired_by.insert("twin".into(), firer.into());
+    Some(())
+}
+
+/// The first that succeeded.
+fn workflow(history: &mut History) -> Option<&mut Workflow> {
+    history.workflows.iter_mut().find(|own| own.status.phase == Phase::Succeeded)
+}
+
+fn step<'a>(history: &'a mut History, name: &str) -> Option<&'a mut StepRun> {
+    workflow(history)?.steps.iter_mut().find(|run| run.step == name)
+}
+
+/// The last line of a step that begins so.
+fn noted<'a>(history: &'a mut History, name: &str, start: &str) -> Option<&'a mut Line> {
+    let run = step(history, name)?.name.clone();
+    history.steps.iter_mut().rfind(|line| line.run == run && line.word.starts_with(start))
+}
+
+/// No fault ever strikes the machine that it names.
+fn end_without_a_fault(history: &mut History, phase: Phase) -> Option<()> {
+    let attempt = step(history, "verify")?.status.attempts.last_mut()?;
+    (attempt.phase, attempt.machine) = (phase, "elsewhere".into());
     Some(())
 }
 

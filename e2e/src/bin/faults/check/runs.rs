@@ -13,9 +13,9 @@ use super::one_at_a_time;
 use crate::history::{Digest, History, Line, SERVER, Task, Victim};
 
 /// A start that an agent sent before it was killed may be recorded this much later.
-const IN_FLIGHT: SignedDuration = SignedDuration::from_secs(20);
+pub const IN_FLIGHT: SignedDuration = SignedDuration::from_secs(20);
 /// A machine counts the time on from what control last told it, and so is a little behind.
-const SLACK: SignedDuration = SignedDuration::from_secs(2);
+pub const SLACK: SignedDuration = SignedDuration::from_secs(2);
 
 /// Whether a run was due after the work had ended, and before its job was suspended.
 fn is_past_its_schedule(history: &History, run: &str) -> bool {
@@ -33,9 +33,9 @@ fn all(history: &History) -> impl Iterator<Item = (&String, Task)> {
 }
 
 /// The death of an agent loses only what it had not started yet.
-fn was_killed(history: &History, run: &str, attempt: &Attempt) -> bool {
+pub fn was_killed(history: &History, ledger: &[Line], run: &str, attempt: &Attempt) -> bool {
     let during = attempt.started_at - IN_FLIGHT..=attempt.finished_at.unwrap_or_default() + SLACK;
-    let began = || history.ledger.iter().any(|line| line.run == run && line.attempt == attempt.number as usize);
+    let began = || ledger.iter().any(|line| line.run == run && line.attempt == attempt.number as usize);
     let mut kills = history.kills.iter().filter(|kill| kill.machine == attempt.machine && during.contains(&kill.at));
     kills.any(|kill| kill.victim == Victim::Supervisors || !began())
 }
@@ -48,7 +48,7 @@ fn check_attempts(history: &History, run: &str, task: Task, status: &RunStatus) 
             Phase::Lost if task.is_repeatable => ensure!(!is_last || task.is_cancelled, "it was not repeated"),
             Phase::Lost => {
                 ensure!(is_last, "it was repeated, though that is not safe");
-                ensure!(was_killed(history, run, attempt), "it was lost, though nothing killed it");
+                ensure!(was_killed(history, &history.ledger, run, attempt), "it was lost, though nothing killed it");
             }
             Phase::Failed => ensure!(number <= task.failures && !is_last, "it failed"),
             Phase::Succeeded => ensure!(number > task.failures && is_last, "it did not end with its success"),

@@ -5,6 +5,7 @@ mod daemons;
 mod runs;
 pub mod tunnels;
 mod watches;
+mod workflows;
 
 use std::{
     cell::{Cell, RefCell},
@@ -21,7 +22,7 @@ use rand::{SeedableRng, rngs::StdRng};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    history::{History, Kill, Line, Victim},
+    history::{FullDisk, History, Kill, Line, Victim},
     world::World,
 };
 
@@ -123,6 +124,11 @@ impl Work {
         self.history.borrow_mut().kills.push(Kill { machine: machine.to_owned(), at: Timestamp::now(), victim });
     }
 
+    /// It was full until now.
+    pub fn note_full_disk(&self, machine: &str, from: Timestamp) {
+        self.history.borrow_mut().full_disks.push(FullDisk { machine: machine.to_owned(), from, to: Timestamp::now() });
+    }
+
     /// From now on, work does not flow unless this kind does.
     fn expect(&self, kind: &str) {
         self.flowed(kind, Timestamp::MIN);
@@ -185,7 +191,8 @@ impl Work {
                 tunnels::work(self),
                 watches::work(self),
                 architectures::work(self),
-                daemons::work(self)
+                daemons::work(self),
+                workflows::work(self)
             )
             .map(drop)
         };
