@@ -13,6 +13,7 @@ BEGIN
     DELETE FROM queue WHERE (lane, due, run) = (r.lane, r.due, r.id);
     DELETE FROM leases WHERE run = p_run;
     DELETE FROM rollouts WHERE run = p_run;
+    DELETE FROM workflows WHERE run = p_run;
     DELETE FROM owned_runs WHERE run = p_run AND NOT awaited;
     UPDATE owned_runs SET held = false WHERE run = p_run AND held;
     RETURN ARRAY[ROW('MODIFIED', resource_of(r), NULL, NULL)::change];

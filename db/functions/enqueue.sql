@@ -3,6 +3,7 @@ CREATE OR REPLACE FUNCTION enqueue(p_run bigint) RETURNS void LANGUAGE plpgsql S
 BEGIN
     INSERT INTO queue SELECT lane, due, id FROM runs WHERE id = p_run AND lane IS NOT NULL;
     IF NOT FOUND THEN
-        INSERT INTO rollouts (run) VALUES (p_run);
+        INSERT INTO rollouts (run) SELECT id FROM runs WHERE id = p_run AND steps IS NULL;
+        INSERT INTO workflows (run, project) SELECT id, project FROM runs WHERE id = p_run AND steps IS NOT NULL;
     END IF;
 END $$;

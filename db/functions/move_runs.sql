@@ -14,16 +14,18 @@ BEGIN
             n := m.new_run;
             INSERT INTO runs (uid, lane, revision, created_at, due, lost_after_ms, project, name, labels, spec, scope,
                               traceparent, parent, scheduled_at, deadline, phase, reason, finished_at,
-                              started_by, parameters, overrides, summary, placed_on)
-            SELECT gen_random_uuid(), n.lane, p_revision, now(), coalesce(p.due, n.due, now()), n.lost_after_ms, p_project, n.name,
-                   n.labels, n.spec, n.scope, p.traceparent, n.parent, coalesce(p.scheduled_at, n.scheduled_at),
-                   coalesce(p.deadline, n.deadline), coalesce(m.phase, 'Queued'), m.reason, CASE m.action WHEN 'add_ended' THEN now() END,
-                   coalesce(p.started_by, (n.note).started_by), coalesce(p.parameters, (n.note).parameters), p.overrides,
-                   (n.note).summary, (n.note).placed_on
+                              started_by, parameters, overrides, summary, placed_on, steps)
+            SELECT gen_random_uuid(), n.lane, p_revision, now(), coalesce(n.due, p.due, now()), n.lost_after_ms, p_project, n.name,
+                   n.labels, n.spec, n.scope, p.traceparent, n.parent, CASE WHEN n.due IS NULL THEN p.scheduled_at ELSE n.scheduled_at END,
+                   CASE WHEN n.due IS NULL THEN p.deadline ELSE n.deadline END,
+                   coalesce(m.phase, 'Queued'), m.reason, CASE m.action WHEN 'add_ended' THEN now() END,
+                   coalesce(p.started_by, (n.note).started_by), coalesce((n.note).parameters, p.parameters), p.overrides,
+                   (n.note).summary, (n.note).placed_on, (n.note).steps
             FROM (SELECT) one LEFT JOIN runs p ON p.id = n.parent RETURNING * INTO r;
             v_changes := v_changes || ROW('ADDED', resource_of(r), NULL, NULL)::change;
             CONTINUE WHEN m.action = 'add_ended';
-            INSERT INTO owned_runs VALUES (r.id, p_project, m.owner_kind, m.owner, m.action = 'add_held', m.awaited, n.machine, n.check_at);
+            INSERT INTO owned_runs
+            VALUES (r.id, p_project, m.owner_kind, m.owner, m.action = 'add_held', m.awaited, n.machine, n.check_at, n.step, n.item);
             IF m.action = 'add' THEN
                 PERFORM enqueue(r.id);
             END IF;

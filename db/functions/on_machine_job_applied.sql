@@ -2,5 +2,5 @@
 CREATE OR REPLACE FUNCTION on_machine_job_applied(p_project text, p_revision bigint, c change, p_unused text) RETURNS change[]
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN on_job_applied(p_project, p_revision, c, NULL) || on_standing_applied(p_project, p_revision, c, NULL);
+    RETURN on_scheduled_applied(p_project, p_revision, c, NULL) || on_standing_applied(p_project, p_revision, c, NULL);
 END $$;

@@ -31,7 +31,7 @@ BEGIN
         IF c.key IS NOT NULL THEN
             -- Replicas take turns. It is one lock for all keys, so that no order of them can deadlock.
             PERFORM pg_advisory_xact_lock(8031453519459477350);
-            SELECT least(v_room, c.key_limit - count(*)) INTO v_room FROM leases l WHERE (l.project, l.key) = (c.project, c.key);
+            v_room := least(v_room, c.key_limit - key_holders(c.project, c.key));
             CONTINUE WHEN v_room <= 0;
         END IF;
         RETURN QUERY

@@ -15,5 +15,8 @@ BEGIN
     DELETE FROM leases WHERE run = ANY(p_runs);
     DELETE FROM fired_runs WHERE run = ANY(p_runs);
     DELETE FROM owned_runs WHERE run = ANY(p_runs);
+    DELETE FROM workflows WHERE run = ANY(p_runs);
+    DELETE FROM step_results WHERE run = ANY(p_runs);
+    DELETE FROM artifacts WHERE run = ANY(p_runs);
     RETURN v_changes;
 END $$;

@@ -7,6 +7,7 @@ CREATE OR REPLACE FUNCTION resource_of(r runs) RETURNS resource LANGUAGE sql STA
         concat('{"phase":"', r.phase, '"', ',"reason":' || to_json(r.reason), ',"exitCode":' || r.exit_code,
                ',"machine":"' || r.machine || '"', ',"finishedAt":"' || rfc3339(r.finished_at) || '"',
                ',"scheduledAt":"' || rfc3339(r.scheduled_at) || '"', CASE WHEN r.late THEN ',"late":true' END,
-               ',"stdout":"' || r.stdout || '"', ',"rollout":' || r.progress, origin_json(r.started_by, r.parameters, r.overrides),
+               ',"stdout":"' || r.stdout || '"', ',"rollout":' || r.progress, ',"steps":' || r.steps,
+               origin_json(r.started_by, r.parameters, r.overrides),
                ',"attempts":[', concat_ws(',', r.earlier, attempt_json(r)), ']}'),
         coalesce(r.cluster, ''), r.scope)::resource;

@@ -32,6 +32,8 @@ BEGIN
                 exit_code = NULL, finished_at = NULL, token = NULL, machine = NULL, cluster = NULL, started_at = NULL
             WHERE id = s.run RETURNING * INTO r;
             INSERT INTO queue VALUES (r.lane, r.due, r.id);
+            -- A run has the artifacts of its last attempt alone.
+            DELETE FROM artifacts WHERE maker = s.run;
         END IF;
         v_changes := v_changes || ROW('MODIFIED', resource_of(r), NULL, v_cluster)::change;
     END LOOP;

@@ -85,6 +85,8 @@ pub struct Note {
     pub summary: Option<String>,
     /// The machine that its placement names.
     pub placed_on: Option<String>,
+    /// The first statuses of a workflow's steps, as JSON.
+    pub steps: Option<String>,
 }
 
 #[derive(Debug)]

@@ -7,9 +7,10 @@ use tokio_postgres::Row;
 use crate::{Db, Result};
 
 /// The condition that nothing names the blob `b`. Whatever comes to name blobs must be added here.
+/// An artifact's blob is never another's, and is collected by itself.
 macro_rules! is_unnamed {
     () => {
-        "NOT EXISTS (SELECT FROM states WHERE blob = b.id) AND NOT EXISTS (SELECT FROM releases WHERE blob = b.id)"
+        "NOT b.is_artifact AND NOT EXISTS (SELECT FROM states WHERE blob = b.id) AND NOT EXISTS (SELECT FROM releases WHERE blob = b.id)"
     };
 }
 
@@ -19,19 +20,24 @@ pub struct Blob {
     pub is_whole: bool,
     /// How many are stored.
     pub parts: u64,
+    /// Its folder in the bucket, if its parts are there.
+    pub place: Option<String>,
 }
 
-fn blob(row: Row) -> Blob {
+/// What [`blob`] reads, of the blob `b`.
+pub(crate) const COLUMNS: &str =
+    "b.id, b.bytes, b.is_whole, (SELECT coalesce(max(index) + 1, 0)::bigint FROM blob_parts WHERE blob = b.id), b.place";
+
+pub(crate) fn blob(row: &Row) -> Blob {
     let [bytes, parts] = [1, 3].map(|column| row.get::<_, i64>(column) as u64);
-    Blob { id: row.get(0), bytes, is_whole: row.get(2), parts }
+    Blob { id: row.get(0), bytes, is_whole: row.get(2), parts, place: row.get(4) }
 }
 
 impl Db {
     /// Also puts off its collection.
     pub async fn touch_blob(&self, project: &str, digest: &str) -> Result<Option<Blob>> {
-        let sql = "UPDATE blobs b SET touched_at = now() WHERE (project, digest) = ($1, $2)
-                   RETURNING id, bytes, is_whole, (SELECT count(*) FROM blob_parts WHERE blob = b.id)";
-        Ok(self.query_opt(sql, &[&project, &digest]).await?.map(blob))
+        let sql = format!("UPDATE blobs b SET touched_at = now() WHERE (project, digest) = ($1, $2) AND NOT is_artifact RETURNING {COLUMNS}");
+        Ok(self.query_opt(&sql, &[&project, &digest]).await?.as_ref().map(blob))
     }
 
     /// Absent if the project's blobs that nothing names would then have more than `quota` bytes.
@@ -46,9 +52,10 @@ impl Db {
         self.touch_blob(project, digest).await
     }
 
-    pub async fn add_blob_part(&self, blob: i64, index: u64, data: &[u8]) -> Result<()> {
-        let sql = "INSERT INTO blob_parts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
-        self.execute(sql, &[&blob, &(index as i32), &data]).await
+    /// Says whether it was not there yet.
+    pub async fn add_blob_part(&self, blob: i64, index: u64, data: &[u8]) -> Result<bool> {
+        let sql = "INSERT INTO blob_parts VALUES ($1, $2, $3) ON CONFLICT DO NOTHING RETURNING 1";
+        Ok(self.query_opt(sql, &[&blob, &(index as i32), &data]).await?.is_some())
     }
 
     pub async fn blob_part(&self, blob: i64, index: u64) -> Result<Option<Vec<u8>>> {
@@ -60,9 +67,9 @@ impl Db {
         self.execute("UPDATE blobs SET is_whole = true WHERE id = $1", &[&blob]).await
     }
 
-    /// Only one that is not whole.
+    /// Only one that is not whole. An artifact's goes with its attempt.
     pub async fn drop_blob(&self, blob: i64) -> Result<()> {
-        self.execute("DELETE FROM blobs WHERE id = $1 AND NOT is_whole", &[&blob]).await
+        self.execute("DELETE FROM blobs WHERE id = $1 AND NOT is_whole AND NOT is_artifact", &[&blob]).await
     }
 
     /// Deletes one that nothing names, and that has not been touched for `grace`. Says whether it found any.

@@ -4,6 +4,7 @@ pub mod access;
 pub mod alerts;
 pub mod apply;
 pub mod architectures;
+pub mod artifacts;
 pub mod audit;
 pub mod blobs;
 pub mod cancellation;
@@ -38,6 +39,7 @@ pub mod standing;
 pub mod states;
 pub mod statuses;
 pub mod usage;
+pub mod workflows;
 
 mod batch;
 mod connect;

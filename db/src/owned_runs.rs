@@ -1,4 +1,4 @@
-//! Runs that something owns. Jobs, rollouts and architectures all make, hold, release, stop and await their runs this way.
+//! Runs that something owns. Jobs, rollouts, workflows and architectures all make, hold, release, stop and await their runs this way.
 //!
 //! An owner decides on [`Moves`], and commits them with its own step, in a function that checks the owner's version and
 //! then calls `move_runs`. When an owned run ends, [`Hint::Turns`](crate::Hint::Turns) wakes the owners.
@@ -23,9 +23,9 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// By its name, so that a job which is deleted and applied again still waits for its earlier runs.
-    pub fn job(name: &str) -> Self {
-        Self { kind: Kind::Job, id: name.to_owned(), awaits: false }
+    /// A job or a workflow, by its name, so that one which is deleted and applied again still waits for its earlier runs.
+    pub fn named(kind: Kind, name: &str) -> Self {
+        Self { kind, id: name.to_owned(), awaits: false }
     }
 
     pub fn parent_run(id: i64) -> Self {
@@ -48,7 +48,7 @@ pub struct NewRun {
     /// A rollout's parent has none.
     pub lane: Option<Uuid>,
     pub lost_after_ms: i64,
-    /// The run whose times and trace it shares.
+    /// The run whose trace it shares, and whose times too unless it has a `due`.
     pub parent: Option<i64>,
     /// The one machine that it is for.
     pub machine: Option<Uuid>,
@@ -61,6 +61,9 @@ pub struct NewRun {
     pub check_at: Option<SystemTime>,
     /// A child has its parent's starter, parameters and overrides.
     pub note: Note,
+    /// Of a step's run: the step's place in its workflow, and the number of its item.
+    pub step: Option<i32>,
+    pub item: Option<i32>,
 }
 
 /// How a new run begins.

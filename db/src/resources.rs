@@ -147,7 +147,7 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
     let phase_names: Vec<_> = phases.iter().map(|phase| phase.as_str()).collect();
     let (table, keys, order, location) = if filter.kind == Kind::Run {
         query.require("project || '' = ?", &filter.project);
-        // Of all labels, only these two have an index.
+        // Of all labels, only these have an index.
         let only_value = |key| {
             let found = filter.selector.requirements().iter().find(|it| it.key == key && !it.negated)?;
             found.values.as_deref().filter(|values| values.len() == 1)?.first()
@@ -156,6 +156,8 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
             query.require("parent = (SELECT id FROM runs WHERE (name, project) = (?, $1))", parent);
         } else if let Some(job) = only_value(names::JOB_LABEL).or(filter.only_job()) {
             query.require("labels ->> 'outrigger.dev/job' = ?", job);
+        } else if let Some(workflow) = only_value(names::WORKFLOW_LABEL).filter(|_| filter.selector.forbids(names::PARENT_LABEL)) {
+            query.require("steps IS NOT NULL AND labels ->> 'outrigger.dev/workflow' = ?", workflow);
         }
         if !phases.is_empty() {
             let went_wrong = phases.iter().all(|phase| phase.is_final() && *phase != Phase::Succeeded);
@@ -163,7 +165,7 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
         }
         if !phases.is_empty() && !phases.iter().any(|phase| phase.is_final()) {
             // A run that has not ended is in one of these, which are small beside the history.
-            let places = ["queue", "leases", "rollouts", "owned_runs", "fired_runs", "ssh_sessions"]
+            let places = ["queue", "leases", "rollouts", "workflows", "owned_runs", "fired_runs", "ssh_sessions"]
                 .map(|it| format!("SELECT run FROM {it}"));
             query.conditions.push(format!("id = ANY(ARRAY({}))", places.join(" UNION ALL ")));
         }

@@ -1,7 +1,7 @@
 -- Sets a restored database right: the world went on after the dump was made.
 
 -- A queued run may have started since, and a running one ended, so neither is safe to make again.
-TRUNCATE queue, leases, rollouts, replicas, feed;
+TRUNCATE queue, leases, rollouts, workflows, replicas, feed;
 -- An architecture must still see that its run has ended.
 DELETE FROM owned_runs WHERE owner_kind <> 'Architecture';
 -- The same goes for the times that have come due since.

@@ -32,6 +32,8 @@ impl Db {
                         SELECT id FROM runs WHERE project || '' = $1 AND created_at >= now() - $2 * interval '1 second' ORDER BY id LIMIT 1
                     ), 9223372036854775807)
                     AND (parent IS NULL OR NOT EXISTS (SELECT FROM owned_runs o WHERE o.run = r.id))
+                    -- An artifact that is to be kept for longer keeps its run.
+                    AND NOT EXISTS (SELECT FROM artifacts a WHERE a.run = r.id AND r.finished_at + keep_ms * interval '1 ms' > now() OFFSET 0)
                     ORDER BY id LIMIT $3) old
             ) old WHERE bytes <= $4";
         let rows = self.query(sql, &[&project, &keep.as_secs_f64(), &RUNS, &SPEC_BYTES]).await?;

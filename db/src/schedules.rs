@@ -1,4 +1,4 @@
-//! Reading the schedules that are due, and recording their runs.
+//! Reading the schedules that are due, and recording their runs. A "job" here may be a workflow.
 
 use std::time::{Duration, SystemTime};
 
@@ -51,17 +51,21 @@ pub struct Firing {
 
 impl Db {
     /// A page of them, the longest due first.
-    pub async fn due_schedules(&self) -> Result<Vec<DueSchedule>> {
+    pub async fn due_schedules(&self, kind: Kind) -> Result<Vec<DueSchedule>> {
         let sql = "
             SELECT s.project, j.job, s.version, s.after, now(), coalesce((
                 SELECT r.name FROM owned_runs o, LATERAL (SELECT name FROM runs WHERE id = o.run OFFSET 0) r
-                WHERE (o.owner_kind, o.owner, o.project) = ('Job', s.job, s.project) AND may_be_at_work(o.run) ORDER BY o.run LIMIT 1), (
+                WHERE (o.owner_kind, o.owner, o.project) = (s.kind, s.job, s.project) AND may_be_at_work(o.run) ORDER BY o.run LIMIT 1), (
                 -- From when its machines fired it.
                 SELECT r.name FROM fired_runs f, LATERAL (SELECT name, project, phase, labels FROM runs WHERE id = f.run OFFSET 0) r
-                WHERE (r.project, r.phase, r.labels ->> 'outrigger.dev/job') = (s.project, 'Running', s.job) LIMIT 1))
-            FROM (SELECT * FROM schedules WHERE due <= now() ORDER BY due LIMIT $1) s, LATERAL (
+                WHERE (r.project, r.phase, r.labels ->> 'outrigger.dev/job') = (s.project, 'Running', s.job) AND s.kind = 'Job' LIMIT 1), (
+                -- As a workflow's step.
+                SELECT r.name FROM owned_runs o, LATERAL (SELECT name, labels FROM runs WHERE id = o.run OFFSET 0) r
+                WHERE o.project = s.project AND o.step IS NOT NULL AND r.labels ->> 'outrigger.dev/job' = s.job AND s.kind = 'Job'
+                  AND may_be_at_work(o.run) LIMIT 1))
+            FROM (SELECT * FROM schedules WHERE due <= now() AND kind = $2 ORDER BY due LIMIT $1) s, LATERAL (
                 SELECT resource_of(r) AS job FROM resources r
-                WHERE (project, kind, cluster, namespace, name) = (s.project, 'Job', '', '', s.job) OFFSET 0) j";
+                WHERE (project, kind, cluster, namespace, name) = (s.project, s.kind, '', '', s.job) OFFSET 0) j";
         let schedule = |row: &tokio_postgres::Row| DueSchedule {
             project: row.get(0),
             job: row.get(1),
@@ -70,30 +74,30 @@ impl Db {
             now: row.get(4),
             open_run: row.get(5),
         };
-        Ok(self.query(sql, &[&PAGE]).await?.iter().map(schedule).collect())
+        Ok(self.query(sql, &[&PAGE, &kind.as_str()]).await?.iter().map(schedule).collect())
     }
 
     /// How long until some schedule is due.
-    pub async fn until_next_schedule(&self) -> Result<Option<Duration>> {
-        let sql = "SELECT extract(epoch FROM min(due) - clock_timestamp())::float8 FROM schedules";
-        let seconds: Option<f64> = self.query_one(sql, &[]).await?.get(0);
+    pub async fn until_next_schedule(&self, kind: Kind) -> Result<Option<Duration>> {
+        let sql = "SELECT extract(epoch FROM min(due) - clock_timestamp())::float8 FROM schedules WHERE kind = $1";
+        let seconds: Option<f64> = self.query_one(sql, &[&kind.as_str()]).await?.get(0);
         Ok(seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default()))
     }
 
-    pub async fn fire(&self, project: &str, firings: &[Firing]) -> Result<()> {
-        self.execute("SELECT fire_schedules($1, $2)", &[&project, &firings]).await?;
+    pub async fn fire(&self, project: &str, kind: Kind, firings: &[Firing]) -> Result<()> {
+        self.execute("SELECT fire_schedules($1, $2, $3)", &[&project, &kind.as_str(), &firings]).await?;
         self.runs_moved(project, []);
-        self.hints().changed(project, [Kind::Job]);
+        self.hints().changed(project, [kind]);
         Ok(())
     }
 
-    pub async fn scheduled_turns(&self) -> Result<Vec<Turn>> {
+    pub async fn scheduled_turns(&self, kind: Kind) -> Result<Vec<Turn>> {
         let turn = |row: &tokio_postgres::Row| Turn {
             project: row.get(0),
             job: row.get(1),
             run: row.get(2),
             why: if row.get(3) { TurnReason::Next } else { TurnReason::TimeIsUp { has_deadline: row.get(4) } },
         };
-        Ok(self.query("SELECT * FROM scheduled_turns($1)", &[&PAGE]).await?.iter().map(turn).collect())
+        Ok(self.query("SELECT * FROM scheduled_turns($1, $2)", &[&kind.as_str(), &PAGE]).await?.iter().map(turn).collect())
     }
 }

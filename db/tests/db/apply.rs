@@ -75,7 +75,7 @@ async fn a_hook_shares_the_commit_of_its_change_and_can_refuse_a_deletion() {
     let db = server.control();
     let writer = Batcher::new(&db);
     let job = |spec, timing: &str| {
-        let hook = Hook::new("on_job_applied").with_argument(timing.to_owned()).only_for_new_spec();
+        let hook = Hook::new("on_scheduled_applied").with_argument(timing.to_owned()).only_for_new_spec();
         Item { hook: Some(hook), labels: [("timing".into(), timing.into())].into(), ..item(Kind::Job, "j", spec) }
     };
     for (spec, timing, stored) in [("1", "a", "a"), ("1", "b", "a"), ("2", "c", "c")] {

@@ -46,7 +46,7 @@ async fn an_owner_holds_releases_stops_and_awaits_its_runs() {
         .await;
         assert_eq!(runs(&server).await, ["a Queued held", "b Queued queued owned", "c Skipped"]);
     }
-    commit(&db, &Owner::job("another"), |moves| moves.stop_all("not its own".into())).await;
+    commit(&db, &Owner::named(outrigger_model::Kind::Job, "another"), |moves| moves.stop_all("not its own".into())).await;
     commit(&db, &owner, |moves| moves.push(1, Move::End(Phase::Failed, "its machine is gone".into()))).await;
     commit(&db, &owner, |moves| moves.stop_all("enough".into())).await;
     assert_eq!(runs(&server).await, ["a Failed owned", "b Cancelled owned", "c Skipped"]);
@@ -63,17 +63,17 @@ async fn only_a_jobs_first_held_run_has_its_turn_and_only_once_the_earlier_ones_
     let server = Server::migrated().await;
     let db = server.control();
     let held = || Begin::Held { reason: None };
-    commit(&db, &Owner::job("busy"), |moves| {
+    commit(&db, &Owner::named(outrigger_model::Kind::Job, "busy"), |moves| {
         [Begin::Queued, held(), held()]
             .into_iter()
             .zip(["a", "b", "c"])
             .for_each(|(begin, name)| moves.add(run(name), begin))
     })
     .await;
-    commit(&db, &Owner::job("free"), |moves| ["d", "e"].into_iter().for_each(|name| moves.add(run(name), held())))
+    commit(&db, &Owner::named(outrigger_model::Kind::Job, "free"), |moves| ["d", "e"].into_iter().for_each(|name| moves.add(run(name), held())))
         .await;
     commit(&db, &Owner::parent_run(1), |moves| moves.add(run("f"), held())).await;
-    let turns = async || db.scheduled_turns().await.unwrap().iter().map(|turn| turn.run).collect::<Vec<_>>();
+    let turns = async || db.scheduled_turns(outrigger_model::Kind::Job).await.unwrap().iter().map(|turn| turn.run).collect::<Vec<_>>();
     assert_eq!(turns().await, [4]);
     db.cancel("default", 1, "test", "enough").await.unwrap();
     assert_eq!(turns().await, [2, 4]);

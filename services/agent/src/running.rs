@@ -17,6 +17,7 @@ use crate::{
         self, PlacedRuns, Pool, Runner,
         adoption::{self, Found},
         engines,
+        folders::{self, Folders},
     },
     departure::Signals,
     limits,
@@ -36,13 +37,13 @@ fn adopt(worker: Worker, runner: &Arc<Runner>, mut found: Found) -> Worker {
     } else {
         greeting.deadline_ms
     };
-    let (runner, supervisor) = (runner.clone(), Mutex::new(found.attach().ok()));
+    let folders = assignment.folders.map(|_| Folders::of(&runner.attempts, &assignment, found.tag.user.take()));
+    let (runner, held) = (runner.clone(), Mutex::new(found.attach().ok().map(|supervisor| (supervisor, folders))));
     worker.adopt(assignment, std::time::Duration::from_millis(deadline_ms), move |context| {
-        let (runner, supervisor) = (runner.clone(), supervisor.lock().take());
+        let (runner, held) = (runner.clone(), held.lock().take());
         async move {
-            runner
-                .attend(context, supervisor.ok_or(Failure::lost("its supervisor cannot be reached"))?, String::new())
-                .await
+            let (supervisor, folders) = held.ok_or(Failure::lost("its supervisor cannot be reached"))?;
+            runner.attend(context, supervisor, String::new(), folders, greeting.is_waiting).await
         }
     })
 }
@@ -50,7 +51,7 @@ fn adopt(worker: Worker, runner: &Arc<Runner>, mut found: Found) -> Worker {
 fn worker(machine: &Machine, slots: u32, runner: &Arc<Runner>, found: Vec<Found>) -> Worker {
     let own = runner.clone();
     let worker = Worker::on(machine.clone()).slots(slots).commands(move |context| own.clone().run(context));
-    let worker = worker.capability(Capability::ArchitectureStates).capability(Capability::StandingOrders);
+    let worker = worker.capability(Capability::ArchitectureStates).capability(Capability::StandingOrders).capability(Capability::Artifacts);
     let worker = engines::installed().fold(worker, |worker, engine| {
         let (runner, machine) = (runner.clone(), machine.clone());
         worker.handler(&engine.handler(), move |context| runner.clone().reconcile(machine.clone(), context))
@@ -80,8 +81,14 @@ pub async fn run(options: Options, words: &[&str], mut signals: Signals) -> anyh
 
     let (placed, healthy, upgrades) =
         (PlacedRuns::default(), HealthyDaemons::default(), Arc::new(Upgrades::open(options.dir())));
-    let runner =
-        Arc::new(Runner { accounts: accounts.clone(), pool: Pool::new(terms.clone()), placed: placed.clone() });
+    let runner = Arc::new(Runner {
+        accounts: accounts.clone(),
+        pool: Pool::new(terms.clone()),
+        placed: placed.clone(),
+        machine: machine.clone(),
+        attempts: std::path::absolute(machine.dir())?.join("attempts"),
+    });
+    folders::sweep(&runner.attempts, attempts.iter().filter_map(|found| found.tag.attempt.as_ref()));
     let worker = is_worker.then(|| worker(&machine, options.slots(), &runner, attempts));
     let [stop, leave, standing_ended] = [(); 3].map(|()| CancellationToken::new());
     let ssh = Ssh::start(&machine, &options, accounts.clone(), terms.words.clone())?;

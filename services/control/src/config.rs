@@ -15,7 +15,7 @@ web.listen = '0.0.0.0:7480'
 machines = {certificate_ttl = '24h', report_interval = '30s'}
 recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s', offer_timeout = '15s'}
 retention = {feed = '24h', runs = '30d'}
-limits = {log_bytes = 67108864, recording_bytes = 1073741824, project_log_bytes = 5368709120, queued_runs = 100000, streams_per_token = 1024}
+limits = {log_bytes = 67108864, recording_bytes = 1073741824, project_log_bytes = 5368709120, artifact_bytes = 10737418240, project_artifact_bytes = 68719476736, queued_runs = 100000, streams_per_token = 1024}
 clusters.offline_after = '1m'
 alerts = {allow_private = false, offline_after = '1m', disk_full_percent = 95}
 ";
@@ -43,6 +43,7 @@ pub struct Config {
     pub(crate) alerts: Alerts,
     pub(crate) acme: Option<Acme>,
     pub(crate) oidc: Option<Oidc>,
+    pub(crate) s3: Option<S3>,
     #[serde(default)]
     pub(crate) releases: Releases,
     #[serde(default)]
@@ -69,6 +70,10 @@ impl Config {
         ensure!(
             (1..=1 << 60).contains(&config.limits.project_log_bytes),
             "limits.project_log_bytes must be from 1 byte to 1 EiB"
+        );
+        ensure!(
+            config.limits.artifact_bytes.max(config.limits.project_artifact_bytes) <= 1 << 60,
+            "limits.artifact_bytes and limits.project_artifact_bytes must be 1 EiB at most"
         );
         ensure!(config.limits.streams_per_token >= 1, "limits.streams_per_token must be 1 at least");
         ensure!((1..=1 << 40).contains(&config.limits.queued_runs), "limits.queued_runs must be from 1 to 2^40");
@@ -188,6 +193,26 @@ pub struct Oidc {
     pub ca_file: Option<File>,
 }
 
+/// With this section, new artifacts are stored in an S3 bucket, encrypted. Without it they are in PostgreSQL.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct S3 {
+    pub bucket: String,
+    /// A URL, for a service other than Amazon's.
+    pub endpoint: Option<String>,
+    /// `us-east-1` by default.
+    pub region: Option<String>,
+    /// The folder in the bucket: `outrigger` by default.
+    pub prefix: Option<String>,
+    pub access_key_id: String,
+    #[schemars(with = "Option<String>")]
+    pub secret_access_key: Option<secrecy::SecretString>,
+    /// A file that holds it.
+    pub secret_access_key_file: Option<File>,
+    /// The CAs that the endpoint's certificate must come from. By default the system's.
+    pub ca_file: Option<File>,
+}
+
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Releases {
@@ -242,7 +267,11 @@ pub struct Limits {
     pub recording_bytes: u64,
     /// How much output each project keeps. Past that, the output of its oldest runs that have ended is removed.
     pub project_log_bytes: u64,
-    /// How many logs one token may read at once, at each replica.
+    /// Of the artifacts of one attempt. One that leaves more fails.
+    pub artifact_bytes: u64,
+    /// Of all a project's artifacts. An attempt that would pass it fails.
+    pub project_artifact_bytes: u64,
+    /// How many logs and artifacts one token may read at once, at each replica.
     pub streams_per_token: u32,
     /// While this many runs of one project and priority wait for the same machines, more of those are refused.
     pub queued_runs: u64,

@@ -27,6 +27,7 @@ use crate::{
         activation::{Activation, Journal},
         alerts::Sender,
         architectures::{Architectures, OrderSealer},
+        artifacts::Artifacts,
         census,
         certificates::Certificates,
         context::Context,
@@ -62,7 +63,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     census::register(&lifecycle.metrics, &db);
     lifecycle.open_probes(config.admin.listen).await?;
 
-    let context = Context::new(lifecycle, config, &db, &keys, services.edge());
+    let context = Context::new(lifecycle, config, &db, &keys, services.edge())?;
     let auth = Arc::new(Authenticator::new(&db, keys.peppers.clone(), &lifecycle.tasks));
     let placer = Placer::start(&context, OrderSealer);
     let resources = Resources::start(&context, placer.clone())?;
@@ -76,6 +77,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         releases: releases.clone(),
         alerts: Sender::new(&config.alerts, &context.secrets)?,
         architectures: Architectures::new(&context),
+        artifacts: Artifacts::start(&context),
         members: Members {
             db: db.clone(),
             keys: keys.clone(),

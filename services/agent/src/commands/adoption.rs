@@ -21,13 +21,13 @@ use prost::Message;
 use super::handle::{Process, Supervisor};
 use crate::{
     standing::{DaemonTag, Entry},
-    supervisor::{ENDED, Greeting, Identity, News, tree},
+    supervisor::{ENDED, Greeting, Identity, News, User, tree},
 };
 
 /// A supervisor that is silent for this long is stuck in the kernel.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What a job is, for the next agent, which may be of another release. One of these is given.
+/// What a job is, for the next agent, which may be of another release. One of the first three is given.
 #[derive(Message)]
 pub struct Tag {
     /// With neither its work nor its secrets.
@@ -37,6 +37,9 @@ pub struct Tag {
     pub fired: Option<Entry>,
     #[prost(message, optional)]
     pub daemon: Option<DaemonTag>,
+    /// Beside an attempt that has folders: whose they are, unless they are the agent's own.
+    #[prost(message, optional)]
+    pub user: Option<User>,
 }
 
 enum Source {

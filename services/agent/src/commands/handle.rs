@@ -27,6 +27,10 @@ pub fn leave_jobs() {
     IS_LEAVING.store(true, Ordering::Relaxed);
 }
 
+pub fn is_leaving() -> bool {
+    IS_LEAVING.load(Ordering::Relaxed)
+}
+
 pub enum Process {
     /// Its pid is its own until it is reaped.
     Child(Child),
@@ -74,7 +78,7 @@ impl Orders {
 
 impl Drop for Orders {
     fn drop(&mut self) {
-        if self.is_settled || !IS_LEAVING.load(Ordering::Relaxed) {
+        if self.is_settled || !is_leaving() {
             self.process.signal(DISMISSAL);
             self.process.signal(Signal::SIGCONT);
             if let Process::Gone(file) = &self.process {

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use outrigger_model::artifacts::VARIABLES;
 use outrigger_proto::v1::{Assignment, assignment::Work};
 use outrigger_worker::Context;
 
@@ -51,6 +52,8 @@ pub fn launch(
     };
 
     let mut env = environment(account);
+    // With these unset, a program that expects them would write to `/`. Nothing can be made below this.
+    env.extend(VARIABLES.map(|name| (name, "/dev/null/this-run-has-no-artifacts".into())));
     env.extend(traceparent.map(|parent| ("TRACEPARENT", parent.into())));
     env.extend(assignment.env.iter().map(|(name, value)| (name.as_str(), value.into())));
     let variable = |name: &str, value: &[u8], is_secret| Variable { name: name.into(), value: value.into(), is_secret };

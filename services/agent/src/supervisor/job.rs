@@ -176,12 +176,17 @@ impl Processes {
             (Stop::None, Some(0)) => ending(Outcome::Succeeded, code, ""),
             (Stop::None, Some(_)) => ending(Outcome::Failed, code, how),
             (Stop::None, None) => ending(Outcome::Lost, code, how),
-            (Stop::Cancelled, _) => ending(Outcome::Cancelled, code, ""),
-            (Stop::TimedOut, _) => {
-                ending(Outcome::TimedOut, code, format!("it ran for longer than its timeout of {:?}", self.timeout))
-            }
-            (Stop::Shutdown, _) => ending(Outcome::Lost, code, "its worker was shut down"),
-            (Stop::Orphaned, _) => ending(Outcome::Lost, code, "it was stopped, since its agent did not come back"),
+            (why, _) => stopped(why, code, self.timeout),
         }
+    }
+}
+
+/// The end of a job that was told to stop.
+pub fn stopped(why: Stop, code: Option<i32>, timeout: Duration) -> End {
+    match why {
+        Stop::Cancelled | Stop::None => ending(Outcome::Cancelled, code, ""),
+        Stop::TimedOut => ending(Outcome::TimedOut, code, format!("it ran for longer than its timeout of {timeout:?}")),
+        Stop::Shutdown => ending(Outcome::Lost, code, "its worker was shut down"),
+        Stop::Orphaned => ending(Outcome::Lost, code, "it was stopped, since its agent did not come back"),
     }
 }

@@ -28,6 +28,12 @@ pub struct Order {
     /// The supervisor may forget the output before this offset.
     #[prost(uint64)]
     pub safe_through: u64,
+    /// For a job that waits for its inputs: empty if it is to start, and else why it has failed.
+    #[prost(string, optional)]
+    pub prepared: Option<String>,
+    /// A line for the job's stderr.
+    #[prost(string)]
+    pub remark: String,
 }
 
 /// Why a job is told to end.
@@ -84,6 +90,15 @@ pub struct Launch {
     /// The identity of a process that it does not outlive, if any.
     #[prost(string)]
     pub ends_with: String,
+    /// It starts only once it is `prepared`. So an agent that dies while it fetches the inputs loses no attempt.
+    #[prost(bool)]
+    pub waits: bool,
+    /// It may leave artifacts, which must be on the disk before its end is.
+    #[prost(bool)]
+    pub has_folders: bool,
+    /// The file in which it may write outputs, if it is a step.
+    #[prost(bytes = "vec")]
+    pub output_file: Vec<u8>,
 }
 
 #[derive(Message)]
@@ -130,6 +145,9 @@ pub struct Greeting {
     pub age_ms: u64,
     #[prost(bool)]
     pub has_ended: bool,
+    /// It has not been `prepared` yet.
+    #[prost(bool)]
+    pub is_waiting: bool,
 }
 
 #[derive(Clone, Message)]

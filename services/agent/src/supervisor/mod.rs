@@ -2,6 +2,7 @@
 //! the job is its descendant. It owns the job's output, its end and its deadlines, so the job goes on when the agent dies.
 //! The next agent finds it by its socket in `supervisors/`.
 
+mod charge;
 mod identity;
 mod job;
 pub mod link;
@@ -11,11 +12,10 @@ pub mod tree;
 
 use std::{
     ffi::CString,
-    fs::{self, File},
+    fs,
     future::pending,
     io,
     os::{fd::AsFd, unix::fs::fchown},
-    path::Path,
     time::Duration,
 };
 
@@ -27,12 +27,9 @@ use nix::{
     sys::{prctl, signal::Signal},
     unistd::{dup2_stderr, dup2_stdout, getpid, setsid},
 };
-use outrigger_identity::files;
-use outrigger_proto::v1::{End, Stream, end};
-use outrigger_worker::{Secrets, clock};
-use prost::Message;
+use outrigger_proto::v1::Stream;
+use outrigger_worker::clock;
 pub use start::enter;
-use tempfile::TempPath;
 use tokio::{
     io::AsyncWriteExt,
     net::{
@@ -42,10 +39,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use self::{
-    job::{CUT_OFF, Processes, Progress, TICK},
-    output::Held,
-};
+use self::{charge::Job, job::TICK};
 
 /// Without "outrigger", so that killing the agent by its name spares those that clean up after it.
 pub const NAME: &str = "job-supervisor";
@@ -56,8 +50,6 @@ pub const ENDED: &str = ".ended";
 /// It has the supervisor kill its job, keep nothing of it, and exit.
 pub const DISMISSAL: Signal = Signal::SIGUSR1;
 const READ_BYTES: usize = 64 * 1024;
-/// The most that a pipe can hold, and so the most that a command can have left in one.
-const PIPE_BYTES: usize = 1024 * 1024;
 
 struct Agent {
     orders: link::Frames,
@@ -89,122 +81,6 @@ impl Agent {
                 written = self.socket.write(&self.unwritten), if !self.unwritten.is_empty() => self.unwritten.advance(written.ok()?),
             }
         }
-    }
-}
-
-struct Job {
-    /// Until it has ended; with its script's file.
-    running: Option<(Processes, Option<TempPath>)>,
-    output: Held,
-    outcome: Option<Outcome>,
-    began: Duration,
-    tag: Vec<u8>,
-    orphan_timeout: Duration,
-    ends_with: Option<Identity>,
-}
-
-impl Job {
-    fn start(launch: Launch, deadline: Duration) -> Self {
-        let secrets = launch.env.iter().filter(|variable| variable.is_secret && !launch.tag.is_empty());
-        let secrets: std::collections::BTreeMap<_, _> =
-            secrets.map(|it| (it.name.clone(), it.value.clone().into())).collect();
-        let secrets = if secrets.is_empty() { Ok(Secrets::default()) } else { Secrets::new(secrets) };
-        let began = clock::now();
-        let started = match &secrets {
-            Err(why) => Err(ending(end::Outcome::Failed, None, format!("its secrets cannot be masked: {why}"))),
-            Ok(_) if began >= deadline => Err(ending(end::Outcome::Lost, None, CUT_OFF)),
-            Ok(_) => {
-                start::start(&launch).map(|(first, script)| (Processes::new(first, &launch, began, deadline), script))
-            }
-        };
-        let mut job = Self {
-            running: None,
-            output: Held::new(secrets.unwrap_or_default(), launch.output_limit),
-            outcome: None,
-            began,
-            orphan_timeout: Duration::from_millis(launch.orphan_timeout_ms),
-            ends_with: Identity::parse(&launch.ends_with),
-            tag: launch.tag,
-        };
-        match started {
-            Ok(running) => job.running = Some(running),
-            Err(end) => job.finish(end, None, true, true),
-        }
-        job
-    }
-
-    fn finish(&mut self, mut end: End, remark: Option<String>, left_nothing: bool, ended_unasked: bool) {
-        self.output.finish(&mut end, remark);
-        let ran_for_ms = clock::now().saturating_sub(self.began).as_millis() as u64;
-        self.outcome = Some(Outcome { end, left_nothing, ended_unasked, ran_for_ms });
-    }
-
-    /// Gives how soon to look again, if it still runs.
-    fn advance(&mut self, pipes: &[(Stream, Receiver); 2], buffer: &mut [u8]) -> Option<Duration> {
-        let left_nothing = match self.running.as_mut()?.0.advance(clock::now()) {
-            Progress::Running(pause) => return Some(pause),
-            Progress::Ended { left_nothing } => left_nothing,
-        };
-        // The pipes do not block. They are read directly, since tokio may not have heard yet that they are readable.
-        for (stream, pipe) in pipes {
-            let mut left = PIPE_BYTES;
-            while left > 0
-                && let Ok(bytes @ 1..) = nix::unistd::read(pipe.as_fd(), buffer)
-            {
-                left = left.saturating_sub(bytes);
-                self.output.write(*stream, &buffer[..bytes], false);
-            }
-        }
-        let (processes, _script) = self.running.take()?;
-        self.finish(processes.end(left_nothing), processes.remark(), left_nothing, processes.ended_unasked());
-        None
-    }
-
-    fn obey(&mut self, order: &Order) {
-        self.output.forget_before(order.safe_through);
-        let Some((processes, _)) = &mut self.running else { return };
-        if order.deadline_ms != 0 {
-            processes.renew(Duration::from_millis(order.deadline_ms));
-        }
-        if order.stop() != Stop::None {
-            processes.stop(order.stop(), clock::now());
-        }
-    }
-
-    fn greeting(&self) -> Greeting {
-        Greeting {
-            tag: self.tag.clone(),
-            deadline_ms: self.running.as_ref().map_or(0, |(processes, _)| processes.deadline.as_millis() as u64),
-            age_ms: clock::now().saturating_sub(self.began).as_millis() as u64,
-            has_ended: self.outcome.is_some(),
-        }
-    }
-
-    /// Leaves what an agent would have been told in a file.
-    fn save(&mut self, path: &str) -> io::Result<()> {
-        self.output.rewind();
-        let output = std::iter::repeat_with(|| self.output.unsent()).take_while(|chunks| !chunks.is_empty()).flatten();
-        let news = News { output: output.collect(), greeting: Some(self.greeting()), outcome: self.outcome.clone() };
-        files::write_private(Path::new(path), news.encode_to_vec())
-    }
-
-    /// What it does with no agent, since `alone_since`. Says whether the supervisor has nothing left to do.
-    fn fend(&mut self, name: &str, is_dismissed: bool, alone_since: &mut Duration) -> bool {
-        let can_be_found = !is_dismissed && !self.tag.is_empty() && Path::new(name).exists();
-        let Some((processes, _)) = &mut self.running else {
-            // On a full disk it waits for an agent, and goes on trying.
-            return !can_be_found || self.save(&format!("{name}{ENDED}")).is_ok();
-        };
-        let now = clock::now();
-        if !can_be_found || self.ends_with.as_ref().is_some_and(|owner| !owner.is_alive()) {
-            processes.renew(Duration::ZERO);
-        } else if File::open(".").is_ok_and(|dir| dir.try_lock_shared().is_err()) {
-            // An upgrade holds the lock, and some agent will come.
-            *alone_since = now;
-        } else if now >= *alone_since + self.orphan_timeout {
-            processes.stop(Stop::Orphaned, now);
-        }
-        false
     }
 }
 
@@ -246,7 +122,7 @@ pub async fn serve() -> io::Result<()> {
             }
             pause = job.as_mut().and_then(|job| job.advance(&pipes, &mut buffer)).or(Some(TICK));
         }
-        let has_room = job.as_ref().is_some_and(|job| job.running.is_some() && (job.output.has_room() || is_dismissed));
+        let has_room = job.as_ref().is_some_and(|job| job.is_running() && (job.output.has_room() || is_dismissed));
         let readable = async |index: usize| pipes[index].1.readable().await.map(|()| &pipes[index]);
         let pipe = tokio::select! {
             _ = dismissal.recv() => {

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use outrigger_model::{artifacts::{MAX_OUTPUT_BYTES, parse_outputs}, kinds::to_json};
 use outrigger_proto::{
     time::now_ms,
     v1::{End, Output, Stream, end::Stdout},
@@ -85,6 +86,22 @@ impl Held {
             true => Stdout::Masked,
             false => Stdout::Whole,
         });
+    }
+
+    /// Adds what a step wrote to its file of outputs. Whoever may read logs sees them, and with `***` in it a value would be wrong.
+    pub fn add_outputs(&mut self, text: &str) -> Result<(), String> {
+        let values = parse_outputs(text)?;
+        let has_secret = |text: &String| self.secrets.mask_text(text.clone()) != *text;
+        if let Some((name, _)) = values.iter().find(|(name, value)| has_secret(name) || has_secret(value)) {
+            let name = self.secrets.mask_text(name.clone());
+            return Err(format!("{name} holds a secret's value; let the step that needs it name the secret"));
+        }
+        let json = to_json(&values);
+        if json.len() > MAX_OUTPUT_BYTES {
+            return Err("as JSON it is larger than the limit of 1 MiB; use an artifact".into());
+        }
+        json.as_bytes().chunks(PART_BYTES).filter(|_| !values.is_empty()).for_each(|part| self.push(Stream::Outputs, part));
+        Ok(())
     }
 
     /// As much as suits one message.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use outrigger_model::{
     Kind, Labels, Role,
-    names::JOB_LABEL,
+    names::{JOB_LABEL, WORKFLOW_LABEL},
     rights::{On, Rule, Subset},
 };
 
@@ -60,10 +60,11 @@ impl Rights {
         name: &str,
         labels: [&Labels; 2],
     ) -> Option<(&'a str, String)> {
-        // A job's runs get its labels.
+        // The runs of a job or a workflow get its labels.
+        let label = if kind == Kind::Job { JOB_LABEL } else { WORKFLOW_LABEL };
         let of_runs = labels
-            .map(|labels| labels.clone().into_iter().chain([(JOB_LABEL.into(), name.into())]).collect::<Labels>());
-        let runs = (kind == Kind::Job).then_some((Kind::Run, None, of_runs.each_ref()));
+            .map(|labels| labels.clone().into_iter().chain([(label.into(), name.into())]).collect::<Labels>());
+        let runs = matches!(kind, Kind::Job | Kind::Workflow).then_some((Kind::Run, None, of_runs.each_ref()));
         for (kind, name, [before, after]) in [(kind, Some(name), labels)].into_iter().chain(runs) {
             for (role, rule) in
                 policy.roles.iter().flat_map(|(role, spec)| spec.rules.iter().map(move |rule| (role, rule)))

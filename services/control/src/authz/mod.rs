@@ -26,6 +26,8 @@ pub enum Target {
     /// Some kind or other. This refuses a call early, before its kinds are known.
     AnyKind,
     Kind(Kind),
+    /// Their content. Their names go with a run's logs.
+    Artifacts,
     Audit,
     /// `tcp://` providers and machines' ports, when the token does not name them.
     ClosedProviders,
@@ -92,6 +94,7 @@ impl From<On> for Target {
         match on {
             On::Every => Self::AnyKind,
             On::Kind(kind) => Self::Kind(kind),
+            On::Artifacts => Self::Artifacts,
             On::Audit => Self::Audit,
             On::Recordings => Self::Recordings,
             On::Status => Self::Status,
@@ -101,7 +104,8 @@ impl From<On> for Target {
 }
 
 impl Target {
-    const BESIDE_KINDS: [Self; 11] = [
+    const BESIDE_KINDS: [Self; 12] = [
+        Self::Artifacts,
         Self::Audit,
         Self::ClosedProviders,
         Self::JoinTokens,
@@ -144,7 +148,7 @@ impl Target {
     fn in_rules(self) -> Option<On> {
         match self {
             Self::Kind(kind) => Some(On::Kind(kind)),
-            other => [On::Audit, On::Recordings, On::Status, On::Usage].into_iter().find(|on| other == (*on).into()),
+            other => [On::Artifacts, On::Audit, On::Recordings, On::Status, On::Usage].into_iter().find(|on| other == (*on).into()),
         }
     }
 

@@ -104,7 +104,7 @@ fn lesser_verbs(role: Role) -> &'static [Verb] {
 
 /// A service that is shown a token could read these with it.
 fn is_for_services(on: &On) -> bool {
-    !matches!(on, On::Audit | On::Recordings)
+    !matches!(on, On::Artifacts | On::Audit | On::Recordings)
 }
 
 impl Rights {

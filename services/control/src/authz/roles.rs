@@ -25,7 +25,7 @@ const READ: &[Rule] = &[
     (&[Get], On::One(Target::Usage)),
 ];
 
-const APPROVE: &[Rule] = &[(&[Approve], kind(Kind::Architecture))];
+const APPROVE: &[Rule] = &[(&[Approve], On::Kinds(|kind| matches!(kind, Kind::Architecture | Kind::Workflow | Kind::Run)))];
 
 const CALL: &[Rule] = &[(&[Call], kind(Kind::Provider))];
 
@@ -35,6 +35,8 @@ const EDIT: &[Rule] = &[
         On::Kinds(|kind| !matches!(kind, Kind::Project | Kind::Upgrade | Kind::Role | Kind::RoleBinding)),
     ),
     (&[Start], kind(Kind::Job)),
+    (&[Start], kind(Kind::Workflow)),
+    (&[Get], On::One(Target::Artifacts)),
     (&[Run, Ssh, Call], kind(Kind::Machine)),
     (&[Cancel], kind(Kind::Run)),
     (&[Use], kind(Kind::Secret)),
@@ -108,6 +110,8 @@ mod tests {
             (Apply, of(Kind::RoleBinding), "owner"),
             (Delete, of(Kind::Role), "owner"),
             (Approve, of(Kind::Architecture), "approver owner"),
+            (Approve, of(Kind::Workflow), "approver owner"),
+            (Get, Target::Artifacts, "editor owner"),
             (Approve, of(Kind::Job), ""),
             (Call, of(Kind::Provider), "editor owner caller"),
             (Call, Target::ClosedProviders, "editor owner"),

@@ -11,7 +11,7 @@ use tonic::{Status, transport::Channel};
 use crate::{
     config::Config,
     keys::Keys,
-    store::{Secrets, blobs::Blobs},
+    store::{Secrets, blobs::{Blobs, Stores}, bucket::Bucket},
 };
 
 #[derive(Clone)]
@@ -21,14 +21,16 @@ pub struct Context {
     pub db: Db,
     pub keys: Keys,
     pub secrets: Secrets,
+    pub stores: Arc<Stores>,
     /// To any replica of the edge.
     pub edge: Channel,
     pub uptime: Arc<Uptime>,
 }
 
 impl Context {
-    pub fn new(lifecycle: &Lifecycle, config: &Config, db: &Db, keys: &Keys, edge: Channel) -> Self {
-        Self {
+    pub fn new(lifecycle: &Lifecycle, config: &Config, db: &Db, keys: &Keys, edge: Channel) -> anyhow::Result<Self> {
+        Ok(Self {
+            stores: Arc::new(Stores::new(config.s3.as_ref().map(Bucket::open).transpose()?)),
             lifecycle: lifecycle.clone(),
             config: Arc::new(config.clone()),
             db: db.clone(),
@@ -39,11 +41,11 @@ impl Context {
                 since: Mutex::new(Instant::now()),
                 away_after: config.recovery.away_after.get(),
             }),
-        }
+        })
     }
 
     pub async fn blobs(&self, project: &str) -> Result<Blobs, Status> {
-        Blobs::of(&self.db, &self.secrets, project).await
+        Blobs::of(&self.db, &self.secrets, &self.stores, project).await
     }
 
     /// Starts a loop. Its round runs on each of these hints, and every `period` in case a hint was lost.

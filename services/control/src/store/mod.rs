@@ -1,6 +1,7 @@
 //! Typed reads and writes that several features share. It knows no feature. The SQL is in `outrigger-db`.
 
 pub mod blobs;
+pub mod bucket;
 pub mod sweep;
 
 mod secrets;

@@ -17,6 +17,7 @@ use std::{
     path::Path,
 };
 
+pub use folder::Folder;
 pub use wire::{Attributes, Begin, Entry, EntryKind, Have, MAX_STEP_BYTES, Pipes, Source, Step, Target, Wire};
 
 /// Notes whether either end has left something out.

@@ -17,6 +17,8 @@ pub enum Capability {
     Ssh,
     /// The node reaches `h2c://`, `unix://` and `udp://` origins.
     AnyOrigin,
+    /// The worker gives commands their inputs, and takes their outputs and artifacts.
+    Artifacts,
 }
 
 impl Capability {
@@ -36,6 +38,7 @@ impl Capability {
             Self::StandingOrders => "fire schedules, run daemons or upgrade itself",
             Self::Ssh => "take ssh",
             Self::AnyOrigin => "reach an h2c://, unix:// or udp:// origin",
+            Self::Artifacts => "run a workflow's step or keep artifacts",
         };
         format!("the agent of machine {machine} is too old to {what}; upgrade it")
     }

@@ -1,5 +1,7 @@
 //! Each kind of resource, defined once. This crate is not public, except for what `outrigger-client` re-exports.
 
+#[doc(hidden)]
+pub mod artifacts;
 pub mod columns;
 pub mod cron;
 pub mod duration;

@@ -8,7 +8,13 @@ pub type Labels = BTreeMap<String, String>;
 
 /// The label that a job's runs carry.
 pub const JOB_LABEL: &str = "outrigger.dev/job";
-/// The label that a rollout's children carry, with their parent's name.
+/// The label that a workflow's runs carry, and the runs of their steps.
+pub const WORKFLOW_LABEL: &str = "outrigger.dev/workflow";
+/// On the runs of a step, with its name.
+pub const STEP_LABEL: &str = "outrigger.dev/step";
+/// On the run of a step that waits for a person.
+pub const APPROVAL_LABEL: &str = "outrigger.dev/approval";
+/// The label that a rollout's children and a workflow's steps carry, with their parent's name.
 pub const PARENT_LABEL: &str = "outrigger.dev/parent";
 /// The label that an architecture's plans and applies carry.
 pub const ARCHITECTURE_LABEL: &str = "outrigger.dev/architecture";
@@ -204,7 +210,8 @@ pub fn check_label_value(value: &str) -> Result<(), String> {
 }
 
 pub fn check_labels(field: &str, labels: &Labels) -> Result<(), Invalid> {
-    let count = labels.keys().filter(|key| ![JOB_LABEL, PARENT_LABEL].contains(&key.as_str())).count();
+    let added = [JOB_LABEL, PARENT_LABEL, WORKFLOW_LABEL, STEP_LABEL, APPROVAL_LABEL];
+    let count = labels.keys().filter(|key| !added.contains(&key.as_str())).count();
     if count > MAX_LABELS {
         return Err(Invalid::new(field, format!("{count} labels are more than the limit of {MAX_LABELS}")));
     }

@@ -30,7 +30,7 @@ pub enum Verb {
     /// Also list and watch.
     Get,
     Logs,
-    /// A job as it is stored, with parameters.
+    /// A job or a workflow as it is stored, with parameters.
     Start,
     /// Any command, on machines.
     Run,
@@ -79,18 +79,18 @@ impl Verb {
         let kind = match on {
             On::Kind(kind) => kind,
             On::Every => return !matches!(self, Self::Revoke | Self::Force),
-            On::Audit | On::Recordings | On::Status | On::Usage => return self == Self::Get,
+            On::Artifacts | On::Audit | On::Recordings | On::Status | On::Usage => return self == Self::Get,
         };
         match self {
             Self::Get => true,
             Self::Logs => matches!(kind, Kind::Run | Kind::Daemon),
-            Self::Start => kind == Kind::Job,
+            Self::Start => matches!(kind, Kind::Job | Kind::Workflow),
             Self::Run | Self::Ssh => kind == Kind::Machine,
             Self::Cancel => kind == Kind::Run,
             // Deleting a machine revokes it.
             Self::Delete if kind == Kind::Machine => false,
             Self::Apply | Self::Delete => !matches!(kind, Kind::Project | Kind::Upgrade | Kind::Mirrored(_)),
-            Self::Approve => kind == Kind::Architecture,
+            Self::Approve => matches!(kind, Kind::Architecture | Kind::Workflow | Kind::Run),
             Self::Call => matches!(kind, Kind::Provider | Kind::Machine),
             Self::Expose => kind == Kind::Provider,
             Self::Use => kind == Kind::Secret,
@@ -113,6 +113,8 @@ pub enum On {
     /// Every kind. It gives no change of roles and bindings.
     Every,
     Kind(Kind),
+    /// Of the runs that the subject may get.
+    Artifacts,
     Audit,
     /// Of terminals, over ssh.
     Recordings,
@@ -126,6 +128,7 @@ impl FromStr for On {
     fn from_str(text: &str) -> Result<Self, String> {
         match &*text.to_ascii_lowercase() {
             "*" => Ok(Self::Every),
+            "artifacts" => Ok(Self::Artifacts),
             "audit" => Ok(Self::Audit),
             "recordings" => Ok(Self::Recordings),
             "status" => Ok(Self::Status),
@@ -140,6 +143,7 @@ impl fmt::Display for On {
         out.write_str(match self {
             Self::Every => "*",
             Self::Kind(kind) => kind.plural(),
+            Self::Artifacts => "artifacts",
             Self::Audit => "audit",
             Self::Recordings => "recordings",
             Self::Status => "status",
@@ -217,7 +221,7 @@ pub struct Rule {
     /// get, logs, start, run, cancel, apply, delete, approve, call, use, ssh, kubectl or expose.
     #[schemars(with = "Vec<String>")]
     pub verbs: Vec<Verb>,
-    /// Such as jobs or deployments.apps; `*` for all of those; or audit, recordings, status or usage.
+    /// Such as jobs or deployments.apps; `*` for all of those; or artifacts, audit, recordings, status or usage.
     #[schemars(with = "Vec<String>")]
     pub kinds: Vec<On>,
     /// Only those with one of these names.
@@ -290,7 +294,7 @@ impl Rule {
         if !self.labels.is_empty() && self.verbs.contains(&Verb::Use) {
             return wrong("labels", "use takes secrets by their names".into());
         }
-        match self.kinds.iter().find(|on| matches!(on, On::Audit | On::Recordings | On::Status | On::Usage)) {
+        match self.kinds.iter().find(|on| matches!(on, On::Artifacts | On::Audit | On::Recordings | On::Status | On::Usage)) {
             Some(on) if !(self.names.is_empty() && self.labels.is_empty()) => {
                 wrong("kinds", format!("{on} is given whole, so it needs a rule with no names and no labels"))
             }

@@ -30,6 +30,12 @@ impl Selector {
         self.0.push(Requirement { key: key.to_owned(), values: Some(vec![value.to_owned()]), negated: false });
     }
 
+    /// Whether it matches nothing that has this label.
+    #[doc(hidden)]
+    pub fn forbids(&self, key: &str) -> bool {
+        self.0.iter().any(|it| it.key == key && it.negated && it.values.is_none())
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|Requirement { key, values, negated }| {
             let found =

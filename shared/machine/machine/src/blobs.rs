@@ -6,25 +6,31 @@ use bytes::Bytes;
 use outrigger_identity::PeerRole;
 use outrigger_proto::v1::{Fence, GetBlobRequest, PutBlobRequest, blob_service_client::BlobServiceClient};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tonic::{Response, Status, transport::Channel};
 
 use crate::{Error, Machine, Outage};
 
-/// For each part, with all its tries.
+/// For one try of a part, and by default for all.
 const PATIENCE: Duration = Duration::from_secs(120);
+const TROUBLE_AFTER: Duration = Duration::from_secs(15);
 const WINDOW_BYTES: u32 = 2 * 1024 * 1024;
 
 type Client = BlobServiceClient<Channel>;
 
 /// The connection of one transfer.
-struct Transfer<'a> {
+pub struct Transfer<'a> {
     machine: &'a Machine,
     client: Mutex<Option<Client>>,
+    /// For each part, with all its tries.
+    pub patience: Duration,
+    /// Why a part has not got through for a while.
+    pub trouble: watch::Sender<String>,
 }
 
 impl Transfer<'_> {
     /// It dials anew after a failure, since the machine may have a new certificate by then.
-    async fn call<T, F>(&self, call: impl Fn(Client) -> F) -> Result<T, Error>
+    pub(crate) async fn call<T, F>(&self, call: impl Fn(Client) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
@@ -42,7 +48,12 @@ impl Transfer<'_> {
                 self.machine.refresh_after(&status.clone().into(), &mut outage).await;
             }
             match answer.map_err(|status| Error::of_call(&status, "control does not know this machine")) {
-                Err(Error::Unreachable(_)) if began.elapsed() < PATIENCE => backoff.wait().await,
+                Err(Error::Unreachable(why)) if began.elapsed() < self.patience.max(PATIENCE) => {
+                    if began.elapsed() > TROUBLE_AFTER {
+                        self.trouble.send_replace(why);
+                    }
+                    backoff.wait().await
+                }
                 answer => {
                     *self.client.lock() = Some(client);
                     return answer.map(Response::into_inner);
@@ -53,8 +64,8 @@ impl Transfer<'_> {
 }
 
 impl Machine {
-    fn transfer(&self) -> Transfer<'_> {
-        Transfer { machine: self, client: Mutex::default() }
+    pub fn transfer(&self) -> Transfer<'_> {
+        Transfer { machine: self, client: Mutex::default(), patience: PATIENCE, trouble: Default::default() }
     }
 
     pub async fn put_blob(&self, fence: Option<Fence>, digest: &str, blob: &Bytes) -> Result<(), Error> {

@@ -1,5 +1,6 @@
 //! A machine's identity: the directory that holds it, its join, and its renewals. This crate is not public.
 
+mod artifacts;
 mod blobs;
 mod directory;
 mod inspect;
@@ -21,6 +22,7 @@ use outrigger_identity::{
     signing::{self, Signable},
     tls,
 };
+pub use blobs::Transfer;
 use outrigger_model::Labels;
 use outrigger_proto::v1::{
     ConfirmStoppedRequest, Fence, JoinRequest, Membership, RenewRequest, Signed,

@@ -2,7 +2,7 @@
 
 use outrigger_proto::{
     Reason,
-    v1::{Fence, GetBlobRequest, GetBlobResponse, PutBlobRequest, PutBlobResponse, blob_service_server::BlobService},
+    v1::{blob_service_server::BlobService, *},
 };
 use outrigger_runtime::grpc;
 use tonic::{Request, Response, Status};
@@ -25,6 +25,21 @@ impl Api {
 
 #[tonic::async_trait]
 impl BlobService for Api {
+    async fn put_artifact(&self, request: Request<PutArtifactRequest>) -> Result<Response<PutBlobResponse>, Status> {
+        let machine = grpc::peer(&request)?.uid;
+        Ok(Response::new(PutBlobResponse { stored: self.artifacts.put(machine, request.into_inner()).await? }))
+    }
+
+    async fn list_inputs(&self, request: Request<ListInputsRequest>) -> Result<Response<ListArtifactsResponse>, Status> {
+        let machine = grpc::peer(&request)?.uid;
+        self.artifacts.inputs(machine, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn get_input(&self, request: Request<GetInputRequest>) -> Result<Response<GetBlobResponse>, Status> {
+        let machine = grpc::peer(&request)?.uid;
+        Ok(Response::new(GetBlobResponse { data: self.artifacts.input(machine, request.into_inner()).await? }))
+    }
+
     async fn put_blob(&self, request: Request<PutBlobRequest>) -> Result<Response<PutBlobResponse>, Status> {
         let (project, _) = self.holder(&request, request.get_ref().fence, "").await?;
         let stored = self.context.blobs(&project).await?.put(request.into_inner().part.unwrap_or_default()).await?;

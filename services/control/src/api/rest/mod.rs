@@ -13,6 +13,7 @@ mod resources;
 mod routes;
 mod runs;
 mod schemas;
+mod steps;
 mod table;
 mod watch;
 

@@ -180,3 +180,20 @@ impl Output for Text {
         gives(operation, StatusCode::OK, "text/plain", json!({"type": "string"}));
     }
 }
+
+/// A user's file. No browser shows it, so it cannot act as a page of the console.
+pub struct File {
+    pub bytes: u64,
+    pub parts: BoxStream<'static, Result<Bytes, Status>>,
+}
+
+impl Output for File {
+    fn into_response(self) -> Response {
+        let headers = [("content-type", "application/octet-stream"), ("content-disposition", "attachment"), ("x-accel-buffering", "no")];
+        (headers, [("content-length", self.bytes.to_string())], Body::from_stream(self.parts)).into_response()
+    }
+
+    fn describe(_: &mut Schemas, _: Option<Kind>, operation: &mut Value) {
+        gives(operation, StatusCode::OK, "application/octet-stream", json!({"type": "string", "format": "binary"}));
+    }
+}

@@ -2,7 +2,7 @@
 
 use outrigger_model::Kind;
 
-use super::{access, actions, overview, people, releases, resources, runs, table::Table, watch};
+use super::{access, actions, overview, people, releases, resources, runs, steps, table::Table, watch};
 
 const PROJECT: &str = "/projects/{project}";
 const NAMESPACE: &str = "/projects/{project}/clusters/{cluster}/namespaces/{namespace}";
@@ -48,6 +48,14 @@ pub fn all() -> Table {
     table.add("POST /{name}/cancel", "cancelRun", "Ends it if it is queued, and else asks it to stop", runs::cancel);
     table.add("POST /{name}/retry", "retryRun", "Starts a new run like one that has ended", runs::retry);
     table.add("GET /{name}/logs", "getLogs", "Its output", runs::logs);
+    table.add("POST /{name}/approve", "approveStep", "Lets a workflow go on that waits for a person", steps::approve);
+    table.add("POST /{name}/reject", "rejectStep", "Fails the step that waits", steps::reject);
+    table.add("GET /{name}/outputs", "listOutputs", "The values that its steps wrote", steps::outputs);
+    table.add("GET /{name}/artifacts", "listArtifacts", "The files that it left", steps::artifacts);
+    table.add("GET /{name}/artifacts/content", "getArtifact", "One of them", steps::content);
+    table.of_kind(PROJECT, Kind::Workflow);
+    table.add("POST /{name}/start", "startWorkflow", "Starts a run of it", runs::start);
+    table.add("GET /{name}/due-times", "listWorkflowDueTimes", "Its next ten due times", runs::due_times);
     table.of_kind(PROJECT, Kind::Job);
     table.add("POST /{name}/start", "startJob", "Starts a run of it", runs::start);
     table.add("GET /{name}/due-times", "listDueTimes", "Its next ten due times", runs::due_times);

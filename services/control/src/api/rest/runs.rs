@@ -3,7 +3,7 @@
 use async_stream::try_stream;
 use outrigger_model::{
     Invalid, Kind, Labels, Resource,
-    kinds::{JobSpec, RunSpec, RunStatus, scalar},
+    kinds::{RunSpec, RunStatus, Schedule, scalar},
     stamps::Stamps,
     views::{Items, Time},
 };
@@ -49,10 +49,10 @@ pub async fn create(call: Call, query: NoQuery, input: Keyed<Manifest>) -> Resul
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Start {
-    /// A JSON merge patch for the job's spec, for this run alone.
+    /// A JSON merge patch for the job's spec, for this run alone. A workflow takes none.
     spec: Map<String, Value>,
     labels: Labels,
-    /// Values for the job's parameters: text, whole numbers, true or false.
+    /// Values for its parameters: text, whole numbers, true or false.
     parameters: Map<String, Value>,
 }
 
@@ -61,13 +61,14 @@ pub async fn start(
     _: NoQuery,
     Keyed(idempotency_key, Json(start)): Keyed<Json<Start>>,
 ) -> Result<Made<Run>> {
-    let (spec, job) = (Value::from(start.spec).to_string(), call.name.clone());
+    let (spec, name) = (Value::from(start.spec).to_string(), call.name.clone());
+    let (job, workflow) = if call.kind == Kind::Workflow.as_str() { (String::new(), name) } else { (name, String::new()) };
     let as_text = |(name, value): (String, Value)| match scalar(&value) {
         Ok(text) => Ok((name, text)),
         Err(why) => Err(Invalid::new(format!("parameters.{name}"), why)),
     };
     let parameters = start.parameters.into_iter().map(as_text).collect::<Result<_, _>>()?;
-    submit(call, Submission { spec, job, labels: start.labels, idempotency_key, parameters, followed: false }).await
+    submit(call, Submission { spec, job, workflow, labels: start.labels, idempotency_key, parameters, followed: false }).await
 }
 
 pub async fn cancel(call: Call, _: NoQuery, _: ()) -> Result<Resource> {
@@ -78,7 +79,7 @@ pub async fn cancel(call: Call, _: NoQuery, _: ()) -> Result<Resource> {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct RetryOptions {
-    /// Only what did not succeed: of a rollout, only those machines.
+    /// Only what did not succeed: of a rollout, only those machines; of a workflow, only those steps and the ones after them.
     failed: bool,
 }
 
@@ -141,9 +142,9 @@ pub async fn logs(
         return Err(Problem::malformed("offset counts bytes without timestamps, so give only one of them"));
     }
     let (run, mut stamps) = (call.get().await?, timestamps.then(Stamps::default));
-    if !run.spec["rollout"].is_null() {
+    if let Some(what) = ["rollout", "workflow"].into_iter().find(|what| !run.spec[what].is_null()) {
         let label = outrigger_model::names::PARENT_LABEL;
-        let why = format!("the output of a rollout is its children's, which have the label {label}={}", call.name);
+        let why = format!("the output of a {what} is its children's, which have the label {label}={}", call.name);
         return Err(outrigger_proto::Reason::Refused.status(why).into());
     }
     if attempt > 0 {
@@ -184,9 +185,8 @@ pub async fn logs(
 }
 
 pub async fn due_times(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Time>>> {
-    let spec: JobSpec = serde_json::from_value(call.get().await?.spec)?;
-    let rule = spec
-        .schedule
+    let schedule: Option<Schedule> = serde_json::from_value(call.get().await?.spec["schedule"].take())?;
+    let rule = schedule
         .filter(|schedule| !schedule.suspend && !schedule.is_at_boot())
         .map(|schedule| schedule.rule())
         .transpose();

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use outrigger_db::{Stored, alerts::Troubles, conditions::News, feed::Change};
 use outrigger_model::{
     Labels,
-    kinds::{AlertEvent, AlertRuleSpec, MachinePhase, Phase, RunSpec, RunStatus, Stdout},
-    names::{ARCHITECTURE_LABEL, FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL},
+    kinds::{AlertEvent, AlertRuleSpec, Approval, MachinePhase, Phase, RunSpec, RunStatus, Stdout, StepOf},
+    names::{ARCHITECTURE_LABEL, FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL, STEP_LABEL, WORKFLOW_LABEL},
 };
 
 use super::format::Alert;
@@ -27,6 +27,7 @@ pub struct Happening {
 /// A rollout's children speak for themselves, so its parent speaks only if it has none.
 fn event_of(status: &RunStatus) -> Option<AlertEvent> {
     let is_scheduled = status.scheduled_at.is_some() && status.attempts.is_empty();
+    let has_begun = status.steps.iter().any(|step| !step.run.is_empty());
     match status.phase {
         // It had ended, and was told of, before its output was removed.
         _ if status.stdout == Some(Stdout::Removed) => None,
@@ -35,7 +36,7 @@ fn event_of(status: &RunStatus) -> Option<AlertEvent> {
         phase if phase.is_failure() => Some(AlertEvent::Failed),
         Phase::Skipped if is_scheduled => Some(AlertEvent::Missed),
         Phase::Queued if is_scheduled && status.late => Some(AlertEvent::Missed),
-        Phase::Cancelled if is_scheduled && status.reason.contains("replaced by run") => Some(AlertEvent::Missed),
+        Phase::Cancelled if is_scheduled && !has_begun && status.reason.contains("replaced by run") => Some(AlertEvent::Missed),
         _ => None,
     }
 }
@@ -57,9 +58,21 @@ impl Happening {
             return Ok(Vec::new());
         }
         let status: RunStatus = run.parse_status()?;
+        // A workflow speaks for its steps, but for one that is a job's run too.
+        if run.labels.0.contains_key(STEP_LABEL) && let Some(of) = run.parse_spec::<RunSpec>()?.step {
+            let event = match event_of(&status) {
+                _ if op == "ADDED" && of.approval.is_some() => Some(AlertEvent::ApprovalPending),
+                Some(AlertEvent::Missed) if status.phase == Phase::Queued => Some(AlertEvent::Missed),
+                _ if run.labels.0.contains_key(JOB_LABEL) => None,
+                _ => return Ok(Vec::new()),
+            };
+            if let Some(event) = event {
+                return Ok(vec![Self::of_step(event, run, *of)]);
+            }
+        }
         let events = match event_of(&status) {
             Some(AlertEvent::Recovered) => [
-                run.labels.0.contains_key(JOB_LABEL).then_some(AlertEvent::Recovered),
+                (run.labels.0.contains_key(JOB_LABEL) || !status.steps.is_empty()).then_some(AlertEvent::Recovered),
                 status.rollout.is_none().then_some(AlertEvent::Succeeded),
             ],
             other => [other, None],
@@ -67,17 +80,44 @@ impl Happening {
         events.into_iter().flatten().map(|event| Self::of_event(event, run.clone(), status.clone())).collect()
     }
 
+    fn of_step(event: AlertEvent, run: Stored, StepOf { workflow, run: whole, name, approval, .. }: StepOf) -> Self {
+        let (subject, summary, reason) = match approval {
+            Some(Approval { message, .. }) => (
+                format!("run/{whole}/{name}"),
+                format!("Workflow {workflow} waits for approval"),
+                format!("{message} (outrigger approve run/{whole} --step {name})").trim_start().into(),
+            ),
+            None => (
+                format!("workflow/{workflow}"),
+                format!("Workflow {workflow} missed its time"),
+                format!("step {name} has not started five minutes after it was due"),
+            ),
+        };
+        let alert = Alert { subject, summary, reason, run: Some(whole), workflow: Some(workflow), at: Timestamp::now(), ..Alert::default() };
+        Self::new(event, run, event == AlertEvent::Missed, alert)
+    }
+
     fn of_event(event: AlertEvent, run: Stored, status: RunStatus) -> outrigger_db::Result<Self> {
         let job = run.labels.0.get(JOB_LABEL).cloned();
-        let is_one_of_many = [PARENT_LABEL, FIRED_BY_LABEL].iter().any(|label| run.labels.0.contains_key(*label));
-        let tied_to = run.parse_spec::<RunSpec>()?.placement.machine;
+        let workflow = run.labels.0.get(WORKFLOW_LABEL).filter(|_| !status.steps.is_empty()).cloned();
+        let RunSpec { placement, step, .. } = run.parse_spec()?;
+        let is_one_of_many = match &step {
+            Some(of) => placement.machine.as_ref() == Some(&of.part),
+            None => [PARENT_LABEL, FIRED_BY_LABEL].iter().any(|label| run.labels.0.contains_key(*label)),
+        };
+        let tied_to = placement.machine;
         let subject = match (&job, tied_to.as_ref().filter(|_| is_one_of_many)) {
             (Some(job), Some(machine)) => format!("job/{job}/{machine}"),
             (Some(job), None) => format!("job/{job}"),
-            (None, _) => format!("run/{}", run.name),
+            (None, _) => workflow.as_ref().map_or_else(|| format!("run/{}", run.name), |name| format!("workflow/{name}")),
         };
         let machine = Some(status.machine).filter(|name| !name.is_empty()).or(tied_to);
-        let what = job.as_ref().map_or_else(|| format!("Run {}", run.name), |job| format!("Job {job}"));
+        let what = match (&job, &workflow) {
+            (Some(job), _) => format!("Job {job}"),
+            (_, Some(workflow)) => format!("Workflow {workflow}"),
+            _ => format!("Run {}", run.name),
+        };
+        let lasts = (job.is_some() || workflow.is_some()) && event != AlertEvent::Succeeded;
         let how = match (event, status.phase) {
             (AlertEvent::Recovered, _) => "has recovered",
             (AlertEvent::Succeeded, _) => "succeeded",
@@ -96,11 +136,12 @@ impl Happening {
             },
             run: Some(run.name.clone()),
             job,
+            workflow,
             machine,
             at: status.finished_at.unwrap_or_else(Timestamp::now),
             ..Alert::default()
         };
-        let mut happening = Self::new(event, run, alert.job.is_some() && event != AlertEvent::Succeeded, alert);
+        let mut happening = Self::new(event, run, lasts, alert);
         if event == AlertEvent::Succeeded {
             happening.alert.id += "/succeeded";
         }

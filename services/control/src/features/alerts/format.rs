@@ -32,6 +32,8 @@ pub struct Alert {
     pub summary: String,
     pub reason: String,
     pub job: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workflow: Option<String>,
     pub run: Option<String>,
     pub machine: Option<String>,
     pub at: Timestamp,

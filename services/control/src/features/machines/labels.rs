@@ -18,6 +18,8 @@ use crate::{
 struct Placed {
     #[serde(default)]
     placement: Placement,
+    #[serde(default)]
+    steps: Vec<Placed>,
 }
 
 /// Those of a kind that the machine's new labels fit, and its old ones did not.
@@ -27,9 +29,12 @@ async fn drawn(request: &Request<'_>, machine: &Draft, kind: Kind) -> Result<Vec
         return Ok(drawn);
     };
     for stored in request.context.db.list_all(&Filter::all(request.project, kind)).await? {
-        let Placed { placement } = parse_stored(&stored.spec, || format!("the spec of a {}", kind.singular()))?;
-        let fits = |labels: &Labels| placement.labels.iter().all(|(key, value)| labels.get(key) == Some(value));
-        if fits(&machine.item.labels) && !fits(before) {
+        let Placed { placement, steps } = parse_stored(&stored.spec, || format!("the spec of a {}", kind.singular()))?;
+        let is_drawn = |placement: &Placement| {
+            let fits = |labels: &Labels| placement.labels.iter().all(|(key, value)| labels.get(key) == Some(value));
+            fits(&machine.item.labels) && !fits(before)
+        };
+        if is_drawn(&placement) || steps.iter().any(|step| is_drawn(&step.placement)) {
             drawn.push(stored);
         }
     }
@@ -42,7 +47,7 @@ pub async fn check_drawn(request: &Request<'_>, machine: &Draft) -> Result<(), S
     let refused =
         |what: String, why: Status| Reason::Forbidden.status(format!("these labels would {what}: {}", why.message()));
     if machine.is_by_rule(subject) {
-        for kind in [Kind::Job, Kind::Daemon, Kind::Provider, Kind::Architecture] {
+        for kind in [Kind::Job, Kind::Workflow, Kind::Daemon, Kind::Provider, Kind::Architecture] {
             for stored in drawn(request, machine, kind).await? {
                 authorise_secrets(subject, secrets_of(kind, &stored)?)
                     .map_err(|why| refused(format!("bring machine {name} a {} with a secret", kind.singular()), why))?;

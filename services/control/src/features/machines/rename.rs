@@ -11,13 +11,15 @@ const SHOWN: usize = 10;
 /// What would lose its machine, each as `KIND/NAME`.
 async fn tied_to(db: &Db, project: &str, machine: &str) -> outrigger_db::Result<Vec<String>> {
     let mut all = db.first_of_lanes(project).await?;
-    for kind in [Kind::Job, Kind::Daemon, Kind::Provider, Kind::Architecture] {
+    for kind in [Kind::Job, Kind::Workflow, Kind::Daemon, Kind::Provider, Kind::Architecture] {
         all.extend(db.list_all(&Filter::all(project, kind)).await?);
     }
     let names_it = |stored: &&Stored| {
         serde_json::from_str::<Value>(&stored.spec).is_ok_and(|spec| {
-            let listed = spec["rollout"]["machines"].as_array().into_iter().flatten();
-            listed.chain([&spec["placement"]["machine"]]).any(|name| name == machine)
+            spec["steps"].as_array().into_iter().flatten().chain([&spec]).any(|work| {
+                let listed = work["rollout"]["machines"].as_array().into_iter().flatten();
+                listed.chain([&work["placement"]["machine"]]).any(|name| name == machine)
+            })
         })
     };
     Ok(all.iter().filter(names_it).map(|stored| format!("{}/{}", stored.kind.to_lowercase(), stored.name)).collect())

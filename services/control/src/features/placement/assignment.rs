@@ -5,7 +5,7 @@ use outrigger_identity::sealing;
 use outrigger_model::kinds::{ENGINE_HANDLERS, RunSpec, with_unix_lines};
 use outrigger_proto::{
     internal::v1::DispatchResponse,
-    v1::{Assignment, Batch, Command, Handler, assignment::Work},
+    v1::{Assignment, Batch, Command, Folders, Handler, assignment::Work},
 };
 use outrigger_telemetry::step;
 use prost::Message;
@@ -58,10 +58,19 @@ async fn assignment(
         Ok(input) => input,
         Err(why) => return Ok(Err(why)),
     };
-    let whereabouts = [("OUTRIGGER_MACHINE", &worker.site.name), ("OUTRIGGER_CLUSTER", &worker.site.cluster)];
+    let mut whereabouts = vec![("OUTRIGGER_MACHINE", &worker.site.name), ("OUTRIGGER_CLUSTER", &worker.site.cluster)];
+    let mut folders = Folders { are_needed: spec.has_folders(), ..Folders::default() };
+    if let Some(of) = &spec.step {
+        whereabouts.extend([("OUTRIGGER_WORKFLOW_RUN", &of.run), ("OUTRIGGER_STEP", &of.name)]);
+        folders.is_step = true;
+        folders.has_inputs = !of.inputs.is_empty() && db.has_artifacts(&worker.project, &of.run, &of.inputs).await?;
+    }
+    let whereabouts = whereabouts.into_iter();
     let mut assignment = Assignment {
         traceparent: step.traceparent(),
         fence: Some(offer.fence),
+        // A job may call a program that uses them.
+        folders: (spec.handler.is_none() && (folders.are_needed || offer.job.is_some())).then_some(folders),
         run: offer.run.clone(),
         lost_after_ms: spec.lost_after().millis(),
         timeout_ms: spec.timeout.unwrap_or_default().millis(),

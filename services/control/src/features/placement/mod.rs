@@ -23,13 +23,13 @@ pub use outrigger_orders::run_names::name as run_name;
 use outrigger_proto::internal::v1::{DispatchResponse, Want};
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-pub use template::Template;
+pub use template::{LATE_AFTER, Template};
 use tokio::{
     sync::{Notify, mpsc},
     time::{Instant, sleep_until},
 };
 use tonic::Status;
-pub use wording::{json_unless_empty, request_in_words, scheduled_note};
+pub use wording::{SCHEDULE, json_unless_empty, request_in_words, scheduled_note};
 
 use self::board::Board;
 use crate::{features::context::Context, store::sweep::Sweep};

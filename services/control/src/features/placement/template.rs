@@ -1,6 +1,6 @@
 //! A checked spec, from which any number of runs can be made.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use outrigger_db::{Json, apply::Note, owned_runs::NewRun};
 use outrigger_model::{
@@ -11,12 +11,15 @@ use uuid::Uuid;
 
 use super::{Need, Unplaced, wording};
 
+/// A scheduled run with no `startDeadline` is marked as late if it has not started this long after it was due.
+pub const LATE_AFTER: Duration = Duration::from_secs(5 * 60);
+
 pub struct Template {
     pub project: String,
     pub spec: String,
     /// The cluster that its runs are confined to, or empty.
     pub scope: String,
-    /// A rollout's parent needs no worker.
+    /// Absent if it needs no worker.
     pub need: Option<Arc<Need>>,
     pub lost_after_ms: i64,
     pub unplaced: Option<Unplaced>,
@@ -30,15 +33,19 @@ impl Template {
             project: project.to_owned(),
             spec: to_json(spec),
             scope: spec.placement.cluster.clone().unwrap_or_default(),
-            need: spec.rollout.is_none().then(|| Arc::new(Need::of(project, spec))),
+            need: (!spec.is_machineless()).then(|| Arc::new(Need::of(project, spec))),
             lost_after_ms: spec.lost_after().millis() as i64,
             unplaced: Unplaced::of(spec),
             note: wording::note(spec),
         }
     }
 
+    pub fn is_workflow(&self) -> bool {
+        self.note.steps.is_some()
+    }
+
     pub fn is_rollout(&self) -> bool {
-        self.need.is_none()
+        self.need.is_none() && !self.is_workflow()
     }
 
     pub fn lane(&self) -> Option<Uuid> {

@@ -1,15 +1,16 @@
 //! What the audit log says of a run. It names variables, and never gives their values.
 
 use outrigger_db::apply::Note;
-use outrigger_model::kinds::{JobSpec, ParameterValues, RunSpec, to_json};
+use outrigger_model::kinds::{JobSpec, ParameterValues, RunSpec, StepStatus, to_json};
 
 /// Who starts the runs of a schedule, whether control or a machine fires it.
-const SCHEDULE: &str = "schedule";
+pub const SCHEDULE: &str = "schedule";
 /// Of a command that is in the audit log whole already.
 const SHORT_CHARS: usize = 200;
 
 fn work(spec: &RunSpec, most: usize) -> String {
     let whole = match (&spec.script, &spec.handler) {
+        _ if let Some(workflow) = &spec.workflow => format!("workflow {}", workflow.name).into(),
         (Some(script), _) => script.into(),
         (_, Some(handler)) => format!("handler {handler}").into(),
         _ => std::borrow::Cow::from(shlex::try_join(spec.command.iter().map(String::as_str)).unwrap_or_default()),
@@ -25,7 +26,8 @@ fn user(spec: &RunSpec) -> String {
 
 pub(super) fn note(spec: &RunSpec) -> Note {
     let summary = Some(format!("{}: {}", user(spec), work(spec, SHORT_CHARS)));
-    Note { summary, placed_on: spec.placement.machine.clone(), ..Note::default() }
+    let steps = spec.workflow.as_ref().map(|it| to_json(&it.steps.iter().map(|step| StepStatus::pending(&step.name)).collect::<Vec<_>>()));
+    Note { summary, steps, placed_on: spec.placement.machine.clone(), ..Note::default() }
 }
 
 pub fn json_unless_empty(values: &ParameterValues) -> Option<String> {
@@ -34,7 +36,7 @@ pub fn json_unless_empty(values: &ParameterValues) -> Option<String> {
 
 /// For a due time of a job.
 pub fn scheduled_note(spec: &RunSpec, name: &str, job: &JobSpec) -> Note {
-    let parameters = json_unless_empty(&job.default_values());
+    let parameters = json_unless_empty(&job.parameters().defaults());
     Note { job: Some(name.into()), started_by: Some(SCHEDULE.into()), parameters, ..note(spec) }
 }
 
@@ -43,7 +45,7 @@ pub fn request_in_words(spec: &RunSpec, parameters: &ParameterValues, is_as_stor
     let listed = |word: &str, all: Vec<String>| (!all.is_empty()).then(|| format!("{word} {}", all.join(" ")));
     let variables = spec.env.keys().filter(|name| !parameters.contains_key(*name));
     let parts = [
-        Some(user(spec)),
+        spec.workflow.is_none().then(|| user(spec)),
         (!spec.placement.is_empty()).then(|| format!("on {}", to_json(&spec.placement))),
         spec.rollout.as_ref().map(|_| "on all that match".into()),
         spec.working_dir.as_ref().map(|dir| format!("in {dir:?}")),
@@ -52,5 +54,6 @@ pub fn request_in_words(spec: &RunSpec, parameters: &ParameterValues, is_as_stor
         listed("secrets", spec.secrets.values().cloned().collect()),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
-    format!("{}: {}", parts.join(", "), work(spec, if is_as_stored { SHORT_CHARS } else { usize::MAX }))
+    let work = work(spec, if is_as_stored { SHORT_CHARS } else { usize::MAX });
+    if parts.is_empty() { work } else { format!("{}: {work}", parts.join(", ")) }
 }

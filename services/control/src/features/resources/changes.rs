@@ -1,10 +1,23 @@
 //! What the audit log says of an apply.
 
+use std::collections::BTreeSet;
+
 use outrigger_db::{Stored, apply::Item};
+use outrigger_model::{Kind, columns::text};
 use serde_json::{Map, Value, json};
 
 /// The fields of specs whose values are shown. Any other, such as `env` or `url`, may hold a password, and is only named.
 const SHOWN: &[&str] = &[
+    "approval",
+    "artifacts",
+    "envFrom",
+    "forEach",
+    "inputs",
+    "job",
+    "maxParallel",
+    "name",
+    "needs",
+    "when",
     "capacity",
     "command",
     "concurrency",
@@ -90,7 +103,19 @@ pub fn describe(before: Option<&Stored>, item: &Item) -> String {
     let (old_spec, old_labels) = before.map(|it| (parse(&it.spec), labels(&it.labels.0))).unwrap_or_default();
     let mut changes = Vec::from_iter(before.is_none().then(|| "created".to_owned()));
     compare("labels", &old_labels, &labels(&item.labels), true, 1, &mut changes);
-    compare("spec", &old_spec, &parse(&item.spec), false, 1, &mut changes);
+    let mut specs = [old_spec, parse(&item.spec)];
+    // Each step is told as a spec of its own, so that its script shows and its variables do not.
+    let [old_steps, new_steps] = specs.each_mut().map(|spec| {
+        let steps = spec.as_object_mut().filter(|_| item.kind == Kind::Workflow).and_then(|spec| spec.remove("steps"));
+        let steps = steps.iter().filter_map(Value::as_array).flatten();
+        steps.map(|step| (text(&step["name"]), step.clone())).collect::<Value>()
+    });
+    compare("spec", &specs[0], &specs[1], false, 1, &mut changes);
+    for name in [&old_steps, &new_steps].into_iter().filter_map(Value::as_object).flat_map(Map::keys).collect::<BTreeSet<_>>() {
+        let mut own = Vec::new();
+        compare("spec", &old_steps[name], &new_steps[name], false, 1, &mut own);
+        changes.extend(own.iter().map(|change| change.replacen("spec", &format!("spec.steps.{name}"), 1)));
+    }
     changes.join("; ").replace('\0', "\u{fffd}")
 }
 

@@ -18,6 +18,8 @@ pub enum Power {
     OnMachines(Verb, Placement, Option<String>),
     /// This verb on a whole kind.
     OnAll(Verb, Kind),
+    /// To start the job of this name.
+    ToStart(String),
 }
 
 impl Power {
@@ -29,6 +31,11 @@ impl Power {
         let machines = Target::Kind(Kind::Machine).of("");
         match self {
             Self::OnAll(verb, kind) => authorise(subject, *verb, Target::Kind(*kind).of("")).map(drop),
+            Self::ToStart(name) => {
+                let job = db.find(&Filter::all(subject.project(), Kind::Job), name).await?.pop();
+                let (cluster, labels) = job.map(|job| (job.scope, job.labels.0)).unwrap_or_default();
+                authorise(subject, Verb::Start, Target::Kind(Kind::Job).within(&cluster).one(name, &labels)).map(drop)
+            }
             Self::OnMachines(verb, ..) if allows(subject, *verb, machines) => Ok(()),
             Self::OnMachines(verb, placement, user) => {
                 let mut labels = Labels::new();

@@ -102,15 +102,20 @@ fn child(parent: &Parent, spec: &RunSpec, rollout: &Rollout, machine: Stored) ->
     let (site, status) = machine.into_machine()?;
     let is_chosen =
         spec.placement.matches(&site) && rollout.machines.as_ref().is_none_or(|only| only.contains(&site.name));
-    if !is_chosen || status.phase == MachinePhase::Revoked || !status.worker.can(&spec.work()) {
+    let is_done = spec.step.as_ref().is_some_and(|step| step.done.contains(&site.name));
+    if !is_chosen || is_done || status.phase == MachinePhase::Revoked || !status.worker.can(&spec.work()) {
         return Ok(None);
     }
     let (mut spec, mut labels) = (spec.clone(), parent.run.labels.0.clone());
     // A label that is taken off the machine later must not strand the child.
     spec.placement.labels.clear();
+    if let Some(step) = &mut spec.step {
+        (step.part, step.done) = (site.name.clone(), Default::default());
+    }
     spec.placement.machine = Some(site.name);
     labels.insert(PARENT_LABEL.into(), parent.run.name.clone());
-    let name = run_name(labels.get(JOB_LABEL).map_or("", String::as_str), "");
+    let of_step = spec.step.as_ref().map(|step| step.prefix());
+    let name = run_name(of_step.as_ref().or(labels.get(JOB_LABEL)).map_or("", String::as_str), "");
     Ok(Some(NewRun {
         parent: Some(parent.id),
         machine: Some(uid),

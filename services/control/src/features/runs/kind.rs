@@ -41,6 +41,8 @@ impl Behaviour for RunSpec {
     }
 
     fn admit(&self, _: &Context, draft: &mut Draft) -> Result<(), Invalid> {
+        // Only its labels can be applied.
+        draft.item.must_exist = self.workflow.is_some() || self.step.is_some();
         let template = Template::new(&draft.project, self);
         draft.queue_as(&template);
         draft.item.note =
@@ -62,7 +64,7 @@ impl Behaviour for RunSpec {
             RunDeletion::Missing => Err(not_found(Kind::Run, name)),
             RunDeletion::NotEnded => Err(Reason::Refused.status(format!("run {name} has not ended; cancel it first"))),
             RunDeletion::Awaited => {
-                Err(Reason::Refused.status(format!("the rollout of run {name} has not counted it yet; try again")))
+                Err(Reason::Refused.status(format!("the rollout or the workflow of run {name} has not counted it yet; try again")))
             }
         }
     }

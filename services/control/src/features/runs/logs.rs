@@ -80,6 +80,11 @@ impl Followers {
         }
     }
 
+    /// For another stream of the subject's, which counts as one of logs, and must ask again whether it may go on.
+    pub fn admit(&self, subject: &Subject) -> Result<(impl Send + use<>, Arc<Authenticator>), Status> {
+        Ok((self.limit.acquire(subject.account())?, self.auth.clone()))
+    }
+
     pub fn stream(
         &self,
         subject: Subject,

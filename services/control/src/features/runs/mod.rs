@@ -1,9 +1,11 @@
 //! Submitting, retrying and cancelling runs, and reading their output.
 
+mod approvals;
 mod idempotency;
 mod kind;
 mod logs;
 mod request;
+mod results;
 mod retry;
 mod submit;
 mod tail;

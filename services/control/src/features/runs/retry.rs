@@ -3,7 +3,7 @@
 use outrigger_db::{Stored, resources::Filter};
 use outrigger_model::{
     Kind,
-    kinds::{Phase, RunSpec, RunStatus},
+    kinds::{Graph, Phase, RunSpec, RunStatus, StepPhase},
     names::{FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL},
 };
 use outrigger_proto::{
@@ -15,7 +15,7 @@ use tonic::Status;
 use super::{Runs, request::Wanted};
 use crate::{
     authz::{self, Subject, Verb},
-    features::placement::{Choices, run_name},
+    features::{placement::{Choices, run_name}, workflows},
 };
 
 fn phase(run: &Stored) -> outrigger_db::Result<Phase> {
@@ -37,8 +37,9 @@ impl Runs {
         idempotency_key: &str,
     ) -> Result<Submitted, Status> {
         let (_, earlier) = self.find(&authz::filter(subject, Verb::Get, Kind::Run, "")?, run).await?;
-        let wanted = self.again(project, earlier, failed).await?;
-        let job = wanted.job.clone().unwrap_or_default();
+        let mut wanted = self.again(project, earlier, failed).await?;
+        wanted.is_as_stored = self.is_stored_workflow(subject, &wanted).await;
+        let job = wanted.spec.workflow.as_ref().map(|it| it.name.clone()).or(wanted.job.clone()).unwrap_or_default();
         let checked = self.check(subject, wanted, false).await?;
         let key = if idempotency_key.is_empty() { String::new() } else { format!("{run}\0{idempotency_key}") };
         let name = run_name(&job, &key);
@@ -46,7 +47,16 @@ impl Runs {
         draft.pin(&self.context, &mut Choices::new(&self.context.db, project), "").await?;
         let created =
             self.resources.store(subject, project, vec![draft], false).await?[0].outcome() == Outcome::Created;
-        Ok(Submitted { name, created, rollout: checked.template.is_rollout() })
+        Ok(Submitted { name, created, rollout: checked.template.is_rollout(), workflow: checked.template.is_workflow() })
+    }
+
+    /// Whether starting its workflow now would run the same, so that the verb `start` is enough.
+    async fn is_stored_workflow(&self, subject: &Subject, wanted: &Wanted) -> bool {
+        let mut spec = wanted.spec.clone();
+        let Some(workflow) = &mut spec.workflow else { return false };
+        workflow.resumes = None;
+        let now = self.of_workflow(subject, &workflow.name.clone(), &wanted.parameters).await;
+        now.is_ok_and(|now| now.spec == spec && now.labels == wanted.labels)
     }
 
     /// With `failed`, only what did not succeed.
@@ -55,6 +65,9 @@ impl Runs {
         let mut spec: RunSpec = run.parse_spec()?;
         if spec.is_session() {
             return refuse("is an ssh session, which cannot be made again");
+        }
+        if let Some(step) = &spec.step {
+            return refuse(&format!("is a step of a workflow; retry run {} with --failed", step.run));
         }
         match (&mut spec.rollout, phase(&run)?) {
             (_, phase) if !phase.is_final() => return refuse("has not ended; wait for it, or cancel it"),
@@ -78,9 +91,19 @@ impl Runs {
             }
             _ => {}
         }
-        let RunStatus { parameters, overrides, .. } = run.parse_status()?;
+        let RunStatus { parameters, overrides, steps: earlier, .. } = run.parse_status()?;
+        let mut steps = None;
+        if let Some(workflow) = &mut spec.workflow {
+            // One that ended before it began has taken nothing over.
+            let has_begun = earlier.iter().any(|step| !step.kept && step.phase != StepPhase::Pending);
+            let source = if has_begun { Some(run.name.clone()) } else { workflow.resumes.take() };
+            workflow.resumes = source.filter(|_| failed);
+            if failed {
+                steps = Some(workflows::kept_by_retry(workflow, &Graph::of(&workflow.steps)?, &earlier));
+            }
+        }
         let mut labels = run.labels.0;
         labels.retain(|key, _| ![PARENT_LABEL, FIRED_BY_LABEL].contains(&key.as_str()));
-        Ok(Wanted { spec, job: labels.get(JOB_LABEL).cloned(), parameters, overrides, is_as_stored: false, labels })
+        Ok(Wanted { spec, job: labels.get(JOB_LABEL).cloned(), parameters, overrides, is_as_stored: false, labels, steps })
     }
 }

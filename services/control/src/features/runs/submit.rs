@@ -14,7 +14,7 @@ use outrigger_proto::{
 };
 use tonic::Status;
 
-use super::{Runs, idempotency};
+use super::{Runs, idempotency, request::Wanted};
 use crate::{
     authz::{Subject, Target, Verb, authorise, is_built_in},
     features::{
@@ -32,9 +32,37 @@ fn check_can_follow(subject: &Subject, draft: &Draft) -> Result<(), Status> {
     })
 }
 
+/// A job and a workflow of one name do not share their keys.
+fn name_of(Submission { job, workflow, idempotency_key: key, .. }: &Submission) -> String {
+    match (workflow.is_empty(), key.is_empty()) {
+        (true, _) => run_name(job, key),
+        (false, true) => run_name(workflow, ""),
+        (false, false) => run_name(workflow, &format!("\0workflow\0{key}")),
+    }
+}
+
+/// With one of these it would count as another's run, for its overlap and its alerts.
+fn check_own_labels(run: &Submission) -> Result<(), Status> {
+    names::check_labels("labels", &run.labels)?;
+    if run.labels.get(names::JOB_LABEL).is_some_and(|job| *job != run.job) {
+        return Err(Reason::Invalid.status(format!("the label {} is only for that job's runs", names::JOB_LABEL)));
+    }
+    let parent = Some(names::PARENT_LABEL).filter(|_| !run.workflow.is_empty());
+    let mut of_workflows = [names::WORKFLOW_LABEL, names::STEP_LABEL, names::APPROVAL_LABEL].into_iter().chain(parent);
+    match of_workflows.find(|label| run.labels.contains_key(*label)) {
+        Some(label) => Err(Reason::Invalid.status(format!("only Outrigger gives the label {label}"))),
+        None => Ok(()),
+    }
+}
+
 impl Runs {
     /// Checks a submission whose key has been used. Gives whether the earlier run is a rollout.
     async fn check_repeat(&self, subject: &Subject, run: &Submission, earlier: &Stored) -> Result<bool, Status> {
+        if !run.workflow.is_empty() {
+            let Wanted { parameters, .. } = self.wanted(subject, run).await?;
+            let is_same = parameters == earlier.parse_status::<RunStatus>()?.parameters;
+            return if is_same { Ok(false) } else { Err(idempotency::reused(&earlier.name)) };
+        }
         let (verb, kind) = if run.job.is_empty() { (Verb::Run, Kind::Machine) } else { (Verb::Start, Kind::Job) };
         authorise(subject, verb, Target::Kind(kind).within(&earlier.scope).some())?;
         let had = earlier.parse_status::<RunStatus>()?.parameters;
@@ -43,7 +71,7 @@ impl Runs {
         let needs_job =
             !had.is_empty() || !run.parameters.is_empty() || !is_built_in(subject, verb, Target::Kind(kind));
         if needs_job && !run.job.is_empty() {
-            values = self.job(subject, &run.job).await?.parse_spec::<JobSpec>()?.values(&run.parameters)?;
+            values = self.job(subject, &run.job).await?.parse_spec::<JobSpec>()?.parameters().values(&run.parameters)?;
         }
         // The job may have gained a parameter since.
         values.retain(|name, _| had.contains_key(name) || run.parameters.contains_key(name));
@@ -65,7 +93,7 @@ impl Runs {
         runs: &[Submission],
     ) -> Result<Vec<Submitted>, Status> {
         within_limit(runs.len())?;
-        let names: Vec<_> = runs.iter().map(|run| run_name(&run.job, &run.idempotency_key)).collect();
+        let names: Vec<_> = runs.iter().map(name_of).collect();
         let keyed = runs.iter().zip(&names).filter(|(run, _)| !run.idempotency_key.is_empty());
         let earlier = self.earlier_runs(project, &keyed.map(|(_, name)| name.as_str()).collect::<Vec<_>>()).await?;
 
@@ -78,20 +106,15 @@ impl Runs {
         let mut seen = HashMap::new();
         let mut bytes = 0;
         for (run, name) in runs.iter().zip(&names) {
-            names::check_labels("labels", &run.labels)?;
-            // It would count as that job's, for its overlap and its alerts.
-            if run.labels.get(names::JOB_LABEL).is_some_and(|job| *job != run.job) {
-                return Err(
-                    Reason::Invalid.status(format!("the label {} is only for that job's runs", names::JOB_LABEL))
-                );
-            }
+            check_own_labels(run)?;
+            let workflow = !run.workflow.is_empty();
             if let Some(earlier) = earlier.get(name) {
                 let rollout = self.check_repeat(subject, run, earlier).await?;
-                submitted.push(Submitted { name: name.clone(), created: false, rollout });
+                submitted.push(Submitted { name: name.clone(), created: false, rollout, workflow });
                 continue;
             }
             let has_labels = !run.labels.is_empty();
-            let checked = match templates.entry((&run.job, &run.spec, &run.parameters, has_labels)) {
+            let checked = match templates.entry((&run.job, &run.workflow, &run.spec, &run.parameters, has_labels)) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
                     new.insert(self.check(subject, self.wanted(subject, run).await?, has_labels).await?)
@@ -121,7 +144,7 @@ impl Runs {
                     new.push(submitted.len());
                 }
             }
-            submitted.push(Submitted { name: name.clone(), created: false, rollout: template.is_rollout() });
+            submitted.push(Submitted { name: name.clone(), created: false, rollout: template.is_rollout(), workflow });
         }
         if drafts.is_empty() {
             return Ok(submitted);

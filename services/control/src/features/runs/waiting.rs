@@ -23,7 +23,7 @@ pub async fn explain(db: &Db, filter: &Filter, runs: &mut [Stored]) -> outrigger
         }
     }
     // A rollout's children each name their machine, and need no look at the rest of a large fleet.
-    let placed = queued.iter().filter(|(spec, ..)| spec.rollout.is_none());
+    let placed = queued.iter().filter(|(spec, ..)| !spec.is_machineless());
     let names: Option<Vec<_>> = placed.map(|(spec, ..)| spec.placement.machine.clone()).collect();
     let machines = match names {
         Some(names) if names.is_empty() => Vec::new(),
@@ -46,15 +46,23 @@ pub async fn explain(db: &Db, filter: &Filter, runs: &mut [Stored]) -> outrigger
 }
 
 fn awaited(spec: &RunSpec, is_child: bool) -> String {
+    if let Some(approval) = spec.approval() {
+        return format!("it waits for approval: {}", approval.message).trim_end_matches([' ', ':']).into();
+    }
+    let is_child = is_child && spec.step.as_ref().is_none_or(|step| spec.placement.machine.as_ref() == Some(&step.part));
     let turn = is_child.then(|| "its turn in the rollout".to_owned());
     let key = spec.concurrency.as_ref().map(|concurrency| format!("the concurrency key {}", concurrency.key));
-    let last = if spec.rollout.is_some() { "its rollout to begin" } else { "a free slot" };
+    let last = match (&spec.rollout, &spec.workflow) {
+        (Some(_), _) => "its rollout to begin",
+        (_, Some(_)) => "its workflow to begin",
+        _ => "a free slot",
+    };
     format!("it waits for {}", turn.into_iter().chain(key).chain([last.into()]).collect::<Vec<_>>().join(", or "))
 }
 
 /// Why no worker could take a run, even if all were idle.
 fn obstacle(spec: &RunSpec, fleet: &[(Site, MachineStatus)]) -> Option<String> {
-    if spec.rollout.is_some() {
+    if spec.is_machineless() {
         return None;
     }
     let is_online = |status: &MachineStatus| status.worker.state == SideState::Online;

@@ -34,6 +34,7 @@ pub enum AlertEvent {
     Succeeded,
     DaemonDown,
     DiskFull,
+    ApprovalPending,
 }
 
 /// Where an alert goes. Each kind takes some of the other fields.

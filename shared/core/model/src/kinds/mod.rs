@@ -8,6 +8,7 @@ mod architecture_status;
 mod cluster;
 mod daemon;
 mod facts;
+mod job;
 mod machine;
 mod model;
 mod parameter;
@@ -20,7 +21,10 @@ mod rollout;
 mod run;
 mod run_status;
 mod schedule;
+mod step;
+mod step_status;
 mod upgrade;
+mod workflow;
 
 pub use alert::{AlertEvent, AlertRuleSpec, Target, TargetKind, target_url};
 pub use architecture::{ArchitectureSpec, DeletionPolicy, ENGINE_HANDLERS, Engine, GateSpec, ModuleSpec, Source};
@@ -34,7 +38,7 @@ pub use machine::{
     MachinePhase, MachineSpec, MachineStatus, NodeEvent, NodeHeartbeat, NodeSpec, NodeStatus, SideState, WorkerStatus,
 };
 pub use model::{ModelSpec, ModelStatus, ModelTarget};
-pub use parameter::{Parameter, ParameterType, ParameterValues, scalar};
+pub use parameter::{Parameter, ParameterType, ParameterValues, Parameters, scalar};
 pub use placement::{OnMachine, Placement, Site};
 pub use plain::{ObjectSpec, ProjectSpec, SecretSpec, SecretStatus};
 pub use provider::{Health, HostHeader, Models, ProviderPhase, ProviderSpec, ProviderStatus, Queue};
@@ -43,10 +47,13 @@ pub use remediation::{
 };
 pub use role::{RoleBindingSpec, RoleSpec};
 pub use rollout::{Offline, Progress, Rollout};
-pub use run::{Concurrency, JobSpec, Retry, RunSpec, Work, with_unix_lines};
+pub use run::{Concurrency, JobSpec, Retry, RunSpec, Step, Work, with_unix_lines};
 pub use run_status::{Attempt, Phase, RunStatus, Stdout};
 pub use schedule::{FiredBy, JobStatus, Missed, Overlap, Schedule};
+pub use step::{Approval, MAX_ITEMS, OutputName, StepOf, When};
+pub use step_status::{StepPhase, StepStatus};
 pub use upgrade::{UpgradePhase, UpgradeSpec, UpgradeStatus};
+pub use workflow::{Graph, UsedJob, WorkflowRun, WorkflowSpec, WorkflowStatus};
 
 crate::kind::kinds! {
     Project(ProjectSpec),
@@ -68,6 +75,7 @@ crate::kind::kinds! {
     Role(RoleSpec),
     RoleBinding(RoleBindingSpec),
     Model(ModelSpec),
+    Workflow(WorkflowSpec),
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -1,4 +1,4 @@
-//! What whoever starts a job may choose.
+//! What whoever starts a job or a workflow may choose.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{JobSpec, is_default};
+use super::is_default;
 use crate::{Invalid, columns::text, names::quoted, unknown_name};
 
 const MAX_PARAMETERS: usize = 64;
@@ -91,7 +91,7 @@ impl Parameter {
     }
 
     /// The text that its variable gets.
-    fn accept(&self, given: &str) -> Result<String, String> {
+    pub(super) fn accept(&self, given: &str) -> Result<String, String> {
         let value = self.typed(given)?;
         let Some(choices) = &self.choices else {
             // It is more likely an unset variable in a script than a choice.
@@ -124,54 +124,65 @@ impl Parameter {
     }
 }
 
-impl JobSpec {
-    /// Not public: the values of a run that is given none.
-    #[doc(hidden)]
-    pub fn default_values(&self) -> ParameterValues {
-        self.parameters.iter().filter_map(|(name, it)| Some((name.clone(), it.by_default()?.ok()?))).collect()
+/// Not public: those of one job or workflow.
+#[doc(hidden)]
+#[derive(Clone, Copy)]
+pub struct Parameters<'a> {
+    pub(super) declared: &'a BTreeMap<String, Parameter>,
+    pub(super) of: &'static str,
+}
+
+/// For a variable that Outrigger sets for a user.
+pub(super) fn check_variable(name: &str) -> Result<(), String> {
+    if !crate::artifacts::is_identifier(name) {
+        Err("a name is a variable's: letters, digits and \"_\", and no digit first".into())
+    } else if name.starts_with("OUTRIGGER_") {
+        Err("names that start with OUTRIGGER_ are Outrigger's own".into())
+    } else {
+        Ok(())
+    }
+}
+
+impl Parameters<'_> {
+    /// The values of a run that is given none.
+    pub fn defaults(self) -> ParameterValues {
+        self.declared.iter().filter_map(|(name, it)| Some((name.clone(), it.by_default()?.ok()?))).collect()
     }
 
-    /// Not public: checks what was given, and adds the defaults.
-    #[doc(hidden)]
-    pub fn values(&self, given: &ParameterValues) -> Result<ParameterValues, Invalid> {
-        let mut values = self.default_values();
-        let known: Vec<_> = self.parameters.keys().map(String::as_str).collect();
+    pub fn find(&self, name: &str) -> Result<&Parameter, String> {
+        self.declared.get(name).ok_or_else(|| match &self.declared.keys().map(String::as_str).collect::<Vec<_>>()[..] {
+            [] => format!("this {} has none, so not {} either", self.of, quoted(name)),
+            known => unknown_name("parameter", name, known),
+        })
+    }
+
+    /// Checks what was given, and adds the defaults.
+    pub fn values(self, given: &ParameterValues) -> Result<ParameterValues, Invalid> {
+        let mut values = self.defaults();
         for (name, value) in given {
-            let unknown = || match known[..] {
-                [] => Invalid::new("parameters", format!("this job has none, so not {} either", quoted(name))),
-                _ => Invalid::new("parameters", unknown_name("parameter", name, &known)),
-            };
-            let value = self.parameters.get(name).ok_or_else(unknown)?.accept(value);
+            let value = self.find(name).map_err(Invalid::at("parameters"))?.accept(value);
             values.insert(name.clone(), value.map_err(Invalid::at(&format!("parameters.{name}")))?);
         }
-        match known.into_iter().find(|name| !values.contains_key(*name)) {
+        match self.declared.keys().find(|name| !values.contains_key(*name)) {
             Some(name) => Err(Invalid::new(format!("parameters.{name}"), "it has no default, so it must be given")),
             None => Ok(values),
         }
     }
 
-    pub(super) fn check_parameters(&self) -> Result<(), Invalid> {
-        if self.parameters.len() > MAX_PARAMETERS {
-            let why = format!("{} are more than the limit of {MAX_PARAMETERS}", self.parameters.len());
+    /// `setter` says what else sets a variable.
+    pub(super) fn check(self, is_scheduled: bool, setter: impl Fn(&str) -> Option<String>) -> Result<(), Invalid> {
+        if self.declared.len() > MAX_PARAMETERS {
+            let why = format!("{} are more than the limit of {MAX_PARAMETERS}", self.declared.len());
             return Err(Invalid::new("spec.parameters", why));
         }
-        for (name, parameter) in &self.parameters {
+        for (name, parameter) in self.declared {
             let path = format!("spec.parameters.{name}");
-            let is_variable = (1..=128).contains(&name.len())
-                && !name.starts_with(|first: char| first.is_ascii_digit())
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-            let faults = [
-                (!is_variable, "a name is a variable's: letters, digits and \"_\", and no digit first"),
-                (name.starts_with("OUTRIGGER_"), "names that start with OUTRIGGER_ are Outrigger's own"),
-                (self.env.contains_key(name), "env sets this variable too"),
-                (self.secrets.contains_key(name), "secrets sets this variable too"),
-                (
-                    self.schedule.is_some() && parameter.default.is_null(),
-                    "the job has a schedule, so this needs a default",
-                ),
-            ];
-            if let Some((_, why)) = faults.into_iter().find(|(is_wrong, _)| *is_wrong) {
-                return Err(Invalid::new(path, why));
+            check_variable(name).map_err(Invalid::at(&path))?;
+            if let Some(setter) = setter(name) {
+                return Err(Invalid::new(path, format!("{setter} sets this variable too")));
+            }
+            if is_scheduled && parameter.default.is_null() {
+                return Err(Invalid::new(path, format!("the {} has a schedule, so this needs a default", self.of)));
             }
             parameter.check(&path)?;
         }
@@ -184,7 +195,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::parse_spec;
+    use crate::{kinds::JobSpec, parse_spec};
 
     fn job(parameter: &Value) -> Result<JobSpec, Invalid> {
         parse_spec(&json!({"script": "true", "parameters": {"TILL": parameter}}).to_string())
@@ -212,7 +223,7 @@ mod tests {
             (json!({"type": "boolean"}), "no", None),
             (json!({"choices": ["soft", "hard"]}), "Hard", None),
         ] {
-            let values = job(&parameter).unwrap().values(&[("TILL".into(), given.into())].into());
+            let values = job(&parameter).unwrap().parameters().values(&[("TILL".into(), given.into())].into());
             assert_eq!(values.ok().map(|it| it["TILL"].clone()).as_deref(), expected, "{parameter} {given:?}");
         }
     }

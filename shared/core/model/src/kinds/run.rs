@@ -1,4 +1,4 @@
-//! Run and Job: work on a machine, and a stored description of it.
+//! Run: work on a machine. A Job and a workflow's step have the same fields.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use strum::VariantNames;
 
 use super::{
-    ENGINE_HANDLERS, FiredBy, JobStatus, Parameter, Phase, Placement, Rollout, RunStatus, Schedule, is_default,
+    Approval, ENGINE_HANDLERS, Parameter, Phase, Placement, Rollout, RunStatus, Schedule, StepOf, When, WorkflowRun, is_default,
 };
-use crate::{Capability, Duration, Invalid, Resource, Scope, Spec, columns::*, names};
+use crate::{Capability, Duration, Invalid, Resource, Scope, Spec, artifacts::{self, Artifacts}, columns::*, names};
 
 /// Linux's limit for one argument or variable, with its closing zero.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
@@ -18,7 +18,7 @@ const MAX_ATTEMPTS: u32 = 100;
 const MAX_SECRETS: usize = 64;
 const LONGEST_BACKOFF: std::time::Duration = std::time::Duration::from_secs(3600);
 
-/// Declares the fields that a Run and a Job share. serde cannot both flatten a struct and refuse unknown fields.
+/// Declares the fields that a Run, a Job and a step share. serde cannot both flatten a struct and refuse unknown fields.
 macro_rules! specs {
     ($($(#[$doc:meta])* $field:ident: $type:ty,)*) => {
         /// What to run, where, and for how long. A Run's spec never changes.
@@ -27,6 +27,60 @@ macro_rules! specs {
         #[non_exhaustive]
         pub struct RunSpec {
             $($(#[$doc])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
+            /// Of a workflow's run. Only Outrigger writes it.
+            #[serde(skip_serializing_if = "is_default")]
+            #[schemars(with = "Option<Value>")]
+            pub workflow: Option<Box<WorkflowRun>>,
+            /// Of a step's run. Only Outrigger writes it.
+            #[serde(skip_serializing_if = "is_default")]
+            #[schemars(with = "Option<Value>")]
+            pub step: Option<Box<StepOf>>,
+        }
+
+        /// A Job's spec, or `job` with `with`, or an `approval`.
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+        #[non_exhaustive]
+        pub struct Step {
+            pub name: String,
+            #[serde(skip_serializing_if = "is_default")]
+            pub description: String,
+            /// The steps that must have ended before it starts.
+            #[serde(skip_serializing_if = "is_default")]
+            pub needs: Vec<String>,
+            /// Whether it runs after success, which is the default, after a failure, or always.
+            #[serde(skip_serializing_if = "is_default")]
+            pub when: When,
+            /// Variables, each with the `STEP.OUTPUT` whose value it gets. With `job`, they are that job's parameters.
+            #[serde(skip_serializing_if = "is_default")]
+            pub env_from: BTreeMap<String, String>,
+            /// The steps whose artifacts it finds in `$OUTRIGGER_INPUTS`. By default those that it needs.
+            #[serde(skip_serializing_if = "is_default")]
+            pub inputs: Option<Vec<String>>,
+            /// A `STEP.OUTPUT` that is a JSON list. It runs once for each item, in `$OUTRIGGER_ITEM`.
+            #[serde(skip_serializing_if = "is_default")]
+            pub for_each: Option<String>,
+            /// With `forEach`: how many items may be under way at once. 256 by default.
+            #[serde(skip_serializing_if = "is_default")]
+            pub max_parallel: Option<u32>,
+            /// A Job to run, as it is when the workflow starts.
+            #[serde(skip_serializing_if = "is_default")]
+            pub job: Option<String>,
+            /// Values for that job's parameters. Any other gets the workflow's parameter of its name, or its default.
+            #[serde(skip_serializing_if = "is_default")]
+            pub with: BTreeMap<String, Value>,
+            /// It waits for a person.
+            #[serde(skip_serializing_if = "is_default")]
+            pub approval: Option<Approval>,
+            $($(#[$doc])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
+        }
+
+        impl Step {
+            /// Not public: the fields that it has in common with a run.
+            #[doc(hidden)]
+            pub fn run(&self) -> RunSpec {
+                RunSpec { $($field: Clone::clone(&self.$field),)* workflow: None, step: None }
+            }
         }
 
         /// What each of a job's runs gets, and when it starts them by itself.
@@ -47,8 +101,8 @@ macro_rules! specs {
         impl JobSpec {
             /// The spec of its runs, with each parameter that has a default at that.
             pub fn run(&self) -> RunSpec {
-                let mut spec = RunSpec { $($field: Clone::clone(&self.$field),)* };
-                spec.env.extend(self.default_values());
+                let mut spec = RunSpec { $($field: Clone::clone(&self.$field),)* workflow: None, step: None };
+                spec.env.extend(self.parameters().defaults());
                 spec
             }
         }
@@ -81,6 +135,8 @@ specs! {
     /// Higher runs first.
     priority: i32,
     concurrency: Option<Concurrency>,
+    /// What becomes of the files that it leaves in `$OUTRIGGER_ARTIFACTS`.
+    artifacts: Option<Artifacts>,
 }
 
 /// Limits how many of a project's runs with one key are on machines at once.
@@ -99,7 +155,7 @@ fn one() -> u32 {
 }
 
 impl Concurrency {
-    fn check(&self) -> Result<(), Invalid> {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
         if !(1..=253).contains(&self.key.len()) || self.key.contains(char::is_control) {
             return Err(Invalid::new("spec.concurrency.key", "a key has 1 to 253 bytes, and no control character"));
         }
@@ -176,7 +232,26 @@ impl RunSpec {
     #[doc(hidden)]
     pub fn capabilities(&self) -> Vec<Capability> {
         let is_of_engine = self.handler.as_ref().is_some_and(|name| name.starts_with(ENGINE_HANDLERS));
-        is_of_engine.then_some(Capability::ArchitectureStates).into_iter().collect()
+        let needs = [(is_of_engine, Capability::ArchitectureStates), (self.has_folders(), Capability::Artifacts)];
+        needs.into_iter().filter_map(|(is_needed, capability)| is_needed.then_some(capability)).collect()
+    }
+
+    /// Not public: whether it is known to use artifacts, inputs or outputs. With their variables unset, it would write to `/`.
+    #[doc(hidden)]
+    pub fn has_folders(&self) -> bool {
+        let mentions = |text: &String| artifacts::VARIABLES.iter().any(|name| text.contains(name));
+        self.handler.is_none()
+            && (self.step.is_some() || self.artifacts.is_some() || self.command.iter().chain(&self.script).any(mentions))
+    }
+
+    /// Whether control carries it out with no machine: a rollout's parent, a workflow's run, or an approval.
+    pub fn is_machineless(&self) -> bool {
+        self.rollout.is_some() || self.workflow.is_some() || self.approval().is_some()
+    }
+
+    /// What it asks, if it is an approval's run.
+    pub fn approval(&self) -> Option<&Approval> {
+        self.step.as_ref()?.approval.as_ref()
     }
 
     /// Whether it stands for an ssh session. Its output is then a recording, if it has any.
@@ -195,6 +270,9 @@ impl RunSpec {
     }
 
     fn check_work(&self) -> Result<(), Invalid> {
+        if self.workflow.is_some() || self.approval().is_some() {
+            return Ok(());
+        }
         let given = [!self.command.is_empty(), self.script.is_some(), self.handler.is_some()];
         if given.into_iter().filter(|given| *given).count() != 1 {
             return Err(Invalid::new("spec", "give exactly one of command, script and handler"));
@@ -204,6 +282,9 @@ impl RunSpec {
         }
         if self.is_session() {
             return Err(Invalid::new("spec.handler", "only ssh makes the run of a session, and it cannot be changed"));
+        }
+        if self.handler.is_some() && self.artifacts.is_some() {
+            return Err(Invalid::new("spec.artifacts", "only a command or a script has artifacts"));
         }
         if self.handler.is_none() && !self.input.is_null() {
             return Err(Invalid::new("spec.input", "only a handler takes input"));
@@ -267,7 +348,12 @@ pub fn with_unix_lines(script: &str) -> String {
     outrigger_text::unmarked(script).trim_end_matches('\r').replace("\r\n", "\n")
 }
 
-fn passable(text: &str, prefix: usize) -> Result<(), String> {
+pub(super) fn check_timeout(timeout: Option<Duration>) -> Result<(), String> {
+    let is_zero = timeout.is_some_and(|timeout| timeout.get().is_zero());
+    if is_zero { Err("must be more than 0s; leave it out for no limit".into()) } else { Ok(()) }
+}
+
+pub(super) fn passable(text: &str, prefix: usize) -> Result<(), String> {
     if text.contains('\0') {
         Err("a zero byte cannot be passed to a process".into())
     } else if prefix + text.len() >= MAX_ARGUMENT_BYTES {
@@ -306,9 +392,7 @@ impl Spec for RunSpec {
         self.check_work()?;
         self.check_process()?;
         self.check_secrets()?;
-        if self.timeout.is_some_and(|timeout| timeout.get().is_zero()) {
-            return Err(Invalid::new("spec.timeout", "must be more than 0s; leave it out for no limit"));
-        }
+        check_timeout(self.timeout).map_err(Invalid::at("spec.timeout"))?;
         if self.lost_after() < Duration::from_secs(5) {
             return Err(Invalid::new("spec.lostAfter", "must be 5s at least"));
         }
@@ -319,10 +403,6 @@ impl Spec for RunSpec {
         self.concurrency.as_ref().map_or(Ok(()), Concurrency::check)?;
         self.placement.check()
     }
-}
-
-fn schedule_cell(Resource { spec, .. }: &Resource) -> String {
-    format!("{} {}", text(&spec["schedule"]["cron"]), text(&spec["schedule"]["timeZone"])).trim().into()
 }
 
 /// A machine may tell of a run long after it was due.
@@ -344,6 +424,13 @@ fn work_cell(run: &Resource) -> String {
     let parameters = parts("parameters").map(|(name, value)| format!("{name}={}", text(value)));
     let given: Vec<_> = parameters.chain(parts("overrides").map(|(field, _)| format!("+{field}"))).collect();
     match run.metadata.labels.get(names::JOB_LABEL) {
+        _ if run.spec["workflow"].is_object() => {
+            format!("workflow/{} {}", text(&run.spec["workflow"]["name"]), shortened(given.join(" "))).trim_end().into()
+        }
+        _ if run.spec["step"].is_object() => {
+            let [name, part] = ["name", "part"].map(|field| text(&run.spec["step"][field]));
+            format!("step {name} {part}").trim_end().into()
+        }
         _ if run.spec["handler"] == crate::ssh::HANDLER => {
             format!("ssh {} as {}", text(&run.spec["input"]["kind"]), text(&run.spec["user"]))
         }
@@ -352,80 +439,3 @@ fn work_cell(run: &Resource) -> String {
     }
 }
 
-fn next_cell(Resource { spec, status, .. }: &Resource) -> String {
-    if spec["schedule"]["suspend"] == true {
-        return "suspended".into();
-    }
-    if spec["schedule"]["firedBy"] == "machine" && status["updated"] == 0 {
-        return text(&status["reason"]);
-    }
-    if text(&spec["schedule"]["cron"]).trim().eq_ignore_ascii_case("@reboot") {
-        return "at boot".into();
-    }
-    text(&status["nextDueAt"]).parse().map_or_else(|_| text(&status["reason"]), |due| format!("in {}", age(due)))
-}
-
-/// How many of the machines that are to fire it have its current version.
-fn fired_by_cell(Resource { spec, status, .. }: &Resource) -> String {
-    match (&spec["schedule"], &status["desired"]) {
-        (Value::Null, _) => String::new(),
-        (schedule, _) if schedule["firedBy"] != "machine" => "server".into(),
-        (_, Value::Null) => "machines".into(),
-        (_, desired) => format!("{}/{desired} machines", status["updated"]),
-    }
-}
-
-impl JobSpec {
-    /// Its schedule, if machines fire that.
-    pub fn machine_schedule(&self) -> Option<&Schedule> {
-        self.schedule.as_ref().filter(|schedule| schedule.fired_by == FiredBy::Machine)
-    }
-
-    /// Machines that are cut off cannot agree on anything.
-    fn check_for_machines(&self) -> Result<(), Invalid> {
-        let (rollout, apart) =
-            (self.rollout.clone().unwrap_or_default(), "machines that fire a job cannot keep to this");
-        let faults = [
-            (self.handler.is_some(), "handler", "machines fire only commands and scripts"),
-            (self.concurrency.is_some(), "concurrency", apart),
-            (rollout.max_parallel.is_some(), "rollout.maxParallel", apart),
-            (rollout.max_failures.is_some(), "rollout.maxFailures", apart),
-            (
-                self.rollout.is_none() && self.placement.machine.is_none(),
-                "placement",
-                "name the machine that fires it, or add rollout: {} for every machine that matches",
-            ),
-        ];
-        match faults.into_iter().find(|(is_wrong, ..)| *is_wrong) {
-            Some((_, field, why)) => {
-                Err(Invalid::new(format!("spec.{field}"), format!("with firedBy: machine, {why}")))
-            }
-            None => Ok(()),
-        }
-    }
-}
-
-impl Spec for JobSpec {
-    type Status = JobStatus;
-
-    const PLURAL: &str = "jobs";
-    const SCOPE: Scope = Scope::Placement;
-    const IS_FREE_FORM: bool = false;
-    const PHASES: &[&str] = &[];
-    const COLUMNS: &[Column] = &[
-        NAME,
-        Column::new("SCHEDULE", schedule_cell),
-        Column::new("NEXT", next_cell),
-        RUNS,
-        PLACEMENT,
-        AGE,
-        Column::new("FIRED-BY", fired_by_cell),
-    ];
-
-    fn check(&self) -> Result<(), Invalid> {
-        self.check_parameters()?;
-        self.run().check()?;
-        self.machine_schedule().map_or(Ok(()), |_| self.check_for_machines())?;
-        self.schedule.as_ref().map_or(Ok(()), Schedule::check)
-    }
-}

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use super::{ParameterValues, Progress, is_default};
+use super::{ParameterValues, Progress, StepStatus, is_default};
 use crate::unknown_name;
 
 #[derive(
@@ -86,7 +86,10 @@ pub struct RunStatus {
     /// Of a parent that has begun. It has no attempts of its own.
     #[serde(skip_serializing_if = "is_default")]
     pub rollout: Option<Progress>,
-    /// A person's email address, `token/ID (NAME)`, `schedule` or `architecture/NAME`. A rollout's child has its parent's.
+    /// Of a workflow's run, in the order of its spec.
+    #[serde(skip_serializing_if = "is_default")]
+    pub steps: Vec<StepStatus>,
+    /// A person's email address, `token/ID (NAME)`, `schedule` or `architecture/NAME`. A child has its parent's.
     #[serde(skip_serializing_if = "is_default")]
     pub started_by: String,
     /// The value of each of its job's parameters.

@@ -1,12 +1,14 @@
 //! What is no resource, in the JSON that both the CLI and REST give.
 
 mod access;
+mod artifact;
 mod event;
 mod overview;
 mod release;
 mod results;
 
 pub use access::{AuditEntry, Budget, Confirmed, Identity, JoinToken, Person, Rate, Right, SignedOut, Token, Verdict};
+pub use artifact::{Artifact, Outputs};
 pub use event::{Event, EventType};
 pub use overview::{ClusterCount, JobResults, ProviderLoad, RunHistory, Service, Usage};
 pub use release::Release;

@@ -1,23 +1,21 @@
-//! Jobs, and their schedules.
+//! The Job kind.
 
-mod scheduler;
-
-use outrigger_db::{Db, Stored, apply::NewStatus, hooks::Hook, owned_runs::Owner, parse_stored, resources::Filter};
+use outrigger_db::{Db, Stored, apply::NewStatus, hooks::Hook, parse_stored, resources::Filter};
 use outrigger_model::{
     Invalid, Kind, Metadata,
-    kinds::{JobSpec, JobStatus, SecretSpec, to_json},
+    kinds::{JobSpec, JobStatus, Schedule, SecretSpec, to_json},
+    names::JOB_LABEL,
 };
 use serde_json::{Value, json};
 use tonic::Status;
 
 use crate::features::{
     context::Context,
-    placement::Unplaced,
+    placement::{Template, Unplaced, scheduled_note},
+    schedules::{self, DueRun, Scheduled},
     resources::{Behaviour, Confinement, Creation, Draft, Power, Request, invalid_at},
     standing,
 };
-
-const DELETED: &str = "its job was deleted";
 
 /// A Secret as it will be once these drafts are stored.
 async fn secret(request: &Request<'_>, drafts: &[Draft], name: &str) -> outrigger_db::Result<Option<SecretSpec>> {
@@ -54,16 +52,7 @@ impl Behaviour for JobSpec {
             draft.item.hook = Some(Hook::new("on_machine_job_applied"));
             return Ok(());
         }
-        // This is all that its due times depend on. When it changes, they are counted from then.
-        let timing = self
-            .schedule
-            .as_ref()
-            .filter(|schedule| !schedule.suspend)
-            .map(|schedule| to_json(&(&schedule.cron, &schedule.time_zone)));
-        if timing.is_none() {
-            draft.item.new_status = Some(NewStatus { status: draft.item.first_status.clone(), seen: None });
-        }
-        draft.item.hook = Some(Hook::new("on_job_applied").with_argument(timing));
+        schedules::admit(self.schedule.as_ref(), draft);
         draft.unplaced = Unplaced::of(&self.run());
         Ok(())
     }
@@ -86,13 +75,7 @@ impl Behaviour for JobSpec {
     }
 
     async fn delete(request: &Request<'_>, found: Stored) -> Result<Stored, Status> {
-        let db = &request.context.db;
-        // The hook cancels those that are left, but in one write.
-        db.cancel_waiting_runs(request.project, &Owner::job(&found.name), DELETED).await?;
-        let deleted =
-            request.delete(&found, Some(Hook::new("on_job_deleted").with_argument(DELETED.to_owned()))).await?;
-        db.runs_moved(request.project, []);
-        Ok(deleted)
+        schedules::delete::<Self>(request, found).await
     }
 
     /// Control does not follow the due times of a job that machines fire, so the next is worked out here.
@@ -112,7 +95,23 @@ impl Behaviour for JobSpec {
     }
 
     fn start(context: &Context) -> anyhow::Result<()> {
-        scheduler::start(context);
+        schedules::start::<Self>(context);
         Ok(())
+    }
+}
+
+#[tonic::async_trait]
+impl Scheduled for JobSpec {
+    const LOOPS: [&str; 2] = ["scheduler", "scheduled runs"];
+
+    fn schedule(&self) -> Option<&Schedule> {
+        self.schedule.as_ref()
+    }
+
+    async fn due_run(&self, _: &Db, project: &str, job: &Stored) -> outrigger_db::Result<DueRun> {
+        let (run, mut labels) = (self.run(), job.labels.0.clone());
+        labels.insert(JOB_LABEL.into(), job.name.clone());
+        let template = Template { note: scheduled_note(&run, &job.name, self), ..Template::new(project, &run) };
+        Ok(DueRun { template, labels, obstacle: None })
     }
 }
