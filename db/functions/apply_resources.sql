@@ -37,6 +37,8 @@ BEGIN
     END IF;
     IF cardinality(v_resources) > 0 THEN
         v_changes := write_resources(p_project, v_revision, v_resources) || v_changes;
+        PERFORM join_set(p_project, i, p_actors[i.call]) FROM unnest(p_items) i
+        WHERE i.set_name IS NOT NULL AND i.call <> ALL(coalesce(v_failed, '{}'));
     END IF;
     PERFORM append_feed(p_project, v_changes);
     INSERT INTO audit (project, actor, action, targets, detail)

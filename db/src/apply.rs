@@ -61,6 +61,8 @@ pub struct Item {
     pub note: Option<Arc<Note>>,
     /// What the caller's rights were judged by. The outcome is [`Outcome::Stale`] if that has changed.
     pub seen: Option<Seen>,
+    /// The set that it joins, if this makes it or if it is in another. A run joins none.
+    pub set: Option<String>,
 }
 
 /// The generation is 0 if nothing was stored.
@@ -138,6 +140,7 @@ impl Item {
             unplaced: false,
             note: None,
             seen: None,
+            set: None,
         }
     }
 
@@ -206,6 +209,7 @@ struct Row<'a> {
     note: Option<i32>,
     seen_generation: Option<i64>,
     seen_labels: Option<Json<&'a Labels>>,
+    set_name: Option<&'a str>,
 }
 
 #[derive(Debug, ToSql)]
@@ -260,6 +264,7 @@ impl<'a> Row<'a> {
             note,
             seen_generation: item.seen.as_ref().map(|seen| seen.generation),
             seen_labels: item.seen.as_ref().map(|seen| Json(&seen.labels)),
+            set_name: item.set.as_deref(),
         }
     }
 

@@ -89,6 +89,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "expel_machine(bigint,uuid,text)",
     "fire_schedules(text,firing[])",
     "join_machine(text,text,jsonb,text,bytea,bytea,text)",
+    "join_set(text,apply_item,text)",
     "keep_states(architectures,new_state[])",
     "machine_status(machines)",
     "mark_logs_removed(text,bigint[],text)",

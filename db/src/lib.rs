@@ -33,6 +33,7 @@ pub mod rollouts;
 pub mod schedules;
 pub mod secrets;
 pub mod sessions;
+pub mod sets;
 pub mod ssh;
 pub mod standing;
 pub mod states;

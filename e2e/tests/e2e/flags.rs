@@ -47,6 +47,7 @@ const CASES: &[(&str, &str, &str)] = &[
     ("logs", "done", "was-done"),
     ("retry", "-n done", "was-done"),
     ("apply", "-f {object}", "object/there"),
+    ("diff", "-f {object} -f {folder}", "passed over"),
     ("get", "objects", "there "),
     ("describe", "object there", "Created:"),
     ("label", "object there a=b", "labelled"),
@@ -142,6 +143,10 @@ async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
     words.push(("{state}", stack.write("state", r#"{"version": 4, "serial": 1, "lineage": "l"}"#)));
     crate::upgrades::release_other(stack, env!("CARGO_PKG_VERSION"), "").await;
     words.push(("{version}", env!("CARGO_PKG_VERSION").into()));
+    // With no difference `diff` prints nothing, so its sign is the warning about a subfolder.
+    std::fs::create_dir_all(stack.scratch("folder/below")).unwrap();
+    stack.write("folder/below/empty.yaml", "");
+    words.push(("{folder}", stack.scratch("folder")));
     words.push(("{crontab}", stack.write("crontab", "@daily true")));
     words.push(("{copy}", stack.scratch("copy")));
     words.push(("{session}", crate::ssh::run_of(&stack.cli(&["ssh", "-tt", "local", "echo was-shown"]).await.stderr)));

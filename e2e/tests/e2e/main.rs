@@ -25,6 +25,7 @@ mod fencing;
 mod flags;
 mod fuzzed;
 mod gateway;
+mod git;
 mod history;
 mod kubernetes;
 mod layers;

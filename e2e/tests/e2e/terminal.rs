@@ -7,7 +7,7 @@ use outrigger_e2e::{Process, Stack, outrigger};
 #[tokio::test]
 async fn the_references_are_current() {
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reference");
-    for file in ["cli.md", "config.md", "kinds.md", "openapi.json"] {
+    for file in ["cli.md", "config.md", "kinds.md", "openapi.json", "schema.json"] {
         let now = Process::start(outrigger().args(["reference", file.split('.').next().unwrap()])).finish().await.ok();
         assert!(
             fs::read_to_string(docs.join(file)).unwrap() == now,

@@ -51,9 +51,10 @@ enum Command {
     Replay(ssh::Replay),
     Restart(commands::daemon::Restart),
     Apply(commands::apply::Apply),
+    Diff(commands::diff::Diff),
     Get(commands::get::Get),
     Describe(commands::describe::Describe),
-    Delete(commands::get::Delete),
+    Delete(commands::delete::Delete),
     Label(commands::edit::Label),
     Wait(commands::watch::Wait),
     Watch(commands::watch::Watch),
@@ -187,7 +188,8 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     report(&error);
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    // For `diff`, 1 means that something differs.
+    ExitCode::from(if error.is::<Usage>() || matches.subcommand_name() == Some("diff") { 2 } else { 1 })
 }
 
 fn report(error: &anyhow::Error) {
@@ -266,6 +268,7 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Schedule(command) => command.execute(),
         Command::Import(command) => command.execute(&scope),
         Command::Apply(command) => block_on(command.execute(&scope)),
+        Command::Diff(command) => block_on(command.execute(&scope)),
         Command::Get(command) => block_on(command.execute(&scope)),
         Command::Describe(command) => block_on(command.execute(&scope)),
         Command::Delete(command) => block_on(command.execute(&scope)),

@@ -31,7 +31,7 @@ fn honoured(command: &str) -> &'static [&'static str] {
     match command {
         "apply" | "get" | "describe" | "delete" | "label" | "wait" | "watch" | "plan" | "approve" | "reject"
         | "reconcile" | "receipts export" | "state pull" | "state push" | "state list" | "operator manifests"
-        | "can-i" => &["context", "project", "cluster", "namespace"],
+        | "can-i" | "diff" => &["context", "project", "cluster", "namespace"],
         "run" | "ssh" | "cp" | "replay" | "logs" | "cancel" | "retry" | "ping" | "refresh" | "drain" | "revoke"
         | "top" | "rename" | "upgrade" | "restart" | "token create" | "token list" | "join-token create"
         | "join-token list" => &["context", "project", "cluster"],

@@ -88,6 +88,11 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
             Control,
             Token(READERS, ListRequest { filter: filter.clone(), ..Default::default() }.encode_to_vec()),
         ),
+        (
+            "v1.ResourceService/Withdraw",
+            Control,
+            Token(WRITERS, WithdrawRequest { reference: reference.clone(), set: String::new() }.encode_to_vec()),
+        ),
         ("v1.ResourceService/Delete", Control, Token(WRITERS, DeleteRequest { reference }.encode_to_vec())),
         ("v1.RunService/Submit", Control, Token(WRITERS, of_default!(SubmitRequest))),
         ("v1.RunService/Cancel", Control, Token(WRITERS, of_default!(CancelRequest))),
@@ -267,7 +272,9 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
                     let code = code(None, Some(token), request).await;
                     // An operator does not see the job, which is in no cluster, and so cannot be told that it is another's.
                     let refused = matches!(code, PermissionDenied | Unauthenticated)
-                        || (*role == Role::Operator && path.ends_with("Delete") && code == Code::NotFound);
+                        || (*role == Role::Operator
+                            && (path.ends_with("Delete") || path.ends_with("Withdraw"))
+                            && code == Code::NotFound);
                     assert!(if roles.contains(role) { passes(code) } else { refused }, "{path} as {role}: {code:?}");
                 }
             }

@@ -1,4 +1,4 @@
-//! `get` and `delete`.
+//! `get`.
 
 use std::num::NonZeroUsize;
 
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Scope, Usage,
-    output::{Output, listing, note, print},
+    output::{Output, listing, note},
 };
 
 /// Lists the resources of a kind, in all clusters unless one is named; or prints one.
@@ -74,35 +74,5 @@ impl Get {
                 Ok(())
             }
         }
-    }
-}
-
-/// Deletes a resource. Deleting a machine revokes it, deleting a job cancels its runs that wait, and a run must have ended first.
-#[derive(Args)]
-#[command(after_help = "Example:\n  outrigger delete object flag-a --cluster berlin")]
-pub struct Delete {
-    #[command(flatten)]
-    target: Target,
-    /// For an architecture: returns while it is still Finalizing.
-    #[arg(long)]
-    no_wait: bool,
-}
-
-impl Delete {
-    pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
-        let (kind, name) = self.target.one()?;
-        if self.no_wait && kind != Kind::Architecture {
-            return Err(Usage("--no-wait is only for an architecture".into()).into());
-        }
-        let client = scope.client()?;
-        let reference = scope.to_write(&client, kind, name).await?;
-        let last = client.delete(&reference).await?;
-        if kind == Kind::Architecture {
-            if self.no_wait {
-                return Ok(print(format!("architecture/{name} is being deleted\n"))?);
-            }
-            super::architecture::wait_until_gone(&client, &reference, &last).await?;
-        }
-        Ok(print(format!("{}/{name} deleted\n", kind.singular()))?)
     }
 }

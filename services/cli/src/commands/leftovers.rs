@@ -28,11 +28,13 @@ pub async fn check(client: &Client, wanted: &[Resource], leftovers: &[Resource])
         for new in wanted.iter().filter(is_twin).map(|job| &job.metadata.name) {
             if client.get(&Filter::new(Kind::Job).named(new)).await.is_err() {
                 bail!(
-                    "job {new} would run the task of job {old}, from an earlier import; --prune deletes that one. Nothing was stored"
+                    "job {new} would run the task of job {old}, from an earlier import; --prune deletes that one, if no --set is given. Nothing was stored"
                 );
             }
         }
-        note(format_args!("warning: job {old}, from an earlier import of this crontab, goes on; --prune deletes it"));
+        note(format_args!(
+            "warning: job {old}, from an earlier import of this crontab, goes on; --prune deletes it, if no --set is given"
+        ));
     }
     Ok(())
 }

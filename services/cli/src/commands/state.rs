@@ -53,7 +53,7 @@ pub enum State {
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     let mut state = Vec::new();
-    outrigger_text::reader(super::apply::open(path)?).take(MAX_BYTES + 1).read_to_end(&mut state)?;
+    outrigger_text::reader(super::manifests::open(path)?).take(MAX_BYTES + 1).read_to_end(&mut state)?;
     ensure!(!state.is_empty(), "the state does not parse: it is empty");
     Version::of(&state)?;
     Ok(state)

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use self::crontab::{Entry, Line};
 use crate::{
     Scope,
-    commands::apply::read_bytes,
+    commands::manifests::read_bytes,
     output::{Format, note, plain, print, yaml},
 };
 

@@ -19,6 +19,7 @@ enum Page {
     Config,
     Kinds,
     Openapi,
+    Schema,
 }
 
 fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
@@ -41,6 +42,7 @@ impl Reference {
             Page::Config => ("The services' settings", fields::settings()?),
             Page::Kinds => ("Kinds", fields::kinds()),
             Page::Openapi => return Ok(print(format!("{:#}\n", outrigger_control::openapi()))?),
+            Page::Schema => return Ok(print(format!("{:#}\n", outrigger_manifest::schema()))?),
         };
         Ok(print(format!("<!-- Written by scripts/docs, from the code. -->\n\n# {title}\n{body}"))?)
     }

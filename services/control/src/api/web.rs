@@ -70,10 +70,12 @@ pub fn router(
         Ok(program) => program.into_response(),
         Err(status) => Problem::from(status).into_response(),
     };
+    let schema = axum::body::Bytes::from(outrigger_manifest::schema().to_string());
     let mut router = rest::router(api)
         .merge(super::sign_in::router(people))
         .route("/agent/{digest}", get(program))
         .route("/ca.pem", get(async move || ([(CONTENT_TYPE, "application/x-pem-file")], credentials.services_ca())))
+        .route("/schema.json", get(async move || ([(CONTENT_TYPE, "application/json")], schema)))
         .route("/.well-known/outrigger.json", get(async move || discovery));
     for (name, file) in Console::iter().filter_map(|name| Console::get(&name).map(|file| (name, file))) {
         let path = if name == "index.html" { "/".into() } else { format!("/console/{name}") };

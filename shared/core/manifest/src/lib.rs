@@ -1,5 +1,6 @@
 //! Reads manifests, in YAML or JSON, so that each fault names its file, line and field. This crate is not public.
 
+mod schema;
 mod shape;
 mod tree;
 
@@ -8,6 +9,7 @@ use std::sync::LazyLock;
 use outrigger_model::{API_VERSION, Invalid, Kind, Resource};
 use serde_json::{Value, json};
 
+pub use crate::schema::schema;
 use crate::tree::Node;
 
 /// The most that one file may hold.

@@ -124,13 +124,13 @@ fn narrows(path: &str) -> bool {
 }
 
 /// An optional field's schema is "this, or null".
-fn without_null(schema: &Value) -> &Value {
+pub fn without_null(schema: &Value) -> &Value {
     match schema["anyOf"].as_array().map(Vec::as_slice) {
         Some([this, other]) if other["type"] == "null" => this,
         _ => schema,
     }
 }
 
-fn wanted_type(schema: &Value) -> Option<&str> {
+pub fn wanted_type(schema: &Value) -> Option<&str> {
     schema["type"].as_str().or_else(|| schema["type"][0].as_str())
 }

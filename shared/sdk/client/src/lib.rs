@@ -32,6 +32,7 @@ mod people;
 mod releases;
 mod resources;
 mod runs;
+mod sets;
 mod ssh;
 mod status;
 mod watch;
@@ -56,6 +57,7 @@ pub use outrigger_proto::{
 pub use people::Question;
 pub use resources::{Applied, Filter, Outcome, Page, Reference, RunSearch};
 pub use runs::{LogEvent, NewRun};
+pub use sets::{ApplyOptions, ApplyReport, Preview};
 use tonic::{
     Request, Response, Status,
     metadata::{Ascii, MetadataValue},

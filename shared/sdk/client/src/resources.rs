@@ -94,7 +94,7 @@ pub struct Applied {
 }
 
 impl Client {
-    fn resources(&self) -> ResourceServiceClient<outrigger_dial::Resending> {
+    pub(crate) fn resources(&self) -> ResourceServiceClient<outrigger_dial::Resending> {
         ResourceServiceClient::new(self.control())
     }
 

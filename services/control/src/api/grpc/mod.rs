@@ -72,6 +72,7 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.ResourceService/Get", Bearer),
     Rule::new("/outrigger.v1.ResourceService/List", Bearer),
     Rule::new("/outrigger.v1.ResourceService/Delete", Bearer),
+    Rule::new("/outrigger.v1.ResourceService/Withdraw", Bearer),
     Rule::new("/outrigger.v1.RunService/Submit", Bearer),
     Rule::new("/outrigger.v1.RunService/Cancel", Bearer),
     Rule::new("/outrigger.v1.RunService/Retry", Bearer),

@@ -17,14 +17,16 @@ use crate::{
 impl ResourceService for Api {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
         let is_plain = |resource: &Resource| resource.kind.parse().is_ok_and(outrigger_model::Kind::is_free_form);
-        let subject = match request.get_ref().resources.iter().all(is_plain) {
+        let only_writes = request.get_ref().set.is_empty() && !request.get_ref().preview;
+        let subject = match only_writes && request.get_ref().resources.iter().all(is_plain) {
             true => self.auth.lately_of(&request).await?,
             false => self.auth.of(&request).await?,
         };
         if let [only] = &request.get_ref().resources[..] {
             only.metadata.iter().for_each(|metadata| concerns(&request, &only.kind, &metadata.name));
         }
-        let ApplyRequest { project, resources, dry_run, create_only, update_only, replace } = request.into_inner();
+        let ApplyRequest { project, resources, dry_run, create_only, update_only, replace, set, find_absent, preview } =
+            request.into_inner();
         let first = resources.first().and_then(|first| first.kind.parse().ok());
         // A refusal names the kind, if that can be read.
         let target = first
@@ -38,8 +40,8 @@ impl ResourceService for Api {
             (false, false) if replace => Mode::Replace,
             (false, false) => Mode::Put,
         };
-        let results = self.resources.apply(&subject, project, &resources, mode, dry_run).await?;
-        Ok(Response::new(ApplyResponse { results }))
+        let options = resources::Options { mode, dry_run, set: &set, find_absent, preview };
+        self.resources.apply(&subject, project, &resources, options).await.map(Response::new)
     }
 
     async fn get(&self, request: Request<GetRequest>) -> Result<Response<GetResponse>, Status> {
@@ -61,7 +63,22 @@ impl ResourceService for Api {
         let reference = request.into_inner().reference.unwrap_or_default();
         let resource = match self.architectures.approve_destroy(&subject, &reference).await? {
             Some(resource) => resource,
-            None => self.resources.delete(&subject, reference).await?,
+            None => {
+                let (filter, found) = self.resources.deletable(&subject, reference, "").await?;
+                self.resources.delete(&subject, &filter, found).await?
+            }
+        };
+        Ok(Response::new(DeleteResponse { resource: Some(resource) }))
+    }
+
+    async fn withdraw(&self, request: Request<WithdrawRequest>) -> Result<Response<DeleteResponse>, Status> {
+        let subject = self.auth.of(&request).await?;
+        request.get_ref().reference.iter().for_each(|it| concerns(&request, &it.kind, &it.name));
+        let WithdrawRequest { reference, set } = request.into_inner();
+        let (filter, found) = self.resources.deletable(&subject, reference.unwrap_or_default(), &set).await?;
+        let resource = match self.architectures.withdraw(&subject, &filter, &found).await? {
+            Some(resource) => resource,
+            None => self.resources.delete(&subject, &filter, found).await?,
         };
         Ok(Response::new(DeleteResponse { resource: Some(resource) }))
     }

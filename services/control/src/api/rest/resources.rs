@@ -131,6 +131,7 @@ async fn store(call: &Call, resource: &Resource, create_only: bool) -> Result<Ma
         create_only,
         update_only,
         replace: true,
+        ..ApplyRequest::default()
     };
     let results =
         call.resources().apply(request).await.map_err(|status| Problem::from(status).of_one())?.into_inner().results;
@@ -191,8 +192,14 @@ pub async fn apply(call: Call, query: ApplyQuery, Manifests(documents): Manifest
     }
     let resources = documents.iter().map(|document| (&document.resource).into()).collect();
     let ApplyQuery { dry_run, create_only, update_only } = query;
-    let request =
-        ApplyRequest { project: call.project.clone(), resources, dry_run, create_only, update_only, replace: false };
+    let request = ApplyRequest {
+        project: call.project.clone(),
+        resources,
+        dry_run,
+        create_only,
+        update_only,
+        ..ApplyRequest::default()
+    };
     let applied = call.resources().apply(request).await.map_err(|status| {
         let problem = Problem::from(status);
         let locate = |fault: &Fault| outrigger_manifest::locate_in(&documents, &fault.field, &fault.message);

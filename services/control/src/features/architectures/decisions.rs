@@ -1,6 +1,6 @@
 //! What takes someone who may approve, beside `approve` itself: a destroy, and loosening what holds a plan.
 
-use outrigger_db::{Db, Stored, architectures::Ask};
+use outrigger_db::{Db, Stored, architectures::Ask, resources::Filter};
 use outrigger_model::{
     Kind,
     kinds::{ArchitecturePhase, ArchitectureRef, ArchitectureSpec, ArchitectureStatus, Class},
@@ -91,6 +91,20 @@ pub async fn request_deletion(db: &Db, subject: &Subject, project: &str, found: 
 }
 
 impl Architectures {
+    /// Marks one as being deleted, for a subject that may delete it, and approves nothing. Gives nothing for another kind.
+    pub async fn withdraw(
+        &self,
+        subject: &Subject,
+        filter: &Filter,
+        found: &Stored,
+    ) -> Result<Option<v1::Resource>, Status> {
+        if filter.kind != Kind::Architecture {
+            return Ok(None);
+        }
+        self.context.db.ask_architecture(&filter.project, found.uid, Ask::Delete(None), &subject.actor()).await?;
+        Ok(Some(found.clone().into_wire(&filter.project)))
+    }
+
     /// An approver may delete nothing, but approves a destroy by deleting what someone else has deleted already.
     /// Gives nothing if this delete is not such a one.
     pub async fn approve_destroy(

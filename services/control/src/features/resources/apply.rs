@@ -6,7 +6,9 @@ use outrigger_db::apply::{Before, Declared, MAX_STORED_BYTES, Mode, Note};
 use outrigger_proto::{Reason, v1};
 use tonic::Status;
 
-use super::{Draft, Request, Resources, changes, draft::drafts, kinds::behaviour_of, merge::merge, rights};
+use super::{
+    Draft, Request, Resources, changes, draft::drafts, kinds::behaviour_of, merge::merge, preview, rights, sets,
+};
 use crate::{
     authz::{Subject, Target, Verb, allows},
     features::placement::Choices,
@@ -14,6 +16,33 @@ use crate::{
 
 /// How often an apply is tried on a resource that keeps changing.
 const TRIES: usize = 10;
+
+/// How an apply is made. The fields are those of `ApplyRequest`.
+#[derive(Clone, Copy)]
+pub struct Options<'a> {
+    pub mode: Mode,
+    pub dry_run: bool,
+    /// Empty for none.
+    pub set: &'a str,
+    pub find_absent: bool,
+    pub preview: bool,
+}
+
+impl Options<'_> {
+    fn check(&self, resources: &[v1::Resource]) -> Result<(), Status> {
+        let has_set = !self.set.is_empty();
+        if has_set {
+            sets::check_name(self.set)?;
+        }
+        let faults = [
+            (has_set && self.mode != Mode::Put, "a set cannot go with only creating, only updating or replacing"),
+            (self.find_absent && !has_set, "finding absent members needs a set"),
+            (self.find_absent && resources.is_empty(), "with no resource, every member of the set would be pruned"),
+            (self.preview && !self.dry_run, "a preview needs a dry run"),
+        ];
+        faults.into_iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, why)| Err(Reason::Invalid.status(why)))
+    }
+}
 
 fn declared(resource: &v1::Resource) -> Declared {
     let labels = resource.metadata.as_ref().map(|metadata| metadata.labels.clone()).unwrap_or_default();
@@ -26,9 +55,10 @@ impl Resources {
         subject: &Subject,
         project: &str,
         resources: &[v1::Resource],
-        mode: Mode,
-        dry_run: bool,
-    ) -> Result<Vec<v1::Applied>, Status> {
+        options: Options<'_>,
+    ) -> Result<v1::ApplyResponse, Status> {
+        options.check(resources)?;
+        let Options { mode, dry_run, set, .. } = options;
         let request = Request { context: &self.context, subject, project };
         let may_merge = |draft: &Draft| mode == Mode::Put && draft.item.revision == 0 && draft.item.run.is_none();
         let mut tries = 1;
@@ -48,6 +78,11 @@ impl Resources {
             }
             drafts.iter_mut().zip(&before).for_each(|(draft, before)| annotate(subject, draft, before.as_ref()));
             admit_together(&request, &mut drafts).await?;
+            if !set.is_empty() {
+                drafts.iter_mut().for_each(|draft| draft.item.set = Some(set.to_owned()));
+            }
+            let absent = if options.find_absent { sets::absent(&request, set, &drafts).await? } else { Vec::new() };
+            let would_be: Vec<_> = drafts.iter().filter(|_| options.preview).map(preview::would_be).collect();
             let has_read = |draft: &Draft| {
                 draft.item.seen.is_some() || draft.item.new_status.as_ref().is_some_and(|new| new.seen.is_some())
             };
@@ -60,7 +95,11 @@ impl Resources {
                 {
                     tries += 1
                 }
-                stored => return stored,
+                stored => {
+                    let mut results = stored?;
+                    preview::add(&request, &mut results, would_be).await?;
+                    return Ok(v1::ApplyResponse { results, absent, set: set.to_owned() });
+                }
             }
         }
     }

@@ -7,17 +7,21 @@ mod draft;
 mod kinds;
 mod merge;
 mod pinning;
+mod preview;
 mod read;
 mod rights;
+mod sets;
 
 use std::sync::Arc;
 
+pub use apply::Options;
 pub use behaviour::{Behaviour, Confinement, Creation, Request};
 pub use draft::{Draft, invalid_at, of_kind, within_limit};
 pub use kinds::secrets_of;
 use outrigger_db::{
-    Batcher,
+    Batcher, Stored,
     apply::{Apply, Mode, Outcome},
+    resources::Filter,
 };
 use outrigger_model::{Kind, names::quoted};
 use outrigger_proto::{
@@ -60,14 +64,29 @@ impl Resources {
         }))
     }
 
-    pub async fn delete(&self, subject: &Subject, reference: Reference) -> Result<v1::Resource, Status> {
+    /// The resource that a reference names, if the subject may delete it and it is a member of `set`, unless that is empty.
+    pub async fn deletable(
+        &self,
+        subject: &Subject,
+        reference: Reference,
+        set: &str,
+    ) -> Result<(Filter, Stored), Status> {
         let (filter, found) = resolve(&self.context.db, subject, Verb::Delete, reference).await?;
-        let behaviour = behaviour_of(filter.kind).map_err(|why| Reason::Refused.status(why))?;
+        behaviour_of(filter.kind).map_err(|why| Reason::Refused.status(why))?;
         authorise(
             subject,
             Verb::Delete,
             Target::Kind(filter.kind).within(&found.scope).one(&found.name, &found.labels.0),
         )?;
+        if !set.is_empty() {
+            sets::check_member(&self.context.db, &filter, set, &found).await?;
+        }
+        Ok((filter, found))
+    }
+
+    /// Deletes what [`Self::deletable`] gave.
+    pub async fn delete(&self, subject: &Subject, filter: &Filter, found: Stored) -> Result<v1::Resource, Status> {
+        let behaviour = behaviour_of(filter.kind).map_err(Status::internal)?;
         let request = Request { context: &self.context, subject, project: &filter.project };
         Ok(behaviour.delete(&request, found).await?.into_wire(&filter.project))
     }
@@ -152,5 +171,5 @@ fn result(
         }
         Outcome::Forbidden => return Err(authz::out_of_cluster(subject)),
     };
-    Ok(v1::Applied { reference: Some(reference), outcome: outcome.into(), revision })
+    Ok(v1::Applied { reference: Some(reference), outcome: outcome.into(), revision, before: None, after: None })
 }
