@@ -63,13 +63,19 @@ impl Db {
             FROM leases l JOIN machines m ON m.uid = l.machine, LATERAL (SELECT * FROM runs WHERE id = l.run OFFSET 0) r
             LEFT JOIN LATERAL (SELECT parent, progress FROM runs WHERE id = r.parent OFFSET 0) p ON true
             WHERE (l.run, l.token, l.machine) = ($1, $2, $3) AND l.started AND l.outcome IS NULL AND m.revoked_at IS NULL AND NOT m.held";
-        let held = |row: Row| HeldAttempt { project: row.get(0), holder: row.get(1), spec: row.get(2), machine_in_rollout: row.get(3) };
+        let held = |row: Row| HeldAttempt {
+            project: row.get(0),
+            holder: row.get(1),
+            spec: row.get(2),
+            machine_in_rollout: row.get(3),
+        };
         Ok(self.query_opt(sql, &[&run, &token, &machine]).await?.map(held))
     }
 
     /// The run that has this one's artifacts.
     pub async fn holder_of(&self, run: i64) -> Result<i64> {
-        let sql = "SELECT coalesce((SELECT parent FROM runs WHERE id = r.parent), r.parent, r.id) FROM runs r WHERE id = $1";
+        let sql =
+            "SELECT coalesce((SELECT parent FROM runs WHERE id = r.parent), r.parent, r.id) FROM runs r WHERE id = $1";
         Ok(self.query_opt(sql, &[&run]).await?.map_or(run, |row| row.get(0)))
     }
 
@@ -133,11 +139,21 @@ impl Db {
             )
             INSERT INTO artifacts SELECT $3, $8, $4, $1, $9, $10, $6, $11, $12, $13, blob.id FROM lease LEFT JOIN blob ON true
             WHERE $6 = 0 OR blob.id IS NOT NULL ON CONFLICT DO NOTHING";
-        let NewArtifact { artifact: Artifact { path, bytes, digest, executable, .. }, step, part, keep_ms, blob_name, place } = new;
+        let NewArtifact {
+            artifact: Artifact { path, bytes, digest, executable, .. },
+            step,
+            part,
+            keep_ms,
+            blob_name,
+            place,
+        } = new;
         let (Fence { run, token, .. }, HeldAttempt { holder, project, .. }, bytes) = (fence, held, *bytes as i64);
         self.execute(
             sql,
-            &[&run, &token, holder, project, &blob_name, &bytes, &place, path, &step, &part, digest, executable, &keep_ms],
+            &[
+                &run, &token, holder, project, &blob_name, &bytes, &place, path, &step, &part, digest, executable,
+                &keep_ms,
+            ],
         )
         .await
     }

@@ -25,8 +25,7 @@ pub struct Blob {
 }
 
 /// What [`blob`] reads, of the blob `b`.
-pub(crate) const COLUMNS: &str =
-    "b.id, b.bytes, b.is_whole, (SELECT coalesce(max(index) + 1, 0)::bigint FROM blob_parts WHERE blob = b.id), b.place";
+pub(crate) const COLUMNS: &str = "b.id, b.bytes, b.is_whole, (SELECT coalesce(max(index) + 1, 0)::bigint FROM blob_parts WHERE blob = b.id), b.place";
 
 pub(crate) fn blob(row: &Row) -> Blob {
     let [bytes, parts] = [1, 3].map(|column| row.get::<_, i64>(column) as u64);
@@ -36,7 +35,9 @@ pub(crate) fn blob(row: &Row) -> Blob {
 impl Db {
     /// Also puts off its collection.
     pub async fn touch_blob(&self, project: &str, digest: &str) -> Result<Option<Blob>> {
-        let sql = format!("UPDATE blobs b SET touched_at = now() WHERE (project, digest) = ($1, $2) AND NOT is_artifact RETURNING {COLUMNS}");
+        let sql = format!(
+            "UPDATE blobs b SET touched_at = now() WHERE (project, digest) = ($1, $2) AND NOT is_artifact RETURNING {COLUMNS}"
+        );
         Ok(self.query_opt(&sql, &[&project, &digest]).await?.as_ref().map(blob))
     }
 

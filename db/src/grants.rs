@@ -94,6 +94,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "fire_schedules(text,text,firing[])",
     "has_leased_steps(bigint)",
     "join_machine(text,text,jsonb,text,bytea,bytea,text)",
+    "join_set(text,apply_item,text)",
     "keep_states(architectures,new_state[])",
     "keep_steps(bigint,bigint,text[])",
     "key_holders(text,text)",

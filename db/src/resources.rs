@@ -156,7 +156,9 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
             query.require("parent = (SELECT id FROM runs WHERE (name, project) = (?, $1))", parent);
         } else if let Some(job) = only_value(names::JOB_LABEL).or(filter.only_job()) {
             query.require("labels ->> 'outrigger.dev/job' = ?", job);
-        } else if let Some(workflow) = only_value(names::WORKFLOW_LABEL).filter(|_| filter.selector.forbids(names::PARENT_LABEL)) {
+        } else if let Some(workflow) =
+            only_value(names::WORKFLOW_LABEL).filter(|_| filter.selector.forbids(names::PARENT_LABEL))
+        {
             query.require("steps IS NOT NULL AND labels ->> 'outrigger.dev/workflow' = ?", workflow);
         }
         if !phases.is_empty() {

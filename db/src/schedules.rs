@@ -98,6 +98,11 @@ impl Db {
             run: row.get(2),
             why: if row.get(3) { TurnReason::Next } else { TurnReason::TimeIsUp { has_deadline: row.get(4) } },
         };
-        Ok(self.query("SELECT * FROM scheduled_turns($1, $2)", &[&kind.as_str(), &PAGE]).await?.iter().map(turn).collect())
+        Ok(self
+            .query("SELECT * FROM scheduled_turns($1, $2)", &[&kind.as_str(), &PAGE])
+            .await?
+            .iter()
+            .map(turn)
+            .collect())
     }
 }

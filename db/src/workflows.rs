@@ -155,7 +155,12 @@ impl Db {
     }
 
     /// A bounded page of a workflow's results, after a step and a part. It is empty once there are no more.
-    pub async fn step_results(&self, run: i64, step: Option<&str>, after: Option<(&str, &str)>) -> Result<Vec<StepResult>> {
+    pub async fn step_results(
+        &self,
+        run: i64,
+        step: Option<&str>,
+        after: Option<(&str, &str)>,
+    ) -> Result<Vec<StepResult>> {
         let sql = "
             SELECT step, part, coalesce(outputs, '') FROM (
                 SELECT *, sum(coalesce(octet_length(outputs), 0)) OVER (ORDER BY step, part) - coalesce(octet_length(outputs), 0) AS before
@@ -163,7 +168,9 @@ impl Db {
                 ORDER BY step, part LIMIT $5
             ) results WHERE before < $6::bigint";
         let (after_step, after_part) = after.unwrap_or_default();
-        let rows = self.query(sql, &[&run, &step, &after_step, &after_part, &RESULTS_PER_PAGE, &RESULT_BYTES_PER_PAGE]).await?;
+        let rows = self
+            .query(sql, &[&run, &step, &after_step, &after_part, &RESULTS_PER_PAGE, &RESULT_BYTES_PER_PAGE])
+            .await?;
         Ok(rows.iter().map(|row| StepResult { step: row.get(0), part: row.get(1), outputs: row.get(2) }).collect())
     }
 
@@ -177,7 +184,8 @@ impl Db {
     pub async fn decide_step(&self, run: i64, phase: Phase, reason: &str, entry: &NewEntry) -> Result<bool> {
         let NewEntry { project, actor, action, targets, detail, .. } = entry;
         let sql = "SELECT decide_step($1, $2, $3, $4, $5, $6, $7, $8)";
-        let row = self.query_one(sql, &[project, &run, &phase.as_str(), &reason, actor, action, targets, detail]).await?;
+        let row =
+            self.query_one(sql, &[project, &run, &phase.as_str(), &reason, actor, action, targets, detail]).await?;
         self.runs_moved(project, [run]);
         Ok(row.get(0))
     }

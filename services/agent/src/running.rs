@@ -51,7 +51,10 @@ fn adopt(worker: Worker, runner: &Arc<Runner>, mut found: Found) -> Worker {
 fn worker(machine: &Machine, slots: u32, runner: &Arc<Runner>, found: Vec<Found>) -> Worker {
     let own = runner.clone();
     let worker = Worker::on(machine.clone()).slots(slots).commands(move |context| own.clone().run(context));
-    let worker = worker.capability(Capability::ArchitectureStates).capability(Capability::StandingOrders).capability(Capability::Artifacts);
+    let worker = worker
+        .capability(Capability::ArchitectureStates)
+        .capability(Capability::StandingOrders)
+        .capability(Capability::Artifacts);
     let worker = engines::installed().fold(worker, |worker, engine| {
         let (runner, machine) = (runner.clone(), machine.clone());
         worker.handler(&engine.handler(), move |context| runner.clone().reconcile(machine.clone(), context))

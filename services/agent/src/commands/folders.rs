@@ -40,7 +40,8 @@ fn name(attempt: &Assignment) -> String {
 fn remove(path: &Path) {
     if fs::remove_dir_all(path).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) {
         let _ = std::process::Command::new("chmod").args(["-R", "u+rwX"]).arg(path).output();
-        fs::remove_dir_all(path).unwrap_or_else(|error| tracing::warn!(%error, path = %path.display(), "a job's folder stays"));
+        fs::remove_dir_all(path)
+            .unwrap_or_else(|error| tracing::warn!(%error, path = %path.display(), "a job's folder stays"));
     }
 }
 
@@ -89,7 +90,9 @@ impl Folders {
         }
         OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.output_file())?;
         self.hand_over(&self.output_file())?;
-        for dir in ["artifacts", "inputs"].into_iter().take(if has_inputs { 1 } else { 2 }).map(|name| self.path.join(name)) {
+        for dir in
+            ["artifacts", "inputs"].into_iter().take(if has_inputs { 1 } else { 2 }).map(|name| self.path.join(name))
+        {
             private.create(&dir).and_then(|()| self.hand_over(&dir))?;
         }
         Ok(())
@@ -109,7 +112,8 @@ impl Folders {
         let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(mode).open(&path)?;
         path.ancestors().take_while(|own| own.starts_with(&coming)).try_for_each(|own| self.hand_over(own))?;
         let disk = rustix::fs::fstatvfs(&file)?;
-        let (needed, free) = (input.bytes.saturating_sub(file.metadata()?.len()), disk.f_bavail.saturating_mul(disk.f_frsize));
+        let (needed, free) =
+            (input.bytes.saturating_sub(file.metadata()?.len()), disk.f_bavail.saturating_mul(disk.f_frsize));
         // To fill a disk even for a moment would harm whatever else writes to it.
         if disk.f_blocks > 0 && needed > free {
             return Err(io::Error::other(format!("it needs {needed} more bytes, and its disk has {free} left")));
@@ -140,11 +144,14 @@ impl Folders {
         let folder = Folder::open(&self.path)?.below(within.as_bytes())?;
         match folder.find(name.as_bytes())? {
             Some(found) if found.is_file() || found.is_dir() => {}
-            Some(found) if found.is_symlink() => return Err(wrong("is a link; copy what it points to, or pack it with tar")),
+            Some(found) if found.is_symlink() => {
+                return Err(wrong("is a link; copy what it points to, or pack it with tar"));
+            }
             Some(_) => return Err(wrong("is neither a file nor a folder")),
             None => return Err(wrong("is gone")),
         }
-        let file = folder.file(name.as_bytes(), OFlags::RDONLY).map_err(|error| wrong(&format!("cannot be read: {error}")))?;
+        let file =
+            folder.file(name.as_bytes(), OFlags::RDONLY).map_err(|error| wrong(&format!("cannot be read: {error}")))?;
         let found = file.metadata()?;
         if self.may_read(&found) { Ok((file, found)) } else { Err(wrong("cannot be read by the job's user")) }
     }
@@ -160,7 +167,8 @@ impl Folders {
             }
             for entry in Dir::new(file)? {
                 let name = entry?.file_name().to_owned().into_string();
-                let name = name.map_err(|error| io::Error::other(format!("the name {:?} is not UTF-8", error.into_cstring())))?;
+                let name = name
+                    .map_err(|error| io::Error::other(format!("the name {:?} is not UTF-8", error.into_cstring())))?;
                 if name != "." && name != ".." {
                     let below = if path.is_empty() { name } else { format!("{path}/{name}") };
                     check_own_path(&below).map_err(io::Error::other)?;
@@ -173,7 +181,9 @@ impl Folders {
             }
         }
         if files.len() > MAX_FILES || entries > MAX_ENTRIES {
-            return Err(io::Error::other(format!("there are more than the limit of {MAX_FILES} files; pack them with tar")));
+            return Err(io::Error::other(format!(
+                "there are more than the limit of {MAX_FILES} files; pack them with tar"
+            )));
         }
         files.sort();
         Ok(files)

@@ -75,7 +75,8 @@ impl Runner {
         let Assignment { fence, run, job, user, lost_after_ms, timeout_ms, log_limit, traceparent, .. } =
             context.assignment();
         let account = self.accounts.choose(user).map_err(accounts::refusal)?;
-        let mut launch = Launch { timeout_ms: *timeout_ms, output_limit: *log_limit, ..order::of_attempt(&context, account) };
+        let mut launch =
+            Launch { timeout_ms: *timeout_ms, output_limit: *log_limit, ..order::of_attempt(&context, account) };
         let folders = self.make_folders(context.assignment(), &mut launch)?;
         let attempt = Assignment {
             fence: *fence,
@@ -98,12 +99,18 @@ impl Runner {
         let Some(wanted) = assignment.folders else { return Ok(None) };
         let folders = Folders::of(&self.attempts, assignment, launch.user.clone());
         match folders.make(wanted.has_inputs) {
-            Err(error) if wanted.are_needed => return Err(Failure::new(format!("its folders cannot be made: {error}"))),
+            Err(error) if wanted.are_needed => {
+                return Err(Failure::new(format!("its folders cannot be made: {error}")));
+            }
             Err(_) => return Ok(None),
             Ok(()) => {}
         }
         let bytes = |path: PathBuf| path.into_os_string().into_encoded_bytes();
-        launch.env.extend(folders.variables().map(|(name, path)| Variable { name: name.into(), value: bytes(path), is_secret: false }));
+        launch.env.extend(folders.variables().map(|(name, path)| Variable {
+            name: name.into(),
+            value: bytes(path),
+            is_secret: false,
+        }));
         launch.output_file = if wanted.is_step { bytes(folders.output_file()) } else { Vec::new() };
         (launch.waits, launch.has_folders) = (wanted.has_inputs, true);
         Ok(Some(folders))

@@ -57,7 +57,8 @@ fn read_outputs(path: &[u8]) -> io::Result<String> {
 impl Job {
     pub fn start(launch: Launch, deadline: Duration) -> Self {
         let secrets = launch.env.iter().filter(|variable| variable.is_secret && !launch.tag.is_empty());
-        let secrets: std::collections::BTreeMap<_, _> = secrets.map(|it| (it.name.clone(), it.value.clone().into())).collect();
+        let secrets: std::collections::BTreeMap<_, _> =
+            secrets.map(|it| (it.name.clone(), it.value.clone().into())).collect();
         let secrets = if secrets.is_empty() { Ok(Secrets::default()) } else { Secrets::new(secrets) };
         let fault = secrets.as_ref().err().map(|why| format!("its secrets cannot be masked: {why}"));
         let output = Held::new(secrets.unwrap_or_default(), launch.output_limit);
@@ -73,7 +74,9 @@ impl Job {
     fn begin(&mut self, deadline: Duration) {
         let now = clock::now();
         match if now < deadline { start::start(&self.launch) } else { Err(ending(end::Outcome::Lost, None, CUT_OFF)) } {
-            Ok((first, script)) => self.stage = Stage::Running(Processes::new(first, &self.launch, now, deadline), script),
+            Ok((first, script)) => {
+                self.stage = Stage::Running(Processes::new(first, &self.launch, now, deadline), script)
+            }
             Err(end) => self.end_unstarted(end),
         }
         self.launch.env.clear();

@@ -4,7 +4,10 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use outrigger_model::{artifacts::{MAX_OUTPUT_BYTES, parse_outputs}, kinds::to_json};
+use outrigger_model::{
+    artifacts::{MAX_OUTPUT_BYTES, parse_outputs},
+    kinds::to_json,
+};
 use outrigger_proto::{
     time::now_ms,
     v1::{End, Output, Stream, end::Stdout},
@@ -100,7 +103,10 @@ impl Held {
         if json.len() > MAX_OUTPUT_BYTES {
             return Err("as JSON it is larger than the limit of 1 MiB; use an artifact".into());
         }
-        json.as_bytes().chunks(PART_BYTES).filter(|_| !values.is_empty()).for_each(|part| self.push(Stream::Outputs, part));
+        json.as_bytes()
+            .chunks(PART_BYTES)
+            .filter(|_| !values.is_empty())
+            .for_each(|part| self.push(Stream::Outputs, part));
         Ok(())
     }
 

@@ -62,8 +62,8 @@ impl Rights {
     ) -> Option<(&'a str, String)> {
         // The runs of a job or a workflow get its labels.
         let label = if kind == Kind::Job { JOB_LABEL } else { WORKFLOW_LABEL };
-        let of_runs = labels
-            .map(|labels| labels.clone().into_iter().chain([(label.into(), name.into())]).collect::<Labels>());
+        let of_runs =
+            labels.map(|labels| labels.clone().into_iter().chain([(label.into(), name.into())]).collect::<Labels>());
         let runs = matches!(kind, Kind::Job | Kind::Workflow).then_some((Kind::Run, None, of_runs.each_ref()));
         for (kind, name, [before, after]) in [(kind, Some(name), labels)].into_iter().chain(runs) {
             for (role, rule) in

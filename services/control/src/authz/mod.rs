@@ -148,7 +148,9 @@ impl Target {
     fn in_rules(self) -> Option<On> {
         match self {
             Self::Kind(kind) => Some(On::Kind(kind)),
-            other => [On::Artifacts, On::Audit, On::Recordings, On::Status, On::Usage].into_iter().find(|on| other == (*on).into()),
+            other => [On::Artifacts, On::Audit, On::Recordings, On::Status, On::Usage]
+                .into_iter()
+                .find(|on| other == (*on).into()),
         }
     }
 

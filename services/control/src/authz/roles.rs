@@ -25,7 +25,8 @@ const READ: &[Rule] = &[
     (&[Get], On::One(Target::Usage)),
 ];
 
-const APPROVE: &[Rule] = &[(&[Approve], On::Kinds(|kind| matches!(kind, Kind::Architecture | Kind::Workflow | Kind::Run)))];
+const APPROVE: &[Rule] =
+    &[(&[Approve], On::Kinds(|kind| matches!(kind, Kind::Architecture | Kind::Workflow | Kind::Run)))];
 
 const CALL: &[Rule] = &[(&[Call], kind(Kind::Provider))];
 

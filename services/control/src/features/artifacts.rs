@@ -40,7 +40,8 @@ pub struct Artifacts {
 
 pub fn check_readable(StoredArtifact { artifact, .. }: &StoredArtifact, offset: u64) -> Result<(), Status> {
     if artifact.expired {
-        Err(Reason::Refused.status(format!("the artifact {} has expired, as its artifacts.keep said", quoted(&artifact.path))))
+        Err(Reason::Refused
+            .status(format!("the artifact {} has expired, as its artifacts.keep said", quoted(&artifact.path))))
     } else if !offset.is_multiple_of(BLOB_PART_BYTES as u64) || offset > artifact.bytes {
         Err(Invalid::new("offset", "no part of the artifact begins there").into())
     } else {
@@ -97,7 +98,8 @@ impl Artifacts {
     /// Gives the offset of the part that is due next.
     pub async fn put(&self, machine: Uuid, request: PutArtifactRequest) -> Result<u64, Status> {
         let (db, PutArtifactRequest { fence, path, executable, part }) = (&self.context.db, request);
-        let ((held, spec), fence, sent) = (self.attempt(machine, fence).await?, fence.unwrap_or_default(), part.unwrap_or_default());
+        let ((held, spec), fence, sent) =
+            (self.attempt(machine, fence).await?, fence.unwrap_or_default(), part.unwrap_or_default());
         check_own_path(&path).map_err(Invalid::at("path"))?;
         if !blobs::is_digest(&sent.digest) {
             return Err(Invalid::new("digest", "give its SHA-256 in lower-case hex").into());
@@ -113,16 +115,28 @@ impl Artifacts {
         if found.is_none() {
             self.admit(&held.project, fence.run, artifact.bytes).await?;
             let keep_ms = spec.artifacts.as_ref().and_then(|it| it.keep).map(|keep| keep.millis() as i64);
-            let blob_name = &format!("artifact/{}", sha256_hex(format!("{}/{}/{}", fence.run, fence.token, artifact.path).as_bytes()));
+            let blob_name = &format!(
+                "artifact/{}",
+                sha256_hex(format!("{}/{}/{}", fence.run, fence.token, artifact.path).as_bytes())
+            );
             let place = self.context.stores.new_place();
-            db.declare_artifact(&held, fence, NewArtifact { artifact: &artifact, step, part, keep_ms, blob_name, place }).await?;
+            db.declare_artifact(
+                &held,
+                fence,
+                NewArtifact { artifact: &artifact, step, part, keep_ms, blob_name, place },
+            )
+            .await?;
             found = db.artifact(held.holder, &artifact.path).await?;
         }
         match found {
             None => Err(Reason::NotFound.status("that attempt has ended, or its run was deleted")),
-            Some(found) if found.artifact != artifact => Err(Reason::Refused.status("the file has changed since its upload began")),
+            Some(found) if found.artifact != artifact => {
+                Err(Reason::Refused.status("the file has changed since its upload began"))
+            }
             Some(StoredArtifact { blob: None, .. }) => Ok(0),
-            Some(StoredArtifact { blob: Some((blob, name)), .. }) => self.context.blobs(&held.project).await?.append(blob, &name, sent).await,
+            Some(StoredArtifact { blob: Some((blob, name)), .. }) => {
+                self.context.blobs(&held.project).await?.append(blob, &name, sent).await
+            }
         }
     }
 
@@ -133,7 +147,11 @@ impl Artifacts {
         Ok(ListArtifactsResponse { artifacts, next_page_token })
     }
 
-    pub async fn input(&self, machine: Uuid, GetInputRequest { fence, path, offset }: GetInputRequest) -> Result<Bytes, Status> {
+    pub async fn input(
+        &self,
+        machine: Uuid,
+        GetInputRequest { fence, path, offset }: GetInputRequest,
+    ) -> Result<Bytes, Status> {
         let (held, spec) = self.attempt(machine, fence).await?;
         check_path(&path).map_err(Invalid::at("path"))?;
         let is_input = |found: &StoredArtifact| spec.step.as_ref().is_some_and(|of| of.inputs.contains(&found.step));
@@ -141,7 +159,9 @@ impl Artifacts {
         let found = found.ok_or_else(|| Reason::NotFound.status("that attempt has no such input"))?;
         check_readable(&found, offset)?;
         match found.blob.filter(|(blob, _)| blob.is_whole && offset < blob.bytes) {
-            Some((blob, name)) => self.context.blobs(&held.project).await?.part(&blob, &name, offset / BLOB_PART_BYTES as u64).await,
+            Some((blob, name)) => {
+                self.context.blobs(&held.project).await?.part(&blob, &name, offset / BLOB_PART_BYTES as u64).await
+            }
             None => Err(Invalid::new("offset", "no part of the artifact begins there").into()),
         }
     }

@@ -11,7 +11,11 @@ use tonic::{Status, transport::Channel};
 use crate::{
     config::Config,
     keys::Keys,
-    store::{Secrets, blobs::{Blobs, Stores}, bucket::Bucket},
+    store::{
+        Secrets,
+        blobs::{Blobs, Stores},
+        bucket::Bucket,
+    },
 };
 
 #[derive(Clone)]

@@ -12,8 +12,8 @@ use tonic::Status;
 use crate::features::{
     context::Context,
     placement::{Template, Unplaced, scheduled_note},
-    schedules::{self, DueRun, Scheduled},
     resources::{Behaviour, Confinement, Creation, Draft, Power, Request, invalid_at},
+    schedules::{self, DueRun, Scheduled},
     standing,
 };
 

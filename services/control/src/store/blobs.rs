@@ -50,7 +50,9 @@ impl Stores {
     }
 
     fn bucket(&self) -> Result<&Bucket, Status> {
-        self.bucket.as_ref().ok_or_else(|| Reason::Refused.status("the artifact is in a bucket, and control has no setting s3"))
+        self.bucket
+            .as_ref()
+            .ok_or_else(|| Reason::Refused.status("the artifact is in a bucket, and control has no setting s3"))
     }
 
     /// Deletes some blobs that no artifact has any more. Says whether it found any.
@@ -154,10 +156,13 @@ impl Blobs {
     /// Gives the offset of the part that is due next.
     pub async fn put(&self, part: BlobPart) -> Result<u64, Status> {
         if !is_digest(&part.digest) || !(1..=MAX_BYTES).contains(&part.bytes) {
-            return Err(Reason::Invalid.status("a blob needs its SHA-256 in lower-case hex, and from 1 byte to 256 MiB"));
+            return Err(
+                Reason::Invalid.status("a blob needs its SHA-256 in lower-case hex, and from 1 byte to 256 MiB")
+            );
         }
         let found = self.db.begin_blob(&self.project, &part.digest, part.bytes, QUOTA).await?;
-        let blob = found.ok_or_else(|| Reason::Refused.status("the project has 4 GiB of unused uploads; they go after 6 hours"))?;
+        let blob = found
+            .ok_or_else(|| Reason::Refused.status("the project has 4 GiB of unused uploads; they go after 6 hours"))?;
         if blob.bytes != part.bytes {
             self.db.drop_blob(blob.id).await?;
             return Err(Reason::Invalid.status("that digest came with another size before"));
@@ -166,7 +171,12 @@ impl Blobs {
     }
 
     /// The same, for a blob that has been begun with the part's size.
-    pub async fn append(&self, mut blob: Blob, name: &str, BlobPart { digest, bytes, offset, data }: BlobPart) -> Result<u64, Status> {
+    pub async fn append(
+        &self,
+        mut blob: Blob,
+        name: &str,
+        BlobPart { digest, bytes, offset, data }: BlobPart,
+    ) -> Result<u64, Status> {
         if !data.is_empty() && offset == blob.parts * PART && offset < bytes {
             if data.len() as u64 != PART.min(bytes - offset) {
                 return Err(Reason::Invalid.status("each part of a blob but the last must have 1 MiB"));

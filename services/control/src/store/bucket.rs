@@ -13,7 +13,9 @@ use hyper_util::{
 use object_store::{
     ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig,
     aws::{AmazonS3, AmazonS3Builder},
-    client::{HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse, HttpService},
+    client::{
+        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse, HttpService,
+    },
     path::Path,
 };
 use outrigger_identity::{files, tls};
@@ -34,7 +36,8 @@ struct Http(Client<HttpsConnector<connect::HttpConnector>, HttpRequestBody>);
 impl HttpService for Http {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let exchange = async {
-            let response = self.0.request(request).await.map_err(|error| HttpError::new(HttpErrorKind::Request, error))?;
+            let response =
+                self.0.request(request).await.map_err(|error| HttpError::new(HttpErrorKind::Request, error))?;
             let (head, body) = response.into_parts();
             let body = body.collect().await.map_err(|error| HttpError::new(HttpErrorKind::Interrupted, error))?;
             Ok(HttpResponse::from_parts(head, body.to_bytes().into()))
@@ -59,8 +62,12 @@ fn failure(error: object_store::Error) -> Status {
     use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
     tracing::warn!(%error, "a request to the bucket failed");
     match error {
-        NotFound { .. } => Reason::Refused.status("the bucket of artifacts, or a part of this one in it, does not exist"),
-        PermissionDenied { .. } | Unauthenticated { .. } => Reason::Refused.status("the bucket of artifacts refuses control's key"),
+        NotFound { .. } => {
+            Reason::Refused.status("the bucket of artifacts, or a part of this one in it, does not exist")
+        }
+        PermissionDenied { .. } | Unauthenticated { .. } => {
+            Reason::Refused.status("the bucket of artifacts refuses control's key")
+        }
         _ => Status::unavailable("the bucket of artifacts cannot be used; control's log says why"),
     }
 }
@@ -82,10 +89,16 @@ impl Bucket {
             .with_retry(RetryConfig { max_retries: 2, ..RetryConfig::default() })
             .with_http_connector(Http(Client::builder(TokioExecutor::new()).build(connector)));
         if let Some(endpoint) = &settings.endpoint {
-            anyhow::ensure!(endpoint.starts_with("https://") || endpoint.starts_with("http://"), "s3.endpoint must start with https:// or http://");
+            anyhow::ensure!(
+                endpoint.starts_with("https://") || endpoint.starts_with("http://"),
+                "s3.endpoint must start with https:// or http://"
+            );
             builder = builder.with_endpoint(endpoint.trim_end_matches('/')).with_allow_http(true);
         }
-        Ok(Self { store: builder.build().context("s3")?, prefix: settings.prefix.as_deref().unwrap_or("outrigger").into() })
+        Ok(Self {
+            store: builder.build().context("s3")?,
+            prefix: settings.prefix.as_deref().unwrap_or("outrigger").into(),
+        })
     }
 
     fn folder(&self, place: &str) -> Path {

@@ -95,7 +95,9 @@ mod tests {
             ("A = 1", Err("line 1")),
         ] {
             match (parse_outputs(text), expected) {
-                (Ok(found), Ok(all)) => assert!(found.iter().map(|(name, value)| (&**name, &**value)).eq(all), "{text}"),
+                (Ok(found), Ok(all)) => {
+                    assert!(found.iter().map(|(name, value)| (&**name, &**value)).eq(all), "{text}")
+                }
                 (Err(why), Err(part)) => assert!(why.contains(part), "{why}"),
                 (found, _) => panic!("{text:?} gave {found:?}"),
             }

@@ -294,7 +294,11 @@ impl Rule {
         if !self.labels.is_empty() && self.verbs.contains(&Verb::Use) {
             return wrong("labels", "use takes secrets by their names".into());
         }
-        match self.kinds.iter().find(|on| matches!(on, On::Artifacts | On::Audit | On::Recordings | On::Status | On::Usage)) {
+        match self
+            .kinds
+            .iter()
+            .find(|on| matches!(on, On::Artifacts | On::Audit | On::Recordings | On::Status | On::Usage))
+        {
             Some(on) if !(self.names.is_empty() && self.labels.is_empty()) => {
                 wrong("kinds", format!("{on} is given whole, so it needs a rule with no names and no labels"))
             }

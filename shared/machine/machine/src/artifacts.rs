@@ -14,7 +14,10 @@ use crate::{Error, Transfer};
 
 const PART: u64 = BLOB_PART_BYTES as u64;
 
-async fn on_file<T: Send + 'static>(file: &Arc<File>, work: impl FnOnce(&File) -> io::Result<T> + Send + 'static) -> io::Result<T> {
+async fn on_file<T: Send + 'static>(
+    file: &Arc<File>,
+    work: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
     let file = file.clone();
     tokio::task::spawn_blocking(move || work(&file)).await?
 }
@@ -28,13 +31,20 @@ fn part(file: &File, offset: u64, bytes: u64) -> io::Result<Bytes> {
 async fn digest(file: &Arc<File>, bytes: u64) -> io::Result<String> {
     let mut hash = Context::new(&SHA256);
     for offset in (0..bytes).step_by(BLOB_PART_BYTES) {
-        hash = on_file(file, move |file| part(file, offset, bytes).map(|data| hash.update(&data)).map(|()| hash)).await?;
+        hash =
+            on_file(file, move |file| part(file, offset, bytes).map(|data| hash.update(&data)).map(|()| hash)).await?;
     }
     Ok(HEXLOWER.encode(hash.finish().as_ref()))
 }
 
 impl Transfer<'_> {
-    pub async fn put_artifact(&self, fence: Option<Fence>, path: &str, file: File, executable: bool) -> Result<(), Error> {
+    pub async fn put_artifact(
+        &self,
+        fence: Option<Fence>,
+        path: &str,
+        file: File,
+        executable: bool,
+    ) -> Result<(), Error> {
         let (bytes, file) = (file.metadata()?.len(), Arc::new(file));
         let (digest, mut offset) = (digest(&file, bytes).await?, 0);
         loop {

@@ -13,6 +13,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+pub use blobs::Transfer;
 use outrigger_dial::{Backoff, Dialling, Failure, Route, Timeouts, explain, is_transient};
 use outrigger_identity::{
     PeerRole,
@@ -22,7 +23,6 @@ use outrigger_identity::{
     signing::{self, Signable},
     tls,
 };
-pub use blobs::Transfer;
 use outrigger_model::Labels;
 use outrigger_proto::v1::{
     ConfirmStoppedRequest, Fence, JoinRequest, Membership, RenewRequest, Signed,

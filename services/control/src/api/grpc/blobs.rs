@@ -30,7 +30,10 @@ impl BlobService for Api {
         Ok(Response::new(PutBlobResponse { stored: self.artifacts.put(machine, request.into_inner()).await? }))
     }
 
-    async fn list_inputs(&self, request: Request<ListInputsRequest>) -> Result<Response<ListArtifactsResponse>, Status> {
+    async fn list_inputs(
+        &self,
+        request: Request<ListInputsRequest>,
+    ) -> Result<Response<ListArtifactsResponse>, Status> {
         let machine = grpc::peer(&request)?.uid;
         self.artifacts.inputs(machine, request.into_inner()).await.map(Response::new)
     }

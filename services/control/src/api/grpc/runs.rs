@@ -51,13 +51,19 @@ impl RunService for Api {
         Ok(Response::new(DecideResponse { step: self.runs.decide(&subject, request.into_inner()).await? }))
     }
 
-    async fn list_outputs(&self, request: Request<ListOutputsRequest>) -> Result<Response<ListOutputsResponse>, Status> {
+    async fn list_outputs(
+        &self,
+        request: Request<ListOutputsRequest>,
+    ) -> Result<Response<ListOutputsResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         concerns(&request, "Run", &request.get_ref().run);
         self.runs.outputs(&subject, request.into_inner()).await.map(Response::new)
     }
 
-    async fn list_artifacts(&self, request: Request<ListArtifactsRequest>) -> Result<Response<ListArtifactsResponse>, Status> {
+    async fn list_artifacts(
+        &self,
+        request: Request<ListArtifactsRequest>,
+    ) -> Result<Response<ListArtifactsResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         concerns(&request, "Run", &request.get_ref().run);
         self.runs.artifacts(&subject, request.into_inner()).await.map(Response::new)
@@ -65,7 +71,10 @@ impl RunService for Api {
 
     type ReadArtifactStream = Replies<ReadArtifactResponse>;
 
-    async fn read_artifact(&self, request: Request<ReadArtifactRequest>) -> Result<Response<Self::ReadArtifactStream>, Status> {
+    async fn read_artifact(
+        &self,
+        request: Request<ReadArtifactRequest>,
+    ) -> Result<Response<Self::ReadArtifactStream>, Status> {
         let subject = self.auth.of(&request).await?;
         concerns(&request, "Run", &request.get_ref().run);
         self.runs.read_artifact(subject, request.into_inner()).await.map(Response::new)

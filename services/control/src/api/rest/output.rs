@@ -189,7 +189,11 @@ pub struct File {
 
 impl Output for File {
     fn into_response(self) -> Response {
-        let headers = [("content-type", "application/octet-stream"), ("content-disposition", "attachment"), ("x-accel-buffering", "no")];
+        let headers = [
+            ("content-type", "application/octet-stream"),
+            ("content-disposition", "attachment"),
+            ("x-accel-buffering", "no"),
+        ];
         (headers, [("content-length", self.bytes.to_string())], Body::from_stream(self.parts)).into_response()
     }
 

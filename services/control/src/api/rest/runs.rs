@@ -62,13 +62,15 @@ pub async fn start(
     Keyed(idempotency_key, Json(start)): Keyed<Json<Start>>,
 ) -> Result<Made<Run>> {
     let (spec, name) = (Value::from(start.spec).to_string(), call.name.clone());
-    let (job, workflow) = if call.kind == Kind::Workflow.as_str() { (String::new(), name) } else { (name, String::new()) };
+    let (job, workflow) =
+        if call.kind == Kind::Workflow.as_str() { (String::new(), name) } else { (name, String::new()) };
     let as_text = |(name, value): (String, Value)| match scalar(&value) {
         Ok(text) => Ok((name, text)),
         Err(why) => Err(Invalid::new(format!("parameters.{name}"), why)),
     };
     let parameters = start.parameters.into_iter().map(as_text).collect::<Result<_, _>>()?;
-    submit(call, Submission { spec, job, workflow, labels: start.labels, idempotency_key, parameters, followed: false }).await
+    submit(call, Submission { spec, job, workflow, labels: start.labels, idempotency_key, parameters, followed: false })
+        .await
 }
 
 pub async fn cancel(call: Call, _: NoQuery, _: ()) -> Result<Resource> {

@@ -24,7 +24,9 @@ pub struct Answer {
 }
 
 async fn decide(call: Call, Answer { step, comment }: Answer, approved: bool) -> Result<()> {
-    RunServiceClient::new(call.rpc).decide(DecideRequest { project: call.project, run: call.name, step, approved, comment }).await?;
+    RunServiceClient::new(call.rpc)
+        .decide(DecideRequest { project: call.project, run: call.name, step, approved, comment })
+        .await?;
     Ok(())
 }
 
@@ -58,7 +60,11 @@ pub struct OutputsQuery {
     page_token: String,
 }
 
-pub async fn outputs(call: Call, OutputsQuery { step, page_token }: OutputsQuery, _: ()) -> Result<Json<Paged<Outputs>>> {
+pub async fn outputs(
+    call: Call,
+    OutputsQuery { step, page_token }: OutputsQuery,
+    _: (),
+) -> Result<Json<Paged<Outputs>>> {
     let request = ListOutputsRequest { project: call.project, run: call.name, step, page_token };
     let page = RunServiceClient::new(call.rpc).list_outputs(request).await?.into_inner();
     Ok(paged(page.outputs, page.next_page_token))
@@ -72,7 +78,11 @@ pub struct ArtifactsQuery {
     page_token: String,
 }
 
-pub async fn artifacts(call: Call, ArtifactsQuery { path, page_token }: ArtifactsQuery, _: ()) -> Result<Json<Paged<Artifact>>> {
+pub async fn artifacts(
+    call: Call,
+    ArtifactsQuery { path, page_token }: ArtifactsQuery,
+    _: (),
+) -> Result<Json<Paged<Artifact>>> {
     let request = ListArtifactsRequest { project: call.project, run: call.name, path, page_token };
     let page = RunServiceClient::new(call.rpc).list_artifacts(request).await?.into_inner();
     Ok(paged(page.artifacts, page.next_page_token))

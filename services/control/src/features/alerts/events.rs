@@ -36,7 +36,9 @@ fn event_of(status: &RunStatus) -> Option<AlertEvent> {
         phase if phase.is_failure() => Some(AlertEvent::Failed),
         Phase::Skipped if is_scheduled => Some(AlertEvent::Missed),
         Phase::Queued if is_scheduled && status.late => Some(AlertEvent::Missed),
-        Phase::Cancelled if is_scheduled && !has_begun && status.reason.contains("replaced by run") => Some(AlertEvent::Missed),
+        Phase::Cancelled if is_scheduled && !has_begun && status.reason.contains("replaced by run") => {
+            Some(AlertEvent::Missed)
+        }
         _ => None,
     }
 }
@@ -59,7 +61,9 @@ impl Happening {
         }
         let status: RunStatus = run.parse_status()?;
         // A workflow speaks for its steps, but for one that is a job's run too.
-        if run.labels.0.contains_key(STEP_LABEL) && let Some(of) = run.parse_spec::<RunSpec>()?.step {
+        if run.labels.0.contains_key(STEP_LABEL)
+            && let Some(of) = run.parse_spec::<RunSpec>()?.step
+        {
             let event = match event_of(&status) {
                 _ if op == "ADDED" && of.approval.is_some() => Some(AlertEvent::ApprovalPending),
                 Some(AlertEvent::Missed) if status.phase == Phase::Queued => Some(AlertEvent::Missed),
@@ -93,7 +97,15 @@ impl Happening {
                 format!("step {name} has not started five minutes after it was due"),
             ),
         };
-        let alert = Alert { subject, summary, reason, run: Some(whole), workflow: Some(workflow), at: Timestamp::now(), ..Alert::default() };
+        let alert = Alert {
+            subject,
+            summary,
+            reason,
+            run: Some(whole),
+            workflow: Some(workflow),
+            at: Timestamp::now(),
+            ..Alert::default()
+        };
         Self::new(event, run, event == AlertEvent::Missed, alert)
     }
 
@@ -109,7 +121,9 @@ impl Happening {
         let subject = match (&job, tied_to.as_ref().filter(|_| is_one_of_many)) {
             (Some(job), Some(machine)) => format!("job/{job}/{machine}"),
             (Some(job), None) => format!("job/{job}"),
-            (None, _) => workflow.as_ref().map_or_else(|| format!("run/{}", run.name), |name| format!("workflow/{name}")),
+            (None, _) => {
+                workflow.as_ref().map_or_else(|| format!("run/{}", run.name), |name| format!("workflow/{name}"))
+            }
         };
         let machine = Some(status.machine).filter(|name| !name.is_empty()).or(tied_to);
         let what = match (&job, &workflow) {

@@ -26,7 +26,10 @@ fn user(spec: &RunSpec) -> String {
 
 pub(super) fn note(spec: &RunSpec) -> Note {
     let summary = Some(format!("{}: {}", user(spec), work(spec, SHORT_CHARS)));
-    let steps = spec.workflow.as_ref().map(|it| to_json(&it.steps.iter().map(|step| StepStatus::pending(&step.name)).collect::<Vec<_>>()));
+    let steps = spec
+        .workflow
+        .as_ref()
+        .map(|it| to_json(&it.steps.iter().map(|step| StepStatus::pending(&step.name)).collect::<Vec<_>>()));
     Note { summary, steps, placed_on: spec.placement.machine.clone(), ..Note::default() }
 }
 

@@ -111,7 +111,9 @@ pub fn describe(before: Option<&Stored>, item: &Item) -> String {
         steps.map(|step| (text(&step["name"]), step.clone())).collect::<Value>()
     });
     compare("spec", &specs[0], &specs[1], false, 1, &mut changes);
-    for name in [&old_steps, &new_steps].into_iter().filter_map(Value::as_object).flat_map(Map::keys).collect::<BTreeSet<_>>() {
+    for name in
+        [&old_steps, &new_steps].into_iter().filter_map(Value::as_object).flat_map(Map::keys).collect::<BTreeSet<_>>()
+    {
         let mut own = Vec::new();
         compare("spec", &old_steps[name], &new_steps[name], false, 1, &mut own);
         changes.extend(own.iter().map(|change| change.replacen("spec", &format!("spec.steps.{name}"), 1)));

@@ -22,7 +22,11 @@ fn approval<'a>(workflow: &'a WorkflowRun, name: &str) -> Result<&'a Step, Strin
         ([], _) => Err(format!("workflow {} has no approval", workflow.name)),
         ([only], "") => Ok(only),
         (_, "") => Err(format!("give --step, with one of {}", names.join(", "))),
-        _ => approvals.iter().copied().find(|step| step.name == name).ok_or_else(|| unknown_name("approval", name, &names)),
+        _ => approvals
+            .iter()
+            .copied()
+            .find(|step| step.name == name)
+            .ok_or_else(|| unknown_name("approval", name, &names)),
     }
 }
 
@@ -31,7 +35,12 @@ fn authorise_answer(subject: &Subject, run: &Stored, workflow: &WorkflowRun) -> 
     if allows(subject, Verb::Approve, Target::Kind(Kind::Run).within(&run.scope).one(&run.name, &run.labels.0)) {
         return Ok(());
     }
-    authorise(subject, Verb::Approve, Target::Kind(Kind::Workflow).within(&run.scope).one(&workflow.name, &workflow.labels)).map(drop)
+    authorise(
+        subject,
+        Verb::Approve,
+        Target::Kind(Kind::Workflow).within(&run.scope).one(&workflow.name, &workflow.labels),
+    )
+    .map(drop)
 }
 
 impl Runs {
@@ -55,10 +64,15 @@ impl Runs {
         let RunStatus { steps, phase: whole, .. } = run.parse_status()?;
         let status = steps.into_iter().find(|status| status.name == *name).unwrap_or_default();
         let Some((id, _)) = self.context.db.find_run(&filter.project, &status.run).await? else {
-            let now = if whole.is_final() { format!("its workflow has ended {whole}") } else { format!("it is {}", status.phase) };
+            let now = if whole.is_final() {
+                format!("its workflow has ended {whole}")
+            } else {
+                format!("it is {}", status.phase)
+            };
             return Err(refuse(format!("step {name} does not wait for an answer: {now}")));
         };
-        let (phase, action, done) = if approved { (Phase::Succeeded, "approve", "approved") } else { (Phase::Failed, "reject", "rejected") };
+        let (phase, action, done) =
+            if approved { (Phase::Succeeded, "approve", "approved") } else { (Phase::Failed, "reject", "rejected") };
         let comment = if comment.trim().is_empty() { String::new() } else { format!(": {}", comment.trim()) };
         let reason = format!("{done} by {}{comment}", subject.starter());
         let entry = NewEntry {

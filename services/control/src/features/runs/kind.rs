@@ -63,9 +63,8 @@ impl Behaviour for RunSpec {
             RunDeletion::Deleted(deleted) => Ok(*deleted),
             RunDeletion::Missing => Err(not_found(Kind::Run, name)),
             RunDeletion::NotEnded => Err(Reason::Refused.status(format!("run {name} has not ended; cancel it first"))),
-            RunDeletion::Awaited => {
-                Err(Reason::Refused.status(format!("the rollout or the workflow of run {name} has not counted it yet; try again")))
-            }
+            RunDeletion::Awaited => Err(Reason::Refused
+                .status(format!("the rollout or the workflow of run {name} has not counted it yet; try again"))),
         }
     }
 

@@ -89,7 +89,12 @@ impl Runs {
     }
 
     /// A run of a workflow that the subject may start.
-    pub(super) async fn of_workflow(&self, subject: &Subject, name: &str, given: &ParameterValues) -> Result<Wanted, Status> {
+    pub(super) async fn of_workflow(
+        &self,
+        subject: &Subject,
+        name: &str,
+        given: &ParameterValues,
+    ) -> Result<Wanted, Status> {
         let db = &self.context.db;
         let stored = find_one(db, &authz::filter(subject, Verb::Start, Kind::Workflow, "")?, name).await?;
         let workflow: WorkflowSpec = stored.parse_spec()?;
@@ -137,7 +142,11 @@ impl Runs {
             self.authorise_override(subject, &spec, &template.scope).await.map_err(|status| {
                 let is_stored = job.is_some() || spec.workflow.is_some();
                 let why = format!("the verb start allows parameters and no other override: {}", status.message());
-                if is_stored && Reason::of(&status) == Some(Reason::Forbidden) { Reason::Forbidden.status(why) } else { status }
+                if is_stored && Reason::of(&status) == Some(Reason::Forbidden) {
+                    Reason::Forbidden.status(why)
+                } else {
+                    status
+                }
             })?;
         }
         let of_steps = spec.workflow.iter().flat_map(|workflow| {

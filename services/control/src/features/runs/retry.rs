@@ -15,7 +15,10 @@ use tonic::Status;
 use super::{Runs, request::Wanted};
 use crate::{
     authz::{self, Subject, Verb},
-    features::{placement::{Choices, run_name}, workflows},
+    features::{
+        placement::{Choices, run_name},
+        workflows,
+    },
 };
 
 fn phase(run: &Stored) -> outrigger_db::Result<Phase> {
@@ -47,7 +50,12 @@ impl Runs {
         draft.pin(&self.context, &mut Choices::new(&self.context.db, project), "").await?;
         let created =
             self.resources.store(subject, project, vec![draft], false).await?[0].outcome() == Outcome::Created;
-        Ok(Submitted { name, created, rollout: checked.template.is_rollout(), workflow: checked.template.is_workflow() })
+        Ok(Submitted {
+            name,
+            created,
+            rollout: checked.template.is_rollout(),
+            workflow: checked.template.is_workflow(),
+        })
     }
 
     /// Whether starting its workflow now would run the same, so that the verb `start` is enough.
@@ -104,6 +112,14 @@ impl Runs {
         }
         let mut labels = run.labels.0;
         labels.retain(|key, _| ![PARENT_LABEL, FIRED_BY_LABEL].contains(&key.as_str()));
-        Ok(Wanted { spec, job: labels.get(JOB_LABEL).cloned(), parameters, overrides, is_as_stored: false, labels, steps })
+        Ok(Wanted {
+            spec,
+            job: labels.get(JOB_LABEL).cloned(),
+            parameters,
+            overrides,
+            is_as_stored: false,
+            labels,
+            steps,
+        })
     }
 }

@@ -71,7 +71,8 @@ impl Runs {
         let needs_job =
             !had.is_empty() || !run.parameters.is_empty() || !is_built_in(subject, verb, Target::Kind(kind));
         if needs_job && !run.job.is_empty() {
-            values = self.job(subject, &run.job).await?.parse_spec::<JobSpec>()?.parameters().values(&run.parameters)?;
+            values =
+                self.job(subject, &run.job).await?.parse_spec::<JobSpec>()?.parameters().values(&run.parameters)?;
         }
         // The job may have gained a parameter since.
         values.retain(|name, _| had.contains_key(name) || run.parameters.contains_key(name));

@@ -49,7 +49,8 @@ fn awaited(spec: &RunSpec, is_child: bool) -> String {
     if let Some(approval) = spec.approval() {
         return format!("it waits for approval: {}", approval.message).trim_end_matches([' ', ':']).into();
     }
-    let is_child = is_child && spec.step.as_ref().is_none_or(|step| spec.placement.machine.as_ref() == Some(&step.part));
+    let is_child =
+        is_child && spec.step.as_ref().is_none_or(|step| spec.placement.machine.as_ref() == Some(&step.part));
     let turn = is_child.then(|| "its turn in the rollout".to_owned());
     let key = spec.concurrency.as_ref().map(|concurrency| format!("the concurrency key {}", concurrency.key));
     let last = match (&spec.rollout, &spec.workflow) {

@@ -36,7 +36,8 @@ pub trait Scheduled: Spec + Send + Sync + 'static {
 /// Has the schedule stored with its resource.
 pub fn admit(schedule: Option<&Schedule>, draft: &mut Draft) {
     // This is all that its due times depend on. When it changes, they are counted from then.
-    let timing = schedule.filter(|schedule| !schedule.suspend).map(|schedule| to_json(&(&schedule.cron, &schedule.time_zone)));
+    let timing =
+        schedule.filter(|schedule| !schedule.suspend).map(|schedule| to_json(&(&schedule.cron, &schedule.time_zone)));
     if timing.is_none() {
         draft.item.new_status = Some(NewStatus { status: draft.item.first_status.clone(), seen: None });
     }

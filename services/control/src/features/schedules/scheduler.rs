@@ -17,7 +17,10 @@ use outrigger_orders::due_times::{Action, Decision, PAST_DEADLINE, decide, jitte
 use outrigger_runtime::Pace;
 
 use super::{DueRun, Scheduled};
-use crate::features::{context::Context, placement::{LATE_AFTER, run_name}};
+use crate::features::{
+    context::Context,
+    placement::{LATE_AFTER, run_name},
+};
 
 const POLL: Duration = Duration::from_secs(5);
 const TURNS_POLL: Duration = Duration::from_secs(1);
@@ -88,7 +91,11 @@ fn put_off(due: &DueSchedule) -> Firing {
     }
 }
 
-fn firing<S: Scheduled>(due: &DueSchedule, spec: &S, DueRun { template, labels, obstacle }: DueRun) -> anyhow::Result<Firing> {
+fn firing<S: Scheduled>(
+    due: &DueSchedule,
+    spec: &S,
+    DueRun { template, labels, obstacle }: DueRun,
+) -> anyhow::Result<Firing> {
     let schedule = spec.schedule().cloned().unwrap_or_default();
     let (rule, after, now) = (schedule.rule()?, Timestamp::try_from(due.after)?, Timestamp::try_from(due.now)?);
     let decisions: Vec<_> = decide(&schedule, &rule, (after, now), due.open_run.as_deref(), || jitter(&schedule))
@@ -114,7 +121,12 @@ fn firing<S: Scheduled>(due: &DueSchedule, spec: &S, DueRun { template, labels, 
     })
 }
 
-fn add_run(moves: &mut Moves, kind: Kind, run: NewRun, Decision { at, due, deadline, action }: Decision) -> anyhow::Result<()> {
+fn add_run(
+    moves: &mut Moves,
+    kind: Kind,
+    run: NewRun,
+    Decision { at, due, deadline, action }: Decision,
+) -> anyhow::Result<()> {
     if action == Action::Replace {
         moves.stop_all(format!("replaced by run {}", run.name));
     }

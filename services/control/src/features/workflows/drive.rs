@@ -41,7 +41,11 @@ pub fn start(context: &Context) {
 }
 
 fn result_of(run: &StepRun, statuses: &[StepStatus]) -> EndedStep {
-    EndedStep { run: run.run, step: statuses[run.step].name.clone(), part: run.item.map(|item| item.to_string()).unwrap_or_default() }
+    EndedStep {
+        run: run.run,
+        step: statuses[run.step].name.clone(),
+        part: run.item.map(|item| item.to_string()).unwrap_or_default(),
+    }
 }
 
 impl Driver {
@@ -54,7 +58,9 @@ impl Driver {
             for due in &page {
                 match self.advance(due).await {
                     Ok(runs) => read += runs,
-                    Err(error) => tracing::warn!(project = due.project, run = due.run.name, %error, "a move of a workflow failed"),
+                    Err(error) => {
+                        tracing::warn!(project = due.project, run = due.run.name, %error, "a move of a workflow failed")
+                    }
                 }
             }
             // A move reads every run that is under way. As many as are by default need no rest.
@@ -102,9 +108,11 @@ impl Driver {
     ) -> outrigger_db::Result<()> {
         next.resumes = self.db.find_run(&due.project, earlier).await?.map(|(id, _)| id);
         if next.resumes.is_none() {
-            (next.phase, next.reason) = (Phase::Failed.as_str(), Some(format!("run {earlier}, whose steps it was to keep, has been deleted")));
+            (next.phase, next.reason) =
+                (Phase::Failed.as_str(), Some(format!("run {earlier}, whose steps it was to keep, has been deleted")));
         }
-        let stands = statuses.iter().zip(&graph.needs).filter(|(_, needs)| needs.iter().all(|need| statuses[*need].kept));
+        let stands =
+            statuses.iter().zip(&graph.needs).filter(|(_, needs)| needs.iter().all(|need| statuses[*need].kept));
         (next.kept, next.due) = (stands.map(|(status, _)| status.name.clone()).collect(), Some(due.now));
         Ok(())
     }
@@ -124,7 +132,8 @@ impl Driver {
         let Decision { moves: decided, starts } = situation.decide(statuses, runs);
 
         let mut moves = Moves::of(Owner::parent_run(due.id));
-        let mut wakes: Vec<SystemTime> = ends_at.into_iter().chain(runs.iter().filter_map(|run| run.deadline)).collect();
+        let mut wakes: Vec<SystemTime> =
+            ends_at.into_iter().chain(runs.iter().filter_map(|run| run.deadline)).collect();
         wakes.retain(|time| *time > due.now);
         next.ended = runs.iter().filter(|run| run.phase.is_final()).map(|run| result_of(run, statuses)).collect();
         next.running = runs.iter().filter(|run| run.phase == Phase::Running).count() as i32;

@@ -60,9 +60,11 @@ impl Behaviour for WorkflowSpec {
 
     async fn admit_together(request: &Request<'_>, drafts: &mut [Draft]) -> Result<(), Status> {
         let (db, project) = (&request.context.db, request.project);
-        let used = |(_, job, spec): (_, &Draft, JobSpec)| (job.item.name.clone(), UsedJob { spec, ..UsedJob::default() });
+        let used =
+            |(_, job, spec): (_, &Draft, JobSpec)| (job.item.name.clone(), UsedJob { spec, ..UsedJob::default() });
         let coming: Vec<_> = of_kind(drafts, Kind::Job)?.into_iter().map(used).collect();
-        let all: Vec<(_, Self)> = of_kind(drafts, Kind::Workflow)?.into_iter().map(|(index, _, spec)| (index, spec)).collect();
+        let all: Vec<(_, Self)> =
+            of_kind(drafts, Kind::Workflow)?.into_iter().map(|(index, _, spec)| (index, spec)).collect();
         let mut choices = Choices::new(db, project);
         for (index, mut spec) in all {
             let mut jobs = start::jobs(db, project, &spec.steps).await?;
@@ -71,7 +73,8 @@ impl Behaviour for WorkflowSpec {
             start::check_jobs(&spec, &jobs, None).map_err(|fault| invalid_at(index, fault))?;
             if pin(&mut choices, &mut spec).await?.map_err(|fault| invalid_at(index, fault))? {
                 let item = &mut drafts[index].item;
-                let written = Declared { labels: item.labels.clone(), spec: std::mem::replace(&mut item.spec, to_json(&spec)) };
+                let written =
+                    Declared { labels: item.labels.clone(), spec: std::mem::replace(&mut item.spec, to_json(&spec)) };
                 item.applied.get_or_insert(written);
             }
         }
@@ -105,7 +108,12 @@ impl Scheduled for WorkflowSpec {
         let values = self.parameters().defaults();
         let (run, checked) = run_of(db, project, (stored, self), &values).await?;
         let mut template = Template::new(project, &run);
-        template.note = Note { started_by: Some(SCHEDULE.into()), parameters: json_unless_empty(&values), ..template.note };
-        Ok(DueRun { template, labels: own_labels(&stored.name, &stored.labels.0), obstacle: checked.err().map(|it| it.to_string()) })
+        template.note =
+            Note { started_by: Some(SCHEDULE.into()), parameters: json_unless_empty(&values), ..template.note };
+        Ok(DueRun {
+            template,
+            labels: own_labels(&stored.name, &stored.labels.0),
+            obstacle: checked.err().map(|it| it.to_string()),
+        })
     }
 }

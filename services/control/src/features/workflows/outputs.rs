@@ -31,7 +31,13 @@ pub fn items(list: &str) -> Result<Vec<String>, String> {
 }
 
 /// One output of a step that has ended, or why there is none. A step with several runs gives a JSON list of theirs.
-pub async fn find(db: &Db, run: i64, source: &StepStatus, is_many: bool, name: OutputName<'_>) -> Result<Result<String, String>> {
+pub async fn find(
+    db: &Db,
+    run: i64,
+    source: &StepStatus,
+    is_many: bool,
+    name: OutputName<'_>,
+) -> Result<Result<String, String>> {
     let OutputName { step, name } = name;
     let missing = |why: String| Ok(Err(format!("the output {step}.{name} is missing: {why}")));
     let (mut found, mut bytes) = (Vec::<(String, String)>::new(), 0);
@@ -44,7 +50,8 @@ pub async fn find(db: &Db, run: i64, source: &StepStatus, is_many: bool, name: O
             let mut values = values_of(&result.outputs);
             let Some(value) = values.remove(name) else {
                 let part = if is_many { format!("[{}]", result.part) } else { String::new() };
-                let hint = nearest(name, values.keys().map(String::as_str)).map(|near| format!("; it wrote {near:.64}"));
+                let hint =
+                    nearest(name, values.keys().map(String::as_str)).map(|near| format!("; it wrote {near:.64}"));
                 return missing(format!("step {step}{part} did not write it{}", hint.unwrap_or_default()));
             };
             if !is_many {

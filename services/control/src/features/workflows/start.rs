@@ -35,7 +35,10 @@ pub(super) async fn jobs(db: &Db, project: &str, steps: &[Step]) -> outrigger_db
         true => Vec::new(),
         false => db.list_all(&Filter { names: Some(names), ..Filter::all(project, Kind::Job) }).await?,
     };
-    found.into_iter().map(|job| Ok((job.name.clone(), UsedJob { spec: job.parse_spec()?, labels: job.labels.0 }))).collect()
+    found
+        .into_iter()
+        .map(|job| Ok((job.name.clone(), UsedJob { spec: job.parse_spec()?, labels: job.labels.0 })))
+        .collect()
 }
 
 /// Checks each step against the job that it names. With `values`, also those that it will pass on.
@@ -46,7 +49,8 @@ pub(super) fn check_jobs(
 ) -> Result<(), Invalid> {
     let check = |step: &Step| {
         let Some(name) = &step.job else { return Ok(()) };
-        let job = &jobs.get(name).ok_or_else(|| Invalid::new("spec.job", format!("there is no job named {name}")))?.spec;
+        let job =
+            &jobs.get(name).ok_or_else(|| Invalid::new("spec.job", format!("there is no job named {name}")))?.spec;
         step.check_job(job, |name| spec.parameters.contains_key(name))?;
         let Some(values) = values else { return Ok(()) };
         let mut given = step.given(job, values, ParameterValues::new());
@@ -76,6 +80,7 @@ pub async fn run_of(
     run.placement.cluster = spec.cluster();
     run.workflow = Some(Box::new(WorkflowRun { name, labels, steps, jobs, resumes: None }));
     let fits = parse_spec::<RunSpec>(&to_json(&run)).map(drop);
-    let fits = fits.map_err(|fault| Invalid::new(fault.field, format!("with the jobs that it names, {}", fault.message)));
+    let fits =
+        fits.map_err(|fault| Invalid::new(fault.field, format!("with the jobs that it names, {}", fault.message)));
     Ok((run, checked.and(fits)))
 }

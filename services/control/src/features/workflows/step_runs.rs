@@ -43,8 +43,15 @@ impl Parent<'_> {
         step.job.as_ref().and_then(|job| self.workflow.jobs.get(job)).map_or_else(|| step.run(), |job| job.spec.run())
     }
 
-    async fn output(&self, db: &Db, statuses: &[StepStatus], name: &str) -> outrigger_db::Result<Result<String, String>> {
-        let found = OutputName::parse(name).ok().and_then(|name| Some((name, statuses.iter().position(|it| it.name == name.step)?)));
+    async fn output(
+        &self,
+        db: &Db,
+        statuses: &[StepStatus],
+        name: &str,
+    ) -> outrigger_db::Result<Result<String, String>> {
+        let found = OutputName::parse(name)
+            .ok()
+            .and_then(|name| Some((name, statuses.iter().position(|it| it.name == name.step)?)));
         let Some((name, index)) = found else { return Ok(Err(format!("no step has the output {name}"))) };
         let source = &self.workflow.steps[index];
         let is_many = source.for_each.is_some() || self.run_of(source).rollout.is_some();
@@ -52,7 +59,12 @@ impl Parent<'_> {
     }
 
     /// Gives why the step fails, if it cannot start.
-    pub async fn prepare(&self, db: &Db, statuses: &[StepStatus], index: usize) -> outrigger_db::Result<Result<Prepared, String>> {
+    pub async fn prepare(
+        &self,
+        db: &Db,
+        statuses: &[StepStatus],
+        index: usize,
+    ) -> outrigger_db::Result<Result<Prepared, String>> {
         let step = &self.workflow.steps[index];
         let mut values = Vec::new();
         for name in step.env_from.values().chain(&step.for_each) {
@@ -73,8 +85,12 @@ impl Parent<'_> {
         let Self { due, workflow, .. } = *self;
         let items = step.for_each.as_ref().map(|name| {
             let items = outputs::items(&values.pop().unwrap_or_default());
-            let passable = |item: &String| Step::check_value(ITEM, item).map_err(|why| format!("has an item that cannot be used: {why}"));
-            items.and_then(|items| items.iter().try_for_each(passable).map(|()| items)).map_err(|why| format!("{name} {why}"))
+            let passable = |item: &String| {
+                Step::check_value(ITEM, item).map_err(|why| format!("has an item that cannot be used: {why}"))
+            };
+            items
+                .and_then(|items| items.iter().try_for_each(passable).map(|()| items))
+                .map_err(|why| format!("{name} {why}"))
         });
         let items = items.transpose()?;
         let mut outputs = ParameterValues::new();
@@ -102,7 +118,11 @@ impl Parent<'_> {
         labels.extend([(PARENT_LABEL.into(), due.run.name.clone()), (STEP_LABEL.into(), step.name.clone())]);
         labels.extend(step.approval.as_ref().map(|_| (APPROVAL_LABEL.into(), "true".into())));
         // The step would wait for the key that its own workflow holds. It takes turns with the workflow's other steps instead.
-        if let Some(own) = spec.concurrency.as_mut().filter(|own| self.spec.concurrency.as_ref().is_some_and(|held| held.key == own.key)) {
+        if let Some(own) = spec
+            .concurrency
+            .as_mut()
+            .filter(|own| self.spec.concurrency.as_ref().is_some_and(|held| held.key == own.key))
+        {
             (own.key, own.limit) = (format!("run/{}", due.run.name), 1);
         }
         if step.approval.is_some() {

@@ -74,7 +74,10 @@ impl JobSpec {
 
 /// Which field sets a variable.
 pub(super) fn setter_of(name: &str, env: &Labels, secrets: &Labels) -> Option<String> {
-    [("env", env), ("secrets", secrets)].into_iter().find(|(_, all)| all.contains_key(name)).map(|(field, _)| field.into())
+    [("env", env), ("secrets", secrets)]
+        .into_iter()
+        .find(|(_, all)| all.contains_key(name))
+        .map(|(field, _)| field.into())
 }
 
 impl Spec for JobSpec {
@@ -84,15 +87,7 @@ impl Spec for JobSpec {
     const SCOPE: Scope = Scope::Placement;
     const IS_FREE_FORM: bool = false;
     const PHASES: &[&str] = &[];
-    const COLUMNS: &[Column] = &[
-        NAME,
-        SCHEDULE,
-        NEXT,
-        RUNS,
-        PLACEMENT,
-        AGE,
-        Column::new("FIRED-BY", fired_by_cell),
-    ];
+    const COLUMNS: &[Column] = &[NAME, SCHEDULE, NEXT, RUNS, PLACEMENT, AGE, Column::new("FIRED-BY", fired_by_cell)];
 
     fn check(&self) -> Result<(), Invalid> {
         self.parameters().check(self.schedule.is_some(), |name| setter_of(name, &self.env, &self.secrets))?;

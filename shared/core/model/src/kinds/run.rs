@@ -7,9 +7,15 @@ use std::collections::BTreeMap;
 use strum::VariantNames;
 
 use super::{
-    Approval, ENGINE_HANDLERS, Parameter, Phase, Placement, Rollout, RunStatus, Schedule, StepOf, When, WorkflowRun, is_default,
+    Approval, ENGINE_HANDLERS, Parameter, Phase, Placement, Rollout, RunStatus, Schedule, StepOf, When, WorkflowRun,
+    is_default,
 };
-use crate::{Capability, Duration, Invalid, Resource, Scope, Spec, artifacts::{self, Artifacts}, columns::*, names};
+use crate::{
+    Capability, Duration, Invalid, Resource, Scope, Spec,
+    artifacts::{self, Artifacts},
+    columns::*,
+    names,
+};
 
 /// Linux's limit for one argument or variable, with its closing zero.
 const MAX_ARGUMENT_BYTES: usize = 128 * 1024;
@@ -241,7 +247,9 @@ impl RunSpec {
     pub fn has_folders(&self) -> bool {
         let mentions = |text: &String| artifacts::VARIABLES.iter().any(|name| text.contains(name));
         self.handler.is_none()
-            && (self.step.is_some() || self.artifacts.is_some() || self.command.iter().chain(&self.script).any(mentions))
+            && (self.step.is_some()
+                || self.artifacts.is_some()
+                || self.command.iter().chain(&self.script).any(mentions))
     }
 
     /// Whether control carries it out with no machine: a rollout's parent, a workflow's run, or an approval.
@@ -438,4 +446,3 @@ fn work_cell(run: &Resource) -> String {
         _ => (RUNS.cell)(run),
     }
 }
-

@@ -65,7 +65,9 @@ pub struct StepOf {
 impl StepOf {
     /// What the names of its runs start with.
     pub fn prefix(&self) -> String {
-        [(&self.workflow, 28), (&self.name, 17)].map(|(name, most)| name.get(..most).unwrap_or(name).trim_end_matches('-')).join("-")
+        [(&self.workflow, 28), (&self.name, 17)]
+            .map(|(name, most)| name.get(..most).unwrap_or(name).trim_end_matches('-'))
+            .join("-")
     }
 }
 
@@ -79,7 +81,8 @@ pub struct OutputName<'a> {
 impl<'a> OutputName<'a> {
     pub fn parse(text: &'a str) -> Result<Self, String> {
         let parts = text.split_once('.').filter(|(_, name)| artifacts::is_identifier(name));
-        let (step, name) = parts.ok_or_else(|| format!("{} is not STEP.OUTPUT, as in dump.DAY", names::quoted(text)))?;
+        let (step, name) =
+            parts.ok_or_else(|| format!("{} is not STEP.OUTPUT, as in dump.DAY", names::quoted(text)))?;
         Ok(Self { step, name })
     }
 }
@@ -122,7 +125,10 @@ impl Step {
         }
         let is_given = |name: &str| self.with.contains_key(name) || self.env_from.contains_key(name) || has(name);
         if let Some((name, _)) = job.parameters.iter().find(|(name, it)| it.default.is_null() && !is_given(name)) {
-            return Err(Invalid::new("spec.with", format!("the job's parameter {name} has no default, so it must be given")));
+            return Err(Invalid::new(
+                "spec.with",
+                format!("the job's parameter {name} has no default, so it must be given"),
+            ));
         }
         self.check_fan_out(&job.run())
     }
@@ -144,7 +150,8 @@ impl Step {
     pub(super) fn check(&self) -> Result<(), Invalid> {
         names::check_name(&self.name).map_err(Invalid::at("spec.name"))?;
         let (run, is_approval) = (self.run(), self.approval.is_some());
-        let works = [!run.command.is_empty(), run.script.is_some(), run.handler.is_some(), self.job.is_some(), is_approval];
+        let works =
+            [!run.command.is_empty(), run.script.is_some(), run.handler.is_some(), self.job.is_some(), is_approval];
         if works.into_iter().filter(|is_given| *is_given).count() != 1 {
             return Err(Invalid::new("spec", "give exactly one of command, script, handler, job and approval"));
         }
@@ -160,7 +167,11 @@ impl Step {
             (self.job.is_none() && !self.with.is_empty(), "with", "it is for a job's parameters; here, use env"),
             (self.for_each.is_none() && self.max_parallel.is_some(), "maxParallel", "it is for forEach"),
             (!(1..=MAX_ITEMS).contains(&self.max_parallel()), "maxParallel", "must be from 1 to 10,000"),
-            (self.when == When::Failure && self.needs.is_empty(), "when", "name in needs the steps whose failure it is for"),
+            (
+                self.when == When::Failure && self.needs.is_empty(),
+                "when",
+                "name in needs the steps whose failure it is for",
+            ),
         ];
         if let Some((_, field, why)) = faults.into_iter().find(|(is_wrong, ..)| *is_wrong) {
             return Err(Invalid::new(format!("spec.{field}"), why));

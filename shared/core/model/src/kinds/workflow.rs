@@ -92,7 +92,10 @@ impl Graph {
         let mut places = HashMap::new();
         for (index, step) in steps.iter().enumerate() {
             if places.insert(&step.name, index).is_some() {
-                return Err(Invalid::new(format!("spec.steps[{index}].name"), format!("two steps are named {}", step.name)));
+                return Err(Invalid::new(
+                    format!("spec.steps[{index}].name"),
+                    format!("two steps are named {}", step.name),
+                ));
             }
         }
         let mut graph = Self { needs: Vec::new(), ancestors: vec![BTreeSet::new(); steps.len()], order: Vec::new() };
@@ -108,7 +111,13 @@ impl Graph {
         Ok(graph)
     }
 
-    fn visit(&mut self, steps: &[Step], index: usize, path: &mut Vec<usize>, is_placed: &mut [bool]) -> Result<(), Invalid> {
+    fn visit(
+        &mut self,
+        steps: &[Step],
+        index: usize,
+        path: &mut Vec<usize>,
+        is_placed: &mut [bool],
+    ) -> Result<(), Invalid> {
         if let Some(start) = path.iter().position(|earlier| *earlier == index) {
             let circle: Vec<_> = path[start..].iter().chain([&index]).map(|at| steps[*at].name.as_str()).collect();
             let why = format!("these steps wait for each other in a circle: {}", circle.join(" → "));
@@ -160,7 +169,8 @@ impl WorkflowSpec {
         };
         let variables = step.env_from.iter().map(|(name, output)| (format!("spec.envFrom.{name}"), output));
         for (field, output) in variables.chain(step.for_each.iter().map(|output| ("spec.forEach".into(), output))) {
-            let source = OutputName::parse(output).and_then(|output| earlier(output.step)).map_err(Invalid::at(&field))?;
+            let source =
+                OutputName::parse(output).and_then(|output| earlier(output.step)).map_err(Invalid::at(&field))?;
             if source.approval.is_some() {
                 return Err(Invalid::new(field, format!("step {} is an approval, which has no outputs", source.name)));
             }
@@ -171,8 +181,11 @@ impl WorkflowSpec {
         // A script that reads a folder which is not there may go on as if it were empty.
         let after_variable = step.command.iter().chain(&step.script).flat_map(|text| text.split(INPUTS).skip(1));
         let folders = after_variable.filter_map(|rest| rest.trim_start_matches(['}', '"']).strip_prefix('/'));
-        let names = folders.filter_map(|rest| rest.split(|next: char| !next.is_ascii_alphanumeric() && next != '-').next());
-        match { names }.find(|name| self.steps.iter().any(|it| it.name == *name) && !step.inputs().iter().any(|it| it == name)) {
+        let names =
+            folders.filter_map(|rest| rest.split(|next: char| !next.is_ascii_alphanumeric() && next != '-').next());
+        match { names }
+            .find(|name| self.steps.iter().any(|it| it.name == *name) && !step.inputs().iter().any(|it| it == name))
+        {
             Some(name) => {
                 let field = if step.inputs.is_some() { "inputs" } else { "needs" };
                 Err(Invalid::new(format!("spec.{field}"), format!("it reads ${INPUTS}/{name}, so add {name} here")))
@@ -184,7 +197,8 @@ impl WorkflowSpec {
     /// What sets a variable in one of the steps.
     fn setter_of(&self, name: &str) -> Option<String> {
         self.steps.iter().filter(|step| step.is_inline()).find_map(|step| {
-            let field = setter_of(name, &step.env, &step.secrets).or(step.env_from.get(name).map(|_| "envFrom".into()))?;
+            let field =
+                setter_of(name, &step.env, &step.secrets).or(step.env_from.get(name).map(|_| "envFrom".into()))?;
             Some(format!("{field} of step {}", step.name))
         })
     }
@@ -197,12 +211,20 @@ impl Spec for WorkflowSpec {
     const SCOPE: Scope = Scope::Placement;
     const IS_FREE_FORM: bool = false;
     const PHASES: &[&str] = &[];
-    const COLUMNS: &[Column] =
-        &[NAME, SCHEDULE, NEXT, Column::new("STEPS", |it| shortened(joined(&it.spec["steps"], |step| &step["name"]))), AGE];
+    const COLUMNS: &[Column] = &[
+        NAME,
+        SCHEDULE,
+        NEXT,
+        Column::new("STEPS", |it| shortened(joined(&it.spec["steps"], |step| &step["name"]))),
+        AGE,
+    ];
 
     fn check(&self) -> Result<(), Invalid> {
         if !(1..=MAX_STEPS).contains(&self.steps.len()) {
-            return Err(Invalid::new("spec.steps", format!("give from 1 to {MAX_STEPS}; for more of one kind, use forEach")));
+            return Err(Invalid::new(
+                "spec.steps",
+                format!("give from 1 to {MAX_STEPS}; for more of one kind, use forEach"),
+            ));
         }
         self.steps.iter().enumerate().try_for_each(|(index, step)| step.check().map_err(Self::in_step(index)))?;
         let graph = Graph::of(&self.steps)?;
@@ -246,7 +268,8 @@ mod tests {
         ] {
             let mut last = json!({"name": "z", "script": "true"});
             last.as_object_mut().unwrap().extend(step.as_object().unwrap().clone());
-            let fault = parse_spec::<WorkflowSpec>(&json!({"steps": [first[0], first[1], last]}).to_string()).unwrap_err();
+            let fault =
+                parse_spec::<WorkflowSpec>(&json!({"steps": [first[0], first[1], last]}).to_string()).unwrap_err();
             assert!(fault.field == format!("spec.steps[2]{field}") && fault.message.contains(why), "{step}: {fault}");
         }
     }

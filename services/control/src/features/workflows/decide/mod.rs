@@ -65,25 +65,31 @@ impl Situation<'_> {
         match (self.stop, self.timed_out, step.when) {
             (_, _, When::Always) => None,
             (Some(why), ..) => Some((StepPhase::Cancelled, format!("its workflow was {why}"))),
-            (_, Some(timeout), When::Success) => Some((StepPhase::TimedOut, format!("its workflow ran for longer than {timeout}"))),
+            (_, Some(timeout), When::Success) => {
+                Some((StepPhase::TimedOut, format!("its workflow ran for longer than {timeout}")))
+            }
             _ => None,
         }
     }
 
     /// Why a step whose needs have all ended is not to run.
     fn skip(&self, index: usize, statuses: &[StepStatus]) -> Option<String> {
-        let wrong_before = |index: usize| self.graph.ancestors[index].iter().map(|at| &statuses[*at]).find(|it| went_wrong(it));
+        let wrong_before =
+            |index: usize| self.graph.ancestors[index].iter().map(|at| &statuses[*at]).find(|it| went_wrong(it));
         match self.workflow.steps[index].when {
             When::Always => None,
             When::Failure if self.stop.is_some() => Some("its workflow was cancelled".into()),
             When::Failure => wrong_before(index).is_none().then(|| "no step before it failed".into()),
             // That a step which always runs has succeeded says nothing of those before it.
-            _ => self.graph.needs[index].iter().find_map(|&need| match statuses[need].phase {
-                StepPhase::Succeeded if self.workflow.steps[need].when == When::Always => wrong_before(need),
-                StepPhase::Succeeded => None,
-                StepPhase::Skipped => wrong_before(need).or(Some(&statuses[need])),
-                _ => Some(&statuses[need]),
-            }).map(in_words),
+            _ => self.graph.needs[index]
+                .iter()
+                .find_map(|&need| match statuses[need].phase {
+                    StepPhase::Succeeded if self.workflow.steps[need].when == When::Always => wrong_before(need),
+                    StepPhase::Succeeded => None,
+                    StepPhase::Skipped => wrong_before(need).or(Some(&statuses[need])),
+                    _ => Some(&statuses[need]),
+                })
+                .map(in_words),
         }
     }
 
@@ -92,7 +98,8 @@ impl Situation<'_> {
         let job = step.job.as_ref().and_then(|name| self.workflow.jobs.get(name));
         let rollout = job.map_or(&step.rollout, |job| &job.spec.rollout);
         // As `run` exits 1 for it, a machine that was left out fails the step, unless its author said to skip those.
-        let is_partial = run.rollout.is_some_and(|it| it.skipped > 0) && rollout.as_ref().is_some_and(|it| it.offline.is_none());
+        let is_partial =
+            run.rollout.is_some_and(|it| it.skipped > 0) && rollout.as_ref().is_some_and(|it| it.offline.is_none());
         let phase = match run.phase {
             Phase::Queued if step.approval.is_some() => StepPhase::Waiting,
             // It waits for another attempt.
@@ -117,7 +124,8 @@ impl Situation<'_> {
             _ => &mut items.failed,
         } += 1;
         if run.phase != Phase::Succeeded && status.reason.is_empty() {
-            status.reason = with_reason(format!("item {} ended {}", run.item.unwrap_or_default(), run.phase), &run.reason);
+            status.reason =
+                with_reason(format!("item {} ended {}", run.item.unwrap_or_default(), run.phase), &run.reason);
         }
     }
 
@@ -132,7 +140,9 @@ impl Situation<'_> {
             (status.phase, status.reason) = match halt {
                 _ if succeeded == total => (StepPhase::Succeeded, String::new()),
                 Some(halt) if failed + succeeded < total => halt,
-                _ => (StepPhase::Failed, format!("{} of {total} did not succeed; {}", total - succeeded, status.reason)),
+                _ => {
+                    (StepPhase::Failed, format!("{} of {total} did not succeed; {}", total - succeeded, status.reason))
+                }
             };
             return None;
         }
@@ -162,7 +172,9 @@ impl Situation<'_> {
                 StepStatus { phase: StepPhase::Running, items: Some(items), .. } => {
                     decision.starts.extend(self.fan_out(index, &mut statuses[index], items, open[index]));
                 }
-                StepStatus { phase: StepPhase::Pending, .. } if self.graph.needs[index].iter().all(|need| statuses[*need].phase.is_final()) => {
+                StepStatus { phase: StepPhase::Pending, .. }
+                    if self.graph.needs[index].iter().all(|need| statuses[*need].phase.is_final()) =>
+                {
                     let step = &self.workflow.steps[index];
                     match self.skip(index, statuses).map(|why| (StepPhase::Skipped, why)).or_else(|| self.halt(step)) {
                         Some(end) => (statuses[index].phase, statuses[index].reason) = end,
@@ -186,7 +198,9 @@ impl Situation<'_> {
         let first = in_order().map(|(_, status)| status).find(|status| went_wrong(status));
         Some(match (self.stop, self.timed_out.filter(|_| is_cut_short), first) {
             (Some(why), ..) => (Phase::Cancelled, Some(why.into())),
-            (_, Some(timeout), _) => (Phase::TimedOut, Some(format!("it ran for longer than its timeout of {timeout}"))),
+            (_, Some(timeout), _) => {
+                (Phase::TimedOut, Some(format!("it ran for longer than its timeout of {timeout}")))
+            }
             (.., Some(first)) if !has_run && was_missed(first) => (Phase::Skipped, Some(first.reason.clone())),
             (.., Some(first)) => (Phase::Failed, Some(with_reason(in_words(first), &first.reason))),
             _ => (Phase::Succeeded, None),
@@ -200,7 +214,9 @@ pub fn kept_by_retry(workflow: &WorkflowRun, graph: &Graph, earlier: &[StepStatu
     for &index in &graph.order {
         let (step, status) = (&workflow.steps[index], &earlier[index]);
         let was_not_due = status.phase == StepPhase::Skipped && !step.needs.is_empty();
-        if (status.phase == StepPhase::Succeeded || was_not_due) && graph.needs[index].iter().all(|need| statuses[*need].kept) {
+        if (status.phase == StepPhase::Succeeded || was_not_due)
+            && graph.needs[index].iter().all(|need| statuses[*need].kept)
+        {
             statuses[index] = status.clone();
             statuses[index].kept = true;
         }

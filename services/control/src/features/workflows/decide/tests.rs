@@ -21,12 +21,22 @@ impl World {
         let workflow: WorkflowRun = from_value(json!({"steps": steps})).unwrap();
         let statuses = workflow.steps.iter().map(|step| StepStatus::pending(&step.name)).collect();
         let graph = Graph::of(&workflow.steps).unwrap();
-        Self { workflow, graph, statuses, runs: Vec::new(), started: Vec::new(), stop: None, timed_out: None, end: None }
+        Self {
+            workflow,
+            graph,
+            statuses,
+            runs: Vec::new(),
+            started: Vec::new(),
+            stop: None,
+            timed_out: None,
+            end: None,
+        }
     }
 
     fn look(&mut self) {
         let Self { workflow, graph, statuses, runs, started, .. } = self;
-        let situation = Situation { workflow, graph, stop: self.stop, timed_out: self.timed_out, now: SystemTime::UNIX_EPOCH };
+        let situation =
+            Situation { workflow, graph, stop: self.stop, timed_out: self.timed_out, now: SystemTime::UNIX_EPOCH };
         let before = statuses.clone();
         let Decision { moves, starts } = situation.decide(statuses, runs);
         assert!(before.iter().zip(&*statuses).all(|(before, now)| !before.phase.is_final() || before == now));
@@ -43,8 +53,12 @@ impl World {
             let own = &workflow.steps[step];
             assert!(graph.ancestors[step].iter().all(|before| statuses[*before].phase.is_final()), "it started early");
             assert!(own.when == When::Always || self.stop.is_none(), "it started after a cancel");
-            assert!(own.when != When::Success || graph.needs[step].iter().all(|need| statuses[*need].phase == StepPhase::Succeeded));
-            let items: Vec<_> = if own.for_each.is_some() { (next..3).take(room).map(Some).collect() } else { vec![None] };
+            assert!(
+                own.when != When::Success
+                    || graph.needs[step].iter().all(|need| statuses[*need].phase == StepPhase::Succeeded)
+            );
+            let items: Vec<_> =
+                if own.for_each.is_some() { (next..3).take(room).map(Some).collect() } else { vec![None] };
             statuses[step].phase = StepPhase::Running;
             if own.for_each.is_some() {
                 statuses[step].items.get_or_insert_default().total = 3;
@@ -99,7 +113,12 @@ fn a_timeout_is_a_failure_also_between_two_steps_and_a_cancel_is_none() {
     for (stop, timed_out, dump, expected) in [
         (Some("cancelled"), None, Phase::Running, "Cancelled Skipped Skipped Succeeded Skipped = Cancelled"),
         (None, Some(Duration::from_secs(1)), Phase::Running, "TimedOut Skipped Succeeded Succeeded Skipped = TimedOut"),
-        (None, Some(Duration::from_secs(1)), Phase::Succeeded, "Succeeded TimedOut Succeeded Succeeded Skipped = TimedOut"),
+        (
+            None,
+            Some(Duration::from_secs(1)),
+            Phase::Succeeded,
+            "Succeeded TimedOut Succeeded Succeeded Skipped = TimedOut",
+        ),
     ] {
         let mut world = backup();
         world.look();
