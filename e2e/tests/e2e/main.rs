@@ -77,6 +77,7 @@ mod upgrades;
 mod watch;
 mod watch_faults;
 mod web_apps;
+mod workflows;
 
 /// One document of a manifest, with `metadata` and `spec` in YAML's flow style.
 fn manifest(kind: &str, metadata: &str, spec: &str) -> String {

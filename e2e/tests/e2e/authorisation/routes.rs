@@ -27,6 +27,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
             let (id, tag) = (operation["operationId"].as_str().unwrap(), operation["tags"][0].as_str().unwrap());
             let spec = match tag {
                 "Job" | "Run" => json!({"command": ["true"]}),
+                "Workflow" => json!({"steps": [{"name": "a", "command": ["true"]}]}),
                 "Daemon" => json!({"command": ["true"], "placement": {"machine": "none"}}),
                 "Upgrade" => json!({"version": "9.9.9", "placement": {"machine": "none"}}),
                 "Provider" => json!({"url": "http://127.0.0.1:9", "placement": {"anywhere": true}}),
@@ -46,7 +47,7 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
             let (method, query, body) = match id.replace(tag, "{}").as_str() {
                 "list{}" | "list{}InNamespace" | "listKind" | "listKindInNamespace" => ("List", "", Value::Null),
                 "watchChanges" => ("List", "?kinds=runs", Value::Null),
-                "get{}" | "getKind" | "listDueTimes" => ("Get", "", Value::Null),
+                "get{}" | "getKind" | "listDueTimes" | "list{}DueTimes" => ("Get", "", Value::Null),
                 "create{}" | "put{}" | "patch{}" => ("Apply", "", manifest),
                 "apply" => (
                     "Apply",
@@ -58,6 +59,10 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
                 "cancel{}" => ("Cancel", "", Value::Null),
                 "retry{}" => ("Retry", "", json!({})),
                 "getLogs" => ("Logs", "", Value::Null),
+                "approveStep" | "rejectStep" => ("Decide", "", json!({})),
+                "listOutputs" => ("ListOutputs", "", Value::Null),
+                "listArtifacts" => ("ListArtifacts", "", Value::Null),
+                "getArtifact" => ("ReadArtifact", "?path=x", Value::Null),
                 "revoke{}" => ("Revoke", "", Value::Null),
                 "rename{}" => ("Rename", "", json!({"name": "y"})),
                 "get{}Log" => ("ReadDaemonLog", "?machine=x", Value::Null),
