@@ -16,7 +16,7 @@ use tokio::{
     sync::{Mutex, watch},
     task::JoinSet,
 };
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{io::InspectReader, task::AbortOnDropHandle};
 
 const SOCKS: u8 = 5;
 
@@ -31,6 +31,7 @@ struct Uplink {
     /// 0 is no limit.
     bytes_a_second: AtomicUsize,
     carried: AtomicUsize,
+    brought: AtomicUsize,
     turn: Mutex<()>,
     is_cut: watch::Sender<bool>,
 }
@@ -66,6 +67,11 @@ impl Proxy {
     pub fn carried(&self) -> usize {
         self.uplink.carried.load(Relaxed)
     }
+
+    /// How many they have received.
+    pub fn brought(&self) -> usize {
+        self.uplink.brought.load(Relaxed)
+    }
 }
 
 /// Reads which port a client asks for, and gives what tells it to go on.
@@ -87,8 +93,8 @@ async fn carry(mut client: BufReader<TcpStream>, uplink: Arc<Uplink>) -> io::Res
     let (port, go_on) = handshake(&mut client).await?;
     let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
     client.write_all(go_on).await?;
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (tokio::io::split(client), server.split());
+    let ((mut from_client, mut to_client), (from_server, mut to_server)) = (tokio::io::split(client), server.split());
+    let mut from_server = InspectReader::new(from_server, |data| _ = uplink.brought.fetch_add(data.len(), Relaxed));
     let up = async {
         let mut buffer = [0; 8192];
         while let bytes @ 1.. = from_client.read(&mut buffer).await? {

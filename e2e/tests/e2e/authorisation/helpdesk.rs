@@ -92,7 +92,7 @@ async fn the_helpdesk_starts_its_job_and_reads_its_log_and_can_do_and_see_nothin
         let code = answer.map_or_else(|status| status.code(), |_| Code::Ok);
         let expected = match method.split_once('/').unwrap().1 {
             "WhoAmI" | "CanI" | "ExchangeToken" | "List" | "RunHistory" | "JobResults" => Code::Ok,
-            "Logs" | "GrantSsh" => Code::NotFound,
+            "Logs" | "ListOutputs" | "ListArtifacts" | "GrantSsh" => Code::NotFound,
             // Watch is never shown a token that can do more than read.
             "Watch" => Code::Unauthenticated,
             _ if matches!(needs, Needs::Certificate(_)) => Code::Unauthenticated,

@@ -65,10 +65,13 @@ async fn a_job_keeps_the_files_of_its_last_attempt_and_fails_for_one_that_cannot
 #[tokio::test]
 async fn artifacts_go_with_their_run_unless_keep_says_otherwise() {
     let stack = Stack::start_with(&[], &[("CONTROL__RETENTION__RUNS", "1s")]).await;
-    let step = |name: &str, keep: Option<&str>| json!({"name": name, "artifacts": {"keep": keep}, "script": r#"echo x > "$OUTRIGGER_ARTIFACTS/f""#});
-    let kept = json!([step("brief", Some("0s")), step("long", Some("1h")), {"name": "ask", "needs": ["brief", "long"], "approval": {}},
+    let step = |name: &str, artifacts: serde_json::Value| json!({"name": name, "artifacts": artifacts, "script": r#"echo x > "$OUTRIGGER_ARTIFACTS/f""#});
+    let kept = json!([step("brief", json!({"keep": "0s"})), step("long", json!({"keep": "1h"})), {"name": "ask", "needs": ["brief", "long"], "approval": {}},
                       {"name": "use", "needs": ["ask"], "inputs": ["brief"], "script": r#"cat "$OUTRIGGER_INPUTS/brief/f""#}]);
-    stack.apply(&[workflow("kept", kept, ""), workflow("usual", json!([step("usual", None)]), "")].concat()).await.ok();
+    stack
+        .apply(&[workflow("kept", kept, ""), workflow("usual", json!([step("usual", json!({}))]), "")].concat())
+        .await
+        .ok();
     let run = start(&stack, "kept").await;
     step_is(&stack, &run, "ask", "Waiting").await;
     let (usual, (sql, _connection)) = (start(&stack, "usual").await, stack.sql("database-owner.url").await);
@@ -104,9 +107,12 @@ async fn a_transfer_goes_on_where_a_cut_link_or_a_killed_agent_left_it() {
     ]);
     stack.apply(&workflow("w", steps, "")).await.ok();
     let run = start(&stack, "w").await;
+    let passed = || link.carried() + link.brought();
     for (sixths, kills) in [(2, false), (4, true), (8, false), (9, true)] {
-        until("it is under way", async || link.carried() > BYTES / 6 * sixths).await;
+        until("it is under way", async || passed() > BYTES / 6 * sixths).await;
         link.cut(true);
+        until("it is cut off", async || stack.get(Kind::Machine, "till").await.status["worker"]["state"] != "Online")
+            .await;
         if kills {
             agent.stop(Signal::SIGKILL).await;
             agent = boot();
@@ -114,5 +120,5 @@ async fn a_transfer_goes_on_where_a_cut_link_or_a_killed_agent_left_it() {
         link.cut(false);
     }
     assert_eq!(phases(&ended(&stack, &run).await), "Succeeded Succeeded = Succeeded");
-    assert!(link.carried() < 2 * BYTES + (10 << 20), "{} bytes passed", link.carried());
+    assert!(passed() < 2 * BYTES + (7 << 20), "{} bytes passed", passed());
 }

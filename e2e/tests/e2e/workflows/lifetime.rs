@@ -120,7 +120,7 @@ async fn a_kill_at_the_start_or_the_end_of_any_step_runs_none_twice_and_loses_no
         let script = format!(
             r#"echo "began {index} $SUM" >> {ledger}; until [ -e {} ]; do sleep 0.02; done; echo "line {index}"
                {{ cat "$OUTRIGGER_INPUTS"/*/sum; head -c 1500000 /dev/zero; }} > "$OUTRIGGER_ARTIFACTS/sum"
-               echo "SUM=$SUM{index}" >> "$OUTRIGGER_OUTPUT"; echo "ended {index}" >> {ledger}"#,
+               echo "SUM=${{SUM}}{index}" >> "$OUTRIGGER_OUTPUT"; echo "ended {index}" >> {ledger}"#,
             gate(index)
         );
         match index.checked_sub(1) {

@@ -3,7 +3,7 @@
 
 use std::{fs, process::Command};
 
-use outrigger_e2e::{Process, Proxy, SERVICES, Stack, outrigger, own_address, run_as_itself, send, until};
+use outrigger_e2e::{Process, Proxy, SERVICES, Stack, outrigger, own_address, run_as_itself, until};
 
 use super::{ended, phases, start, step_is};
 use crate::kubernetes::network::{Host, Network};
@@ -20,18 +20,30 @@ fn memory_kb(pid: u32, field: &str) -> u64 {
     status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()
 }
 
-/// A network namespace with only loopback. A socket file carries one port of that to the proxy, and so to the server.
-async fn site(stack: &Stack, link: &Proxy, name: &str) -> (Process, [Process; 2], Host) {
-    let (host, socket) = (Network::new().await.router, stack.scratch(&format!("{name}.sock")));
+/// Lets a namespace reach one address of this machine's loopback, through a socket file.
+async fn open(host: &Host, socket: String, address: &str) -> [Process; 2] {
+    let port = address.rsplit(':').next().unwrap();
     let relays = [
-        relay(Command::new("socat"), &format!("UNIX-LISTEN:{socket}"), &format!("TCP:{}", link.address)),
-        relay(host.command("socat"), "TCP-LISTEN:3128,bind=127.0.0.1", &format!("UNIX:{socket}")),
+        relay(Command::new("socat"), &format!("UNIX-LISTEN:{socket}"), &format!("TCP:{address}")),
+        relay(host.command("socat"), &format!("TCP-LISTEN:{port},bind=127.0.0.1"), &format!("UNIX:{socket}")),
     ];
-    until("the relay listens", async || fs::exists(&socket).unwrap() && host.connects("127.0.0.1", 3128).await).await;
+    until("the relay listens", async || {
+        fs::exists(&socket).unwrap() && host.connects("127.0.0.1", port.parse().unwrap()).await
+    })
+    .await;
+    relays
+}
+
+/// A network namespace with only loopback, and one way out: the proxy that leads to the server.
+async fn site(stack: &Stack, link: &Proxy, name: &str) -> (Process, [Process; 2], Host) {
+    let host = Network::new().await.router;
+    let relays = open(&host, stack.scratch(&format!("{name}.sock")), &link.address.to_string()).await;
     let mut command = host.command(outrigger().get_program().to_str().unwrap());
     command.args(["agent", "--name", name, &run_as_itself(), "--dir", &stack.scratch(name)]);
     let mut agent = Process::start(
-        command.env("HTTPS_PROXY", "http://127.0.0.1:3128").env("OUTRIGGER_JOIN", stack.join_token(name).await),
+        command
+            .env("HTTPS_PROXY", format!("http://{}", link.address))
+            .env("OUTRIGGER_JOIN", stack.join_token(name).await),
     );
     agent.printed("the worker is connected").await;
     (agent, relays, host)
@@ -43,6 +55,7 @@ async fn back_up(stack: &Stack) -> (String, i64) {
     let link = Proxy::start();
     let sites = [site(stack, &link, "db-1").await, site(stack, &link, "vault").await];
     let (vault, url) = (stack.scratch("backups"), stack.read("database-superuser.url"));
+    let _database = open(&sites[0].2, stack.scratch("db.sock"), url.split(['@', '/']).nth(3).unwrap()).await;
     fs::create_dir(&vault).unwrap();
     let large = format!(r#"head -c {mib}M /dev/urandom | tee "$OUTRIGGER_ARTIFACTS/large" | cksum > {vault}/sent"#);
     let example = include_str!("../../../../examples/workflows/backup.yaml")
@@ -105,20 +118,17 @@ async fn the_backup_of_the_docs_passes_through_s3_and_leaves_it_with_its_run() {
     let settings = settings.map(|(name, value)| (format!("CONTROL__S3__{name}"), value));
     let stack =
         Stack::start_in(home, &["--no-agent"], &settings.each_ref().map(|(name, value)| (name.as_str(), *value))).await;
-    until("S3 answers", async || send(http::Request::get(&endpoint), "").await.is_ok()).await;
-    let shell = async |line: &str| {
-        Process::start(host.command("sh").args(["-c", &format!("echo '{line}' | weed shell -master=127.0.0.1:9333")]))
-            .finish()
-            .await
-            .ok()
+    let s3 = async |method: &str| {
+        let mut curl = Command::new("curl");
+        curl.args(["-fsS", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "-u", "id:key", "-X", method]);
+        curl.args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", &format!("{endpoint}/artifacts")]);
+        Process::start(&mut curl).finish().await
     };
-    shell("s3.bucket.create -name artifacts").await;
+    until("the bucket is made", async || s3("PUT").await.code == Some(0)).await;
 
     let (run, in_postgresql) = back_up(&stack).await;
     assert!(in_postgresql < 1 << 20);
-    let is_empty = async || {
-        shell("fs.du /buckets/artifacts").await.lines().last().unwrap().split_whitespace().any(|word| word == "0")
-    };
+    let is_empty = async || !s3("GET").await.ok().contains("<Key>");
     assert!(!is_empty().await);
     stack.cli(&["delete", "run", &run]).await.ok();
     until("the bucket is empty", is_empty).await;
