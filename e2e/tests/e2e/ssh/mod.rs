@@ -14,7 +14,13 @@ use std::{
 
 use nix::sys::signal::Signal;
 use outrigger_client::Kind;
-use outrigger_e2e::{Origin, Process, Proxy, Stack, is_alive, outrigger, own_address, run_as_itself, send, until};
+use outrigger_e2e::{
+    Origin, Process, Proxy, Stack, in_time, is_alive, outrigger, own_address, run_as_itself, send, signal, until,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
 
 /// The run that a terminal's first line names.
 pub fn run_of(said: &str) -> String {
@@ -148,6 +154,26 @@ async fn a_forward_reaches_only_what_the_machine_allows() {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let _ours = lasting(stack.command(&["ssh", "-L", &format!("{port}:{}", &allowed.url[7..]), "narrow"])).await;
     assert_eq!(get(&format!("127.0.0.1:{port}")).await.unwrap(), "a page");
+}
+
+#[tokio::test]
+async fn a_forward_whose_client_or_agent_is_killed_is_no_end_to_either_side() {
+    let (stack, origin) = (Stack::start().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    takes_ssh(&stack, "local").await;
+    for kills_agent in [false, true] {
+        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let (client, _) =
+            lasting(stack.command(&["ssh", "-L", &format!("{port}:{}", origin.local_addr().unwrap()), "local"])).await;
+        let mut caller = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+        let mut served = in_time("a connection", origin.accept()).await.unwrap().0;
+        served.write_u8(7).await.unwrap();
+        assert_eq!(in_time("a byte", caller.read_u8()).await.unwrap(), 7);
+        signal(if kills_agent { stack.pid("agent") } else { client.pid() }, Signal::SIGKILL);
+        for mut end in [caller, served] {
+            let read = in_time("the break", end.read_u8()).await;
+            assert_eq!(read.map_err(|error| error.kind()), Err(std::io::ErrorKind::ConnectionReset));
+        }
+    }
 }
 
 #[tokio::test]

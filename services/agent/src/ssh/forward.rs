@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use outrigger_dial::ResetUnlessEnded;
 use outrigger_proto::v1::{begin_session_request::Kind, end::Outcome};
 use russh::{
     Channel, ChannelMsg, ChannelOpenFailure,
@@ -9,7 +10,6 @@ use russh::{
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
     sync::Mutex,
 };
 use tokio_util::sync::CancellationToken;
@@ -53,9 +53,8 @@ async fn record_of(login: &Arc<Login>, target: String) -> Result<Arc<Record>, St
     Ok(record)
 }
 
-/// A connection that broke is reset, so that its origin does not take that for an end.
-async fn carry(channel: Channel<Msg>, stream: &mut TcpStream) {
-    let ((mut reader, writer), (mut from, mut to)) = (channel.split(), stream.split());
+async fn carry(channel: Channel<Msg>, stream: ResetUnlessEnded) {
+    let ((mut reader, writer), (mut from, mut to)) = (channel.split(), tokio::io::split(stream));
     let outward = async {
         loop {
             let mut data = Vec::with_capacity(32 * 1024);
@@ -92,9 +91,6 @@ async fn carry(channel: Channel<Msg>, stream: &mut TcpStream) {
         let closed = async { while !matches!(reader.wait().await, None | Some(ChannelMsg::Close)) {} };
         tokio::select! { _ = outward => {}, () = closed => {} }
     }
-    if !is_whole {
-        let _ = to.as_ref().set_zero_linger();
-    }
     let _ = writer.close().await;
 }
 
@@ -106,16 +102,15 @@ pub async fn run(login: Arc<Login>, channel: Channel<Msg>, reply: ChannelOpenHan
     };
     match connect.await {
         Err((code, reason)) => reply.reject(ChannelOpenFailure::Other { code, reason }).await,
-        Ok((record, mut stream)) => {
+        Ok((record, stream)) => {
             reply.accept().await;
             tokio::select! {
                 biased;
                 _ = record.stopped() => {}
-                () = carry(channel, &mut stream) => return,
+                () = carry(channel, stream.into()) => {}
                 // What had arrived is still passed on.
                 () = async { login.forwards.ended.cancelled().await; tokio::time::sleep(crate::node::LAST_BYTES).await } => {}
             }
-            let _ = stream.set_zero_linger();
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::{convert::Infallible, net::Ipv4Addr, str::FromStr, sync::Arc};
 
 use anyhow::{Context, bail};
+use outrigger_dial::ResetUnlessEnded;
 use russh::ChannelMsg;
 use tokio::{
     io::AsyncWriteExt,
@@ -42,14 +43,14 @@ impl Forward {
             .with_context(|| format!("cannot listen on port {}", self.local))
     }
 
-    async fn carry(&self, connection: &Connection, local: &mut TcpStream) -> anyhow::Result<()> {
-        outrigger_dial::tune(local)?;
+    async fn carry(&self, connection: &Connection, local: TcpStream) -> anyhow::Result<()> {
+        outrigger_dial::tune(&local)?;
+        let (from, mut to) = tokio::io::split(ResetUnlessEnded::from(local));
         let channel = connection.handle.channel_open_direct_tcpip(&self.host, self.port.into(), "127.0.0.1", 0).await;
         let (mut reader, writer) = match channel {
             Err(russh::Error::ChannelOpenFailure(why)) => bail!("{}", why.description()),
             opened => opened?.split(),
         };
-        let (from, mut to) = local.split();
         let outward = async {
             writer.data(from).await?;
             writer.eof().await?;
@@ -74,15 +75,13 @@ impl Forward {
 
     pub async fn serve(self, listener: TcpListener, connection: Arc<Connection>) -> std::io::Result<Infallible> {
         loop {
-            let ((mut local, _), own, connection) = (listener.accept().await?, self.clone(), connection.clone());
+            let ((local, _), own, connection) = (listener.accept().await?, self.clone(), connection.clone());
             tokio::spawn(async move {
-                if let Err(error) = own.carry(&connection, &mut local).await {
+                if let Err(error) = own.carry(&connection, local).await {
                     note(format_args!(
                         "error: {}:{} from machine {}: {error:#}",
                         own.host, own.port, connection.machine
                     ));
-                    // With a reset, the program at this end does not take it for an end.
-                    let _ = local.set_zero_linger();
                 }
             });
         }

@@ -140,7 +140,10 @@ pub fn is_transient(status: &Status) -> bool {
 
 /// Whether the connection failed, so that the error is not the service's own answer.
 pub fn is_transport(status: &Status) -> bool {
-    status.source().is_some()
+    // tonic gives no source when a reply stops short, as it does if a stream is reset with no error.
+    let cut_short =
+        ["protocol error: missing grpc-status trailer", "Unexpected EOF decoding stream", "Missing response message"];
+    status.source().is_some() || cut_short.iter().any(|start| status.message().starts_with(start))
 }
 
 /// An error in a line that people can read.
@@ -153,4 +156,35 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     let cause = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
     // rustls words this for programmers, and h2 passes on only its text.
     if cause.contains("close_notify") { "the connection closed".into() } else { cause }
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic::{
+        Streaming,
+        codec::{DecodeBuf, Decoder},
+    };
+
+    use super::*;
+
+    struct Unread;
+
+    impl Decoder for Unread {
+        type Item = ();
+        type Error = Status;
+
+        fn decode(&mut self, _: &mut DecodeBuf<'_>) -> Result<Option<()>, Status> {
+            Ok(Some(()))
+        }
+    }
+
+    #[tokio::test]
+    async fn a_reply_that_stops_short_is_a_break_and_no_answer() {
+        for body in ["", "\0\0\0\0\x09half"] {
+            let mut reply = Streaming::new_response(Unread, body.to_owned(), http::StatusCode::OK, None, None);
+            let status = reply.message().await.expect_err("it has no end");
+            assert!(is_transient(&status), "{status:?}");
+        }
+        assert!(!is_transient(&Status::internal("a stored value cannot be read")));
+    }
 }
