@@ -1,7 +1,7 @@
 -- Carries out what control decided for a workflow's run, unless another move or a cancel came first. The first move is not
 -- made while its concurrency key is taken.
 CREATE OR REPLACE FUNCTION move_workflow(p_project text, p_run bigint, p_version bigint, m workflow_move) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_revision bigint := next_revision(p_project);
     v_changes change[];

@@ -1,9 +1,9 @@
 -- Records what workers of one project report. Each part is fenced, and can be repeated.
 -- A verdict is null if the attempt does not hold the lease, empty if it is accepted, and else the reason to stop.
--- `awaited` says whether some other run may be waiting for one that has ended.
+-- `awaited` says whether some other run may be waiting for one that has ended, and `stepped` whether only a workflow is.
 CREATE OR REPLACE FUNCTION record_reports(
     p_project text, p_starts fence[], p_renewals fence[], p_output output[], p_ends ending[],
-    OUT starts text[], OUT renewals text[], OUT ends text[], OUT awaited boolean
+    OUT starts text[], OUT renewals text[], OUT ends text[], OUT awaited boolean, OUT stepped boolean
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path = outrigger, pg_temp SET enable_seqscan = off
   SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -94,9 +94,12 @@ BEGIN
             UPDATE runs r SET phase = 'Succeeded', exit_code = 0, finished_at = clock_timestamp(), revision = v_revision,
                 reason = v_reasons[width_bucket(id, v_runs)], stdout = v_stdouts[width_bucket(id, v_runs)]
             WHERE id = ANY(v_runs) AND phase = 'Running'
-            RETURNING ROW('MODIFIED', resource_of(r), NULL, NULL)::change AS change, parent IS NOT NULL OR labels ? 'outrigger.dev/job' AS led
+            RETURNING ROW('MODIFIED', resource_of(r), NULL, NULL)::change AS change, parent IS NOT NULL OR labels ? 'outrigger.dev/job' AS led,
+                parent IS NOT NULL AND EXISTS (SELECT FROM owned_runs WHERE run = r.id AND step IS NOT NULL OFFSET 0) AS is_step
         )
-        SELECT v_changes || ARRAY(SELECT change FROM done), awaited OR EXISTS (SELECT FROM done WHERE led) INTO v_changes, awaited;
+        SELECT v_changes || ARRAY(SELECT change FROM done), awaited OR EXISTS (SELECT FROM done WHERE led AND NOT is_step),
+               EXISTS (SELECT FROM done WHERE is_step)
+        INTO v_changes, awaited, stepped;
 
         FOREACH v_end IN ARRAY coalesce(v_others, '{}') LOOP
             UPDATE leases SET outcome = v_end.outcome, exit_code = v_end.exit_code, reason = nullif(left(v_end.reason, 1024), '')

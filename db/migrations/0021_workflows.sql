@@ -75,3 +75,6 @@ CREATE TYPE workflow_move AS (
     moves run_move[], ended ended_step[], steps text, phase text, reason text, due timestamptz, running integer,
     key text, key_limit bigint, resumes bigint, kept text[]
 );
+
+-- Its result gains a column.
+DROP FUNCTION IF EXISTS record_reports;

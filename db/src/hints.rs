@@ -35,6 +35,8 @@ pub enum Hint<'a> {
     Leases,
     /// Some run has ended or begun that a rollout, a schedule or an architecture may be waiting for; or an architecture is to step.
     Turns,
+    /// A workflow may have its next move to make. It is not held back to go with others, since the next step waits for it.
+    Steps,
     /// Some runs were told to stop.
     Cancelled,
     /// Alerts wait to be sent.
@@ -82,6 +84,7 @@ struct Shared {
     loops: Mutex<HashMap<String, Vec<watch::Sender<()>>>>,
     unsent: Mutex<HashSet<String>>,
     has_unsent: Notify,
+    has_urgent: Notify,
 }
 
 impl Default for Shared {
@@ -92,6 +95,7 @@ impl Default for Shared {
             loops: Mutex::default(),
             unsent: Mutex::default(),
             has_unsent: Notify::new(),
+            has_urgent: Notify::new(),
         }
     }
 }
@@ -117,6 +121,9 @@ impl Hints {
     fn enqueue(&self, keys: Vec<String>) {
         let mut unsent = self.0.unsent.lock();
         if !keys.is_empty() && unsent.len() < MAX_UNSENT {
+            if keys.iter().any(|key| key == <&str>::from(Hint::Steps)) {
+                self.0.has_urgent.notify_one();
+            }
             unsent.extend(keys);
             self.0.has_unsent.notify_one();
         }
@@ -181,7 +188,7 @@ impl Hints {
             {
                 tracing::debug!(%error, "some hints were lost");
             }
-            tokio::time::sleep(DEBOUNCE).await;
+            let _ = tokio::time::timeout(DEBOUNCE, shared.has_urgent.notified()).await;
         }
     }
 }

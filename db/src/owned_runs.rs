@@ -110,6 +110,12 @@ pub struct RunMove {
     new_run: Option<NewRun>,
 }
 
+impl RunMove {
+    pub(crate) fn only_queues_or_forgets(&self) -> bool {
+        self.action == "forget" || (self.action == "add" && self.new_run.as_ref().is_some_and(|run| run.lane.is_some()))
+    }
+}
+
 /// What one owner does in one step, in order.
 pub struct Moves {
     owner: Owner,

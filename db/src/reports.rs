@@ -125,7 +125,8 @@ impl Batch for Reports {
             .map(|fence| Hint::Run(fence.run));
         let undecided = ends.iter().any(|end| end.outcome != Phase::Succeeded.as_str()).then_some(Hint::Leases);
         let awaited = (row.get::<_, Option<bool>>("awaited") == Some(true)).then_some([Hint::Queue, Hint::Turns]);
-        db.hints().send(runs.chain(undecided).chain(awaited.into_iter().flatten()));
+        let stepped = (row.get::<_, Option<bool>>("stepped") == Some(true)).then_some(Hint::Steps);
+        db.hints().send(runs.chain(undecided).chain(stepped).chain(awaited.into_iter().flatten()));
         if !starts.is_empty() || !ends.is_empty() {
             db.hints().changed(project, [Kind::Run]);
         }

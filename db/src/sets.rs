@@ -3,7 +3,7 @@
 use outrigger_model::{Kind, Labels};
 use postgres_types::Json;
 
-use crate::{Db, Error, Result, Stored};
+use crate::{Db, Error, Result, Stored, apply::Item};
 
 /// What names a member, and what the rights to it depend on.
 pub struct Member {
@@ -32,6 +32,17 @@ impl Db {
             });
         }
         Ok(members)
+    }
+
+    /// The first of these items that is a member of another set, with that set.
+    pub async fn member_of_other(&self, project: &str, set: &str, items: &[&Item]) -> Result<Option<(usize, String)>> {
+        let sql = "SELECT position, set_name FROM unnest($3::text[], $4::text[], $5::text[], $6::text[]) WITH ORDINALITY i (k, c, s, n, position),
+                   LATERAL (SELECT set_name FROM resources WHERE (project, kind, cluster, namespace, name) = ($1, k, c, s, n) OFFSET 0) r
+                   WHERE set_name <> $2 LIMIT 1";
+        let keys = items.iter().map(|item| (item.kind.as_str(), &item.cluster, &item.namespace, &item.name));
+        let (kinds, clusters, namespaces, names): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = keys.collect();
+        let found = self.query_opt(sql, &[&project, &set, &kinds, &clusters, &namespaces, &names]).await?;
+        Ok(found.map(|row| (row.get::<_, i64>(0) as usize - 1, row.get(1))))
     }
 
     pub async fn is_member(&self, project: &str, set: &str, found: &Stored) -> Result<bool> {

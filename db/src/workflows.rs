@@ -2,7 +2,10 @@
 
 use std::time::SystemTime;
 
-use outrigger_model::kinds::{Phase, Progress};
+use outrigger_model::{
+    Kind,
+    kinds::{Phase, Progress},
+};
 use postgres_types::ToSql;
 use tokio_postgres::Row;
 
@@ -84,7 +87,8 @@ pub struct StepResult {
 impl Db {
     /// A page, by id, of those whose time has come, whose key is free, or some of whose runs have started or ended.
     pub async fn due_workflows(&self, after: i64) -> Result<Vec<DueWorkflow>> {
-        let sql = "
+        // With the limit as a parameter, it would be planned anew each time.
+        let sql = format!("
             SELECT w.run, w.version, w.project, (SELECT resource_of(r) FROM runs r WHERE id = w.run), w.stop, w.began_at, r.deadline, now()
             FROM workflows w, LATERAL (SELECT due, deadline, finished_at FROM runs WHERE id = w.run OFFSET 0) r
             WHERE w.run > $1 AND CASE
@@ -94,7 +98,7 @@ impl Db {
                 ELSE (SELECT bool_or(c.finished_at IS NOT NULL) OR count(*) FILTER (WHERE c.phase = 'Running') <> w.running
                       FROM owned_runs o, LATERAL (SELECT phase, finished_at FROM runs WHERE id = o.run OFFSET 0) c
                       WHERE (o.owner_kind, o.owner, o.project) = ('Run', w.run::text, w.project)) END
-            ORDER BY w.run LIMIT $2";
+            ORDER BY w.run LIMIT {PAGE}");
         let due = |row: &Row| DueWorkflow {
             id: row.get(0),
             version: row.get(1),
@@ -105,7 +109,7 @@ impl Db {
             deadline: row.get(6),
             now: row.get(7),
         };
-        Ok(self.query(sql, &[&after, &(PAGE as i64)]).await?.iter().map(due).collect())
+        Ok(self.query(&sql, &[&after]).await?.iter().map(due).collect())
     }
 
     pub async fn step_runs(&self, workflow: &DueWorkflow) -> Result<Vec<StepRun>> {
@@ -136,10 +140,19 @@ impl Db {
         let DueWorkflow { project, id, version, .. } = workflow;
         self.execute("SELECT move_workflow($1, $2, $3, $4)", &[project, id, version, next]).await?;
         // One that only waits for its key must not wake the next look at itself.
-        if workflow.began_at.is_some() || next.key.is_none() || self.has_begun(*id).await? {
-            self.owned_runs_moved(project, &next.moves);
-            self.hints().send([Hint::Run(*id)]);
+        if workflow.began_at.is_none() && next.key.is_some() && !self.has_begun(*id).await? {
+            return Ok(());
         }
+        // Most moves only queue runs, and concern no other loop.
+        if next.phase == Phase::Running.as_str() && next.moves.iter().all(RunMove::only_queues_or_forgets) {
+            self.hints().send(
+                [Hint::Queue].into_iter().chain(next.due.filter(|due| *due <= workflow.now).map(|_| Hint::Steps)),
+            );
+            self.hints().changed(project, [Kind::Run]);
+        } else {
+            self.owned_runs_moved(project, &next.moves);
+        }
+        self.hints().send([Hint::Run(*id)]);
         Ok(())
     }
 
@@ -172,6 +185,15 @@ impl Db {
             .query(sql, &[&run, &step, &after_step, &after_part, &RESULTS_PER_PAGE, &RESULT_BYTES_PER_PAGE])
             .await?;
         Ok(rows.iter().map(|row| StepResult { step: row.get(0), part: row.get(1), outputs: row.get(2) }).collect())
+    }
+
+    /// The newest run of a workflow that went on from an earlier one.
+    pub async fn retry_of(&self, project: &str, workflow: &str, earlier: &str) -> Result<Option<String>> {
+        // Within a user's text the quotes would be escaped.
+        let sql = r#"SELECT name FROM runs WHERE steps IS NOT NULL AND labels ->> 'outrigger.dev/workflow' = $2 AND project = $1
+                       AND id > (SELECT id FROM runs WHERE (name, project) = ($3, $1)) AND strpos(spec, '"resumes":"' || $3 || '"') > 0
+                     ORDER BY id DESC LIMIT 1"#;
+        Ok(self.query_opt(sql, &[&project, &workflow, &earlier]).await?.map(|row| row.get(0)))
     }
 
     /// The items or the machines for which a step has succeeded.

@@ -94,17 +94,20 @@ async fn pruning_deletes_only_what_the_same_set_made_and_delete_takes_manifests(
     let prune = format!("apply -f {repo} -R --set s --prune");
     cli(&stack, &prune).await.ok();
 
-    // Neither a copy of a member nor one that is made anew is a member, and another set takes what it applies.
+    // Neither a copy of a member nor one that is made anew is a member, and another set takes a member only when told to.
     let printed = cli(&stack, "get job remade -o yaml").await.ok();
     cli(&stack, "delete job remade").await.ok();
     stack.apply(&printed).await.ok();
     let moved = stack.write("moved.yaml", job("moved", ""));
-    cli(&stack, &format!("apply -f {moved} --set other")).await.ok();
+    cli(&stack, &format!("apply -f {moved} --set other")).await.failed(1, "it is a member of set s");
+    cli(&stack, &format!("apply -f {moved} --set other --take-over")).await.ok();
     let refused = stack.client.withdraw(&Reference::new(Kind::Job, "moved"), Some("s")).await.unwrap_err();
     assert_eq!(refused.reason(), Some(Reason::Refused));
 
     stack.write("repo/top.yaml", job("kept", "") + &manifest("Machine", "name: absent", ""));
     cli(&stack, &prune).await.failed(1, "top.yaml");
+    stack.write("repo/top.yaml", "");
+    cli(&stack, &prune).await.failed(1, "top.yaml is empty");
     stack.write("repo/top.yaml", job("kept", ""));
     cli(&stack, &format!("apply -f {repo} -R --prune")).await.failed(2, "needs --set");
     cli(&stack, &format!("apply -f {repo} --set s --prune")).await.failed(2, "give -R");

@@ -22,7 +22,7 @@ async fn a_cancel_a_timeout_and_an_answer_reach_every_step_and_what_always_runs_
             {"name": "each", "needs": ["list"], "forEach": "list.L", "maxParallel": 2, "script": "sleep 600"},
             {"name": "all", "rollout": {}, "script": "sleep 600"},
             {"name": "ask", "approval": {"message": "Go on?", "timeout": asking}},
-            {"name": "tell", "needs": ["each", "all", "ask"], "when": "failure", "script": "true"},
+            {"name": "tell", "needs": ["each", "all", "ask"], "when": "failure", "script": "echo $OUTRIGGER_FAILURE | grep 'timed out: its workflow ran'"},
             {"name": "tidy", "needs": ["tell"], "when": "always", "script": "true"},
         ])
     };

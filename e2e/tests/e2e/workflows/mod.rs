@@ -70,11 +70,11 @@ async fn values_reach_steps_items_machines_and_jobs_as_text() {
         {"name": "each", "needs": ["first"], "forEach": "first.LIST", "maxParallel": 1, "script": each},
         {"name": "none", "needs": ["first"], "forEach": "first.NONE", "script": "exit 1"},
         {"name": "all", "rollout": {}, "script": all},
-        {"name": "job", "needs": ["first"], "job": "say", "with": {"B": 2}, "envFrom": {"A": "first.TEXT"}},
+        {"name": "job", "needs": ["first"], "job": "say", "with": {"B": 2}, "envFrom": {"A": "first.TEXT", "C": "parameters.WORD"}},
         {"name": "last", "needs": ["each", "none", "all"], "envFrom": {"SEEN": "each.SEEN", "AT": "all.AT", "NONE": "none.X"},
          "script": r#"printf '%s\n' "$SEEN $AT $NONE"; cd "$OUTRIGGER_INPUTS"; find . -type f | sort | xargs"#},
     ]);
-    let job = r#"parameters: {A: {}, B: {type: integer}, WORD: {default: own}}, script: 'printf "%s\n" "$A/$B/$WORD"'"#;
+    let job = r#"parameters: {A: {}, B: {type: integer}, C: {}, WORD: {default: own}}, script: 'printf "%s\n" "$A/$B/$C/$WORD"'"#;
     stack
         .apply(&[workflow("w", steps, "parameters: {WORD: {}}"), manifest("Job", "name: say", job)].concat())
         .await
@@ -87,7 +87,7 @@ async fn values_reach_steps_items_machines_and_jobs_as_text() {
         "each[0] | a b",
         "each[1] | 1.10",
         "each[2] | $(id)",
-        &format!("job | {hostile}/2/{hostile}"),
+        &format!("job | {hostile}/2/{hostile}/{hostile}"),
         r#"last | ["a b","1.10","$(id)"] ["local","till"] []"#,
         "last | ./all/local/f ./all/till/f ./each/0/empty ./each/1/empty ./each/2/empty",
     ];
@@ -96,6 +96,7 @@ async fn values_reach_steps_items_machines_and_jobs_as_text() {
     assert!(stack.cli(&["logs", &run, "--outputs"]).await.ok().contains("each[1].SEEN=1.10\n"));
     assert_eq!(stack.cli(&["logs", &run]).await.ok().lines().count(), expected.len());
     stack.cli(&["run", "workflow/w"]).await.failed(1, "WORD");
+    stack.cli(&["delete", "job", "say"]).await.failed(1, "step job of workflow w runs job say");
 }
 
 #[tokio::test]
@@ -113,6 +114,8 @@ async fn a_value_that_is_missing_or_cannot_be_used_fails_the_step_by_name() {
         needing("long", "envFrom", json!({"X": "a.LONG"})),
         {"name": "stray", "script": r#"printf 'A=1\n2\n' >> "$OUTRIGGER_OUTPUT""#},
         {"name": "leak", "secrets": {"W": "word"}, "script": r#"echo "URL=pg://$W@db" >> "$OUTRIGGER_OUTPUT""#},
+        {"name": "spelled", "secrets": {"W": "word"}, "script": r#"printf '%s\n' 'L=["hush\u002dhush"]' >> "$OUTRIGGER_OUTPUT""#},
+        {"name": "named", "secrets": {"W": "word"}, "script": r#"cd "$OUTRIGGER_ARTIFACTS"; mkdir d; touch "d/$W"; ln -s x "$W""#},
         {"name": "after", "needs": ["typo"], "when": "failure", "envFrom": {"X": "typo.X"}, "script": "true"},
     ]);
     stack.apply(&workflow("w", steps, "")).await.ok();
@@ -125,16 +128,29 @@ async fn a_value_that_is_missing_or_cannot_be_used_fails_the_step_by_name() {
         "a.LONG cannot be a variable",
         "line 2 is not NAME=VALUE",
         "URL holds a secret's value",
+        "L holds a secret's value",
+        "the name of one holds a secret's value",
         "the output typo.X is missing: step typo did not run",
     ];
     for (step, reason) in status.steps[1..].iter().zip(reasons) {
         assert!(step.phase.to_string() == "Failed" && step.reason.contains(reason), "{step:?}");
     }
-    assert!(!stack.cli(&["logs", &run, "--outputs"]).await.ok().contains("URL"));
+    for arguments in [&["logs", &run, "--outputs"][..], &["artifacts", "list", &run], &["describe", "run", &run]] {
+        assert!(!stack.cli(arguments).await.ok().contains("hush"));
+    }
 
     let circle = json!([{"name": "a", "needs": ["b"], "script": "x"}, {"name": "b", "needs": ["a"], "script": "x"}]);
     stack.apply(&workflow("v", circle, "")).await.failed(1, "a → b → a");
     stack.apply(&workflow("v", json!([{"name": "a", "job": "gone"}]), "")).await.failed(1, "no job named gone");
+    let unused = workflow("v", json!([{"name": "a", "job": "j"}]), "parameters: {MOED: {}}");
+    stack
+        .apply(&(unused + &manifest("Job", "name: j", "script: x, parameters: {MODE: {default: a}}")))
+        .await
+        .failed(1, "no step gets it");
+    let file =
+        stack.write("v.yaml", workflow("v", json!([{"name": "a", "script": "x"}, {"name": "b", "approval": {}}]), ""));
+    stack.cli(&["apply", "-f", &file, "--cluster", "berlin"]).await.ok();
+    assert_eq!(stack.get(Kind::Workflow, "v").await.spec["steps"][0]["placement"]["cluster"], "berlin");
     // The step with a secret was tied to the only machine, and is not given to another without a word.
     assert_eq!(stack.get(Kind::Workflow, "w").await.spec["steps"][6]["placement"]["machine"], "local");
 }
@@ -151,7 +167,8 @@ async fn a_retry_keeps_the_steps_items_and_machines_that_succeeded_and_the_job_a
         {"name": "each", "needs": ["ask"], "forEach": "list.L", "script": format!("{note}; {make}; [ $OUTRIGGER_ITEM != 2 ] || [ -e {mended} ]")},
         {"name": "all", "rollout": {}, "script": format!("echo $OUTRIGGER_MACHINE >> {ledger}; [ $OUTRIGGER_MACHINE = local ] || [ -e {mended} ]")},
         {"name": "sum", "needs": ["each", "all"], "job": "sum", "envFrom": {"N": "each.N"}},
-        {"name": "tidy", "needs": ["sum"], "when": "always", "script": note},
+        {"name": "stop", "script": format!("{note}; {make}")},
+        {"name": "tidy", "needs": ["sum", "stop"], "when": "always", "undoes": ["stop"], "script": note},
     ]);
     let job = |script: &str| manifest("Job", "name: sum", &format!("parameters: {{N: {{}}}}, script: '{script}'"));
     stack.apply(&[workflow("w", steps, ""), job(r#"echo $N $(cat "$OUTRIGGER_INPUTS"/each/*/n)"#)].concat()).await.ok();
@@ -160,16 +177,19 @@ async fn a_retry_keeps_the_steps_items_and_machines_that_succeeded_and_the_job_a
     stack.apply(&job("echo changed")).await.ok();
     stack.cli(&["approve", &format!("run/{run}")]).await.ok();
     let first = ended(&stack, &run).await;
-    assert_eq!(phases(&first), "Succeeded Succeeded Failed Failed Skipped Succeeded = Failed");
+    assert_eq!(phases(&first), "Succeeded Succeeded Failed Failed Skipped Succeeded Succeeded = Failed");
     assert!(first.reason.starts_with("step each failed: 1 of 3 did not succeed; item 1 ended Failed"), "{first:?}");
     stack.cli(&["retry", &first.steps[0].run]).await.failed(1, "is a step of a workflow");
 
     fs::write(&mended, "").unwrap();
     fs::write(&ledger, "").unwrap();
-    assert!(stack.cli(&["retry", &run, "--failed"]).await.ok().contains("sum | [\"1\",\"2\",\"3\"] 1 2 3\n"));
+    let retried = stack.cli(&["retry", &run, "--failed"]).await;
+    assert!(retried.stderr.contains("job sum has changed since") && !retried.stderr.contains("workflow w has changed"));
+    assert!(retried.ok().contains("sum | [\"1\",\"2\",\"3\"] 1 2 3\n"));
     let mut again = lines_of(&ledger);
     again.sort();
-    assert_eq!(again, ["each2", "tidy", "till"]);
+    assert_eq!(again, ["each2", "stop", "tidy", "till"]);
+    stack.cli(&["retry", &run, "--failed"]).await.failed(1, "has been retried as run");
     stack.cli(&["delete", "run", &run]).await.ok();
     assert_eq!(stack.cli(&["artifacts", "get", &latest(&stack, "w").await.0, "each/0/n"]).await.ok(), "1\n");
 }

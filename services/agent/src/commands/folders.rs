@@ -12,7 +12,7 @@ use std::{
 
 use outrigger_copy::Folder;
 use outrigger_model::{
-    artifacts::{ARTIFACTS, INPUTS, MAX_FILES, OUTPUT, check_own_path, check_path},
+    artifacts::{ARTIFACTS, INPUTS, MAX_ENTRIES, MAX_FILES, OUTPUT, check_own_path, check_path},
     names::quoted,
 };
 use outrigger_proto::v1::{Artifact, Assignment};
@@ -20,9 +20,6 @@ use rustix::fs::{Dir, OFlags};
 
 use super::handle::is_leaving;
 use crate::supervisor::User;
-
-/// Of files and folders together.
-const MAX_ENTRIES: usize = 10 * MAX_FILES;
 
 /// Dropping it deletes them, unless the agent leaves their job to the next.
 pub struct Folders {
@@ -65,7 +62,11 @@ impl Folders {
 
     /// Whether the job has surely left no artifact, as most do not.
     pub fn is_empty(&self) -> bool {
-        fs::read_dir(self.path.join("artifacts")).is_ok_and(|mut entries| entries.next().is_none())
+        fs::read_dir(self.of_artifacts()).is_ok_and(|mut entries| entries.next().is_none())
+    }
+
+    pub fn of_artifacts(&self) -> PathBuf {
+        self.path.join("artifacts")
     }
 
     pub fn output_file(&self) -> PathBuf {
@@ -73,7 +74,7 @@ impl Folders {
     }
 
     pub fn variables(&self) -> [(&'static str, PathBuf); 3] {
-        [(ARTIFACTS, self.path.join("artifacts")), (INPUTS, self.path.join("inputs")), (OUTPUT, self.output_file())]
+        [(ARTIFACTS, self.of_artifacts()), (INPUTS, self.path.join("inputs")), (OUTPUT, self.output_file())]
     }
 
     fn hand_over(&self, path: &Path) -> io::Result<()> {

@@ -112,7 +112,7 @@ impl Runner {
             is_secret: false,
         }));
         launch.output_file = if wanted.is_step { bytes(folders.output_file()) } else { Vec::new() };
-        (launch.waits, launch.has_folders) = (wanted.has_inputs, true);
+        (launch.waits, launch.artifacts) = (wanted.has_inputs, bytes(folders.of_artifacts()));
         Ok(Some(folders))
     }
 
@@ -134,12 +134,12 @@ impl Runner {
             }
             pending().await
         };
-        let Outcome { mut end, left_nothing, .. } = tokio::select! {
+        let Outcome { mut end, left_nothing, withholds_artifacts, .. } = tokio::select! {
             outcome = direct(&mut supervisor, &context, context.let_outlive(), others, |chunk| context.place(chunk)) => outcome,
             never = prepare => never,
         };
         drop(placed);
-        if let Some(folders) = &folders {
+        if let Some(folders) = folders.as_ref().filter(|_| !withholds_artifacts) {
             artifacts::store(&self.machine, &context, folders, &mut end).await;
         }
         context.conclude(end, move || {

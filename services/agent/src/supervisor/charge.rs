@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsStr,
-    fs::File,
+    fs::{self, File},
     io::{self, Read},
     os::{fd::AsFd, unix::ffi::OsStrExt},
     path::Path,
@@ -10,7 +10,7 @@ use std::{
 };
 
 use outrigger_identity::files;
-use outrigger_model::artifacts::{MAX_OUTPUT_BYTES, OUTPUT};
+use outrigger_model::artifacts::{MAX_ENTRIES, MAX_OUTPUT_BYTES, OUTPUT};
 use outrigger_proto::v1::{End, Stream, end};
 use outrigger_worker::{Secrets, add_reason, clock};
 use prost::Message;
@@ -54,6 +54,13 @@ fn read_outputs(path: &[u8]) -> io::Result<String> {
     Ok(outrigger_text::decode(&bytes)?.into_owned())
 }
 
+fn fail(end: &mut End, why: &str) {
+    add_reason(end, why);
+    if end.outcome() == end::Outcome::Succeeded {
+        (end.outcome, end.exit_code) = (end::Outcome::Failed.into(), None);
+    }
+}
+
 impl Job {
     pub fn start(launch: Launch, deadline: Duration) -> Self {
         let secrets = launch.env.iter().filter(|variable| variable.is_secret && !launch.tag.is_empty());
@@ -93,18 +100,35 @@ impl Job {
 
     fn finish(&mut self, end: End, left_nothing: bool, ended_unasked: bool) {
         let ran_for_ms = clock::now().saturating_sub(self.began).as_millis() as u64;
-        (self.stage, self.outcome) = (Stage::Ended, Some(Outcome { end, left_nothing, ended_unasked, ran_for_ms }));
+        (self.stage, self.outcome) =
+            (Stage::Ended, Some(Outcome { end, left_nothing, ended_unasked, ran_for_ms, withholds_artifacts: false }));
     }
 
     /// Later steps would go wrong without its outputs, so a fault in those fails it.
     fn take_outputs(&mut self, end: &mut End) {
         let text = read_outputs(&self.launch.output_file).map_err(|error| error.to_string());
         if let Err(why) = text.and_then(|text| self.output.add_outputs(&text)) {
-            add_reason(end, &format!("${OUTPUT} cannot be used: {why}"));
-            if end.outcome() == end::Outcome::Succeeded {
-                (end.outcome, end.exit_code) = (end::Outcome::Failed.into(), None);
+            fail(end, &format!("${OUTPUT} cannot be used: {why}"));
+        }
+    }
+
+    /// More people may list artifacts than read them. Only this process has the secrets, once its agent has been replaced.
+    fn has_secret_in_a_name(&self) -> bool {
+        if self.launch.artifacts.is_empty() {
+            return false;
+        }
+        let (top, mut left) = (Path::new(OsStr::from_bytes(&self.launch.artifacts)), MAX_ENTRIES);
+        let mut unseen = vec![top.to_owned()];
+        while let Some(folder) = unseen.pop() {
+            for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(left) {
+                if self.output.names_secret(&entry.path().as_os_str().as_bytes()[self.launch.artifacts.len()..]) {
+                    return true;
+                }
+                unseen.extend(entry.file_type().is_ok_and(|it| it.is_dir()).then(|| entry.path()));
+                left -= 1;
             }
         }
+        false
     }
 
     /// Gives how soon to look again, if it has not ended.
@@ -136,7 +160,12 @@ impl Job {
         if !self.launch.output_file.is_empty() {
             self.take_outputs(&mut end);
         }
+        let withholds = self.has_secret_in_a_name();
+        if withholds {
+            fail(&mut end, "its artifacts cannot be stored: the name of one holds a secret's value");
+        }
         self.finish(end, left_nothing, ended_unasked);
+        self.outcome.iter_mut().for_each(|outcome| outcome.withholds_artifacts = withholds);
         None
     }
 
@@ -190,7 +219,7 @@ impl Job {
 
     /// Leaves what an agent would have been told in a file.
     fn save(&mut self, path: &str) -> io::Result<()> {
-        if self.launch.has_folders {
+        if !self.launch.artifacts.is_empty() {
             rustix::fs::syncfs(File::open(".")?)?;
         }
         self.output.rewind();

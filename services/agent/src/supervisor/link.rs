@@ -93,9 +93,9 @@ pub struct Launch {
     /// It starts only once it is `prepared`. So an agent that dies while it fetches the inputs loses no attempt.
     #[prost(bool)]
     pub waits: bool,
-    /// It may leave artifacts, which must be on the disk before its end is.
-    #[prost(bool)]
-    pub has_folders: bool,
+    /// The folder in which it may leave artifacts, if it has one. They must be on the disk before its end is.
+    #[prost(bytes = "vec")]
+    pub artifacts: Vec<u8>,
     /// The file in which it may write outputs, if it is a step.
     #[prost(bytes = "vec")]
     pub output_file: Vec<u8>,
@@ -163,6 +163,9 @@ pub struct Outcome {
     pub ended_unasked: bool,
     #[prost(uint64)]
     pub ran_for_ms: u64,
+    /// None of them is to be stored, or named in an error.
+    #[prost(bool)]
+    pub withholds_artifacts: bool,
 }
 
 pub type Frames = FramedRead<OwnedReadHalf, LengthDelimitedCodec>;

@@ -13,12 +13,14 @@ use outrigger_proto::{
     v1::{End, Output, Stream, end::Stdout},
 };
 use outrigger_worker::{Gathering, Secrets, add_reason, cut_mark, cut_reason};
+use serde_json::Value;
 
 /// Past this the pipes are not read, and the job waits.
 const HELD_BYTES: usize = 4 * 1024 * 1024;
 /// What a chunk costs beside its data.
 const CHUNK_BYTES: usize = 64;
 const PART_BYTES: usize = 64 * 1024;
+const SHORTEST_IN_A_NAME: usize = 8;
 const MESSAGE_BYTES: usize = 256 * 1024;
 
 #[derive(Default)]
@@ -94,7 +96,13 @@ impl Held {
     /// Adds what a step wrote to its file of outputs. Whoever may read logs sees them, and with `***` in it a value would be wrong.
     pub fn add_outputs(&mut self, text: &str) -> Result<(), String> {
         let values = parse_outputs(text)?;
-        let has_secret = |text: &String| self.secrets.mask_text(text.clone()) != *text;
+        // Within JSON, as in a list for forEach, a value may be spelled another way.
+        let has_secret = |text: &String| {
+            let mut json: Value = serde_json::from_str(text).unwrap_or_default();
+            let plain = json.clone();
+            self.secrets.mask_json(&mut json);
+            json != plain || self.secrets.mask_text(text.clone()) != *text
+        };
         if let Some((name, _)) = values.iter().find(|(name, value)| has_secret(name) || has_secret(value)) {
             let name = self.secrets.mask_text(name.clone());
             return Err(format!("{name} holds a secret's value; let the step that needs it name the secret"));
@@ -108,6 +116,14 @@ impl Held {
             .filter(|_| !values.is_empty())
             .for_each(|part| self.push(Stream::Outputs, part));
         Ok(())
+    }
+
+    /// Whether a name has a secret's value in it. One that is as short as a word may be there by chance.
+    pub fn names_secret(&self, name: &[u8]) -> bool {
+        let values = self.secrets.values.values().map(|value| value.trim_ascii());
+        values
+            .filter(|value| value.len() >= SHORTEST_IN_A_NAME)
+            .any(|value| memchr::memmem::find(name, value).is_some())
     }
 
     /// As much as suits one message.

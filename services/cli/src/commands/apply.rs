@@ -28,6 +28,9 @@ pub struct Apply {
     /// Records what this creates as members of a set, which --prune can delete later.
     #[arg(long, value_name = "NAME", value_parser = set_name)]
     set: Option<String>,
+    /// Moves the members of other sets that these manifests name to this one.
+    #[arg(long, requires = "set")]
+    take_over: bool,
     /// Then deletes the members of the set that these manifests no longer have. For an imported crontab it needs no set, and deletes the jobs of an earlier import.
     #[arg(long)]
     prune: bool,
@@ -49,12 +52,15 @@ async fn check_none_is_elsewhere(client: &Client, documents: &[Document], cluste
         let name = &resource.metadata.name;
         match kind {
             Kind::Machine => _ = client.get(&Filter::new(*kind).cluster(cluster).named(name)).await?,
-            Kind::Job | Kind::Provider => {
+            Kind::Job | Kind::Provider | Kind::Workflow => {
                 let stored = match client.get(&Filter::new(*kind).named(name)).await {
                     Err(error) if error.reason() == Some(Reason::NotFound) => continue,
                     stored => stored?,
                 };
-                if let Some(other) = stored.spec["placement"]["cluster"].as_str().filter(|own| *own != cluster) {
+                let work = stored.spec["steps"].as_array().into_iter().flatten().chain([&stored.spec]);
+                if let Some(other) =
+                    work.filter_map(|it| it["placement"]["cluster"].as_str()).find(|own| *own != cluster)
+                {
                     bail!(
                         "{} {name} is in cluster {other}; give this one another name, or move it by its placement",
                         kind.singular()
@@ -140,7 +146,7 @@ impl Apply {
         let replaced =
             if prunes_import { leftovers::find(&client, &resources_of(&documents)).await? } else { Vec::new() };
         let mut options = ApplyOptions::default();
-        options.dry_run = self.dry_run;
+        (options.dry_run, options.take_over) = (self.dry_run, self.take_over);
         options.set.clone_from(&self.set);
         options.find_absent = self.prune && self.set.is_some();
         let report = submit(&client, scope, &documents, &options, &replaced).await?;

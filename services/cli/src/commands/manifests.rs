@@ -12,6 +12,7 @@ use clap::Args;
 use outrigger_client::{Kind, Resource};
 use outrigger_manifest::{Document, MAX_FILE_BYTES};
 use outrigger_model::Invalid;
+use serde_json::Value;
 
 use crate::{
     Exit, Scope, Usage,
@@ -85,13 +86,23 @@ pub fn refuse(errors: Vec<outrigger_manifest::Error>) -> anyhow::Error {
 fn narrow(document: &mut Document, scope: &Scope) -> Result<(), Invalid> {
     if let Some(flag) = &scope.cluster {
         let differs =
-            |field, own: &str| Err(Invalid::new(field, format!("it is {own:?}, but --cluster says {flag:?}")));
+            |field: &str, own: &str| Err(Invalid::new(field, format!("it is {own:?}, but --cluster says {flag:?}")));
+        let place = |work: &mut Value, path: &str| match work["placement"]["cluster"].as_str() {
+            Some(own) if own != flag => differs(&format!("{path}.placement.cluster"), own),
+            _ => {
+                work["placement"]["cluster"] = flag.clone().into();
+                Ok(())
+            }
+        };
         let Resource { spec, metadata, .. } = &mut document.resource;
-        match (document.kind, spec["placement"]["cluster"].as_str()) {
-            (Kind::Cluster, _) if metadata.name != *flag => return differs("metadata.name", &metadata.name),
-            (Kind::Job | Kind::Run | Kind::Provider, None) => spec["placement"]["cluster"] = flag.clone().into(),
-            (Kind::Job | Kind::Run | Kind::Provider, Some(own)) if own != flag => {
-                return differs("spec.placement.cluster", own);
+        match document.kind {
+            Kind::Cluster if metadata.name != *flag => return differs("metadata.name", &metadata.name),
+            Kind::Job | Kind::Run | Kind::Provider => place(spec, "spec")?,
+            Kind::Workflow => {
+                let steps = spec["steps"].as_array_mut().into_iter().flatten().enumerate();
+                for (index, step) in steps.filter(|(_, step)| step["job"].is_null() && step["approval"].is_null()) {
+                    place(step, &format!("spec.steps[{index}]"))?;
+                }
             }
             _ => {}
         }
@@ -142,7 +153,12 @@ impl Manifests {
             let earlier = documents.len();
             for file in own {
                 let name = if file == Path::new("-") { "stdin".into() } else { file.display().to_string() };
-                match outrigger_manifest::read(&name, &read(&file).context(name.clone())?) {
+                let text = read(&file).context(name.clone())?;
+                // A redirection that failed leaves such a file.
+                if prunes && file != *source && text.trim().is_empty() {
+                    bail!("{name} is empty, and --prune would delete what it held; delete the file if you mean that");
+                }
+                match outrigger_manifest::read(&name, &text) {
                     Ok(found) => documents.extend(found),
                     Err(found) => errors.extend(found),
                 }

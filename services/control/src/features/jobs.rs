@@ -3,9 +3,10 @@
 use outrigger_db::{Db, Stored, apply::NewStatus, hooks::Hook, parse_stored, resources::Filter};
 use outrigger_model::{
     Invalid, Kind, Metadata,
-    kinds::{JobSpec, JobStatus, Schedule, SecretSpec, to_json},
+    kinds::{JobSpec, JobStatus, Schedule, SecretSpec, WorkflowSpec, to_json},
     names::JOB_LABEL,
 };
+use outrigger_proto::Reason;
 use serde_json::{Value, json};
 use tonic::Status;
 
@@ -75,6 +76,17 @@ impl Behaviour for JobSpec {
     }
 
     async fn delete(request: &Request<'_>, found: Stored) -> Result<Stored, Status> {
+        // Without it the whole workflow would not start, even if it is only for a failure.
+        for workflow in request.context.db.list_all(&Filter::all(request.project, Kind::Workflow)).await? {
+            let spec: WorkflowSpec = workflow.parse_spec()?;
+            if let Some(step) = spec.steps.iter().find(|step| step.job.as_ref() == Some(&found.name)) {
+                let why = format!(
+                    "step {} of workflow {} runs job {}; change or delete that first",
+                    step.name, workflow.name, found.name
+                );
+                return Err(Reason::Refused.status(why));
+            }
+        }
         schedules::delete::<Self>(request, found).await
     }
 

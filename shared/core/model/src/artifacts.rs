@@ -15,6 +15,8 @@ pub const ITEM: &str = "OUTRIGGER_ITEM";
 
 /// Of one attempt.
 pub const MAX_FILES: usize = 1000;
+/// The same, with its folders.
+pub const MAX_ENTRIES: usize = 10 * MAX_FILES;
 /// Of one attempt's file of outputs, and of their JSON.
 pub const MAX_OUTPUT_BYTES: usize = 1024 * 1024;
 const MAX_PATH_BYTES: usize = 1024;
@@ -66,7 +68,7 @@ pub fn parse_outputs(text: &str) -> Result<BTreeMap<String, String>, String> {
                 let mut within = Vec::new();
                 loop {
                     match lines.next() {
-                        Some((_, line)) if line == end.trim() => break (name, within.join("\n")),
+                        Some((_, line)) if line.trim_end() == end.trim() => break (name, within.join("\n")),
                         Some((_, line)) => within.push(line),
                         None => return Err(format!("the value that begins on line {number} has no end")),
                     }
@@ -89,7 +91,7 @@ mod tests {
     fn outputs_are_text_and_a_stray_line_is_an_error() {
         for (text, expected) in [
             ("A=1\r\n\r\nB=$(id) 'x' a=b <<c\nA=2", Ok(vec![("A", "2"), ("B", "$(id) 'x' a=b <<c")])),
-            ("L<<EOF\n[\n\nX=1\n]\nEOF\nE=\n", Ok(vec![("E", ""), ("L", "[\n\nX=1\n]")])),
+            ("L<<EOF\n[\n\nX=1\n]\nEOF \nE=\n", Ok(vec![("E", ""), ("L", "[\n\nX=1\n]")])),
             ("L=[\n  1\n]", Err("line 2")),
             ("L<<EOF\n1", Err("line 1 has no end")),
             ("A = 1", Err("line 1")),

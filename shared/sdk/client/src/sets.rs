@@ -14,8 +14,10 @@ const MAX_REPORT_BYTES: usize = 128 * 1024 * 1024;
 pub struct ApplyOptions {
     /// Checks everything, but stores nothing.
     pub dry_run: bool,
-    /// What the apply creates joins this set, and so does a member of another set that it names.
+    /// What the apply creates joins this set. A member of another set is refused.
     pub set: Option<String>,
+    /// Moves those to this set instead.
+    pub take_over: bool,
     /// Fills [`ApplyReport::absent`]. Nothing is stored unless the caller may get and delete all of those.
     pub find_absent: bool,
     /// Fills [`ApplyReport::previews`]. It needs `dry_run`, and the right to get what would change.
@@ -63,6 +65,7 @@ impl Client {
             set: set.clone(),
             find_absent: options.find_absent,
             preview: options.preview,
+            take_over: options.take_over,
             ..ApplyRequest::default()
         };
         let mut service = self.resources().max_decoding_message_size(MAX_REPORT_BYTES);

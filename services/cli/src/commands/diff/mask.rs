@@ -14,10 +14,10 @@ const OPAQUE: &[&str] = &["bindings", "default", "env", "inline", "input", "topi
 #[rustfmt::skip]
 const SHOWN: &[&str] = &[
     "address", "apiVersion", "approval", "artifacts", "choices", "command", "concurrency", "cosmetic", "critical", "daemon",
-    "deadline", "deletionPolicy", "description", "engine", "envFrom", "events", "from", "functional", "gate", "groups", "handler",
+    "deadline", "deletionPolicy", "description", "engine", "envFrom", "events", "forEach", "from", "functional", "gate", "groups", "handler",
     "heartbeat", "hostHeader", "hosts", "inputs", "interval", "job", "kind", "lostAfter", "mirror", "model", "models", "name", "needs",
     "offlineFor", "outputs", "pattern", "placement", "queue", "requirePhase", "restartedAt", "retry", "rev", "role", "rollout",
-    "rules", "schedule", "schema", "script", "secrets", "selector", "stopTimeout", "timeout", "to", "type", "update", "user", "users",
+    "rules", "schedule", "schema", "script", "secrets", "selector", "stopTimeout", "timeout", "to", "type", "undoes", "update", "user", "users",
     "version", "waitBeforeNext", "waitForSessions", "when", "workingDir",
 ];
 

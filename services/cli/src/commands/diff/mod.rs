@@ -31,6 +31,9 @@ pub struct Diff {
     /// The set, as for `apply`.
     #[arg(long, value_name = "NAME", value_parser = set_name)]
     set: Option<String>,
+    /// As for `apply`.
+    #[arg(long, requires = "set")]
+    take_over: bool,
     /// Also shows the members of the set that `apply --prune` would delete.
     #[arg(long, requires = "set")]
     prune: bool,
@@ -70,6 +73,7 @@ impl Diff {
         let (documents, client) = (self.manifests.read(scope, self.prune)?, scope.client()?);
         let mut options = ApplyOptions::default();
         (options.dry_run, options.preview, options.find_absent) = (true, true, self.prune);
+        options.take_over = self.take_over;
         options.set.clone_from(&self.set);
         let report = submit(&client, scope, &documents, &options, &[]).await?;
         let mut all = String::new();

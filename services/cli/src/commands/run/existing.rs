@@ -117,6 +117,7 @@ pub struct Retry {
 impl Retry {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client_for(Kind::Run, &self.run).await?;
+        super::surprises::of_retry(&client, &self.run, self.failed).await.into_iter().flatten().for_each(note);
         self.attendance.attend(&client, client.retry(&self.run, self.failed)).await
     }
 }

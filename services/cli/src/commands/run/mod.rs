@@ -9,6 +9,7 @@ mod lines;
 mod rollout;
 mod stdin;
 pub mod steps;
+mod surprises;
 mod workflow;
 
 pub use cancel::Cancel;

@@ -22,7 +22,8 @@ pub fn question(run: &str, step: &str, approval: &Approval) -> String {
 
 pub fn ending(step: &StepStatus) -> String {
     let how = match step.phase {
-        phase if step.kept => format!("is kept from an earlier run, where it ended {phase}"),
+        phase if step.kept && step.run.is_empty() => format!("is kept from an earlier run, where it ended {phase}"),
+        phase if step.kept => format!("is kept from run {}, which ended {phase}", step.run),
         StepPhase::Succeeded => "succeeded".into(),
         StepPhase::Skipped => "was skipped".into(),
         phase => format!("ended {phase}"),

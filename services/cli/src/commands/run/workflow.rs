@@ -233,7 +233,8 @@ impl View<'_> {
             _ => {}
         }
         let last = self.until(step, StepPhase::is_final).await;
-        if last.phase.is_final() && (self.reading.follow || last.kept) {
+        if last.phase.is_final() && (self.reading.follow || last.kept || (last.run.is_empty() && last.items.is_none()))
+        {
             note(steps::ending(&last));
         }
         Ok(())

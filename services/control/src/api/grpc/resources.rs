@@ -25,8 +25,18 @@ impl ResourceService for Api {
         if let [only] = &request.get_ref().resources[..] {
             only.metadata.iter().for_each(|metadata| concerns(&request, &only.kind, &metadata.name));
         }
-        let ApplyRequest { project, resources, dry_run, create_only, update_only, replace, set, find_absent, preview } =
-            request.into_inner();
+        let ApplyRequest {
+            project,
+            resources,
+            dry_run,
+            create_only,
+            update_only,
+            replace,
+            set,
+            find_absent,
+            preview,
+            take_over,
+        } = request.into_inner();
         let first = resources.first().and_then(|first| first.kind.parse().ok());
         // A refusal names the kind, if that can be read.
         let target = first
@@ -40,7 +50,7 @@ impl ResourceService for Api {
             (false, false) if replace => Mode::Replace,
             (false, false) => Mode::Put,
         };
-        let options = resources::Options { mode, dry_run, set: &set, find_absent, preview };
+        let options = resources::Options { mode, dry_run, set: &set, find_absent, preview, take_over };
         self.resources.apply(&subject, project, &resources, options).await.map(Response::new)
     }
 

@@ -63,7 +63,9 @@ async fn assignment(
     if let Some(of) = &spec.step {
         whereabouts.extend([("OUTRIGGER_WORKFLOW_RUN", &of.run), ("OUTRIGGER_STEP", &of.name)]);
         folders.is_step = true;
-        folders.has_inputs = !of.inputs.is_empty() && db.has_artifacts(&worker.project, &of.run, &of.inputs).await?;
+        folders.has_inputs = spec.handler.is_none()
+            && !of.inputs.is_empty()
+            && db.has_artifacts(&worker.project, &of.run, &of.inputs).await?;
     }
     let whereabouts = whereabouts.into_iter();
     let mut assignment = Assignment {

@@ -26,6 +26,7 @@ pub struct Options<'a> {
     pub set: &'a str,
     pub find_absent: bool,
     pub preview: bool,
+    pub take_over: bool,
 }
 
 impl Options<'_> {
@@ -79,6 +80,9 @@ impl Resources {
             drafts.iter_mut().zip(&before).for_each(|(draft, before)| annotate(subject, draft, before.as_ref()));
             admit_together(&request, &mut drafts).await?;
             if !set.is_empty() {
+                if !options.take_over {
+                    sets::check_none_is_anothers(&request, set, &drafts).await?;
+                }
                 drafts.iter_mut().for_each(|draft| draft.item.set = Some(set.to_owned()));
             }
             let absent = if options.find_absent { sets::absent(&request, set, &drafts).await? } else { Vec::new() };

@@ -17,6 +17,7 @@ const SHOWN: &[&str] = &[
     "maxParallel",
     "name",
     "needs",
+    "undoes",
     "when",
     "capacity",
     "command",

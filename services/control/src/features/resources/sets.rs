@@ -14,6 +14,16 @@ pub fn check_name(set: &str) -> Result<(), Status> {
     names::check_name(set).map_err(|why| Reason::Invalid.status(format!("set {why}")))
 }
 
+/// A slip in a set's name would otherwise take its members, and the set would prune none of them again.
+pub async fn check_none_is_anothers(request: &Request<'_>, set: &str, drafts: &[Draft]) -> Result<(), Status> {
+    let items: Vec<_> = drafts.iter().map(|draft| &draft.item).collect();
+    let Some((index, other)) = request.context.db.member_of_other(request.project, set, &items).await? else {
+        return Ok(());
+    };
+    let why = format!("it is a member of set {other}; to move it to {set}, give --take-over");
+    Err(super::invalid_at(index, outrigger_model::Invalid::new("metadata.name", why)))
+}
+
 /// It may have moved to another set, or been made anew by hand, since an apply found it absent.
 pub async fn check_member(db: &Db, filter: &Filter, set: &str, found: &Stored) -> Result<(), Status> {
     check_name(set)?;

@@ -48,7 +48,12 @@ impl Runs {
         let step = spec.step.as_ref().map(|of| of.name.as_str()).or(asked.as_deref());
         let page =
             self.context.db.step_results(holder, step, text("pageToken", &request.page_token)?.split_once('/')).await?;
-        let next_page_token = page.last().map(|last| format!("{}/{}", last.step, last.part)).unwrap_or_default();
+        let mut next_page_token = String::new();
+        if let Some(last) = page.last()
+            && !self.context.db.step_results(holder, step, Some((&last.step, &last.part))).await?.is_empty()
+        {
+            next_page_token = format!("{}/{}", last.step, last.part);
+        }
         let only_part = spec.step.as_ref().map(|of| &of.part).filter(|part| !part.is_empty());
         let outputs = page.into_iter().filter(|result| only_part.is_none_or(|part| *part == result.part));
         let outputs =

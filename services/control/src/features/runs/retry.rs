@@ -43,9 +43,19 @@ impl Runs {
         let mut wanted = self.again(project, earlier, failed).await?;
         wanted.is_as_stored = self.is_stored_workflow(subject, &wanted).await;
         let job = wanted.spec.workflow.as_ref().map(|it| it.name.clone()).or(wanted.job.clone()).unwrap_or_default();
+        let resumes = wanted.spec.workflow.as_ref().is_some_and(|it| it.resumes.is_some());
         let checked = self.check(subject, wanted, false).await?;
         let key = if idempotency_key.is_empty() { String::new() } else { format!("{run}\0{idempotency_key}") };
         let name = run_name(&job, &key);
+        // It would do again what the first retry has done.
+        if resumes
+            && let Some(later) = self.context.db.retry_of(project, &job, run).await?.filter(|later| *later != name)
+        {
+            let why = format!(
+                "run {run} has been retried as run {later}; retry that one, or leave out --failed to run it all"
+            );
+            return Err(Reason::Refused.status(why));
+        }
         let mut draft = checked.draft(name.clone(), &Default::default());
         draft.pin(&self.context, &mut Choices::new(&self.context.db, project), "").await?;
         let created =
@@ -62,7 +72,7 @@ impl Runs {
     async fn is_stored_workflow(&self, subject: &Subject, wanted: &Wanted) -> bool {
         let mut spec = wanted.spec.clone();
         let Some(workflow) = &mut spec.workflow else { return false };
-        workflow.resumes = None;
+        (workflow.resumes, workflow.undone) = Default::default();
         let now = self.of_workflow(subject, &workflow.name.clone(), &wanted.parameters).await;
         now.is_ok_and(|now| now.spec == spec && now.labels == wanted.labels)
     }
@@ -106,6 +116,11 @@ impl Runs {
             let has_begun = earlier.iter().any(|step| !step.kept && step.phase != StepPhase::Pending);
             let source = if has_begun { Some(run.name.clone()) } else { workflow.resumes.take() };
             workflow.resumes = source.filter(|_| failed);
+            workflow.undone = match failed {
+                true if has_begun => workflows::undone(workflow, &earlier),
+                true => std::mem::take(&mut workflow.undone),
+                false => Default::default(),
+            };
             if failed {
                 steps = Some(workflows::kept_by_retry(workflow, &Graph::of(&workflow.steps)?, &earlier));
             }

@@ -17,7 +17,7 @@ use outrigger_runtime::Pace;
 use parking_lot::Mutex;
 
 use super::{
-    decide::{Decision, Situation, Start},
+    decide::{Decision, Situation, Start, failure_before},
     step_runs::{Parent, Prepared},
 };
 use crate::{features::context::Context, store::sweep};
@@ -37,7 +37,7 @@ struct Driver {
 
 pub fn start(context: &Context) {
     let driver = Arc::new(Driver { db: context.db.clone(), lists: Mutex::default() });
-    context.every("workflows", POLL, &[Hint::Turns], move |_| driver.clone().round());
+    context.every("workflows", POLL, &[Hint::Steps, Hint::Turns], move |_| driver.clone().round());
 }
 
 fn result_of(run: &StepRun, statuses: &[StepStatus]) -> EndedStep {
@@ -49,7 +49,7 @@ fn result_of(run: &StepRun, statuses: &[StepStatus]) -> EndedStep {
 }
 
 impl Driver {
-    /// A move sends the hint for the next round.
+    /// A move that leaves more to do sends the hint for the next round.
     async fn round(self: Arc<Self>) -> outrigger_db::Result<Pace> {
         let mut after = 0;
         loop {
@@ -89,7 +89,7 @@ impl Driver {
 
         let runs = if due.began_at.is_some() { self.db.step_runs(due).await? } else { Vec::new() };
         match workflow.resumes.as_ref().filter(|_| due.began_at.is_none()) {
-            Some(earlier) => self.resume(due, earlier, &graph, &statuses, &mut next).await?,
+            Some(earlier) => self.resume(parent, earlier, &graph, &statuses, &mut next).await?,
             None => self.decide(parent, &graph, &mut statuses, &runs, &mut next).await?,
         }
         self.db.move_workflow(due, &WorkflowMove { steps: to_json(&statuses), ..next }).await?;
@@ -100,7 +100,7 @@ impl Driver {
     /// machines of the first that are not.
     async fn resume(
         &self,
-        due: &DueWorkflow,
+        Parent { due, workflow, .. }: Parent<'_>,
         earlier: &str,
         graph: &Graph,
         statuses: &[StepStatus],
@@ -113,6 +113,7 @@ impl Driver {
         }
         let stands =
             statuses.iter().zip(&graph.needs).filter(|(_, needs)| needs.iter().all(|need| statuses[*need].kept));
+        let stands = stands.filter(|(status, _)| !workflow.undone.contains(&status.name));
         (next.kept, next.due) = (stands.map(|(status, _)| status.name.clone()).collect(), Some(due.now));
         Ok(())
     }
@@ -143,10 +144,12 @@ impl Driver {
             let step = &workflow.steps[start.step];
             match step.env_from.values().chain(&step.for_each).any(is_fresh) {
                 true => wakes.push(due.now),
-                false => wakes.extend(self.start(parent, start, statuses, &mut moves).await?),
+                false => wakes.extend(self.start(parent, graph, start, statuses, &mut moves).await?),
             }
         }
         decided.into_iter().for_each(|(run, what)| moves.push(run, what));
+        let waiting = statuses.iter().find(|status| status.phase == StepPhase::Waiting);
+        next.reason = waiting.map(|status| format!("step {} waits for approval", status.name));
         if let Some((phase, reason)) = situation.end(statuses) {
             (next.phase, next.reason) = (phase.as_str(), reason);
             self.lists.lock().retain(|(run, _), _| *run != due.id);
@@ -159,6 +162,7 @@ impl Driver {
     async fn start(
         &self,
         parent: Parent<'_>,
+        graph: &Graph,
         Start { step, next, room }: Start,
         statuses: &mut [StepStatus],
         moves: &mut Moves,
@@ -167,7 +171,9 @@ impl Driver {
         let known = self.lists.lock().get(&key).cloned();
         let prepared = match known {
             Some(known) => Ok(known),
-            None => parent.prepare(&self.db, statuses, step).await?.map(Arc::new),
+            None => {
+                parent.prepare(&self.db, statuses, step, failure_before(graph, statuses, step)).await?.map(Arc::new)
+            }
         };
         let status = &mut statuses[step];
         let prepared = match prepared {

@@ -71,6 +71,7 @@ impl Behaviour for WorkflowSpec {
             let is_named = |(name, _): &&(String, _)| spec.steps.iter().any(|step| step.job.as_ref() == Some(name));
             jobs.extend(coming.iter().filter(is_named).cloned());
             start::check_jobs(&spec, &jobs, None).map_err(|fault| invalid_at(index, fault))?;
+            start::check_used(&spec, &jobs).map_err(|fault| invalid_at(index, fault))?;
             if pin(&mut choices, &mut spec).await?.map_err(|fault| invalid_at(index, fault))? {
                 let item = &mut drafts[index].item;
                 let written =

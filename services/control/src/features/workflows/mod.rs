@@ -7,6 +7,6 @@ mod outputs;
 mod start;
 mod step_runs;
 
-pub use decide::kept_by_retry;
+pub use decide::{kept_by_retry, undone};
 pub use outputs::values_of;
 pub use start::{own_labels, powers, run_of};

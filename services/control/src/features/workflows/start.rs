@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use outrigger_db::{Db, Stored, resources::Filter};
 use outrigger_model::{
     Invalid, Kind, Labels,
-    kinds::{ParameterValues, RunSpec, Step, UsedJob, WorkflowRun, WorkflowSpec, to_json},
+    kinds::{OutputName, ParameterValues, RunSpec, Step, UsedJob, WorkflowRun, WorkflowSpec, to_json},
     names::{APPROVAL_LABEL, ARCHITECTURE_LABEL, FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL, STEP_LABEL, WORKFLOW_LABEL},
     parse_spec,
 };
@@ -65,6 +65,23 @@ pub(super) fn check_jobs(
     spec.steps.iter().enumerate().try_for_each(|(index, step)| check(step).map_err(WorkflowSpec::in_step(index)))
 }
 
+/// A parameter that reaches no step is a slip for a job's, which would then run with its default.
+pub(super) fn check_used(spec: &WorkflowSpec, jobs: &BTreeMap<String, UsedJob>) -> Result<(), Invalid> {
+    let reaches = |name: &String, step: &Step| {
+        let (job, source) =
+            (step.job.as_ref().and_then(|job| jobs.get(job)), format!("{}.{name}", OutputName::PARAMETERS));
+        job.map_or(step.is_inline(), |job| job.spec.parameters.contains_key(name))
+            || step.env_from.values().chain(&step.for_each).any(|output| *output == source)
+    };
+    match spec.parameters.keys().find(|name| !spec.steps.iter().any(|step| reaches(name, step))) {
+        Some(name) => Err(Invalid::new(
+            format!("spec.parameters.{name}"),
+            "no step gets it: none of the jobs has such a parameter",
+        )),
+        None => Ok(()),
+    }
+}
+
 /// The spec of a run with these values, which holds the workflow and its jobs as they are now; and why it cannot start, if so.
 pub async fn run_of(
     db: &Db,
@@ -78,7 +95,7 @@ pub async fn run_of(
     let mut run = RunSpec::default();
     (run.env, run.timeout, run.concurrency) = (values.clone(), spec.timeout, spec.concurrency.clone());
     run.placement.cluster = spec.cluster();
-    run.workflow = Some(Box::new(WorkflowRun { name, labels, steps, jobs, resumes: None }));
+    run.workflow = Some(Box::new(WorkflowRun { name, labels, steps, jobs, ..WorkflowRun::default() }));
     let fits = parse_spec::<RunSpec>(&to_json(&run)).map(drop);
     let fits =
         fits.map_err(|fault| Invalid::new(fault.field, format!("with the jobs that it names, {}", fault.message)));

@@ -14,6 +14,8 @@ use outrigger_model::{
 use super::{outputs, own_labels};
 use crate::features::placement::{LATE_AFTER, Template, json_unless_empty, run_name};
 
+/// What went wrong before a step, if anything did.
+const FAILURE: &str = "OUTRIGGER_FAILURE";
 /// Of the specs of all a step's runs, each of which is stored whole.
 const MAX_BYTES: usize = 256 * 1024 * 1024;
 
@@ -49,10 +51,15 @@ impl Parent<'_> {
         statuses: &[StepStatus],
         name: &str,
     ) -> outrigger_db::Result<Result<String, String>> {
-        let found = OutputName::parse(name)
-            .ok()
-            .and_then(|name| Some((name, statuses.iter().position(|it| it.name == name.step)?)));
-        let Some((name, index)) = found else { return Ok(Err(format!("no step has the output {name}"))) };
+        let Ok(name) = OutputName::parse(name) else { return Ok(Err(format!("{name} is no output"))) };
+        let Some(index) = statuses.iter().position(|it| it.name == name.step) else {
+            return Ok(self
+                .spec
+                .env
+                .get(name.name)
+                .cloned()
+                .ok_or_else(|| format!("there is no parameter {}", name.name)));
+        };
         let source = &self.workflow.steps[index];
         let is_many = source.for_each.is_some() || self.run_of(source).rollout.is_some();
         outputs::find(db, self.due.id, &statuses[index], is_many, name).await
@@ -64,6 +71,7 @@ impl Parent<'_> {
         db: &Db,
         statuses: &[StepStatus],
         index: usize,
+        failure: Option<String>,
     ) -> outrigger_db::Result<Result<Prepared, String>> {
         let step = &self.workflow.steps[index];
         let mut values = Vec::new();
@@ -77,11 +85,17 @@ impl Parent<'_> {
             Some(_) => db.parts_done(self.due.id, &step.name).await?,
             None => Vec::new(),
         };
-        Ok(self.assemble(step, values, done))
+        Ok(self.assemble(step, values, done, failure))
     }
 
     /// `values` are those of `envFrom`, and then the list of `forEach`.
-    fn assemble(&self, step: &Step, mut values: Vec<String>, done: Vec<String>) -> Result<Prepared, String> {
+    fn assemble(
+        &self,
+        step: &Step,
+        mut values: Vec<String>,
+        done: Vec<String>,
+        failure: Option<String>,
+    ) -> Result<Prepared, String> {
         let Self { due, workflow, .. } = *self;
         let items = step.for_each.as_ref().map(|name| {
             let items = outputs::items(&values.pop().unwrap_or_default());
@@ -125,6 +139,7 @@ impl Parent<'_> {
         {
             (own.key, own.limit) = (format!("run/{}", due.run.name), 1);
         }
+        spec.env.extend(failure.map(|why| (FAILURE.into(), why)));
         if step.approval.is_some() {
             spec.placement.cluster.clone_from(&self.spec.placement.cluster);
         }

@@ -57,7 +57,10 @@ macro_rules! specs {
             /// Whether it runs after success, which is the default, after a failure, or always.
             #[serde(skip_serializing_if = "is_default")]
             pub when: When,
-            /// Variables, each with the `STEP.OUTPUT` whose value it gets. With `job`, they are that job's parameters.
+            /// The earlier steps whose work it takes back, as a start does a stop. Once it has run, a retry runs those again.
+            #[serde(skip_serializing_if = "is_default")]
+            pub undoes: Vec<String>,
+            /// Variables, each with the `STEP.OUTPUT` or the `parameters.NAME` whose value it gets. With `job`, they are that job's parameters.
             #[serde(skip_serializing_if = "is_default")]
             pub env_from: BTreeMap<String, String>,
             /// The steps whose artifacts it finds in `$OUTRIGGER_INPUTS`. By default those that it needs.

@@ -79,6 +79,9 @@ pub struct OutputName<'a> {
 }
 
 impl<'a> OutputName<'a> {
+    /// In place of a step's name, it stands for the workflow's parameters.
+    pub const PARAMETERS: &'static str = "parameters";
+
     pub fn parse(text: &'a str) -> Result<Self, String> {
         let parts = text.split_once('.').filter(|(_, name)| artifacts::is_identifier(name));
         let (step, name) =
@@ -159,8 +162,13 @@ impl Step {
         let own_field = own_field.filter(|_| !self.is_inline());
         let not_for_approval = "an approval runs nothing, and has only message and timeout, under approval";
         let faults = [
+            (self.name == OutputName::PARAMETERS, "name", "in envFrom this name stands for the workflow's parameters"),
             (own_field.is_some() && is_approval, own_field.as_deref().unwrap_or_default(), not_for_approval),
-            (own_field.is_some(), own_field.as_deref().unwrap_or_default(), "a step runs its job as that is stored"),
+            (
+                own_field.is_some(),
+                own_field.as_deref().unwrap_or_default(),
+                "a step runs its job as that is stored, so set this in the job",
+            ),
             (is_approval && self.for_each.is_some(), "forEach", not_for_approval),
             (is_approval && !self.env_from.is_empty(), "envFrom", not_for_approval),
             (is_approval && self.inputs.is_some(), "inputs", not_for_approval),

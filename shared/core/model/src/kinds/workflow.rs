@@ -61,6 +61,9 @@ pub struct WorkflowRun {
     /// The run whose successes it keeps.
     #[serde(skip_serializing_if = "is_default")]
     pub resumes: Option<String>,
+    /// The steps of which nothing is kept, since a later one took their work back.
+    #[serde(skip_serializing_if = "is_default")]
+    pub undone: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -169,11 +172,27 @@ impl WorkflowSpec {
         };
         let variables = step.env_from.iter().map(|(name, output)| (format!("spec.envFrom.{name}"), output));
         for (field, output) in variables.chain(step.for_each.iter().map(|output| ("spec.forEach".into(), output))) {
-            let source =
-                OutputName::parse(output).and_then(|output| earlier(output.step)).map_err(Invalid::at(&field))?;
+            let output = OutputName::parse(output).map_err(Invalid::at(&field))?;
+            if output.step == OutputName::PARAMETERS {
+                self.parameters().find(output.name).map_err(Invalid::at(&field))?;
+                continue;
+            }
+            let source = earlier(output.step).map_err(Invalid::at(&field))?;
             if source.approval.is_some() {
                 return Err(Invalid::new(field, format!("step {} is an approval, which has no outputs", source.name)));
             }
+        }
+        // Nothing is pasted in, so the job would get the name in place of the value.
+        for (name, value) in &step.with {
+            let meant =
+                value.as_str().and_then(|text| text.strip_prefix('$')).map(|text| text.trim_matches(['{', '}', ' ']));
+            if let Some(meant) = meant.filter(|meant| self.parameters.contains_key(*meant)) {
+                let why = format!("with gives text as it is; write envFrom: {{{name}: parameters.{meant}}}");
+                return Err(Invalid::new(format!("spec.with.{name}"), why));
+            }
+        }
+        for (at, name) in step.undoes.iter().enumerate() {
+            earlier(name).map_err(Invalid::at(&format!("spec.undoes[{at}]")))?;
         }
         for (at, name) in step.inputs.iter().flatten().enumerate() {
             earlier(name).map_err(Invalid::at(&format!("spec.inputs[{at}]")))?;
@@ -260,6 +279,8 @@ mod tests {
             (json!({"needs": ["a"], "forEach": "a.L", "rollout": {}}), ".forEach", "rollout"),
             (json!({"inputs": ["a"]}), ".inputs[0]", "add it to needs"),
             (json!({"needs": ["ask"], "script": "tar c \"${OUTRIGGER_INPUTS}\"/a/x"}), ".needs", "add a here"),
+            (json!({"envFrom": {"X": "parameters.Q"}}), ".envFrom.X", "unknown parameter"),
+            (json!({"script": null, "job": "j", "with": {"X": "${P}"}}), ".with.X", "{X: parameters.P}"),
             (json!({"when": "failure"}), ".when", "needs"),
             (json!({"job": "j"}), "", "exactly one"),
             (json!({"script": null, "job": "j", "user": "root"}), ".user", "as that is stored"),
@@ -268,8 +289,10 @@ mod tests {
         ] {
             let mut last = json!({"name": "z", "script": "true"});
             last.as_object_mut().unwrap().extend(step.as_object().unwrap().clone());
-            let fault =
-                parse_spec::<WorkflowSpec>(&json!({"steps": [first[0], first[1], last]}).to_string()).unwrap_err();
+            let fault = parse_spec::<WorkflowSpec>(
+                &json!({"parameters": {"P": {}}, "steps": [first[0], first[1], last]}).to_string(),
+            )
+            .unwrap_err();
             assert!(fault.field == format!("spec.steps[2]{field}") && fault.message.contains(why), "{step}: {fault}");
         }
     }

@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::time::SystemTime;
+use std::{collections::BTreeSet, time::SystemTime};
 
 use outrigger_db::{owned_runs::Move, workflows::StepRun};
 use outrigger_model::{
@@ -57,6 +57,12 @@ fn in_words(status: &StepStatus) -> String {
 
 fn with_reason(what: String, reason: &str) -> String {
     if reason.is_empty() { what } else { format!("{what}: {reason:.512}") }
+}
+
+/// The first thing that went wrong before a step.
+pub fn failure_before(graph: &Graph, statuses: &[StepStatus], index: usize) -> Option<String> {
+    let before = graph.order.iter().filter(|at| graph.ancestors[index].contains(at)).map(|at| &statuses[*at]);
+    { before }.find(|status| went_wrong(status)).map(|first| with_reason(in_words(first), &first.reason))
 }
 
 impl Situation<'_> {
@@ -208,13 +214,26 @@ impl Situation<'_> {
     }
 }
 
+/// The steps whose work some step of an earlier run may have taken back.
+pub fn undone(workflow: &WorkflowRun, earlier: &[StepStatus]) -> BTreeSet<String> {
+    let has_run = |status: &StepStatus| !status.run.is_empty() || status.items.is_some();
+    workflow
+        .steps
+        .iter()
+        .zip(earlier)
+        .filter(|(_, status)| has_run(status))
+        .flat_map(|(step, _)| step.undoes.clone())
+        .collect()
+}
+
 /// The first statuses of a run that tries an earlier one again. A step is kept if it ended well, and all before it are kept.
 pub fn kept_by_retry(workflow: &WorkflowRun, graph: &Graph, earlier: &[StepStatus]) -> Vec<StepStatus> {
     let mut statuses: Vec<_> = earlier.iter().map(|status| StepStatus::pending(&status.name)).collect();
     for &index in &graph.order {
         let (step, status) = (&workflow.steps[index], &earlier[index]);
         let was_not_due = status.phase == StepPhase::Skipped && !step.needs.is_empty();
-        if (status.phase == StepPhase::Succeeded || was_not_due)
+        if !workflow.undone.contains(&step.name)
+            && (status.phase == StepPhase::Succeeded || was_not_due)
             && graph.needs[index].iter().all(|need| statuses[*need].kept)
         {
             statuses[index] = status.clone();
