@@ -136,7 +136,8 @@ async fn a_value_that_is_missing_or_cannot_be_used_fails_the_step_by_name() {
         assert!(step.phase.to_string() == "Failed" && step.reason.contains(reason), "{step:?}");
     }
     for arguments in [&["logs", &run, "--outputs"][..], &["artifacts", "list", &run], &["describe", "run", &run]] {
-        assert!(!stack.cli(arguments).await.ok().contains("hush"));
+        let shown = stack.cli(arguments).await.ok();
+        assert!(!shown.contains("hush-hush") && !shown.contains("spelled.L"), "{shown}");
     }
 
     let circle = json!([{"name": "a", "needs": ["b"], "script": "x"}, {"name": "b", "needs": ["a"], "script": "x"}]);
