@@ -16,7 +16,8 @@ BEGIN
     UPDATE usage SET project = v_retired WHERE project = p_project;
     UPDATE machines SET project = v_retired WHERE project = p_project;
     DELETE FROM states WHERE project = p_project;
-    DELETE FROM blobs WHERE project = p_project;
+    -- Those of artifacts may be in a bucket, and are collected from there.
+    DELETE FROM blobs WHERE project = p_project AND NOT is_artifact;
     DELETE FROM feed WHERE project = p_project;
     DELETE FROM outbox WHERE project = p_project;
     DELETE FROM paused_targets WHERE project = p_project;

@@ -6,13 +6,13 @@ use outrigger_model::{
     Kind,
     kinds::{Phase, Progress},
 };
-use postgres_types::ToSql;
+use postgres_types::{FromSql, ToSql};
 use tokio_postgres::Row;
 
 use crate::{Db, Hint, Result, Stored, audit::NewEntry, owned_runs::RunMove, parse_stored, stored::parse_phase};
 
 /// Of the workflows that are due.
-pub const PAGE: usize = 64;
+pub const PAGE: usize = 16;
 const RESULTS_PER_PAGE: i64 = 1000;
 const RESULT_BYTES_PER_PAGE: i64 = 1024 * 1024;
 
@@ -29,6 +29,44 @@ pub struct DueWorkflow {
     pub deadline: Option<SystemTime>,
     /// By the database's clock.
     pub now: SystemTime,
+    runs: Vec<StepRow>,
+}
+
+#[derive(Debug, FromSql)]
+#[postgres(name = "step_run")]
+struct StepRow {
+    run: i64,
+    step: i32,
+    item: Option<i32>,
+    phase: String,
+    reason: String,
+    has_started: bool,
+    deadline: Option<SystemTime>,
+    progress: Option<String>,
+    stopping: bool,
+}
+
+impl DueWorkflow {
+    pub fn step_runs(&self) -> Result<Vec<StepRun>> {
+        let run = |row: &StepRow| {
+            Ok(StepRun {
+                run: row.run,
+                step: row.step as usize,
+                item: row.item.map(|item| item as usize),
+                phase: parse_phase(&row.phase)?,
+                reason: row.reason.clone(),
+                has_started: row.has_started,
+                deadline: row.deadline,
+                rollout: row
+                    .progress
+                    .as_ref()
+                    .map(|json| parse_stored(json, || "a rollout's counts".into()))
+                    .transpose()?,
+                stopping: row.stopping,
+            })
+        };
+        self.runs.iter().map(run).collect()
+    }
 }
 
 /// A run of a step that its workflow has not seen end.
@@ -89,7 +127,11 @@ impl Db {
     pub async fn due_workflows(&self, after: i64) -> Result<Vec<DueWorkflow>> {
         // With the limit as a parameter, it would be planned anew each time.
         let sql = format!("
-            SELECT w.run, w.version, w.project, (SELECT resource_of(r) FROM runs r WHERE id = w.run), w.stop, w.began_at, r.deadline, now()
+            SELECT w.run, w.version, w.project, (SELECT resource_of(r) FROM runs r WHERE id = w.run), w.stop, w.began_at, r.deadline, now(), ARRAY(
+                SELECT ROW(o.run, o.step, o.item, c.phase, coalesce(c.reason, ''), c.attempt > 0, c.deadline, c.progress, coalesce(
+                    (SELECT stop IS NOT NULL FROM leases WHERE run = o.run), (SELECT stop IS NOT NULL FROM rollouts WHERE run = o.run), false))::step_run
+                FROM owned_runs o, LATERAL (SELECT phase, reason, attempt, deadline, progress FROM runs WHERE id = o.run OFFSET 0) c
+                WHERE (o.owner_kind, o.owner, o.project) = ('Run', w.run::text, w.project) ORDER BY o.run)
             FROM workflows w, LATERAL (SELECT due, deadline, finished_at FROM runs WHERE id = w.run OFFSET 0) r
             WHERE w.run > $1 AND CASE
                 WHEN r.finished_at IS NOT NULL THEN NOT has_leased_steps(w.run)
@@ -108,34 +150,12 @@ impl Db {
             began_at: row.get(5),
             deadline: row.get(6),
             now: row.get(7),
+            runs: row.get(8),
         };
         Ok(self.query(&sql, &[&after]).await?.iter().map(due).collect())
     }
 
-    pub async fn step_runs(&self, workflow: &DueWorkflow) -> Result<Vec<StepRun>> {
-        let sql = "
-            SELECT o.run, o.step, o.item, r.phase, coalesce(r.reason, ''), r.attempt > 0, r.deadline, r.progress, coalesce(
-                (SELECT stop IS NOT NULL FROM leases WHERE run = o.run), (SELECT stop IS NOT NULL FROM rollouts WHERE run = o.run), false)
-            FROM owned_runs o, LATERAL (SELECT phase, reason, attempt, deadline, progress FROM runs WHERE id = o.run OFFSET 0) r
-            WHERE (o.owner_kind, o.owner, o.project) = ('Run', $1, $2) ORDER BY o.run";
-        let run = |row: &Row| {
-            let progress = row.get::<_, Option<&str>>(7).map(|json| parse_stored(json, || "a rollout's counts".into()));
-            Ok(StepRun {
-                run: row.get(0),
-                step: row.get::<_, i32>(1) as usize,
-                item: row.get::<_, Option<i32>>(2).map(|item| item as usize),
-                phase: parse_phase(row.get(3))?,
-                reason: row.get(4),
-                has_started: row.get(5),
-                deadline: row.get(6),
-                rollout: progress.transpose()?,
-                stopping: row.get(8),
-            })
-        };
-        self.query(sql, &[&workflow.id.to_string(), &workflow.project]).await?.iter().map(run).collect()
-    }
-
-    /// It does nothing if the workflow has changed since it was read.
+    /// It does nothing if the workflow has changed since it was read. The caller tells its own replica's placement of new runs.
     pub async fn move_workflow(&self, workflow: &DueWorkflow, next: &WorkflowMove) -> Result<()> {
         let DueWorkflow { project, id, version, .. } = workflow;
         self.execute("SELECT move_workflow($1, $2, $3, $4)", &[project, id, version, next]).await?;
@@ -145,9 +165,8 @@ impl Db {
         }
         // Most moves only queue runs, and concern no other loop.
         if next.phase == Phase::Running.as_str() && next.moves.iter().all(RunMove::only_queues_or_forgets) {
-            self.hints().send(
-                [Hint::Queue].into_iter().chain(next.due.filter(|due| *due <= workflow.now).map(|_| Hint::Steps)),
-            );
+            self.hints().send_to_others(Hint::Queue);
+            self.hints().send(next.due.filter(|due| *due <= workflow.now).map(|_| Hint::Steps));
             self.hints().changed(project, [Kind::Run]);
         } else {
             self.owned_runs_moved(project, &next.moves);

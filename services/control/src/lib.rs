@@ -71,6 +71,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let releases = Releases::new(&context);
     let people = Arc::new(People::new(&context, auth.clone(), &endpoints)?);
     features::ssh::start(&context);
+    features::workflows::drive(&context, placer.clone());
     let api = Api {
         people: people.clone(),
         certificates: Certificates::start(&context, &endpoints, web_tls.clone())?,

@@ -401,14 +401,14 @@ mod tests {
         assert_eq!(board.plan().floors, [Some(at(7))]);
         queue(&mut board, "p", json!({}), 1, 6);
         assert_eq!(board.plan().floors, [Some(at(6))]);
-        // A run that commits during a claim may be older than one that the claim took.
+        // A run that commits during a claim may be older than one that the claim took, so the oldest since the last claim counts.
         let (plan, (run, spec, fence)) = (board.plan(), Default::default());
         queue(&mut board, "p", json!({}), 1, 8);
         board.placed(
             &plan,
             vec![Offer { session: 1, lane, due: at(9), fence, run, spec, traceparent: None, job: None }],
         );
-        assert!(board.plan().floors[0].is_some_and(|floor| floor <= at(8)));
+        assert_eq!(board.plan().floors, [Some(at(6))]);
         board.begins_at(lane, at(2));
         assert_eq!(board.plan().floors, [Some(at(2))]);
         let keyed = queue(&mut board, "p", json!({"priority": 1, "concurrency": {"key": "k"}}), 1, 9);

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Context as _;
 use outrigger_db::{
     Db, Hint,
-    owned_runs::{Begin, Moves, Owner},
+    owned_runs::{Begin, Moves, NewRun, Owner},
     workflows::{DueWorkflow, EndedStep, PAGE, StepRun, WorkflowMove},
 };
 use outrigger_model::kinds::{Graph, Phase, RunSpec, RunStatus, StepPhase, StepStatus, to_json};
@@ -20,7 +20,13 @@ use super::{
     decide::{Decision, Situation, Start, failure_before},
     step_runs::{Parent, Prepared},
 };
-use crate::{features::context::Context, store::sweep};
+use crate::{
+    features::{
+        context::Context,
+        placement::{Need, Placer},
+    },
+    store::sweep,
+};
 
 /// A step's end sends a hint. Its start does not, and shows in its workflow within this time.
 const POLL: Duration = Duration::from_millis(500);
@@ -31,13 +37,28 @@ const MAX_REMEMBERED: usize = 64;
 
 struct Driver {
     db: Db,
+    placer: Arc<Placer>,
     /// By run and step. Reading a long list anew for every few items would make each cost more the more there are.
     lists: Mutex<HashMap<(i64, usize), Arc<Prepared>>>,
 }
 
-pub fn start(context: &Context) {
-    let driver = Arc::new(Driver { db: context.db.clone(), lists: Mutex::default() });
+pub fn start(context: &Context, placer: Arc<Placer>) {
+    let driver = Arc::new(Driver { db: context.db.clone(), placer, lists: Mutex::default() });
     context.every("workflows", POLL, &[Hint::Steps, Hint::Turns], move |_| driver.clone().round());
+}
+
+/// What a move does with its workflow's runs.
+struct Batch {
+    moves: Moves,
+    /// Of each that it queues.
+    needs: Vec<Arc<Need>>,
+}
+
+impl Batch {
+    fn add(&mut self, (run, need): (NewRun, Option<Arc<Need>>), begin: Begin) {
+        self.moves.add(run, begin);
+        self.needs.extend(need);
+    }
 }
 
 fn result_of(run: &StepRun, statuses: &[StepStatus]) -> EndedStep {
@@ -87,12 +108,16 @@ impl Driver {
         let mut next = WorkflowMove { key, key_limit, phase: Phase::Running.as_str(), ..WorkflowMove::default() };
         let mut statuses = status.steps.clone();
 
-        let runs = if due.began_at.is_some() { self.db.step_runs(due).await? } else { Vec::new() };
+        let runs = due.step_runs()?;
+        let mut batch = Batch { moves: Moves::of(Owner::parent_run(due.id)), needs: Vec::new() };
         match workflow.resumes.as_ref().filter(|_| due.began_at.is_none()) {
             Some(earlier) => self.resume(parent, earlier, &graph, &statuses, &mut next).await?,
-            None => self.decide(parent, &graph, &mut statuses, &runs, &mut next).await?,
+            None => self.decide(parent, &graph, &mut statuses, &runs, &mut batch, &mut next).await?,
         }
-        self.db.move_workflow(due, &WorkflowMove { steps: to_json(&statuses), ..next }).await?;
+        self.db
+            .move_workflow(due, &WorkflowMove { steps: to_json(&statuses), moves: batch.moves.into_rows(), ..next })
+            .await?;
+        self.placer.queued(batch.needs.into_iter(), due.now);
         Ok(runs.len())
     }
 
@@ -124,6 +149,7 @@ impl Driver {
         graph: &Graph,
         statuses: &mut [StepStatus],
         runs: &[StepRun],
+        batch: &mut Batch,
         next: &mut WorkflowMove,
     ) -> outrigger_db::Result<()> {
         let Parent { due, spec, workflow, .. } = parent;
@@ -132,7 +158,6 @@ impl Driver {
         let situation = Situation { workflow, graph, stop: due.stop.as_deref(), timed_out, now: due.now };
         let Decision { moves: decided, starts } = situation.decide(statuses, runs);
 
-        let mut moves = Moves::of(Owner::parent_run(due.id));
         let mut wakes: Vec<SystemTime> =
             ends_at.into_iter().chain(runs.iter().filter_map(|run| run.deadline)).collect();
         wakes.retain(|time| *time > due.now);
@@ -144,17 +169,17 @@ impl Driver {
             let step = &workflow.steps[start.step];
             match step.env_from.values().chain(&step.for_each).any(is_fresh) {
                 true => wakes.push(due.now),
-                false => wakes.extend(self.start(parent, graph, start, statuses, &mut moves).await?),
+                false => wakes.extend(self.start(parent, graph, start, statuses, batch).await?),
             }
         }
-        decided.into_iter().for_each(|(run, what)| moves.push(run, what));
+        decided.into_iter().for_each(|(run, what)| batch.moves.push(run, what));
         let waiting = statuses.iter().find(|status| status.phase == StepPhase::Waiting);
         next.reason = waiting.map(|status| format!("step {} waits for approval", status.name));
         if let Some((phase, reason)) = situation.end(statuses) {
             (next.phase, next.reason) = (phase.as_str(), reason);
             self.lists.lock().retain(|(run, _), _| *run != due.id);
         }
-        (next.moves, next.due) = (moves.into_rows(), wakes.into_iter().min());
+        next.due = wakes.into_iter().min();
         Ok(())
     }
 
@@ -165,7 +190,7 @@ impl Driver {
         graph: &Graph,
         Start { step, next, room }: Start,
         statuses: &mut [StepStatus],
-        moves: &mut Moves,
+        batch: &mut Batch,
     ) -> outrigger_db::Result<Option<SystemTime>> {
         let (now, key) = (parent.due.now, (parent.due.id, step));
         let known = self.lists.lock().get(&key).cloned();
@@ -184,11 +209,11 @@ impl Driver {
             }
         };
         let Some(items) = &prepared.items else {
-            let run = parent.new_run(step, &prepared, None);
+            let (run, need) = parent.new_run(step, &prepared, None);
             let (is_approval, deadline) = (parent.workflow.steps[step].approval.is_some(), run.deadline);
             status.run.clone_from(&run.name);
             status.phase = if is_approval { StepPhase::Waiting } else { StepPhase::Queued };
-            moves.add(run, if is_approval { Begin::Held { reason: None } } else { Begin::Queued });
+            batch.add((run, need), if is_approval { Begin::Held { reason: None } } else { Begin::Queued });
             return Ok(deadline);
         };
 
@@ -203,7 +228,7 @@ impl Driver {
                 break;
             } else {
                 made += 1;
-                moves.add(parent.new_run(step, &prepared, Some(item)), Begin::Queued);
+                batch.add(parent.new_run(step, &prepared, Some(item)), Begin::Queued);
             }
         }
         let mut lists = self.lists.lock();

@@ -12,7 +12,7 @@ use outrigger_model::{
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::{drive, own_labels, run_of, start};
+use super::{own_labels, run_of, start};
 use crate::features::{
     context::Context,
     placement::{Choices, SCHEDULE, Template, Unplaced, json_unless_empty},
@@ -92,7 +92,6 @@ impl Behaviour for WorkflowSpec {
 
     fn start(context: &Context) -> anyhow::Result<()> {
         schedules::start::<Self>(context);
-        drive::start(context);
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Makes the runs of a step whose turn has come.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use outrigger_db::{Db, apply::Note, owned_runs::NewRun, workflows::DueWorkflow};
 use outrigger_model::{
@@ -12,7 +12,7 @@ use outrigger_model::{
 };
 
 use super::{outputs, own_labels};
-use crate::features::placement::{LATE_AFTER, Template, json_unless_empty, run_name};
+use crate::features::placement::{LATE_AFTER, Need, Template, json_unless_empty, run_name};
 
 /// What went wrong before a step, if anything did.
 const FAILURE: &str = "OUTRIGGER_FAILURE";
@@ -162,7 +162,8 @@ impl Parent<'_> {
         Ok(Prepared { spec, labels, parameters, items, done, spec_bytes: json.len() })
     }
 
-    pub fn new_run(&self, index: usize, prepared: &Prepared, item: Option<usize>) -> NewRun {
+    /// With what it needs of a worker, if it needs one.
+    pub fn new_run(&self, index: usize, prepared: &Prepared, item: Option<usize>) -> (NewRun, Option<Arc<Need>>) {
         let (Self { due, workflow, status, .. }, mut spec) = (*self, prepared.spec.clone());
         let step = &workflow.steps[index];
         if let (Some(item), Some(items), Some(of)) = (item, &prepared.items, &mut spec.step) {
@@ -170,7 +171,8 @@ impl Parent<'_> {
             spec.env.insert(ITEM.into(), items[item].clone());
         }
         let name = run_name(&spec.step.as_ref().map(|of| of.prefix()).unwrap_or_default(), "");
-        let run = Template::new(&due.project, &spec).owned_run(name, prepared.labels.clone());
+        let template = Template::new(&due.project, &spec);
+        let run = template.owned_run(name, prepared.labels.clone());
         let mut run = NewRun {
             parent: Some(due.id),
             due: Some(due.now),
@@ -188,6 +190,6 @@ impl Parent<'_> {
             }
             _ => {}
         }
-        run
+        (run, template.need)
     }
 }
