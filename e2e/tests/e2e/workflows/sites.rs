@@ -15,9 +15,9 @@ fn relay(mut command: Command, listen: &str, to: &str) -> Process {
     Process::start(command.args(["-b", "262144", &format!("{listen},fork"), to]))
 }
 
-fn memory_kb(pid: u32, field: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse().ok()).unwrap()
+fn memory_kb(pid: u32, field: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse().ok())
 }
 
 /// Lets a namespace reach one address of this machine's loopback, through a socket file.
@@ -66,26 +66,28 @@ async fn back_up(stack: &Stack) -> (String, i64) {
 
     let pids: Vec<_> =
         SERVICES.iter().map(|name| stack.pid(name)).chain(sites.iter().map(|site| site.0.pid())).collect();
-    let before: Vec<_> = pids.iter().map(|pid| memory_kb(*pid, "VmRSS:")).collect();
+    let before: Vec<_> = pids.iter().map(|pid| memory_kb(*pid, "VmRSS:").unwrap()).collect();
     let run = start(stack, "backup").await;
     step_is(stack, &run, "check", "Waiting").await;
     stack.cli(&["approve", &format!("run/{run}"), "--step", "check"]).await.ok();
     assert_eq!(phases(&ended(stack, &run).await), "Succeeded Succeeded Succeeded Skipped = Succeeded");
 
-    // The limit is on the CLI's own memory, so it fails if it holds the file.
-    let check = format!(
-        r#"cmp {vault}/sent {vault}/came && zcat {vault}/*.sql.gz | grep -q 'CREATE TABLE outrigger.migrations' &&
-           (ulimit -d {MAX_GROWTH_KB}; "$0" artifacts get {run} dump/large) | cksum | cmp - {vault}/sent"#
-    );
-    let mut shell = Command::new("sh");
-    Process::start(
-        shell.args(["-c", &check]).arg(outrigger().get_program()).env("OUTRIGGER_CONFIG", stack.path("cli.toml")),
-    )
-    .finish()
-    .await
-    .ok();
-    let grown: Vec<_> = pids.iter().zip(before).map(|(pid, before)| memory_kb(*pid, "VmHWM:") - before).collect();
-    println!("with {mib} MiB, the four services and the two agents grew by {grown:?} kB");
+    let (mut getting, mut most) = (stack.spawn(&["artifacts", "get", &run, "dump/large", "--to", &vault]), 0);
+    until("the CLI has it", async || {
+        most = most.max(memory_kb(getting.pid(), "RssAnon:").unwrap_or_default());
+        getting.ended().is_some()
+    })
+    .await;
+    getting.finish().await.ok();
+    let check = "cmp sent came && cksum < dump/large | cmp - sent && zcat *.sql.gz | grep -q 'CREATE TABLE outrigger.migrations'";
+    Process::start(Command::new("sh").args(["-c", check]).current_dir(&vault)).finish().await.ok();
+    let grown: Vec<_> = pids
+        .iter()
+        .zip(before)
+        .map(|(pid, before)| memory_kb(*pid, "VmHWM:").unwrap() - before)
+        .chain([most])
+        .collect();
+    println!("with {mib} MiB, the four services, the two agents and the CLI grew by {grown:?} kB");
     assert!(grown.iter().all(|grown| *grown < MAX_GROWTH_KB));
     let (sql, _connection) = stack.sql("database-owner.url").await;
     (run, sql.query_one("SELECT sum(octet_length(data)) FROM outrigger.blob_parts", &[]).await.unwrap().get(0))
