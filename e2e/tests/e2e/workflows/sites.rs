@@ -84,7 +84,7 @@ async fn back_up(stack: &Stack) -> (String, i64) {
     let grown: Vec<_> = pids
         .iter()
         .zip(before)
-        .map(|(pid, before)| memory_kb(*pid, "VmHWM:").unwrap() - before)
+        .map(|(pid, before)| memory_kb(*pid, "VmHWM:").unwrap().saturating_sub(before))
         .chain([most])
         .collect();
     println!("with {mib} MiB, the four services, the two agents and the CLI grew by {grown:?} kB");
