@@ -46,6 +46,8 @@ const CASES: &[(&str, &str, &str)] = &[
     ("run", "-n -- echo it-ran", "it-ran"),
     ("logs", "done", "was-done"),
     ("retry", "-n done", "was-done"),
+    ("artifacts list", "done", "left"),
+    ("artifacts get", "done left", "was-left"),
     ("apply", "-f {object}", "object/there"),
     ("diff", "-f {object} -f {folder}", "passed over"),
     ("get", "objects", "there "),
@@ -114,7 +116,7 @@ async fn commands() -> BTreeSet<String> {
 async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
     let object = stack.write("object.yaml", manifest("Object", "name: there, cluster: local, namespace: default", ""));
     stack.cli(&["apply", "-f", &object]).await.ok();
-    let all = manifest("Run", "name: done", "command: [echo, was-done]")
+    let all = manifest("Run", "name: done", "script: echo was-done; echo was-left > $OUTRIGGER_ARTIFACTS/left")
         + &manifest("Run", "name: queued", "command: ['true'], placement: {cluster: berlin}")
         + &manifest("Daemon", "name: kept", "command: [sleep, '600'], placement: {cluster: local}")
         + &architecture("site", "locals {}", "")
