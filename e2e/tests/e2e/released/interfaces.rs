@@ -39,7 +39,7 @@ fn flags(page: &str) -> Value {
 }
 
 /// Sections that came after a release, and whose keys are required only of one who writes the section.
-const OPTIONAL_SECTIONS: [&str; 1] = ["`oidc."];
+const OPTIONAL_SECTIONS: [&str; 2] = ["`oidc.", "`s3."];
 
 /// Each service's keys, and all that it requires.
 fn settings(page: &str) -> Value {
