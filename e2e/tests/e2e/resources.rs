@@ -57,6 +57,7 @@ async fn what_get_prints_can_be_applied_again_unless_it_is_stale() {
         manifest("Role", "name: role", "rules: [{verbs: [get], kinds: [jobs], names: [hello]}]"),
         manifest("RoleBinding", "name: binding", "role: role, users: [ana@example.com]"),
         manifest("Model", "name: model", "targets: [{model: m}]"),
+        manifest("Workflow", "name: workflow", "steps: [{name: a, job: hello}, {name: b, needs: [a], approval: {}}]"),
         manifest("Gate", "name: gate", "schema: {required: [dir]}"),
         manifest("RemediationPolicy", "name: policy", "cosmetic: NoOp"),
         manifest("Dependency", "name: dependency", "from: {name: app}, to: {name: vpc}"),
