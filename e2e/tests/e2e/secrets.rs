@@ -122,9 +122,12 @@ async fn a_job_gets_a_clean_environment_and_a_user_who_cannot_read_the_agents_ke
         [
             "HOME",
             "LOGNAME",
+            "OUTRIGGER_ARTIFACTS",
             "OUTRIGGER_ATTEMPT",
             "OUTRIGGER_CLUSTER",
+            "OUTRIGGER_INPUTS",
             "OUTRIGGER_MACHINE",
+            "OUTRIGGER_OUTPUT",
             "OUTRIGGER_RUN",
             "OWN",
             "PATH",
@@ -156,6 +159,14 @@ async fn a_job_gets_a_clean_environment_and_a_user_who_cannot_read_the_agents_ke
         .await
         .ok();
     assert_eq!(stack.cli(&["run", "job/script"]).await.ok(), "daemon\n");
+
+    // What one user's step leaves belongs to the next one's user, and neither can look into another attempt.
+    let steps = r#"steps: [
+        {name: a, user: daemon, placement: {machine: guarded}, script: 'mkdir $OUTRIGGER_ARTIFACTS/d; id -un > $OUTRIGGER_ARTIFACTS/d/f'},
+        {name: b, needs: [a], placement: {machine: guarded},
+         script: 'cd $OUTRIGGER_INPUTS; echo A=1 >> $OUTRIGGER_OUTPUT; ! ls ../.. && echo $(cat a/d/f; stat -c %U a/d a/d/f)'}]"#;
+    stack.apply(&manifest("Workflow", "name: users", steps)).await.ok();
+    assert_eq!(stack.cli(&["run", "workflow/users"]).await.ok(), "b | daemon nobody nobody\n");
 
     agent.stop(nix::sys::signal::Signal::SIGTERM).await.ok();
     std::fs::set_permissions(stack.scratch("guarded/machine.key"), std::fs::Permissions::from_mode(0o644)).unwrap();
