@@ -6,11 +6,11 @@ use anyhow::Context as _;
 use outrigger_machine::{Machine, Transfer};
 use outrigger_model::names::quoted;
 use outrigger_proto::v1::{End, end::Outcome};
-use outrigger_worker::{Context, Stop, add_reason};
+use outrigger_worker::{Context, Stop};
 use tokio::sync::mpsc;
 
 use super::folders::Folders;
-use crate::supervisor::Order;
+use crate::supervisor::{Order, spoil};
 
 /// A timeout is for the job, and not for storing what it has made.
 const STORING_GRACE: Duration = Duration::from_secs(365 * 86_400);
@@ -94,8 +94,5 @@ pub async fn store(machine: &Machine, context: &Context, folders: &Arc<Folders>,
         },
         outcome = stopped => (outcome, "it was stopped before its artifacts were stored".into()),
     };
-    add_reason(end, &why);
-    if end.outcome() == Outcome::Succeeded {
-        (end.outcome, end.exit_code) = (outcome.into(), None);
-    }
+    spoil(end, outcome, &why);
 }

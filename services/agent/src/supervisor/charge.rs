@@ -12,7 +12,7 @@ use std::{
 use outrigger_identity::files;
 use outrigger_model::artifacts::{MAX_ENTRIES, MAX_OUTPUT_BYTES, OUTPUT};
 use outrigger_proto::v1::{End, Stream, end};
-use outrigger_worker::{Secrets, add_reason, clock};
+use outrigger_worker::{Secrets, clock};
 use prost::Message;
 use rustix::fs::{Mode, OFlags};
 use tempfile::TempPath;
@@ -20,7 +20,7 @@ use tokio::net::unix::pipe::Receiver;
 
 use super::{
     ENDED, Greeting, Identity, Launch, News, Order, Outcome, Stop, ending,
-    job::{CUT_OFF, Processes, Progress, TICK, stopped},
+    job::{CUT_OFF, Processes, Progress, TICK, spoil, stopped},
     output::Held,
     start,
 };
@@ -52,13 +52,6 @@ fn read_outputs(path: &[u8]) -> io::Result<String> {
         return Err(io::Error::other("it is larger than the limit of 1 MiB; use an artifact"));
     }
     Ok(outrigger_text::decode(&bytes)?.into_owned())
-}
-
-fn fail(end: &mut End, why: &str) {
-    add_reason(end, why);
-    if end.outcome() == end::Outcome::Succeeded {
-        (end.outcome, end.exit_code) = (end::Outcome::Failed.into(), None);
-    }
 }
 
 impl Job {
@@ -108,13 +101,13 @@ impl Job {
     fn take_outputs(&mut self, end: &mut End) {
         let text = read_outputs(&self.launch.output_file).map_err(|error| error.to_string());
         if let Err(why) = text.and_then(|text| self.output.add_outputs(&text)) {
-            fail(end, &format!("${OUTPUT} cannot be used: {why}"));
+            spoil(end, end::Outcome::Failed, &format!("${OUTPUT} cannot be used: {why}"));
         }
     }
 
     /// More people may list artifacts than read them. Only this process has the secrets, once its agent has been replaced.
     fn has_secret_in_a_name(&self) -> bool {
-        if self.launch.artifacts.is_empty() {
+        if self.launch.artifacts.is_empty() || !self.output.has_secrets() {
             return false;
         }
         let (top, mut left) = (Path::new(OsStr::from_bytes(&self.launch.artifacts)), MAX_ENTRIES);
@@ -162,7 +155,11 @@ impl Job {
         }
         let withholds = self.has_secret_in_a_name();
         if withholds {
-            fail(&mut end, "its artifacts cannot be stored: the name of one holds a secret's value");
+            spoil(
+                &mut end,
+                end::Outcome::Failed,
+                "its artifacts cannot be stored: the name of one holds a secret's value",
+            );
         }
         self.finish(end, left_nothing, ended_unasked);
         self.outcome.iter_mut().for_each(|outcome| outcome.withholds_artifacts = withholds);

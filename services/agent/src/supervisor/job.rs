@@ -7,6 +7,7 @@ use nix::{
     unistd::Pid,
 };
 use outrigger_proto::v1::{End, end::Outcome};
+use outrigger_worker::add_reason;
 use rustix::process::{WaitOptions, wait};
 
 use super::{Launch, Stop, tree};
@@ -56,6 +57,14 @@ pub enum Progress {
 
 pub fn ending(outcome: Outcome, exit_code: Option<i32>, reason: impl Into<String>) -> End {
     End { outcome: outcome.into(), exit_code, reason: reason.into(), ..End::default() }
+}
+
+/// For what goes wrong after the command. A success becomes `outcome`, and any other end only gains the reason.
+pub fn spoil(end: &mut End, outcome: Outcome, why: &str) {
+    add_reason(end, why);
+    if end.outcome() == Outcome::Succeeded {
+        (end.outcome, end.exit_code) = (outcome.into(), None);
+    }
 }
 
 impl Processes {

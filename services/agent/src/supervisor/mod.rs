@@ -21,7 +21,7 @@ use std::{
 
 use bytes::{Buf, Bytes};
 pub use identity::{Identity, boot_id};
-pub use job::ending;
+pub use job::{ending, spoil};
 pub use link::{Greeting, Launch, News, Order, Outcome, SAFE_STEP_BYTES, Stop, User, Variable};
 use nix::{
     sys::{prctl, signal::Signal},

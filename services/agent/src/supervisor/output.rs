@@ -118,6 +118,10 @@ impl Held {
         Ok(())
     }
 
+    pub fn has_secrets(&self) -> bool {
+        !self.secrets.values.is_empty()
+    }
+
     /// Whether a name has a secret's value in it. One that is as short as a word may be there by chance.
     pub fn names_secret(&self, name: &[u8]) -> bool {
         let values = self.secrets.values.values().map(|value| value.trim_ascii());

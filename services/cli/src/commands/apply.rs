@@ -25,12 +25,8 @@ use crate::{
 pub struct Apply {
     #[command(flatten)]
     manifests: Manifests,
-    /// Records what this creates as members of a set, which --prune can delete later.
-    #[arg(long, value_name = "NAME", value_parser = set_name)]
-    set: Option<String>,
-    /// Moves the members of other sets that these manifests name to this one.
-    #[arg(long, requires = "set")]
-    take_over: bool,
+    #[command(flatten)]
+    set: Set,
     /// Then deletes the members of the set that these manifests no longer have. For an imported crontab it needs no set, and deletes the jobs of an earlier import.
     #[arg(long)]
     prune: bool,
@@ -41,8 +37,26 @@ pub struct Apply {
     output: Output,
 }
 
-/// For clap.
-pub fn set_name(text: &str) -> Result<String, String> {
+#[derive(Args)]
+pub struct Set {
+    /// Records what an apply creates as members of a set, which --prune can delete later.
+    #[arg(long, value_name = "NAME", value_parser = set_name)]
+    set: Option<String>,
+    /// Moves the members of other sets that these manifests name to this one.
+    #[arg(long, requires = "set")]
+    take_over: bool,
+}
+
+impl Set {
+    pub fn options(&self, prunes: bool) -> ApplyOptions {
+        let mut options = ApplyOptions::default();
+        options.set.clone_from(&self.set);
+        (options.take_over, options.find_absent) = (self.take_over, prunes && self.set.is_some());
+        options
+    }
+}
+
+fn set_name(text: &str) -> Result<String, String> {
     outrigger_model::names::check_name(text).map(|()| text.to_owned())
 }
 
@@ -138,17 +152,15 @@ fn resources_of(documents: &[Document]) -> Vec<Resource> {
 impl Apply {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let documents = self.manifests.read(scope, self.prune)?;
-        let prunes_import = self.prune && self.set.is_none();
+        let mut options = self.set.options(self.prune);
+        options.dry_run = self.dry_run;
+        let prunes_import = self.prune && options.set.is_none();
         if prunes_import && !documents.iter().any(|document| document.resource.metadata.labels.contains_key(LABEL)) {
             bail!(Usage("--prune needs --set NAME, and deletes only what an earlier apply of that set made".into()));
         }
         let client = scope.client()?;
         let replaced =
             if prunes_import { leftovers::find(&client, &resources_of(&documents)).await? } else { Vec::new() };
-        let mut options = ApplyOptions::default();
-        (options.dry_run, options.take_over) = (self.dry_run, self.take_over);
-        options.set.clone_from(&self.set);
-        options.find_absent = self.prune && self.set.is_some();
         let report = submit(&client, scope, &documents, &options, &replaced).await?;
 
         let results: Items<Applied> = documents
@@ -174,7 +186,7 @@ impl Apply {
         if self.dry_run {
             removal::in_order(doomed).iter().for_each(say);
         } else {
-            removal::remove(doomed, self.set.as_deref(), true, say).await?;
+            removal::remove(doomed, options.set.as_deref(), true, say).await?;
         }
         printed
     }

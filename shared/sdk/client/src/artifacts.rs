@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use crate::{Artifact, Client, Error, Result, answer};
 
 /// The server goes on only from a multiple of this.
-const PART_BYTES: u64 = 1024 * 1024;
+const PART_BYTES: u64 = outrigger_proto::BLOB_PART_BYTES as u64;
 /// A part that the server can never read must not be asked for without end.
 const PATIENCE: Duration = Duration::from_secs(300);
 

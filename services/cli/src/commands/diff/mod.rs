@@ -5,12 +5,12 @@ mod mask;
 use std::time::Duration;
 
 use clap::Args;
-use outrigger_client::{ApplyOptions, Kind, Resource};
+use outrigger_client::{Kind, Resource};
 use serde_json::{Value, json};
 use similar::TextDiff;
 
 use super::{
-    apply::{set_name, submit},
+    apply::{Set, submit},
     manifests::Manifests,
     removal::{Doomed, in_order},
 };
@@ -28,12 +28,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Diff {
     #[command(flatten)]
     manifests: Manifests,
-    /// The set, as for `apply`.
-    #[arg(long, value_name = "NAME", value_parser = set_name)]
-    set: Option<String>,
-    /// As for `apply`.
-    #[arg(long, requires = "set")]
-    take_over: bool,
+    #[command(flatten)]
+    set: Set,
     /// Also shows the members of the set that `apply --prune` would delete.
     #[arg(long, requires = "set")]
     prune: bool,
@@ -71,10 +67,8 @@ fn unified(before: Option<&Resource>, after: Option<&Resource>) -> anyhow::Resul
 impl Diff {
     async fn differences(&self, scope: &Scope) -> anyhow::Result<String> {
         let (documents, client) = (self.manifests.read(scope, self.prune)?, scope.client()?);
-        let mut options = ApplyOptions::default();
-        (options.dry_run, options.preview, options.find_absent) = (true, true, self.prune);
-        options.take_over = self.take_over;
-        options.set.clone_from(&self.set);
+        let mut options = self.set.options(self.prune);
+        (options.dry_run, options.preview) = (true, true);
         let report = submit(&client, scope, &documents, &options, &[]).await?;
         let mut all = String::new();
         for preview in &report.previews {
