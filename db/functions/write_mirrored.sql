@@ -1,4 +1,6 @@
-CREATE OR REPLACE FUNCTION write_mirrored(p_project text, p_kind text, p_cluster text, p_objects mirrored[]) RETURNS void
+-- A write that its operator gave up on must not land after that one has compared the kind anew, and undo what came since.
+-- So `p_fence` must be the kind's, unless it is 0.
+CREATE OR REPLACE FUNCTION write_mirrored(p_project text, p_kind text, p_cluster text, p_objects mirrored[], p_fence bigint) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     v_revision bigint := next_revision(p_project);
@@ -7,6 +9,12 @@ DECLARE
     o mirrored;
     r resources;
 BEGIN
+    IF p_fence <> 0 THEN
+        PERFORM FROM operators WHERE (project, cluster) = (p_project, p_cluster) AND fences -> p_kind = to_jsonb(p_fence) FOR SHARE;
+        IF NOT FOUND THEN
+            RAISE object_in_use;
+        END IF;
+    END IF;
     FOREACH o IN ARRAY p_objects LOOP
         SELECT uid, digest, labels INTO v_old FROM resources
         WHERE (project, kind, cluster, namespace, name) = (p_project, p_kind, p_cluster, o.namespace, o.name);

@@ -96,6 +96,12 @@ impl Db {
         self.with(async |connection| head(connection, &connection.statement_cache, project).await).await
     }
 
+    /// That of the row at a revision, while the feed has one.
+    pub async fn feed_tag(&self, project: &str, revision: i64) -> Result<Option<i64>> {
+        let sql = "SELECT tag FROM feed WHERE (project, revision) = ($1, $2)";
+        Ok(self.query_opt(sql, &[&project, &revision]).await?.map(|row| row.get(0)))
+    }
+
     /// Whether it may be behind what control has committed.
     pub async fn is_standby(&self) -> Result<bool> {
         Ok(self.query_one("SELECT pg_is_in_recovery()", &[]).await?.get(0))

@@ -156,7 +156,7 @@ const CONTROL_FUNCTIONS: &[&str] = &[
     "wake_waiting_architectures(text,bigint,change,text)",
     "worker_of(bigint)",
     "write_feed(text,change[])",
-    "write_mirrored(text,text,text,mirrored[])",
+    "write_mirrored(text,text,text,mirrored[],bigint)",
     "write_resources(text,bigint,planned_item[])",
     "write_runs(text,bigint,planned_item[],note[],text[])",
 ];

@@ -26,13 +26,28 @@ pub struct Mirrored {
 }
 
 impl Db {
-    pub async fn write_mirrored(&self, project: &str, kind: Kind, cluster: &str, objects: &[Mirrored]) -> Result<()> {
+    /// Fails as in use unless `fence` is the kind's, or 0.
+    pub async fn write_mirrored(
+        &self,
+        project: &str,
+        kind: Kind,
+        cluster: &str,
+        objects: &[Mirrored],
+        fence: i64,
+    ) -> Result<()> {
         let followers = self.fresh().followers(project, [kind]);
-        let sql = "SELECT n.* FROM write_mirrored($1, $2, $3, $4) done, LATERAL newest_changes($1, done IS NOT NULL AND $5) n";
-        let row = self.query_one(sql, &[&project, &kind.as_str(), &cluster, &objects, &followers.any()]).await?;
+        let sql = "SELECT n.* FROM write_mirrored($1, $2, $3, $4, $6) done, LATERAL newest_changes($1, done IS NOT NULL AND $5) n";
+        let row =
+            self.query_one(sql, &[&project, &kind.as_str(), &cluster, &objects, &followers.any(), &fence]).await?;
         followers.pass(&row);
         self.hints().changed(project, [kind]);
         Ok(())
+    }
+
+    /// It waits for the writes that are under way with the fence before.
+    pub async fn fence_mirror(&self, project: &str, kind: Kind, cluster: &str, fence: i64) -> Result<()> {
+        let sql = "UPDATE operators SET fences = fences || jsonb_build_object($3::text, $4::bigint) WHERE (project, cluster) = ($1, $2)";
+        self.execute(sql, &[&project, &cluster, &kind.as_str(), &fence]).await
     }
 
     pub async fn digests(

@@ -23,8 +23,11 @@ pub struct Filter {
     pub selector: Selector,
     /// The cluster of the caller's token.
     pub confined_to: String,
-    /// For kinds that have no cluster in their key.
     pub names: Option<Vec<String>>,
+    /// In any letter case. A watch does not use these two.
+    pub name_contains: String,
+    /// For kinds that have a cluster in their key: requirements of a label whose value is that cluster.
+    pub clusters: Selector,
     /// Absent if the caller's rights cover the whole kind.
     pub allowed: Option<Allowed>,
     pub runs: RunFilter,
@@ -58,6 +61,8 @@ impl Filter {
             selector: Selector::default(),
             confined_to: String::new(),
             names: None,
+            name_contains: String::new(),
+            clusters: Selector::default(),
             allowed: None,
             runs: RunFilter::default(),
         }
@@ -197,7 +202,11 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
         query.require(&format!("{location} = ?"), &filter.cluster);
     }
     if let Some(names) = &filter.names {
-        query.require("cluster = '' AND namespace = '' AND name = ANY(?)", names);
+        let place = if filter.kind.is_namespaced() { "cluster <> ''" } else { "cluster = '' AND namespace = ''" };
+        query.require(&format!("{place} AND name = ANY(?)"), names);
+    }
+    if !filter.name_contains.is_empty() {
+        query.require("strpos(lower(name), lower(?)) > 0", &filter.name_contains);
     }
     if !filter.namespace.is_empty() {
         query.require("namespace = ?", &filter.namespace);
@@ -208,8 +217,10 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
     if subsets.is_some() {
         query.require(&is_allowed("?"), &subsets);
     }
-    for requirement in filter.selector.requirements() {
-        let label = format!("labels ->> {}::text", query.bind(&requirement.key));
+    let of_labels = filter.selector.requirements().iter().map(|it| (it, false));
+    for (requirement, is_of_cluster) in of_labels.chain(filter.clusters.requirements().iter().map(|it| (it, true))) {
+        let label =
+            if is_of_cluster { "cluster".into() } else { format!("labels ->> {}::text", query.bind(&requirement.key)) };
         let found = match &requirement.values {
             Some(values) => format!("{label} = ANY({})", query.bind(values)),
             None => format!("{label} IS NOT NULL"),

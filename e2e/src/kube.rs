@@ -1,6 +1,7 @@
 //! A real Kubernetes control plane on loopback, with no node.
 
 use std::{
+    ffi::OsString,
     fs,
     net::{Ipv4Addr, TcpListener},
     os::{
@@ -19,15 +20,17 @@ use nix::sys::signal::Signal;
 use outrigger_identity::{authority::Authority, random, random_hex, tls};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::{TlsConnector, rustls::ClientConfig};
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{either::Either, task::AbortOnDropHandle};
 
 use crate::{Finished, Process, Reply, in_time, signal, until};
 
 /// kube-apiserver over an etcd of its own. Any number can run at once.
 pub struct KubeApiServer {
     processes: Vec<Process>,
+    /// The words before each command that put it in the server's network namespace, if it has one.
+    enter: Vec<OsString>,
     port: u16,
     token: String,
     tls: TlsConnector,
@@ -50,6 +53,15 @@ impl KubeApiServer {
     pub const SERVICE_RANGE: &str = "10.96.0.0/16";
 
     pub async fn start() -> Self {
+        Self::start_with(Vec::new()).await
+    }
+
+    /// In another network namespace. `enter` runs its further arguments there, as `nsenter` does.
+    pub async fn start_in(enter: &Command) -> Self {
+        Self::start_with([enter.get_program()].into_iter().chain(enter.get_args()).map(OsString::from).collect()).await
+    }
+
+    async fn start_with(enter: Vec<OsString>) -> Self {
         let dir = TempDir::with_prefix("outrigger-kube-").expect("a temporary directory");
         let [(port, first), (etcd_port, second), (peer_port, third)] = [(); 3].map(|()| free_port());
         let (ca, token) = (Authority::create("Kubernetes").expect("a CA"), random_hex::<24>());
@@ -67,7 +79,12 @@ impl KubeApiServer {
             "users": [{"name": "admin", "user": {"token": token}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "admin"}}],
         });
+        let audit = json!({
+            "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"],
+            "rules": [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}],
+        });
         for (name, contents) in [
+            ("audit.json", audit.to_string()),
             ("ca.pem", ca.certificate),
             ("tls.crt", issued.certificate),
             ("tls.key", issued.key),
@@ -78,7 +95,10 @@ impl KubeApiServer {
         }
 
         let tls = Arc::new(client).into();
-        let mut server = Self { processes: Vec::new(), port, token, tls, dir, _claims: [first, second, third] };
+        let mut server = Self { processes: Vec::new(), enter, port, token, tls, dir, _claims: [first, second, third] };
+        if !server.enter.is_empty() {
+            server.launch("socat", &format!("UNIX-LISTEN:api.sock,fork TCP:127.0.0.1:{port},nodelay"));
+        }
         let [etcd, peer] = [etcd_port, peer_port].map(|port| format!("http://127.0.0.1:{port}"));
         server.launch(
             "etcd",
@@ -93,6 +113,7 @@ impl KubeApiServer {
                 "--etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
                  --endpoint-reconciler-type=none --tls-cert-file=tls.crt --tls-private-key-file=tls.key
                  --token-auth-file=tokens.csv --authorization-mode=RBAC --allow-privileged
+                 --audit-policy-file=audit.json --audit-log-path=audit.log
                  --service-account-key-file=tls.crt --service-account-signing-key-file=tls.key
                  --service-account-issuer=https://kubernetes.default.svc --service-cluster-ip-range={}",
                 Self::SERVICE_RANGE
@@ -126,17 +147,39 @@ impl KubeApiServer {
         self.dir.path().join("kubeconfig")
     }
 
-    /// A command that knows this cluster and no other. Its `PATH` starts with `outrigger`, and what `scripts/test` unpacked.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Its own audit log, which has the requests of ServiceAccounts.
+    pub fn audit_log(&self) -> Vec<Value> {
+        let log = fs::read_to_string(self.dir.path().join("audit.log")).unwrap_or_default();
+        log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+
+    /// A command that knows this cluster and no other, and runs in its network.
     pub fn command(&self, program: &str) -> Command {
+        let mut command = Self::tool_after(&self.enter, program);
+        command.env("HOME", self.dir.path()).env("KUBECONFIG", self.kubeconfig());
+        command
+    }
+
+    /// A command that knows no cluster. Its `PATH` starts with `outrigger`, and what `scripts/test` unpacked.
+    pub fn tool(program: &str) -> Command {
+        Self::tool_after(&[], program)
+    }
+
+    fn tool_after(enter: &[OsString], program: &str) -> Command {
         let outrigger = PathBuf::from(crate::outrigger().get_program());
         let built = outrigger.parent().expect("a directory");
         let inherited = std::env::var_os("PATH").unwrap_or_default();
         let own = [built.to_owned(), built.with_file_name("tools").join("bin")];
         let path: Vec<_> = own.into_iter().chain(std::env::split_paths(&inherited)).collect();
         assert!(path.iter().any(|dir| dir.join(program).is_file()), "{program} is missing; scripts/test installs it");
-        let mut command = Command::new(program);
+        let words = [enter, &[OsString::from(program)]].concat();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command.env_clear().env("PATH", std::env::join_paths(path).expect("a PATH")).stdin(Stdio::null());
-        command.env("HOME", self.dir.path()).env("KUBECONFIG", self.kubeconfig());
         command
     }
 
@@ -146,16 +189,34 @@ impl KubeApiServer {
 
     /// One request, far cheaper than a kubectl. A PATCH is a JSON merge patch.
     pub async fn send(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Reply> {
+        self.send_accepting("*/*", method, path, body).await
+    }
+
+    /// A collection as kubectl asks for it, with each whole object.
+    pub async fn table(&self, path: &str) -> Value {
+        let (accept, path) = ("application/json;as=Table;v=v1;g=meta.k8s.io", format!("{path}?includeObject=Object"));
+        let reply = self.send_accepting(accept, "GET", &path, &Value::Null).await.expect("a reply");
+        assert!(reply.status.is_success(), "GET {path}: {}", reply.text());
+        serde_json::from_slice(&reply.body).expect("JSON")
+    }
+
+    async fn send_accepting(&self, accept: &str, method: &str, path: &str, body: &Value) -> anyhow::Result<Reply> {
         let request = http::Request::builder()
             .method(method)
             .uri(path)
             .header("host", "127.0.0.1")
+            .header("accept", accept)
             .header("authorization", format!("Bearer {}", self.token))
             .header("content-type", if method == "PATCH" { "application/merge-patch+json" } else { "application/json" })
             .body(if body.is_null() { String::new() } else { body.to_string() })?;
         in_time("kube-apiserver's reply", async {
-            let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await?;
-            stream.set_nodelay(true)?;
+            let stream = if self.enter.is_empty() {
+                let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await?;
+                stream.set_nodelay(true)?;
+                Either::Left(stream)
+            } else {
+                Either::Right(UnixStream::connect(self.dir.path().join("api.sock")).await?)
+            };
             let stream = self.tls.connect("127.0.0.1".try_into()?, stream).await?;
             let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
             let _connection = AbortOnDropHandle::new(tokio::spawn(connection));

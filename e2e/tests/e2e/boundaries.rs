@@ -316,7 +316,8 @@ async fn the_edge_cannot_touch_runs_or_secrets_or_give_a_node_a_config_of_its_ow
                 .await;
         assert_eq!(
             answer.err().map(|status| status.code()),
-            (!matches!(kind, Kind::Provider | Kind::Model | Kind::Machine)).then_some(Code::PermissionDenied),
+            (!matches!(kind, Kind::Provider | Kind::Model | Kind::Machine | Kind::Cluster))
+                .then_some(Code::PermissionDenied),
             "{kind}"
         );
     }

@@ -105,7 +105,7 @@ async fn a_viewer_has_no_button_that_changes_anything_and_an_approver_approves_a
     assert_eq!(browser.evaluate("location.hash").await, "#/");
     assert_eq!(
         browser.texts("aside nav a").await.join(" "),
-        "Overview Runs Jobs Workflows Daemons Machines Sessions Providers Architectures Alerts People Secrets"
+        "Overview Runs Jobs Workflows Daemons Machines Clusters Kubernetes Sessions Providers Architectures Alerts People Secrets"
     );
     let pages = [
         "Runs",
@@ -118,6 +118,9 @@ async fn a_viewer_has_no_button_that_changes_anything_and_an_approver_approves_a
         "People",
         "Machines",
         "machines/local",
+        "Clusters",
+        "clusters/local",
+        "Kubernetes",
         "Providers",
         "providers/web",
         "Secrets",

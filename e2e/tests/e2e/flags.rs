@@ -87,6 +87,7 @@ const CASES: &[(&str, &str, &str)] = &[
     ("login", "{web} --context other", "logged in"),
     ("audit", "", "create"),
     ("operator manifests", "{cluster}", "kind: Deployment"),
+    ("kubeconfig", "", "/k8s/fleet"),
     ("status", "", "control"),
     ("restore confirm", "", "Confirmed"),
     ("cancel", "queued", "cancelled"),

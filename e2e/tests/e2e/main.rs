@@ -27,6 +27,7 @@ mod fuzzed;
 mod gateway;
 mod git;
 mod history;
+mod kubectl;
 mod kubernetes;
 mod layers;
 mod lifecycle;

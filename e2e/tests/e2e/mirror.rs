@@ -124,8 +124,16 @@ async fn one_watch_shows_what_kubectl_does_in_two_clusters_also_while_an_operato
     let erase = || WriteRequest {
         kind: "deployments.apps".into(),
         changes: vec![ObjectChange { namespace: "default".into(), name: "web".into(), json: String::new() }],
+        fence: 0,
     };
     thief.write_mirror(erase()).await.unwrap();
+    // A write from before the last comparison is refused, however late it comes.
+    for fence in [1, 2] {
+        thief.mirror_digests("deployments.apps", fence).await.unwrap();
+    }
+    let late = thief.write_mirror(WriteRequest { fence: 1, ..erase() }).await;
+    assert_eq!(late.unwrap_err().reason(), Some(Reason::Refused));
+    thief.write_mirror(WriteRequest { fence: 2, ..erase() }).await.unwrap();
     let theirs = Filter::new("deployments.apps".parse().unwrap()).cluster("paris").named("web");
     assert_eq!(thief.delete(&theirs).await.unwrap_err().reason(), Some(Reason::NotFound));
     assert_eq!(

@@ -6,6 +6,7 @@ mod deployment;
 mod dev;
 mod gateway;
 mod import;
+mod kubeconfig;
 mod output;
 mod reference;
 mod scope;
@@ -112,6 +113,7 @@ enum Command {
     Agent(Box<outrigger_agent::Agent>),
     #[command(subcommand)]
     Operator(Operator),
+    Kubeconfig(kubeconfig::Kubeconfig),
     Status(commands::status::Status),
     Doctor(commands::doctor::Doctor),
     Init(commands::init::Init),
@@ -135,6 +137,8 @@ enum Command {
     Route(server::Route),
     #[command(hide = true)]
     SshHelper(ssh::Helper),
+    #[command(hide = true)]
+    KubectlCredential(kubeconfig::Credential),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -252,6 +256,8 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Ssh(command) => block_on(command.execute(&scope)),
         Command::SshConfig(command) => command.execute(&scope),
         Command::SshHelper(command) => block_on(command.execute(scope)),
+        Command::Kubeconfig(command) => block_on(command.execute(&scope)),
+        Command::KubectlCredential(command) => block_on(command.execute(&scope)),
         Command::Cp(command) => block_on(command.execute(&scope)),
         Command::Replay(command) => block_on(command.execute(&scope)),
         Command::Label(command) => block_on(command.execute(&scope)),
@@ -317,7 +323,15 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use clap::{CommandFactory, Parser};
+
+    #[test]
+    fn the_short_flag_for_a_namespace_sets_the_scope() {
+        for line in ["get pods -n shop", "watch pods -n shop", "describe pod a -n shop", "--namespace shop get pods"] {
+            let cli = super::Cli::try_parse_from(["outrigger"].into_iter().chain(line.split(' '))).unwrap();
+            assert_eq!(cli.scope.namespace.as_deref(), Some("shop"), "{line}");
+        }
+    }
 
     #[test]
     fn every_command_has_help_with_an_example() {

@@ -26,6 +26,27 @@ pub struct Scope {
     pub traceparent: String,
 }
 
+/// kubectl's short flags, for the commands that read. They cannot be global, since `-n` means another thing to `run`.
+#[derive(Args)]
+pub struct Namespaces {
+    // It has the id of the global flag, so clap gives both the same value.
+    /// Only those of this namespace [default: all]
+    #[arg(short = 'n', long)]
+    namespace: Option<String>,
+    /// Those of all namespaces, as is the default.
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+}
+
+impl Namespaces {
+    pub fn check(&self) -> Result<(), Usage> {
+        if self.all_namespaces && self.namespace.is_some() {
+            return Err(Usage("give --namespace or --all-namespaces, not both".into()));
+        }
+        Ok(())
+    }
+}
+
 /// Which of them a command honours. One that is not listed takes none.
 fn honoured(command: &str) -> &'static [&'static str] {
     match command {
@@ -42,6 +63,8 @@ fn honoured(command: &str) -> &'static [&'static str] {
         "ssh-config" | "ssh-helper" | "doctor" | "logout" | "release add" | "release list" | "release delete" => {
             &["context"]
         }
+        "kubeconfig" => &["context", "project", "namespace"],
+        "kubectl-credential" => &["context", "project"],
         "import crontab" => &["project", "cluster"],
         "operator run" => &["cluster"],
         _ => &[],

@@ -5,11 +5,14 @@
 
 import { call, discover, followChanges, may, path as encoded, pause, queryString, readRights, session, signIn, signOut } from "./api.js";
 import { draw, h } from "./dom.js";
+import { maySearch } from "./mirror.js";
 import { audit, secrets, tokens } from "./pages/access.js";
 import { alerts } from "./pages/alerts.js";
 import { architecture, architectures } from "./pages/architectures.js";
+import { cluster, clusters } from "./pages/clusters.js";
 import { daemon, daemons } from "./pages/daemons.js";
 import { job, jobs } from "./pages/jobs.js";
+import { mirroredObject, search } from "./pages/kubernetes.js";
 import { machine } from "./pages/machine.js";
 import { machines } from "./pages/machines.js";
 import { overview } from "./pages/overview.js";
@@ -29,6 +32,8 @@ const SECTIONS = [
   { name: "Workflows", list: workflows, one: workflow },
   { name: "Daemons", list: daemons, one: daemon },
   { name: "Machines", list: machines, one: machine },
+  { name: "Clusters", list: clusters, one: cluster },
+  { name: "Kubernetes", list: search, one: mirroredObject, shows: maySearch },
   { name: "Sessions", list: sessions, shows: maySeeSessions },
   { name: "Providers", list: providers, one: provider },
   { name: "Architectures", list: architectures, one: architecture },

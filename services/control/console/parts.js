@@ -5,10 +5,10 @@ import { h, redraw, reload } from "./dom.js";
 import { age, dateTime, pairs } from "./format.js";
 
 const TONES = {
-  good: "Succeeded Online Ready Applied True Active Connected Current Upgraded create",
-  bad: "Failed TimedOut Lost Offline False Unavailable Refused Degraded Down RolledBack TooOld Unable critical delete replace forget",
-  busy: "Running Reconverging Synthesized Finalizing Updating Starting Upgrading",
-  warn: "Drifted Planned Drained Suspended Waiting Partial Held Restarting Outdated Leaving functional update import move",
+  good: "Succeeded Online Ready Applied True Active Connected Current Upgraded Synced create",
+  bad: "Failed TimedOut Lost Offline False Unavailable Refused Degraded Down RolledBack TooOld Unable Forbidden NotServed critical delete replace forget",
+  busy: "Running Reconverging Synthesized Finalizing Updating Starting Upgrading Syncing",
+  warn: "Drifted Planned Drained Suspended Waiting Partial Held Restarting Outdated Leaving Old functional update import move",
 };
 
 export const tone = (state) => Object.keys(TONES).find((name) => TONES[name].split(" ").includes(state)) ?? "plain";

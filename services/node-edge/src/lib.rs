@@ -20,7 +20,7 @@ mod uplink;
 use std::{sync::Arc, time::Duration};
 
 use outrigger_access::Access;
-use outrigger_identity::PeerRole::{self, Control, Machine, NodeEdge};
+use outrigger_identity::PeerRole::{self, Control, NodeEdge};
 use outrigger_proto::{
     Reason, internal::v1::replica_service_server::ReplicaServiceServer, v1::node_service_server::NodeServiceServer,
 };
@@ -36,7 +36,7 @@ use uuid::Uuid;
 use crate::{
     budgets::Budgets,
     directory::Directory,
-    gateway::{Gateway, Ports},
+    gateway::{Gateway, Ports, Watches},
     records::Records,
     replicas::Replicas,
     session::Nodes,
@@ -48,8 +48,8 @@ pub use crate::{
 
 /// The requests that a stopping edge lets finish need their nodes, and those that began elsewhere need this replica.
 const RULES: &[Rule] = &[
-    Rule::new("/outrigger.v1.NodeService/Session", Peers(&[Machine])).outlasting_drain(),
-    Rule::new("/outrigger.v1.NodeService/Tunnel", Peers(&[Machine])).also_in_drain(),
+    Rule::new("/outrigger.v1.NodeService/Session", Peers(&PeerRole::NODES)).outlasting_drain(),
+    Rule::new("/outrigger.v1.NodeService/Tunnel", Peers(&PeerRole::NODES)).also_in_drain(),
     Rule::new("/outrigger.internal.v1.ReplicaService/Follow", Peers(&[NodeEdge])).also_in_drain(),
     Rule::new("/outrigger.internal.v1.ReplicaService/Reserve", Peers(&[NodeEdge])).also_in_drain(),
     Rule::new("/outrigger.internal.v1.ReplicaService/Relay", Peers(&[NodeEdge])).also_in_drain(),
@@ -118,11 +118,12 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let listener = Listener::bind(lifecycle, "grpc", config.grpc.listen)?
         .with_bare_tunnels(move |peer, stream| tunnels::over_tls(own.clone(), peer, stream));
     grpc::serve(lifecycle, listener, &credentials, services, RULES, grpc::Intake::small()).await?;
-    let peers = replicas::discover(&edge, credentials, config.peers.names());
+    let peers = replicas::discover(&edge, credentials.clone(), config.peers.names());
 
-    let gateway = Arc::new(Gateway::new(&edge, &config.gateway));
+    let gateway = Arc::new(Gateway::new(&edge, &config.gateway, Watches::new(&credentials, &config.watch.address)));
     lifecycle.tasks.spawn_loop("provider ports", gateway.clone().serve_ports());
-    let mut listener = Listener::bind(lifecycle, "gateway", config.gateway.listen)?.with_tls(gateway_tls.clone());
+    let listener = Listener::bind(lifecycle, "gateway", config.gateway.listen)?;
+    let mut listener = listener.with_tls(gateway_tls.clone()).offering_tls(&credentials);
     if let Some(tls) = gateway_tls {
         lifecycle.tasks.spawn_loop("certificates", certificates::follow(control, tls));
     }

@@ -74,12 +74,23 @@ struct Dialogue {
     heartbeat_wait_ms: u64,
 }
 
+/// Whose a node is.
+#[derive(Default)]
+pub struct Owner {
+    pub project: String,
+    pub name: String,
+    /// As in [`Node`].
+    pub operator: Option<String>,
+}
+
 pub struct Node {
     pub machine: Uuid,
     pub project: String,
     pub name: String,
     pub generation: u64,
     pub version: String,
+    /// If it is an operator's, the id of that one's token. It is then named as its cluster, and control is not told of it.
+    pub operator: Option<String>,
     carries_any_upgrade: bool,
     has_ssh: bool,
     /// What its tunnels name it by.
@@ -130,7 +141,7 @@ impl Node {
     /// Also gives what to send it.
     pub fn new(
         machine: Uuid,
-        (project, name): (String, String),
+        Owner { project, name, operator }: Owner,
         register: Register,
     ) -> (Arc<Self>, mpsc::Receiver<Result<EdgeMessage, Status>>) {
         let (outbox, messages) = mpsc::channel(256);
@@ -138,6 +149,7 @@ impl Node {
             machine,
             project,
             name,
+            operator,
             generation: register.generation,
             version: register.version.chars().filter(char::is_ascii_graphic).take(64).collect(),
             carries_any_upgrade: Capability::AnyUpgrade.is_among(&register.capabilities),

@@ -109,6 +109,9 @@ impl Records {
 
     /// A node has connected or, with an end, disconnected.
     pub fn event(&self, node: &Node, end: Option<&End>) {
+        if node.operator.is_some() {
+            return;
+        }
         let events = &mut self.buffers.lock().events;
         events.push_back(NodeEvent {
             project: node.project.clone(),

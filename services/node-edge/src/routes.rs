@@ -1,18 +1,18 @@
-//! Keeps the directory's providers, Models and machines current, with three watches for each project.
+//! Keeps the directory's providers, Models, machines and clusters current, with a watch of each in each project.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use outrigger_dial::{Backoff, explain};
 use outrigger_model::{
     Kind,
-    kinds::{ModelSpec, ProviderSpec, Site},
+    kinds::{ClusterStatus, ModelSpec, ProviderSpec, Site},
 };
 use outrigger_proto::v1::{Event, Filter, WatchRequest, event::Type, watch_service_client::WatchServiceClient};
 use tokio::{sync::watch, task::JoinSet};
 use tonic::{Status, transport::Channel};
 use uuid::Uuid;
 
-use crate::directory::Directory;
+use crate::directory::{Cluster, Directory};
 
 /// Sets `synced` once every project has had its first lists.
 pub async fn follow(
@@ -28,12 +28,13 @@ pub async fn follow(
         for (gone, _) in followed.extract_if(|name, _| !names.contains(name)) {
             directory.set_providers(&gone, Vec::new(), true);
             directory.set_models(&gone, Vec::new(), true);
+            directory.set_clusters(&gone, Vec::new(), true);
             directory.set_machines(&gone, Vec::new(), true);
         }
         for name in names {
             followed.entry(name).or_insert_with_key(|project| {
                 let mut watches = JoinSet::new();
-                let listed = [Kind::Provider, Kind::Model, Kind::Machine].map(|kind| {
+                let listed = [Kind::Provider, Kind::Model, Kind::Machine, Kind::Cluster].map(|kind| {
                     let (listed, receiver) = watch::channel(false);
                     watches.spawn(
                         Follower {
@@ -105,6 +106,9 @@ impl Follower {
                     Kind::Model => {
                         self.directory.set_models(&self.project, events.filter_map(model).collect(), listing)
                     }
+                    Kind::Cluster => {
+                        self.directory.set_clusters(&self.project, events.filter_map(cluster).collect(), listing)
+                    }
                     _ => self.directory.set_machines(&self.project, events.filter_map(machine).collect(), listing),
                 }
                 listing = false;
@@ -132,6 +136,12 @@ fn provider(event: Event) -> Option<(String, Option<ProviderSpec>)> {
 fn model(event: Event) -> Option<(String, Option<ModelSpec>)> {
     let (exists, object) = (event.r#type() != Type::Deleted, event.object?);
     Some((object.metadata?.name, serde_json::from_str(&object.spec).ok().filter(|_| exists)))
+}
+
+fn cluster(event: Event) -> Option<(String, Option<Cluster>)> {
+    let (exists, object) = (event.r#type() != Type::Deleted, event.object?);
+    let status = serde_json::from_str::<ClusterStatus>(&object.status).ok();
+    Some((object.metadata?.name, status.filter(|_| exists).map(Cluster::from)))
 }
 
 fn machine(event: Event) -> Option<(Uuid, Option<Site>)> {

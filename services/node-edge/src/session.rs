@@ -4,6 +4,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures::{future::join_all, stream};
 use outrigger_dial::explain;
+use outrigger_identity::{Peer, PeerRole};
 use outrigger_proto::{
     Reason,
     v1::{
@@ -19,7 +20,6 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
-use uuid::Uuid;
 
 use crate::{
     Edge,
@@ -46,9 +46,9 @@ impl Nodes {
         Self { edge: edge.clone(), sessions }
     }
 
-    fn machine<T>(&self, request: &Request<T>) -> Result<Uuid, Status> {
-        Some(grpc::peer(request)?.uid)
-            .filter(|uid| !self.edge.access.is_revoked(&uid.to_string()))
+    fn peer<T>(&self, request: &Request<T>) -> Result<Peer, Status> {
+        Some(grpc::peer(request)?)
+            .filter(|peer| !self.edge.access.is_revoked(&peer.uid.to_string()))
             .ok_or_else(unauthenticated)
     }
 
@@ -56,8 +56,10 @@ impl Nodes {
     async fn admit(&self, node: &Arc<Node>) -> Result<(), Status> {
         let Edge { directory, records, lifecycle, .. } = &*self.edge;
         let taken = || {
-            Reason::AlreadyExists
-                .status(format!("machine {} has a session that answers; is its directory in use twice?", node.name))
+            Reason::AlreadyExists.status(match node.operator {
+                Some(_) => format!("cluster {} has a session that answers; do two operators share a token?", node.name),
+                None => format!("machine {} has a session that answers; is its directory in use twice?", node.name),
+            })
         };
         let (rival, replicas) = (directory.node(node.machine), directory.elsewhere(node.machine));
         let here = join_all(rival.iter().map(|rival| rival.probe()));
@@ -88,25 +90,31 @@ impl NodeService for Nodes {
     type SessionStream = Replies<EdgeMessage>;
 
     async fn session(&self, request: Request<Streaming<NodeMessage>>) -> Result<Response<Self::SessionStream>, Status> {
-        let (machine, mut inbound) = (self.machine(&request)?, request.into_inner());
+        let (peer, mut inbound) = (self.peer(&request)?, request.into_inner());
         let Some(Message::Register(register)) = first(&mut inbound).await?.and_then(|message| message.message) else {
             return Err(Reason::Invalid.status("a session starts with Register"));
         };
-        let known = timeout(CONTROL_PATIENCE, self.edge.directory.machine(machine)).await;
-        let known =
-            known.map_err(|_| Reason::ControlUnavailable.status("the edge has not heard of this machine yet"))?;
-        let (node, messages) = Node::new(machine, known, register);
+        let owner = timeout(CONTROL_PATIENCE, self.edge.directory.owner(peer)).await.map_err(|_| {
+            Reason::ControlUnavailable.status(match peer.role {
+                PeerRole::Operator => "the edge has not heard that this operator carries its cluster's kubectl",
+                _ => "the edge has not heard of this machine yet",
+            })
+        })?;
+        let credential = owner.operator.clone().unwrap_or_else(|| peer.uid.to_string());
+        if self.edge.access.is_revoked(&credential) {
+            return Err(unauthenticated());
+        }
+        let (node, messages) = Node::new(peer.uid, owner, register);
         self.admit(&node).await?;
         tracing::info!(machine = node.name, project = node.project, "a node connected");
 
         let (edge, counted, own) = (self.edge.clone(), Counted::on(&self.sessions), node.clone());
         self.edge.lifecycle.tasks.spawn(async move {
-            let (node, uid, _counted) = (own, machine.to_string(), counted);
-            let uid = [uid.as_str()];
+            let (node, credential, _counted) = (own, [credential.as_str()], counted);
             let end = tokio::select! {
                 biased;
                 end = node.ended() => end,
-                () = edge.access.revoked(&uid) => Cause::Revoked.with("it was revoked"),
+                () = edge.access.revoked(&credential) => Cause::Revoked.with("it was revoked"),
                 Err(end) = converse(&edge, &node, inbound) => end,
             };
             // Its seats go first, so that the slots that its requests give back go to nobody.
@@ -124,14 +132,14 @@ impl NodeService for Nodes {
     type TunnelStream = Replies<Frame>;
 
     async fn tunnel(&self, request: Request<Streaming<Frame>>) -> Result<Response<Self::TunnelStream>, Status> {
-        tunnels::over_grpc(&self.edge, self.machine(&request)?, request.into_inner()).await.map(Response::new)
+        tunnels::over_grpc(&self.edge, self.peer(&request)?.uid, request.into_inner()).await.map(Response::new)
     }
 }
 
 /// Runs until the session fails.
 async fn converse(edge: &Edge, node: &Arc<Node>, mut inbound: Streaming<NodeMessage>) -> Result<Infallible, End> {
     let mut configs = node.config.subscribe();
-    let _ = timeout(CONTROL_PATIENCE, configs.wait_for(Option::is_some)).await;
+    let _ = timeout(CONTROL_PATIENCE, configs.wait_for(|config| config.is_some() || node.operator.is_some())).await;
     let config = configs.borrow_and_update().clone().inspect(|config| node.starts_with(config));
     node.send(Reply::Registered(Registered {
         session: node.session.to_vec().into(),

@@ -73,7 +73,7 @@ pub async fn over_grpc(edge: &Edge, machine: Uuid, mut inbound: Streaming<Frame>
 pub async fn over_tls(edge: Arc<Edge>, peer: Peer, stream: Secured) {
     let (bare, timeouts) = (Bare::new(stream), edge.lifecycle.timeouts);
     let Ok(Ok(first)) = timeout(FIRST_MESSAGE, bare.receive()).await else { return };
-    let attached = match peer.role == PeerRole::Machine && !edge.access.is_revoked(&peer.uid.to_string()) {
+    let attached = match PeerRole::NODES.contains(&peer.role) && !edge.access.is_revoked(&peer.uid.to_string()) {
         true => attach(&edge, peer.uid, first),
         false => Err(unauthenticated()),
     };

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use kube::api::{ApiResource, DynamicObject, TypeMeta};
 use outrigger_client::{Client, Result};
-use outrigger_identity::sha256;
+use outrigger_identity::{random, sha256};
 use outrigger_model::mirrored::{MAX_OBJECT_BYTES, stub, too_large};
 use outrigger_proto::v1::{ObjectChange, WriteRequest};
 use serde_json::Value;
@@ -65,17 +65,19 @@ impl Change {
 pub struct Copy {
     control: Client,
     kind: String,
+    fence: i64,
     refused: BTreeMap<Key, String>,
 }
 
 impl Copy {
     pub fn new(control: &Client, kind: String) -> Self {
-        Self { control: control.clone(), kind, refused: BTreeMap::new() }
+        let fence = i64::from_le_bytes(random()) | 1;
+        Self { control: control.clone(), kind, fence, refused: BTreeMap::new() }
     }
 
-    /// The digest of each object that control has.
+    /// The digest of each object that control has. From then on, control takes writes only from this copy.
     pub async fn stored(&self) -> Result<HashMap<Key, Vec<u8>>> {
-        let digests = self.control.mirror_digests(&self.kind).await?;
+        let digests = self.control.mirror_digests(&self.kind, self.fence).await?;
         Ok(digests.into_iter().map(|object| ((object.namespace, object.name), object.sha256.to_vec())).collect())
     }
 
@@ -106,7 +108,10 @@ impl Copy {
                 keys.push((key.clone(), stubbed, json.is_empty()));
                 batch.push(ObjectChange { namespace: key.0, name: key.1, json });
             }
-            let refusals = self.control.write_mirror(WriteRequest { kind: self.kind.clone(), changes: batch }).await?;
+            let refusals = self
+                .control
+                .write_mirror(WriteRequest { kind: self.kind.clone(), changes: batch, fence: self.fence })
+                .await?;
             for ((key, stubbed, is_gone), refusal) in keys.into_iter().zip(refusals) {
                 self.refused.remove(&key);
                 self.refused

@@ -11,7 +11,7 @@ use kube::{
 };
 use outrigger_client::Client;
 use outrigger_dial::{Backoff, root_cause};
-use outrigger_model::{MirroredKind, mirrored::plural};
+use outrigger_model::{MirroredKind, kinds::to_json, mirrored::plural};
 use outrigger_proto::v1::{KindReport, kind_report::State};
 use tokio::{
     sync::{Notify, watch},
@@ -21,6 +21,7 @@ use tokio::{
 use crate::{
     copy::{Change, Copy},
     object::Object,
+    served,
 };
 
 const PAGE: u32 = 250;
@@ -74,7 +75,7 @@ impl Follower {
     }
 
     pub async fn run(self) {
-        let new_backoff = || Backoff::up_to(Duration::from_secs(10));
+        let new_backoff = || Backoff::up_to(crate::timeouts(&self.control).longest_backoff());
         let mut backoff = new_backoff();
         loop {
             let began = Instant::now();
@@ -133,10 +134,17 @@ impl Follower {
         Ok(found)
     }
 
+    async fn describe(&self, resource: &ApiResource) -> anyhow::Result<()> {
+        let served = in_time(served::describe(&self.kube, resource)).await??;
+        self.tell(|report| report.served = to_json(&served));
+        Ok(())
+    }
+
     async fn follow(&self) -> anyhow::Result<Infallible> {
         let resource = self.discover().await?;
         let name = MirroredKind::new(&resource.plural, &resource.group).context("its name is too long")?;
         self.tell(|report| name.as_str().clone_into(&mut report.kind));
+        self.describe(&resource).await?;
         let (api, mut copy) =
             (Api::<Object>::all_with(self.kube.clone(), &resource), Copy::new(&self.control, name.as_str().into()));
 
@@ -199,6 +207,10 @@ impl Follower {
                 self.heard.send_replace(Instant::now());
             }
             tokio::time::sleep_until(began + Duration::from_secs(1)).await;
+            // A custom kind's columns can change, and so can the right to read them.
+            if resource.group.contains('.') {
+                self.describe(&resource).await?;
+            }
         }
     }
 }

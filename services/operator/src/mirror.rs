@@ -11,7 +11,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{copy::Copy, follow::Follower};
+use crate::{copy::Copy, follow::Follower, probes::Health};
 
 /// Reports that come closer than this go together.
 const LEAST_PAUSE: Duration = Duration::from_millis(200);
@@ -23,15 +23,20 @@ struct Followed {
 }
 
 /// Ends only if the token cannot do this.
-pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallible> {
-    let (mut backoff, mut told) = (Backoff::up_to(Duration::from_secs(5)), String::new());
+pub async fn run(
+    control: Client,
+    kube: kube::Client,
+    groups: &[String],
+    health: &Health,
+) -> anyhow::Result<Infallible> {
+    let mut backoff = Backoff::up_to(crate::timeouts(&control).longest_backoff());
     loop {
         // Control may come back from a backup, so after any break every kind is compared anew.
-        let Err(error) = keep(&control, &kube, &mut told, &mut backoff).await;
+        let Err(error) = keep(&control, &kube, groups, health, &mut backoff).await;
         if matches!(error.reason(), Some(Reason::Unauthenticated | Reason::Forbidden)) {
             return Err(anyhow::Error::from(error).context(crate::NEEDS_TOKEN));
         }
-        if std::mem::replace(&mut told, error.to_string()) != told {
+        if health.control.lock().replace(error.to_string()) != Some(error.to_string()) {
             tracing::warn!("the operator is not connected, and keeps trying: {error}");
         }
         backoff.wait().await;
@@ -41,7 +46,8 @@ pub async fn run(control: Client, kube: kube::Client) -> anyhow::Result<Infallib
 async fn keep(
     control: &Client,
     kube: &kube::Client,
-    told: &mut String,
+    groups: &[String],
+    health: &Health,
     backoff: &mut Backoff,
 ) -> outrigger_client::Result<Infallible> {
     let (mut followed, has_news) = (Vec::<Followed>::new(), Arc::new(Notify::new()));
@@ -54,11 +60,12 @@ async fn keep(
                 ..one.report.borrow().clone()
             })
             .collect();
-        let answer = control.report_mirror(ReportRequest { version: env!("CARGO_PKG_VERSION").into(), kinds }).await?;
+        let report = ReportRequest { version: crate::VERSION.into(), kinds, kubectl_groups: groups.to_vec() };
+        let answer = control.report_mirror(report).await?;
+        *health.control.lock() = None;
         backoff.connected();
         if std::mem::replace(&mut cluster_uid, answer.cluster_uid) != cluster_uid {
             tracing::info!(cluster = answer.cluster, "the operator is connected");
-            told.clear();
             followed.clear();
         }
         followed.retain(|one| answer.mirror.iter().any(|source| one.report.borrow().source.as_ref() == Some(source)));

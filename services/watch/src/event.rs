@@ -1,6 +1,6 @@
 //! Changes as events: what each watcher sees of one, encoded once however many do.
 
-use std::sync::OnceLock;
+use std::{borrow::Cow, sync::OnceLock};
 
 use bytes::Bytes;
 use outrigger_db::{
@@ -80,26 +80,26 @@ impl Entry {
         }
     }
 
-    pub fn event_for(&self, filter: &Filter) -> Option<Bytes> {
-        let r#type = self.type_for(filter)?;
-        // What has left the watcher's rights by this change is not shown as it is now.
-        if !filter.allows(&self.change.resource.name, &self.change.resource.labels.0) {
-            let labels = self.change.previous_labels.clone()?;
-            let bare = Stored { labels, spec: "{}".into(), status: "{}".into(), ..self.change.resource.clone() };
-            return Some(encode(Event {
-                r#type: r#type.into(),
-                cursor: self.cursor.encode(),
-                ..about(bare, &filter.project, self.cursor)
-            }));
+    /// How a watcher sees it. What has left the watcher's rights by this change is not shown as it is now.
+    pub fn seen_by(&self, filter: &Filter) -> Option<(Type, Cow<'_, Stored>)> {
+        let (r#type, resource) = (self.type_for(filter)?, &self.change.resource);
+        if filter.allows(&resource.name, &resource.labels.0) {
+            return Some((r#type, Cow::Borrowed(resource)));
         }
-        let encode = || {
-            encode(Event {
-                r#type: r#type.into(),
-                cursor: self.cursor.encode(),
-                ..about(self.change.resource.clone(), &filter.project, self.cursor)
-            })
+        let labels = self.change.previous_labels.clone()?;
+        Some((r#type, Cow::Owned(Stored { labels, spec: "{}".into(), status: "{}".into(), ..resource.clone() })))
+    }
+
+    pub fn event_for(&self, filter: &Filter) -> Option<Bytes> {
+        let (r#type, resource) = self.seen_by(filter)?;
+        let event = |resource| {
+            let about = about(resource, &filter.project, self.cursor);
+            encode(Event { r#type: r#type.into(), cursor: self.cursor.encode(), ..about })
         };
-        Some(self.encoded[r#type as usize - 1].get_or_init(encode).clone())
+        Some(match resource {
+            Cow::Borrowed(whole) => self.encoded[r#type as usize - 1].get_or_init(|| event(whole.clone())).clone(),
+            Cow::Owned(bare) => event(bare),
+        })
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::io::{self, Read, Seek, Write};
 
-use outrigger_db::{Db, feed::Cursor, resources::Filter};
+use bytes::Bytes;
+use outrigger_db::{Db, Stored, feed::Cursor, resources::Filter};
 use outrigger_proto::Reason;
 use tempfile::SpooledTempFile;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-use crate::event::{self, Encoded, MESSAGE_BYTES};
+use crate::event::MESSAGE_BYTES;
 
 /// A longer list waits in a temporary file.
 const IN_MEMORY: usize = 256 * 1024;
@@ -19,7 +20,7 @@ pub struct Lister {
     turns: Semaphore,
 }
 
-/// Encoded events, each after its length.
+/// Encoded resources, each after its length.
 pub struct List {
     spool: io::BufReader<SpooledTempFile>,
     left: usize,
@@ -35,26 +36,34 @@ impl Lister {
         Self { db: db.clone(), turns: Semaphore::new(pool_size.div_ceil(4)) }
     }
 
-    pub async fn list(&self, filter: &Filter) -> Result<(List, Cursor), Status> {
+    /// It leaves out those for which `encode` gives nothing.
+    pub async fn list(
+        &self,
+        filter: &Filter,
+        mut encode: impl FnMut(Stored, Cursor) -> Result<Option<Bytes>, Status> + Send,
+    ) -> Result<(List, Cursor), Status> {
         let _turn = self.turns.acquire().await;
         let (mut spool, mut left, mut written) = (io::BufWriter::new(SpooledTempFile::new(IN_MEMORY)), 0, Ok(()));
+        let mut keep = |resource, at| {
+            let Some(item) = encode(resource, at)? else { return Ok(()) };
+            left += 1;
+            spool.write_all(&item.len().to_ne_bytes()).and_then(|()| spool.write_all(&item)).map_err(spool_failed)
+        };
         let write = |page: Vec<_>, at| {
-            for event in page.into_iter().map(|resource| event::initial(resource, &filter.project, at)) {
-                left += 1;
-                if written.is_ok() {
-                    written = spool.write_all(&event.len().to_ne_bytes()).and_then(|()| spool.write_all(&event));
-                }
+            if written.is_ok() {
+                written = page.into_iter().try_for_each(|resource| keep(resource, at));
             }
         };
         let at = self.db.snapshot(filter, write).await?;
-        let mut spool = written.and_then(|()| spool.into_inner().map_err(io::Error::from)).map_err(spool_failed)?;
+        let mut spool = written.and_then(|()| spool.into_inner().map_err(|error| spool_failed(error.into())))?;
         spool.rewind().map_err(spool_failed)?;
         Ok((List { spool: io::BufReader::new(spool), left }, at))
     }
 }
 
 impl List {
-    pub fn next_message(&mut self) -> Result<Option<Encoded>, Status> {
+    /// As many as go in one message.
+    pub fn next_some(&mut self) -> Result<Option<Vec<Bytes>>, Status> {
         let (mut events, mut bytes) = (Vec::new(), 0);
         while self.left > 0 && bytes < MESSAGE_BYTES {
             let mut length = [0; size_of::<usize>()];
@@ -64,6 +73,6 @@ impl List {
             (self.left, bytes) = (self.left - 1, bytes + event.len());
             events.push(event.into());
         }
-        Ok((!events.is_empty()).then_some(Encoded { events }))
+        Ok((!events.is_empty()).then_some(events))
     }
 }

@@ -2,6 +2,7 @@
 
 mod config;
 mod event;
+mod fleet;
 mod fresh;
 mod initial;
 mod recent;
@@ -14,20 +15,25 @@ use std::sync::Arc;
 use outrigger_access::Access;
 use outrigger_db::{DatabaseReadiness, Db, Role};
 use outrigger_identity::PeerRole;
+use outrigger_proto::internal::v1::fleet_service_server::FleetServiceServer;
 use outrigger_runtime::{
     Arguments, Credentials, Lifecycle, Listener,
     grpc::{self, Rule, Who},
 };
 use tonic::service::Routes;
 
-pub use crate::config::Config;
+pub use crate::{config::Config, fleet::Asked};
 use crate::{
+    fleet::Fleet,
     initial::Lister,
     service::{Watch, WatchServer},
     topic::Topics,
 };
 
-const RULES: &[Rule] = &[Rule::new("/outrigger.v1.WatchService/Watch", Who::Bearer)];
+const RULES: &[Rule] = &[
+    Rule::new("/outrigger.v1.WatchService/Watch", Who::Bearer),
+    Rule::new("/outrigger.internal.v1.FleetService/Exchange", Who::Peers(&[PeerRole::NodeEdge])),
+];
 
 pub fn main(arguments: Arguments) -> anyhow::Result<()> {
     let config = Config::load(arguments.config.as_deref())?;
@@ -44,7 +50,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let db = Db::open(lifecycle, Role::Watch, &config.database)?;
     lifecycle.open_probes(config.admin.listen).await?;
 
-    let watch = Watch {
+    let watch = Arc::new(Watch {
         access: Access::start(lifecycle, control),
         topics: Topics::new(&db, rows, config.limits.buffer_bytes, lifecycle),
         limit: outrigger_runtime::StreamLimit::new("watches", config.limits.streams_per_token),
@@ -52,13 +58,14 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         lister: Lister::new(&db, config.database.pool_size),
         db: db.clone(),
         bookmark_interval: config.bookmarks.interval.get(),
-    };
+    });
+    let fleet = FleetServiceServer::new(Fleet::start(lifecycle, watch.clone()));
     let listener = Listener::bind(lifecycle, "grpc", config.grpc.listen)?.gathering();
     grpc::serve(
         lifecycle,
         listener,
         &credentials,
-        Routes::new(WatchServer(Arc::new(watch))),
+        Routes::new(WatchServer(watch)).add_service(fleet),
         RULES,
         grpc::Intake::small(),
     )

@@ -22,6 +22,13 @@ pub struct Changes {
     pub more: bool,
 }
 
+impl Changes {
+    /// For a watcher that has listed all up to here.
+    pub fn none_through(through: Cursor) -> Self {
+        Self { entries: Vec::new(), through, more: true }
+    }
+}
+
 /// Every change of one cluster after `floor`. So the watcher of a quiet cluster never falls behind a busy one.
 struct Lane {
     floor: Cursor,

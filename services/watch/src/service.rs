@@ -33,10 +33,11 @@ use tonic::{Request, Response, Status, body::Body, server::NamedService};
 use tonic_prost::ProstCodec;
 
 use crate::{
-    event::Encoded,
+    event::{self, Encoded},
     initial::Lister,
+    recent::Changes,
     topic::Topics,
-    watcher::{Start, Watcher},
+    watcher::{News, Watcher},
 };
 
 pub struct Watch {
@@ -65,38 +66,21 @@ fn visible(reach: &Reach, kind: Kind) -> Result<Option<Vec<Subset>>, Status> {
 impl Watch {
     /// Waits until a watch must end, and gives why. One whose rights have changed must list again, or it would keep what it
     /// may no longer see, and lack what it now may.
-    async fn end_of(&self, grant: &Grant, kind: Kind, seen: Option<Vec<Subset>>) -> Status {
-        let is_same = |reach: &Reach| visible(reach, kind).is_ok_and(|now| now == seen);
+    pub async fn end_of(&self, grant: &Grant, filter: &Filter) -> Status {
+        let seen = filter.allowed.clone().map(|allowed| allowed.subsets);
+        let is_same = |reach: &Reach| visible(reach, filter.kind).is_ok_and(|now| now == seen);
         let changed = tokio::select! {
-            () = self.access.ended(grant) => return unauthenticated(),
+            () = self.access.withdrawn(grant) => return unauthenticated(),
             changed = self.access.reach_changes(grant, is_same), if grant.follows_policy() => changed,
         };
         let again =
             || Reason::CursorExpired.status("what this token may see has changed; watch again without a cursor");
-        changed.and_then(|reach| visible(&reach, kind)).err().unwrap_or_else(again)
+        changed.and_then(|reach| visible(&reach, filter.kind)).err().unwrap_or_else(again)
     }
 
-    /// What a caller may watch of what it asks for, and the token that it may do so by.
-    async fn authorize(&self, request: &Request<WatchRequest>) -> Result<(Filter, Option<Arc<Grant>>), Status> {
-        let wire = request.get_ref().filter.clone().unwrap_or_default();
-        if grpc::caller(request)?.peer.is_some_and(|peer| peer.role == PeerRole::NodeEdge) {
-            let filter = Filter::parse(&wire.project.clone(), wire)?;
-            if !matches!(filter.kind, Kind::Provider | Kind::Model | Kind::Machine) {
-                return Err(forbidden("the edge may watch only Providers, Models and Machines".into()));
-            }
-            return Ok((filter, None));
-        }
-        let grant = self.access.check(grpc::bearer(request)?).await?;
-        grpc::attribution(request).set(&grant.project, grant.actor.clone());
-        if !["", &grant.project].contains(&&*wire.project) {
-            return Err(forbidden(format!(
-                "this token belongs to project {}, not {}",
-                grant.project,
-                quoted(&wire.project)
-            )));
-        }
-        let mut filter = Filter::parse(&grant.project, wire)?;
-        let subsets = visible(&*self.access.reach(&grant).await?, filter.kind)?;
+    /// Narrows a filter to what a token may see.
+    pub async fn confine(&self, grant: &Grant, mut filter: Filter) -> Result<Filter, Status> {
+        let subsets = visible(&*self.access.reach(grant).await?, filter.kind)?;
         filter.allowed = subsets.map(|subsets| Allowed { subsets, ..Allowed::default() });
         if !grant.cluster.is_empty() {
             if !["", &grant.cluster].contains(&&*filter.cluster) {
@@ -104,24 +88,77 @@ impl Watch {
             }
             filter.cluster.clone_from(&grant.cluster);
         }
-        Ok((filter, Some(grant)))
+        Ok(filter)
+    }
+
+    pub async fn watcher(&self, filter: &Filter) -> Result<Watcher, Status> {
+        let topic = self.topics.get(&filter.project, filter.kind).await?;
+        Ok(Watcher { db: self.db.clone(), topic, filter: filter.clone(), bookmark_interval: self.bookmark_interval })
+    }
+
+    /// What a caller may watch of what it asks for, and the token that it may do so by.
+    async fn authorize(&self, request: &Request<WatchRequest>) -> Result<(Filter, Option<Arc<Grant>>), Status> {
+        let wire = request.get_ref().filter.clone().unwrap_or_default();
+        if grpc::caller(request)?.peer.is_some_and(|peer| peer.role == PeerRole::NodeEdge) {
+            let filter = Filter::parse(&wire.project.clone(), wire)?;
+            if !matches!(filter.kind, Kind::Provider | Kind::Model | Kind::Machine | Kind::Cluster) {
+                return Err(forbidden("the edge may watch only Providers, Models, Machines and Clusters".into()));
+            }
+            return Ok((filter, None));
+        }
+        let grant = self.access.check(grpc::bearer(request)?).await?;
+        grpc::attribution(request).set(&grant.project, grant.actor.clone());
+        // An edge has seen such a one.
+        if !grant.target.is_empty() {
+            return Err(forbidden("this token is only for the fleet's Kubernetes API".into()));
+        }
+        if !["", &grant.project].contains(&&*wire.project) {
+            return Err(forbidden(format!(
+                "this token belongs to project {}, not {}",
+                grant.project,
+                quoted(&wire.project)
+            )));
+        }
+        Ok((self.confine(&grant, Filter::parse(&grant.project, wire)?).await?, Some(grant)))
     }
 
     async fn watch(self: Arc<Self>, request: Request<WatchRequest>) -> Result<Response<Replies<Encoded>>, Status> {
         let (filter, grant) = self.authorize(&request).await?;
         let permit = grant.as_ref().map(|grant| self.limit.acquire(grant.account())).transpose()?;
-        let topic = self.topics.get(&filter.project, filter.kind).await?;
-        let (kind, seen) = (filter.kind, filter.allowed.clone().map(|allowed| allowed.subsets));
-        let watcher = Watcher { db: self.db.clone(), topic, filter, bookmark_interval: self.bookmark_interval };
-        let start = match request.get_ref().since.as_str() {
-            "" => self.lister.list(&watcher.filter).await.map(|(list, at)| Start::List(list, at))?,
-            since => Start::Resume(watcher.read_stored(Cursor::decode(since)?).await?),
+        let watcher = self.watcher(&filter).await?;
+        let (list, step) = match request.get_ref().since.as_str() {
+            "" => {
+                let encode = |resource, at| Ok(Some(event::initial(resource, &filter.project, at)));
+                self.lister.list(&filter, encode).await.map(|(list, at)| (Some(list), Changes::none_through(at)))?
+            }
+            since => (None, watcher.read_stored(Cursor::decode(since)?).await?),
         };
-        let events = watcher.stream(start, Counted::on(&self.watchers));
+        let counted = Counted::on(&self.watchers);
+        let events = async_stream::try_stream! {
+            let _counted = counted;
+            if let Some(mut list) = list {
+                while let Some(events) = list.next_some()? {
+                    yield Encoded { events };
+                }
+                yield event::bookmark(step.through, true);
+            }
+            for await news in watcher.news(step, |entry, filter| Ok(entry.event_for(filter))) {
+                yield match news? {
+                    News::Events(events, _) => Encoded { events },
+                    News::Bookmark(at) => event::bookmark(at, false),
+                };
+            }
+        };
         let Some(grant) = grant else { return Ok(Response::new(Box::pin(events))) };
         Ok(Response::new(Box::pin(async_stream::stream! {
             let _permit = permit;
-            let mut events = Box::pin(events).take_until(Box::pin(self.end_of(&grant, kind, seen)));
+            let end = async {
+                tokio::select! {
+                    () = self.access.ended(&grant) => unauthenticated(),
+                    why = self.end_of(&grant, &filter) => why,
+                }
+            };
+            let mut events = Box::pin(events).take_until(Box::pin(end));
             while let Some(message) = events.next().await {
                 yield message;
             }

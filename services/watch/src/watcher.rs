@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use async_stream::try_stream;
+use bytes::Bytes;
 use futures::Stream;
 use outrigger_db::{
     Db,
@@ -14,8 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
 use crate::{
-    event::{self, Encoded, Entry, MESSAGE_BYTES},
-    initial::List,
+    event::{Entry, MESSAGE_BYTES},
     recent::Changes,
     topic::{Found, Topic},
 };
@@ -27,14 +27,15 @@ pub struct Watcher {
     pub bookmark_interval: Duration,
 }
 
-pub enum Start {
-    /// The list, and the place at which it was read.
-    List(List, Cursor),
-    /// The first changes after a cursor. Reading them from the database has shown the cursor to be good.
-    Resume(Changes),
+/// What a watcher is sent next.
+pub enum News {
+    /// With the place after the last.
+    Events(Vec<Bytes>, Cursor),
+    Bookmark(Cursor),
 }
 
 impl Watcher {
+    /// The first changes after a cursor, which also shows that to be good.
     pub async fn read_stored(&self, after: Cursor) -> Result<Changes, Status> {
         match self.db.read_feed(&self.filter.project, self.filter.kind, after).await? {
             Read::Changes { changes, through, .. } => Ok(Changes {
@@ -58,39 +59,29 @@ impl Watcher {
         }
     }
 
-    pub fn stream(
+    /// All from `step` on. `encode` gives nothing for a change that the watcher is not to see.
+    pub fn news(
         self,
-        start: Start,
-        counted: outrigger_runtime::Counted,
-    ) -> impl Stream<Item = Result<Encoded, Status>> {
+        mut step: Changes,
+        encode: impl Fn(&Entry, &Filter) -> Result<Option<Bytes>, Status>,
+    ) -> impl Stream<Item = Result<News, Status>> {
         try_stream! {
-            let _counted = counted;
             let mut news = self.topic.news(&self.filter.cluster);
-            let mut step = match start {
-                Start::Resume(step) => step,
-                Start::List(mut list, at) => {
-                    while let Some(message) = list.next_message()? {
-                        yield message;
-                    }
-                    yield event::bookmark(at, true);
-                    self.read(at).await?
-                }
-            };
             let mut quiet_until = Instant::now() + self.bookmark_interval;
             loop {
                 let Changes { entries, through, more } = step;
-                let mut rest = entries.into_iter().filter_map(|entry| entry.event_for(&self.filter)).peekable();
-                while rest.peek().is_some() {
-                    let (mut events, mut bytes) = (Vec::new(), 0);
-                    while let Some(event) = rest.next_if(|_| bytes < MESSAGE_BYTES) {
-                        bytes += event.len();
-                        events.push(event);
+                let (mut events, mut bytes) = (Vec::new(), 0);
+                for (left, entry) in (0..entries.len()).rev().zip(entries) {
+                    let event = encode(&entry, &self.filter)?;
+                    bytes += event.as_ref().map_or(0, Bytes::len);
+                    events.extend(event);
+                    if bytes >= MESSAGE_BYTES || (left == 0 && bytes > 0) {
+                        yield News::Events(std::mem::take(&mut events), entry.cursor);
+                        (bytes, quiet_until) = (0, Instant::now() + self.bookmark_interval);
                     }
-                    yield Encoded { events };
-                    quiet_until = Instant::now() + self.bookmark_interval;
                 }
                 if Instant::now() >= quiet_until {
-                    yield event::bookmark(through, false);
+                    yield News::Bookmark(through);
                     quiet_until = Instant::now() + self.bookmark_interval;
                 }
                 if !more {

@@ -8,6 +8,7 @@ mod conversations;
 mod dead_rows;
 mod distance;
 mod etcd;
+mod fleet;
 mod footprint;
 mod gateway;
 mod growth;
@@ -58,6 +59,8 @@ struct Options {
 enum Benchmark {
     /// Latency and deliveries a second to watchers, beside etcd; and the memory for each cluster.
     Watch,
+    /// A page of the fleet's Deployments with 1,000 clusters, beside 100.
+    Fleet,
     /// Runs a second from submit to recorded result, beside a bare PostgreSQL queue.
     Runs,
     /// The same, where a commit takes 2 ms.
@@ -126,6 +129,7 @@ async fn main() -> anyhow::Result<()> {
         let report = &mut Report::default();
         match name {
             Benchmark::Watch => watch::measure(report, rounds).await,
+            Benchmark::Fleet => fleet::measure(report, rounds).await,
             Benchmark::Runs => runs::measure(report, rounds).await,
             Benchmark::SlowCommits => runs::with_slow_commits(report, rounds).await,
             Benchmark::Spawn => spawn::measure(report, rounds).await,

@@ -76,6 +76,11 @@ pub enum Fault {
     ExpireMachineCertificates,
     ExpireServiceCertificate(usize),
     ReconnectAll,
+    /// It is started again with nothing of what it knew, as Kubernetes starts a container.
+    KillOperator,
+    StopOperator,
+    /// It still reaches its cluster.
+    PartitionOperator,
 }
 
 impl Fault {
@@ -109,6 +114,9 @@ impl Fault {
             Self::ExpireMachineCertificates,
             Self::ExpireServiceCertificate(below(SERVICES.len())),
             Self::ReconnectAll,
+            Self::KillOperator,
+            Self::StopOperator,
+            Self::PartitionOperator,
         ]
     }
 
@@ -125,7 +133,11 @@ impl Fault {
     pub fn kills_nothing(self) -> bool {
         !matches!(
             self,
-            Self::KillService { .. } | Self::KillAgent(_) | Self::PowerCut(_) | Self::SetClock { restarts: true, .. }
+            Self::KillService { .. }
+                | Self::KillAgent(_)
+                | Self::KillOperator
+                | Self::PowerCut(_)
+                | Self::SetClock { restarts: true, .. }
         )
     }
 
@@ -138,6 +150,7 @@ impl Fault {
             Self::CrashPostgres(_) | Self::StopPostgres(_) | Self::KillBackend | Self::Promote => "database",
             Self::PartitionLink(_) | Self::Silence { .. } | Self::LoseReplies(_) => "link",
             Self::ExpireMachineCertificates | Self::ReconnectAll => "link",
+            Self::KillOperator | Self::StopOperator | Self::PartitionOperator => "operator",
             _ => "site",
         };
         part(self) != part(other)
@@ -145,7 +158,7 @@ impl Fault {
 
     /// Returns when the fault has been lifted.
     pub async fn strike(self, work: &Work, lasts: Duration) -> anyhow::Result<()> {
-        let world = &work.world;
+        let (world, cluster) = (&work.world, &work.cluster);
         let reconnect = || [INGRESS, EDGE].into_iter().for_each(|service| world.relay(Link::Outer(service)).cut());
         // On a link with no connection, a fault would do nothing.
         let live_wires = async |link| {
@@ -200,27 +213,27 @@ impl Fault {
                 signal_all(&supervisors, SIGCONT);
             }
             Self::PartitionMachine(site) => {
-                world.sites[site].cut_off(true).await?;
+                world.sites[site].network.cut_off(true).await?;
                 sleep(lasts).await;
-                world.sites[site].cut_off(false).await?;
+                world.sites[site].network.cut_off(false).await?;
             }
             Self::PowerCut(site) => {
                 let site = &world.sites[site];
-                site.cut_off(true).await?;
+                site.network.cut_off(true).await?;
                 work.note_kill(&site.name, Victim::Supervisors);
                 site.cut_power().await?;
                 sleep(lasts).await;
                 site.agent.borrow_mut().start_again()?;
                 work.goes_on_by_itself(&site.name).await;
-                site.cut_off(false).await?;
+                site.network.cut_off(false).await?;
             }
             Self::FillDisk(site) => {
                 let (site, from) = (&world.sites[site], jiff::Timestamp::now());
                 site.fill_disk()?;
                 sleep(Duration::from_secs(1)).await;
-                site.cut_off(true).await?;
+                site.network.cut_off(true).await?;
                 sleep(lasts + Duration::from_secs(2)).await;
-                site.cut_off(false).await?;
+                site.network.cut_off(false).await?;
                 site.free_disk()?;
                 work.note_full_disk(&site.name, from);
             }
@@ -278,6 +291,21 @@ impl Fault {
                 world.renew_certificates().await?;
             }
             Self::ReconnectAll => reconnect(),
+            Self::KillOperator => {
+                cluster.operator.borrow_mut().kill()?;
+                sleep(lasts).await;
+                cluster.operator.borrow_mut().start_again()?;
+            }
+            Self::StopOperator => {
+                cluster.operator.borrow().signal(SIGSTOP);
+                sleep(lasts).await;
+                cluster.operator.borrow().signal(SIGCONT);
+            }
+            Self::PartitionOperator => {
+                cluster.network.cut_off(true).await?;
+                sleep(lasts).await;
+                cluster.network.cut_off(false).await?;
+            }
         }
         Ok(())
     }

@@ -1,10 +1,17 @@
 //! What the callers were told, and what the jobs and the origins saw for themselves.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
 
 use jiff::Timestamp;
-use outrigger_client::{EventType, kinds::RunStatus};
+use outrigger_client::{AuditEntry, EventType, kinds::RunStatus};
 use outrigger_e2e::{Watched, Write};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::world::cluster::NAMESPACE;
 
 #[derive(Clone, Default)]
 pub struct History {
@@ -36,6 +43,9 @@ pub struct History {
     pub slots_in_use: f64,
     pub architectures: Vec<Architecture>,
     pub receipt_keys: Vec<Vec<u8>>,
+    pub kubernetes: Kubernetes,
+    pub ssh: Ssh,
+    pub completions: Vec<Completion>,
 }
 
 /// Stands where a machine's name would.
@@ -167,6 +177,141 @@ pub struct Architecture {
     pub exports: Vec<Vec<String>>,
 }
 
+#[derive(Clone, Default)]
+pub struct Kubernetes {
+    /// All that were sent, each with whether it was acknowledged.
+    pub writes: Vec<(KubeWrite, bool)>,
+    pub reviews: Vec<Review>,
+    pub fleet: Vec<FleetEvent>,
+    /// What the API server itself listed at the end.
+    pub held: BTreeMap<String, ConfigMap>,
+    pub audit: Vec<AuditEntry>,
+}
+
+/// A ConfigMap gets one write for each of these. However late one arrives, the cluster takes them only in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Stage {
+    Created,
+    Updated,
+    Deleted,
+}
+
+impl Stage {
+    /// A server-side apply creates, since the path of a POST would not name the object.
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::Created => "PATCH",
+            Self::Updated => "PUT",
+            Self::Deleted => "DELETE",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigMap {
+    pub uid: String,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Debug)]
+pub struct KubeWrite {
+    pub name: String,
+    pub stage: Stage,
+    pub token_id: String,
+}
+
+impl KubeWrite {
+    pub fn path(&self) -> String {
+        format!("/api/v1/namespaces/{NAMESPACE}/configmaps/{}", self.name)
+    }
+
+    /// As the audit log has it.
+    pub fn detail(&self) -> String {
+        format!("{} {}", self.stage.method(), self.path())
+    }
+}
+
+/// A SelfSubjectReview: who asked, and whom the cluster saw.
+#[derive(Clone, Debug)]
+pub struct Review {
+    pub caller: String,
+    pub user: String,
+    pub groups: BTreeSet<String>,
+}
+
+/// The names are those in the cluster.
+#[derive(Clone, Debug)]
+pub enum FleetEvent {
+    Listed(BTreeMap<String, ConfigMap>),
+    Added(String, ConfigMap),
+    Modified(String, ConfigMap),
+    Deleted(String),
+}
+
+impl Kubernetes {
+    /// What an informer would hold.
+    pub fn fleet_state(&self) -> BTreeMap<String, ConfigMap> {
+        let mut state = BTreeMap::new();
+        for event in self.fleet.iter().cloned() {
+            match event {
+                FleetEvent::Listed(listed) => state = listed,
+                FleetEvent::Added(name, map) | FleetEvent::Modified(name, map) => _ = state.insert(name, map),
+                FleetEvent::Deleted(name) => _ = state.remove(&name),
+            }
+        }
+        state
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Ssh {
+    pub commands: Vec<SshCommand>,
+    /// Written by the commands. An attempt there is a command's id, and the word is its machine.
+    pub ledger: Vec<Line>,
+    /// An entry ties a session's run to its command.
+    pub audit: Vec<AuditEntry>,
+    /// A list of the sessions' runs at the end.
+    pub runs: BTreeMap<String, RunStatus>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SshCommand {
+    pub id: usize,
+    pub machine: String,
+    pub text: String,
+    /// If `ssh` exited with 0.
+    pub output: Option<Digest>,
+}
+
+impl SshCommand {
+    const LINES: usize = 2000;
+
+    /// The part of it that prints.
+    pub fn script(&self) -> String {
+        format!("seq {} {}", self.id, self.id + Self::LINES)
+    }
+
+    pub fn due_output(&self) -> Digest {
+        let lines: Vec<_> = (self.id..=self.id + Self::LINES).map(|number| format!("{number}\n")).collect();
+        Digest::of(lines.concat().as_bytes())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Completion {
+    pub prompt: String,
+    /// If it was a 200 that ended well.
+    pub reply: Option<String>,
+}
+
+impl Completion {
+    /// What the model streams in answer to a prompt.
+    pub fn events(prompt: &str) -> Vec<String> {
+        let chunk = |part: u32| json!({"choices": [{"index": 0, "delta": {"content": format!("{prompt}/{part} ")}}]});
+        (0..8).map(|part| format!("data: {}\n\n", chunk(part))).chain(["data: [DONE]\n\n".to_owned()]).collect()
+    }
+}
+
 impl History {
     /// As the watch last gave it.
     pub fn status(&self, run: &str) -> Option<&RunStatus> {
@@ -175,6 +320,7 @@ impl History {
 
     pub fn counts(&self) -> BTreeMap<String, usize> {
         let statuses = || self.changes.keys().filter_map(|run| self.status(run));
+        let fleet_lists = self.kubernetes.fleet.iter().filter(|event| matches!(event, FleetEvent::Listed(_))).count();
         let mut counts = BTreeMap::from(
             [
                 ("Runs that were acknowledged", self.submitted.len()),
@@ -202,6 +348,17 @@ impl History {
                     "Tunnelled requests that were answered",
                     self.exchanges.iter().filter(|one| one.echoed.is_some()).count(),
                 ),
+                ("Writes through kubectl", self.kubernetes.writes.len()),
+                (
+                    "Writes through kubectl that were acknowledged",
+                    self.kubernetes.writes.iter().filter(|(_, is_acknowledged)| *is_acknowledged).count(),
+                ),
+                ("Events of the fleet's watch", self.kubernetes.fleet.len() - fleet_lists),
+                ("Lists of the fleet", fleet_lists),
+                ("Commands over ssh", self.ssh.commands.len()),
+                ("Commands over ssh that ran", self.ssh.ledger.len()),
+                ("Completions", self.completions.len()),
+                ("Completions that ended well", self.completions.iter().filter(|one| one.reply.is_some()).count()),
                 ("Applies", self.ledger.iter().filter(|line| line.applies.is_some() && line.word == "begin").count()),
                 ("Receipts", self.architectures.iter().filter_map(|one| Some(one.exports.last()?.len() - 1)).sum()),
             ]

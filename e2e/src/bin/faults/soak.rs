@@ -68,13 +68,15 @@ fn usage(daemon: &Daemon) -> anyhow::Result<[f64; 3]> {
     ])
 }
 
-async fn sample(world: &World, all: &mut BTreeMap<String, Series>) -> anyhow::Result<()> {
+async fn sample(work: &Work, all: &mut BTreeMap<String, Series>) -> anyhow::Result<()> {
+    let world = &work.world;
     let mut note = |name: String, value: f64, slack: f64| {
         all.entry(name).or_insert(Series { samples: Vec::new(), slack }).samples.push(value)
     };
     // Connections move between the replicas of a service, so those are summed.
     let services = SERVICES.into_iter().zip(&world.services).map(|(name, replicas)| (name, &replicas[..]));
-    for (name, daemons) in services.chain(world.sites.iter().map(|site| (&*site.name, slice::from_ref(&site.agent)))) {
+    let agents = world.sites.iter().map(|site| (&*site.name, slice::from_ref(&site.agent)));
+    for (name, daemons) in services.chain(agents).chain([("operator", slice::from_ref(&work.cluster.operator))]) {
         let all: Vec<_> = daemons.iter().map(|daemon| usage(&daemon.borrow())).collect::<Result<_, _>>()?;
         for (index, (what, slack)) in [("MB", 1.0), ("threads", 2.0), ("open files", 5.0)].into_iter().enumerate() {
             note(format!("{name}, {what}"), all.iter().map(|one| one[index]).sum(), slack * all.len() as f64);
@@ -116,7 +118,7 @@ impl Soak {
                         work.world.relay(Link::Outer(WATCH)).cut();
                     }
                     tokio::time::sleep(BETWEEN_SAMPLES).await;
-                    sample(&work.world, &mut all).await?;
+                    sample(&work, &mut all).await?;
                 }
             }
             Ok(())

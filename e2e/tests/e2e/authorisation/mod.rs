@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use outrigger_client::{Kind, Resource, Role};
 use outrigger_e2e::{Stack, call};
 use outrigger_identity::{
-    PeerRole::{self, Control, Machine, NodeEdge, Watch, WorkerIngress},
-    authority::{certificate_request, generate_key},
+    PeerRole::{self, Control, Machine, NodeEdge, Operator, Watch, WorkerIngress},
+    authority::{KeyedCertificate, certificate_request, generate_key},
     join::JoinToken,
 };
 use outrigger_proto::{DESCRIPTORS, v1::*};
@@ -187,6 +187,8 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         ("v1.MirrorService/Write", Control, OwnToken(&[Role::Operator], Vec::new())),
         ("v1.MirrorService/ListDigests", Control, OwnToken(&[Role::Operator], Vec::new())),
         ("v1.MirrorService/ListKinds", Control, OwnToken(&[Role::Operator], Vec::new())),
+        ("v1.MirrorService/CertifyNode", Control, OwnToken(&[Role::Operator], Vec::new())),
+        ("v1.MirrorService/AdmitCaller", Control, OwnToken(&[Role::Operator], Vec::new())),
         ("v1.SystemService/Status", Control, OwnToken(READERS, Vec::new())),
         ("v1.SystemService/Audit", Control, Token(OWNERS, of_default!(AuditRequest))),
         ("v1.OverviewService/Fleet", Control, Token(READERS, of_default!(FleetRequest))),
@@ -201,12 +203,13 @@ async fn cases(stack: &Stack, other_owner: &str) -> Vec<(&'static str, PeerRole,
         ),
         ("v1.WorkerService/Enrol", WorkerIngress, Certificate(&[Machine])),
         ("v1.WorkerService/Session", WorkerIngress, Certificate(&[Machine])),
-        ("v1.NodeService/Session", NodeEdge, Certificate(&[Machine])),
-        ("v1.NodeService/Tunnel", NodeEdge, Certificate(&[Machine])),
+        ("v1.NodeService/Session", NodeEdge, Certificate(&[Machine, Operator])),
+        ("v1.NodeService/Tunnel", NodeEdge, Certificate(&[Machine, Operator])),
         ("internal.v1.DispatchService/Dispatch", Control, Certificate(&[WorkerIngress])),
         ("internal.v1.AuthorityService/CheckToken", Control, Certificate(&[NodeEdge, Watch])),
         ("internal.v1.AuthorityService/GetReach", Control, Certificate(&[NodeEdge, Watch])),
         ("internal.v1.FeedService/FollowRows", Control, Certificate(&[Watch])),
+        ("internal.v1.FleetService/Exchange", Watch, Certificate(&[NodeEdge])),
         ("internal.v1.AuthorityService/FollowRevocations", Control, Certificate(&[NodeEdge, Watch])),
         ("internal.v1.AuthorityService/RecordRefusals", Control, Certificate(&[NodeEdge, WorkerIngress])),
         ("internal.v1.AuthorityService/RedeemLink", Control, Certificate(&[NodeEdge])),
@@ -232,6 +235,19 @@ fn methods() -> BTreeSet<String> {
         .collect()
 }
 
+/// Those of the node of an operator that carries kubectl.
+async fn operator_keys(stack: &Stack) -> KeyedCertificate {
+    stack.client.apply(&[Resource::new(Kind::Cluster, "paris", serde_json::json!({}))]).await.unwrap();
+    let (token, key) = (stack.token(Role::Operator, "", "paris").await, generate_key().unwrap());
+    let report = ReportRequest { kubectl_groups: vec!["developers".into()], ..Default::default() }.encode_to_vec();
+    call(stack.dial(Control, None), "/outrigger.v1.MirrorService/Report", Some(&token), &report).await.unwrap();
+    let request = CertifyNodeRequest { certificate_request: certificate_request(&key).unwrap().into() }.encode_to_vec();
+    let answer =
+        call(stack.dial(Control, None), "/outrigger.v1.MirrorService/CertifyNode", Some(&token), &request).await;
+    let certificate = CertifyNodeResponse::decode(answer.unwrap()).unwrap().membership.unwrap().certificate;
+    KeyedCertificate { certificate, key }
+}
+
 #[tokio::test]
 async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_wrong_certificate() {
     let stack = Stack::start().await;
@@ -245,6 +261,7 @@ async fn every_method_refuses_no_credential_a_wrong_role_a_wrong_project_and_a_w
     }
     let mut certificates = PeerRole::SERVICES.map(|role| (role, stack.service_keys(role))).to_vec();
     certificates.push((Machine, Stack::machine_keys(stack.path("agent"))));
+    certificates.push((Operator, operator_keys(&stack).await));
     let credential = stack.read("agent/worker.credential");
 
     let cases = cases(&stack, &foreign[5].1).await;

@@ -47,7 +47,9 @@ pub(super) async fn routes(stack: &Stack, cases: &[(&str, PeerRole, Needs)]) -> 
             let (method, query, body) = match id.replace(tag, "{}").as_str() {
                 "list{}" | "list{}InNamespace" | "listKind" | "listKindInNamespace" => ("List", "", Value::Null),
                 "watchChanges" => ("List", "?kinds=runs", Value::Null),
-                "get{}" | "getKind" | "listDueTimes" | "list{}DueTimes" => ("Get", "", Value::Null),
+                "get{}" | "getKind" | "getKindInCluster" | "listDueTimes" | "list{}DueTimes" => {
+                    ("Get", "", Value::Null)
+                }
                 "create{}" | "put{}" | "patch{}" => ("Apply", "", manifest),
                 "apply" => (
                     "Apply",

@@ -4,11 +4,12 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use http_body_util::{BodyExt, Limited};
 use outrigger_model::names::{MAX_MODELS, ends_in_api_version, is_model};
+use outrigger_node::States;
 use outrigger_proto::v1::{self, HealthCheck, ProviderState};
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use super::{origin::Origin, providers::States};
+use super::origin::Origin;
 
 /// For models, where the provider asks for no health check.
 const USUAL: HealthCheck = HealthCheck { path: String::new(), interval_ms: 10_000, timeout_ms: 5000 };

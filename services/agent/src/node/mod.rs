@@ -1,85 +1,98 @@
-//! The node: it keeps a session with the edge, and carries its requests to origins.
+//! A machine's node: it carries the edge's requests to origins.
 
 mod allow;
-mod attach;
 mod clients;
 mod dialler;
 mod health;
 mod origin;
 mod providers;
-mod session;
-mod tunnels;
 
 /// For the fuzzer.
 pub mod parsers {
     pub use super::{allow::Allowed, origin::target};
 }
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 pub use allow::Allowed;
 pub use dialler::Dialler;
 pub use origin::LAST_BYTES;
 
+use outrigger_dial::{Failure, Timeouts};
+use outrigger_identity::PeerRole::NodeEdge;
 use outrigger_machine::{Machine, Outage};
-use tokio::{sync::mpsc, task::JoinSet};
+use outrigger_model::Capability;
+use outrigger_node::{Host, States};
+use outrigger_proto::v1::{NodeConfig, Signed};
+use outrigger_tunnel::Accepted;
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
-use self::{providers::Providers, session::Progress};
+use self::providers::Providers;
 use crate::ssh::Ssh;
 
 /// The names of this machine's daemons that can take requests.
-pub type HealthyDaemons = tokio::sync::watch::Sender<std::collections::BTreeSet<String>>;
+pub type HealthyDaemons = watch::Sender<std::collections::BTreeSet<String>>;
 
-/// What outlasts a session.
 struct Node {
     machine: Machine,
     providers: Providers,
-    /// The connection window that the first session's config gave.
-    window: OnceLock<u32>,
+    outage: Mutex<Outage>,
+}
+
+impl Host for Node {
+    const CAPABILITIES: &[Capability] = &[Capability::AnyUpgrade, Capability::Ssh, Capability::AnyOrigin];
+
+    fn version(&self) -> &str {
+        outrigger_machine::version()
+    }
+
+    fn timeouts(&self) -> Timeouts {
+        self.machine.timeouts()
+    }
+
+    fn way_to_edge(&self) -> Result<(String, rustls::ClientConfig), Failure> {
+        self.machine.way_to(NodeEdge).map_err(Failure::other)
+    }
+
+    /// The edge only carries a config, so one that control did not sign for this machine is refused.
+    fn configure(&self, signed: &Signed) -> Result<NodeConfig, Failure> {
+        let mut config: NodeConfig =
+            self.machine.verify(signed).map_err(|error| Failure::other(format!("refused a config: {error}")))?;
+        if config.machine_uid != self.machine.uid() {
+            return Err(Failure::other("refused a config: it is for another machine"));
+        }
+        self.providers.set(config.issued_at, std::mem::take(&mut config.origins));
+        Ok(config)
+    }
+
+    fn faults(&self) -> String {
+        self.providers.faults()
+    }
+
+    fn states(&self) -> watch::Receiver<States> {
+        self.providers.states()
+    }
+
+    fn serve(&self, request: Accepted) -> impl Future<Output = ()> + Send {
+        self.providers.serve(request)
+    }
+
+    fn note_connected(&self) {
+        self.machine.note_reached(NodeEdge);
+        *self.outage.lock() = Outage::default();
+    }
+
+    async fn recover(&self, failure: &Failure) {
+        let mut outage = std::mem::take(&mut *self.outage.lock());
+        self.machine.refresh_after(failure, &mut outage).await;
+        *self.outage.lock() = outage;
+    }
 }
 
 /// `connections` is how many it may have to origins.
 pub async fn run(machine: Machine, allowed: Vec<Allowed>, connections: usize, daemons: HealthyDaemons, ssh: Ssh) {
     let providers = Providers::new(allowed, machine.sealing_key().clone(), connections, daemons, ssh);
-    let node = Arc::new(Node { machine, providers, window: OnceLock::new() });
-    let new_backoff = || node.machine.backoff();
-    let (mut backoff, mut told, mut outage) = (new_backoff(), String::new(), Outage::default());
-    // Sessions that were told to move. They serve until their edge ends them.
-    let mut leaving = JoinSet::new();
-    for generation in u64::from(node.machine.starts()) << 32.. {
-        let (report, mut progress) = mpsc::channel(2);
-        let mut session = Box::pin(session::run(node.clone(), generation, report));
-        let ended = loop {
-            tokio::select! {
-                failure = &mut session => break Some(failure),
-                Some(progress) = progress.recv() => match progress {
-                    Progress::Ready => {
-                        tracing::info!("the node is connected");
-                        node.machine.note_reached(outrigger_identity::PeerRole::NodeEdge);
-                        (told, outage) = Default::default();
-                        backoff.connected();
-                    }
-                    Progress::ToldToMove => break None,
-                },
-            }
-        };
-        while leaving.try_join_next().is_some() {}
-        let Some(failure) = ended else {
-            tracing::info!("the edge is stopping, so the node moves");
-            leaving.spawn(session);
-            backoff = new_backoff();
-            backoff.wait().await;
-            continue;
-        };
-        if failure.reason != told && leaving.is_empty() {
-            tracing::warn!("the node is not connected, and keeps trying: {}", failure.reason);
-            told.clone_from(&failure.reason);
-        }
-        if leaving.is_empty() {
-            tokio::join!(backoff.wait(), node.machine.refresh_after(&failure, &mut outage));
-        } else {
-            // The old edge waits for only a few seconds.
-            new_backoff().wait().await;
-        }
-    }
+    let first_generation = u64::from(machine.starts()) << 32;
+    outrigger_node::run(Arc::new(Node { machine, providers, outage: Mutex::default() }), first_generation).await;
 }

@@ -10,6 +10,7 @@ use std::{
 
 use outrigger_dial::ResetUnlessEnded;
 use outrigger_identity::sealing::SealingKey;
+use outrigger_node::States;
 use outrigger_proto::v1::{self, ProviderState};
 use outrigger_tunnel::{Accepted, Broken, Seen};
 use parking_lot::Mutex;
@@ -24,8 +25,6 @@ use super::{
 };
 
 use crate::ssh::Ssh;
-
-pub type States = BTreeMap<String, ProviderState>;
 
 pub struct Providers {
     dialler: Dialler,

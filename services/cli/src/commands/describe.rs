@@ -7,16 +7,21 @@ use super::Target;
 use crate::{
     Scope,
     output::{Output, age, columns, plain, table, yaml},
+    scope::Namespaces,
 };
 
 /// Shows one resource in full, for people.
 #[derive(Args)]
-#[command(after_help = "Example:\n  outrigger describe machine local")]
+#[command(
+    after_help = "Examples:\n  outrigger describe machine local\n  outrigger describe deployment web -n shop --cluster berlin"
+)]
 pub struct Describe {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    namespaces: Namespaces,
 }
 
 fn describe(resource: &Resource) -> anyhow::Result<String> {
@@ -57,6 +62,7 @@ fn describe(resource: &Resource) -> anyhow::Result<String> {
 
 impl Describe {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        self.namespaces.check()?;
         let (kind, name) = self.target.one()?;
         let resource = scope.client()?.get(&scope.filter(kind).named(name)).await?;
         let text = describe(&resource)?;

@@ -22,6 +22,7 @@ pub mod login;
 pub mod machine;
 pub mod manifests;
 pub mod migrate;
+pub mod mirrored;
 pub mod node;
 pub mod open;
 pub mod operator;
@@ -50,7 +51,7 @@ use crate::Usage;
 /// `KIND`, `KIND NAME` or `KIND/NAME`.
 #[derive(Args)]
 pub struct Target {
-    /// Such as Run, Job, Workflow, Daemon, Machine, Provider, Object, Cluster or Architecture, in any letter case, singular or plural; or a mirrored kind, such as deployments.apps. Or KIND/NAME.
+    /// Such as Run, Job, Workflow, Daemon, Machine, Provider, Object, Cluster or Architecture, in any letter case, singular or plural; or a mirrored kind, such as deployments, po or certificates.cert-manager.io. Or KIND/NAME.
     kind: String,
     /// The resource's name.
     name: Option<String>,
@@ -92,17 +93,4 @@ pub fn name_of(kind: Kind) -> impl Fn(&str) -> Result<String, std::convert::Infa
 pub fn gateway(client: &outrigger_client::Client) -> anyhow::Result<url::Url> {
     let url = client.config().endpoints.gateway.parse();
     url.map_err(|_| anyhow::anyhow!("the config has no URL of the gateway; `outrigger login` learns it"))
-}
-
-/// A mirrored kind with a slip in its name is only empty, so this says why it is.
-async fn note_if_unmirrored(client: &outrigger_client::Client, kind: Kind) {
-    let Kind::Mirrored(_) = kind else { return };
-    let Ok(clusters) = client.list(&outrigger_client::Filter::new(Kind::Cluster)).await else { return };
-    let statuses =
-        clusters.items.iter().filter_map(|cluster| cluster.status_as::<outrigger_client::kinds::ClusterStatus>().ok());
-    if !statuses.flat_map(|status| status.kinds).any(|mirrored| mirrored.name == kind.as_str()) {
-        crate::output::note(format_args!(
-            "No cluster mirrors {kind} now; see spec.mirror in `outrigger get clusters -o yaml`."
-        ));
-    }
 }

@@ -2,7 +2,11 @@
 
 use clap::{Args, Subcommand};
 use outrigger_client::{Question, Reason};
-use outrigger_model::views::{self, Items};
+use outrigger_model::{
+    kubernetes,
+    rights::{Subset, Verb},
+    views::{self, Items},
+};
 
 use crate::{
     Exit, Scope, Usage,
@@ -17,11 +21,22 @@ pub struct Whoami {
     output: Output,
 }
 
+/// For kubectl, a subset's users are groups of the cluster.
+fn which(verb: &str, subset: &Subset) -> String {
+    if verb.parse() != Ok(Verb::Kubectl) {
+        return subset.to_string();
+    }
+    let clusters = Subset { users: Default::default(), ..subset.clone() }.to_string();
+    let clusters = if clusters.is_empty() { "all" } else { clusters.as_str() };
+    let groups: Vec<_> = subset.users.iter().map(String::as_str).filter(|it| *it != kubernetes::EVERYONE).collect();
+    if groups.is_empty() { clusters.to_owned() } else { format!("{clusters} in groups {}", groups.join(",")) }
+}
+
 /// One row for each kind and each part of it, with its verbs.
 fn rights_table(rights: &[views::Right]) -> String {
     let mut rows = Vec::<[String; 3]>::new();
     for right in rights {
-        let mut parts: Vec<_> = right.only.iter().map(ToString::to_string).collect();
+        let mut parts: Vec<_> = right.only.iter().map(|subset| which(&right.verb, subset)).collect();
         parts.extend(parts.is_empty().then(|| "all".into()));
         for which in parts {
             match rows.iter_mut().find(|[_, on, own]| *on == right.on && *own == which) {

@@ -6,19 +6,23 @@ use futures::TryStreamExt;
 use outrigger_client::{Event, Kind, Resource, kinds::Phase};
 use outrigger_model::{Duration, unknown_name};
 
-use super::Target;
+use super::{
+    Target,
+    mirrored::{Layout, Mirrors},
+};
 use crate::{
     Scope, Usage,
     output::{Format, Output, columns, escaped, note, plain, print, yaml},
+    scope::Namespaces,
 };
 
 /// Prints the current resources, a bookmark, and then every change. It resumes by itself after a break.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  outrigger watch runs\n  outrigger watch objects --cluster berlin -l team=web -o json\n  outrigger watch deployments.apps --since CURSOR"
+    after_help = "Examples:\n  outrigger watch runs\n  outrigger watch objects --cluster berlin -l team=web -o json\n  outrigger watch deployments -n shop --since CURSOR"
 )]
 pub struct Watch {
-    /// In any letter case, singular or plural. A mirrored Kubernetes kind is like deployments.apps.
+    /// In any letter case, singular or plural. A mirrored Kubernetes kind is like deployments or certificates.cert-manager.io.
     kind: Kind,
     /// Only those whose labels match, like team=web,tier!=db or 'tier in (a,b)'.
     #[arg(short = 'l', long, value_parser = super::selector)]
@@ -28,6 +32,8 @@ pub struct Watch {
     since: Option<String>,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    namespaces: Namespaces,
 }
 
 /// Lines come one at a time, so the columns have fixed widths.
@@ -51,13 +57,57 @@ pub fn row(event: &Event) -> String {
     line([&kind, &revision, cluster, &name, event.object.as_ref().map_or("", Resource::phase), cursor])
 }
 
+/// The table of a mirrored kind. Its columns are not known beforehand, so each widens when a cell needs that.
+struct MirroredLines {
+    layout: Layout,
+    /// Empty until the headings are printed.
+    widths: Vec<usize>,
+}
+
+impl MirroredLines {
+    fn lines(&mut self, event: &Event) -> String {
+        let own = self.layout.headings();
+        let cells = event.object.as_ref().map_or_else(|| vec!["-".to_owned(); own.len()], |it| self.layout.row(it));
+        let framed = |[kind, revision, cursor]: [&str; 3], cells: &[String]| -> Vec<String> {
+            [kind, revision].into_iter().chain(cells.iter().map(String::as_str)).chain([cursor]).map(plain).collect()
+        };
+        let (kind, revision) = (columns::text(&serde_json::json!(event.r#type)), event.revision.to_string());
+        let cursor = event.cursor.as_deref().unwrap_or("-");
+        let mut rows = vec![framed([kind.as_str(), revision.as_str(), cursor], &cells)];
+        if self.widths.is_empty() {
+            rows.insert(0, framed(["EVENT", "REVISION", "CURSOR"], &own));
+            // The event, the revision, the cluster, the namespace and the name.
+            self.widths = vec![8, 8, 11, 15, 27];
+            self.widths.resize(rows[0].len(), 0);
+        }
+        for row in &rows {
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.chars().count().max(*width);
+            }
+        }
+        let mut text = String::new();
+        for row in &rows {
+            let padded: Vec<_> = row.iter().zip(&self.widths).map(|(cell, &width)| format!("{cell:<width$}")).collect();
+            text += padded.join("  ").trim_end();
+            text.push('\n');
+        }
+        text
+    }
+}
+
 impl Watch {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        self.namespaces.check()?;
         let client = scope.client()?.on_watch_break(|error| match error {
             Some(error) => note(format_args!("The watch is cut off, and will resume: {error}")),
             None => note("The watch has resumed."),
         });
-        super::note_if_unmirrored(&client, self.kind).await;
+        let mut mirrored = None;
+        if let Some(mirrors) = Mirrors::find(&client, self.kind, scope.cluster.as_deref()).await {
+            mirrors.warn_of_stale();
+            mirrors.note_if_unmirrored();
+            mirrored = Some(MirroredLines { layout: mirrors.layout(false), widths: Vec::new() });
+        }
         let mut events =
             client.watch(&scope.filter(self.kind).selector(self.selector.unwrap_or_default()), self.since.as_deref());
         let (mut heading, mut last) = (headings(), self.since);
@@ -67,7 +117,10 @@ impl Watch {
             match self.output.format {
                 _ if routine && event.cursor == last => {}
                 Format::Table if routine => {}
-                Format::Table => print(std::mem::take(&mut heading) + &row(&event))?,
+                Format::Table => match &mut mirrored {
+                    Some(table) => print(table.lines(&event))?,
+                    None => print(std::mem::take(&mut heading) + &row(&event))?,
+                },
                 Format::Json => print(escaped(serde_json::to_string(&event)?) + "\n")?,
                 Format::Yaml => print(format!("---\n{}", yaml(&event)?))?,
             }

@@ -39,7 +39,7 @@ fn database_role(service: PeerRole) -> Option<Role> {
         PeerRole::Control => Some(Role::Control),
         PeerRole::WorkerIngress => Some(Role::Ingress),
         PeerRole::Watch => Some(Role::Watch),
-        PeerRole::NodeEdge | PeerRole::Machine => None,
+        PeerRole::NodeEdge | PeerRole::Machine | PeerRole::Operator => None,
     }
 }
 

@@ -94,7 +94,7 @@ pub fn hosts_of(role: PeerRole, endpoints: &Endpoints) -> Vec<String> {
         PeerRole::Control => vec![&endpoints.control, &endpoints.web],
         PeerRole::NodeEdge => vec![&endpoints.node_edge, &endpoints.gateway],
         PeerRole::WorkerIngress => vec![&endpoints.worker_ingress],
-        PeerRole::Watch | PeerRole::Machine => vec![&endpoints.watch],
+        PeerRole::Watch | PeerRole::Machine | PeerRole::Operator => vec![&endpoints.watch],
     };
     addresses.into_iter().filter_map(|address| Some(address.parse::<http::Uri>().ok()?.host()?.to_owned())).collect()
 }

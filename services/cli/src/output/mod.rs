@@ -100,19 +100,24 @@ fn align(rows: impl Iterator<Item = Vec<String>>) -> String {
 
 /// The same, under a line of headings. With no row it is empty, and stderr says so.
 pub fn listing<R: AsRef<[String]>>(what: &str, headings: &str, rows: impl IntoIterator<Item = R>) -> String {
+    listing_under(what, &headings.split(' ').map(str::to_owned).collect::<Vec<_>>(), rows)
+}
+
+/// The same, for headings that may have spaces, or that a cluster wrote.
+pub fn listing_under<R: AsRef<[String]>>(what: &str, headings: &[String], rows: impl IntoIterator<Item = R>) -> String {
     let rows: Vec<_> = rows.into_iter().map(|row| row.as_ref().to_vec()).collect();
     if rows.is_empty() {
         note(format_args!("No {what} found."));
         return String::new();
     }
-    let (headings, has_colour): (Vec<_>, _) = (headings.split(' ').collect(), style::has_colour(&io::stdout()));
+    let has_colour = style::has_colour(&io::stdout());
     let paint = |style, text: &str| if has_colour { style::paint(style, text) } else { text.to_owned() };
-    let cell = |(heading, text): (&&str, String)| match *heading {
+    let cell = |(heading, text): (&String, String)| match heading.as_str() {
         "PHASE" | "STATE" | "RESULT" | "WORKER" | "NODE" => paint(style::of_state(&text), &plain(&text)),
         _ => plain(&text),
     };
     let rows = rows.into_iter().map(|row| headings.iter().zip(row).map(cell).collect());
-    align([headings.iter().map(|heading| paint(style::HEADING, heading)).collect()].into_iter().chain(rows))
+    align([headings.iter().map(|heading| paint(style::HEADING, &plain(heading))).collect()].into_iter().chain(rows))
 }
 
 pub fn timestamp(wire: Option<outrigger_proto::time::Timestamp>) -> Option<Timestamp> {
@@ -122,6 +127,15 @@ pub fn timestamp(wire: Option<outrigger_proto::time::Timestamp>) -> Option<Times
 /// A path as a word of a command that is to be pasted.
 pub fn quoted_path(path: &std::path::Path) -> anyhow::Result<String> {
     Ok(shlex::try_quote(&path.to_string_lossy())?.into_owned())
+}
+
+/// This program, for a config file. A link on the PATH lasts through upgrades, and the file that it leads to may not.
+pub fn lasting_program() -> io::Result<std::path::PathBuf> {
+    let (own, dirs) = (std::env::current_exe()?, std::env::var_os("PATH").unwrap_or_default());
+    let link = std::env::split_paths(&dirs)
+        .map(|dir| dir.join("outrigger"))
+        .find(|path| path.is_absolute() && path.canonicalize().is_ok_and(|real| real == own));
+    Ok(link.unwrap_or(own))
 }
 
 /// This program as the first word of such a command.

@@ -15,7 +15,11 @@ use super::{
     connection::{dial, new_key},
     handshake::pinned,
 };
-use crate::{Scope, gateway::stdio, output::print};
+use crate::{
+    Scope,
+    gateway::stdio,
+    output::{lasting_program, print},
+};
 
 pub const SUFFIX: &str = ".outrigger";
 
@@ -41,13 +45,7 @@ impl SshConfig {
         if let Some(name) = &scope.context {
             crate::commands::context::Contexts::find().read(name)?;
         }
-        // A link on the PATH lasts through upgrades, and the file that it leads to may not.
-        let own = std::env::current_exe()?;
-        let mut on_path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-            .map(|dir| dir.join("outrigger"))
-            .collect::<Vec<_>>();
-        on_path.retain(|path| path.is_absolute() && path.canonicalize().is_ok_and(|real| real == own));
-        let (program, dir) = (as_text(on_path.first().unwrap_or(&own))?, as_text(&dir()?)?);
+        let (program, dir) = (as_text(&lasting_program()?)?, as_text(&dir()?)?);
         let context = scope.context.as_ref().map(|name| format!(" --context {name}")).unwrap_or_default();
         // An editor or a cron job that runs ssh does not have this shell's variables.
         let config = std::env::var_os("OUTRIGGER_CONFIG").filter(|path| !path.is_empty() && scope.context.is_none());

@@ -119,6 +119,7 @@ mod tests {
                 names,
                 labels: labels.into_iter().map(|key| (key, "1".into())).collect(),
                 users,
+                ..Rule::default()
             },
         )
     }

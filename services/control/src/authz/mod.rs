@@ -6,10 +6,13 @@ mod recent;
 mod roles;
 mod subject;
 
+use std::collections::BTreeSet;
+
 use outrigger_db::resources::{Allowed, Filter};
 pub use outrigger_model::rights::Verb;
 use outrigger_model::{
     DEFAULT_PROJECT, Kind, Labels, Role,
+    kubernetes::EVERYONE,
     names::quoted,
     rights::{On, Subset},
 };
@@ -172,10 +175,14 @@ enum Denial {
 fn decide<'a>(subject: &'a Subject, verb: Verb, resource: Resource<'a>) -> Result<&'a str, Denial> {
     let Resource { target, project, cluster, which } = resource;
     let project = if project.is_empty() { subject.project() } else { project };
-    let covers = |subset: Subset| match which {
-        Which::All => subset == Subset::default(),
-        Which::Some => true,
-        Which::These { name, labels, user } => subset.has_all(name, labels, user),
+    let covers = |mut subset: Subset| {
+        // Groups say what may be done in a cluster, and not which clusters can be reached.
+        subset.users.retain(|_| verb != Verb::Kubectl);
+        match which {
+            Which::All => subset == Subset::default(),
+            Which::Some => true,
+            Which::These { name, labels, user } => subset.has_all(name, labels, user),
+        }
     };
     let is_built_in = is_built_in(subject, verb, target);
     let has_rule = is_built_in || subject.rights().subsets(verb, target).any(covers);
@@ -208,6 +215,12 @@ fn decide<'a>(subject: &'a Subject, verb: Verb, resource: Resource<'a>) -> Resul
 /// Whether a built-in role gives it. Such a right holds for the whole kind, and for all that one of that kind can be made to do.
 pub fn is_built_in(subject: &Subject, verb: Verb, target: Target) -> bool {
     subject.rights().has_built_in(verb, target)
+}
+
+/// The Kubernetes groups that a subject's rules give it in one cluster.
+pub fn kubernetes_groups(subject: &Subject, cluster: &str, labels: &Labels) -> BTreeSet<String> {
+    let subsets = subject.rights().subsets(Verb::Kubectl, Target::Kind(Kind::Cluster));
+    subsets.filter(|it| it.has(cluster, labels)).flat_map(|it| it.users).filter(|group| group != EVERYONE).collect()
 }
 
 /// For a right that changes what happens, and refuses nothing.
@@ -308,7 +321,7 @@ pub fn rights(subject: &Subject) -> Vec<v1::Right> {
         On::Kind(kind @ Kind::Mirrored(_)) => Some(*kind),
         _ => None,
     });
-    let kinds = Kind::ALL.iter().copied().chain(named.collect::<std::collections::BTreeSet<_>>());
+    let kinds = Kind::ALL.iter().copied().chain(named.collect::<BTreeSet<_>>());
     let wire = |Subset { names, labels, users }| v1::Subset {
         names: names.into_iter().collect(),
         labels,
@@ -317,7 +330,8 @@ pub fn rights(subject: &Subject) -> Vec<v1::Right> {
     let mut rights = Vec::new();
     for target in kinds.map(Target::Kind).chain(Target::BESIDE_KINDS) {
         for verb in Verb::iter().filter(|verb| allows(subject, *verb, target.of("").some())) {
-            let is_partial = !allows(subject, verb, target.of(""));
+            let has_groups = verb == Verb::Kubectl && !is_built_in(subject, verb, target);
+            let is_partial = has_groups || !allows(subject, verb, target.of(""));
             rights.push(v1::Right {
                 verb: verb.to_string(),
                 on: target.name().to_owned(),

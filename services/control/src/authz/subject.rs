@@ -158,6 +158,13 @@ impl Authenticator {
         self.find(&subject.live.token.id).await?.ok_or_else(unauthenticated)
     }
 
+    /// A token for the fleet can only call, at the gateway. Watch alone lets it see what its holder may.
+    pub async fn as_viewer(&self, subject: Subject) -> Result<Subject, Status> {
+        let LiveToken { token, holding, .. } = &subject.live;
+        let rights = self.policies.rights(&token.project, &token.user, holding).await?;
+        Ok(Subject { rights: rights.lesser(Role::Viewer, true), ..subject })
+    }
+
     /// What the lesser tokens of a token reach now. Gives nothing for one whose rights never change.
     pub async fn reach_of(&self, account: &str, role: Role, has_target: bool) -> Result<Option<TokenReach>, Status> {
         let found = self.find(account).await?.filter(|subject| !is_fixed(&subject.live.holding));

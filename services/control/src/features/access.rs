@@ -16,6 +16,7 @@ use outrigger_identity::{
 use outrigger_model::{
     Invalid, Kind, Role,
     kinds::ProviderSpec,
+    kubernetes,
     names::{self, quoted},
 };
 use outrigger_proto::{
@@ -176,8 +177,13 @@ pub async fn exchange(
     target: &str,
 ) -> Result<ExchangeTokenResponse, Status> {
     let role: Role = role.parse().map_err(invalid("role"))?;
+    let (cluster, is_for_fleet) = (kubernetes::cluster_of(target), target == kubernetes::FLEET);
     match role {
         Role::Viewer => authorise(subject, Verb::Get, Target::AnyKind.of("").some())?,
+        Role::Caller if is_for_fleet => authorise(subject, Verb::Get, Target::AnyKind.of("").some())?,
+        Role::Caller if cluster.is_some() => {
+            authorise(subject, Verb::Kubectl, Target::Kind(Kind::Cluster).of("").some())?
+        }
         Role::Caller => {
             let kind = if names::machine_of_port(target).is_some() && !is_caller(subject) {
                 Kind::Machine
@@ -192,8 +198,11 @@ pub async fn exchange(
     if subject.token().parent.is_some() {
         return Err(Reason::Refused.status("a lesser token cannot be traded again"));
     }
-    if !target.is_empty() {
-        check_target(&context.db, subject, role, target).await?;
+    match (role, cluster) {
+        (Role::Caller, Some(cluster)) => drop(cluster_for_kubectl(&context.db, subject, cluster).await?),
+        (Role::Caller, None) if is_for_fleet => {}
+        _ if target.is_empty() => {}
+        _ => check_target(&context.db, subject, role, target).await?,
     }
     let ttl = subject.token().ttl.map_or(LESSER_TTL, |ttl| ttl.min(LESSER_TTL));
     let mut udp = false;
@@ -201,6 +210,11 @@ pub async fn exchange(
         udp = provider(&context.db, subject.project(), name).await?.is_udp();
     }
     Ok(ExchangeTokenResponse { udp, ..lesser_token(context, subject, role, target, ttl).await? })
+}
+
+/// A Cluster, if the subject may use kubectl on it.
+pub async fn cluster_for_kubectl(db: &Db, subject: &Subject, name: &str) -> Result<Stored, Status> {
+    find_one(db, &authz::filter(subject, Verb::Kubectl, Kind::Cluster, "")?, name).await
 }
 
 pub async fn provider(db: &Db, project: &str, name: &str) -> Result<ProviderSpec, Status> {
@@ -258,16 +272,19 @@ fn is_caller(subject: &Subject) -> bool {
 
 /// Whether the subject may call a provider, or a machine's port.
 pub async fn check_target(db: &Db, subject: &Subject, role: Role, target: &str) -> Result<(), Status> {
-    let (kind, name, as_named) =
-        match (target.split_once('/').filter(|_| role == Role::Caller), names::machine_of_port(target)) {
-            (Some(("provider" | "link", name)), _) => (Kind::Provider, name, name),
-            (Some(_), Some(machine)) => (Kind::Machine, machine, target),
-            _ => {
-                return Err(invalid("target")(
-                    "a caller's token may be held to provider/NAME, link/NAME or machine/NAME:PORT".into(),
-                ));
-            }
-        };
+    let (kind, name, as_named) = match (
+        target.split_once('/').filter(|_| role == Role::Caller),
+        names::machine_of_port(target),
+    ) {
+        (Some(("provider" | "link", name)), _) => (Kind::Provider, name, name),
+        (Some(_), Some(machine)) => (Kind::Machine, machine, target),
+        _ => {
+            return Err(invalid("target")(
+                "a caller's token may be held to provider/NAME, link/NAME, machine/NAME:PORT, cluster/NAME or fleet"
+                    .into(),
+            ));
+        }
+    };
     // A provider may be placed in no cluster, and still have nodes in the token's.
     let confined_to = if kind == Kind::Machine { subject.cluster().to_owned() } else { String::new() };
     if !is_caller(subject) {

@@ -10,6 +10,7 @@ pub mod certificates;
 pub mod context;
 pub mod daemons;
 pub mod jobs;
+pub mod kubectl;
 pub mod machines;
 pub mod mirror;
 pub mod models;

@@ -90,7 +90,7 @@ impl Holders {
 
     /// The state of the node here, if control has not been told it.
     pub fn news(&mut self, is_placed: impl Fn(&str) -> bool, is_drained: bool) -> Option<NodeState> {
-        let (node, holder) = (self.node()?, self.here.as_ref()?);
+        let (node, holder) = (self.node().filter(|node| node.operator.is_none())?, self.here.as_ref()?);
         let (healthy, troubled): (Vec<_>, Vec<_>) = holder
             .offers()
             .map(|(state, _)| state)
@@ -200,18 +200,9 @@ impl Directory {
             let Some(holders) = state.current(node) else { return false };
             let (told, _) = (holders.told.take().unwrap_or_default(), holders.here.take());
             let (providers, troubles, listed) = Default::default();
-            state.news.insert(
-                node.machine,
-                NodeState {
-                    connected: false,
-                    ready: false,
-                    providers,
-                    troubles,
-                    listed,
-                    reason: reason.to_owned(),
-                    ..told
-                },
-            );
+            let reason = reason.to_owned();
+            let news = NodeState { connected: false, ready: false, providers, troubles, listed, reason, ..told };
+            state.news.extend(node.operator.is_none().then_some((node.machine, news)));
             state.reseat(&node.project, node.machine);
             true
         })

@@ -3,6 +3,7 @@
 //! One lock covers it all. Each hook settles the seats and serves the queue before it returns, so no slot depends on
 //! an event.
 
+mod clusters;
 mod entrances;
 mod holders;
 mod models;
@@ -14,6 +15,7 @@ use std::{
     time::Instant,
 };
 
+use outrigger_identity::{Peer, PeerRole};
 use outrigger_model::kinds::{ModelSpec, Models, ProviderSpec, Site};
 use outrigger_model::{Kind, Labels};
 use outrigger_proto::{internal::v1::NodeState, v1::ProviderLoad};
@@ -26,12 +28,14 @@ use uuid::Uuid;
 
 use self::holders::Holders;
 pub use self::{
+    clusters::Cluster,
     entrances::{Entrances, Port, ProviderId},
     holders::Place,
     models::Target,
     requests::{Prospect, Ticket},
 };
 use crate::{
+    node::Owner,
     replicas::Replica,
     slots::{Seat, SeatId, Slots},
 };
@@ -69,6 +73,7 @@ struct Project {
     /// Each provider's, by which rules choose them.
     labels: HashMap<String, Labels>,
     models: HashMap<String, ModelSpec>,
+    clusters: HashMap<String, Cluster>,
     slots: Slots<Place>,
 }
 
@@ -270,10 +275,16 @@ impl Directory {
         self.state.lock().machines.get(&machine).map(|(_, site)| site.name.clone())
     }
 
-    /// Waits until a machine is known, and gives its project and its name.
-    pub async fn machine(&self, machine: Uuid) -> (String, String) {
-        self.until(|state| state.machines.get(&machine).map(|(project, site)| (project.clone(), site.name.clone())))
-            .await
+    /// Waits until a node is known.
+    pub async fn owner(&self, peer: Peer) -> Owner {
+        self.until(|state| match peer.role {
+            PeerRole::Operator => state.operator(peer.uid),
+            _ => {
+                let (project, site) = state.machines.get(&peer.uid)?;
+                Some(Owner { project: project.clone(), name: site.name.clone(), operator: None })
+            }
+        })
+        .await
     }
 
     /// For a new stream to control, which knows of no node.
@@ -334,7 +345,8 @@ mod tests {
             };
             [("here", ""), ("sick", "it is down"), ("far", "")].map(offer).to_vec()
         };
-        let [old, new, refused] = [(); 3].map(|()| Node::new(machine, ("p".into(), "m".into()), Register::default()).0);
+        let owner = || Owner { project: "p".into(), ..Owner::default() };
+        let [old, new, refused] = [(); 3].map(|()| Node::new(machine, owner(), Register::default()).0);
 
         assert!(directory.connect(&old, None));
         assert!(take("here").is_none());

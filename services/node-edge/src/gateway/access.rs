@@ -39,7 +39,7 @@ pub fn has_token(headers: &HeaderMap) -> bool {
 }
 
 /// Takes the caller's token out of each header that has it. Beside a session, only our own header counts.
-fn take_token(headers: &mut HeaderMap, has_session: bool) -> Option<String> {
+pub fn take_token(headers: &mut HeaderMap, has_session: bool) -> Option<String> {
     let secret = match headers.remove(OWN_AUTHORIZATION) {
         Some(own) => secret_in(&OWN_AUTHORIZATION, &own).unwrap_or_default(),
         None => usual_token(headers).filter(|_| !has_session)?,

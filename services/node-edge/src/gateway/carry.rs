@@ -65,7 +65,7 @@ fn showing_breaks(connection: Upgraded) -> impl AsyncRead + AsyncWrite {
 
 /// How a reply is to reach its caller.
 pub struct Return<'a> {
-    /// Absent for a machine's port.
+    /// Absent for a machine's port, and for a cluster.
     pub provider: Option<&'a ProviderSpec>,
     /// The part of the path that chose the provider.
     pub prefix: &'a str,
@@ -116,11 +116,12 @@ impl Gateway {
                 tally,
                 trailers: None,
                 _permit: call.permit,
+                _share: call.share,
             };
             return Ok(response.map(|()| Reply::tunnelled(reply, &self.edge.lifecycle.tasks)));
         };
         drop(tally);
-        let (edge, permit) = (self.edge.clone(), call.permit);
+        let (edge, permit) = (self.edge.clone(), (call.permit, call.share));
         self.edge.lifecycle.tasks.spawn(async move {
             let _held = (slot, permit);
             let Ok(connection) = upgraded.await else { return };

@@ -8,10 +8,12 @@ mod deliver;
 mod demand;
 mod endpoints;
 mod failover;
+mod fleet;
 mod form;
 mod generations;
 mod heads;
 mod intake;
+mod kubernetes;
 mod meter;
 mod models;
 mod mount;
@@ -37,11 +39,10 @@ use std::{pin::pin, sync::Arc, time::Instant};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION, request::Parts};
 use hyper::body::Incoming;
-use outrigger_runtime::{CallPermit, Caller, Metrics};
+use outrigger_runtime::{CallPermit, Caller, Metrics, StreamLimit, StreamPermit};
 use outrigger_telemetry::{TraceStep, parent_in, step};
 use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
 
-pub use self::ports::Ports;
 use self::{
     access::Rates,
     breaker::Breaker,
@@ -52,6 +53,7 @@ use self::{
     stored::Stored,
     tally::ModelMetrics,
 };
+pub use self::{fleet::Watches, ports::Ports};
 use crate::{Edge, config};
 
 pub struct Gateway {
@@ -64,6 +66,8 @@ pub struct Gateway {
     routes_by_prefix: bool,
     prefixes: Prefixes,
     stored: Stored,
+    watches: Arc<Watches>,
+    kubernetes_requests: StreamLimit,
     metrics: ModelMetrics,
     /// By the first digit of the status.
     requests: [Counter; 5],
@@ -76,12 +80,14 @@ struct Call {
     parts: Parts,
     step: TraceStep,
     permit: CallPermit,
+    /// Where its token may have only so many at once.
+    share: Option<StreamPermit>,
 }
 
 type Answer = Result<Response<Reply>, Refusal>;
 
 impl Gateway {
-    pub(crate) fn new(edge: &Arc<Edge>, config: &config::Gateway) -> Self {
+    pub(crate) fn new(edge: &Arc<Edge>, config: &config::Gateway, watches: Watches) -> Self {
         let metrics = &edge.lifecycle.metrics;
         let requests = metrics.register(
             "gateway_requests",
@@ -101,6 +107,8 @@ impl Gateway {
             routes_by_prefix: config.prefix_routing,
             prefixes: Prefixes::default(),
             stored: Stored::default(),
+            watches: Arc::new(watches),
+            kubernetes_requests: StreamLimit::new("Kubernetes requests", kubernetes::REQUESTS_PER_TOKEN),
             metrics: ModelMetrics::new(metrics),
             requests: ["1xx", "2xx", "3xx", "4xx", "5xx"]
                 .map(|class| requests.get_or_create_owned(&[("status", class)])),
@@ -128,11 +136,11 @@ impl Gateway {
         let (route, version) =
             (Route::of(heads::host(&parts), self.domain.as_deref(), claimant, &parts.uri), parts.version);
         let is_model_route = route == Some(Route::Models);
-        let shape = Shape::of(&parts, is_model_route);
+        let shape = Shape::of(&parts, route.as_ref());
         let admission = &self.edge.lifecycle.admission;
         let answer = async {
             let permit = admission.admit_even_if_stopping().map_err(|cause| Refusal::unavailable(cause.message))?;
-            let call = Call { caller, parts, step: step.clone(), permit };
+            let call = Call { caller, parts, step: step.clone(), permit, share: None };
             match route {
                 _ if call.parts.method == Method::CONNECT => {
                     Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "the gateway takes no CONNECT"))
@@ -146,6 +154,7 @@ impl Gateway {
                 }
                 Some(Route::Models) => Box::pin(self.models(call, shape, body)).await,
                 Some(Route::Port { machine, port }) => Box::pin(self.port(call, machine, port)).await,
+                Some(Route::Kubernetes(route)) => Box::pin(self.kubernetes(call, route, body)).await,
                 None => Err(Refusal::new(StatusCode::NOT_FOUND, "providers are at /p/NAME/, and models at /v1/")),
             }
         };

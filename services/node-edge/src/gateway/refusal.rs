@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use http::{
     HeaderValue, Response, StatusCode,
-    header::{CONTENT_TYPE, RETRY_AFTER, USER_AGENT, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
+    header::{CONTENT_TYPE, RETRY_AFTER, USER_AGENT, WARNING, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
     request::Parts,
 };
+use outrigger_model::kubernetes;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
-use super::reply::Reply;
+use super::{reply::Reply, route::Route};
 
 pub const SPENT: &str = "insufficient_quota";
 
@@ -23,14 +24,23 @@ pub enum Shape {
     OpenAi,
     Anthropic,
     Grpc,
+    /// Of a failed discovery kubectl prints only the status code, and any warning.
+    Kubernetes {
+        is_discovery: bool,
+    },
 }
 
 impl Shape {
-    pub fn of(parts: &Parts, is_model_route: bool) -> Self {
+    pub fn of(parts: &Parts, route: Option<&Route>) -> Self {
+        let is_model_route = route == Some(&Route::Models);
         let begins =
             |name, start: &str| parts.headers.get(name).is_some_and(|it| it.as_bytes().starts_with(start.as_bytes()));
         let path = parts.uri.path();
-        if parts.headers.contains_key("anthropic-version") || (is_model_route && path.starts_with("/v1/messages")) {
+        if matches!(route, Some(Route::Kubernetes(_))) {
+            Self::Kubernetes { is_discovery: ["/api", "/version"].iter().any(|end| path.ends_with(end)) }
+        } else if parts.headers.contains_key("anthropic-version")
+            || (is_model_route && path.starts_with("/v1/messages"))
+        {
             Self::Anthropic
         } else if is_model_route {
             Self::OpenAi
@@ -109,6 +119,12 @@ impl Refusal {
                 Reply::json(&json!({"error": {"message": self.why, "type": kind, "param": null, "code": self.code}}))
             }
             Shape::Anthropic => Reply::json(&json!({"type": "error", "error": {"type": kind, "message": self.why}})),
+            Shape::Kubernetes { is_discovery } => {
+                let mut response = Reply::json(&kubernetes::status(self.status.as_u16(), &self.why));
+                let warning = kubernetes::warning(&self.why).parse::<HeaderValue>().ok().filter(|_| is_discovery);
+                response.headers_mut().extend(warning.map(|warning| (WARNING, warning)));
+                response
+            }
             Shape::Grpc => return self.to_grpc(),
             Shape::Text | Shape::ForBrowser => Response::new(Reply::own(self.why + "\n")),
         };

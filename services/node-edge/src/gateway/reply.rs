@@ -7,11 +7,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures::{FutureExt, future::BoxFuture};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
 use http::{HeaderMap, HeaderValue, Response, header::CONTENT_TYPE};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::Full;
-use outrigger_runtime::{CallPermit, Tasks};
+use outrigger_runtime::{CallPermit, StreamPermit, Tasks};
 use outrigger_tunnel::{Broken, Receiver};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -23,6 +23,7 @@ const USAGE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub enum Reply {
     Tunnelled(Leaving),
+    Streamed(BoxStream<'static, Result<Bytes, Broken>>),
     Own(Full<Bytes>),
 }
 
@@ -71,6 +72,7 @@ pub struct Tunnelled {
     /// They wait here while what the meter held back goes first.
     pub trailers: Option<HeaderMap>,
     pub _permit: CallPermit,
+    pub _share: Option<StreamPermit>,
 }
 
 impl Tunnelled {
@@ -127,6 +129,7 @@ impl Body for Reply {
             Self::Tunnelled(Leaving { reply, .. }) => {
                 reply.as_mut().map_or(Poll::Ready(None), |reply| reply.poll_frame(context))
             }
+            Self::Streamed(body) => body.poll_next_unpin(context).map_ok(Frame::data),
             Self::Own(body) => Pin::new(body).poll_frame(context).map_err(|never| match never {}),
         }
     }
@@ -136,13 +139,14 @@ impl Body for Reply {
             Self::Tunnelled(Leaving { reply, .. }) => reply
                 .as_ref()
                 .is_none_or(|reply| reply.body.is_end_stream() && reply.start.is_empty() && reply.trailers.is_none()),
+            Self::Streamed(_) => false,
             Self::Own(body) => body.is_end_stream(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match self {
-            Self::Tunnelled(_) => SizeHint::default(),
+            Self::Tunnelled(_) | Self::Streamed(_) => SizeHint::default(),
             Self::Own(body) => body.size_hint(),
         }
     }

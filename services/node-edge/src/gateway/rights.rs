@@ -85,7 +85,7 @@ impl Callee {
 
 /// Waits until a grant is revoked, or no longer reaches all of these.
 pub async fn withdrawn(edge: Arc<Edge>, grant: Arc<Grant>, callees: Vec<Callee>) {
-    if !grant.follows_policy() {
+    if callees.is_empty() || !grant.follows_policy() {
         return edge.access.withdrawn(&grant).await;
     }
     let narrowed = async {

@@ -1,7 +1,7 @@
 //! What a request is for, by its host and its path.
 
 use http::{StatusCode, Uri};
-use outrigger_model::{DEFAULT_PROJECT, names::quoted};
+use outrigger_model::{DEFAULT_PROJECT, kubernetes::FLEET, names::quoted};
 
 use super::{endpoints::is_for_models, refusal::Refusal};
 
@@ -15,6 +15,15 @@ pub enum Route {
         /// Absent for the agent's own SSH server.
         port: Option<u16>,
     },
+    Kubernetes(ToKubernetes),
+}
+
+/// Each has the rest of the path, and the query, as they were sent.
+#[derive(Debug, PartialEq, Eq)]
+pub enum ToKubernetes {
+    Cluster { name: String, target: String },
+    Fleet { target: String },
+    Unknown,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -64,22 +73,33 @@ impl Route {
                 let port = Some(rest.split_once('/')?.1).filter(|port| *port != "ssh").map(str::parse);
                 Some(Self::Port { machine: machine.to_owned(), port: port.transpose().ok()? })
             }
+            ("k8s", _) => Some(Self::Kubernetes(match rest.split('/').collect::<Vec<_>>()[..] {
+                ["clusters", name, ..] if !name.is_empty() => ToKubernetes::Cluster {
+                    name: name.to_owned(),
+                    target: as_target(&whole["/k8s/clusters/".len() + name.len()..]),
+                },
+                [FLEET, ..] => ToKubernetes::Fleet { target: as_target(&whole["/k8s/".len() + FLEET.len()..]) },
+                _ => ToKubernetes::Unknown,
+            })),
             _ => None,
         }
     }
+}
+
+fn as_target(rest: &str) -> String {
+    if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") }
 }
 
 impl ToProvider {
     /// Reads `NAME`, or `NAME--PROJECT`.
     fn named(name: &str, prefix: &str, rest: &str) -> Route {
         let (provider, project) = name.split_once("--").unwrap_or((name, DEFAULT_PROJECT));
-        let target = if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") };
         Route::Provider(Self {
             project: project.to_owned(),
             provider: provider.to_owned(),
             host: None,
             prefix: prefix.to_owned(),
-            target,
+            target: as_target(rest),
         })
     }
 
@@ -111,6 +131,10 @@ mod tests {
             ("API.example.org.:443", "/v1/models?x", "shop api /v1/models?x"),
             ("[::1]:7481", "/m/box/22", "box:Some(22)"),
             ("", "/m/box/ssh", "box:None"),
+            ("", "/k8s/clusters/berlin/api/v1/a%2Fb?watch=1", "berlin /api/v1/a%2Fb?watch=1"),
+            ("", "/k8s/clusters/fleet?x=/", "fleet /?x=/"),
+            ("", "/k8s/fleet/apis", "the fleet /apis"),
+            ("", "/k8s/fleets/apis", "unknown"),
             ("", "/m/box/70000", ""),
             ("", "/p/", ""),
             ("", "/web/", ""),
@@ -121,6 +145,9 @@ mod tests {
                 Some(Route::Provider(route)) => format!("{} {} {}", route.project, route.provider, route.target),
                 Some(Route::Models) => "models".into(),
                 Some(Route::Port { machine, port }) => format!("{machine}:{port:?}"),
+                Some(Route::Kubernetes(ToKubernetes::Cluster { name, target })) => format!("{name} {target}"),
+                Some(Route::Kubernetes(ToKubernetes::Fleet { target })) => format!("the fleet {target}"),
+                Some(Route::Kubernetes(ToKubernetes::Unknown)) => "unknown".into(),
                 None => String::new(),
             };
             assert_eq!(found, expected, "{host} {uri}");

@@ -16,10 +16,14 @@ pub enum PeerRole {
     NodeEdge,
     Watch,
     Machine,
+    /// The node of a Kubernetes cluster's operator.
+    Operator,
 }
 
 impl PeerRole {
     pub const SERVICES: [Self; 4] = [Self::Control, Self::WorkerIngress, Self::NodeEdge, Self::Watch];
+    /// Those that control certifies, under the machines' CA.
+    pub const NODES: [Self; 2] = [Self::Machine, Self::Operator];
 
     pub fn as_str(self) -> &'static str {
         self.into()
@@ -33,6 +37,12 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// The node of the operator whose token has this id.
+    pub fn of_operator(token: &str) -> Self {
+        let digest = crate::sha256(format!("outrigger operator\0{token}").as_bytes());
+        Self { role: PeerRole::Operator, uid: Uuid::from_bytes(std::array::from_fn(|index| digest[index])) }
+    }
+
     /// Reads the claim of a certificate in DER. It proves nothing until TLS has verified that certificate.
     pub fn claimed_by(certificate: &[u8]) -> Option<Self> {
         let (_, certificate) = parse_x509_certificate(certificate).ok()?;
@@ -40,7 +50,7 @@ impl Peer {
         let mut uris = names.iter().filter_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None });
         let (Some(uri), None) = (uris.next(), uris.next()) else { return None };
         let (role, uid) = uri.strip_prefix("outrigger://")?.split_once('/')?;
-        let role = PeerRole::SERVICES.into_iter().chain([PeerRole::Machine]).find(|known| known.as_str() == role)?;
+        let role = PeerRole::SERVICES.into_iter().chain(PeerRole::NODES).find(|known| known.as_str() == role)?;
         Some(Self { role, uid: uid.parse().ok()? })
     }
 

@@ -1,7 +1,7 @@
 //! Control's signatures on what other services only carry.
 
 use bytes::Bytes;
-use outrigger_proto::v1::{Batch, NodeConfig, Orders, Program, Signed};
+use outrigger_proto::v1::{Batch, KubernetesCaller, NodeConfig, Orders, Program, Signed};
 use prost::Message;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
@@ -18,6 +18,10 @@ impl Signable for Batch {
 
 impl Signable for NodeConfig {
     const NAME: &str = "outrigger.v1.NodeConfig";
+}
+
+impl Signable for KubernetesCaller {
+    const NAME: &str = "outrigger.v1.KubernetesCaller";
 }
 
 impl Signable for Orders {

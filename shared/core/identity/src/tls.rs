@@ -207,7 +207,7 @@ impl ClientCertVerifier for Callers {
         now: UnixTime,
     ) -> Result<ClientCertVerified, rustls::Error> {
         let peer = Peer::claimed_by(leaf).ok_or(CertificateError::UnknownIssuer)?;
-        let verifier = if peer.role == PeerRole::Machine { &self.machines } else { &self.services };
+        let verifier = if PeerRole::NODES.contains(&peer.role) { &self.machines } else { &self.services };
         verifier.verify_client_cert(leaf, chain, now)
     }
 

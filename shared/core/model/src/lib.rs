@@ -6,6 +6,8 @@ pub mod columns;
 pub mod cron;
 pub mod duration;
 pub mod kinds;
+#[doc(hidden)]
+pub mod kubernetes;
 pub mod mirrored;
 pub mod moment;
 pub mod names;

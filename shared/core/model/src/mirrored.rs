@@ -5,18 +5,39 @@ use std::fmt;
 const MAX_BYTES: usize = 127;
 /// The group of kinds whose `apiVersion` is `v1`.
 const CORE: &str = "core";
-/// These need no group. Kubernetes's Secrets are `secrets.core`, since ours have the bare name.
-const WELL_KNOWN: [&str; 10] = [
-    "configmaps",
-    "endpoints",
-    "events",
-    "namespaces",
-    "nodes",
-    "persistentvolumeclaims",
-    "persistentvolumes",
-    "pods",
-    "serviceaccounts",
-    "services",
+/// These need no group: each plural, with its group and kubectl's short names. Our own kinds keep their bare names, so
+/// Kubernetes's are `secrets.core`, `jobs.batch` and `roles.rbac.authorization.k8s.io`.
+const WELL_KNOWN: &[(&str, &str, &[&str])] = &[
+    ("clusterrolebindings", "rbac.authorization.k8s.io", &[]),
+    ("clusterroles", "rbac.authorization.k8s.io", &[]),
+    ("configmaps", CORE, &["cm"]),
+    ("cronjobs", "batch", &["cj"]),
+    ("customresourcedefinitions", "apiextensions.k8s.io", &["crd", "crds"]),
+    ("daemonsets", "apps", &["ds"]),
+    ("deployments", "apps", &["deploy"]),
+    ("endpoints", CORE, &["ep"]),
+    ("endpointslices", "discovery.k8s.io", &[]),
+    ("events", CORE, &["ev"]),
+    ("horizontalpodautoscalers", "autoscaling", &["hpa"]),
+    ("ingressclasses", "networking.k8s.io", &[]),
+    ("ingresses", "networking.k8s.io", &["ing"]),
+    ("leases", "coordination.k8s.io", &[]),
+    ("limitranges", CORE, &["limits"]),
+    ("namespaces", CORE, &["ns"]),
+    ("networkpolicies", "networking.k8s.io", &["netpol"]),
+    ("nodes", CORE, &["no"]),
+    ("persistentvolumeclaims", CORE, &["pvc"]),
+    ("persistentvolumes", CORE, &["pv"]),
+    ("poddisruptionbudgets", "policy", &["pdb"]),
+    ("pods", CORE, &["po"]),
+    ("priorityclasses", "scheduling.k8s.io", &["pc"]),
+    ("replicasets", "apps", &["rs"]),
+    ("replicationcontrollers", CORE, &["rc"]),
+    ("resourcequotas", CORE, &["quota"]),
+    ("serviceaccounts", CORE, &["sa"]),
+    ("services", CORE, &["svc"]),
+    ("statefulsets", "apps", &["sts"]),
+    ("storageclasses", "storage.k8s.io", &["sc"]),
 ];
 
 /// A Kubernetes kind by its plural and its group, such as `deployments.apps`.
@@ -52,7 +73,13 @@ impl MirroredKind {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         match text.split_once('.') {
             Some((resource, group)) => Self::new(resource, group),
-            None => Self::new(text, CORE).filter(|_| WELL_KNOWN.contains(&&*plural(text))),
+            None => {
+                let (word, many) = (text.to_ascii_lowercase(), plural(text));
+                let (resource, group, _) = WELL_KNOWN
+                    .iter()
+                    .find(|(resource, _, short)| *resource == many || short.contains(&word.as_str()))?;
+                Self::new(resource, group)
+            }
         }
     }
 
@@ -107,21 +134,32 @@ mod tests {
     use crate::Kind;
 
     #[test]
+    fn each_bare_name_means_its_own_kind() {
+        for (resource, group, short) in super::WELL_KNOWN {
+            for word in short.iter().chain([resource]) {
+                assert_eq!(word.parse::<Kind>().unwrap().as_str(), format!("{resource}.{group}"));
+            }
+        }
+    }
+
+    #[test]
     fn singular_and_plural_name_one_kind() {
         for (spellings, name) in [
-            ("Deployment.apps deployments.APPS", "deployments.apps"),
-            ("Ingress.networking.k8s.io ingresses.networking.k8s.io", "ingresses.networking.k8s.io"),
+            ("Deployment.apps deployments.APPS deployments Deployment DEPLOY", "deployments.apps"),
+            ("Ingress.networking.k8s.io ingresses.networking.k8s.io ingress ing", "ingresses.networking.k8s.io"),
             ("NetworkPolicy.x networkpolicies.x", "networkpolicies.x"),
             ("Gateway.x gateways.x", "gateways.x"),
             ("Prometheus.x prometheuses.x", "prometheuses.x"),
             ("GPU.x gpus.x gpuses.x", "gpuses.x"),
-            ("Pod pods pod.core pods.", "pods.core"),
+            ("Pod pods pod.core pods. po", "pods.core"),
             ("secret.core", "secrets.core"),
             ("secrets", "Secret"),
+            ("jobs", "Job"),
+            ("roles", "Role"),
         ] {
             assert!(spellings.split(' ').all(|text| text.parse::<Kind>().unwrap().as_str() == name), "{name}");
         }
-        for wrong in ["deployments", ".apps", "a..b", "a b.c", "é.x", &format!("a.{}", "b.".repeat(70))] {
+        for wrong in ["widgets", "", ".apps", "a..b", "a b.c", "é.x", &format!("a.{}", "b.".repeat(70))] {
             assert!(wrong.parse::<Kind>().is_err(), "{wrong}");
         }
     }

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-use crate::{Invalid, Kind, Labels, kinds::is_default, names, unknown_name};
+use crate::{Invalid, Kind, Labels, kinds::is_default, kubernetes, names, unknown_name};
 
 const MAX_NAMES: usize = 256;
 
@@ -171,7 +171,7 @@ impl From<On> for String {
 pub struct Subset {
     pub names: BTreeSet<String>,
     pub labels: Labels,
-    /// For `run` and `ssh`: the users of the machine.
+    /// For `run` and `ssh`: the users of the machine. For `kubectl`: the groups of the cluster.
     pub users: BTreeSet<String>,
 }
 
@@ -216,7 +216,7 @@ fn given<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default + Parti
 
 /// Each verb, on each kind that it goes with. With `names` and `labels`, a resource must match both.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Rule {
     /// get, logs, start, run, cancel, apply, delete, approve, call, use, ssh, kubectl or expose.
     #[schemars(with = "Vec<String>")]
@@ -233,6 +233,9 @@ pub struct Rule {
     /// For run and ssh: only as these users of the machine.
     #[serde(default, deserialize_with = "given", skip_serializing_if = "is_default")]
     pub users: BTreeSet<String>,
+    /// For kubectl: the groups that the caller is in there. The cluster's own RBAC says what they may do.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kubernetes_groups: BTreeSet<String>,
 }
 
 impl Rule {
@@ -249,7 +252,12 @@ impl Rule {
 
     /// The resources that it gives this verb on.
     pub fn subset(&self, verb: Verb) -> Subset {
-        let users = if verb.has_user() { self.users.clone() } else { BTreeSet::new() };
+        let users = match verb {
+            // With that one it is never empty, which would mean all.
+            Verb::Kubectl => self.kubernetes_groups.iter().cloned().chain([kubernetes::EVERYONE.into()]).collect(),
+            _ if verb.has_user() => self.users.clone(),
+            _ => BTreeSet::new(),
+        };
         Subset { names: self.names.clone(), labels: self.labels.clone(), users }
     }
 
@@ -291,6 +299,18 @@ impl Rule {
         if !self.users.is_empty() && !self.verbs.iter().any(|verb| verb.has_user()) {
             return wrong("users", "these are users of a machine, for run and ssh; a RoleBinding names people".into());
         }
+        match self.kubernetes_groups.len() {
+            1.. if !self.verbs.contains(&Verb::Kubectl) => {
+                return wrong("kubernetesGroups", "these go with the verb kubectl".into());
+            }
+            count if count > kubernetes::MAX_GROUPS => {
+                let why = format!("{count} are more than the limit of {}", kubernetes::MAX_GROUPS);
+                return wrong("kubernetesGroups", why);
+            }
+            _ => {}
+        }
+        let groups = self.kubernetes_groups.iter().try_for_each(|group| kubernetes::check_group(group));
+        groups.or_else(|why| wrong("kubernetesGroups", why))?;
         if !self.labels.is_empty() && self.verbs.contains(&Verb::Use) {
             return wrong("labels", "use takes secrets by their names".into());
         }

@@ -257,15 +257,8 @@ impl Machine {
         Ok(outrigger_dial::channel(&address, how, move || config.clone())?)
     }
 
-    /// A connection to the edge for a tunnel of bare TLS.
-    pub async fn dial_tunnel(&self) -> Result<outrigger_dial::Secured, Error> {
-        let (address, mut config) = self.way_to(PeerRole::NodeEdge)?;
-        config.alpn_protocols = vec![tls::TUNNEL_PROTOCOL.into()];
-        let address = outrigger_dial::parse_address(&address)?;
-        Ok(outrigger_dial::connect(&address, self.0.reach.dialling(), config.into()).await?.into())
-    }
-
-    fn way_to(&self, role: PeerRole) -> Result<(String, rustls::ClientConfig), Error> {
+    /// The address of a service, and TLS with the machine's certificate.
+    pub fn way_to(&self, role: PeerRole) -> Result<(String, rustls::ClientConfig), Error> {
         let record = self.record();
         let own = KeyedCertificate { certificate: record.certificate.clone(), key: self.0.directory.key.clone() };
         let address = match role {

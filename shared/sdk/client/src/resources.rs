@@ -158,6 +158,7 @@ impl Client {
             since: search.since.map(Into::into),
             until: search.until.map(Into::into),
             page_token: after.unwrap_or_default().to_owned(),
+            name_contains: String::new(),
         };
         let response = answer(self.resources().list(self.request(request))).await?;
         let items = response.resources.into_iter().map(Resource::try_from).collect::<Result<_, _>>()?;

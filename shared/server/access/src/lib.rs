@@ -17,7 +17,7 @@ use outrigger_proto::{
         CheckTokenRequest, FollowRevocationsRequest, RedeemLinkRequest,
         authority_service_client::AuthorityServiceClient,
     },
-    v1::CallerLimits,
+    v1::{CallerLimits, Signed},
 };
 use outrigger_runtime::{Lifecycle, Tasks, grpc::unauthenticated};
 use parking_lot::Mutex;
@@ -43,6 +43,8 @@ pub struct Grant {
     pub target: String,
     /// How the audit log names it.
     pub actor: String,
+    /// Control's word of who it is, if its target is a cluster.
+    pub kubernetes_caller: Option<Signed>,
     reach: reach::Kept,
     parent: String,
     /// When it expires, or the answer is too old to trust.
@@ -209,6 +211,7 @@ impl Access {
             limits: answer.limits.unwrap_or_default(),
             target: answer.target,
             actor: answer.actor,
+            kubernetes_caller: answer.kubernetes_caller,
             reach: reach::Kept::new(answer.reach.unwrap_or_default())?,
             parent: answer.parent,
             until,

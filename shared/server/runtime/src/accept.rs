@@ -1,6 +1,6 @@
 //! From a listening socket to a connection that is ready for HTTP: who called, and its TLS.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{io, net::SocketAddr, sync::Arc, task::Poll};
 
 use ipnet::IpNet;
 use outrigger_dial::Socket;
@@ -12,7 +12,10 @@ use tokio::{
 };
 use tokio_rustls::{LazyConfigAcceptor, TlsAcceptor, server::TlsStream};
 
-use crate::{Caller, Credentials, WebTls, handoff, peek::take_proxy_header};
+use crate::{
+    Caller, Credentials, WebTls, handoff,
+    peek::{peek, take_proxy_header},
+};
 
 pub struct Sockets {
     pub port: TcpListener,
@@ -58,15 +61,26 @@ impl Arrival {
 pub enum Tls {
     Service(Credentials),
     Web(Arc<WebTls>),
+    /// Plain HTTP, unless the caller begins a handshake.
+    Offered(Credentials),
 }
 
 impl Tls {
+    pub async fn is_for(&self, stream: &TcpStream) -> io::Result<bool> {
+        let handshake = u8::from(rustls::ContentType::Handshake);
+        let begins_one = |bytes: &[u8]| bytes.first().map_or(Poll::Pending, |first| Poll::Ready(*first == handshake));
+        Ok(!matches!(self, Self::Offered(_)) || peek(stream, begins_one).await?)
+    }
+
     /// Gives nothing if it was only a CA's challenge.
     pub async fn accept(&self, stream: TcpStream) -> io::Result<Option<TlsStream<Socket>>> {
         let stream = Socket::new(stream);
         let web = match self {
             Self::Service(credentials) => {
                 return TlsAcceptor::from(credentials.server()).accept(stream).await.map(Some);
+            }
+            Self::Offered(credentials) => {
+                return TlsAcceptor::from(credentials.web_server()).accept(stream).await.map(Some);
             }
             Self::Web(web) => web,
         };

@@ -12,6 +12,7 @@ use crate::{Lifecycle, Reloading, config};
 
 struct Loaded {
     server: Arc<ServerConfig>,
+    web_server: Arc<ServerConfig>,
     clients: HashMap<PeerRole, Arc<ClientConfig>>,
     services_ca: String,
     issuer: String,
@@ -39,6 +40,7 @@ impl Credentials {
             server.alpn_protocols.extend((role == PeerRole::NodeEdge).then(|| tls::TUNNEL_PROTOCOL.into()));
             let loaded = Loaded {
                 server: Arc::new(server),
+                web_server: Arc::new(tls::web_server(&own)?),
                 clients: PeerRole::SERVICES.into_iter().map(client).collect::<Result<_, _>>()?,
                 services_ca: services_ca.clone(),
                 issuer,
@@ -61,6 +63,10 @@ impl Credentials {
         self.0.get().server.clone()
     }
 
+    pub(crate) fn web_server(&self) -> Arc<ServerConfig> {
+        self.0.get().web_server.clone()
+    }
+
     /// The CAs of the services, in PEM.
     pub fn services_ca(&self) -> String {
         self.0.get().services_ca.clone()
@@ -74,6 +80,11 @@ impl Credentials {
     /// A channel to another service.
     pub fn dial(&self, role: PeerRole, address: &str) -> anyhow::Result<Channel> {
         self.channel(role, address, Route::Direct.into())
+    }
+
+    /// The same, on which no more than `window` bytes wait to be read.
+    pub fn dial_narrow(&self, role: PeerRole, address: &str, window: u32) -> anyhow::Result<Channel> {
+        self.channel(role, address, Dialling { window, ..Route::Direct.into() })
     }
 
     /// A channel to one replica of a service. Its certificate names the role, but need not name this address.

@@ -89,6 +89,11 @@ impl Listener {
         Self { tls: tls.map(Tls::Web), ..self }
     }
 
+    /// One that has no TLS also takes that, with the service's own certificate. kubectl sends a token in no other way.
+    pub fn offering_tls(self, credentials: &Credentials) -> Self {
+        Self { tls: self.tls.or_else(|| Some(Tls::Offered(credentials.clone()))), ..self }
+    }
+
     pub(crate) fn with_credentials(self, credentials: &Credentials) -> Self {
         Self { tls: Some(Tls::Service(credentials.clone())), ..self }
     }
@@ -155,8 +160,17 @@ impl Listener {
                 let (tls, gathers, proxies) = (self.tls.clone(), self.gathers, proxies.clone());
                 let (evicted, bare_tunnels) = (place.evicted.clone(), self.bare_tunnels.clone());
                 connections.spawn(until(evicted, async move {
-                    let identified = tokio::time::timeout(HANDSHAKE_TIMEOUT, arrival.identify(&proxies)).await;
-                    let Ok(Ok((stream, caller))) = identified else { return };
+                    let identify = async {
+                        let (stream, caller) = arrival.identify(&proxies).await?;
+                        let tls = match tls {
+                            Some(tls) if tls.is_for(&stream).await? => Some(tls),
+                            _ => None,
+                        };
+                        io::Result::Ok((stream, caller, tls))
+                    };
+                    let Ok(Ok((stream, caller, tls))) = tokio::time::timeout(HANDSHAKE_TIMEOUT, identify).await else {
+                        return;
+                    };
                     let Some(tls) = tls else { return converse(&http, stream, caller, handle, closing, place).await };
                     // It gave up while it waited to be accepted, and a handshake would only make the next one late too.
                     if dial::Path::of(&stream).is_ok_and(|path| path.has_peer_left) {

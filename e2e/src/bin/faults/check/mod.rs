@@ -2,8 +2,11 @@
 
 mod architectures;
 mod daemons;
+mod kubernetes;
+mod models;
 pub mod planted;
 mod runs;
+mod ssh;
 mod tunnels;
 mod workflows;
 
@@ -13,7 +16,7 @@ use crate::history::{History, Line};
 
 type Checker = fn(&History) -> anyhow::Result<()>;
 
-const CHECKERS: [(&str, Checker); 13] = [
+const CHECKERS: [(&str, Checker); 19] = [
     ("runs", runs::phases),
     ("the ledger", runs::ledger),
     ("schedules", runs::schedule),
@@ -29,6 +32,12 @@ const CHECKERS: [(&str, Checker); 13] = [
     ("slots", tunnels::slots),
     ("applies", architectures::applies),
     ("receipts", architectures::receipts),
+    ("the fleet's state", kubernetes::state),
+    ("the fleet's order", kubernetes::order),
+    ("kubectl's audit", kubernetes::audit),
+    ("kubectl's identity", kubernetes::identity),
+    ("ssh", ssh::commands),
+    ("models", models::replies),
 ];
 
 pub fn all(history: &History) -> anyhow::Result<()> {

@@ -9,7 +9,9 @@ use outrigger_client::{
 };
 
 use super::CHECKERS;
-use crate::history::{Digest, History, Line, SERVER, StepRun, Task, Workflow};
+use crate::history::{
+    ConfigMap, Digest, FleetEvent, History, KubeWrite, Line, SERVER, SshCommand, Stage, StepRun, Task, Workflow,
+};
 
 const MACHINE: &str = "site-0";
 
@@ -147,6 +149,102 @@ const PLANTED: &[(&str, &str, Plant)] = &[
         history.architectures.first_mut().map(|own| own.exports.insert(0, other))
     }),
     ("receipts", "finished", |history| apply(history).map(|_| history.ledger.retain(|line| line.applies.is_none()))),
+    ("the fleet's state", "as None", |history| {
+        let (name, _) = history.kubernetes.held.first_key_value()?;
+        history.kubernetes.fleet.push(FleetEvent::Deleted(name.clone()));
+        Some(())
+    }),
+    ("the fleet's state", "has None", |history| history.kubernetes.held.pop_first().map(drop)),
+    ("the fleet's state", "the fleet shows", |history| {
+        history
+            .kubernetes
+            .held
+            .values_mut()
+            .find(|map| map.stage == Stage::Updated)
+            .map(|map| map.stage = Stage::Created)
+    }),
+    ("the fleet's order", "came twice", |history| {
+        let (index, name, map) = modified(history)?;
+        history.kubernetes.fleet.insert(index, FleetEvent::Modified(name, map));
+        Some(())
+    }),
+    ("the fleet's order", "is out of order, after", |history| {
+        let (index, name, map) = modified(history)?;
+        let stale = FleetEvent::Modified(name, ConfigMap { stage: Stage::Created, ..map });
+        history.kubernetes.fleet.insert(index + 1, stale);
+        Some(())
+    }),
+    ("the fleet's order", "a list is out of order", |history| {
+        let (_, name, map) = modified(history)?;
+        history.kubernetes.fleet.push(FleetEvent::Listed([(name, ConfigMap { stage: Stage::Created, ..map })].into()));
+        Some(())
+    }),
+    ("the fleet's order", "not added once", |history| {
+        let (index, name, map) = modified(history)?;
+        history.kubernetes.fleet[index] = FleetEvent::Added(name, map);
+        Some(())
+    }),
+    ("kubectl's audit", "not in the audit log", |history| unaudit(history, Stage::Created)),
+    ("kubectl's audit", "not in the audit log", |history| unaudit(history, Stage::Deleted)),
+    ("kubectl's audit", "not in the audit log", |history| {
+        // As if its reply was lost, and only the cluster shows it.
+        let seen = &mut history.kubernetes;
+        let (name, map) = seen.held.first_key_value()?;
+        let (write, is_acknowledged) =
+            seen.writes.iter_mut().find(|(write, _)| write.name == *name && write.stage == map.stage)?;
+        *is_acknowledged = false;
+        seen.fleet.clear();
+        seen.audit.retain(|entry| entry.detail != write.detail());
+        Some(())
+    }),
+    ("kubectl's audit", "another actor", |history| {
+        let detail = acknowledged(history, Stage::Updated)?.detail();
+        let entries = history.kubernetes.audit.iter_mut().filter(|entry| entry.detail == detail);
+        entries.for_each(|entry| entry.actor.clear());
+        Some(())
+    }),
+    ("kubectl's audit", "nobody asked", |history| {
+        let (_, map) = history.kubernetes.held.first_key_value()?;
+        history.kubernetes.fleet.push(FleetEvent::Added("other".into(), map.clone()));
+        Some(())
+    }),
+    ("kubectl's identity", "another user", |history| {
+        let reviews = &mut history.kubernetes.reviews;
+        let other = reviews.iter().find(|review| review.user != reviews[0].user)?.user.clone();
+        reviews.first_mut().map(|review| review.user = other)
+    }),
+    ("kubectl's identity", "other groups", |history| {
+        history.kubernetes.reviews.first_mut().map(|review| _ = review.groups.insert("system:masters".into()))
+    }),
+    ("ssh", "ran twice", |history| ssh_line(history).map(|line| history.ssh.ledger.push(line))),
+    ("ssh", "never ran", |history| ssh_line(history).map(|own| history.ssh.ledger.retain(|line| *line != own))),
+    ("ssh", "wrong output", |history| ssh_command(history)?.output.as_mut().map(|output| output.length -= 1)),
+    ("ssh", "one session, but []", |history| {
+        history.ssh.audit.clear();
+        Some(())
+    }),
+    ("ssh", "one session", |history| {
+        history.ssh.audit.extend_from_within(..);
+        Some(())
+    }),
+    ("ssh", "has no run", |history| {
+        let run = ssh_line(history)?.run;
+        history.changes.remove(&run);
+        history.ssh.runs.remove(&run);
+        Some(())
+    }),
+    ("ssh", "another machine", |history| ssh_command(history).map(|command| command.machine.push('x'))),
+    ("ssh", "nobody asked", |history| {
+        ssh_line(history).map(|line| history.ssh.commands.retain(|command| command.id != line.attempt))
+    }),
+    ("models", "wrong reply", |history| {
+        let reply = history.completions.iter_mut().find_map(|one| one.reply.as_mut())?;
+        reply.rfind("data: ").map(|last| reply.truncate(last))
+    }),
+    ("models", "wrong reply", |history| {
+        let mut replies = history.completions.iter_mut().filter_map(|one| one.reply.as_mut());
+        replies.next().zip(replies.next()).map(|(first, second)| std::mem::swap(first, second))
+    }),
 ];
 
 /// One that simply succeeded.
@@ -206,6 +304,35 @@ fn live_event(history: &History) -> Option<usize> {
 
 fn apply(history: &History) -> Option<Line> {
     history.ledger.iter().find(|line| line.applies.is_some()).cloned()
+}
+
+/// The first such event of the fleet's watch, with its index.
+fn modified(history: &History) -> Option<(usize, String, ConfigMap)> {
+    history.kubernetes.fleet.iter().enumerate().find_map(|(index, event)| match event {
+        FleetEvent::Modified(name, map) => Some((index, name.clone(), map.clone())),
+        _ => None,
+    })
+}
+
+fn acknowledged(history: &History, stage: Stage) -> Option<&KubeWrite> {
+    let mut writes = history.kubernetes.writes.iter();
+    writes.find(|(write, is_acknowledged)| *is_acknowledged && write.stage == stage).map(|(write, _)| write)
+}
+
+fn unaudit(history: &mut History, stage: Stage) -> Option<()> {
+    let detail = acknowledged(history, stage)?.detail();
+    history.kubernetes.audit.retain(|entry| entry.detail != detail);
+    Some(())
+}
+
+/// The first that succeeded.
+fn ssh_command(history: &mut History) -> Option<&mut SshCommand> {
+    history.ssh.commands.iter_mut().find(|command| command.output.is_some())
+}
+
+fn ssh_line(history: &mut History) -> Option<Line> {
+    let id = ssh_command(history)?.id;
+    history.ssh.ledger.iter().find(|line| line.attempt == id).cloned()
 }
 
 /// Gives how many there were.

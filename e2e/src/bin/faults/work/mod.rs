@@ -2,7 +2,10 @@
 
 mod architectures;
 mod daemons;
+mod kubernetes;
+mod models;
 mod runs;
+mod ssh;
 pub mod tunnels;
 mod watches;
 mod workflows;
@@ -10,23 +13,27 @@ mod workflows;
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
+    fs::File,
     hash::{DefaultHasher, Hash, Hasher},
+    io::Write,
     time::Duration,
 };
 
 use anyhow::{Context, bail};
 use jiff::Timestamp;
-use outrigger_client::{Kind, Reference};
+use outrigger_client::{AuditEntry, AuditSearch, Kind, Reference};
 use outrigger_e2e::{PATIENCE, until};
 use rand::{SeedableRng, rngs::StdRng};
 use tokio::time::{Instant, sleep};
 
 use crate::{
     history::{FullDisk, History, Kill, Line, Victim},
-    world::World,
+    world::{GATEWAY, World, cluster::Cluster},
 };
 
 const POLL: Duration = Duration::from_millis(50);
+/// A caller cannot tell a silent gateway from a slow origin, so it needs a limit of its own.
+const CALLERS_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
 pub struct Pace {
@@ -51,6 +58,7 @@ impl Pace {
 
 pub struct Work {
     pub world: World,
+    pub cluster: Cluster,
     pace: Pace,
     history: RefCell<History>,
     /// For each kind of work, when the latest piece began that has been done.
@@ -68,6 +76,11 @@ pub async fn insist<T>(mut call: impl AsyncFnMut() -> outrigger_client::Result<T
     }
 }
 
+fn at_gateway(method: &str, path: &str, token: &str) -> http::request::Builder {
+    let request = http::Request::builder().method(method).uri(format!("{GATEWAY}{path}"));
+    request.header("authorization", format!("Bearer {token}"))
+}
+
 impl Work {
     pub async fn start(world: World, pace: Pace) -> anyhow::Result<Self> {
         let client = world.client()?;
@@ -77,7 +90,15 @@ impl Work {
                 async || client.get(&machine).await.is_ok_and(|it| it.status["worker"]["state"] == "Online");
             until("a machine is online", is_online).await;
         }
-        Ok(Self { world, pace, history: RefCell::default(), flows: RefCell::default(), is_over: Cell::new(false) })
+        let cluster = Cluster::start(&world).await?;
+        Ok(Self {
+            world,
+            cluster,
+            pace,
+            history: RefCell::default(),
+            flows: RefCell::default(),
+            is_over: Cell::new(false),
+        })
     }
 
     /// A file beside the ledger, as a shell reads it.
@@ -120,6 +141,34 @@ impl Work {
         ledger.lines().map(|line| read(line).with_context(|| format!("the ledger has {line:?}"))).collect()
     }
 
+    /// The entries of the audit log that have this target and action, and are no refusals.
+    async fn audit_of(&self, target: String, action: &str) -> anyhow::Result<Vec<AuditEntry>> {
+        let (client, mut search, mut entries) =
+            (self.world.client()?, AuditSearch::default(), Vec::<AuditEntry>::new());
+        search.target = target;
+        loop {
+            let before = entries.last().map(|entry| entry.id);
+            let page = insist(async || client.search_audit(&search, before, 1000).await).await?;
+            if page.is_empty() {
+                entries.retain(|entry| entry.action == action && !entry.refused);
+                return Ok(entries);
+            }
+            entries.extend(page);
+        }
+    }
+
+    /// For whoever has to find out why a kind of work did not flow.
+    fn log_failure(&self, kind: &str, why: &str) -> anyhow::Result<()> {
+        let mut log = File::options().create(true).append(true).open(self.world.dir.join("logs/callers.log"))?;
+        Ok(writeln!(log, "{:.3} {kind}: {}", Timestamp::now(), why.trim())?)
+    }
+
+    /// Fails if a process has ended that no fault killed.
+    fn check_processes(&self) -> anyhow::Result<()> {
+        self.world.check()?;
+        self.cluster.operator.borrow_mut().check()
+    }
+
     pub fn note_kill(&self, machine: &str, victim: Victim) {
         self.history.borrow_mut().kills.push(Kill { machine: machine.to_owned(), at: Timestamp::now(), victim });
     }
@@ -146,7 +195,7 @@ impl Work {
         let (since, began, mut last) = (Timestamp::now(), Instant::now(), String::new());
         loop {
             sleep(POLL).await;
-            self.world.check()?;
+            self.check_processes()?;
             let flows = self.flows.borrow();
             let stalled: Vec<_> = flows.iter().filter(|(_, latest)| **latest < since).map(|(kind, _)| kind).collect();
             if began.elapsed() > limit {
@@ -192,7 +241,10 @@ impl Work {
                 watches::work(self),
                 architectures::work(self),
                 daemons::work(self),
-                workflows::work(self)
+                workflows::work(self),
+                kubernetes::work(self),
+                ssh::work(self),
+                models::work(self)
             )
             .map(drop)
         };
@@ -200,8 +252,8 @@ impl Work {
             ended = work => ended?,
             failed = faults => return failed,
         }
-        self.world.check()?;
-        self.world.daemons().try_for_each(|daemon| daemon.borrow().check_log())?;
+        self.check_processes()?;
+        self.world.daemons().chain([&self.cluster.operator]).try_for_each(|daemon| daemon.borrow().check_log())?;
         Ok(History { ledger: self.read_ledger("ledger")?, ..self.history.take() })
     }
 }

@@ -234,8 +234,9 @@ impl Runs<'_> {
             .try_for_each_concurrent(None, |run| self.read_log(&client, run));
         tokio::try_join!(callers, logs)?;
 
-        // An architecture's runs come and go, and a workflow's have checks of their own.
-        let filter = Filter::new(Kind::Run).selector("!outrigger.dev/architecture,!outrigger.dev/workflow");
+        // An architecture's runs come and go, and those of workflows and of ssh have checks of their own.
+        let filter =
+            Filter::new(Kind::Run).selector("!outrigger.dev/architecture,!outrigger.dev/workflow,!outrigger.dev/ssh");
         for run in insist(async || client.list(&filter).await).await?.items {
             self.reaches(&run.metadata.name, Phase::is_final).await;
         }

@@ -1,10 +1,6 @@
 //! Bodies of all sizes, through the gateway to an origin on each machine and back.
 
-use std::{
-    convert::Infallible,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{convert::Infallible, sync::Arc, time::Instant};
 
 use axum::body::Body;
 use bytes::Bytes;
@@ -18,17 +14,16 @@ use rand::RngExt;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::{POLL, Work, insist};
+use super::{CALLERS_PATIENCE, POLL, Work, at_gateway, insist, models};
 use crate::{
     history::{Digest, Exchange, Served},
-    world::{EDGE, FRONT, SITES},
+    world::{EDGE, SITES},
 };
 
 /// Each machine has one caller more than this.
 pub const CAPACITY: usize = 2;
 const LARGE: usize = 600_000;
-/// A caller cannot tell a silent gateway from a slow origin, so it needs a limit of its own.
-const CALLERS_PATIENCE: Duration = Duration::from_secs(3);
+pub const ORIGIN: &str = "http://127.0.0.1:8000";
 
 /// With no length ahead, so that only a broken connection shows a body to be cut short.
 fn in_chunks(bytes: Bytes) -> Body {
@@ -38,8 +33,9 @@ fn in_chunks(bytes: Bytes) -> Body {
     ))
 }
 
+/// It serves the model too.
 fn echo(site: usize, served: Arc<Mutex<Vec<Served>>>) -> axum::Router {
-    axum::Router::new().fallback(async move |request: axum::extract::Request| {
+    models::server().fallback(async move |request: axum::extract::Request| {
         let (id, began) = (request.uri().path()[1..].parse().unwrap_or_default(), Instant::now());
         let index = {
             let mut served = served.lock();
@@ -61,8 +57,7 @@ async fn call(work: &Work, caller: usize, token: &str, bytes: &Bytes) -> anyhow:
     for id in (caller as u64 + 1..).step_by(100).take_while(|_| !work.is_over.get()) {
         let length = dice.random_range(1..if id % 2000 < 100 { LARGE } else { 2000 });
         let (body, began) = (bytes.slice(dice.random_range(..LARGE)..).slice(..length), Timestamp::now());
-        let request = http::Request::post(format!("http://{FRONT}:7481/p/{site}/{id}"))
-            .header("authorization", format!("Bearer {token}"));
+        let request = at_gateway("POST", &format!("/p/{site}/{id}"), token);
         let reply = timeout(CALLERS_PATIENCE, send(request, in_chunks(body.clone()))).await;
         let echoed =
             reply.ok().and_then(Result::ok).filter(|reply| reply.status == 200).map(|reply| Digest::of(&reply.body));
@@ -78,8 +73,8 @@ pub async fn work(work: &Work) -> anyhow::Result<()> {
     world.sites.iter().for_each(|site| work.expect(&format!("the tunnel to {}", site.name)));
     let client = world.client()?;
     for (index, site) in world.sites.iter().enumerate() {
-        origins.push(Origin::on(site.listen(8000).await?, echo(index, served.clone())));
-        let spec = json!({"url": "http://127.0.0.1:8000", "placement": {"machine": site.name}, "capacity": CAPACITY});
+        origins.push(Origin::on(site.network.listen(8000).await?, echo(index, served.clone())));
+        let spec = json!({"url": ORIGIN, "placement": {"machine": site.name}, "capacity": CAPACITY});
         insist(async || client.apply(&[Resource::new(Kind::Provider, &site.name, spec.clone())]).await).await?;
     }
     let (_, token) = insist(async || client.create_token(NewToken::new(Role::Caller)).await).await?;

@@ -1,6 +1,8 @@
 //! One installation: two replicas of each service, PostgreSQL with a standby, and some machines.
 
+pub mod cluster;
 pub mod daemon;
+pub mod network;
 pub mod postgres;
 pub mod site;
 
@@ -10,6 +12,7 @@ use std::{
     cell::RefCell,
     fs,
     path::{Path, PathBuf},
+    process::Command,
     time::Duration,
 };
 
@@ -25,6 +28,8 @@ use crate::work::insist;
 
 /// Where machines and users reach it.
 pub const FRONT: &str = "10.0.0.1";
+/// The harness takes the TLS off it.
+pub const GATEWAY: &str = "http://10.0.0.1:7481";
 pub const REPLICAS: [&str; 2] = ["127.0.0.11", "127.0.0.12"];
 pub const SITES: usize = 3;
 pub const CERTIFICATE_TTL: Duration = Duration::from_secs(6);
@@ -37,6 +42,8 @@ const SETTINGS: &[(&str, &str)] = &[
     ("CONTROL__RECOVERY__GRACE", "3s"),
     ("CONTROL__RECOVERY__REPLICA_TIMEOUT", "4s"),
     ("CONTROL__RECOVERY__OFFER_TIMEOUT", "2s"),
+    // A machine whose clock has jumped ahead refuses ssh until it has reported that clock.
+    ("CONTROL__MACHINES__REPORT_INTERVAL", "3s"),
     ("NODE_EDGE__HEARTBEAT__INTERVAL", "1s"),
     ("NODE_EDGE__HEARTBEAT__WAIT", "3s"),
     ("WATCH__BOOKMARKS__INTERVAL", "500ms"),
@@ -141,6 +148,8 @@ impl World {
 
         let mut config = Config::read(deployment.join("cli.toml"))?;
         config.connection_timeout = Duration::from_secs(3);
+        config.endpoints.gateway = GATEWAY.into();
+        config.write(dir.join("cli.toml"))?;
         let mut world = Self { dir: dir.to_owned(), postgres, services, sites: Vec::new(), relays, config };
         for number in 0..SITES {
             let client = world.client()?;
@@ -153,6 +162,13 @@ impl World {
     /// An owner's, with connections of its own.
     pub fn client(&self) -> anyhow::Result<Client> {
         Ok(Client::new(self.config.clone())?)
+    }
+
+    /// The program, as that owner.
+    pub fn cli(&self) -> Command {
+        let mut command = outrigger();
+        command.env("OUTRIGGER_CONFIG", self.dir.join("cli.toml"));
+        command
     }
 
     pub fn relay(&self, link: Link) -> &Relay {

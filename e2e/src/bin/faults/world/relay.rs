@@ -61,11 +61,14 @@ impl Wire {
 
 impl Relay {
     pub async fn start(address: &str) -> anyhow::Result<Self> {
-        let listener = TcpListener::bind(address).await?;
+        Ok(Self::on(TcpListener::bind(address).await?))
+    }
+
+    pub fn on(listener: TcpListener) -> Self {
         let shared = Shared { backends: Mutex::default(), wires: Mutex::default(), is_paused: Default::default() };
         let relay = Self(Arc::new(shared));
         tokio::spawn(relay.clone().accept(listener));
-        Ok(relay)
+        relay
     }
 
     pub fn point_at(&self, backends: Vec<String>) {

@@ -5,44 +5,27 @@ use std::{
     fs::{self, File},
     io::{ErrorKind, Write},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
-    time::Duration,
+    process::Command,
 };
 
 use anyhow::{Context, ensure};
-use nix::{
-    sched::{CloneFlags, setns},
-    sys::signal::Signal,
-};
-use outrigger_e2e::{Process, outrigger, processes_with, until};
-use tokio::net::{TcpListener, TcpStream};
+use nix::sys::signal::Signal;
+use outrigger_e2e::{outrigger, until};
 
 use super::{
-    CONNECTION_TIMEOUT, FRONT,
+    CONNECTION_TIMEOUT,
     daemon::{Daemon, finish, shell, signal_all},
+    network::Network,
 };
 
 pub const SLOTS: usize = 16;
-const FIREWALL: &str = "add table inet site
-add chain inet site wall { type filter hook input priority 0; policy drop; }
-add rule inet site wall iif lo accept
-add rule inet site wall ct state established accept";
 
 pub struct Site {
     pub name: String,
     pub agent: RefCell<Daemon>,
-    /// The namespace lasts as long as this does.
-    holder: Process,
-    address: String,
+    pub network: Network,
     disk: PathBuf,
     clock: PathBuf,
-}
-
-fn within(holder: &Process) -> Command {
-    let mut command = Command::new("nsenter");
-    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).stdin(Stdio::null());
-    command.arg(format!("--net=/proc/{}/ns/net", holder.pid()));
-    command
 }
 
 /// Has a program's wall clock follow a file.
@@ -57,24 +40,15 @@ fn on_clock(command: &mut Command, clock: &Path) -> anyhow::Result<()> {
 
 impl Site {
     pub async fn start(dir: &Path, number: usize, join_token: &str) -> anyhow::Result<Self> {
-        let mut holder =
-            Process::start(Command::new("unshare").args(["--net", "sh", "-c", "echo holding; exec sleep infinity"]));
-        holder.printed("holding").await;
-        let (name, address, pid) = (format!("site-{number}"), format!("10.0.1.{}", number + 1), holder.pid());
+        let name = format!("site-{number}");
+        let network = Network::start(&name, format!("10.0.1.{}", number + 1)).await?;
         let (disk, clock) = (dir.join(&name), dir.join(format!("{name}.clock")));
         fs::create_dir(&disk)?;
         fs::write(&clock, "+0")?;
-        shell(&format!(
-            "ip link add {name} type veth peer name eth0 netns {pid}; ip address add {FRONT} dev {name}
-             ip link set {name} up; ip route add {address} dev {name}
-             nsenter --net=/proc/{pid}/ns/net sh -ec \"ip link set lo up; ip address add {address} dev eth0
-             ip link set eth0 up; ip route add default via {FRONT} dev eth0 onlink; nft '{FIREWALL}'\"
-             mount -t tmpfs -o size=32m,mode=700 disk {}",
-            shlex::try_quote(&disk.to_string_lossy())?
-        ))
-        .await?;
+        shell(&format!("mount -t tmpfs -o size=32m,mode=700 disk {}", shlex::try_quote(&disk.to_string_lossy())?))
+            .await?;
 
-        let mut agent = within(&holder);
+        let mut agent = network.command();
         agent.arg(outrigger().get_program()).args([
             "agent",
             "--run-as=root",
@@ -86,33 +60,7 @@ impl Site {
         agent.arg(format!("--slots={SLOTS}")).arg("--dir").arg(&disk).env("OUTRIGGER_JOIN", join_token);
         on_clock(&mut agent, &clock)?;
         let agent = Daemon::start(name.clone(), agent, &dir.join("logs"))?.into();
-        Ok(Self { name, agent, holder, address, disk, clock })
-    }
-
-    /// Listens on all of the machine's addresses, and shows that the firewall keeps others from that.
-    pub async fn listen(&self, port: u16) -> anyhow::Result<TcpListener> {
-        let namespace = File::open(format!("/proc/{}/ns/net", self.holder.pid()))?;
-        let bind = std::thread::spawn(move || {
-            setns(namespace, CloneFlags::CLONE_NEWNET)?;
-            std::net::TcpListener::bind(("0.0.0.0", port))
-        });
-        let listener = bind.join().ok().context("cannot enter a namespace")??;
-        listener.set_nonblocking(true)?;
-        let dialled =
-            tokio::time::timeout(Duration::from_millis(200), TcpStream::connect((&*self.address, port))).await;
-        ensure!(dialled.is_err(), "the firewall of {} answered: {dialled:?}", self.name);
-        Ok(TcpListener::from_std(listener)?)
-    }
-
-    pub async fn cut_off(&self, is_cut_off: bool) -> anyhow::Result<()> {
-        let rules = "add table inet cut
-            add chain inet cut inward { type filter hook input priority -1; }
-            add chain inet cut outward { type filter hook postrouting priority -1; }
-            add rule inet cut inward iif eth0 drop
-            add rule inet cut outward oif eth0 drop";
-        let mut nft = within(&self.holder);
-        nft.args(["nft", if is_cut_off { rules } else { "delete table inet cut" }]);
-        finish(nft).await.map(drop)
+        Ok(Self { name, agent, network, disk, clock })
     }
 
     /// Those that an earlier agent started are no children of this one. The name of each one's socket holds its pid.
@@ -124,15 +72,10 @@ impl Site {
 
     /// Kills all that runs on it. They are stopped first, so that none acts on the death of another.
     pub async fn cut_power(&self) -> anyhow::Result<()> {
-        let network = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
-        let own = network(self.holder.pid());
-        let all = || -> Vec<_> {
-            processes_with("").into_iter().filter(|pid| *pid != self.holder.pid() && network(*pid) == own).collect()
-        };
-        signal_all(&all(), Signal::SIGSTOP);
+        signal_all(&self.network.processes(), Signal::SIGSTOP);
         self.agent.borrow_mut().kill()?;
         until("all its processes are gone", async || {
-            let left = all();
+            let left = self.network.processes();
             signal_all(&left, Signal::SIGKILL);
             left.is_empty()
         })

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_stream::try_stream;
 use outrigger_db::Hint;
 use outrigger_identity::{PeerRole, token::Token};
-use outrigger_model::Role;
+use outrigger_model::{Role, kubernetes::FLEET};
 use outrigger_proto::{
     Reason,
     internal::v1::{authority_service_server::AuthorityService, *},
@@ -16,7 +16,7 @@ use outrigger_runtime::grpc::{self, Replies};
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use crate::features::access;
+use crate::features::{access, kubectl};
 
 /// A revocation must reach every service within two seconds, even if its hint is lost.
 const POLL: Duration = Duration::from_millis(1500);
@@ -38,7 +38,13 @@ impl AuthorityService for Api {
             Err(status) if status.code() == tonic::Code::Unauthenticated => None,
             found => found?,
         };
-        let Some(subject) = found.filter(|subject| subject.is_for_service(wanted)) else {
+        let found = match found {
+            Some(found) if wanted == Role::Viewer && found.token().target == FLEET => {
+                Some(self.auth.as_viewer(found).await?)
+            }
+            found => found.filter(|subject| subject.is_for_service(wanted)),
+        };
+        let Some(subject) = found else {
             // Watch may write nothing, not even its refusals, so control records those that it sees.
             if wanted == Role::Viewer {
                 let attribution = grpc::attribution(&request);
@@ -55,6 +61,7 @@ impl AuthorityService for Api {
         let live = subject.token().clone();
         Ok(Response::new(CheckTokenResponse {
             reach: Some(subject.reach()),
+            kubernetes_caller: kubectl::sign_caller(&self.context, &subject),
             actor: subject.person().map_or_else(|| format!("token/{}", subject.account()), |_| subject.actor()),
             id: live.token.id,
             parent: live.parent.unwrap_or_default(),

@@ -131,6 +131,8 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.MirrorService/Write", Bearer),
     Rule::new("/outrigger.v1.MirrorService/ListDigests", Bearer),
     Rule::new("/outrigger.v1.MirrorService/ListKinds", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/CertifyNode", Bearer),
+    Rule::new("/outrigger.v1.MirrorService/AdmitCaller", Bearer),
     Rule::new("/outrigger.v1.OverviewService/Fleet", Bearer),
     Rule::new("/outrigger.v1.OverviewService/RunHistory", Bearer),
     Rule::new("/outrigger.v1.OverviewService/JobResults", Bearer),

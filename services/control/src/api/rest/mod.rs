@@ -3,6 +3,7 @@
 mod access;
 mod actions;
 mod call;
+mod columns;
 mod input;
 mod output;
 mod overview;

@@ -16,7 +16,10 @@ use serde_json::{Value, json};
 use tonic::Status;
 
 pub use super::input::Json;
-use super::schemas::{Schemas, add_parameter};
+use super::{
+    columns::KubectlTable,
+    schemas::{Schemas, add_parameter},
+};
 
 pub trait Output {
     fn into_response(self) -> Response;
@@ -131,6 +134,8 @@ impl Output for Events {
 #[serde(rename_all = "camelCase")]
 pub struct Page {
     pub items: Vec<Resource>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub table: Option<KubectlTable>,
     pub cursor: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub next_page_token: String,
@@ -150,11 +155,14 @@ impl Output for Listed {
     }
 
     fn describe(schemas: &mut Schemas, kind: Option<Kind>, operation: &mut Value) {
-        let properties = json!({
+        let mut properties = json!({
             "items": {"type": "array", "items": schemas.resource(kind)},
             "cursor": {"type": "string", "description": "A watch from here misses no later change."},
             "nextPageToken": {"type": "string", "description": "Absent on the last page."},
         });
+        if kind.is_none() {
+            properties["table"] = schemas.given::<KubectlTable>();
+        }
         let page = json!({"type": "object", "required": ["items", "cursor"], "properties": properties});
         gives(operation, StatusCode::OK, "application/json", page);
         let events = json!({"type": "string", "description": "The data of each is an Event.", "x-event": schemas.given::<Event>()});

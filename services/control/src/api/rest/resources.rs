@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     call::{Call, decode},
+    columns,
     input::{Keyed, Manifest, Manifests, MergePatch, Moment, NoQuery},
     output::{Json, Listed, Made, Page, Rendered},
     problem::{Fault, Problem, Result},
@@ -30,6 +31,10 @@ pub struct ListQuery {
     label_selector: String,
     cluster: String,
     namespace: String,
+    /// For a list of any kind but runs: only those with this in their name, in any letter case. 253 bytes at most.
+    name_contains: String,
+    /// For a list of a mirrored kind: adds `table`, which has the columns that kubectl shows.
+    table: bool,
     /// For a list of runs: one, or several with commas between them.
     phase: String,
     /// For a list of runs.
@@ -49,14 +54,33 @@ pub struct ListQuery {
 }
 
 pub async fn list(call: Call, query: ListQuery, _: ()) -> Result<Listed> {
-    let ListQuery { label_selector, cluster, namespace, phase, machine, job, until, limit, page_token, watch, since } =
-        query;
+    let ListQuery {
+        label_selector,
+        cluster,
+        namespace,
+        name_contains,
+        table,
+        phase,
+        machine,
+        job,
+        until,
+        limit,
+        page_token,
+        watch,
+        since,
+    } = query;
     let is_in_path = !call.cluster.is_empty();
     let is_paged =
         limit > 0 || until.0.is_some() || [&phase, &machine, &job, &page_token].iter().any(|text| !text.is_empty());
+    let tabled = match call.kind.parse::<Kind>() {
+        Ok(Kind::Mirrored(kind)) if table => Some(kind),
+        _ => None,
+    };
     for (is_wrong, why) in [
         (is_in_path && !(cluster.is_empty() && namespace.is_empty()), "the path names the cluster and the namespace"),
         (watch && is_paged, "a watch takes no limit, pageToken, phase, machine, job or until"),
+        (watch && (table || !name_contains.is_empty()), "a watch takes no nameContains or table"),
+        (table && tabled.is_none(), "table is for mirrored kinds, such as deployments.apps"),
         (!watch && !since.is_empty() && call.kind != Kind::Run.as_str(), "since needs watch=true"),
     ] {
         if is_wrong {
@@ -73,7 +97,17 @@ pub async fn list(call: Call, query: ListQuery, _: ()) -> Result<Listed> {
     }
     let since = if since.is_empty() { Moment::default() } else { since.try_into().map_err(Problem::malformed)? };
     let (since, until) = (since.0, until.0);
-    let request = ListRequest { filter: Some(filter), page_size: limit, page_token, phase, machine, job, since, until };
+    let request = ListRequest {
+        filter: Some(filter),
+        page_size: limit,
+        page_token,
+        phase,
+        machine,
+        job,
+        since,
+        until,
+        name_contains,
+    };
     // A list has no body, so whatever is invalid is a parameter.
     let page = call
         .resources()
@@ -84,8 +118,12 @@ pub async fn list(call: Call, query: ListQuery, _: ()) -> Result<Listed> {
             _ => status.into(),
         })?
         .into_inner();
-    let items = page.resources.into_iter().map(Resource::try_from).collect::<Result<_, _>>()?;
-    Ok(Listed::Page(Page { items, cursor: page.cursor, next_page_token: page.next_page_token }))
+    let items: Vec<Resource> = page.resources.into_iter().map(Resource::try_from).collect::<Result<_, _>>()?;
+    let table = match tabled {
+        Some(kind) => Some(columns::of(&call, kind, &items).await?),
+        None => None,
+    };
+    Ok(Listed::Page(Page { items, table, cursor: page.cursor, next_page_token: page.next_page_token }))
 }
 
 pub async fn get(call: Call, _: NoQuery, _: ()) -> Result<Rendered> {

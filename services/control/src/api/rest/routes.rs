@@ -5,6 +5,7 @@ use outrigger_model::Kind;
 use super::{access, actions, overview, people, releases, resources, runs, steps, table::Table, watch};
 
 const PROJECT: &str = "/projects/{project}";
+const CLUSTER: &str = "/projects/{project}/clusters/{cluster}";
 const NAMESPACE: &str = "/projects/{project}/clusters/{cluster}/namespaces/{namespace}";
 
 #[rustfmt::skip]
@@ -22,6 +23,8 @@ pub fn all() -> Table {
     table.add("POST /apply", "apply", "Creates or updates resources: all, or none", resources::apply);
     table.add("GET /changes", "watchChanges", "Says which kinds have changed, twice a second at most", watch::changes);
     table.add("GET /{kind}", "listKind", "Lists or watches a kind, which may be a mirrored one", resources::list);
+    table.under(CLUSTER, "Any kind");
+    table.add("GET /{kind}/{name}", "getKindInCluster", "Gets a mirrored one that has no namespace", resources::get);
     table.under(NAMESPACE, "Any kind");
     table.add("GET /{kind}", "listKindInNamespace", "The same, in one namespace", resources::list);
     table.add("GET /{kind}/{name}", "getKind", "Gets one, which may be mirrored", resources::get);

@@ -21,7 +21,7 @@ use outrigger_proto::{
 use outrigger_runtime::{Attribution, Credentials, grpc::unauthenticated};
 use tonic::Status;
 
-use crate::keys::Keys;
+use crate::{authz::Subject, keys::Keys};
 
 fn invalid(error: impl ToString) -> Status {
     Reason::Invalid.status(error.to_string())
@@ -65,19 +65,35 @@ impl Members {
             let why = "this machine is held since a restore, until an owner runs `outrigger restore confirm`";
             return Err(Reason::Refused.status(why));
         }
-        let peer = Peer { role: PeerRole::Machine, uid: member.uid };
-        let certificate = self.keys.machines_ca.get().certify(key, peer, self.certificate_ttl);
         Ok(Membership {
             machine_uid: member.uid.to_string(),
             name: member.name,
             project: member.project,
             cluster: member.cluster,
+            release_keys: self.keys.release_keys().unwrap_or_default(),
+            ..self.certify(Peer { role: PeerRole::Machine, uid: member.uid }, key)?
+        })
+    }
+
+    fn certify(&self, peer: Peer, key: &ProvenKey) -> Result<Membership, Status> {
+        let certificate = self.keys.machines_ca.get().certify(key, peer, self.certificate_ttl);
+        Ok(Membership {
             certificate: certificate.map_err(|error| Reason::Internal.status(error.to_string()))?,
             ca_bundle: self.credentials.services_ca(),
             signing_keys: self.keys.signer.get().public_keys(),
             endpoints: Some(self.endpoints.clone()),
             renew_after_ms: millis(self.certificate_ttl / 3),
-            release_keys: self.keys.release_keys().unwrap_or_default(),
+            ..Membership::default()
+        })
+    }
+
+    /// An operator's node is no machine: nothing can be placed on it, and it is given no secret.
+    pub fn certify_operator(&self, operator: &Subject, certificate_request: &[u8]) -> Result<Membership, Status> {
+        let key = ProvenKey::from_request(certificate_request).map_err(invalid)?;
+        Ok(Membership {
+            project: operator.project().to_owned(),
+            cluster: operator.cluster().to_owned(),
+            ..self.certify(Peer::of_operator(operator.account()), &key)?
         })
     }
 

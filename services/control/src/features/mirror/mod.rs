@@ -6,7 +6,7 @@ mod status;
 
 use std::time::Duration;
 
-use outrigger_db::{Db, mirror::Mirrored, resources::Filter};
+use outrigger_db::{Db, Error, mirror::Mirrored, resources::Filter};
 use outrigger_model::{
     Kind,
     kinds::{ClusterSpec, ClusterStatus, to_json},
@@ -15,7 +15,7 @@ use outrigger_proto::{Reason, time::millis, v1::*};
 use outrigger_runtime::Pace;
 use tonic::Status;
 
-use crate::features::context::Context;
+use crate::{authz::Subject, features::context::Context};
 
 const MAX_CHANGES: usize = 1000;
 const DIGESTS_PER_PAGE: i64 = 5000;
@@ -30,12 +30,8 @@ fn mirrored(kind: &str) -> Result<Kind, Status> {
 }
 
 /// Takes an operator's report, and tells it what to mirror.
-pub async fn report(
-    context: &Context,
-    project: &str,
-    cluster: &str,
-    request: &ReportRequest,
-) -> Result<ReportResponse, Status> {
+pub async fn report(context: &Context, operator: &Subject, request: &ReportRequest) -> Result<ReportResponse, Status> {
+    let (project, cluster) = (operator.project(), operator.cluster());
     let (db, offline_after) = (&context.db, context.config.clusters.offline_after.get());
     let clusters = Filter::all(project, Kind::Cluster);
     let Some(stored) = db.find(&clusters, cluster).await?.pop() else {
@@ -44,8 +40,8 @@ pub async fn report(
     };
     let spec: ClusterSpec = stored.parse_spec()?;
     let old: ClusterStatus = stored.parse_status()?;
-    let (mut new, is_current) = status::of(&spec, request);
-    new.last_synced_at = old.last_synced_at;
+    let (mut new, is_current) = status::of(&spec, &old, request);
+    (new.last_synced_at, new.kubectl) = (old.last_synced_at, status::kubectl(operator.account(), request)?);
     // A quiet cluster costs the feed one event in each third of the time after which it would be Offline.
     if new != old || db.operator_seen(project, cluster).await?.is_none_or(|ago| ago > offline_after / 3) {
         if is_current {
@@ -70,7 +66,7 @@ pub async fn write(
     db: &Db,
     project: &str,
     cluster: &str,
-    WriteRequest { kind, changes }: WriteRequest,
+    WriteRequest { kind, changes, fence }: WriteRequest,
 ) -> Result<Vec<String>, Status> {
     if changes.len() > MAX_CHANGES {
         return Err(Reason::Invalid
@@ -78,8 +74,12 @@ pub async fn write(
     }
     let kind = mirrored(&kind)?;
     let (objects, refusals): (Vec<_>, _) = changes.into_iter().map(object::admit).unzip();
-    db.write_mirrored(project, kind, cluster, &objects.into_iter().flatten().collect::<Vec<_>>()).await?;
-    Ok(refusals)
+    match db.write_mirrored(project, kind, cluster, &objects.into_iter().flatten().collect::<Vec<_>>(), fence).await {
+        Err(Error::InUse) => {
+            Err(Reason::Refused.status("the mirror must be compared anew: its operator was away, or there are two"))
+        }
+        written => Ok(written.map(|()| refusals)?),
+    }
 }
 
 pub async fn digests(
@@ -88,8 +88,11 @@ pub async fn digests(
     cluster: &str,
     request: &ListDigestsRequest,
 ) -> Result<Vec<ObjectDigest>, Status> {
-    let after = [&*request.after_namespace, &*request.after_name];
-    Ok(db.digests(project, mirrored(&request.kind)?, cluster, after, DIGESTS_PER_PAGE).await?)
+    let (kind, after) = (mirrored(&request.kind)?, [&*request.after_namespace, &*request.after_name]);
+    if request.fence != 0 {
+        db.fence_mirror(project, kind, cluster, request.fence).await?;
+    }
+    Ok(db.digests(project, kind, cluster, after, DIGESTS_PER_PAGE).await?)
 }
 
 /// Before a cluster is deleted, revokes its operator, which would make it again, and deletes its mirror.
@@ -111,7 +114,7 @@ async fn clear(db: &Db, project: &str, cluster: &str) -> Result<(), Status> {
                 name,
                 ..Mirrored::default()
             });
-            db.write_mirrored(project, kind, cluster, &gone.collect::<Vec<_>>()).await?;
+            db.write_mirrored(project, kind, cluster, &gone.collect::<Vec<_>>(), 0).await?;
         }
     }
     Ok(())

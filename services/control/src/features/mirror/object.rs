@@ -3,7 +3,7 @@
 use outrigger_db::{Json, mirror::Mirrored};
 use outrigger_identity::sha256;
 use outrigger_model::{
-    Labels,
+    Labels, kubernetes,
     mirrored::{MAX_OBJECT_BYTES, stub, too_large},
     names,
 };
@@ -49,7 +49,10 @@ fn read(json: &str) -> Result<Mirrored, String> {
     if labels.iter().any(|(key, value)| key.contains(char::is_control) || value.contains(char::is_control)) {
         return Err("a label has a control character in it".into());
     }
-    let [spec, status] = ["spec", "status"].map(|key| rest.shift_remove(key).unwrap_or_else(|| Map::new().into()));
+    // One that is empty stays, which tells it from one that the object lacks.
+    let mut take =
+        |key| rest.get(key).is_some_and(|part| !kubernetes::is_empty(part)).then(|| rest.shift_remove(key))?;
+    let [spec, status] = ["spec", "status"].map(|key| take(key).unwrap_or_else(|| Map::new().into()));
     let (spec, status) = (format!("{spec}\n{}", Value::Object(rest)), status.to_string());
     // Written anew, a number can be longer than it was.
     if spec.len() + status.len() > MAX_OBJECT_BYTES {

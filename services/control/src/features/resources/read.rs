@@ -24,6 +24,7 @@ use crate::{
 
 const DEFAULT_PAGE: u32 = 500;
 const LARGEST_PAGE: u32 = 1000;
+const LONGEST_NAME: usize = 253;
 
 /// Checks a caller's filter and its right to the verb on that kind, and confines the filter to what the caller may see.
 pub fn filter_for(subject: &Subject, verb: Verb, wire: v1::Filter) -> Result<Filter, Status> {
@@ -52,7 +53,8 @@ pub async fn get(db: &Db, subject: &Subject, reference: Reference) -> Result<v1:
 
 pub async fn list(db: &Db, subject: &Subject, request: ListRequest) -> Result<ListResponse, Status> {
     let filter = narrow_runs(filter_for(subject, Verb::Get, request.filter.clone().unwrap_or_default())?, &request)?;
-    let ListRequest { page_size, page_token, .. } = request;
+    let ListRequest { page_size, page_token, name_contains, .. } = request;
+    let filter = narrow_names(filter, name_contains)?;
     let (cursor, after): (String, After) = if page_token.is_empty() {
         (db.head(&filter.project).await?.encode(), After::default())
     } else {
@@ -74,6 +76,18 @@ pub async fn present(db: &Db, filter: &Filter, mut found: Vec<Stored>) -> Result
         behaviour.complete(db, filter, &mut found).await?;
     }
     Ok(found.into_iter().map(|stored| stored.into_wire(&filter.project)).collect())
+}
+
+fn narrow_names(filter: Filter, name_contains: String) -> Result<Filter, Status> {
+    if filter.kind == Kind::Run && !name_contains.is_empty() {
+        return Err(
+            Reason::Invalid.status("runs cannot be listed by a part of their name; list them by job or by label")
+        );
+    }
+    if name_contains.len() > LONGEST_NAME || name_contains.contains('\0') {
+        return Err(Reason::Invalid.status(format!("a part of a name has at most {LONGEST_NAME} bytes, and no NUL")));
+    }
+    Ok(Filter { name_contains, ..filter })
 }
 
 fn narrow_runs(mut filter: Filter, request: &ListRequest) -> Result<Filter, Status> {

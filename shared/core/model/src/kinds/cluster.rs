@@ -55,6 +55,7 @@ impl Spec for ClusterSpec {
         PHASE,
         Column::new("SYNCED", |it| ago(&it.status["lastSyncedAt"])),
         Column::new("MIRROR", |it| shortened(joined(&it.spec["mirror"], |source| &source["kind"]))),
+        Column::new("KUBECTL", |it| shortened(joined(&it.status["kubectl"]["groups"], |group| group))),
         AGE,
         LABELS,
     ];
@@ -108,6 +109,20 @@ pub struct ClusterStatus {
     pub last_synced_at: Option<Timestamp>,
     pub operator_version: String,
     pub kinds: Vec<MirrorStatus>,
+    /// Absent unless its operator carries kubectl.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubectl: Option<KubectlStatus>,
+}
+
+/// How an operator carries kubectl.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct KubectlStatus {
+    /// The only Kubernetes groups that a caller can be in.
+    pub groups: Vec<String>,
+    /// The id of the operator's token. The gateway sends requests to no other operator.
+    pub token: String,
 }
 
 /// How one kind of the spec is doing.
@@ -127,4 +142,53 @@ pub struct MirrorStatus {
     /// Some of the objects that are not mirrored, each with why.
     #[serde(skip_serializing_if = "is_default")]
     pub refused: Vec<String>,
+    /// What the cluster last said of the kind.
+    #[serde(skip_serializing_if = "is_default")]
+    pub served: Option<ServedKind>,
+}
+
+/// A kind, as Kubernetes's discovery has it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct ServedKind {
+    /// Empty for the core group.
+    pub group: String,
+    pub version: String,
+    pub kind: String,
+    pub plural: String,
+    pub namespaced: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub short_names: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub categories: Vec<String>,
+    /// The `additionalPrinterColumns` of a custom kind.
+    #[serde(skip_serializing_if = "is_default")]
+    pub columns: Vec<PrinterColumn>,
+}
+
+impl ServedKind {
+    /// What to watch it by.
+    pub fn name(&self) -> Option<MirroredKind> {
+        MirroredKind::new(&self.plural, &self.group)
+    }
+
+    /// As its objects have it.
+    pub fn api_version(&self) -> String {
+        format!("{}/{}", self.group, self.version).trim_start_matches('/').to_owned()
+    }
+}
+
+/// A column of `kubectl get`, as a CustomResourceDefinition gives it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+#[non_exhaustive]
+pub struct PrinterColumn {
+    pub name: String,
+    /// integer, number, string, boolean or date.
+    pub r#type: String,
+    pub json_path: String,
+    /// Above 0, it is shown only with `-o wide`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub priority: i32,
 }

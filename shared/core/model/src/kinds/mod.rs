@@ -31,7 +31,7 @@ pub use architecture::{ArchitectureSpec, DeletionPolicy, ENGINE_HANDLERS, Engine
 pub use architecture_status::{
     ArchitecturePhase, ArchitectureStatus, Change, ChangeAction, Class, Condition, Counts, Difference, Plan,
 };
-pub use cluster::{ClusterSpec, ClusterStatus, KubernetesKind, MirrorStatus};
+pub use cluster::{ClusterSpec, ClusterStatus, KubectlStatus, KubernetesKind, MirrorStatus, PrinterColumn, ServedKind};
 pub use daemon::{DaemonHealth, DaemonPhase, DaemonSpec, DaemonStatus, DaemonUpdate};
 pub use facts::{Disk, DiskUsage, Facts, Gpu, GpuUsage, Usage};
 pub use machine::{

@@ -31,7 +31,11 @@ fn rules_cell(role: &Resource) -> String {
     let line = |json: &Value| {
         let which = Rule::deserialize(json).map(|rule| rule.subset(Verb::Run).to_string()).unwrap_or_default();
         let [verbs, kinds] = ["verbs", "kinds"].map(|field| joined(&json[field], |word| word));
-        format!("{verbs} {kinds} {which}").trim_end().to_owned()
+        let line = format!("{verbs} {kinds} {which}").trim_end().to_owned();
+        match joined(&json["kubernetesGroups"], |group| group) {
+            groups if groups.is_empty() => line,
+            groups => format!("{line} in groups {groups}"),
+        }
     };
     role.spec["rules"].as_array().into_iter().flatten().map(line).collect::<Vec<_>>().join("; ")
 }

@@ -3,8 +3,6 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use outrigger_dial::Failure;
-use outrigger_machine::version;
-use outrigger_model::Capability;
 use outrigger_proto::v1::{
     ConfigPush, ConfigResult, Heartbeat, NodeCommand, NodeCommandResult, NodeConfig, NodeMessage, Ready, Register,
     Registered, Signed, edge_message::Message as Reply, node_command, node_message::Message,
@@ -17,7 +15,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{Node, attach::Attacher, tunnels};
+use super::{Host, Node, attach::Attacher, tunnels};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -28,8 +26,8 @@ pub enum Progress {
     ToldToMove,
 }
 
-struct Session {
-    node: Arc<Node>,
+struct Session<H> {
+    node: Arc<Node<H>>,
     link: Arc<Link>,
     outbox: mpsc::Sender<NodeMessage>,
     registered: Registered,
@@ -37,7 +35,7 @@ struct Session {
     config: NodeConfig,
 }
 
-pub async fn run(node: Arc<Node>, generation: u64, report: mpsc::Sender<Progress>) -> Failure {
+pub async fn run<H: Host>(node: Arc<Node<H>>, generation: u64, report: mpsc::Sender<Progress>) -> Failure {
     let (outbox, messages) = mpsc::channel(256);
     let mut session = Session {
         node,
@@ -51,7 +49,7 @@ pub async fn run(node: Arc<Node>, generation: u64, report: mpsc::Sender<Progress
     ended
 }
 
-impl Session {
+impl<H: Host> Session<H> {
     fn send(&self, message: Message) -> Result<(), Failure> {
         self.outbox
             .try_send(NodeMessage { message: Some(message) })
@@ -65,14 +63,8 @@ impl Session {
             .map(|(own, usual)| Duration::from_millis(if own > 0 { own } else { usual }.clamp(10, LONGEST_WAIT_MS)))
     }
 
-    /// The edge only carries a config, so one that control did not sign for this machine is refused.
     fn configure(&mut self, signed: &Signed) -> Result<(), Failure> {
-        let mut config: NodeConfig =
-            self.node.machine.verify(signed).map_err(|error| Failure::other(format!("refused a config: {error}")))?;
-        if config.machine_uid != self.node.machine.uid() {
-            return Err(Failure::other("refused a config: it is for another machine"));
-        }
-        self.node.providers.set(config.issued_at, std::mem::take(&mut config.origins));
+        let config = self.node.host.configure(signed)?;
         if config.issued_at >= self.config.issued_at {
             self.config = config;
         }
@@ -87,7 +79,7 @@ impl Session {
         Ok(ConfigResult {
             request_id: push.request_id,
             restart_paths: needs_restart.then(|| "connectionWindow".to_owned()).into_iter().collect(),
-            error: self.node.providers.faults(),
+            error: self.node.host.faults(),
         })
     }
 
@@ -99,9 +91,12 @@ impl Session {
     ) -> Result<Infallible, Failure> {
         let mut tunnels = JoinSet::new();
         let connect = async {
-            let capabilities =
-                [Capability::AnyUpgrade, Capability::Ssh, Capability::AnyOrigin].map(|it| it.to_string()).into();
-            self.send(Message::Register(Register { version: version().into(), generation, capabilities }))?;
+            let capabilities = H::CAPABILITIES.iter().map(ToString::to_string).collect();
+            self.send(Message::Register(Register {
+                version: self.node.host.version().into(),
+                generation,
+                capabilities,
+            }))?;
             let mut client = self.node.dial()?;
             let mut inbox = client.session(ReceiverStream::new(messages)).await?.into_inner();
             let Some(Reply::Registered(mut registered)) = inbox.message().await?.and_then(|message| message.message)
@@ -118,7 +113,7 @@ impl Session {
         };
         let mut inbox =
             timeout(CONNECT_TIMEOUT, connect).await.map_err(|_| Failure::outage("the edge did not answer"))??;
-        let mut states = self.node.providers.states();
+        let mut states = self.node.host.states();
         states.mark_changed();
         let _ = report.try_send(Progress::Ready);
 
@@ -147,7 +142,9 @@ impl Session {
             heard = Instant::now();
             match message {
                 Some(Reply::Config(push)) => result = Some(Message::ConfigResult(self.apply(push)?)),
-                Some(Reply::Command(command)) => result = Some(Message::CommandResult(carry_out(command))),
+                Some(Reply::Command(command)) => {
+                    result = Some(Message::CommandResult(carry_out(command, self.node.host.version())))
+                }
                 Some(Reply::Move(_)) => _ = report.try_send(Progress::ToldToMove),
                 _ => {}
             }
@@ -155,10 +152,10 @@ impl Session {
     }
 }
 
-fn carry_out(NodeCommand { request_id, kind }: NodeCommand) -> NodeCommandResult {
+fn carry_out(NodeCommand { request_id, kind }: NodeCommand, version: &str) -> NodeCommandResult {
     let error = match kind {
         Some(node_command::Kind::Ping(_)) => String::new(),
-        None => format!("an agent of version {} does not know this command", version()),
+        None => format!("an agent of version {version} does not know this command"),
     };
     NodeCommandResult { request_id, error }
 }

@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{FutureExt, Stream, StreamExt, future::BoxFuture, stream};
-use outrigger_dial::Failure;
-use outrigger_identity::PeerRole;
+use outrigger_dial::{Dialling, Failure, Route, Secured};
+use outrigger_identity::tls::TUNNEL_PROTOCOL;
 use outrigger_proto::v1::{Attach, Frame, frame::Kind, node_service_client::NodeServiceClient};
 use outrigger_tunnel::{Accepted, Bare, Class, Fault, Link, Tunnel, Violation};
 use tokio::{
@@ -15,7 +15,7 @@ use tokio::{
 };
 use tonic::{Code, transport::Channel};
 
-use super::Node;
+use super::{Host, Node};
 
 /// Behind a load balancer, a new connection may reach a replica that does not hold the session.
 const DIALS: usize = 12;
@@ -23,18 +23,33 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Client = NodeServiceClient<Channel>;
 
-impl Node {
+impl<H: Host> Node<H> {
     fn window(&self) -> Option<u32> {
         self.window.get().copied().filter(|bytes| *bytes > 0)
     }
 
+    fn dialling(&self) -> Dialling {
+        let usual = Dialling::from(Route::Environment);
+        Dialling { timeouts: self.host.timeouts(), window: self.window().unwrap_or(usual.window), ..usual }
+    }
+
+    /// With a connection of its own.
     pub fn dial(&self) -> Result<Client, Failure> {
-        self.machine.dial(PeerRole::NodeEdge, self.window()).map(Client::new).map_err(Failure::other)
+        let (address, tls) = self.host.way_to_edge()?;
+        let tls = Arc::new(tls);
+        outrigger_dial::channel(&address, self.dialling(), move || tls.clone()).map(Client::new).map_err(Failure::other)
+    }
+
+    async fn dial_bare(&self) -> Result<Secured, Failure> {
+        let (address, mut tls) = self.host.way_to_edge()?;
+        tls.alpn_protocols = vec![TUNNEL_PROTOCOL.into()];
+        let address = outrigger_dial::parse_address(&address).map_err(Failure::other)?;
+        outrigger_dial::connect(&address, self.dialling(), tls.into()).await.map(Secured::from).map_err(Failure::other)
     }
 }
 
-pub struct Attacher {
-    pub node: Arc<Node>,
+pub struct Attacher<H> {
+    pub node: Arc<Node<H>>,
     pub link: Arc<Link>,
     pub session: Bytes,
     /// The session's connection.
@@ -51,17 +66,17 @@ pub struct Opened {
     pub carry: BoxFuture<'static, Result<(), Failure>>,
 }
 
-struct Requests {
-    node: Arc<Node>,
+struct Requests<H> {
+    node: Arc<Node<H>>,
     tasks: JoinSet<()>,
 }
 
-impl Requests {
+impl<H: Host> Requests<H> {
     fn serve(&mut self, request: Accepted) {
         while self.tasks.try_join_next().is_some() {}
         let node = self.node.clone();
         // Boxed, since spawning would copy all of it several times.
-        self.tasks.spawn(Box::pin(async move { node.providers.serve(request).await }));
+        self.tasks.spawn(Box::pin(async move { node.host.serve(request).await }));
     }
 
     async fn finish(mut self) -> Result<(), Failure> {
@@ -90,14 +105,14 @@ fn outbound<S: Stream<Item = Frame>>(attach: Frame, frames: oneshot::Receiver<S>
     stream::iter([attach]).chain(stream::once(frames).flat_map(stream::iter).flatten())
 }
 
-impl Attacher {
+impl<H: Host> Attacher<H> {
     fn first_frame(&self, class: Class) -> Frame {
-        let silence_ms = self.node.machine.timeouts().get().as_millis() as u64;
+        let silence_ms = self.node.host.timeouts().get().as_millis() as u64;
         let attach = Attach { session: self.session.clone(), bulk: class == Class::Bulk, silence_ms };
         Frame { kind: Some(Kind::Attach(attach)), ..Frame::default() }
     }
 
-    fn requests(&self) -> Requests {
+    fn requests(&self) -> Requests<H> {
         Requests { node: self.node.clone(), tasks: JoinSet::new() }
     }
 
@@ -150,7 +165,7 @@ impl Attacher {
 
     /// The same.
     async fn over_tls(&self, class: Class) -> Result<Option<Opened>, Failure> {
-        let bare = Bare::new(self.node.machine.dial_tunnel().await.map_err(Failure::other)?);
+        let bare = Bare::new(self.node.dial_bare().await?);
         bare.send([self.first_frame(class)]).await.map_err(Failure::other)?;
         let answer = match bare.receive().await.map_err(broke)?.and_then(|frame| frame.kind) {
             Some(Kind::Attach(answer)) => answer,
@@ -160,7 +175,7 @@ impl Attacher {
         };
         let (tunnel, frames) = self.link.attach(class).map_err(Failure::other)?;
         let (tunnel, mut requests) = (Arc::new(tunnel), self.requests());
-        let (own, silences) = (tunnel.clone(), (self.node.machine.timeouts(), answer.silence_ms));
+        let (own, silences) = (tunnel.clone(), (self.node.host.timeouts(), answer.silence_ms));
         let carry = async move {
             bare.carry((&own, frames), silences, |request| requests.serve(request)).await.map_err(broke)?;
             drop(bare);

@@ -9,7 +9,10 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::attach::{Attacher, Opened};
+use super::{
+    Host,
+    attach::{Attacher, Opened},
+};
 
 /// Tunnels that loss has not asked for in this time are retired.
 const SPARE_FOR: Duration = Duration::from_secs(60);
@@ -36,12 +39,14 @@ impl Pool {
 }
 
 /// Opens the first tunnel, on the session's connection, and gives what carries them all until one fails.
-pub async fn open(attacher: Attacher) -> Result<impl Future<Output = Result<Infallible, Failure>>, Failure> {
+pub async fn open<H: Host>(
+    attacher: Attacher<H>,
+) -> Result<impl Future<Output = Result<Infallible, Failure>>, Failure> {
     let first = attacher.on_session().await?;
     Ok(keep(Arc::new(attacher), first))
 }
 
-async fn keep(attacher: Arc<Attacher>, first: Opened) -> Result<Infallible, Failure> {
+async fn keep<H: Host>(attacher: Arc<Attacher<H>>, first: Opened) -> Result<Infallible, Failure> {
     let (mut carried, mut dials) = (JoinSet::new(), JoinSet::new());
     // An edge that cannot retire it goes on using it.
     let mut shared = attacher.can_retire.then(|| first.tunnel.clone());

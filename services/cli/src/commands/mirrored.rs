@@ -1,0 +1,126 @@
+//! Showing a mirrored kind: kubectl's columns, and whether each cluster's copy is current.
+
+use jiff::Timestamp;
+use outrigger_client::{
+    Client, Filter, Identity, Kind, MirroredKind, Resource,
+    kinds::{ClusterStatus, MirrorStatus},
+};
+use outrigger_model::{kubernetes, rights::Verb};
+use outrigger_tables::Table;
+
+use crate::output::{columns, note};
+
+/// Nothing for a caller who may get no cluster. To try all the same would leave a refusal in the audit log.
+pub async fn readable_clusters(client: &Client, identity: &Identity) -> anyhow::Result<Option<Vec<Resource>>> {
+    let get = Verb::Get.to_string();
+    if !identity.rights.iter().any(|right| right.verb == get && right.on == Kind::Cluster.plural()) {
+        return Ok(None);
+    }
+    Ok(Some(client.list(&Filter::new(Kind::Cluster)).await?.items))
+}
+
+/// One cluster's copy of the kind.
+struct Source {
+    cluster: String,
+    is_offline: bool,
+    status: MirrorStatus,
+}
+
+impl Source {
+    fn of(cluster: &Resource, kind: MirroredKind) -> Option<Self> {
+        let own = cluster.status_as::<ClusterStatus>().ok()?;
+        // A kind has no name until the operator has found it in its cluster.
+        let guess = |status: &MirrorStatus| {
+            MirroredKind::new(&status.kind, status.api_version.split_once('/').map_or("", |(group, _)| group))
+        };
+        let status = own.kinds.into_iter().find(|status| {
+            if status.name.is_empty() { guess(status) == Some(kind) } else { status.name == kind.as_str() }
+        })?;
+        Some(Self { cluster: cluster.metadata.name.clone(), is_offline: own.phase == "Offline", status })
+    }
+
+    fn why_stale(&self) -> Option<String> {
+        match (self.status.state.as_str(), self.status.reason.as_str()) {
+            _ if self.is_offline => Some("it is offline".into()),
+            ("Synced", _) => None,
+            (state, "") => Some(state.to_owned()),
+            (state, reason) => Some(format!("{state}: {reason}")),
+        }
+    }
+}
+
+/// What the Clusters say of a kind.
+pub struct Mirrors {
+    kind: MirroredKind,
+    cluster: Option<String>,
+    /// Absent if the caller cannot read clusters.
+    sources: Option<Vec<Source>>,
+}
+
+impl Mirrors {
+    /// In all clusters, or in one. It gives nothing for a kind of our own.
+    pub async fn find(client: &Client, kind: Kind, cluster: Option<&str>) -> Option<Self> {
+        let Kind::Mirrored(kind) = kind else { return None };
+        let clusters = async { readable_clusters(client, &client.who_am_i().await.ok()?).await.ok()? };
+        let sources = clusters.await.map(|clusters| {
+            let wanted = clusters.iter().filter(|it| cluster.is_none_or(|name| it.metadata.name == name));
+            wanted.filter_map(|it| Source::of(it, kind)).collect()
+        });
+        Some(Self { kind, cluster: cluster.map(str::to_owned), sources })
+    }
+
+    /// So that old objects do not pass for new ones.
+    pub fn warn_of_stale(&self) {
+        for source in self.sources.iter().flatten() {
+            if let Some(why) = source.why_stale() {
+                let (kind, cluster) = (self.kind.as_str(), &source.cluster);
+                note(format_args!("warning: the {kind} of cluster {cluster} may be out of date: {why}"));
+            }
+        }
+    }
+
+    /// A kind with a slip in its name is only empty, so this says why it is.
+    pub fn note_if_unmirrored(&self) {
+        if self.sources.as_ref().is_some_and(Vec::is_empty) {
+            let kind = self.kind.as_str();
+            let fact = match &self.cluster {
+                Some(cluster) => format!("Cluster {cluster} does not mirror {kind}"),
+                None => format!("No cluster mirrors {kind}"),
+            };
+            note(format_args!("{fact} now; see spec.mirror in `outrigger get clusters -o yaml`."));
+        }
+    }
+
+    pub fn layout(&self, is_wide: bool) -> Layout {
+        let served = self.sources.iter().flatten().filter_map(|source| source.status.served.as_ref());
+        let custom = served.map(|served| served.columns.as_slice()).find(|columns| !columns.is_empty());
+        Layout { table: Table::of(self.kind, custom.unwrap_or_default()), is_wide }
+    }
+}
+
+/// Where an object is, and then kubectl's columns.
+pub struct Layout {
+    table: Table,
+    is_wide: bool,
+}
+
+impl Layout {
+    fn shows(&self, column: &outrigger_tables::Column) -> bool {
+        self.is_wide || column.priority <= 0
+    }
+
+    pub fn headings(&self) -> Vec<String> {
+        let shown = self.table.columns().iter().filter(|column| self.shows(column));
+        let place = ["CLUSTER", "NAMESPACE", "NAME"].map(str::to_owned);
+        place.into_iter().chain(shown.map(|column| column.name.to_uppercase())).collect()
+    }
+
+    pub fn row(&self, resource: &Resource) -> Vec<String> {
+        let rest = resource.kubernetes.as_object().cloned().unwrap_or_default();
+        let object = kubernetes::whole(rest, resource.spec.clone(), resource.status.clone());
+        let cells = self.table.columns().iter().zip(self.table.cells(&object, Timestamp::now()));
+        let shown = cells.filter(|(column, _)| self.shows(column)).map(|(_, cell)| columns::text(&cell));
+        let place = [&resource.metadata.cluster, &resource.metadata.namespace, &resource.metadata.name];
+        place.into_iter().cloned().chain(shown).map(|cell| if cell.is_empty() { "-".into() } else { cell }).collect()
+    }
+}
