@@ -75,7 +75,9 @@ pub fn main(Arguments { kubectl: groups, connection_timeout }: Arguments, cluste
             let own = control.who_am_i().await?.token.cluster;
             anyhow::ensure!(own == cluster, "the token is for cluster {own:?}, not {cluster:?}");
         }
-        let config = kube::Config::infer().await.context("cannot find a Kubernetes cluster")?;
+        let mut config = kube::Config::infer().await.context("cannot find a Kubernetes cluster")?;
+        // `HTTPS_PROXY` is the way out to Outrigger. The cluster is on this side of it.
+        config.proxy_url = None;
         let kube = kube::Client::try_from(config.clone()).context("cannot use the Kubernetes cluster's config")?;
         let health = probes::Health::new(!groups.is_empty());
         // A write that is cut off is made good by the next start.

@@ -18,7 +18,7 @@ use outrigger_identity::{
 };
 use outrigger_model::{
     Duration, Kind, Selector, artifacts, cron,
-    kinds::{Graph, WorkflowSpec},
+    kinds::{Graph, PrinterColumn, WorkflowSpec},
     parse_spec,
     views::Rate,
 };
@@ -42,6 +42,8 @@ pub const ALL: &[(&str, Target)] = &[
     ("crontab", |input| as_text(input, crontab)),
     ("hcl", |input| as_text(input, hcl)),
     ("route", |input| as_text(input, route)),
+    ("fleet", |input| as_text(input, |target| drop(outrigger_watch::Asked::parse(target)))),
+    ("columns", |input| as_text(input, columns)),
     ("certificate", |input| drop((Peer::claimed_by(input), ProvenKey::from_request(input)))),
     ("receipts", receipts),
     ("prompt", prompt),
@@ -159,6 +161,18 @@ fn hcl(text: &str) {
     // These functions read the disk.
     if !["file(", "fileexists"].iter().any(|name| text.replace(char::is_whitespace, "").contains(name)) {
         drop(outrigger_engine::evaluate(text));
+    }
+}
+
+/// The first line is a custom column's path, and the rest an object. Whatever they are, each column gets a cell.
+fn columns(text: &str) {
+    let (path, object) = text.split_once('\n').unwrap_or_default();
+    let (Ok(object), mut custom) = (serde_json::from_str::<Value>(object), PrinterColumn::default()) else { return };
+    (custom.json_path, custom.r#type) = (path.into(), "string".into());
+    for kind in ["pods", "nodes", "services", "cronjobs", "jobs.batch", "hpa", "events", "widgets.example.com"] {
+        let Ok(Kind::Mirrored(kind)) = kind.parse() else { unreachable!("{kind} is mirrored") };
+        let table = outrigger_tables::Table::of(kind, std::slice::from_ref(&custom));
+        assert_eq!(table.cells(&object, Timestamp::UNIX_EPOCH).len(), table.columns().len());
     }
 }
 

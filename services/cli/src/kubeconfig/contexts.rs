@@ -49,7 +49,7 @@ pub async fn reachable(client: &Client, identity: &Identity) -> anyhow::Result<V
     if !own.is_empty() && allowed.iter().any(|subset| subset.has_name(own)) {
         unseen.insert(own.clone());
     }
-    let mut kept = Vec::new();
+    let (mut kept, mut off) = (Vec::new(), Vec::new());
     let mut left_out = BTreeMap::<String, Vec<String>>::new();
     for cluster in readable_clusters(client, identity).await?.unwrap_or_default() {
         let name = cluster.metadata.name.clone();
@@ -57,10 +57,12 @@ pub async fn reachable(client: &Client, identity: &Identity) -> anyhow::Result<V
         let is_within_token = own.is_empty() || *own == name;
         if !(is_within_token && allowed.iter().any(|subset| subset.has(&name, &cluster.metadata.labels))) {
             left_out.entry("you may not use kubectl there".into()).or_default().push(name);
-        } else if carries_kubectl(&cluster) {
-            kept.push(name);
+        } else if cluster.phase().is_empty() {
+            left_out.entry("no operator has joined from there".into()).or_default().push(name);
         } else {
-            left_out.entry(IS_OFF.into()).or_default().push(name);
+            // A kubeconfig lasts, and kubectl may be turned on later.
+            off.extend((!carries_kubectl(&cluster)).then(|| name.clone()));
+            kept.push(name);
         }
     }
     for name in unseen {
@@ -74,6 +76,9 @@ pub async fn reachable(client: &Client, identity: &Identity) -> anyhow::Result<V
     }
     for (why, names) in left_out {
         note(format_args!("Left out {}: {why}.", names.join(", ")));
+    }
+    if !off.is_empty() {
+        note(format_args!("warning: {}: {IS_OFF}", off.join(", ")));
     }
     let readable = subsets(identity, Verb::Get);
     let is_listed = |subset: &Subset| readable.iter().any(|it| it.has_all(None, &subset.labels, None));

@@ -29,7 +29,7 @@ use crate::{
     after_help = "Examples:\n  outrigger kubeconfig > outrigger.yaml\n  kubectl --kubeconfig outrigger.yaml --context fleet get deployments -A\n  outrigger kubeconfig berlin --namespace shop > berlin.yaml"
 )]
 pub struct Kubeconfig {
-    /// The clusters [default: those that you may use kubectl on, and whose operator carries it]
+    /// The clusters [default: those that you may use kubectl on]
     #[arg(value_name = "CLUSTER", value_parser = name_of(Kind::Cluster))]
     clusters: Vec<String>,
 }

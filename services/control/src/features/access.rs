@@ -272,19 +272,17 @@ fn is_caller(subject: &Subject) -> bool {
 
 /// Whether the subject may call a provider, or a machine's port.
 pub async fn check_target(db: &Db, subject: &Subject, role: Role, target: &str) -> Result<(), Status> {
-    let (kind, name, as_named) = match (
-        target.split_once('/').filter(|_| role == Role::Caller),
-        names::machine_of_port(target),
-    ) {
-        (Some(("provider" | "link", name)), _) => (Kind::Provider, name, name),
-        (Some(_), Some(machine)) => (Kind::Machine, machine, target),
-        _ => {
-            return Err(invalid("target")(
+    let (kind, name, as_named) =
+        match (target.split_once('/').filter(|_| role == Role::Caller), names::machine_of_port(target)) {
+            (Some(("provider" | "link", name)), _) => (Kind::Provider, name, name),
+            (Some(_), Some(machine)) => (Kind::Machine, machine, target),
+            _ => {
+                return Err(invalid("target")(
                 "a caller's token may be held to provider/NAME, link/NAME, machine/NAME:PORT, cluster/NAME or fleet"
                     .into(),
             ));
-        }
-    };
+            }
+        };
     // A provider may be placed in no cluster, and still have nodes in the token's.
     let confined_to = if kind == Kind::Machine { subject.cluster().to_owned() } else { String::new() };
     if !is_caller(subject) {

@@ -88,7 +88,8 @@ pub async fn only_the_fleets_token_works_there_and_it_works_nowhere_else(stack: 
     for (token, code) in [
         (String::new(), 401),
         ("nonsense".to_owned(), 401),
-        (stack.fact("/token"), 403),
+        // The edge is not even told that a greater token is one.
+        (stack.fact("/token"), 401),
         (stack.fact("/gatewayToken"), 403),
         (stack.client.token_for("cluster/berlin").await.unwrap().0, 403),
     ] {
