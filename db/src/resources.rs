@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use outrigger_model::{Kind, Labels, Selector, kinds::Phase, names, rights::Subset};
+use outrigger_model::{Kind, Labels, Selector, kinds::Phase, kubernetes::CLUSTER_LABEL, names, rights::Subset};
 use outrigger_proto::{Reason, v1};
 use postgres_types::{Json, ToSql};
 use serde::{Deserialize, Serialize};
@@ -24,10 +24,8 @@ pub struct Filter {
     /// The cluster of the caller's token.
     pub confined_to: String,
     pub names: Option<Vec<String>>,
-    /// In any letter case. A watch does not use these two.
+    /// In any letter case. A watch uses neither this nor `names`.
     pub name_contains: String,
-    /// For kinds that have a cluster in their key: requirements of a label whose value is that cluster.
-    pub clusters: Selector,
     /// Absent if the caller's rights cover the whole kind.
     pub allowed: Option<Allowed>,
     pub runs: RunFilter,
@@ -62,7 +60,6 @@ impl Filter {
             confined_to: String::new(),
             names: None,
             name_contains: String::new(),
-            clusters: Selector::default(),
             allowed: None,
             runs: RunFilter::default(),
         }
@@ -101,9 +98,13 @@ impl Filter {
 
 /// A condition on a row's `name` and `labels`. The parameter is [`Filter::subsets`].
 pub(crate) fn is_allowed(parameter: &str) -> String {
+    is_allowed_by("labels", parameter)
+}
+
+fn is_allowed_by(labels: &str, parameter: &str) -> String {
     format!(
         "({parameter}::jsonb IS NULL OR EXISTS (SELECT FROM jsonb_array_elements({parameter}) allowed
-          WHERE labels @> (allowed -> 'labels') AND (allowed -> 'names' = '[]' OR jsonb_exists(allowed -> 'names', name))))"
+          WHERE {labels} @> (allowed -> 'labels') AND (allowed -> 'names' = '[]' OR jsonb_exists(allowed -> 'names', name))))"
     )
 }
 
@@ -214,13 +215,21 @@ async fn page(client: &tokio_postgres::Client, filter: &Filter, after: &After, l
     if !filter.confined_to.is_empty() {
         query.require(&format!("? IN ({location}, scope)"), &filter.confined_to);
     }
-    if subsets.is_some() {
+    // As `Stored::judged_labels`.
+    let is_mirrored = matches!(filter.kind, Kind::Mirrored(_));
+    if subsets.is_some() && is_mirrored {
+        query.require(
+            &is_allowed_by(&format!("(labels || jsonb_build_object('{CLUSTER_LABEL}', cluster))"), "?"),
+            &subsets,
+        );
+    } else if subsets.is_some() {
         query.require(&is_allowed("?"), &subsets);
     }
-    let of_labels = filter.selector.requirements().iter().map(|it| (it, false));
-    for (requirement, is_of_cluster) in of_labels.chain(filter.clusters.requirements().iter().map(|it| (it, true))) {
-        let label =
-            if is_of_cluster { "cluster".into() } else { format!("labels ->> {}::text", query.bind(&requirement.key)) };
+    for requirement in filter.selector.requirements() {
+        let label = match is_mirrored && requirement.key == CLUSTER_LABEL {
+            true => "cluster".into(),
+            false => format!("labels ->> {}::text", query.bind(&requirement.key)),
+        };
         let found = match &requirement.values {
             Some(values) => format!("{label} = ANY({})", query.bind(values)),
             None => format!("{label} IS NOT NULL"),
@@ -304,8 +313,10 @@ impl Db {
         let is_in = |stored: &Stored, cluster: &String| {
             cluster.is_empty() || [&stored.location, &stored.scope].contains(&cluster)
         };
-        let found =
-            rows.iter().map(|row| row.get::<_, Stored>(0)).filter(|stored| filter.allows(name, &stored.labels.0));
+        let found = rows
+            .iter()
+            .map(|row| row.get::<_, Stored>(0))
+            .filter(|stored| filter.allows(name, &stored.judged_labels(&stored.labels.0)));
         Ok(found.filter(|stored| is_in(stored, confined_to) && is_in(stored, cluster)).collect())
     }
 

@@ -1,10 +1,11 @@
 //! Stored values, and their types. One that does not parse is an error, and never a default.
 
-use std::time::SystemTime;
+use std::{borrow::Cow, time::SystemTime};
 
 use outrigger_model::{
     Labels, Spec,
     kinds::{MachineSpec, MachineStatus, Phase, Site},
+    kubernetes::CLUSTER_LABEL,
 };
 use outrigger_proto::v1;
 use postgres_types::{FromSql, Json};
@@ -55,6 +56,15 @@ impl Stored {
 
     pub fn parse_status<S: DeserializeOwned>(&self) -> Result<S> {
         parse_stored(&self.status, || format!("the status of {} {}", self.kind.to_lowercase(), self.name))
+    }
+
+    /// Its labels, of now or of before, as selectors and rules take them. A mirrored object cannot claim another cluster.
+    pub fn judged_labels<'a>(&self, labels: &'a Labels) -> Cow<'a, Labels> {
+        let mut labels = Cow::Borrowed(labels);
+        if self.kind.contains('.') {
+            labels.to_mut().insert(CLUSTER_LABEL.into(), self.cluster.clone());
+        }
+        labels
     }
 
     /// What placement asks about a Machine, and its status.

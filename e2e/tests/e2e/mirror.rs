@@ -113,6 +113,11 @@ async fn one_watch_shows_what_kubectl_does_in_two_clusters_also_while_an_operato
         stack.reaches(Kind::Cluster, "berlin", phase).await.status["lastSyncedAt"].as_str().unwrap().to_owned()
     };
     let last = synced_at("Offline").await;
+    // Its manifests, applied in the wrong cluster, take nothing over, even while it is away.
+    let mut astray = Command::new(in_berlin.get_program());
+    astray.env("OUTRIGGER_CONFIG", stack.scratch("berlin.toml")).env("KUBECONFIG", paris.kubeconfig());
+    Process::start(astray.arg("--kubectl=developers")).finish().await.failed(1, "outrigger token revoke");
+    assert_eq!(synced_at("Offline").await, last);
     let _operator = Process::start(&mut in_berlin);
     assert_ne!(synced_at("Ready").await, last);
     expected.extend(["DELETED berlin reborn 1", "ADDED berlin reborn 5", "DELETED berlin web 3"]);
@@ -156,6 +161,14 @@ async fn one_watch_shows_what_kubectl_does_in_two_clusters_also_while_an_operato
     other.finish().await.failed(1, "needs a token");
     expected.push("DELETED paris web 2");
     shows(&watch, "/object/spec/replicas", &expected).await;
+
+    // Once the old token is revoked, another cluster can have the name.
+    let old = stack.get(Kind::Cluster, "berlin").await.status;
+    stack.cli(&["token", "revoke", old["operatorToken"].as_str().unwrap()]).await.ok();
+    let _successor = Process::start(astray.env("OUTRIGGER_TOKEN", stack.token(Role::Operator, "", "berlin").await));
+    let uid = kubectl(&paris, "get namespace kube-system -o jsonpath={.metadata.uid}").await;
+    assert_ne!(old["kubernetesUid"], uid);
+    until("it has taken over", async || stack.get(Kind::Cluster, "berlin").await.status["kubernetesUid"] == uid).await;
 }
 
 #[tokio::test]

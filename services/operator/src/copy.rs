@@ -93,6 +93,12 @@ impl Copy {
         self.refused.extend(change.stubbed.clone().map(|why| (change.key.clone(), why)));
     }
 
+    /// Fails if another has written the kind since. A quiet one would otherwise never find out.
+    pub async fn check_fence(&self) -> Result<()> {
+        let nothing = WriteRequest { kind: self.kind.clone(), changes: Vec::new(), fence: self.fence };
+        self.control.write_mirror(nothing).await.map(drop)
+    }
+
     pub async fn delete(&mut self, keys: impl Iterator<Item = Key>) -> Result<()> {
         self.write(keys.map(|key| Change { key, json: String::new(), stubbed: None }).collect()).await
     }

@@ -86,7 +86,7 @@ impl Follower {
                 (Some(GONE | 404), _) => (State::Syncing, String::new()),
                 (Some(403), _) => (
                     State::Forbidden,
-                    "the operator may not list and watch it; apply `outrigger operator manifests --rbac-only`".into(),
+                    "the operator may not list and watch it; apply `outrigger operator manifests --cluster NAME --rbac-only`".into(),
                 ),
 
                 (_, Some(kube::Error::Api(status))) => (State::Failed, status.message.clone()),
@@ -207,6 +207,7 @@ impl Follower {
                 self.heard.send_replace(Instant::now());
             }
             tokio::time::sleep_until(began + Duration::from_secs(1)).await;
+            copy.check_fence().await?;
             // A custom kind's columns can change, and so can the right to read them.
             if resource.group.contains('.') {
                 self.describe(&resource).await?;

@@ -84,8 +84,8 @@ pub fn main(Arguments { kubectl: groups, connection_timeout }: Arguments, cluste
         tokio::select! {
             Err(error) = probes::serve(settings.admin, health.clone()) => Err(error),
             Err(error) = mirror::run(control.clone(), kube.clone(), &groups, &health) => Err(error),
-            Err(error) = kubectl::run(control.clone(), config, groups.clone(), health.clone()) => Err(error),
-            Err(error) = translate::run(control, kube) => Err(error),
+            Err(error) = health.once_reported(kubectl::run(control.clone(), config, groups.clone(), health.clone())) => Err(error),
+            Err(error) = health.once_reported(translate::run(control, kube)) => Err(error),
             _ = interrupt.recv() => Ok(()),
             _ = terminate.recv() => Ok(()),
         }

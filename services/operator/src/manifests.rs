@@ -48,6 +48,8 @@ pub fn rbac(namespace: &str, spec: &ClusterSpec) -> Vec<Value> {
     }));
     let own = KINDS.map(|kind| kind.plural().to_owned());
     let rules = rules.chain([
+        // Its uid tells this cluster from any other.
+        json!({"apiGroups": [""], "resources": ["namespaces"], "resourceNames": ["kube-system"], "verbs": ["get"]}),
         json!({"apiGroups": [GROUP], "resources": own, "verbs": ["list", "watch", "patch"]}),
         json!({"apiGroups": [GROUP], "resources": own.map(|plural| plural + "/status"), "verbs": ["patch"]}),
     ]);

@@ -2,8 +2,10 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use k8s_openapi::api::core::v1::Namespace;
+use kube::Api;
 use outrigger_client::{Client, Reason};
-use outrigger_dial::Backoff;
+use outrigger_dial::{Backoff, root_cause};
 use outrigger_proto::v1::{KindReport, ReportRequest, kind_report::State};
 use tokio::{
     sync::{Notify, watch},
@@ -16,13 +18,29 @@ use crate::{copy::Copy, follow::Follower, probes::Health};
 /// Reports that come closer than this go together.
 const LEAST_PAUSE: Duration = Duration::from_millis(200);
 
+const PATIENCE: Duration = Duration::from_secs(15);
+
 struct Followed {
     report: watch::Receiver<KindReport>,
     heard: watch::Receiver<Instant>,
     _task: AbortOnDropHandle<()>,
 }
 
-/// Ends only if the token cannot do this.
+/// The uid of kube-system, which tells this cluster from any other. It is empty if the operator may not read that.
+async fn kubernetes_uid(kube: &kube::Client, health: &Health, backoff: &mut Backoff) -> String {
+    let namespaces = Api::<Namespace>::all(kube.clone());
+    loop {
+        match timeout(PATIENCE, namespaces.get_metadata("kube-system")).await {
+            Ok(Ok(found)) => return found.metadata.uid.unwrap_or_default(),
+            Ok(Err(kube::Error::Api(status))) if status.code == 403 => return String::new(),
+            Ok(Err(error)) => health.trouble(format!("it cannot reach Kubernetes: {}", root_cause(&error))),
+            Err(_) => health.trouble("Kubernetes does not answer".into()),
+        }
+        backoff.wait().await;
+    }
+}
+
+/// Ends only if the token cannot do this, or is for another Kubernetes cluster.
 pub async fn run(
     control: Client,
     kube: kube::Client,
@@ -30,15 +48,27 @@ pub async fn run(
     health: &Health,
 ) -> anyhow::Result<Infallible> {
     let mut backoff = Backoff::up_to(crate::timeouts(&control).longest_backoff());
+    let kubernetes_uid = kubernetes_uid(&kube, health, &mut backoff).await;
+    anyhow::ensure!(
+        groups.is_empty() || !kubernetes_uid.is_empty(),
+        "with --kubectl the operator must be able to get the namespace kube-system; apply `outrigger operator manifests --rbac-only`"
+    );
+    let own = ReportRequest {
+        version: crate::VERSION.into(),
+        kinds: Vec::new(),
+        kubectl_groups: groups.to_vec(),
+        kubernetes_uid,
+    };
     loop {
         // Control may come back from a backup, so after any break every kind is compared anew.
-        let Err(error) = keep(&control, &kube, groups, health, &mut backoff).await;
+        let Err(error) = keep(&control, &kube, &own, health, &mut backoff).await;
+        if error.reason() == Some(Reason::AlreadyExists) {
+            return Err(error.into());
+        }
         if matches!(error.reason(), Some(Reason::Unauthenticated | Reason::Forbidden)) {
             return Err(anyhow::Error::from(error).context(crate::NEEDS_TOKEN));
         }
-        if health.control.lock().replace(error.to_string()) != Some(error.to_string()) {
-            tracing::warn!("the operator is not connected, and keeps trying: {error}");
-        }
+        health.trouble(error.to_string());
         backoff.wait().await;
     }
 }
@@ -46,7 +76,7 @@ pub async fn run(
 async fn keep(
     control: &Client,
     kube: &kube::Client,
-    groups: &[String],
+    own: &ReportRequest,
     health: &Health,
     backoff: &mut Backoff,
 ) -> outrigger_client::Result<Infallible> {
@@ -60,9 +90,8 @@ async fn keep(
                 ..one.report.borrow().clone()
             })
             .collect();
-        let report = ReportRequest { version: crate::VERSION.into(), kinds, kubectl_groups: groups.to_vec() };
-        let answer = control.report_mirror(report).await?;
-        *health.control.lock() = None;
+        let answer = control.report_mirror(ReportRequest { kinds, ..own.clone() }).await?;
+        health.note_reported();
         backoff.connected();
         if std::mem::replace(&mut cluster_uid, answer.cluster_uid) != cluster_uid {
             tracing::info!(cluster = answer.cluster, "the operator is connected");

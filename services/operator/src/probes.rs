@@ -10,20 +10,44 @@ use outrigger_runtime::config::Listen;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
+use tokio_util::sync::CancellationToken;
 
 const MAX_CONNECTIONS: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Why each part is not ready, unless it is.
 pub struct Health {
-    pub control: Mutex<Option<String>>,
+    control: Mutex<Option<String>>,
     pub edge: Mutex<Option<String>>,
+    has_reported: CancellationToken,
 }
 
 impl Health {
     pub fn new(has_node: bool) -> Arc<Self> {
         let starting = || "it is starting".to_owned();
-        Arc::new(Self { control: Some(starting()).into(), edge: has_node.then(starting).into() })
+        Arc::new(Self {
+            control: Some(starting()).into(),
+            edge: has_node.then(starting).into(),
+            has_reported: CancellationToken::new(),
+        })
+    }
+
+    /// Why control has no report. It is logged when it changes.
+    pub fn trouble(&self, why: String) {
+        if self.control.lock().replace(why.clone()).as_ref() != Some(&why) {
+            tracing::warn!("the operator is not connected, and keeps trying: {why}");
+        }
+    }
+
+    pub fn note_reported(&self) {
+        *self.control.lock() = None;
+        self.has_reported.cancel();
+    }
+
+    /// Does some work only once control has taken this for the right cluster.
+    pub async fn once_reported<T>(&self, work: impl Future<Output = T>) -> T {
+        self.has_reported.cancelled().await;
+        work.await
     }
 
     fn answer(&self, path: &str) -> Response<String> {

@@ -63,11 +63,14 @@ impl Entry {
     /// To a watcher, entering its filter is being added, and leaving it is being deleted.
     fn type_for(&self, filter: &Filter) -> Option<Type> {
         let Change { op, resource, previous_labels, .. } = &self.change;
+        let is_open = filter.allowed.is_none() && filter.selector.requirements().is_empty();
         let matches = |labels: &Labels, location: &str| {
             ["", location].contains(&&*filter.cluster)
                 && ["", &resource.namespace].contains(&&*filter.namespace)
-                && filter.selector.matches(labels)
-                && filter.allows(&resource.name, labels)
+                && (is_open || {
+                    let labels = resource.judged_labels(labels);
+                    filter.selector.matches(&labels) && filter.allows(&resource.name, &labels)
+                })
         };
         let before =
             op != "ADDED" && matches(&previous_labels.as_ref().unwrap_or(&resource.labels).0, self.previous_location());
@@ -83,7 +86,7 @@ impl Entry {
     /// How a watcher sees it. What has left the watcher's rights by this change is not shown as it is now.
     pub fn seen_by(&self, filter: &Filter) -> Option<(Type, Cow<'_, Stored>)> {
         let (r#type, resource) = (self.type_for(filter)?, &self.change.resource);
-        if filter.allows(&resource.name, &resource.labels.0) {
+        if filter.allowed.is_none() || filter.allows(&resource.name, &resource.judged_labels(&resource.labels.0)) {
             return Some((r#type, Cow::Borrowed(resource)));
         }
         let labels = self.change.previous_labels.clone()?;

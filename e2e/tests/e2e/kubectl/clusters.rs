@@ -36,6 +36,8 @@ async fn kubectl_and_helm_act_as_the_person_in_two_clusters_that_let_nothing_in(
         upgrade.reaches_the_kubelet(&stack, &ana, &berlin).await;
     }
     both_audit_logs_name_her(&stack, &berlin).await;
+    a_copy_from_the_fleet_is_not_created_beside_its_original(&stack, &ana, &berlin).await;
+    kubectl_proxy_reaches_the_cluster(&ana, &paris).await;
     no_other_credential_and_no_impersonation_passes(&stack, &ana, &berlin).await;
     a_cluster_is_away_until_its_operator_is_back_with_the_flag(&stack, &ana, &paris, operator).await;
     her_streams_end_with_her_binding(&stack, &ana, &berlin).await;
@@ -106,6 +108,19 @@ data: {greeting: "{{ .Values.greeting }}"}
     assert_eq!(releases(paris).await, json!([]));
 }
 
+async fn a_copy_from_the_fleet_is_not_created_beside_its_original(stack: &Stack, ana: &Person<'_>, site: &Site) {
+    let metadata = json!({"name": "berlin.site", "labels": {"outrigger.dev/cluster": "berlin"}});
+    stack.write("ana/copy.json", json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}).to_string());
+    ana.kubectl(site, "apply -f copy.json").await.failed(1, "the fleet's copy");
+}
+
+async fn kubectl_proxy_reaches_the_cluster(ana: &Person<'_>, site: &Site) {
+    let mut proxy = Process::start(&mut ana.kubectl_command(site, "proxy --port=0"));
+    proxy.printed("Starting to serve on").await;
+    let url = format!("http://{}{MAPS}/site", proxy.stdout().split_whitespace().last().unwrap());
+    assert_eq!(outrigger_e2e::send(http::Request::get(url), "").await.unwrap().json(200)["data"]["city"], site.name);
+}
+
 async fn both_audit_logs_name_her(stack: &Stack, site: &Site) {
     until("the cluster's audit log has her write", async || {
         site.api.audit_log().iter().any(|event| {
@@ -121,7 +136,7 @@ async fn both_audit_logs_name_her(stack: &Stack, site: &Site) {
     let details: Vec<_> = entries.iter().map(|entry| entry.detail.as_str()).collect();
     let pod = "/api/v1/namespaces/default/pods/web";
     for (start, part) in [
-        (format!("POST {MAPS}"), ""),
+        (format!("POST {MAPS}"), " site"),
         (format!("PATCH {MAPS}/site"), " (dry run)"),
         (format!("GET {pod}/exec"), "command=exit"),
         (format!("POST {pod}/exec"), "command=exit"),

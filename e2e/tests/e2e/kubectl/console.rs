@@ -36,6 +36,7 @@ fn report(widgets: State, kubectl_groups: &[&str]) -> ReportRequest {
         version: "1.2.3".into(),
         kinds: vec![deployments, kind("example.com", "Widget", widgets, columns)],
         kubectl_groups: kubectl_groups.iter().map(|group| (*group).to_owned()).collect(),
+        ..ReportRequest::default()
     }
 }
 

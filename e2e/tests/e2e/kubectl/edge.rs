@@ -100,7 +100,7 @@ async fn the_edge_cannot_choose_whom_a_request_acts_as() {
     let (mut operator, ana) = (site.operator().await, Person::ana(&stack).await);
     site.answers(&stack, 200, "gitVersion").await;
     let status = stack.get(Kind::Cluster, "berlin").await.status;
-    let edge = Edge { stack: &stack, operator: Peer::of_operator(status["kubectl"]["token"].as_str().unwrap()) };
+    let edge = Edge { stack: &stack, operator: Peer::of_operator(status["operatorToken"].as_str().unwrap()) };
 
     let hers = edge.caller(&stack.client_as(&ana.token), "berlin").await;
     let owners = edge.caller(&stack.client, "berlin").await;

@@ -54,7 +54,13 @@ fn row(entry: &AuditEntry) -> [String; 6] {
         time,
         entry.actor.clone(),
         entry.action.clone(),
-        if entry.refused { "refused" } else { "ok" }.into(),
+        match &*entry.action {
+            _ if entry.refused => "refused",
+            // The cluster has the last word.
+            "kubectl" => "sent",
+            _ => "ok",
+        }
+        .into(),
         targets,
         entry.detail.chars().take(DETAIL_CHARS).chain(entry.detail.chars().nth(DETAIL_CHARS).map(|_| '…')).collect(),
     ]

@@ -1,11 +1,12 @@
 //! Showing a mirrored kind: kubectl's columns, and whether each cluster's copy is current.
 
 use jiff::Timestamp;
-use outrigger_client::{
-    Client, Filter, Identity, Kind, MirroredKind, Resource,
-    kinds::{ClusterStatus, MirrorStatus},
+use outrigger_client::{Client, Filter, Identity, Kind, MirroredKind, Resource, kinds::ClusterStatus};
+use outrigger_model::{
+    copies::{self, Copies},
+    kubernetes,
+    rights::Verb,
 };
-use outrigger_model::{kubernetes, rights::Verb};
 use outrigger_tables::Table;
 
 use crate::output::{columns, note};
@@ -19,34 +20,11 @@ pub async fn readable_clusters(client: &Client, identity: &Identity) -> anyhow::
     Ok(Some(client.list(&Filter::new(Kind::Cluster)).await?.items))
 }
 
-/// One cluster's copy of the kind.
-struct Source {
-    cluster: String,
-    is_offline: bool,
-    status: MirrorStatus,
-}
-
-impl Source {
-    fn of(cluster: &Resource, kind: MirroredKind) -> Option<Self> {
-        let own = cluster.status_as::<ClusterStatus>().ok()?;
-        // A kind has no name until the operator has found it in its cluster.
-        let guess = |status: &MirrorStatus| {
-            MirroredKind::new(&status.kind, status.api_version.split_once('/').map_or("", |(group, _)| group))
-        };
-        let status = own.kinds.into_iter().find(|status| {
-            if status.name.is_empty() { guess(status) == Some(kind) } else { status.name == kind.as_str() }
-        })?;
-        Some(Self { cluster: cluster.metadata.name.clone(), is_offline: own.phase == "Offline", status })
-    }
-
-    fn why_stale(&self) -> Option<String> {
-        match (self.status.state.as_str(), self.status.reason.as_str()) {
-            _ if self.is_offline => Some("it is offline".into()),
-            ("Synced", _) => None,
-            (state, "") => Some(state.to_owned()),
-            (state, reason) => Some(format!("{state}: {reason}")),
-        }
-    }
+/// A cluster that has an operator or awaits one, with its copies of the kind if it has any.
+fn copies_in(cluster: &Resource, kind: MirroredKind) -> Option<(String, Option<Copies>)> {
+    let (name, spec) = (&cluster.metadata.name, serde_json::from_value(cluster.spec.clone()).ok()?);
+    let status = cluster.status_as::<ClusterStatus>().ok().filter(|status| !status.phase.is_empty())?;
+    Some((name.clone(), copies::of(name, &spec, &status, Timestamp::now()).into_iter().find(|it| it.kind == kind)))
 }
 
 /// What the Clusters say of a kind.
@@ -54,7 +32,7 @@ pub struct Mirrors {
     kind: MirroredKind,
     cluster: Option<String>,
     /// Absent if the caller cannot read clusters.
-    sources: Option<Vec<Source>>,
+    sources: Option<Vec<(String, Option<Copies>)>>,
 }
 
 impl Mirrors {
@@ -64,27 +42,30 @@ impl Mirrors {
         let clusters = async { readable_clusters(client, &client.who_am_i().await.ok()?).await.ok()? };
         let sources = clusters.await.map(|clusters| {
             let wanted = clusters.iter().filter(|it| cluster.is_none_or(|name| it.metadata.name == name));
-            wanted.filter_map(|it| Source::of(it, kind)).collect()
+            wanted.filter_map(|it| copies_in(it, kind)).collect()
         });
         Some(Self { kind, cluster: cluster.map(str::to_owned), sources })
     }
 
-    /// So that old objects do not pass for new ones.
+    fn copies(&self) -> impl Iterator<Item = &Copies> {
+        self.sources.iter().flatten().filter_map(|(_, copies)| copies.as_ref())
+    }
+
+    /// So that old objects do not pass for new ones, nor some clusters for all.
     pub fn warn_of_stale(&self) {
-        for source in self.sources.iter().flatten() {
-            if let Some(why) = source.why_stale() {
-                let (kind, cluster) = (self.kind.as_str(), &source.cluster);
-                note(format_args!("warning: the {kind} of cluster {cluster} may be out of date: {why}"));
-            }
+        let others = self.sources.iter().flatten().filter(|(_, copies)| copies.is_none());
+        let left_out = self.copies().next().and_then(|_| copies::left_out(self.kind, others.map(|(name, _)| &**name)));
+        for doubt in self.copies().filter_map(|copies| copies.doubt.clone()).chain(left_out) {
+            note(format_args!("warning: {doubt}"));
         }
     }
 
     /// A kind with a slip in its name is only empty, so this says why it is.
     pub fn note_if_unmirrored(&self) {
-        if self.sources.as_ref().is_some_and(Vec::is_empty) {
+        if self.sources.is_some() && self.copies().next().is_none() {
             let kind = self.kind.as_str();
             let fact = match &self.cluster {
-                Some(cluster) => format!("Cluster {cluster} does not mirror {kind}"),
+                Some(cluster) => format!("No cluster named {cluster} mirrors {kind}"),
                 None => format!("No cluster mirrors {kind}"),
             };
             note(format_args!("{fact} now; see spec.mirror in `outrigger get clusters -o yaml`."));
@@ -92,7 +73,7 @@ impl Mirrors {
     }
 
     pub fn layout(&self, is_wide: bool) -> Layout {
-        let served = self.sources.iter().flatten().filter_map(|source| source.status.served.as_ref());
+        let served = self.copies().filter_map(|copies| copies.served.as_ref());
         let custom = served.map(|served| served.columns.as_slice()).find(|columns| !columns.is_empty());
         Layout { table: Table::of(self.kind, custom.unwrap_or_default()), is_wide }
     }

@@ -91,6 +91,9 @@ impl Manifests {
             let count = groups.len();
             return Err(Usage(format!("--kubectl: {count} groups are more than the limit of {MAX_GROUPS}")).into());
         }
+        if groups.contains("system:masters") {
+            note("warning: Kubernetes checks nothing for the group system:masters, and no binding can take that back");
+        }
         Ok(groups.into_iter().collect())
     }
 
@@ -99,7 +102,7 @@ impl Manifests {
         let (client, namespace) = (scope.client()?, scope.namespace.as_deref().unwrap_or("outrigger-system"));
         names::check_name(cluster).and(names::check_namespace(namespace)).map_err(Usage)?;
         let stored = match client.get(&Reference::new(Kind::Cluster, cluster)).await {
-            Err(error) if error.reason() == Some(Reason::NotFound) => None,
+            Err(error) if error.reason() == Some(Reason::NotFound) && !self.rbac_only => None,
             found => Some(found?),
         };
         let has_kubectl = stored.as_ref().is_some_and(|stored| stored.status["kubectl"].is_object());

@@ -12,7 +12,7 @@ use outrigger_model::{
 
 use crate::{commands::mirrored::readable_clusters, output::note};
 
-const IS_OFF: &str = "kubectl is off there; `outrigger operator manifests --kubectl` turns it on";
+const IS_OFF: &str = "no operator there carries kubectl yet; one from `outrigger operator manifests --kubectl` does";
 
 fn carries_kubectl(cluster: &Resource) -> bool {
     cluster.status["kubectl"].is_object()

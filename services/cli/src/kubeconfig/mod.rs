@@ -32,6 +32,9 @@ pub struct Kubeconfig {
     /// The clusters [default: those that you may use kubectl on]
     #[arg(value_name = "CLUSTER", value_parser = name_of(Kind::Cluster))]
     clusters: Vec<String>,
+    /// Put this before each context's name, so that it hides none of another kubeconfig that you use beside it.
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    prefix: Option<String>,
 }
 
 /// One of the APIs that the gateway serves.
@@ -90,12 +93,13 @@ impl Kubeconfig {
         let mut apis: Vec<_> = clusters.iter().map(|name| Api::cluster(name)).collect();
         let has_fleet = contexts::may_read_fleet(&client, &identity).await?;
         apis.extend(has_fleet.then(Api::fleet));
+        apis.iter_mut().for_each(|api| api.context.insert_str(0, self.prefix.as_deref().unwrap_or_default()));
         let current = match &apis[..] {
             [] => anyhow::bail!(
                 "there is no context to give you: that takes the verb kubectl on a cluster, or get on a mirrored kind"
             ),
             [first, ..] if self.clusters.len() == 1 || apis.len() == 1 => first.context.as_str(),
-            _ if has_fleet => FLEET,
+            [.., fleet] if has_fleet => fleet.context.as_str(),
             _ => {
                 note("No context is current; choose one with kubectl's --context.");
                 ""

@@ -51,7 +51,7 @@ function kindCard({ kind, items, table: { columns, rows }, nextPageToken }, clus
   const isOld = ({ item, cluster }) => Boolean(cluster && whyOld(cluster, item.kind));
   // The space keeps a custom column, whatever its name, apart from ours and in its place.
   const own = columns.flatMap(({ name, priority }, index) => (priority > 0 && !query.wide ? []
-    : [[`${name} `, (row) => h("span", { class: isOld(row) && "old" }, cellText(row.cells[index]))]]));
+    : [[`${name} `, (row) => h(cellText(row.cells[index]).length > 40 ? "span.prose" : "span", { class: isOld(row) && "old" }, cellText(row.cells[index]))]]));
   return h("div.objects", { key: kind }, card(kind, table(found, {
     Name: ({ id, item }) => h("a", { href: id }, item.metadata.name),
     Cluster: ({ item, cluster }) => (cluster ? link("clusters", item.metadata.cluster) : item.metadata.cluster),

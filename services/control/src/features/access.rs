@@ -337,7 +337,7 @@ pub async fn can(db: &Db, subject: &Subject, request: &CanIRequest) -> Result<()
         db.find(&Filter::parse(subject.project(), wire)?, name).await?.into_iter().map(Some).collect();
     places.extend(places.is_empty().then_some(None));
     for found in places {
-        let labels = found.as_ref().map(|found| found.labels.0.clone()).unwrap_or_default();
+        let labels = found.as_ref().map(|it| it.judged_labels(&it.labels.0).into_owned()).unwrap_or_default();
         let own = subject.cluster();
         let is_there = |it: &Stored| {
             it.scope == own || (it.location == own && matches!(verb, Verb::Get | Verb::Logs | Verb::Call))

@@ -18,7 +18,7 @@ pub struct Cluster {
 impl From<ClusterStatus> for Cluster {
     fn from(status: ClusterStatus) -> Self {
         Self {
-            operator: status.kubectl.map(|kubectl| (Peer::of_operator(&kubectl.token).uid, kubectl.token)),
+            operator: status.kubectl.map(|_| (Peer::of_operator(&status.operator_token).uid, status.operator_token)),
             has_reported: !["", "Pending"].contains(&&*status.phase),
             is_offline: status.phase == "Offline",
         }

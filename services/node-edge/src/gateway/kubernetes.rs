@@ -27,34 +27,35 @@ const MOVE_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Gateway {
     pub(super) async fn kubernetes(self: &Arc<Self>, mut call: Call, route: ToKubernetes, body: Incoming) -> Answer {
-        match route {
-            ToKubernetes::Cluster { name, target } => {
-                let (grant, _) = self.admit_for(&mut call, &kubernetes::target(&name)).await?;
-                self.cluster(call, grant, &name, target, body).await
+        let (wanted, target) = match route {
+            ToKubernetes::Cluster { name, target } => (Some(kubernetes::target(&name)), target),
+            ToKubernetes::Fleet { target } => (Some(FLEET.to_owned()), target),
+            ToKubernetes::AsToken { target } => (None, target),
+            ToKubernetes::Unknown => {
+                let why = "a cluster is at /k8s/clusters/NAME/, and all of them together at /k8s/fleet/";
+                return Err(Refusal::new(StatusCode::NOT_FOUND, why));
             }
-            ToKubernetes::Fleet { target } => {
-                let (_, secret) = self.admit_for(&mut call, FLEET).await?;
-                self.fleet(call, secret, target).await
-            }
-            ToKubernetes::Unknown => Err(Refusal::new(
-                StatusCode::NOT_FOUND,
-                "a cluster is at /k8s/clusters/NAME/, and all of them together at /k8s/fleet/",
-            )),
+        };
+        let (grant, secret) = self.admit_for(&mut call, wanted.as_deref()).await?;
+        match kubernetes::cluster_of(&grant.target) {
+            Some(name) => self.cluster(call, grant.clone(), name, target, body).await,
+            None => self.fleet(call, secret, target).await,
         }
     }
 
-    /// Gives the caller's grant and its token, if that is held to `target`.
-    async fn admit_for(&self, call: &mut Call, target: &str) -> Result<(Arc<Grant>, String), Refusal> {
+    /// Gives the caller's grant and its token, if that is held to `wanted`, or else to any cluster or to the fleet.
+    async fn admit_for(&self, call: &mut Call, wanted: Option<&str>) -> Result<(Arc<Grant>, String), Refusal> {
         let advice = "authentication failed; use the kubeconfig that `outrigger kubeconfig` prints";
         let secret = super::access::take_token(&mut call.parts.headers, false).unwrap_or_default();
         let grant = match self.edge.access.cached(&secret) {
             Some(grant) => grant,
             None => self.ask_control(call.caller, &secret, advice, self.edge.access.check(&secret)).await?,
         };
-        if grant.target != target {
+        let is_for_kubernetes = grant.target == FLEET || kubernetes::cluster_of(&grant.target).is_some();
+        if !wanted.map_or(is_for_kubernetes, |wanted| wanted == grant.target) {
             let why = format!(
                 "this token is not for {}; use the kubeconfig that `outrigger kubeconfig` prints",
-                quoted(target)
+                wanted.map_or("Kubernetes".into(), quoted)
             );
             return Err(self.forbidden(call, &grant, None, &why));
         }

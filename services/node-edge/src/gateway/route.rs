@@ -21,8 +21,17 @@ pub enum Route {
 /// Each has the rest of the path, and the query, as they were sent.
 #[derive(Debug, PartialEq, Eq)]
 pub enum ToKubernetes {
-    Cluster { name: String, target: String },
-    Fleet { target: String },
+    Cluster {
+        name: String,
+        target: String,
+    },
+    Fleet {
+        target: String,
+    },
+    /// From a client that leaves out its server's path, as `kubectl proxy` does. Its token is for only one.
+    AsToken {
+        target: String,
+    },
     Unknown,
 }
 
@@ -62,6 +71,8 @@ impl Route {
             }));
         } else if is_for_models(uri.path()) {
             return Some(Self::Models);
+        } else if ["api", "apis", "openapi", "version"].contains(&uri.path()[1..].split('/').next()?) {
+            return Some(Self::Kubernetes(ToKubernetes::AsToken { target: whole.into() }));
         }
         let (first, rest) = uri.path()[1..].split_once('/')?;
         match (first, rest.split('/').next()?) {
@@ -135,6 +146,7 @@ mod tests {
             ("", "/k8s/clusters/fleet?x=/", "fleet /?x=/"),
             ("", "/k8s/fleet/apis", "the fleet /apis"),
             ("", "/k8s/fleets/apis", "unknown"),
+            ("", "/apis?x", "its token's /apis?x"),
             ("", "/m/box/70000", ""),
             ("", "/p/", ""),
             ("", "/web/", ""),
@@ -147,6 +159,7 @@ mod tests {
                 Some(Route::Port { machine, port }) => format!("{machine}:{port:?}"),
                 Some(Route::Kubernetes(ToKubernetes::Cluster { name, target })) => format!("{name} {target}"),
                 Some(Route::Kubernetes(ToKubernetes::Fleet { target })) => format!("the fleet {target}"),
+                Some(Route::Kubernetes(ToKubernetes::AsToken { target })) => format!("its token's {target}"),
                 Some(Route::Kubernetes(ToKubernetes::Unknown)) => "unknown".into(),
                 None => String::new(),
             };

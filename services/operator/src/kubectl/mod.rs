@@ -1,6 +1,7 @@
 //! The operator's node, which carries kubectl from the edge to the cluster.
 
 mod callers;
+mod created;
 mod identity;
 mod request;
 

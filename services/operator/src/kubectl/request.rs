@@ -7,7 +7,7 @@ use http::{
     HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri,
     header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING, UPGRADE},
 };
-use http_body_util::{Either, Empty, Full};
+use http_body_util::{Either, Full};
 use hyper::body::{Body, Incoming};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
@@ -25,7 +25,7 @@ use outrigger_tunnel::{
 use percent_encoding::percent_decode_str;
 use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
-use super::Node;
+use super::{Node, created};
 
 const IMPERSONATE_USER: HeaderName = HeaderName::from_static("impersonate-user");
 const IMPERSONATE_GROUP: HeaderName = HeaderName::from_static("impersonate-group");
@@ -35,7 +35,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the cluster has to take the last bytes of a connection that has broken.
 const LAST_BYTES: Duration = Duration::from_secs(5);
 
-type Upload = Either<Receiver, Empty<Bytes>>;
+type Upload = Either<Receiver, Full<Bytes>>;
 
 /// With the operator's own credential. Unlike kube's client, it streams a body, and sends nothing twice.
 pub struct ApiServer(BoxCloneSyncService<Request<Upload>, Response<Incoming>, BoxError>);
@@ -78,7 +78,7 @@ fn for_audit(method: &Method, uri: &Uri, is_upgrade: bool) -> Option<String> {
             format!("{method} {path}{}", if query.split('&').any(|it| it == "dryRun=All") { " (dry run)" } else { "" })
         }
     };
-    Some(text.trim_end_matches('?').replace(char::is_control, " "))
+    Some(text.trim_end_matches('?').to_owned())
 }
 
 /// With nothing in it that says who is calling.
@@ -121,15 +121,20 @@ impl Node {
         let signed = head.kubernetes_caller.take().unwrap_or_default();
         let caller = self.identity.verify(&signed).await;
         let caller = caller.ok_or_else(|| refused(401, "control has not signed this caller for this cluster"))?;
-        let (upload, connection) = if head.upgrade.is_empty() {
-            (Either::Left(body), None)
+        let (upload, connection, name) = if created::is_worth_reading(&head) {
+            let (body, created) = created::read(body).await.map_err(|why| refused(400, &why))?;
+            (Either::Right(Full::new(body)), None, created.name)
+        } else if head.upgrade.is_empty() {
+            (Either::Left(body), None, String::new())
         } else {
-            (Either::Right(Empty::new()), Some(body))
+            (Either::Right(Full::default()), Some(body), String::new())
         };
         let mut request = anonymous(head, upload).ok_or_else(|| refused(400, "the request cannot be passed on"))?;
 
         let verdict = match for_audit(request.method(), request.uri(), connection.is_some()) {
-            Some(what) => self.callers.record(&signed, what).await,
+            Some(what) => {
+                self.callers.record(&signed, format!("{what} {name}").trim_end().replace(char::is_control, " ")).await
+            }
             None => self.callers.lately(&caller.token, &signed, false).await,
         };
         if !verdict.refusal.is_empty() {

@@ -3,14 +3,16 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use outrigger_db::{Stored, feed::Cursor, resources::Filter};
 use outrigger_model::{
     Kind, MirroredKind,
+    copies::{self, Copies, LATE_AFTER},
     kinds::{ClusterSpec, ClusterStatus, ServedKind},
 };
 use outrigger_proto::v1::event::Type;
@@ -37,48 +39,39 @@ pub struct Mirrored {
     pub variants: Vec<Variant>,
     /// Each cluster whose copies may be old or missing, with a sentence that says so.
     pub troubles: Vec<(String, String)>,
+    /// The clusters that mirror it, and the others that have an operator.
+    pub clusters: BTreeSet<String>,
+    pub left_out: BTreeSet<String>,
 }
 
 pub type Catalogue = BTreeMap<MirroredKind, Mirrored>;
 
-/// One kind of one cluster.
-#[derive(PartialEq)]
-struct Source {
-    kind: MirroredKind,
-    served: Option<ServedKind>,
-    trouble: Option<String>,
+/// A cluster that has an operator, or awaits one.
+struct Cluster {
+    spec: ClusterSpec,
+    status: ClusterStatus,
+    copies: Vec<Copies>,
+    /// When its copies will be in doubt, unless it reports before.
+    late_at: Option<Timestamp>,
 }
 
-fn sources(cluster: &Stored) -> outrigger_db::Result<Vec<Source>> {
-    let (name, spec, status) =
-        (&cluster.name, cluster.parse_spec::<ClusterSpec>()?, cluster.parse_status::<ClusterStatus>()?);
-    let sources = spec.mirror.iter().filter_map(|source| {
-        let own = status.kinds.iter().find(|own| (&own.api_version, &own.kind) == (&source.api_version, &source.kind));
-        let served = own.and_then(|own| own.served.clone());
-        let named = || MirroredKind::new(source.plural.as_ref().unwrap_or(&source.kind), source.group());
-        let kind = served.as_ref().and_then(ServedKind::name).or_else(named)?;
-        let (plural, synced_at) = (kind.as_str(), status.last_synced_at);
-        let trouble = match own {
-            _ if status.phase == "Offline" => Some(match synced_at {
-                Some(at) => format!("cluster {name} is offline, so its {plural} are as of {at:.0}"),
-                None => format!("cluster {name} is offline, so its {plural} may be old or missing"),
-            }),
-            Some(own) if own.state == "NotServed" => None,
-            Some(own) if own.state == "Synced" => own.refused.first().map(|why| format!("cluster {name}: {why}")),
-            Some(own) if !own.reason.is_empty() => {
-                Some(format!("the {plural} of cluster {name} may be old or missing: {}", own.reason))
-            }
-            _ => Some(format!("the {plural} of cluster {name} may be old or missing: they are not in sync yet")),
-        };
-        Some(Source { kind, served, trouble })
-    });
-    Ok(sources.collect())
+impl Cluster {
+    fn new(name: &str, spec: ClusterSpec, status: ClusterStatus) -> Self {
+        let now = Timestamp::now();
+        let late_at = status.last_synced_at.and_then(|at| at.checked_add(LATE_AFTER).ok()).filter(|at| *at > now);
+        Self { copies: copies::of(name, &spec, &status, now), spec, status, late_at }
+    }
+
+    fn read(stored: &Stored) -> outrigger_db::Result<Option<(String, Self)>> {
+        let cluster = Self::new(&stored.name, stored.parse_spec()?, stored.parse_status()?);
+        Ok((!cluster.status.phase.is_empty()).then(|| (stored.name.clone(), cluster)))
+    }
 }
 
 struct Followed {
     topic: Arc<Topic>,
     through: Cursor,
-    clusters: BTreeMap<String, Vec<Source>>,
+    clusters: BTreeMap<String, Cluster>,
     /// Absent after a change.
     catalogue: Option<Arc<Catalogue>>,
 }
@@ -87,7 +80,7 @@ impl Followed {
     async fn list(watch: &Watch, project: &str) -> Result<Self, Status> {
         let (topic, mut all) = (watch.topics.get(project, Kind::Cluster).await?, Vec::new());
         let through = watch.db.snapshot(&Filter::all(project, Kind::Cluster), |page, _| all.extend(page)).await?;
-        let clusters = all.iter().map(|cluster| sources(cluster).map(|sources| (cluster.name.clone(), sources)));
+        let clusters = all.iter().filter_map(|cluster| Cluster::read(cluster).transpose());
         Ok(Self { topic, through, clusters: clusters.collect::<Result<_, _>>()?, catalogue: None })
     }
 
@@ -97,11 +90,13 @@ impl Followed {
         loop {
             let Found::Changes(step) = self.topic.after("", self.through) else { return None };
             for (r#type, cluster) in step.entries.iter().filter_map(|entry| entry.seen_by(&all)) {
-                let now = if r#type == Type::Deleted { None } else { Some(sources(&cluster).ok()?) };
-                if self.clusters.remove(&cluster.name) != now {
+                let now = if r#type == Type::Deleted { None } else { Cluster::read(&cluster).ok()? };
+                if self.clusters.remove(&cluster.name).map(|it| it.copies).as_ref()
+                    != now.as_ref().map(|(_, it)| &it.copies)
+                {
                     self.catalogue = None;
                 }
-                self.clusters.extend(now.map(|now| (cluster.name.clone(), now)));
+                self.clusters.extend(now);
             }
             self.through = step.through;
             if !step.more {
@@ -111,18 +106,29 @@ impl Followed {
     }
 
     fn catalogue(&mut self) -> Arc<Catalogue> {
+        let now = Timestamp::now();
+        for (name, cluster) in self.clusters.iter_mut().filter(|(_, it)| it.late_at.is_some_and(|at| at <= now)) {
+            (*cluster, self.catalogue) = (Cluster::new(name, cluster.spec.clone(), cluster.status.clone()), None);
+        }
         let gather = || {
             let mut catalogue = Catalogue::new();
-            for (cluster, source) in self.clusters.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it))) {
-                let Mirrored { variants, troubles } = catalogue.entry(source.kind).or_default();
-                troubles.extend(source.trouble.clone().map(|trouble| (cluster.clone(), trouble)));
+            for (cluster, source) in
+                self.clusters.iter().flat_map(|(name, own)| own.copies.iter().map(move |it| (name, it)))
+            {
+                let Mirrored { variants, troubles, .. } = catalogue.entry(source.kind).or_default();
+                troubles.extend(source.doubt.clone().map(|doubt| (cluster.clone(), doubt)));
                 let Some(served) = &source.served else { continue };
                 match variants.iter_mut().find(|variant| variant.served == *served) {
                     Some(variant) => variant.clusters.push(cluster.clone()),
                     None => variants.push(Variant { served: served.clone(), clusters: vec![cluster.clone()] }),
                 }
             }
-            catalogue.values_mut().for_each(|kind| kind.variants.sort_by_key(|it| Reverse(it.clusters.len())));
+            for (name, kind) in &mut catalogue {
+                kind.variants.sort_by_key(|it| Reverse(it.clusters.len()));
+                let has_it = |cluster: &&String| self.clusters[*cluster].copies.iter().any(|it| it.kind == *name);
+                let (with, without): (Vec<_>, _) = self.clusters.keys().partition(has_it);
+                [kind.clusters, kind.left_out] = [with, without].map(|all| all.into_iter().cloned().collect());
+            }
             Arc::new(catalogue)
         };
         self.catalogue.get_or_insert_with(gather).clone()

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use outrigger_model::{MirroredKind, kinds::ServedKind, names::quoted};
+use outrigger_model::{MirroredKind, copies, kinds::ServedKind, names::quoted};
 use outrigger_proto::Reason;
 use serde_json::{Value, json};
 use tonic::Status;
@@ -107,6 +107,16 @@ impl Discovery<'_> {
             return Err(Reason::NotFound.status(format!("{} have no namespace", served.plural)));
         }
 
+        // A 404 would say that it is not in its cluster, which `kubectl wait --for=delete` takes for success.
+        let is_mirrored = |(cluster, _): (&str, _)| kind.clusters.contains(cluster) || !self.sees(cluster);
+        if let Some(wrong) = asked.choice.name().filter(|name| !name.split_once('.').is_some_and(is_mirrored)) {
+            return Err(Reason::Invalid.status(format!(
+                "a name in the fleet is CLUSTER.NAME, for a cluster that mirrors {}, and {} is not; for a cluster's own names, use --context CLUSTER",
+                served.plural,
+                quoted(wrong)
+            )));
+        }
+
         let concerns = |cluster: &str| self.sees(cluster) && asked.choice.has_cluster(cluster);
         let troubles = kind.troubles.iter().filter(|(cluster, _)| concerns(cluster)).map(|(_, why)| why.clone());
         let unlike = kind.variants.iter().filter(|it| it.served.version != served.version).flat_map(|other| {
@@ -114,7 +124,9 @@ impl Discovery<'_> {
             clusters
                 .map(|cluster| format!("the {} of cluster {cluster} are {}", served.plural, other.served.api_version()))
         });
-        let mut all = troubles.chain(unlike);
+        let unknown = asked.choice.clusters().filter(|it| !kind.clusters.contains(*it) && !kind.left_out.contains(*it));
+        let others = kind.left_out.iter().map(String::as_str).chain(unknown).filter(|cluster| concerns(cluster));
+        let mut all = copies::left_out(name, others).into_iter().chain(troubles).chain(unlike);
         let mut warnings: Vec<_> = all.by_ref().take(MAX_WARNINGS).collect();
         let more = Some(all.count()).filter(|more| *more > 0);
         warnings.extend(more.map(|more| format!("there are {more} more such warnings; see `outrigger get clusters`")));

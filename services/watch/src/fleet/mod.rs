@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod discovery;
+mod fields;
 mod form;
 mod objects;
 mod request;
@@ -67,6 +68,15 @@ impl Reply {
         Self { status, ..Self::ok(whole(&kubernetes::status(status, why))) }
     }
 
+    /// An outage stays an error, and the edge asks again.
+    fn of_error(status: Status) -> Result<Self, Status> {
+        if status.code() == Code::Unavailable {
+            Err(status)
+        } else {
+            Ok(Self::refusal(http_status(&status), status.message()))
+        }
+    }
+
     /// For anything but a read of objects.
     fn elsewhere(asked: Option<&Asked>) -> Self {
         let name = if let Some(Asked::Objects(objects)) = asked { objects.name.as_deref() } else { None };
@@ -114,20 +124,26 @@ impl Fleet {
         if !request.resume.is_empty() {
             (asked.since, asked.sends_initial_events) = (Some(Version::parse(&request.resume)?), None);
         }
-        let is_any_namespace = asked.plural == "namespaces" && asked.name.as_ref().is_some_and(|it| !it.contains('.'));
-        // After a 404 kubectl asks for the object's namespace, and would blame that if it got another.
-        if is_any_namespace {
-            return Err(Reason::Invalid.status("a name in the fleet is CLUSTER.NAME"));
-        }
-        let (kind, served, warnings) = discovery.find(&asked)?;
+        let (kind, served, warnings) = match discovery.find(&asked) {
+            // After a 404 kubectl asks for the object's namespace, and would blame that if it got another.
+            Err(status) if asked.plural == "namespaces" && asked.name.is_some() => {
+                return Err(Reason::Invalid.status(status.message()));
+            }
+            // `kubectl describe` would only say that there are none.
+            Err(status) if asked.plural == "events" => {
+                return Ok(Reply { warnings: vec![status.message().into()], ..Reply::of_error(status)? });
+            }
+            found => found?,
+        };
         let mut filter = Filter::all(&grant.project, Kind::Mirrored(kind));
         asked.choice.narrow(&mut filter);
         let filter = self.watch.confine(&grant, filter).await?;
         let Some(form) = Form::new(kind, served, &request.accept, &asked.include_object) else {
             return Ok(Reply::refusal(406, "the fleet answers only in application/json"));
         };
-        let body = Reading { watch: self.watch.clone(), grant: grant.clone(), filter, asked, form }.answer().await?;
-        Ok(Reply { warnings, ..Reply::ok(body) })
+        let body = Reading { watch: self.watch.clone(), grant: grant.clone(), filter, asked, form }.answer().await;
+        // An object may be missing only because its cluster's copy is old.
+        Ok(Reply { warnings, ..body.map(Reply::ok).or_else(Reply::of_error)? })
     }
 }
 
@@ -137,12 +153,8 @@ impl FleetService for Fleet {
 
     async fn exchange(&self, request: Request<ExchangeRequest>) -> Result<Response<Body>, Status> {
         let resume = request.get_ref().resume.clone();
-        let Reply { status, content_type, warnings, body } = match self.reply(request.into_inner()).await {
-            Ok(reply) => reply,
-            // The edge asks again.
-            Err(status) if status.code() == Code::Unavailable => return Err(status),
-            Err(status) => Reply::refusal(http_status(&status), status.message()),
-        };
+        let Reply { status, content_type, warnings, body } =
+            self.reply(request.into_inner()).await.or_else(Reply::of_error)?;
         let header = |name: &str, value: String| Header { name: name.to_owned(), value: value.into() };
         let warnings = warnings.iter().map(|why| header("warning", kubernetes::warning(why)));
         let headers = warnings.chain([header("content-type", content_type.into())]).collect();

@@ -78,12 +78,9 @@ impl Reading {
     async fn get(&self, name: &str) -> Result<Body, Status> {
         let mut found = self.watch.db.list(&self.filter, &After::default(), 1).await?.resources;
         let found = found.pop().filter(|it| it.namespace == self.filter.namespace && self.asked.choice.has(it));
-        let absent = format!("{} {} not found", self.asked.plural, quoted(name));
-        match found {
-            Some(found) => Ok(whole(&self.form.one(&found, Version::of_object(found.revision))?)),
-            None if name.contains('.') => Err(Reason::NotFound.status(absent)),
-            None => Err(Reason::NotFound.status(absent + "; a name in the fleet is CLUSTER.NAME")),
-        }
+        let absent = || Reason::NotFound.status(format!("{} {} not found", self.asked.plural, quoted(name)));
+        let found = found.ok_or_else(absent)?;
+        Ok(whole(&self.form.one(&found, Version::of_object(found.revision))?))
     }
 
     fn item(&self, stored: &Stored) -> Result<Option<Bytes>, Status> {

@@ -12,7 +12,10 @@ use outrigger_proto::Reason;
 use percent_encoding::percent_decode_str;
 use tonic::Status;
 
-use super::version::Version;
+use super::{
+    fields::{self, Field, NAME, NAMESPACE},
+    version::Version,
+};
 
 const MAX_TARGET_BYTES: usize = 16 * 1024;
 const LONGEST_TIMEOUT: u64 = 365 * 86_400;
@@ -60,53 +63,44 @@ pub struct Objects {
 #[derive(Clone, Debug, Default)]
 pub struct Choice {
     labels: Selector,
+    /// What of that is about the cluster.
     clusters: Selector,
     fields: Vec<Field>,
-}
-
-#[derive(Clone, Debug)]
-struct Field {
-    is_name: bool,
-    value: String,
-    is_equal: bool,
 }
 
 fn bad(why: String) -> Status {
     Reason::Invalid.status(why)
 }
 
-impl Field {
-    fn parse(term: &str) -> Result<Self, Status> {
-        let unequal = term.split_once("!=");
-        let parts = unequal.or_else(|| term.split_once("==")).or_else(|| term.split_once('='));
-        match parts.map(|(field, value)| (field.trim(), value)) {
-            Some((field @ ("metadata.name" | "metadata.namespace"), value)) => {
-                Ok(Self { is_name: field == "metadata.name", value: value.to_owned(), is_equal: unequal.is_none() })
-            }
-            _ => Err(bad(format!(
-                "fieldSelector {}: the fleet selects only by metadata.name and metadata.namespace, with = or !=",
-                quoted(term)
-            ))),
-        }
-    }
-}
-
 impl Choice {
-    fn wanted(&self, is_name: bool) -> Option<&str> {
-        self.fields.iter().find(|field| field.is_equal && field.is_name == is_name).map(|field| &*field.value)
+    fn wanted(&self, path: &str) -> Option<&str> {
+        self.fields.iter().find(|field| field.is_equal && field.path == path).map(|field| &*field.value)
+    }
+
+    /// That of the one object that it is for.
+    pub fn name(&self) -> Option<&str> {
+        self.wanted(NAME)
     }
 
     /// The cluster and the name of the one object that it is for.
     fn named(&self) -> Option<(&str, &str)> {
-        let (cluster, name) = self.wanted(true)?.split_once('.')?;
+        let (cluster, name) = self.name()?.split_once('.')?;
         check_name(cluster).and(check_object_name(name)).ok().map(|()| (cluster, name))
     }
 
+    /// The sets of clusters that its labels ask for.
+    fn sets(&self) -> impl Iterator<Item = &Vec<String>> {
+        self.clusters.requirements().iter().filter(|it| !it.negated).filter_map(|it| it.values.as_ref())
+    }
+
+    /// Those that it names.
+    pub fn clusters(&self) -> impl Iterator<Item = &str> {
+        self.named().map(|(cluster, _)| cluster).into_iter().chain(self.sets().flatten().map(String::as_str))
+    }
+
     /// The one cluster that it is for.
-    pub fn cluster(&self) -> Option<&str> {
-        let mut values =
-            self.clusters.requirements().iter().filter(|it| !it.negated).filter_map(|it| it.values.as_ref());
-        self.named().map(|(cluster, _)| cluster).or_else(|| Some(&values.find(|all| all.len() == 1)?[0]))
+    fn cluster(&self) -> Option<&str> {
+        self.named().map(|(cluster, _)| cluster).or_else(|| Some(&self.sets().find(|all| all.len() == 1)?[0]))
     }
 
     pub fn has_cluster(&self, cluster: &str) -> bool {
@@ -117,22 +111,16 @@ impl Choice {
 
     /// Gives the database all that it can judge. What it finds must still pass [`Self::has`].
     pub fn narrow(&self, filter: &mut Filter) {
-        (filter.selector, filter.clusters) = (self.labels.clone(), self.clusters.clone());
+        filter.selector = self.labels.clone();
         filter.cluster = self.cluster().unwrap_or_default().to_owned();
-        filter.namespace = self.wanted(false).filter(|it| check_namespace(it).is_ok()).unwrap_or_default().to_owned();
-        filter.names = self.wanted(true).map(|_| self.named().into_iter().map(|(_, name)| name.to_owned()).collect());
+        filter.namespace =
+            self.wanted(NAMESPACE).filter(|it| check_namespace(it).is_ok()).unwrap_or_default().to_owned();
+        filter.names = self.name().map(|_| self.named().into_iter().map(|(_, name)| name.to_owned()).collect());
     }
 
     /// By all but its own labels.
     pub fn has(&self, object: &Stored) -> bool {
-        let holds = |Field { is_name, value, is_equal }: &Field| {
-            let is_it = match is_name {
-                true => value.split_once('.') == Some((&object.cluster, &object.name)),
-                false => *value == object.namespace,
-            };
-            is_it == *is_equal
-        };
-        self.has_cluster(&object.cluster) && self.fields.iter().all(holds)
+        self.has_cluster(&object.cluster) && fields::hold(&self.fields, object)
     }
 }
 
@@ -159,14 +147,19 @@ impl Objects {
         let since = Some(text("resourceVersion")).filter(|it| !["", "0"].contains(&&**it));
         self.since = since.as_deref().map(Version::parse).transpose()?;
 
-        let mut labels: Selector = text("labelSelector").parse().map_err(bad)?;
-        let fields = text("fieldSelector");
-        let in_path = [(true, &self.name), (false, &self.namespace)].into_iter();
+        let labels: Selector = text("labelSelector").parse().map_err(bad)?;
+        let in_path = [(NAME, &self.name), (NAMESPACE, &self.namespace)].into_iter();
         let in_path =
-            in_path.filter_map(|(is_name, value)| Some(Ok(Field { is_name, value: value.clone()?, is_equal: true })));
-        let fields = in_path.chain(fields.split(',').filter(|term| !term.is_empty()).map(Field::parse));
-        self.choice =
-            Choice { clusters: labels.take(CLUSTER_LABEL), labels, fields: fields.collect::<Result<_, _>>()? };
+            in_path.filter_map(|(path, value)| Some(Ok(Field { path, value: value.clone()?, is_equal: true })));
+        let (terms, kind) = (text("fieldSelector"), if self.group.is_empty() { &*self.plural } else { "" });
+        let terms =
+            terms.split(',').filter(|term| !term.is_empty()).map(|term| Field::parse(term, kind, self.is_watch));
+        let fields = in_path.chain(terms).collect::<Result<_, _>>()?;
+        self.choice = Choice { clusters: labels.about(CLUSTER_LABEL), labels, fields };
+        if let Some(wrong) = self.choice.wanted(NAMESPACE).filter(|namespace| namespace.contains('.')) {
+            let why = "give its own name, and choose the cluster with -l outrigger.dev/cluster=CLUSTER";
+            return Err(bad(format!("{} is no namespace; {why}", quoted(wrong))));
+        }
         Ok(self)
     }
 }

@@ -6,7 +6,7 @@ use crate::names;
 
 /// The target of a token for the API over all mirrors, the end of its path, and its context in a kubeconfig.
 pub const FLEET: &str = "fleet";
-/// On each object of the fleet.
+/// Every mirrored object counts as having this label, whatever it has itself. The fleet shows it.
 pub const CLUSTER_LABEL: &str = "outrigger.dev/cluster";
 /// Before each user that an operator acts as, so that none can pass for one that the cluster already has.
 pub const USER_PREFIX: &str = "outrigger:";

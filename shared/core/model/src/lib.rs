@@ -3,6 +3,8 @@
 #[doc(hidden)]
 pub mod artifacts;
 pub mod columns;
+#[doc(hidden)]
+pub mod copies;
 pub mod cron;
 pub mod duration;
 pub mod kinds;

@@ -30,10 +30,10 @@ impl Selector {
         self.0.push(Requirement { key: key.to_owned(), values: Some(vec![value.to_owned()]), negated: false });
     }
 
-    /// Takes out what it requires of one label.
+    /// What it requires of one label.
     #[doc(hidden)]
-    pub fn take(&mut self, key: &str) -> Self {
-        Self(self.0.extract_if(.., |it| it.key == key).collect())
+    pub fn about(&self, key: &str) -> Self {
+        Self(self.0.iter().filter(|it| it.key == key).cloned().collect())
     }
 
     /// Whether it matches nothing that has this label.

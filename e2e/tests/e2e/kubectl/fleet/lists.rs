@@ -73,7 +73,6 @@ pub async fn selectors_narrow_a_list(owner: &Caller) {
         ("labelSelector", "!outrigger.dev/cluster", vec![]),
         ("fieldSelector", "metadata.name=berlin.web", vec![web, shop]),
         ("fieldSelector", "metadata.name==berlin.api.v2", vec![api]),
-        ("fieldSelector", "metadata.name=web", vec![]),
         ("fieldSelector", "metadata.name!=berlin.web", vec![api, paris, till]),
         ("fieldSelector", "metadata.namespace=shop", vec![shop, till]),
         ("fieldSelector", "metadata.namespace!=shop", vec![api, web, paris]),
@@ -125,7 +124,6 @@ pub async fn every_error_is_a_status(owner: &Caller) {
         "/apis/batch",
         "/apis/apps/v2/deployments",
         "/api/v1/pods",
-        "/apis/apps/v1/namespaces/default/deployments/web",
         "/apis/apps/v1/namespaces/default/deployments/rome.web",
         "/apis/apps/v1/namespaces/shop/deployments/paris.web",
     ] {
@@ -136,10 +134,16 @@ pub async fn every_error_is_a_status(owner: &Caller) {
         "limit=1&continue=nonsense",
         "labelSelector=tier+in+(front",
         "fieldSelector=metadata.name",
+        "fieldSelector=metadata.name=web",
+        "fieldSelector=metadata.namespace=berlin.shop",
         "watch=true&resourceVersion=nonsense",
         "watch=true&timeoutSeconds=soon",
     ] {
         owner.refused("GET", &format!("{DEPLOYMENTS}?{query}"), 400).await;
+    }
+    // Nothing says that these are not in their clusters.
+    for name in ["web", "oslo.web"] {
+        owner.refused("GET", &format!("/apis/apps/v1/namespaces/default/deployments/{name}"), 400).await;
     }
     let message = owner.refused("GET", &with(DEPLOYMENTS, "fieldSelector", "spec.replicas=3"), 400).await;
     assert!(message.contains("spec.replicas"), "{message}");

@@ -1,5 +1,6 @@
 //! The read-only Kubernetes API over all mirrors.
 
+mod fields;
 mod followers;
 mod lists;
 mod rights;
@@ -47,11 +48,12 @@ async fn the_fleet_is_listed_and_watched_as_one_cluster_is_within_the_callers_ri
     watches::an_object_enters_and_leaves_a_selector(&owner, &paris, &rome).await;
     watches::a_quiet_watch_has_bookmarks_if_it_asks_and_ends_on_time(&owner).await;
     watches::a_streaming_list_marks_its_end(&owner, &paris).await;
-    rights::a_role_narrows_what_is_seen_also_during_a_watch(&stack, &paris).await;
+    rights::a_role_narrows_what_is_seen_also_during_a_watch(&stack, &paris, &rome).await;
     rights::a_token_sees_only_its_cluster_and_project(&stack, &owner, &berlin, &paris).await;
     rights::a_revoked_token_loses_its_watch(&stack).await;
     rights::only_the_fleets_token_works_there_and_it_works_nowhere_else(&stack, &owner).await;
     old_data_comes_with_a_warning(&owner, [&berlin, &paris, &rome]).await;
+    fields::pods_and_events_are_selected_by_their_fields(&stack, &owner).await;
     watches::a_version_that_the_feed_does_not_have_is_gone(&stack, &owner, &paris).await;
 }
 

@@ -12,7 +12,7 @@ use crate::{manifest, roles::role};
 
 const IN_DEFAULT: &str = "/apis/apps/v1/namespaces/default/deployments";
 
-pub async fn a_role_narrows_what_is_seen_also_during_a_watch(stack: &Stack, paris: &Operator) {
+pub async fn a_role_narrows_what_is_seen_also_during_a_watch(stack: &Stack, paris: &Operator, rome: &Operator) {
     let allow = async |tiers: &[&str]| {
         let rule = |tier: &&str| format!("{{verbs: [get], kinds: [deployments.apps], labels: {{tier: {tier}}}}}");
         stack.apply(&role("tiers", &tiers.iter().map(rule).collect::<Vec<_>>().join(", "))).await.ok();
@@ -37,6 +37,28 @@ pub async fn a_role_narrows_what_is_seen_also_during_a_watch(stack: &Stack, pari
     allow(&["new"]).await;
     watch.fails(410).await;
     assert!(caller.names(DEPLOYMENTS).await.is_empty());
+
+    // A rule can name a cluster by its label, which no object can claim for itself.
+    stack
+        .apply(&role("rome", "{verbs: [get], kinds: [deployments], labels: {outrigger.dev/cluster: rome}}"))
+        .await
+        .ok();
+    let client = stack.client_as(&stack.token_with(&["--role", "rome"]).await);
+    let (caller, mut claimant) = (Caller::of(stack, &client).await, deployment("default/a", "front"));
+    claimant["metadata"]["labels"]["outrigger.dev/cluster"] = "rome".into();
+    let mut watch = caller.watch_from_now().await;
+    paris.write("deployments.apps", &[claimant]).await;
+    rome.write("deployments.apps", &[deployment("default/b", "front")]).await;
+    rome.delete_deployments(&["b"]).await;
+    watch.expect(&["ADDED default/rome.b", "DELETED default/rome.b"]).await;
+    assert_eq!(caller.names(DEPLOYMENTS).await, ["shop/rome.till"]);
+    let all = outrigger_client::Filter::new("deployments".parse().unwrap());
+    assert!(client.get(&all.clone().named("a")).await.is_err());
+    for (client, filter) in [(&client, all.clone()), (&stack.client, all.selector("outrigger.dev/cluster=rome"))] {
+        let names: Vec<_> = client.list(&filter).await.unwrap().items.into_iter().map(|it| it.metadata.name).collect();
+        assert_eq!(names, ["till"]);
+    }
+    paris.delete_deployments(&["a"]).await;
 }
 
 pub async fn a_token_sees_only_its_cluster_and_project(

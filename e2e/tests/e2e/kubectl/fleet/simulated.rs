@@ -69,7 +69,7 @@ pub fn with(path: &str, name: &str, value: &str) -> String {
     format!("{path}{}{name}={value}", if path.contains('?') { '&' } else { '?' })
 }
 
-pub struct Operator(Client);
+pub struct Operator(pub Client);
 
 impl Operator {
     /// Makes its cluster in the project of `owner`, and reports it as in sync.

@@ -227,10 +227,12 @@ async fn a_write_is_told_which_context_to_use(fleet: &Fleet) {
         ("scale deployment paris.d00 --replicas=3", "--context paris"),
         ("logs berlin.web", "--context berlin"),
         (apply("berlin.settings").as_str(), "--context berlin"),
-        (apply("new").as_str(), "--context"),
+        ("create configmap new", "--context"),
     ] {
         let refused = fleet.kubectl(line).await;
-        refused.failed(1, "MethodNotAllowed");
+        refused.failed(1, "the fleet is a copy");
         refused.failed(1, advice);
     }
+    // It first asks whether there is one, by a name that the fleet cannot have.
+    fleet.kubectl(&apply("new")).await.failed(1, "--context");
 }

@@ -14,7 +14,7 @@ impl MirrorService for Api {
     async fn report(&self, request: Request<ReportRequest>) -> Result<Response<ReportResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         authorise(&subject, Verb::Apply, Target::Mirror.within(subject.cluster()))?;
-        mirror::report(&self.context, &subject, request.get_ref()).await.map(Response::new)
+        mirror::report(&self.context, &self.auth, &subject, request.get_ref()).await.map(Response::new)
     }
 
     async fn certify_node(

@@ -15,7 +15,10 @@ use outrigger_proto::{Reason, time::millis, v1::*};
 use outrigger_runtime::Pace;
 use tonic::Status;
 
-use crate::{authz::Subject, features::context::Context};
+use crate::{
+    authz::{Authenticator, Subject},
+    features::context::Context,
+};
 
 const MAX_CHANGES: usize = 1000;
 const DIGESTS_PER_PAGE: i64 = 5000;
@@ -29,8 +32,37 @@ fn mirrored(kind: &str) -> Result<Kind, Status> {
     kind.ok_or_else(|| Reason::Invalid.status("a mirrored kind is named like deployments.apps"))
 }
 
+/// The operator's token and the Kubernetes cluster that a Cluster has after a report. Manifests that were applied in the wrong
+/// place must not take over its mirror, its architectures and its kubectl.
+async fn whose(
+    auth: &Authenticator,
+    operator: &Subject,
+    old: &ClusterStatus,
+    uid: String,
+) -> Result<(String, String), Status> {
+    let ClusterStatus { operator_token: token, kubernetes_uid: known, .. } = old;
+    // One that cannot tell is taken at its token's word.
+    if uid.is_empty() && token == operator.account() {
+        return Ok((token.clone(), known.clone()));
+    }
+    if !known.is_empty() && *known != uid && auth.find(token).await?.is_some() {
+        return Err(Reason::AlreadyExists.status(format!(
+            "cluster {} is the Kubernetes cluster whose kube-system has the uid {known}, and this operator finds {}. If this \
+             one is to take its place, run `outrigger token revoke {token}`, and apply new manifests here",
+            operator.cluster(),
+            if uid.is_empty() { "none, or may not read it" } else { &uid },
+        )));
+    }
+    Ok((operator.account().to_owned(), uid))
+}
+
 /// Takes an operator's report, and tells it what to mirror.
-pub async fn report(context: &Context, operator: &Subject, request: &ReportRequest) -> Result<ReportResponse, Status> {
+pub async fn report(
+    context: &Context,
+    auth: &Authenticator,
+    operator: &Subject,
+    request: &ReportRequest,
+) -> Result<ReportResponse, Status> {
     let (project, cluster) = (operator.project(), operator.cluster());
     let (db, offline_after) = (&context.db, context.config.clusters.offline_after.get());
     let clusters = Filter::all(project, Kind::Cluster);
@@ -41,7 +73,9 @@ pub async fn report(context: &Context, operator: &Subject, request: &ReportReque
     let spec: ClusterSpec = stored.parse_spec()?;
     let old: ClusterStatus = stored.parse_status()?;
     let (mut new, is_current) = status::of(&spec, &old, request);
-    (new.last_synced_at, new.kubectl) = (old.last_synced_at, status::kubectl(operator.account(), request)?);
+    (new.last_synced_at, new.kubectl) = (old.last_synced_at, status::kubectl(request)?);
+    (new.operator_token, new.kubernetes_uid) =
+        whose(auth, operator, &old, status::plain(&request.kubernetes_uid)).await?;
     // A quiet cluster costs the feed one event in each third of the time after which it would be Offline.
     if new != old || db.operator_seen(project, cluster).await?.is_none_or(|ago| ago > offline_after / 3) {
         if is_current {

@@ -11,7 +11,7 @@ use outrigger_proto::v1::{ReportRequest, kind_report::State};
 const MAX_REFUSED: usize = 10;
 const MAX_SERVED_BYTES: usize = 4096;
 
-fn plain(text: &str) -> String {
+pub fn plain(text: &str) -> String {
     text.chars().take(500).map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
 }
 
@@ -36,15 +36,14 @@ fn served(json: &str) -> Option<ServedKind> {
     (is_sound && served.name().is_some()).then_some(served)
 }
 
-/// `token` is the id of the operator's.
-pub fn kubectl(token: &str, report: &ReportRequest) -> Result<Option<KubectlStatus>, Invalid> {
+pub fn kubectl(report: &ReportRequest) -> Result<Option<KubectlStatus>, Invalid> {
     let groups = &report.kubectl_groups;
     if groups.len() > MAX_GROUPS {
         return Err(Invalid::new("kubectlGroups", format!("{} are more than the limit of {MAX_GROUPS}", groups.len())));
     }
     groups.iter().try_for_each(|group| check_group(group)).map_err(Invalid::at("kubectlGroups"))?;
     let mut status = KubectlStatus::default();
-    (status.groups, status.token) = (groups.clone(), token.to_owned());
+    status.groups.clone_from(groups);
     Ok((!groups.is_empty()).then_some(status))
 }
 
@@ -63,7 +62,7 @@ pub fn of(spec: &ClusterSpec, old: &ClusterStatus, report: &ReportRequest) -> (C
         (kind.name, kind.state, kind.reason) = (plain(&own.kind), name(state).into(), plain(&own.reason));
         kind.refused = own.refused.iter().take(MAX_REFUSED).map(|why| plain(why)).collect();
         // The copies stay while an operator starts, or cannot reach its cluster, so the fleet goes on serving them.
-        let before = old.kinds.iter().find(|old| (&old.api_version, &old.kind) == (&source.api_version, &source.kind));
+        let before = old.kinds.iter().find(|old| old.is_of(source));
         kind.served = served(&own.served).or_else(|| before?.served.clone()).filter(|_| state != State::NotServed);
         status.kinds.push(kind);
         states.push(state);

@@ -108,6 +108,12 @@ pub struct ClusterStatus {
     #[schemars(with = "Option<String>")]
     pub last_synced_at: Option<Timestamp>,
     pub operator_version: String,
+    /// The id of its operator's token. The gateway sends kubectl to no other operator.
+    #[serde(skip_serializing_if = "is_default")]
+    pub operator_token: String,
+    /// That of the namespace kube-system. An operator that finds another is refused, until that token is revoked.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubernetes_uid: String,
     pub kinds: Vec<MirrorStatus>,
     /// Absent unless its operator carries kubectl.
     #[serde(skip_serializing_if = "is_default")]
@@ -121,8 +127,6 @@ pub struct ClusterStatus {
 pub struct KubectlStatus {
     /// The only Kubernetes groups that a caller can be in.
     pub groups: Vec<String>,
-    /// The id of the operator's token. The gateway sends requests to no other operator.
-    pub token: String,
 }
 
 /// How one kind of the spec is doing.
@@ -145,6 +149,13 @@ pub struct MirrorStatus {
     /// What the cluster last said of the kind.
     #[serde(skip_serializing_if = "is_default")]
     pub served: Option<ServedKind>,
+}
+
+impl MirrorStatus {
+    /// Whether it is about this item of the spec.
+    pub fn is_of(&self, source: &KubernetesKind) -> bool {
+        self.api_version == source.api_version && self.kind == source.kind
+    }
 }
 
 /// A kind, as Kubernetes's discovery has it.
