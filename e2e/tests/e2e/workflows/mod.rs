@@ -10,7 +10,9 @@ use std::fs;
 
 use outrigger_client::{Kind, kinds::RunStatus};
 use outrigger_e2e::{Stack, eventually};
+use outrigger_worker::{Context, Worker};
 use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{lines_of, manifest, most_at_once};
 
@@ -117,8 +119,13 @@ async fn a_value_that_is_missing_or_cannot_be_used_fails_the_step_by_name() {
         {"name": "spelled", "secrets": {"W": "word"}, "script": r#"printf '%s\n' 'L=["hush\u002dhush"]' >> "$OUTRIGGER_OUTPUT""#},
         {"name": "named", "secrets": {"W": "word"}, "script": r#"cd "$OUTRIGGER_ARTIFACTS"; mkdir d; touch "d/$W"; ln -s x "$W""#},
         {"name": "after", "needs": ["typo"], "when": "failure", "envFrom": {"X": "typo.X"}, "script": "true"},
+        {"name": "masked", "needs": ["handled"], "envFrom": {"X": "handled.W"}, "script": "true"},
+        {"name": "handled", "handler": "tell", "secrets": {"W": "word"}, "placement": {"machine": "teller"}},
     ]);
     stack.apply(&workflow("w", steps, "")).await.ok();
+    let worker = Worker::join(stack.scratch("teller"), &stack.join_token("local").await, "teller").await.unwrap();
+    let worker = worker.handler("tell", async |_: Context| Ok(json!({"W": "pg://hush-hush@db"})));
+    let _worker = AbortOnDropHandle::new(tokio::spawn(worker.run(std::future::pending())));
     stack.cli(&["run", "workflow/w"]).await.failed(1, "a.DYA");
     let (run, status) = latest(&stack, "w").await;
     let reasons = [
@@ -131,6 +138,7 @@ async fn a_value_that_is_missing_or_cannot_be_used_fails_the_step_by_name() {
         "L holds a secret's value",
         "the name of one holds a secret's value",
         "the output typo.X is missing: step typo did not run",
+        "the output handled.W has a secret masked in it",
     ];
     for (step, reason) in status.steps[1..].iter().zip(reasons) {
         assert!(step.phase.to_string() == "Failed" && step.reason.contains(reason), "{step:?}");

@@ -61,8 +61,16 @@ impl Parent<'_> {
                 .ok_or_else(|| format!("there is no parameter {}", name.name)));
         };
         let source = &self.workflow.steps[index];
-        let is_many = source.for_each.is_some() || self.run_of(source).rollout.is_some();
-        outputs::find(db, self.due.id, &statuses[index], is_many, name).await
+        let (run, shown) = (self.run_of(source), format!("{}.{}", name.step, name.name));
+        let found =
+            outputs::find(db, self.due.id, &statuses[index], source.for_each.is_some() || run.rollout.is_some(), name)
+                .await?;
+        // An agent fails a command that writes a secret there. A handler's worker only masks it.
+        let is_masked = |value: &String| run.handler.is_some() && !run.secrets.is_empty() && value.contains("***");
+        Ok(found.and_then(|value| match is_masked(&value) {
+            true => Err(format!("the output {shown} has a secret masked in it; give this step the secret itself")),
+            false => Ok(value),
+        }))
     }
 
     /// Gives why the step fails, if it cannot start.
