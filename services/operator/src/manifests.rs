@@ -178,7 +178,11 @@ mod tests {
     fn no_rule_that_needs_names_is_ever_written_without_them() {
         let definitions = |mirror: Value| {
             let role = rbac("ns", &serde_json::from_value(json!({"mirror": mirror})).unwrap()).remove(0);
-            let rule = role["rules"].as_array().unwrap().iter().find(|rule| rule["verbs"] == json!(["get"]));
+            let rule = role["rules"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|rule| rule["resources"][0] == "customresourcedefinitions");
             rule.map(|rule| rule["resourceNames"].clone())
         };
         let built_in = json!({"apiVersion": "apps/v1", "kind": "Deployment"});
