@@ -2,7 +2,14 @@
 
 use std::time::SystemTime;
 
-use outrigger_model::{Kind, Labels, Selector, kinds::Phase, kubernetes::CLUSTER_LABEL, names, rights::Subset};
+use data_encoding::BASE64URL_NOPAD;
+use outrigger_model::{
+    Kind, Labels, Selector,
+    kinds::{Phase, to_json},
+    kubernetes::CLUSTER_LABEL,
+    names,
+    rights::Subset,
+};
 use outrigger_proto::{Reason, v1};
 use postgres_types::{Json, ToSql};
 use serde::{Deserialize, Serialize};
@@ -116,9 +123,16 @@ pub struct After {
 }
 
 impl After {
-    /// Whether PostgreSQL can take it. It comes from a caller.
-    pub fn is_sound(&self) -> bool {
-        !self.key.iter().any(|part| part.contains('\0'))
+    /// For a caller to give back, with the place in the feed at which its list began.
+    pub fn to_token(&self, began_at: &str) -> String {
+        BASE64URL_NOPAD.encode(to_json(&(began_at, self)).as_bytes())
+    }
+
+    /// It comes from a caller, so it may hold what PostgreSQL cannot take.
+    pub fn from_token(token: &str) -> Option<(String, Self)> {
+        let (began_at, after): (_, Self) =
+            serde_json::from_slice(&BASE64URL_NOPAD.decode(token.as_bytes()).ok()?).ok()?;
+        (!after.key.iter().any(|part| part.contains('\0'))).then_some((began_at, after))
     }
 }
 

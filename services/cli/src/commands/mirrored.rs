@@ -97,8 +97,7 @@ impl Layout {
     }
 
     pub fn row(&self, resource: &Resource) -> Vec<String> {
-        let rest = resource.kubernetes.as_object().cloned().unwrap_or_default();
-        let object = kubernetes::whole(rest, resource.spec.clone(), resource.status.clone());
+        let object = kubernetes::whole_of(resource);
         let cells = self.table.columns().iter().zip(self.table.cells(&object, Timestamp::now()));
         let shown = cells.filter(|(column, _)| self.shows(column)).map(|(_, cell)| columns::text(&cell));
         let place = [&resource.metadata.cluster, &resource.metadata.namespace, &resource.metadata.name];

@@ -91,11 +91,16 @@ impl Gateway {
         }
         let other = || call.parts.headers.get(AUTHORIZATION).and_then(|value| secret_in(&AUTHORIZATION, value));
         let secret = &token.or(session).or_else(other).unwrap_or_default();
-        if let Some(grant) = self.edge.access.cached(secret) {
-            return Ok(grant);
-        }
         let advice = "authentication failed; send a token with the role caller, as Authorization: Bearer TOKEN, or sign a browser in with `outrigger open`";
-        Box::pin(self.ask_control(call.caller, secret, advice, self.edge.access.check(secret))).await
+        self.grant_of(call.caller, secret, advice).await
+    }
+
+    /// `advice` is for a caller whose secret is no good.
+    pub(super) async fn grant_of(&self, caller: Caller, secret: &str, advice: &str) -> Result<Arc<Grant>, Refusal> {
+        match self.edge.access.cached(secret) {
+            Some(grant) => Ok(grant),
+            None => Box::pin(self.ask_control(caller, secret, advice, self.edge.access.check(secret))).await,
+        }
     }
 
     /// For a secret that is not known to be good.

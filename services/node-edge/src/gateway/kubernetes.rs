@@ -47,10 +47,7 @@ impl Gateway {
     async fn admit_for(&self, call: &mut Call, wanted: Option<&str>) -> Result<(Arc<Grant>, String), Refusal> {
         let advice = "authentication failed; use the kubeconfig that `outrigger kubeconfig` prints";
         let secret = super::access::take_token(&mut call.parts.headers, false).unwrap_or_default();
-        let grant = match self.edge.access.cached(&secret) {
-            Some(grant) => grant,
-            None => self.ask_control(call.caller, &secret, advice, self.edge.access.check(&secret)).await?,
-        };
+        let grant = self.grant_of(call.caller, &secret, advice).await?;
         let is_for_kubernetes = grant.target == FLEET || kubernetes::cluster_of(&grant.target).is_some();
         if !wanted.map_or(is_for_kubernetes, |wanted| wanted == grant.target) {
             let why = format!(

@@ -3,11 +3,7 @@
 use bytes::Bytes;
 use jiff::Timestamp;
 use outrigger_db::{Stored, parse_stored};
-use outrigger_model::{
-    MirroredKind,
-    kinds::ServedKind,
-    kubernetes::{self, CLUSTER_LABEL},
-};
+use outrigger_model::{MirroredKind, kinds::ServedKind, kubernetes};
 use outrigger_tables::Table;
 use serde_json::{Map, Value, json};
 use tonic::Status;
@@ -72,8 +68,7 @@ impl Form {
         }
         metadata["name"] = format!("{}.{}", stored.cluster, stored.name).into();
         metadata["resourceVersion"] = version.to_string().into();
-        metadata["labels"] = json!(stored.labels.0);
-        metadata["labels"][CLUSTER_LABEL] = stored.cluster.clone().into();
+        metadata["labels"] = json!(stored.judged_labels(&stored.labels.0));
         Ok(kubernetes::whole(rest, parse_stored(spec, what)?, parse_stored(&stored.status, what)?))
     }
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use async_stream::{stream, try_stream};
 use bytes::Bytes;
-use data_encoding::BASE64URL_NOPAD;
 use futures::{StreamExt, future::OptionFuture, stream};
 use outrigger_access::Grant;
 use outrigger_db::{
@@ -12,7 +11,7 @@ use outrigger_db::{
     feed::Cursor,
     resources::{After, Filter},
 };
-use outrigger_model::{kinds::to_json, kubernetes, names::quoted};
+use outrigger_model::{kubernetes, names::quoted};
 use outrigger_proto::{Reason, internal::v1::ExchangeResponse, v1::event::Type};
 use outrigger_runtime::{Counted, grpc::Replies};
 use tonic::Status;
@@ -104,19 +103,17 @@ impl Reading {
 
     /// Each page has the first one's version, so a watch from that misses nothing. It may repeat what a later page showed.
     async fn page(self) -> Result<Body, Status> {
-        let (version, after) = match self.asked.continue_.as_bytes() {
-            b"" => (self.watch.db.head(&self.filter.project).await?.into(), After::default()),
+        let (version, after) = match self.asked.continue_.as_str() {
+            "" => (self.watch.db.head(&self.filter.project).await?.into(), After::default()),
             token => {
-                let read = BASE64URL_NOPAD.decode(token).ok().and_then(|json| serde_json::from_slice(&json).ok());
-                let (version, after) = read
-                    .filter(|(_, after): &(String, After)| after.is_sound())
+                let (version, after) = After::from_token(token)
                     .ok_or_else(|| Reason::Invalid.status("that is not a continue token; take one from a list"))?;
                 (Version::parse(&version)?, after)
             }
         };
         let limit = Some(self.asked.limit).filter(|limit| (1..LARGEST_PAGE).contains(limit)).unwrap_or(LARGEST_PAGE);
         let page = self.watch.db.list(&self.filter, &after, limit).await?;
-        let next = page.next.map(|after| BASE64URL_NOPAD.encode(to_json(&(version.to_string(), after)).as_bytes()));
+        let next = page.next.map(|after| after.to_token(&version.to_string()));
         let items = page.resources.iter().filter_map(|stored| self.item(stored).transpose());
         let items = items.collect::<Result<Vec<_>, _>>()?.join(&b',');
         let [start, end] = self.form.around_items(version, next);

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::names;
+use crate::{Resource, names};
 
 /// The target of a token for the API over all mirrors, the end of its path, and its context in a kubeconfig.
 pub const FLEET: &str = "fleet";
@@ -68,6 +68,11 @@ pub fn whole(mut rest: Map<String, Value>, spec: Value, status: Value) -> Value 
     let parts = [("spec", spec), ("status", status)].into_iter();
     rest.extend(parts.filter(|(_, part)| !is_empty(part)).map(|(key, part)| (key.to_owned(), part)));
     rest.into()
+}
+
+/// The same, from what our own API gives.
+pub fn whole_of(copy: &Resource) -> Value {
+    whole(copy.kubernetes.as_object().cloned().unwrap_or_default(), copy.spec.clone(), copy.status.clone())
 }
 
 pub fn is_empty(part: &Value) -> bool {

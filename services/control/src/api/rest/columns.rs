@@ -36,7 +36,7 @@ struct KubectlColumn {
 
 pub async fn of(call: &Call, kind: MirroredKind, items: &[Resource]) -> Result<KubectlTable> {
     let custom = custom_columns(call, kind, items).await?;
-    let objects: Vec<Value> = items.iter().map(whole).collect();
+    let objects: Vec<Value> = items.iter().map(kubernetes::whole_of).collect();
     // A custom column is a JSONPath of the cluster's choosing, which may be slow.
     let fill = move || {
         let table = Table::of(kind, &custom);
@@ -49,10 +49,6 @@ pub async fn of(call: &Call, kind: MirroredKind, items: &[Resource]) -> Result<K
         KubectlTable { columns: columns.collect(), rows: objects.iter().map(|it| table.cells(it, now)).collect() }
     };
     Ok(tokio::task::spawn_blocking(fill).await.map_err(|_| Reason::Internal.status("the table cannot be made"))?)
-}
-
-fn whole(item: &Resource) -> Value {
-    kubernetes::whole(item.kubernetes.as_object().cloned().unwrap_or_default(), item.spec.clone(), item.status.clone())
 }
 
 async fn custom_columns(call: &Call, kind: MirroredKind, items: &[Resource]) -> Result<Vec<PrinterColumn>> {

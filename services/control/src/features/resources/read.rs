@@ -1,15 +1,10 @@
 //! Finding and listing resources.
 
-use data_encoding::BASE64URL_NOPAD;
 use outrigger_db::{
     Db, Stored,
     resources::{After, Filter, RunFilter},
 };
-use outrigger_model::{
-    Kind,
-    kinds::{Phase, to_json},
-    names,
-};
+use outrigger_model::{Kind, kinds::Phase, names};
 use outrigger_proto::{
     Reason,
     v1::{self, ListRequest, ListResponse, Reference},
@@ -58,14 +53,12 @@ pub async fn list(db: &Db, subject: &Subject, request: ListRequest) -> Result<Li
     let (cursor, after): (String, After) = if page_token.is_empty() {
         (db.head(&filter.project).await?.encode(), After::default())
     } else {
-        let read =
-            BASE64URL_NOPAD.decode(page_token.as_bytes()).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        read.filter(|(_, after): &(_, After)| after.is_sound())
+        After::from_token(&page_token)
             .ok_or_else(|| Reason::Invalid.status("that is not a page token; take one from a list"))?
     };
     let size = if page_size == 0 { DEFAULT_PAGE } else { page_size.min(LARGEST_PAGE) };
     let page = db.list(&filter, &after, size as usize).await?;
-    let next = page.next.map(|after| BASE64URL_NOPAD.encode(to_json(&(&cursor, after)).as_bytes()));
+    let next = page.next.map(|after| after.to_token(&cursor));
     let resources = present(db, &filter, page.resources).await?;
     Ok(ListResponse { resources, next_page_token: next.unwrap_or_default(), cursor })
 }
