@@ -7,6 +7,8 @@ use outrigger_proto::v1::RequestHead;
 use outrigger_tunnel::Receiver;
 use serde::Deserialize;
 
+use super::request::is_proxied;
+
 /// A larger body streams through unread.
 const MAX_BYTES: usize = 256 * 1024;
 
@@ -20,7 +22,8 @@ pub struct Created {
 /// Whether it posts an object in JSON that is small enough to look at.
 pub fn is_worth_reading(head: &RequestHead) -> bool {
     let header = |name: &str| str::from_utf8(&head.headers.iter().find(|it| it.name == name)?.value).ok();
-    (head.method == "POST" && head.upgrade.is_empty() && !head.end && !head.target.contains("/proxy"))
+    let path = head.target.split('?').next().unwrap_or_default();
+    (head.method == "POST" && head.upgrade.is_empty() && !head.end && !is_proxied(path))
         && header("content-type").is_some_and(|kind| kind.starts_with("application/json"))
         && header("content-length").and_then(|length| length.parse().ok()).is_some_and(|it: usize| it <= MAX_BYTES)
 }

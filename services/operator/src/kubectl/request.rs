@@ -68,6 +68,13 @@ impl From<Broken> for Failure {
     }
 }
 
+/// Whether a pod, a service or a kubelet answers there, and not the API server.
+pub fn is_proxied(path: &str) -> bool {
+    let path = percent_decode_str(path).decode_utf8_lossy();
+    let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
+    parts.windows(3).any(|parts| matches!(parts, ["pods" | "services" | "nodes", _, "proxy"]))
+}
+
 /// What the audit log is to say, unless it is only a read. The query of an exec has its command.
 fn for_audit(method: &Method, uri: &Uri, is_upgrade: bool) -> Option<String> {
     let (path, query) = (uri.path(), uri.query().unwrap_or_default());
@@ -75,7 +82,10 @@ fn for_audit(method: &Method, uri: &Uri, is_upgrade: bool) -> Option<String> {
         true => format!("{method} {path}?{}", percent_decode_str(&query.replace('+', " ")).decode_utf8_lossy()),
         false if [Method::GET, Method::HEAD].contains(method) => return None,
         false => {
-            format!("{method} {path}{}", if query.split('&').any(|it| it == "dryRun=All") { " (dry run)" } else { "" })
+            // A DELETE that has a body takes its options from that alone, and an origin behind a proxy knows of none.
+            let heeds_query = method != Method::DELETE && !is_proxied(path);
+            let is_dry = heeds_query && query.split('&').any(|it| it == "dryRun=All");
+            format!("{method} {path}{}", if is_dry { " (dry run)" } else { "" })
         }
     };
     Some(text.trim_end_matches('?').to_owned())
@@ -164,8 +174,7 @@ impl Node {
         warnings: Vec<String>,
         reply: &mut Sender,
     ) -> Result<(), Failure> {
-        // Below such a path, a pod or a service answers.
-        let is_of_api = !request.uri().path().contains("/proxy");
+        let is_of_api = !is_proxied(request.uri().path());
         let response = self.api.0.clone().oneshot(request).await;
         let response = response.map_err(|error| {
             Failure::Refused(503, format!("the cluster's API server did not answer: {}", root_cause(&*error)))
@@ -209,5 +218,23 @@ impl Node {
             () = async { broken.await; tokio::time::sleep(last_bytes).await } => Ok(()),
         };
         drop(result.map_err(|broken| reply.cancel(broken)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_what_the_api_server_takes_for_a_dry_run_is_audited_as_one() {
+        for (method, path, is_dry) in [
+            ("PATCH", "/api/v1/namespaces/a/pods/b", true),
+            ("POST", "/api/v1/namespaces/proxy/configmaps", true),
+            ("DELETE", "/api/v1/namespaces/a/pods/b", false),
+            ("POST", "/api/v1/namespaces/a/services/b/proxy/reset", false),
+            ("POST", "/api/v1/nodes/b/%70roxy/run", false),
+        ] {
+            let uri = format!("{path}?dryRun=All").parse().unwrap();
+            let said = super::for_audit(&method.parse().unwrap(), &uri, false).unwrap();
+            assert_eq!(said.ends_with(" (dry run)"), is_dry, "{said}");
+        }
     }
 }

@@ -126,8 +126,8 @@ impl Reading {
 
     async fn open(&self, watcher: &Watcher) -> Result<(Opening, Changes), Status> {
         let (Watch { db, lister, .. }, project) = (&*self.watch, &self.filter.project);
-        let is_streaming_list = match (self.asked.sends_initial_events, self.asked.since) {
-            (Some(true), _) => true,
+        let ends_with_bookmark = match (self.asked.sends_initial_events, self.asked.since) {
+            (Some(true), _) => self.asked.takes_bookmarks,
             (None, None) => false,
             (_, Some(since)) => {
                 return Ok((Opening::default(), watcher.read_stored(since.cursor(db, project).await?).await?));
@@ -138,7 +138,7 @@ impl Reading {
         let mut held = None;
         let encode = |stored: Stored, _| match stored {
             _ if !self.asked.choice.has(&stored) => Ok(None),
-            _ if is_streaming_list => self.event(Type::Added, &stored, Version::of_object(stored.revision)).map(Some),
+            _ if ends_with_bookmark => self.event(Type::Added, &stored, Version::of_object(stored.revision)).map(Some),
             _ => held
                 .replace(stored)
                 .map(|it| self.event(Type::Added, &it, Version::unfinished(it.revision)))
@@ -147,7 +147,7 @@ impl Reading {
         let (list, at) = lister.list(&self.filter, encode).await?;
         let last = match held {
             Some(last) => self.event(Type::Added, &last, at.into())?,
-            None if is_streaming_list && self.asked.takes_bookmarks => self.form.bookmark(at.into(), true),
+            None if ends_with_bookmark => self.form.bookmark(at.into(), true),
             None => Bytes::new(),
         };
         Ok((Opening { list: Some(list), last }, Changes::none_through(at)))
