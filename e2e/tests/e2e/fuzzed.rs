@@ -1,6 +1,6 @@
 //! The fuzzer's first inputs, and each with which it has broken something.
 
-#[path = "../../src/bin/fuzz/targets.rs"]
+#[path = "../../src/bin/fuzz/targets/mod.rs"]
 mod targets;
 
 use std::{fs, panic::catch_unwind, path::Path};
