@@ -1,7 +1,8 @@
 -- Gives 'joined' with the machine, or 'refused' if the token is spent, or 'taken' if the name is. With a token that replaces a
 -- machine, the new one gets that one's name, labels and spec, and that one is revoked: `p_reason` is for the runs that it holds.
+-- If that one was deleted, only its name is left to get. A name that `p_is_reserved` goes to no other token, which gets 'reserved'.
 CREATE OR REPLACE FUNCTION join_machine(
-    p_token text, p_name text, p_labels jsonb, p_version text, p_public_key bytea, p_sealing_key bytea, p_reason text,
+    p_token text, p_name text, p_labels jsonb, p_version text, p_public_key bytea, p_sealing_key bytea, p_is_reserved boolean, p_reason text,
     OUT outcome text, OUT machine uuid, OUT replaced uuid
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -19,13 +20,15 @@ BEGIN
     SELECT * INTO t FROM join_tokens WHERE id = p_token AND uses_left > 0 AND NOT held AND expires_at > now() FOR UPDATE;
     IF m.public_key = p_public_key AND m.revoked_at IS NULL THEN
         SELECT 'joined', m.uid INTO outcome, machine;
-    ELSIF t.id IS NULL OR (t.replaces IS NOT NULL AND m.uid IS DISTINCT FROM t.replaces) THEN
+    ELSIF t.id IS NULL OR m.uid <> t.replaces THEN
         outcome := 'refused';
-    ELSIF m.uid IS DISTINCT FROM t.replaces THEN
+    ELSIF t.replaces IS NULL AND m.uid IS NOT NULL THEN
         outcome := 'taken';
+    ELSIF t.replaces IS NULL AND p_is_reserved THEN
+        outcome := 'reserved';
     ELSE
         UPDATE join_tokens SET uses_left = uses_left - 1 WHERE id = p_token;
-        replaced := t.replaces;
+        replaced := m.uid;
         IF replaced IS NOT NULL THEN
             PERFORM expel_machine(v_revision, replaced, p_reason);
             DELETE FROM resources WHERE (project, kind, cluster, namespace, name) = (v_project, 'Machine', '', '', v_name) RETURNING * INTO v_old;
@@ -42,7 +45,7 @@ BEGIN
         RETURNING 'ADDED', resource_of(r) INTO v_change;
         PERFORM append_feed(v_project, use_clusters(v_project, v_revision, ARRAY[t.cluster]) || v_changes || v_change);
         INSERT INTO audit (project, actor, action, targets)
-        VALUES (v_project, 'join-token/' || p_token, CASE WHEN replaced IS NULL THEN 'join' ELSE 'replace' END, ARRAY['machine/' || v_name]);
+        VALUES (v_project, 'join-token/' || p_token, CASE WHEN t.replaces IS NULL THEN 'join' ELSE 'replace' END, ARRAY['machine/' || v_name]);
         SELECT 'joined', m.uid INTO outcome, machine;
     END IF;
 END $$;

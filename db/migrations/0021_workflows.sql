@@ -70,7 +70,7 @@ CREATE INDEX artifacts_by_maker ON artifacts (maker);
 CREATE INDEX artifacts_by_blob ON artifacts (blob);
 
 CREATE TYPE step_run AS (
-    run bigint, step integer, item integer, phase text, reason text, has_started boolean, deadline timestamptz, progress text, stopping boolean
+    run bigint, step integer, item integer, phase text, reason text, has_started boolean, deadline timestamptz, stopping boolean
 );
 CREATE TYPE ended_step AS (run bigint, step text, part text);
 -- With `resumes`, it gets the results of that run's `kept` steps that succeeded.

@@ -73,8 +73,8 @@ pub struct NewJoinToken<'a> {
     pub ttl: Duration,
     pub labels: &'a Labels,
     pub allowed_labels: &'a [String],
-    /// The Machine whose place its one machine takes.
-    pub replaces: Option<&'a crate::Stored>,
+    /// The uid and the name of the machine whose place its one machine takes.
+    pub replaces: Option<(uuid::Uuid, &'a str)>,
 }
 
 /// Where a page of tokens begins: after the one that was made at this time, with this id.
@@ -297,8 +297,8 @@ impl Db {
                         &actor,
                         &Json(labels),
                         &allowed_labels,
-                        &replaces.map(|machine| machine.uid),
-                        &replaces.map_or("", |machine| &machine.name),
+                        &replaces.map(|(uid, _)| uid),
+                        &replaces.map_or("", |(_, name)| name),
                     ],
                 )
                 .await?,

@@ -14,6 +14,9 @@ macro_rules! is_unnamed {
     };
 }
 
+/// What a blob takes from the quota at least, so that the quota bounds the rows too.
+const LEAST_BYTES: i64 = 64 * 1024;
+
 pub struct Blob {
     pub id: i64,
     pub bytes: u64,
@@ -43,13 +46,16 @@ impl Db {
 
     /// Absent if the project's blobs that nothing names would then have more than `quota` bytes.
     pub async fn begin_blob(&self, project: &str, digest: &str, bytes: u64, quota: u64) -> Result<Option<Blob>> {
+        if let Some(begun) = self.touch_blob(project, digest).await? {
+            return Ok(Some(begun));
+        }
         let sql = concat!(
             "INSERT INTO blobs (project, digest, bytes) SELECT $1, $2, $3
-             WHERE (SELECT coalesce(sum(bytes), 0) FROM blobs b WHERE project = $1  AND ",
+             WHERE (SELECT coalesce(sum(greatest(bytes, $5::bigint)), 0) FROM blobs b WHERE project = $1 AND ",
             is_unnamed!(),
-            ") + $3::bigint <= $4::bigint ON CONFLICT DO NOTHING"
+            ") + greatest($3::bigint, $5::bigint) <= $4::bigint ON CONFLICT DO NOTHING"
         );
-        self.execute(sql, &[&project, &digest, &(bytes as i64), &(quota as i64)]).await?;
+        self.execute(sql, &[&project, &digest, &(bytes as i64), &(quota as i64), &LEAST_BYTES]).await?;
         self.touch_blob(project, digest).await
     }
 

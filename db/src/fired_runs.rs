@@ -45,6 +45,22 @@ impl Db {
         Ok(())
     }
 
+    /// Ends all but the newest `kept` of a machine's open runs as lost. It can add nothing more to them.
+    pub async fn abandon_oldest_fired(&self, project: &str, machine: Uuid, kept: usize, reason: &str) -> Result<()> {
+        let sql = "SELECT run FROM fired_runs WHERE machine = $1 ORDER BY run DESC OFFSET $2 LIMIT 1024";
+        let runs: Vec<i64> = self.query(sql, &[&machine, &(kept as i64)]).await?.iter().map(|row| row.get(0)).collect();
+        if runs.is_empty() {
+            return Ok(());
+        }
+        let lost =
+            |run: &i64| Abandoned { project: project.into(), run: *run, phase: Phase::Lost, reason: reason.into() };
+        let ended = runs.iter().map(lost).collect();
+        self.abandon(ended).await?;
+        let sql = "DELETE FROM fired_runs WHERE run = ANY(ARRAY(SELECT run FROM fired_runs WHERE run = ANY($1) FOR UPDATE SKIP LOCKED))";
+        self.execute(sql, &[&runs]).await?;
+        Ok(())
+    }
+
     /// Those that a machine is to stop, by name, each with the reason.
     pub async fn fired_stops(&self, machine: Uuid) -> Result<BTreeMap<String, String>> {
         let sql = "SELECT (SELECT name FROM runs WHERE id = run), stop FROM fired_runs WHERE machine = $1 AND stop IS NOT NULL";

@@ -25,6 +25,7 @@ pub mod people;
 pub mod providers;
 pub mod prune;
 pub mod queue;
+pub mod quotas;
 pub mod releases;
 pub mod reports;
 pub mod resources;

@@ -22,12 +22,15 @@ pub struct Joiner<'a> {
     pub version: &'a str,
     pub public_key: &'a [u8],
     pub sealing_key: &'a [u8],
+    /// Only a token that replaces the machine of this name may have the name.
+    pub is_reserved: bool,
 }
 
 pub enum Joined {
     Machine(Uuid),
     TokenSpent,
     NameTaken,
+    NameReserved,
 }
 
 /// A machine that has joined.
@@ -81,6 +84,14 @@ pub fn revocation_reason(machine: &str) -> String {
     format!("machine {machine} was revoked")
 }
 
+/// What the status of a worker that can do this work contains.
+pub(crate) fn ability(work: &Work) -> serde_json::Value {
+    match work {
+        Work::Handler(name) => serde_json::json!({"handlers": [name]}),
+        _ => serde_json::json!({"commands": true}),
+    }
+}
+
 fn worker(machine: Uuid, row: &tokio_postgres::Row) -> Result<Worker> {
     let name: String = row.get("name");
     let status: Json<_> =
@@ -99,9 +110,11 @@ fn worker(machine: Uuid, row: &tokio_postgres::Row) -> Result<Worker> {
 impl Db {
     /// Spends a use of a join token whose secret has been checked.
     pub async fn join(&self, token: &str, project: &str, joiner: Joiner<'_>) -> Result<Joined> {
-        let Joiner { name, labels, version, public_key, sealing_key } = joiner;
-        let sql = "SELECT * FROM join_machine($1, $2, $3, $4, $5, $6, 'its machine was replaced')";
-        let row = self.query_one(sql, &[&token, &name, &Json(labels), &version, &public_key, &sealing_key]).await?;
+        let Joiner { name, labels, version, public_key, sealing_key, is_reserved } = joiner;
+        let sql = "SELECT * FROM join_machine($1, $2, $3, $4, $5, $6, $7, 'its machine was replaced')";
+        let row = self
+            .query_one(sql, &[&token, &name, &Json(labels), &version, &public_key, &sealing_key, &is_reserved])
+            .await?;
         if let Some(replaced) = row.get(2) {
             self.machine_revoked(project, replaced);
         }
@@ -109,8 +122,24 @@ impl Db {
         Ok(match row.get(0) {
             "joined" => Joined::Machine(row.get(1)),
             "taken" => Joined::NameTaken,
+            "reserved" => Joined::NameReserved,
             _ => Joined::TokenSpent,
         })
+    }
+
+    /// The uid and the cluster of the machine that has this name or, if that was deleted, had it last.
+    pub async fn last_named(&self, project: &str, name: &str) -> Result<Option<(Uuid, String)>> {
+        let sql = "SELECT uid, cluster FROM machines WHERE (project, name) = ($1, $2)
+                   ORDER BY revoked_at DESC NULLS FIRST LIMIT 1";
+        Ok(self.query_opt(sql, &[&project, &name]).await?.map(|row| (row.get(0), row.get(1))))
+    }
+
+    /// Some open runs that have secrets, and are placed on a machine by its name.
+    pub async fn runs_with_secrets_for(&self, project: &str, machine: &str) -> Result<Vec<Stored>> {
+        let sql = r#"SELECT resource_of(r) FROM runs r
+                     WHERE project || '' = $1 AND finished_at IS NULL AND strpos(spec, '"secrets":') > 0
+                       AND strpos(spec, '"machine":"' || $2::text || '"') > 0 LIMIT 16"#;
+        Ok(self.query(sql, &[&project, &machine]).await?.iter().map(|row| row.get(0)).collect())
     }
 
     pub async fn member(&self, uid: Uuid) -> Result<Option<Member>> {
@@ -164,10 +193,7 @@ impl Db {
                        NOT (worker ? 'since' OR node ? 'since') AS unknown
                 FROM machines WHERE project = $1 AND revoked_at IS NULL) m
             WHERE able OR unknown LIMIT 6";
-        let ability = work.map(|work| match work {
-            Work::Handler(name) => serde_json::json!({"handlers": [name]}),
-            _ => serde_json::json!({"commands": true}),
-        });
+        let ability = work.map(ability);
         let mut found: Vec<_> =
             self.query(sql, &[&project, &ability]).await?.iter().map(|row| (row.get(0), row.get(1))).collect();
         found.sort();

@@ -88,7 +88,8 @@ impl Db {
         let sql = format!("
             SELECT position, r.* FROM unnest($2::text[]) WITH ORDINALITY j (job, position), LATERAL (
                 SELECT name, phase, reason, created_at, id,
-                       phase = 'Succeeded' AND coalesce(progress::json ->> 'skipped', '0') <> '0' AS partial FROM runs
+                       phase IN ('Succeeded', 'Failed') AND coalesce(progress::json ->> 'skipped', '0') <> '0'
+                           AND progress::jsonb @> jsonb_build_object('failed', 0, 'cancelled', 0) AS partial FROM runs
                 WHERE labels ->> 'outrigger.dev/job' = job AND project = $1 AND parent IS NULL AND $3 IN ('', cluster, scope) AND {}
                 ORDER BY labels ->> 'outrigger.dev/job' DESC, id DESC LIMIT 10) r ORDER BY id DESC", is_allowed("$4"));
         let rows = self.query(&sql, &[&runs.project, &jobs, &runs.confined_to, &runs.subsets()]).await?;

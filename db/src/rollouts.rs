@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use outrigger_model::kinds::{Phase, Progress, to_json};
+use outrigger_model::kinds::{Phase, Progress, Work, to_json};
 use postgres_types::ToSql;
 
 use crate::{
     Db, Result, Stored,
+    machines::ability,
     owned_runs::RunMove,
     stored::{is_drained, parse_phase},
 };
@@ -29,6 +30,8 @@ pub enum Presence {
     Online,
     OfflineFor(Duration),
     Drained,
+    /// It has connected since its child was made, and cannot do the work.
+    Unable,
     /// Revoked or deleted.
     Gone,
 }
@@ -85,21 +88,26 @@ impl Db {
     }
 
     /// All that are released, and then the first `held` of the others: with `online_first`, those of offline machines last.
-    pub async fn children(&self, parent: &Parent, held: usize, online_first: bool) -> Result<Vec<Child>> {
+    pub async fn children(&self, parent: &Parent, work: &Work, held: usize, online_first: bool) -> Result<Vec<Child>> {
         let order = if online_first {
             "(SELECT session IS NULL AND revoked_at IS NULL FROM machines WHERE uid = machine),"
         } else {
             ""
         };
+        // An agent's node may connect before its worker, so only after a minute is it taken to have none.
         let sql = format!(
             "SELECT c.run, c.held, r.phase, r.attempt > 0, (SELECT stop IS NOT NULL FROM leases WHERE run = c.run),
                     m.revoked_at IS NOT NULL, m.session IS NOT NULL, m.spec,
-                    extract(epoch FROM now() - (m.worker ->> 'since')::timestamptz)::float8, m.name
+                    extract(epoch FROM now() - coalesce((m.worker ->> 'since')::timestamptz, m.joined_at))::float8, m.name,
+                    c.held AND CASE WHEN m.worker ? 'since' THEN m.session IS NOT NULL AND NOT m.worker @> $4::jsonb
+                                    ELSE coalesce((m.node ->> 'since')::timestamptz < now() - interval '1 minute', false) END
              FROM ((SELECT * FROM owned_runs WHERE (owner_kind, owner, project) = ('Run', $1, $3) AND NOT held)
                    UNION ALL (SELECT * FROM owned_runs WHERE (owner_kind, owner, project) = ('Run', $1, $3) AND held ORDER BY {order} run LIMIT $2)) c,
                   LATERAL (SELECT phase, attempt FROM runs WHERE id = c.run OFFSET 0) r,
-                  LATERAL (SELECT *, (SELECT spec FROM resources s WHERE (s.project, kind, s.cluster, namespace, s.name) = (m.project, 'Machine', '', '', m.name))
-                           FROM machines m WHERE uid = c.machine OFFSET 0) m
+                  LATERAL (SELECT m.*, s.spec, s.created_at AS joined_at FROM machines m LEFT JOIN LATERAL (
+                               SELECT spec, created_at FROM resources s
+                               WHERE (s.project, kind, s.cluster, namespace, s.name) = (m.project, 'Machine', '', '', m.name) OFFSET 0) s ON true
+                           WHERE m.uid = c.machine OFFSET 0) m
              ORDER BY c.held, c.run"
         );
         let child = |row: &tokio_postgres::Row| {
@@ -113,6 +121,7 @@ impl Db {
                 machine: match (row.get(5), row.get(7), row.get(6)) {
                     (true, ..) => Presence::Gone,
                     (_, Some(spec), _) if is_drained(row.get(9), spec)? => Presence::Drained,
+                    _ if row.get::<_, bool>(10) => Presence::Unable,
                     (.., true) => Presence::Online,
                     _ => Presence::OfflineFor(
                         Duration::try_from_secs_f64(row.get::<_, Option<_>>(8).unwrap_or_default()).unwrap_or_default(),
@@ -120,7 +129,8 @@ impl Db {
                 },
             })
         };
-        self.query(&sql, &[&parent.id.to_string(), &(held as i64), &parent.project]).await?.iter().map(child).collect()
+        let rows = self.query(&sql, &[&parent.id.to_string(), &(held as i64), &parent.project, &ability(work)]).await?;
+        rows.iter().map(child).collect()
     }
 
     /// A page of a project's Machines, by name.

@@ -43,16 +43,17 @@ pub struct SessionEnd {
 }
 
 impl Db {
-    pub async fn begin_session(&self, project: &str, new: NewSession<'_>) -> Result<()> {
+    /// Says whether it began, which it does not if its machine has `most` running.
+    pub async fn begin_session(&self, project: &str, new: NewSession<'_>, most: i32) -> Result<bool> {
         let NewSession { machine, name, labels, spec, note, actor, token, login, is_recorded } = new;
-        let sql = "SELECT begin_session($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
-        self.execute(
-            sql,
-            &[&project, &machine, &name, &Json(labels), &spec, &note, &actor, &token, &login, &is_recorded],
-        )
-        .await?;
-        self.hints().changed(project, [Kind::Run]);
-        Ok(())
+        let sql = "SELECT begin_session($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)";
+        let values: crate::pool::Params<'_> =
+            &[&project, &machine, &name, &Json(labels), &spec, &note, &actor, &token, &login, &is_recorded, &most];
+        let has_begun: bool = self.query_one(sql, values).await?.get(0);
+        if has_begun {
+            self.hints().changed(project, [Kind::Run]);
+        }
+        Ok(has_begun)
     }
 
     /// A machine's sessions with these names, which it has just told of.

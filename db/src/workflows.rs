@@ -2,14 +2,11 @@
 
 use std::time::SystemTime;
 
-use outrigger_model::{
-    Kind,
-    kinds::{Phase, Progress},
-};
+use outrigger_model::{Kind, kinds::Phase};
 use postgres_types::{FromSql, ToSql};
 use tokio_postgres::Row;
 
-use crate::{Db, Hint, Result, Stored, audit::NewEntry, owned_runs::RunMove, parse_stored, stored::parse_phase};
+use crate::{Db, Hint, Result, Stored, audit::NewEntry, owned_runs::RunMove, stored::parse_phase};
 
 /// Of the workflows that are due.
 pub const PAGE: usize = 16;
@@ -42,7 +39,6 @@ struct StepRow {
     reason: String,
     has_started: bool,
     deadline: Option<SystemTime>,
-    progress: Option<String>,
     stopping: bool,
 }
 
@@ -57,11 +53,6 @@ impl DueWorkflow {
                 reason: row.reason.clone(),
                 has_started: row.has_started,
                 deadline: row.deadline,
-                rollout: row
-                    .progress
-                    .as_ref()
-                    .map(|json| parse_stored(json, || "a rollout's counts".into()))
-                    .transpose()?,
                 stopping: row.stopping,
             })
         };
@@ -82,7 +73,6 @@ pub struct StepRun {
     /// It was cancelled, and its worker or its rollout has yet to say so.
     pub stopping: bool,
     pub deadline: Option<SystemTime>,
-    pub rollout: Option<Progress>,
 }
 
 #[derive(Debug, ToSql)]
@@ -128,9 +118,9 @@ impl Db {
         // With the limit as a parameter, it would be planned anew each time.
         let sql = format!("
             SELECT w.run, w.version, w.project, (SELECT resource_of(r) FROM runs r WHERE id = w.run), w.stop, w.began_at, r.deadline, now(), ARRAY(
-                SELECT ROW(o.run, o.step, o.item, c.phase, coalesce(c.reason, ''), c.attempt > 0, c.deadline, c.progress, coalesce(
+                SELECT ROW(o.run, o.step, o.item, c.phase, coalesce(c.reason, ''), c.attempt > 0, c.deadline, coalesce(
                     (SELECT stop IS NOT NULL FROM leases WHERE run = o.run), (SELECT stop IS NOT NULL FROM rollouts WHERE run = o.run), false))::step_run
-                FROM owned_runs o, LATERAL (SELECT phase, reason, attempt, deadline, progress FROM runs WHERE id = o.run OFFSET 0) c
+                FROM owned_runs o, LATERAL (SELECT phase, reason, attempt, deadline FROM runs WHERE id = o.run OFFSET 0) c
                 WHERE (o.owner_kind, o.owner, o.project) = ('Run', w.run::text, w.project) ORDER BY o.run)
             FROM workflows w, LATERAL (SELECT due, deadline, finished_at FROM runs WHERE id = w.run OFFSET 0) r
             WHERE w.run > $1 AND CASE

@@ -39,7 +39,10 @@ pub async fn settles(stack: &Stack, name: &str, phase: &str) -> ArchitectureStat
 
 /// Its status after a tick that began after this call.
 pub async fn tick(stack: &Stack, name: &str) -> ArchitectureStatus {
-    stack.cli(&["reconcile", name, "--wait"]).await.ok();
+    let ticked = stack.cli(&["reconcile", name, "--wait"]).await;
+    if ticked.code != Some(0) {
+        ticked.failed(1, "Nothing was applied");
+    }
     stack.get(Kind::Architecture, name).await.status_as().unwrap()
 }
 
@@ -143,7 +146,7 @@ async fn it_is_applied_corrected_held_approved_and_destroyed_and_its_receipts_pr
     let id = held(&stack, "etc").await;
     assert_eq!(settles(&stack, "etc", "Planned").await.pending_plan.unwrap().class, Some(Class::Critical));
     assert!(stack.cli(&["plan", "etc"]).await.ok().contains("- file.each[\"b\"] (delete)"));
-    assert!(stack.cli(&["reconcile", "etc", "--wait"]).await.stderr.contains("Nothing was applied"));
+    stack.cli(&["reconcile", "etc", "--wait"]).await.failed(1, "Nothing was applied");
     stack.cli(&["approve", "etc", "--plan", "0000000000000000"]).await.failed(1, "plan");
     let approve = async |role| {
         let token = stack.token(role, "", "").await;
@@ -199,21 +202,44 @@ async fn destroy_removes_what_a_failed_apply_made_and_waits_for_nothing_if_nothi
         assert_eq!(outcomes(&stack, name).await.last().unwrap(), outcome);
     }
     assert!(!Path::new(&made).exists() && Path::new(&kept).exists());
+
+    // As after a restore from a backup that is older than they are, only their machine knows of them.
+    stack.sql("control/database.url").await.0.batch_execute("DELETE FROM states").await.unwrap();
+    stack.apply(&all.concat()).await.ok();
+    let plan = cautioned(&stack, "orphan", "state.json").await;
+    assert!(settles(&stack, "half", "Failed").await.pending_plan.is_none(), "what was destroyed is no reason to ask");
+    stack.cli(&["approve", "orphan", "--plan", &plan]).await.ok();
+    settles(&stack, "orphan", "Applied").await;
 }
 
 #[tokio::test]
 async fn a_plan_shows_the_file_that_is_in_its_way_and_a_failed_command_no_sensitive_value() {
     let stack = Stack::start().await;
     let path = stack.write("taken", "precious");
+    fs::create_dir(stack.scratch("closed")).unwrap();
+    stack.write("closed/notes", "private-word");
+    std::os::unix::fs::symlink("private-word", stack.scratch("closed/link")).unwrap();
+    for (name, mode) in [("", 0o755), ("taken", 0o644), ("closed", 0o700), ("closed/notes", 0o644)] {
+        fs::set_permissions(stack.scratch(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    let closed = file("f", &stack.scratch("closed/notes"), "new")
+        + &format!(
+            "resource \"symlink\" \"l\" {{\n path = \"{}\"\n target = \"new\"\n}}",
+            stack.scratch("closed/link")
+        );
     let command = "variable \"key\" { sensitive = true }\nresource \"command\" \"c\" { apply = \"echo ${var.key}; ${var.key}-tool\" }";
     stack.set_secret("key", "hunter2").await;
     let all = [
         architecture("taken", &file("f", &path, "new"), ""),
+        architecture("closed", &closed, ""),
         architecture("loud", command, "secrets: {TF_VAR_key: key}"),
     ];
     stack.apply(&all.concat()).await.ok();
     held(&stack, "taken").await;
     assert!(stack.cli(&["plan", "taken"]).await.ok().contains("- content = precious"));
+    held(&stack, "closed").await;
+    let seen = in_the_open(&stack, "closed").await;
+    assert!(seen.contains("not everyone may read") && !seen.contains("private-word"), "{seen}");
 
     assert!(settles(&stack, "loud", "Failed").await.reason.contains("127"));
     let seen = in_the_open(&stack, "loud").await;

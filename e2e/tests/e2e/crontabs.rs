@@ -27,9 +27,13 @@ async fn offline(arguments: &[&str]) -> Finished {
 async fn an_imported_crontab_runs_as_cron_would_run_it_and_what_cannot_carry_over_is_named_by_line() {
     let stack = Stack::start().await;
     let import = async |text: &str, flags: &[&str]| {
-        offline(&[&["import", "crontab", &stack.write("site", text), "--tz", "europe/berlin"], flags].concat()).await
+        let file = stack.write("site", text);
+        offline(&[&["import", "crontab", &file, "--tz", "europe/berlin"], flags].concat()).await
     };
-    let flags = ["--system", "--machine", "local"];
+    let flags = ["--system", "--machine", "local", "--partial"];
+    let refused = import(SYSTEM, &flags[..3]).await;
+    refused.failed(1, "site:10: \"61 ");
+    assert!(refused.stdout.is_empty());
     let imported = import(SYSTEM, &flags).await;
     let warnings: Vec<_> = imported.stderr.lines().map(|line| line.split_once("site:").unwrap().1).collect();
     assert_eq!(warnings.len(), 2, "{warnings:?}");
@@ -38,8 +42,8 @@ async fn an_imported_crontab_runs_as_cron_would_run_it_and_what_cannot_carry_ove
     }
     let saved = format!("\u{feff}{}", SYSTEM.trim_end().replace('\n', "\r\n\r\n"));
     assert_eq!(import(&saved, &flags).await.ok(), imported.ok());
-    import(SYSTEM, &["--anywhere"]).await.failed(0, "give --system");
-    import("not a crontab", &["--anywhere"]).await.failed(1, "site:1: this line is left out");
+    import(SYSTEM, &["--anywhere", "--partial"]).await.failed(0, "give --system");
+    import("not a crontab", &["--anywhere"]).await.failed(1, "site:1: it is neither");
 
     // Here the jobs run as whoever runs the tests.
     let applied = stack.apply(&imported.ok().replace("  user: root\n", "")).await.ok();
@@ -67,7 +71,7 @@ async fn two_users_crontabs_keep_their_jobs_apart_and_a_zone_is_never_guessed() 
         std::fs::write(&file, line).unwrap();
         let mut command = outrigger();
         command
-            .args(["import", "crontab", "-", "--anywhere", "-o", "json"])
+            .args(["import", "crontab", "-", "--name", "bob", "--anywhere", "-o", "json"])
             .args(flags)
             .env("TZ", zone)
             .stdin(file.reopen().unwrap());
@@ -146,4 +150,15 @@ async fn importing_a_crontab_again_never_runs_a_task_twice() {
     assert_eq!(count().await, 2);
     apply(&twice, &["--prune"]).await.ok();
     assert_eq!(count().await, 2);
+
+    let edited = ["0 3 * * * backup --all"];
+    apply(&edited, &[]).await.failed(1, "--keep-leftovers");
+    assert_eq!(count().await, 2);
+    apply(&edited, &["--keep-leftovers"]).await.ok();
+    assert_eq!(count().await, 3);
+
+    // Another crontab has jobs of its own, even with the same file name, machine and line.
+    let other = stack.write("other.json", import(&edited, &["--machine", "m", "--name", "other"]).await.ok());
+    stack.cli(&["apply", "-f", &other, "--prune"]).await.ok();
+    assert_eq!(count().await, 4);
 }

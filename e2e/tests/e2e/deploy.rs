@@ -230,6 +230,9 @@ async fn install_joins_and_writes_a_unit_whose_command_runs_the_agent() {
     ]);
     install.env("OUTRIGGER_JOIN", &token).env("HTTPS_PROXY", "http://user:hunter2@proxy.invalid:1");
     finish(install).await.ok();
+    let first = fs::read_to_string(&unit).unwrap();
+    stack.cli(&["agent", "install", "--dir", &dir, "--unit", &unit, "--no-start"]).await.ok();
+    assert_eq!(fs::read_to_string(&unit).unwrap(), first, "installing again has changed the agent's flags");
     let unit = fs::read_to_string(unit).unwrap();
     assert!(unit.contains("\nOOMPolicy=continue\n"), "a job that is killed for its memory would stop them all");
     assert!(

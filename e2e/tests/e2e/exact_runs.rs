@@ -26,6 +26,9 @@ async fn output_that_was_cut_is_a_failure_and_the_status_says_so() {
     let runs = stack.cli(&["get", "runs", "-o", "json"]).await.json();
     let [.., whole, cut] = &runs["items"].as_array().unwrap()[..] else { panic!("{runs}") };
     assert_eq!([&whole["status"]["stdout"], &cut["status"]["stdout"]], ["Whole", "Cut"]);
+    let cut = cut["metadata"]["name"].as_str().unwrap();
+    stack.cli(&["logs", cut]).await.failed(1, "was cut");
+    assert_eq!(stack.cli(&["logs", "--lossy", cut]).await.ok().len(), 100_000);
 }
 
 #[tokio::test]
@@ -79,6 +82,8 @@ async fn masked_output_is_accepted_only_at_a_terminal_or_when_asked_for() {
     };
     run(&[], "echo orders").await.failed(1, "--lossy");
     assert_eq!(run(&["--lossy"], "echo orders").await.ok(), "***\n");
+    let detached = run(&["--detach"], "echo orders").await.ok();
+    stack.cli(&["logs", "-f", detached.trim()]).await.failed(1, "was masked");
     assert_eq!(run(&[], "echo '***'; echo orders >&2").await.ok(), "***\n");
     let line = format!("{} run --secret P=pw -- echo orders", stack.command(&[]).get_program().display());
     let mut terminal = Command::new("script");
@@ -138,12 +143,17 @@ async fn a_rollout_that_skipped_a_machine_is_no_success() {
     let stack = Stack::start_with(&[], &[("CONTROL__RECOVERY__AWAY_AFTER", "0s")]).await;
     stack.agent("off", &[]).await.stop(Signal::SIGTERM).await;
     stack.reaches(Kind::Machine, "off", "Offline").await;
-    stack.cli(&["run", "--all", "--", "true"]).await.failed(1, "1 of 2 skipped");
+    // One has joined and never connected, and the other is no worker.
+    outrigger_worker::Worker::join(stack.scratch("new"), &stack.join_token("local").await, "new").await.unwrap();
+    let (dir, token) = (stack.scratch("node"), stack.join_token("local").await);
+    let _node = stack.spawn(&["agent", "--dir", &dir, "--name", "node", "--join", &token, "--roles", "node"]);
+    stack.reaches(Kind::Machine, "node", "Online").await;
+    stack.cli(&["run", "--all", "--", "true"]).await.failed(1, "ended Failed: 2 of 3 skipped");
     stack.apply(&manifest("Job", "name: fleet", "command: ['true'], rollout: {offline: skip}")).await.ok();
     stack.cli(&["run", "job/fleet"]).await.ok();
     let typo = manifest("Run", "name: typo", "command: ['true'], rollout: {machines: [local, lokal]}");
     stack.apply(&typo).await.ok();
-    assert_eq!(stack.reaches(Kind::Run, "typo", "Succeeded").await.status["rollout"]["skipped"], 1);
+    assert_eq!(stack.reaches(Kind::Run, "typo", "Failed").await.status["rollout"]["skipped"], 1);
 
     let browser = Browser::start().await;
     browser.open(&stack.fact("/console")).await;

@@ -93,7 +93,7 @@ const CASES: &[(&str, &str, &str)] = &[
     ("cancel", "queued", "cancelled"),
     ("reject", "refused --plan {refused}", "rejected"),
     ("approve", "waits --plan {waits}", "approved"),
-    ("people sign-out", "ana@example.com --tokens", "1 tokens revoked"),
+    ("people sign-out", "ana@example.com", "1 tokens revoked"),
     ("token revoke", "{token}", "revoked"),
     ("join-token revoke", "{join-token}", "revoked"),
     ("delete", "object there", "deleted"),

@@ -138,4 +138,15 @@ async fn a_machine_is_renamed_and_then_imaged_anew_and_keeps_its_labels() {
     assert_eq!(parent().await, format!("front\n{}\n", new.pid()));
     assert_eq!(stack.get(Kind::Machine, "front").await.status["cluster"], "berlin");
     stack.cli(&["agent", "--dir", &stack.scratch("third"), "--join", token.trim()]).await.failed(1, "was refused");
+
+    // What was placed on a deleted machine goes to no stranger of the same name.
+    stack.set_secret("pw", "hunter2").await;
+    let job = "command: ['true'], secrets: {P: pw}, placement: {machine: front}";
+    stack.apply(&manifest("Job", "name: dump", job)).await.ok();
+    stack.cli(&["delete", "machine", "front"]).await.ok();
+    let (dir, plain) = (stack.scratch("guest"), stack.join_token("paris").await);
+    stack.cli(&["agent", "--dir", &dir, "--name", "front", "--join", &plain]).await.failed(1, "--replace front");
+    let token = stack.cli(&["join-token", "create", "--replace", "front"]).await.ok();
+    let _successor = stack.spawn(&["agent", "--dir", &stack.scratch("successor"), "--join", token.trim()]);
+    stack.cli(&["run", "job/dump"]).await.ok();
 }

@@ -113,6 +113,7 @@ async fn one_watch_shows_what_kubectl_does_in_two_clusters_also_while_an_operato
         stack.reaches(Kind::Cluster, "berlin", phase).await.status["lastSyncedAt"].as_str().unwrap().to_owned()
     };
     let last = synced_at("Offline").await;
+    watch.printed("warning: cluster berlin is offline").await;
     // Its manifests, applied in the wrong cluster, take nothing over, even while it is away.
     let mut astray = Command::new(in_berlin.get_program());
     astray.env("OUTRIGGER_CONFIG", stack.scratch("berlin.toml")).env("KUBECONFIG", paris.kubeconfig());

@@ -128,7 +128,7 @@ async fn past_a_projects_budget_its_oldest_logs_go_and_say_so() {
         stack.reaches(Kind::Run, runs.last().unwrap(), "Succeeded").await;
     }
     until("the oldest is gone", async || stack.cli(&["logs", &runs[0]]).await.stdout.is_empty()).await;
-    assert!(stack.cli(&["logs", &runs[0]]).await.stderr.contains("passed their budget"));
+    stack.cli(&["logs", &runs[0]]).await.failed(1, "passed their budget");
     assert_eq!(stack.get(Kind::Run, &runs[0]).await.status["stdout"], "Removed");
     assert_eq!(stack.cli(&["logs", &runs[1]]).await.ok().len(), 100_000);
 }

@@ -12,7 +12,7 @@ use crate::{gated, manifest};
 
 async fn begin(stack: &Stack, name: &str, script: &str, fields: &str) {
     stack.apply(&manifest("Run", &format!("name: {name}"), &format!("script: {script:?}, {fields}"))).await.ok();
-    stack.spawn(&["logs", "-f", name]).printed("up").await;
+    stack.spawn(&["logs", "-f", "--lossy", name]).printed("up").await;
 }
 
 /// Starts a process in the job's group, and one that has left its session, lost its parent and ignores SIGTERM.

@@ -98,6 +98,7 @@ impl Enrol {
     pub(crate) async fn execute(mut self) -> anyhow::Result<()> {
         ensure!(nix::unistd::geteuid().is_root(), "this makes a user and a service, so run it as root");
         self.check_is_new()?;
+        self.install.keep_installed_flags()?;
         let options = &mut self.install.options;
         if options.join.is_none() && options.join_file.is_none() {
             ensure!(!io::stdin().is_terminal(), "give the join token on stdin, or with --join-file");

@@ -25,7 +25,7 @@ const JOINED_BYTES: usize = 32 * 1024;
 pub type Position = (i64, u64);
 
 pub fn end_of(chunk: &DaemonChunk) -> Position {
-    (chunk.start, chunk.offset + chunk.data.len() as u64)
+    (chunk.start, chunk.offset.saturating_add(chunk.data.len() as u64))
 }
 
 /// For a run.

@@ -96,10 +96,15 @@ impl Unit {
         self.file.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
+    /// The text of a package's unit, while that stands in for this one.
+    pub fn packaged(&self) -> Option<String> {
+        let packaged = fs::read_to_string(Path::new(PACKAGED_UNITS).join(self.name())).ok();
+        packaged.filter(|_| self.file.starts_with("/etc") && !self.file.exists())
+    }
+
     /// A package's own unit is left in charge where it will do, so that an upgrade of the package can change it.
     pub fn write(&self, text: &str) -> anyhow::Result<()> {
-        let packaged = fs::read_to_string(Path::new(PACKAGED_UNITS).join(self.name()));
-        if self.file.starts_with("/etc") && !self.file.exists() && packaged.is_ok_and(|packaged| packaged == text) {
+        if self.packaged().is_some_and(|packaged| packaged == text) {
             return Ok(());
         }
         fs::write(&self.file, text)

@@ -15,7 +15,7 @@ mod ssh;
 mod stack;
 
 /// For the fuzzer.
-pub use import::crontab;
+pub use crate::{import::crontab, ssh::pinned};
 
 use std::{io, process::ExitCode};
 

@@ -1,6 +1,26 @@
 //! What the CLI does with no server.
 
-use std::process::Command;
+use std::{fs, process::Command};
+
+use outrigger_identity::tls;
+
+#[test]
+fn renewed_certificates_keep_the_names_that_were_added() {
+    let dir = tempfile::tempdir().unwrap();
+    let covered_after = |flags: &str| {
+        let mut init = Command::new(env!("CARGO_BIN_EXE_outrigger"));
+        init.env_clear().current_dir(dir.path()).args(["init", "--domain", "outrigger.test"]);
+        let output = init.args(flags.split(' ')).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let chain = tls::certificates(&fs::read_to_string(dir.path().join("deployment/watch/tls.pem")).unwrap());
+        let leaf = chain.unwrap().remove(0);
+        ["inner.test", "10.0.0.7", "later.test", "control"].map(|host| tls::covers(&leaf, host))
+    };
+    assert_eq!(covered_after("--host inner.test --host 10.0.0.7"), [true, true, false, false]);
+    fs::write(dir.path().join("deployment/watch/tls.pem"), "damaged").unwrap();
+    assert_eq!(covered_after("--renew --host later.test"), [true, true, true, false]);
+    assert_eq!(covered_after("--renew --forget-hosts"), [false; 4]);
+}
 
 #[test]
 fn a_wrong_call_exits_2_and_no_server_says_what_to_do() {
@@ -21,7 +41,9 @@ fn a_wrong_call_exits_2_and_no_server_says_what_to_do() {
         ("run workflow/backup --machine a", 2, "takes no --machine"),
         ("approve run/a --plan b", 2, "--plan is only for an architecture"),
         ("reject motd --plan b --comment no", 2, "only for a workflow's run"),
-        ("approve motd", 2, "--plan ID"),
+        ("approve architecture/motd", 2, "--plan ID"),
+        ("import crontab - --anywhere", 2, "--name"),
+        ("operator manifests --cluster a --kubectl --no-kubectl", 2, "cannot be used with"),
         ("artifacts get a", 2, "--to DIR"),
         ("artifacts get a ../b", 2, "not a path within its folder"),
         ("logs a -o json", 2, "--outputs"),

@@ -1,6 +1,6 @@
 //! Control's settings.
 
-use std::path::Path;
+use std::{num::NonZeroU32, path::Path};
 
 use anyhow::{Context, ensure};
 use outrigger_proto::v1::Endpoints;
@@ -15,7 +15,17 @@ web.listen = '0.0.0.0:7480'
 machines = {certificate_ttl = '24h', report_interval = '30s'}
 recovery = {grace = '30s', replica_timeout = '20s', away_after = '10s', offer_timeout = '15s'}
 retention = {feed = '24h', runs = '30d'}
-limits = {log_bytes = 67108864, recording_bytes = 1073741824, project_log_bytes = 5368709120, artifact_bytes = 10737418240, project_artifact_bytes = 68719476736, queued_runs = 100000, streams_per_token = 1024}
+limits.log_bytes = 67108864
+limits.recording_bytes = 1073741824
+limits.project_log_bytes = 5368709120
+limits.artifact_bytes = 10737418240
+limits.project_artifact_bytes = 68719476736
+limits.queued_runs = 100000
+limits.project_queued_runs = 1000000
+limits.resources = 100000
+limits.objects = 10000000
+limits.audited_reads = 50000
+limits.streams_per_token = 1024
 clusters.offline_after = '1m'
 alerts = {allow_private = false, offline_after = '1m', disk_full_percent = 95}
 ";
@@ -76,7 +86,16 @@ impl Config {
             "limits.artifact_bytes and limits.project_artifact_bytes must be 1 EiB at most"
         );
         ensure!(config.limits.streams_per_token >= 1, "limits.streams_per_token must be 1 at least");
-        ensure!((1..=1 << 40).contains(&config.limits.queued_runs), "limits.queued_runs must be from 1 to 2^40");
+        let Limits { queued_runs, project_queued_runs, resources, objects, .. } = config.limits;
+        let counts = [
+            ("queued_runs", queued_runs),
+            ("project_queued_runs", project_queued_runs),
+            ("resources", resources),
+            ("objects", objects),
+        ];
+        for (name, count) in counts {
+            ensure!((1..=1 << 40).contains(&count), "limits.{name} must be from 1 to 2^40");
+        }
         ensure!(config.recovery.offer_timeout >= Duration::from_secs(1), "recovery.offer_timeout must be 1s at least");
         ensure!(
             config.machines.report_interval >= Duration::from_secs(1),
@@ -275,6 +294,14 @@ pub struct Limits {
     pub streams_per_token: u32,
     /// While this many runs of one project and priority wait for the same machines, more of those are refused.
     pub queued_runs: u64,
+    /// How many runs of one project may wait in all. One token or person may have started half of them.
+    pub project_queued_runs: u64,
+    /// Of one kind in a project, but for runs and Objects. Each KiB of a resource counts as one more.
+    pub resources: u64,
+    /// The same, of a project's Objects, and of each cluster's mirror.
+    pub objects: u64,
+    /// How often in an hour one token may get a lesser token, read an artifact or a state, or write through kubectl, at each replica.
+    pub audited_reads: NonZeroU32,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -80,6 +80,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
         architectures: Architectures::new(&context),
         artifacts: Artifacts::start(&context),
         members: Members {
+            space: context.space.clone(),
             db: db.clone(),
             keys: keys.clone(),
             credentials: credentials.clone(),

@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    num::NonZeroU32,
     ops::RangeInclusive,
     path::Path,
 };
@@ -12,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 const DEFAULTS: &str = "
-gateway = {listen = '0.0.0.0:7481', linger = '1s', prefix_routing = true}
+gateway = {listen = '0.0.0.0:7481', linger = '1s', prefix_routing = true, requests_per_token = 4096, stall_timeout = '2m'}
 provider_ports = {range = '', address = '0.0.0.0'}
 heartbeat = {interval = '30s', wait = '45s'}
 commands.timeout = '30s'
@@ -57,6 +58,10 @@ pub struct Gateway {
     pub linger: Duration,
     /// Whether a prompt goes to the node that has seen most of it. If not, to the one with the fewest in flight.
     pub prefix_routing: bool,
+    /// How many requests and connections one token may have at once, at each replica.
+    pub requests_per_token: NonZeroU32,
+    /// At a provider with a `capacity`, a request ends if its caller reads or sends nothing for this long.
+    pub stall_timeout: Duration,
 }
 
 /// Where providers may have a `publicPort`.
@@ -140,6 +145,7 @@ impl Config {
             Duration::from_millis(10) <= interval && interval < wait,
             "heartbeat.interval must be 10ms at least, and less than heartbeat.wait"
         );
+        ensure!(config.gateway.stall_timeout >= Duration::from_secs(1), "gateway.stall_timeout must be 1s at least");
         for name in config.peers.names() {
             outrigger_dial::parse_address(&name).context("peers.address")?;
         }

@@ -12,6 +12,9 @@ mod probes;
 mod served;
 mod translate;
 
+/// For the fuzzer.
+pub use kubectl::is_proxied;
+
 use anyhow::Context;
 use clap::Parser;
 use outrigger_client::{Client, Config};

@@ -22,7 +22,10 @@ use outrigger_runtime::{
 };
 use tonic::service::Routes;
 
-pub use crate::{config::Config, fleet::Asked};
+pub use crate::{
+    config::Config,
+    fleet::{Asked, Version},
+};
 use crate::{
     fleet::Fleet,
     initial::Lister,
@@ -53,6 +56,7 @@ pub async fn start(config: &Config, lifecycle: &Lifecycle) -> anyhow::Result<()>
     let watch = Arc::new(Watch {
         access: Access::start(lifecycle, control),
         topics: Topics::new(&db, rows, config.limits.buffer_bytes, lifecycle),
+        lists: outrigger_runtime::StreamLimit::new("whole lists", service::LISTS_PER_TOKEN),
         limit: outrigger_runtime::StreamLimit::new("watches", config.limits.streams_per_token),
         watchers: lifecycle.metrics.gauge("watchers", "Watches that are open on this replica"),
         lister: Lister::new(&db, config.database.pool_size),

@@ -7,7 +7,10 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, future::BoxFuture};
+use futures::{
+    StreamExt,
+    future::{BoxFuture, OptionFuture},
+};
 use outrigger_access::{Access, Grant};
 use outrigger_db::{
     Db,
@@ -25,7 +28,7 @@ use outrigger_proto::{
     v1::{WatchRequest, watch_service_server::SERVICE_NAME},
 };
 use outrigger_runtime::{
-    Counted, StreamLimit,
+    Counted, StreamLimit, StreamPermit,
     grpc::{self, Replies, unauthenticated},
 };
 use prometheus_client::metrics::gauge::Gauge;
@@ -40,6 +43,10 @@ use crate::{
     watcher::{News, Watcher},
 };
 
+/// Each is a whole copy, which is kept until its caller has read it. client-go tries ten times, so the informers of all
+/// the 64 kinds that a cluster may mirror can start together.
+pub const LISTS_PER_TOKEN: u32 = 16;
+
 pub struct Watch {
     pub db: Db,
     pub access: Access,
@@ -47,6 +54,7 @@ pub struct Watch {
     pub lister: Lister,
     pub watchers: Gauge,
     pub limit: StreamLimit,
+    pub lists: StreamLimit,
     pub bookmark_interval: Duration,
 }
 
@@ -122,21 +130,33 @@ impl Watch {
         Ok((self.confine(&grant, Filter::parse(&grant.project, wire)?).await?, Some(grant)))
     }
 
+    /// A program may well open all its watches at once, so it waits and is not refused.
+    async fn turn_to_list(&self, grant: &Grant) -> StreamPermit {
+        loop {
+            match self.lists.acquire(grant.account()) {
+                Ok(permit) => return permit,
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    }
+
     async fn watch(self: Arc<Self>, request: Request<WatchRequest>) -> Result<Response<Replies<Encoded>>, Status> {
         let (filter, grant) = self.authorize(&request).await?;
         let permit = grant.as_ref().map(|grant| self.limit.acquire(grant.account())).transpose()?;
         let watcher = self.watcher(&filter).await?;
         let (list, step) = match request.get_ref().since.as_str() {
             "" => {
+                let turn = OptionFuture::from(grant.as_ref().map(|grant| self.turn_to_list(grant))).await;
                 let encode = |resource, at| Ok(Some(event::initial(resource, &filter.project, at)));
-                self.lister.list(&filter, encode).await.map(|(list, at)| (Some(list), Changes::none_through(at)))?
+                let (list, at) = self.lister.list(&filter, encode).await?;
+                (Some((list, turn)), Changes::none_through(at))
             }
             since => (None, watcher.read_stored(Cursor::decode(since)?).await?),
         };
         let counted = Counted::on(&self.watchers);
         let events = async_stream::try_stream! {
             let _counted = counted;
-            if let Some(mut list) = list {
+            if let Some((mut list, _turn)) = list {
                 while let Some(events) = list.next_some()? {
                     yield Encoded { events };
                 }

@@ -36,6 +36,8 @@ async fn kubectl_and_helm_act_as_the_person_in_two_clusters_that_let_nothing_in(
         upgrade.reaches_the_kubelet(&stack, &ana, &berlin).await;
     }
     both_audit_logs_name_her(&stack, &berlin).await;
+    stack.cli(&["operator", "manifests", "--cluster", "berlin"]).await.failed(1, "--no-kubectl");
+    stack.cli(&["operator", "manifests", "--cluster", "berlin", "--no-kubectl"]).await.ok();
     a_copy_from_the_fleet_is_not_created_beside_its_original(&stack, &ana, &berlin).await;
     kubectl_proxy_reaches_the_cluster(&ana, &paris).await;
     no_other_credential_and_no_impersonation_passes(&stack, &ana, &berlin).await;

@@ -4,6 +4,6 @@ mod clusters;
 mod columns;
 mod console;
 mod edge;
-mod fleet;
+pub mod fleet;
 mod site;
 mod upgrades;

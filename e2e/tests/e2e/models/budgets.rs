@@ -29,6 +29,7 @@ async fn a_budget_counts_every_path_and_its_refusal_has_each_clients_shape() {
     let (stack, origin) = (Stack::start().await, server("s").await);
     provide(&stack, "llm", &origin.url, "models: [m]").await;
     let token = stack.token_with(&["--role", "caller", "--name", "app", "--budget", "32/30d"]).await;
+    assert!(stack.cli(&["token", "list"]).await.ok().contains("0/32/30d"));
     let traded = stack.client_as(&token).exchange_token(outrigger_client::Role::Caller).await.unwrap().0;
     let post = async |token: &str, path| send(request(&stack, token, "POST", path), question()).await.unwrap();
 

@@ -177,7 +177,7 @@ async fn tokens_work_while_the_provider_is_away_and_show_their_person_and_last_u
     assert!(listed().await["lastUsedAt"].is_null());
     stack.cli_as(&token, "get jobs").await.ok();
     until("its use shows", async || listed().await["lastUsedAt"].is_string()).await;
-    assert!(stack.cli(&["people", "sign-out", ANA]).await.stderr.contains("still act as them: 1"));
-    stack.cli(&["people", "sign-out", ANA, "--tokens"]).await.ok();
+    assert!(stack.cli(&["people", "sign-out", ANA, "--keep-tokens"]).await.stderr.contains("still act as them: 1"));
+    stack.cli(&["people", "sign-out", ANA]).await.ok();
     assert_eq!(stack.cli_as(&token, "get jobs").await.code, Some(1));
 }

@@ -86,6 +86,10 @@ async fn a_command_has_its_own_streams_and_exit_code_and_only_the_audit_log_has_
     stack.cli(&["replay", &run.metadata.name]).await.failed(1, "has no recording");
     stack.cli(&["retry", &run.metadata.name]).await.failed(1, "ssh");
 
+    assert!(sh(&stack, "echo 'echo unseen' | ssh -T -F $CONFIG local.outrigger").await.ok().contains("unseen"));
+    assert_eq!(stack.runs("outrigger.dev/ssh=shell").await.remove(0).0.spec["input"]["recorded"], false);
+    assert!(stack.cli(&["audit", "-o", "json"]).await.ok().contains("its commands and output are not recorded"));
+
     assert_eq!(stack.cli(&["ssh", "local", "kill -TERM $$"]).await.code, Some(143));
     assert_eq!(sh(&stack, "outrigger ssh local yes | head -n 1 || echo $?").await.ok(), "y\n141\n");
     sh(&stack, "outrigger ssh local echo lost >/dev/full").await.failed(255, "No space left");

@@ -68,8 +68,12 @@ async fn a_recording_has_all_that_was_shown_though_control_the_link_and_the_agen
 
     let run = run_of(&shown.stderr);
     until("it has ended", async || stack.get(Kind::Run, &run).await.phase() != "Running").await;
-    assert!(stack.cli(&["replay", &run]).await.ok() == String::from_utf8(shown.stdout).unwrap().replace('\r', ""));
+    let played = stack.cli(&["replay", "--lossy", &run]).await.ok();
+    assert!(played == String::from_utf8(shown.stdout).unwrap().replace('\r', ""));
     until("the spool is empty", async || fs::read_dir(stack.scratch("till/sessions")).unwrap().count() == 0).await;
+    // The agent may or may not have closed the recording before it was killed.
+    let is_whole = stack.get(Kind::Run, &run).await.status["stdout"] == "Whole";
+    assert_eq!(stack.cli(&["replay", &run]).await.code, Some(if is_whole { 0 } else { 1 }));
 }
 
 #[tokio::test]
@@ -87,7 +91,7 @@ async fn a_terminal_cannot_outrun_its_recording_and_jobs_cannot_push_a_recording
     until("the older output is removed", async || stack.get(Kind::Run, &first).await.status["stdout"] == "Removed")
         .await;
     let text = String::from_utf8(shown.stdout).unwrap().replace('\r', "");
-    assert!(text.len() > 10_000 && stack.cli(&["replay", &run]).await.ok().starts_with(&text));
+    assert!(text.len() > 10_000 && stack.cli(&["replay", "--lossy", &run]).await.ok().starts_with(&text));
 }
 
 #[tokio::test]

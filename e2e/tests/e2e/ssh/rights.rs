@@ -24,7 +24,7 @@ async fn a_session_ends_when_its_token_its_person_its_right_or_its_machine_goes(
     }
     for end in [
         "token revoke {id}",
-        "people sign-out ana@example.com --tokens",
+        "people sign-out ana@example.com",
         "delete rolebinding desk",
         "label machine till role-",
         "revoke till",

@@ -13,7 +13,7 @@ use crate::manifest;
 #[tokio::test]
 async fn a_job_keeps_the_files_of_its_last_attempt_and_fails_for_one_that_cannot_be_kept() {
     let limits = [("CONTROL__LIMITS__ARTIFACT_BYTES", "100000"), ("CONTROL__LIMITS__PROJECT_ARTIFACT_BYTES", "150000")];
-    let stack = Stack::start_with(&[], &limits).await;
+    let stack = crate::limits::Capped::start(&[], &limits).await;
     let script = r#"cd "$OUTRIGGER_ARTIFACTS"; mkdir d; echo $OUTRIGGER_ATTEMPT > "d/try $OUTRIGGER_ATTEMPT é"; chmod +x d/*; exit 3"#;
     stack
         .apply(&manifest(
@@ -81,7 +81,7 @@ async fn artifacts_go_with_their_run_unless_keep_says_otherwise() {
     })
     .await;
 
-    stack.cli(&["approve", &format!("run/{run}")]).await.ok();
+    stack.cli(&["approve", &run]).await.ok();
     assert_eq!(phases(&ended(&stack, &run).await), "Succeeded Succeeded Succeeded Succeeded = Succeeded");
     until("one has expired, and the steps' runs have gone", async || {
         blobs().await == 1 && stack.runs("").await.len() == 1

@@ -170,17 +170,20 @@ async fn a_retry_keeps_the_steps_items_and_machines_that_succeeded_and_the_job_a
     let (_till, ledger, mended) = (stack.agent("till", &[]).await, stack.scratch("ledger"), stack.scratch("mended"));
     let note = format!(r#"echo "$OUTRIGGER_STEP$OUTRIGGER_ITEM" >> {ledger}"#);
     let make = r#"echo "N=$OUTRIGGER_ITEM" >> "$OUTRIGGER_OUTPUT"; echo "$OUTRIGGER_ITEM" > "$OUTRIGGER_ARTIFACTS/n""#;
-    let steps = json!([
+    let mut steps = json!([
         {"name": "list", "script": format!(r#"{note}; echo "L=[1,2,3]" >> "$OUTRIGGER_OUTPUT""#)},
         {"name": "ask", "needs": ["list"], "approval": {}},
         {"name": "each", "needs": ["ask"], "forEach": "list.L", "script": format!("{note}; {make}; [ $OUTRIGGER_ITEM != 2 ] || [ -e {mended} ]")},
         {"name": "all", "rollout": {}, "script": format!("echo $OUTRIGGER_MACHINE >> {ledger}; [ $OUTRIGGER_MACHINE = local ] || [ -e {mended} ]")},
         {"name": "sum", "needs": ["each", "all"], "job": "sum", "envFrom": {"N": "each.N"}},
         {"name": "stop", "script": format!("{note}; {make}")},
-        {"name": "tidy", "needs": ["sum", "stop"], "when": "always", "undoes": ["stop"], "script": note},
+        {"name": "tidy", "needs": ["sum", "stop"], "when": "always", "script": note},
     ]);
     let job = |script: &str| manifest("Job", "name: sum", &format!("parameters: {{N: {{}}}}, script: '{script}'"));
-    stack.apply(&[workflow("w", steps, ""), job(r#"echo $N $(cat "$OUTRIGGER_INPUTS"/each/*/n)"#)].concat()).await.ok();
+    stack
+        .apply(&[workflow("w", steps.clone(), ""), job(r#"echo $N $(cat "$OUTRIGGER_INPUTS"/each/*/n)"#)].concat())
+        .await
+        .ok();
     let run = start(&stack, "w").await;
     step_is(&stack, &run, "ask", "Waiting").await;
     stack.apply(&job("echo changed")).await.ok();
@@ -189,6 +192,9 @@ async fn a_retry_keeps_the_steps_items_and_machines_that_succeeded_and_the_job_a
     assert_eq!(phases(&first), "Succeeded Succeeded Failed Failed Skipped Succeeded Succeeded = Failed");
     assert!(first.reason.starts_with("step each failed: 1 of 3 did not succeed; item 1 ended Failed"), "{first:?}");
     stack.cli(&["retry", &first.steps[0].run]).await.failed(1, "is a step of a workflow");
+    stack.cli(&["retry", &run, "--failed"]).await.failed(1, "step tidy has run, and may have taken back");
+    steps[6]["undoes"] = json!(["stop"]);
+    stack.apply(&workflow("w", steps, "")).await.ok();
 
     fs::write(&mended, "").unwrap();
     fs::write(&ledger, "").unwrap();

@@ -11,6 +11,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::unistd::geteuid;
 use outrigger_engine::Outcome;
 use outrigger_identity::files::{create_private_dir, write_private};
@@ -33,6 +34,7 @@ use super::{
 /// From SIGINT to SIGKILL: time for providers to finish what they have begun, so that it enters the state.
 const APPLY_GRACE: Duration = Duration::from_secs(300);
 const SENDING_GRACE: Duration = Duration::from_secs(15);
+const MAX_PLAN_KIB: std::ffi::c_long = 1024 * 1024;
 /// A reply, and the two states that it can name.
 const MAX_SAID_BYTES: usize = envelope::MAX_UNPACKED + 2 * state::MAX_BYTES as usize;
 
@@ -68,6 +70,37 @@ fn working_directory(machine: &Machine, uid: &str, account: &Account) -> io::Res
             .try_for_each(|dir| fs::set_permissions(dir, Permissions::from_mode(0o711)))?;
     }
     Ok(own)
+}
+
+/// The file that says which working directory last had resources under an architecture's name. It outlasts a restore of
+/// control, after which that name gets a new uid.
+struct Holder {
+    path: PathBuf,
+    own: String,
+}
+
+impl Holder {
+    /// `dir` is the order's working directory.
+    fn of(dir: &Path, order: &Order) -> Self {
+        let path = dir.with_file_name(format!("{}.holder", state::digest(order.name.as_bytes())));
+        Self { path, own: order.uid.clone() }
+    }
+
+    fn other(&self) -> Option<String> {
+        fs::read_to_string(&self.path).ok().filter(|uid| *uid != self.own && self.path.with_file_name(uid).is_dir())
+    }
+
+    /// A failure stops no work, and the next plan tries again.
+    fn note(&self, has_resources: bool) {
+        let noted = match (has_resources, fs::read_to_string(&self.path).is_ok_and(|uid| uid == self.own)) {
+            (true, false) => write_private(&self.path, &self.own),
+            (false, true) => fs::remove_file(&self.path),
+            _ => Ok(()),
+        };
+        if let Err(error) = noted {
+            tracing::warn!("cannot note whether architecture {} has resources: {error}", self.own);
+        }
+    }
 }
 
 /// The file through which an engine gets control's copy of its state. It stays, so that each version travels once.
@@ -130,6 +163,11 @@ impl Runner {
         let dir = working_directory(&machine, &order.uid, account)?;
         let copy = Copy { path: dir.with_extension("state"), reader: account.other.as_ref().map(|user| user.uid) };
         let is_apply = matches!(order.task, Task::Apply(_));
+        let holder = Holder::of(&dir, &order);
+        if is_apply {
+            // One that is cut off gives no reply.
+            holder.note(true);
+        }
         let grace = if is_apply && order.engine != Engine::Embedded { APPLY_GRACE } else { Duration::ZERO };
         context.extend_grace(grace + SENDING_GRACE);
         if let Some(wanted) = order.state.as_ref().filter(|_| !is_apply) {
@@ -160,6 +198,10 @@ impl Runner {
         let Some((mut reply, written, fork)) = parse(said.into_inner().freeze()) else {
             return ended.and(Err(Failure::new("the engine gave no reply")));
         };
+        if let Some(seen) = &reply.seen {
+            holder.note(seen.has_resources);
+        }
+        reply.namesake = holder.other();
         send_states(&machine, &context, &mut reply, &written, &fork).await;
         context
             .tell_control(&envelope::seal_reply(&reply, &reply_key).map_err(|error| Failure::new(error.to_string()))?);
@@ -177,8 +219,27 @@ pub async fn serve(copy: PathBuf, order: &Path) -> anyhow::Result<()> {
     let mut terminations = signal(SignalKind::terminate())?;
     let (order, dir): (Order, _) = (serde_json::from_slice(&fs::read(order)?)?, std::env::current_dir()?);
     tokio::spawn(async move { terminations.recv().await.map(|()| outrigger_engine::interrupt()) });
-    let Outcome { reply, written, fork } =
-        tokio::task::spawn_blocking(move || outrigger_engine::carry_out(&dir, &order, &copy)).await?;
+    let is_evaluated_here = order.engine == Engine::Embedded && matches!(order.task, Task::Plan) && !order.destroy;
+    tokio::select! {
+        outcome = tokio::task::spawn_blocking(move || outrigger_engine::carry_out(&dir, &order, &copy)) => say(outcome?),
+        () = too_much_memory(), if is_evaluated_here => {
+            let error = format!("working out its values takes more than the limit of {} MiB of memory", MAX_PLAN_KIB >> 10);
+            eprintln!("error: {error}");
+            say(Outcome { reply: Reply { error: Some(error), ..Reply::default() }, ..Outcome::default() })?;
+            // Nothing else stops the thread that is at work.
+            std::process::exit(0)
+        }
+    }
+}
+
+/// A few lines of HCL can ask for any amount, which would take the machine from its other work.
+async fn too_much_memory() {
+    while getrusage(UsageWho::RUSAGE_SELF).is_ok_and(|usage| usage.max_rss() <= MAX_PLAN_KIB) {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+fn say(Outcome { reply, written, fork }: Outcome) -> anyhow::Result<()> {
     let parts = [(to_json(&reply) + "\n").into_bytes(), written, fork];
     let mut stdout = io::stdout();
     Ok(parts.iter().try_for_each(|part| io::Write::write_all(&mut stdout, part)).and(io::Write::flush(&mut stdout))?)

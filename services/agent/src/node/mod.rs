@@ -10,6 +10,7 @@ mod providers;
 /// For the fuzzer.
 pub mod parsers {
     pub use super::{allow::Allowed, origin::target};
+    pub use crate::{log::Log, ssh::sftp::Fields};
 }
 
 use std::sync::Arc;

@@ -168,6 +168,8 @@ impl Handler for Client {
         reply: ChannelOpenHandle,
         _: &mut Session,
     ) -> Result<(), Error> {
+        // The library neither counts nor tells of a channel that this side closed first.
+        self.channels.retain(|_, open| !open.events.is_closed());
         let (events, inbox) = mpsc::channel(1024);
         self.channels
             .insert(channel.id(), Open { channel: Some((channel, inbox)), terminal: None, env: Vec::new(), events });

@@ -42,6 +42,8 @@ pub const PACKET_BYTES: u32 = 65_000;
 const BUFFER_BYTES: usize = 512 * 1024;
 /// How many clients may be connected that have not logged in yet.
 const MAX_STRANGERS: usize = 128;
+/// For one client, of every kind.
+const MAX_CHANNELS: usize = 1024;
 /// A client that answers none of three is gone.
 const PING: Duration = Duration::from_secs(15);
 /// For sessions to end, and for their clients and control to hear of that, when the agent leaves.
@@ -87,6 +89,7 @@ impl Ssh {
         config.server_id = russh::SshId::Standard("SSH-2.0-Outrigger".into());
         (config.keys, config.methods) = (vec![key], [MethodKind::PublicKey][..].into());
         (config.window_size, config.maximum_packet_size) = (WINDOW_BYTES, PACKET_BYTES);
+        config.max_channels = MAX_CHANNELS;
         (config.keepalive_interval, config.inactivity_timeout) = (Some(PING), Some(8 * PING));
         // Nothing here can be guessed, so a delay would only slow a client that offers its other keys first.
         (config.auth_rejection_time, config.max_auth_attempts) = (Duration::ZERO, 32);

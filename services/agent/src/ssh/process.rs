@@ -88,7 +88,8 @@ impl Wish {
     pub fn kind(&self) -> Kind {
         match self.program {
             _ if self.terminal.is_some() => Kind::Terminal,
-            Program::Shell | Program::Command(_) => Kind::Command,
+            Program::Shell => Kind::Shell,
+            Program::Command(_) => Kind::Command,
             Program::Sftp => Kind::Sftp,
             Program::Copy(_) => Kind::Copy,
         }
@@ -97,6 +98,9 @@ impl Wish {
     /// For the audit log.
     pub fn detail(&self) -> String {
         match &self.program {
+            Program::Shell if self.terminal.is_none() => {
+                "no terminal, so its commands and output are not recorded".into()
+            }
             Program::Shell => "a shell".into(),
             Program::Command(command) => String::from_utf8_lossy(command).into(),
             Program::Sftp => String::new(),

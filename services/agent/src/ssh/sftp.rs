@@ -65,42 +65,42 @@ mod kind {
 }
 
 /// The rest of a request.
-struct Fields<'a>(&'a [u8]);
+pub struct Fields<'a>(pub &'a [u8]);
 
 fn malformed<E>(_: E) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the request is malformed")
 }
 
-struct Attributes {
-    size: Option<u64>,
-    owner: Option<(u32, u32)>,
-    mode: Option<u32>,
-    times: Option<(u32, u32)>,
+pub struct Attributes {
+    pub size: Option<u64>,
+    pub owner: Option<(u32, u32)>,
+    pub mode: Option<u32>,
+    pub times: Option<(u32, u32)>,
 }
 
 impl<'a> Fields<'a> {
-    fn u32(&mut self) -> io::Result<u32> {
+    pub fn u32(&mut self) -> io::Result<u32> {
         self.0.try_get_u32().map_err(malformed)
     }
 
-    fn u64(&mut self) -> io::Result<u64> {
+    pub fn u64(&mut self) -> io::Result<u64> {
         self.0.try_get_u64().map_err(malformed)
     }
 
-    fn bytes(&mut self) -> io::Result<&'a [u8]> {
+    pub fn bytes(&mut self) -> io::Result<&'a [u8]> {
         let length = self.u32()? as usize;
         self.0.split_off(..length).ok_or(()).map_err(malformed)
     }
 
-    fn path(&mut self) -> io::Result<&'a Path> {
+    pub fn path(&mut self) -> io::Result<&'a Path> {
         self.bytes().map(|path| OsStr::from_bytes(if path.is_empty() { b"." } else { path }).as_ref())
     }
 
-    fn handle(&mut self) -> io::Result<u32> {
+    pub fn handle(&mut self) -> io::Result<u32> {
         self.bytes()?.try_into().map(u32::from_be_bytes).map_err(malformed)
     }
 
-    fn attributes(&mut self) -> io::Result<Attributes> {
+    pub fn attributes(&mut self) -> io::Result<Attributes> {
         let flags = self.u32()?;
         Ok(Attributes {
             size: (flags & 1 != 0).then(|| self.u64()).transpose()?,

@@ -24,7 +24,8 @@ const PASSPHRASE_VARIABLE: &str = "OUTRIGGER_BACKUP_PASSPHRASE";
 pub const SHORTEST_PASSPHRASE: usize = 8;
 
 /// What is kept beside the services' folders, if it is there.
-const OTHERS: [&str; 10] = [
+const OTHERS: [&str; 11] = [
+    "environment",
     "release.key",
     crate::server::Settings::FILE,
     "ca.pem",
@@ -101,21 +102,50 @@ fn collect(dir: &Path) -> anyhow::Result<Files> {
             paths.push(Path::new(service).join(entry?.file_name()));
         }
     }
-    paths.retain(|path| {
-        let Some(file) = dir.join(path).metadata().ok().filter(|file| file.is_file()) else { return false };
-        if file.len() > archive::MAX_FILE_BYTES {
-            crate::output::note(format_args!(
-                "warning: {} is left out, since it is over 1 MiB",
-                dir.join(path).display()
-            ));
+    let (mut kept, mut large) = (Files::new(), Vec::new());
+    for path in paths {
+        let whole = dir.join(&path);
+        let file = match whole.metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            file => file.map_err(files::naming(&whole))?,
+        };
+        if file.is_file() && file.len() > archive::MAX_FILE_BYTES {
+            large.push(path);
+        } else if file.is_file() {
+            kept.insert(path, fs::read(&whole).map_err(files::naming(&whole))?);
         }
-        file.len() <= archive::MAX_FILE_BYTES
-    });
-    if let Some(key) = KEYS.iter().find(|key| !paths.iter().any(|path| path == Path::new(key))) {
+    }
+    for path in large {
+        let whole = dir.join(&path);
+        ensure!(
+            !is_needed(&path, &kept),
+            "{} is over the limit of 1 MiB for a file of a backup, and a restore would need it; make it smaller, or keep it outside of {}",
+            whole.display(),
+            dir.display()
+        );
+        crate::output::note(format_args!("warning: {} is left out, since it is over 1 MiB", whole.display()));
+    }
+    if let Some(key) = KEYS.iter().find(|key| !kept.contains_key(Path::new(key))) {
         bail!("{} is missing; give --dir the directory that `init` wrote", dir.join(key).display());
     }
-    let read = |path: PathBuf| Ok((path.clone(), fs::read(dir.join(&path)).map_err(files::naming(&dir.join(path)))?));
-    paths.into_iter().map(read).collect()
+    Ok(kept)
+}
+
+/// Whether a service may read it. A stray file, such as a core dump, must not stop backups, nor the upgrades that begin with one.
+fn is_needed(path: &Path, kept: &Files) -> bool {
+    let is = |path: &Path, extension: &str| path.extension().is_some_and(|own| own == extension);
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let names_it = |text: &[u8]| {
+        let is_in_name = |letter: char| letter.is_alphanumeric() || "._-".contains(letter);
+        let text = String::from_utf8_lossy(text);
+        text.match_indices(&*name)
+            .any(|(at, _)| !text[..at].ends_with(is_in_name) && !text[at + name.len()..].starts_with(is_in_name))
+    };
+    let is_config = |path: &Path| is(path, "toml") || is(path, "url") || path == Path::new("environment");
+    OTHERS.iter().any(|other| path == Path::new(other))
+        || is(path, "pem")
+        || is_config(path)
+        || kept.iter().any(|(other, text)| is_config(other) && names_it(text))
 }
 
 impl Backup {
@@ -168,4 +198,25 @@ pub async fn write(
     fs::File::open(parent)?.sync_all()?;
     drop(spinner);
     Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backup_has_the_environment_and_never_lacks_a_file_that_a_config_names() {
+        let dir = tempfile::tempdir().unwrap();
+        let put = |name: &str, contents: &[u8]| {
+            fs::create_dir_all(dir.path().join(name).parent().unwrap()).unwrap();
+            fs::write(dir.path().join(name), contents).unwrap();
+        };
+        KEYS.iter().chain(&["environment"]).for_each(|name| put(name, b"text"));
+        put("control/config.toml", b"ca_file = \"roots.crt\" # score");
+        let large = vec![0; archive::MAX_FILE_BYTES as usize + 1];
+        put("control/core", &large);
+        assert!(collect(dir.path()).unwrap().contains_key(Path::new("environment")));
+        put("control/roots.crt", &large);
+        assert!(collect(dir.path()).unwrap_err().to_string().contains("roots.crt is over the limit"));
+    }
 }

@@ -30,6 +30,9 @@ pub struct Apply {
     /// Then deletes the members of the set that these manifests no longer have. For an imported crontab it needs no set, and deletes the jobs of an earlier import.
     #[arg(long)]
     prune: bool,
+    /// For an imported crontab: adds its new jobs though those that it no longer has go on.
+    #[arg(long, conflicts_with = "prune")]
+    keep_leftovers: bool,
     /// Checks everything and says what would happen, but stores nothing.
     #[arg(long)]
     dry_run: bool,
@@ -122,6 +125,7 @@ pub async fn submit(
     documents: &[Document],
     options: &ApplyOptions,
     replaced: &[Resource],
+    keeps_leftovers: bool,
 ) -> anyhow::Result<ApplyReport> {
     if let Some(cluster) = &scope.cluster {
         check_none_is_elsewhere(client, documents, cluster).await?;
@@ -141,7 +145,7 @@ pub async fn submit(
     }
     let mut staying = leftovers::find(client, &resources).await?;
     staying.retain(|job| !going.iter().any(|it| it.kind == job.kind && it.metadata.name == job.metadata.name));
-    leftovers::check(client, &resources, &staying).await?;
+    leftovers::check(client, &resources, &staying, keeps_leftovers).await?;
     client.apply_with(&resources, options).await.map_err(locate)
 }
 
@@ -161,7 +165,7 @@ impl Apply {
         let client = scope.client()?;
         let replaced =
             if prunes_import { leftovers::find(&client, &resources_of(&documents)).await? } else { Vec::new() };
-        let report = submit(&client, scope, &documents, &options, &replaced).await?;
+        let report = submit(&client, scope, &documents, &options, &replaced, self.keep_leftovers).await?;
 
         let results: Items<Applied> = documents
             .iter()

@@ -9,7 +9,7 @@ use outrigger_client::{
 };
 
 use crate::{
-    Scope,
+    Exit, Scope,
     output::{Output, note, plain, print, style},
 };
 
@@ -84,7 +84,7 @@ impl Plan {
 pub struct Reconcile {
     #[command(flatten)]
     architecture: Named,
-    /// Returns only once that tick has ended, and exits 1 if that failed.
+    /// Returns only once that tick has ended, and exits 1 if that failed, or if its plan waits for approval.
     #[arg(long)]
     wait: bool,
 }
@@ -158,6 +158,7 @@ impl Reconcile {
         print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)))?;
         if let Some(ArchitectureStatus { reason, pending_plan: Some(_), .. }) = after.as_ref().map(status) {
             note(plain(&format!("Nothing was applied: {reason}. Read it with `outrigger plan {name}`.")));
+            return Err(Exit(1).into());
         }
         Ok(())
     }

@@ -42,7 +42,7 @@ pub struct Init {
     /// Puts all on this one port, each under a name of its own below the domain, and writes an nginx config that routes them.
     #[arg(long, value_name = "PORT", conflicts_with = "renew", value_parser = clap::value_parser!(u16).range(1..))]
     shared_port: Option<u16>,
-    /// Another name by which the services reach each other.
+    /// Another name by which the services reach each other. --renew keeps those that were given before.
     #[arg(long = "host", value_name = "NAME", value_parser = host)]
     hosts: Vec<String>,
     #[command(flatten)]
@@ -53,6 +53,9 @@ pub struct Init {
     /// With --renew, also replaces owner.token, for when no owner's token is left. Control accepts it from its next start.
     #[arg(long, requires = "renew")]
     new_owner: bool,
+    /// With --renew, drops the names of each earlier --host.
+    #[arg(long, requires = "renew")]
+    forget_hosts: bool,
 }
 
 /// The addresses in a deployment's `cli.toml`.
@@ -101,7 +104,9 @@ impl Init {
         own.iter()
             .zip(OWN_FILES)
             .try_for_each(|(own, file)| own.iter().try_for_each(|own| own.copy_to(deployment, file)))?;
-        deployment.issue_certificates(&endpoints, &self.hosts)?;
+        let mut hosts = if self.forget_hosts { Vec::new() } else { deployment.added_hosts(&endpoints) };
+        hosts.extend_from_slice(&self.hosts);
+        deployment.issue_certificates(&endpoints, &hosts)?;
         deployment.create_release_key()?;
         if self.new_owner {
             deployment.create_owner()?;

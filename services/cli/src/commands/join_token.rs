@@ -16,7 +16,7 @@ use crate::{
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  outrigger join-token create --cluster berlin > token.txt")]
 pub enum JoinToken {
-    /// Prints one string with all that a machine needs to join the cluster that --cluster names.
+    /// Prints one string with all that a machine needs to join a cluster. --cluster has no default here, and is needed unless --replace is given.
     #[command(
         after_help = "Example:\n  outrigger join-token create --cluster berlin --label role=till --allow-label floor --ttl 24h --uses 40 > token.txt"
     )]
@@ -33,7 +33,7 @@ pub enum JoinToken {
         /// The key of a label that its machines may set themselves. A join with any other is refused.
         #[arg(long = "allow-label", value_name = "K")]
         allowed_labels: Vec<String>,
-        /// For a machine that has been installed anew: its one machine takes this one's name, cluster and labels, and this one is then revoked.
+        /// For a machine that has been installed anew: its one machine takes this one's name, cluster and labels, and this one is then revoked. Of a deleted machine it takes the name.
         #[arg(long, value_name = "MACHINE", value_parser = outrigger_agent::parse_name)]
         replace: Option<String>,
         /// Prints a line to paste on a new machine. It fetches the agent from this server, checks it, joins and installs.

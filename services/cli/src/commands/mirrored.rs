@@ -1,5 +1,7 @@
 //! Showing a mirrored kind: kubectl's columns, and whether each cluster's copy is current.
 
+use std::{convert::Infallible, time::Duration};
+
 use jiff::Timestamp;
 use outrigger_client::{Client, Filter, Identity, Kind, MirroredKind, Resource, kinds::ClusterStatus};
 use outrigger_model::{
@@ -10,6 +12,9 @@ use outrigger_model::{
 use outrigger_tables::Table;
 
 use crate::output::{columns, note};
+
+/// A cluster can fall behind with no event, so a watch asks this often.
+const RECHECK: Duration = Duration::from_secs(5);
 
 /// Nothing for a caller who may get no cluster. To try all the same would leave a refusal in the audit log.
 pub async fn readable_clusters(client: &Client, identity: &Identity) -> anyhow::Result<Option<Vec<Resource>>> {
@@ -51,12 +56,34 @@ impl Mirrors {
         self.sources.iter().flatten().filter_map(|(_, copies)| copies.as_ref())
     }
 
-    /// So that old objects do not pass for new ones, nor some clusters for all.
-    pub fn warn_of_stale(&self) {
+    fn doubts(&self) -> Vec<String> {
         let others = self.sources.iter().flatten().filter(|(_, copies)| copies.is_none());
         let left_out = self.copies().next().and_then(|_| copies::left_out(self.kind, others.map(|(name, _)| &**name)));
-        for doubt in self.copies().filter_map(|copies| copies.doubt.clone()).chain(left_out) {
-            note(format_args!("warning: {doubt}"));
+        self.copies().filter_map(|copies| copies.doubt.clone()).chain(left_out).collect()
+    }
+
+    /// So that old objects do not pass for new ones, nor some clusters for all.
+    pub fn warn_of_stale(&self) {
+        self.doubts().iter().for_each(|doubt| note(format_args!("warning: {doubt}")));
+    }
+
+    /// Warns of each doubt that comes later, so that a cluster that is away does not pass for a quiet one.
+    pub async fn keep_warning(&self, client: &Client) -> Infallible {
+        let mut told = self.doubts();
+        loop {
+            tokio::time::sleep(RECHECK).await;
+            let found = Self::find(client, Kind::Mirrored(self.kind), self.cluster.as_deref()).await;
+            let Some(now) = found.filter(|found| found.sources.is_some()) else { continue };
+            let doubts = now.doubts();
+            doubts
+                .iter()
+                .filter(|doubt| !told.contains(doubt))
+                .for_each(|doubt| note(format_args!("warning: {doubt}")));
+            if doubts.is_empty() && !told.is_empty() {
+                note("The warnings above no longer hold.");
+                now.note_if_unmirrored();
+            }
+            told = doubts;
         }
     }
 

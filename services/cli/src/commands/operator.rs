@@ -41,11 +41,14 @@ pub struct Manifests {
     /// The image of the agent that plans and applies in the cluster. Build on it to add tofu.
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new(), default_value = concat!("localhost/outrigger/agent:", env!("CARGO_PKG_VERSION")))]
     agent_image: String,
-    /// Turns kubectl on, for callers in these Kubernetes groups at most. With no value, they are the kubernetesGroups of the Roles that cover the cluster. Without the flag, the manifests turn kubectl off.
+    /// Turns kubectl on, for callers in these Kubernetes groups at most. With no value, they are the kubernetesGroups of the Roles that cover the cluster. Where kubectl is on, this or --no-kubectl is needed.
     #[arg(long, value_name = "GROUP,…", num_args = 0..=1, value_delimiter = ',', value_parser = group)]
     kubectl: Option<Vec<String>>,
+    /// Turns kubectl off where it is on.
+    #[arg(long, conflicts_with = "kubectl")]
+    no_kubectl: bool,
     /// Only its role, for after a change of the Cluster's spec.mirror. It makes no token, and leaves kubectl as it is.
-    #[arg(long, conflicts_with_all = ["image", "agent_image", "kubectl"])]
+    #[arg(long, conflicts_with_all = ["image", "agent_image", "kubectl", "no_kubectl"])]
     rbac_only: bool,
     /// How to print. A table is YAML too.
     #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "yaml", ignore_case = true)]
@@ -119,11 +122,10 @@ impl Manifests {
             manifests::rbac(namespace, &spec)
         } else {
             let kubectl_groups = self.groups(&client, cluster, &labels).await?;
-            if has_kubectl && kubectl_groups.is_empty() {
-                note(format_args!(
-                    "warning: kubectl is on in cluster {cluster}, and these manifests turn it off; add --kubectl to keep it"
-                ));
-            }
+            ensure!(
+                !has_kubectl || self.no_kubectl || !kubectl_groups.is_empty(),
+                "kubectl is on in cluster {cluster}; give --kubectl to keep it, or --no-kubectl to turn it off"
+            );
             let (server, mut new) = (client.who_am_i().await?, NewToken::new(Role::Operator));
             (new.name, new.cluster) = (format!("operator of {cluster}"), cluster.clone());
             let (token, secret) = client.create_token(new).await?;

@@ -83,7 +83,7 @@ impl Whoami {
     after_help = "Examples:\n  outrigger can-i start job/backup\n  outrigger can-i run machine/till-4 --user kiosk"
 )]
 pub struct CanI {
-    /// get, logs, start, run, cancel, apply, delete, approve, call, use, ssh or kubectl.
+    /// get, logs, start, run, cancel, apply, delete, approve, call, use, ssh, kubectl or expose.
     verb: String,
     /// KIND/NAME; or KIND, which asks about all of them; or audit, status, usage or tokens.
     #[arg(value_name = "KIND/NAME")]
@@ -128,14 +128,14 @@ pub enum People {
         #[command(flatten)]
         output: Output,
     },
-    /// Ends all of a person's sign-ins at once. For an owner of the default project it covers every project, unless --project names one.
-    #[command(after_help = "Example:\n  outrigger people sign-out ana@example.com --tokens")]
+    /// Ends all of a person's sign-ins at once, and revokes the tokens that act as them. For an owner of the default project it covers every project, unless --project names one.
+    #[command(after_help = "Example:\n  outrigger people sign-out ana@example.com")]
     SignOut {
         /// Their email address.
         email: String,
-        /// Also revokes the tokens that act as them.
+        /// Leaves the tokens that act as them working.
         #[arg(long)]
-        tokens: bool,
+        keep_tokens: bool,
     },
 }
 
@@ -162,8 +162,8 @@ impl People {
                     || listing("people", "EMAIL ROLES SIGN-INS TOKENS LAST-SEEN GROUPS", people.iter().map(row));
                 output.print(&Items::<views::Person>::from_iter(people.clone()), table)
             }
-            Self::SignOut { email, tokens } => {
-                let ended = client.sign_out(&email, tokens).await?;
+            Self::SignOut { email, keep_tokens } => {
+                let ended = client.sign_out(&email, keep_tokens).await?;
                 print(format!(
                     "{}: {} sign-ins ended, {} tokens revoked\n",
                     plain(&email),
@@ -171,10 +171,7 @@ impl People {
                     ended.tokens
                 ))?;
                 if ended.tokens_left > 0 {
-                    note(format_args!(
-                        "warning: tokens that still act as them: {}; --tokens revokes those",
-                        ended.tokens_left
-                    ));
+                    note(format_args!("Tokens that still act as them: {}", ended.tokens_left));
                 }
                 Ok(())
             }

@@ -12,6 +12,8 @@ use crate::{
     output::{Output, age, listing, note, print, timestamp},
 };
 
+const DAY_MS: u64 = 86_400_000;
+
 /// Makes, lists and revokes API tokens.
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  outrigger token create --role editor --name ci --ttl 90d")]
@@ -73,7 +75,10 @@ fn row(token: &outrigger_client::Token) -> [String; 11] {
     let created = timestamp(token.created_at).map(age).unwrap_or_default();
     let used = timestamp(token.last_used_at).map_or("never".into(), age);
     let limits = token.limits.clone().unwrap_or_default();
-    let period = Duration::from_millis(limits.budget_period_ms);
+    let period = match limits.budget_period_ms {
+        millis if millis.is_multiple_of(DAY_MS) => format!("{}d", millis / DAY_MS),
+        millis => Duration::from_millis(millis).to_string(),
+    };
     let spent = if limits.budget == 0 { String::new() } else { format!("{}/{}/{period}", token.spent, limits.budget) };
     let only = [limits.providers, limits.models].concat().join(",");
     [

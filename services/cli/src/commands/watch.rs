@@ -3,7 +3,7 @@
 use anyhow::{anyhow, bail};
 use clap::Args;
 use futures::TryStreamExt;
-use outrigger_client::{Event, Kind, Resource, kinds::Phase};
+use outrigger_client::{Client, Event, Kind, Resource, kinds::Phase};
 use outrigger_model::{Duration, unknown_name};
 
 use super::{
@@ -102,12 +102,19 @@ impl Watch {
             Some(error) => note(format_args!("The watch is cut off, and will resume: {error}")),
             None => note("The watch has resumed."),
         });
-        let mut mirrored = None;
-        if let Some(mirrors) = Mirrors::find(&client, self.kind, scope.cluster.as_deref()).await {
-            mirrors.warn_of_stale();
-            mirrors.note_if_unmirrored();
-            mirrored = Some(MirroredLines { layout: mirrors.layout(false), widths: Vec::new() });
+        let Some(mirrors) = Mirrors::find(&client, self.kind, scope.cluster.as_deref()).await else {
+            return self.show(&client, scope, None).await;
+        };
+        mirrors.warn_of_stale();
+        mirrors.note_if_unmirrored();
+        let table = MirroredLines { layout: mirrors.layout(false), widths: Vec::new() };
+        tokio::select! {
+            shown = self.show(&client, scope, Some(table)) => shown,
+            never = mirrors.keep_warning(&client) => match never {},
         }
+    }
+
+    async fn show(self, client: &Client, scope: &Scope, mut mirrored: Option<MirroredLines>) -> anyhow::Result<()> {
         let mut events =
             client.watch(&scope.filter(self.kind).selector(self.selector.unwrap_or_default()), self.since.as_deref());
         let (mut heading, mut last) = (headings(), self.since);

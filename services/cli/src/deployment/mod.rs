@@ -15,8 +15,9 @@ use outrigger_identity::{
     Peer, PeerRole,
     authority::{Authority, SERVICE_LIFETIME},
     files::{self, create_private_dir, read, read_or_create, write_private},
-    random_hex,
+    hosts_in, random_hex,
     signing::Signer,
+    tls,
     token::{FirstOwner, Peppers, Token},
 };
 pub use own_certificates::{OWN_FILES, OwnCertificate, OwnCertificates};
@@ -41,6 +42,15 @@ fn database_role(service: PeerRole) -> Option<Role> {
         PeerRole::Watch => Some(Role::Watch),
         PeerRole::NodeEdge | PeerRole::Machine | PeerRole::Operator => None,
     }
+}
+
+/// The names that a service's certificate has in any case.
+fn usual_hosts(role: PeerRole, endpoints: &Endpoints) -> Vec<String> {
+    let mut hosts = hosts_of(role, endpoints);
+    hosts.extend(["localhost", "127.0.0.1", role.as_str()].map(str::to_owned));
+    let providers = site::provider_domain(endpoints).filter(|_| role == PeerRole::NodeEdge);
+    hosts.extend(providers.map(|domain| format!("*.{domain}")));
+    hosts
 }
 
 impl Deployment {
@@ -121,6 +131,17 @@ impl Deployment {
         Ok(owner)
     }
 
+    /// The names that `--host` has added to the present certificates. Each has them all, so a damaged one loses none.
+    pub fn added_hosts(&self, endpoints: &Endpoints) -> Vec<String> {
+        let added = |role: PeerRole| {
+            let chain = tls::certificates(&read(&self.of(role, "tls.pem")).ok()?).ok()?;
+            let (mut hosts, usual) = (hosts_in(chain.first()?)?, usual_hosts(role, endpoints));
+            hosts.retain(|host| !usual.contains(host) && !host.starts_with('*'));
+            Some(hosts)
+        };
+        PeerRole::SERVICES.into_iter().filter_map(added).flatten().collect()
+    }
+
     /// Gives each service both CA bundles, and a new certificate. That shares one file with its key, so that a
     /// running service never reads one without the other.
     pub fn issue_certificates(&self, endpoints: &Endpoints, more_hosts: &[String]) -> anyhow::Result<()> {
@@ -128,13 +149,8 @@ impl Deployment {
         let (services_ca, machines_ca) =
             (read(&self.path("ca.pem"))?, read(&self.of(PeerRole::Control, "machines-ca.pem"))?);
         for role in PeerRole::SERVICES {
-            let local = ["localhost", "127.0.0.1", role.as_str()].map(str::to_owned);
-            let mut hosts = [&hosts_of(role, endpoints), more_hosts, &local].concat();
-            hosts.extend(
-                site::provider_domain(endpoints)
-                    .filter(|_| role == PeerRole::NodeEdge)
-                    .map(|domain| format!("*.{domain}")),
-            );
+            let mut hosts = usual_hosts(role, endpoints);
+            hosts.extend_from_slice(more_hosts);
             hosts.sort();
             hosts.dedup();
             let issued = authority.issue(Some(Peer { role, uid: uuid::Uuid::new_v4() }), &hosts, SERVICE_LIFETIME)?;

@@ -230,10 +230,15 @@ async fn start_agent(Stack { deployment, children, .. }: &Stack, client: &Client
             client.delete(&machine).await?;
         }
         let _ = fs::remove_dir_all(&dir);
-        write_private(
-            &token_file,
-            client.create_join_token(NewJoinToken::new(outrigger_model::DEFAULT_CLUSTER)).await?.1,
-        )?;
+        // It is to get what was placed on the earlier machine, if there was one.
+        let plain = || NewJoinToken::new(outrigger_model::DEFAULT_CLUSTER);
+        let mut replacing = plain();
+        replacing.replaces = Some(AGENT.into());
+        let (_, token) = match client.create_join_token(replacing).await {
+            Err(error) if error.reason() == Some(Reason::NotFound) => client.create_join_token(plain()).await?,
+            made => made?,
+        };
+        write_private(&token_file, token)?;
         arguments.extend(["--name".into(), AGENT.into(), "--join-file".into(), token_file.clone().into()]);
     }
 

@@ -41,7 +41,7 @@ pub enum Import {
     Crontab(Crontab),
 }
 
-/// Prints a Job for each entry of a crontab. What cannot carry over is a warning with its line.
+/// Prints a Job for each entry of a crontab. If a line cannot be imported, it names that, prints no job and exits 1.
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  crontab -l | outrigger import crontab - --machine berlin-1 --user $USER > jobs.yaml\n  outrigger import crontab /etc/crontab --system --machine berlin-1 --tz Europe/Berlin"
@@ -49,6 +49,9 @@ pub enum Import {
 pub struct Crontab {
     /// The crontab, or - for stdin.
     file: PathBuf,
+    /// What tells it from the other crontabs of this machine and user. `apply --prune` deletes the earlier jobs of that name [default: the file's name]
+    #[arg(long, value_name = "NAME", value_parser = parse_name, required_if_eq_all = [("file", "-"), ("anywhere", "true")])]
+    name: Option<String>,
     /// The machine that the jobs are to run on.
     #[arg(long, value_name = "NAME", value_parser = parse_name, required_unless_present = "anywhere")]
     machine: Option<String>,
@@ -67,6 +70,9 @@ pub struct Crontab {
     /// The zone that cron ran in [default: this computer's]
     #[arg(long, value_name = "ZONE", value_parser = cron::zone)]
     tz: Option<TimeZone>,
+    /// Leaves out the lines that cannot be imported, with a warning. `apply --prune` would delete the jobs that they had.
+    #[arg(long)]
+    partial: bool,
     /// How to print. A table is YAML too.
     #[arg(short = 'o', long = "output", value_name = "FORMAT", default_value = "yaml", ignore_case = true)]
     format: Format,
@@ -76,19 +82,30 @@ pub struct Crontab {
 pub const LABEL: &str = "outrigger.dev/crontab";
 
 impl Crontab {
-    fn origin(&self) -> String {
-        let parts = json!([self.machine, self.user, self.file.file_name().map(|name| name.to_string_lossy())]);
+    /// A file's folder has no part in it, since a checkout may be anywhere.
+    fn name(&self) -> String {
+        self.name.clone().unwrap_or_else(|| self.file.file_name().unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    fn origin(&self, scope: &Scope) -> String {
+        let parts = json!([self.machine, self.user, self.name(), scope.cluster.as_ref().filter(|_| self.anywhere)]);
         data_encoding::HEXLOWER.encode(&sha256(parts.to_string().as_bytes())[..6])
     }
 
-    /// From the machine, the user, the file, the program and a hash of the command, so that it stays when lines move or go,
+    /// From the machine, the user, the crontab's name, the program and a hash of the command, so that it stays when lines move or go,
     /// and when its own time changes. `is_repeated` says that another entry has its command: their rules then tell them apart.
-    fn name(&self, entry: &Entry<'_>, is_repeated: bool, taken: &mut HashMap<String, usize>) -> String {
+    fn job_name(
+        &self,
+        origin: &str,
+        entry: &Entry<'_>,
+        is_repeated: bool,
+        taken: &mut HashMap<String, usize>,
+    ) -> String {
         let stem = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         let parts = [
             self.machine.clone().unwrap_or_default(),
             self.user.clone().unwrap_or_default().to_ascii_lowercase(),
-            stem(&self.file),
+            stem(self.name().as_ref()),
             stem(entry.program().unwrap_or("job".into()).as_ref()),
         ]
         .join("-");
@@ -97,7 +114,7 @@ impl Crontab {
         words.dedup();
         let name = if words.is_empty() { "job".into() } else { words.join("-") };
         let rule = if is_repeated { &entry.rule } else { "" };
-        let [a, b, c, ..] = sha256([&name, entry.command, entry.user.unwrap_or_default(), rule].concat().as_bytes());
+        let [a, b, c, ..] = sha256([origin, entry.command, entry.user.unwrap_or_default(), rule].concat().as_bytes());
         let name = format!("{}-{a:02x}{b:02x}{c:02x}", name[..name.len().min(NAME_BYTES)].trim_end_matches('-'));
         let mut numbered = name.clone();
         while taken.contains_key(&numbered) {
@@ -148,8 +165,9 @@ impl Import {
         let Self::Crontab(import) = self;
         let file = if import.file == Path::new("-") { "stdin".into() } else { import.file.display().to_string() };
         let bytes = read_bytes(&import.file).context(file.clone())?;
-        // A comment may be in any encoding. An entry that is not text is left out, with its line.
+        // A comment may be in any encoding. An entry that is not text cannot be imported.
         let text = outrigger_text::lossy(&bytes);
+        let origin = import.origin(scope);
         let mut uses = HashMap::<_, usize>::new();
         for (_, line) in crontab::read(&text, import.system).take(MAX_LINES) {
             if let Ok(Line::Entry(entry)) = line {
@@ -172,9 +190,9 @@ impl Import {
                         let spec = import.spec(scope, entry, &variables)?;
                         import.doubt(entry).inspect(|doubt| warn(doubt));
                         let is_repeated = uses.get(&(entry.user, entry.command)) > Some(&1);
-                        let mut metadata = json!({"name": import.name(entry, is_repeated, &mut taken)});
+                        let mut metadata = json!({"name": import.job_name(&origin, entry, is_repeated, &mut taken)});
                         scope.project.iter().for_each(|project| metadata["project"] = json!(project));
-                        metadata["labels"] = json!({LABEL: import.origin()});
+                        metadata["labels"] = json!({LABEL: origin});
                         jobs.push(
                             json!({"apiVersion": API_VERSION, "kind": "Job", "metadata": metadata, "spec": spec}),
                         );
@@ -186,11 +204,17 @@ impl Import {
             anyhow::ensure!(number <= MAX_LINES, "{file} has more than the limit of {MAX_LINES} lines");
             if let Err(why) = imported {
                 left_out += 1;
-                warn(&format!("this line is left out: {why}"));
+                if import.partial {
+                    warn(&format!("this line is left out: {why}"));
+                } else {
+                    note(format_args!("error: {}", plain(&format!("{file}:{number}: {why}"))));
+                }
             }
         }
         if jobs.is_empty() && left_out > 0 {
             bail!("no line of {file} could be imported");
+        } else if left_out > 0 && !import.partial {
+            bail!("not every line of {file} can be imported, so no job is printed; --partial leaves those lines out");
         } else if jobs.is_empty() {
             note(format_args!("warning: {file} has no entries"));
         }

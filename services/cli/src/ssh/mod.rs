@@ -12,5 +12,6 @@ mod transfer;
 
 pub use config::{Helper, SshConfig};
 pub use cp::Cp;
+pub use handshake::pinned;
 pub use replay::Replay;
 pub use session::Ssh;

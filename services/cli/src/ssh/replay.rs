@@ -27,6 +27,8 @@ use crate::{
 
 /// A longer pause is cut to this many seconds.
 const LONGEST_PAUSE: f64 = 2.0;
+/// An agent writes less than 100 KiB in one.
+const MAX_LINE_BYTES: usize = 1024 * 1024;
 /// Plain colours, a cursor, wrapping, and the whole screen to scroll in, with the cursor kept where it is.
 const RESET: &str = "\x1b[m\x1b[?25h\x1b[?7h\x1b(B\x0f\x1b7\x1b[r\x1b8";
 
@@ -46,10 +48,23 @@ pub struct Replay {
     /// Goes on with a session that has not ended.
     #[arg(short, long)]
     follow: bool,
+    /// Accepts a recording whose end may be missing. Without it, that one is played, and the exit code is 1.
+    #[arg(long)]
+    lossy: bool,
 }
 
 fn speed(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|speed| (0.1..=1000.0).contains(speed)).ok_or("give a number from 0.1 to 1000")
+}
+
+/// Gives the lines that `data` ends, and keeps what follows them in `unread`.
+fn whole_lines(unread: &mut Vec<u8>, data: &[u8]) -> anyhow::Result<Vec<u8>> {
+    let (ended, rest) = data.split_at(data.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1));
+    let mut lines = if ended.is_empty() { Vec::new() } else { std::mem::take(unread) };
+    lines.extend_from_slice(ended);
+    unread.extend_from_slice(rest);
+    ensure!(unread.len() <= MAX_LINE_BYTES, "a line of it is longer than the limit of 1 MiB");
+    Ok(lines)
 }
 
 /// Keeps what draws. The rest of what a session wrote could set the viewer's clipboard, or have their terminal type an answer.
@@ -107,16 +122,16 @@ impl Replay {
         let (mut last, mut due) = (0.0, Instant::now());
         let is_none = || format!("run {} is not an ssh session with a terminal, so it has no recording", self.run);
         loop {
-            match events.try_next().await?.context("the recording broke off")? {
-                LogEvent::Stdout(data) => unread.extend(data),
+            let lines = match events.try_next().await?.context("the recording broke off")? {
+                LogEvent::Stdout(data) => whole_lines(&mut unread, &data)
+                    .with_context(|| if has_header { "the recording is damaged".into() } else { is_none() })?,
                 LogEvent::Ended(run) => {
                     ensure!(run.spec["handler"] == ssh::HANDLER && run.spec["input"]["kind"] == "terminal", is_none());
                     return Ok(run.status_as()?);
                 }
-                _ => {}
-            }
-            let whole = unread.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-            for line in unread.drain(..whole).as_slice().split_inclusive(|byte| *byte == b'\n') {
+                _ => continue,
+            };
+            for line in lines.split_inclusive(|byte| *byte == b'\n') {
                 if !std::mem::replace(&mut has_header, true) {
                     ensure!(line.starts_with(b"{\"version\":2"), is_none());
                     continue;
@@ -152,7 +167,8 @@ impl Replay {
             _ if !phase.is_final() => {
                 note(format_args!("\nThe session goes on; `outrigger replay -f {}` follows it.", self.run))
             }
-            _ => note(format_args!("warning: the end of the recording may be missing: {reason}")),
+            _ if self.lossy => {}
+            _ => anyhow::bail!("the end of the recording may be missing: {reason}; --lossy accepts that"),
         }
         Ok(())
     }
@@ -161,6 +177,16 @@ impl Replay {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_line_may_come_in_pieces_but_not_without_end() {
+        let mut unread = Vec::new();
+        for (data, lines) in [("a", ""), ("b\nc\nd", "ab\nc\n"), ("\n", "d\n")] {
+            assert_eq!(whole_lines(&mut unread, data.as_bytes()).unwrap(), lines.as_bytes());
+        }
+        assert!(whole_lines(&mut unread, &vec![b'x'; MAX_LINE_BYTES]).unwrap().is_empty());
+        assert!(whole_lines(&mut unread, b"x").unwrap_err().to_string().contains("limit of 1 MiB"));
+    }
 
     #[test]
     fn a_recording_can_draw_on_a_terminal_and_do_nothing_else_to_it() {

@@ -34,7 +34,7 @@ const changes = (kinds, then) => may("apply", kinds) && ((one) => {
 
 const signOut = ({ email, signIns, tokens }) => signIns + tokens > 0 && h("div.actions", confirmed("Sign them out", `Sign ${email} out?`,
   "Their sign-ins to this project end, and the tokens that act as them are revoked. They can sign in again while a binding names them.",
-  () => post(path`people/${email}/sign-out`, { tokens: true })));
+  () => post(path`people/${email}/sign-out`, {})));
 
 export function people() {
   const view = ([people, bindings, roles]) => [

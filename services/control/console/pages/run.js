@@ -59,7 +59,7 @@ export function run(query, name) {
         })),
         card("Recording", isRecorded && may("get", "recordings") ? log.follow(ofRecording(name)) : (isRecorded
           ? empty("You may not read it", "That takes an owner, or a role that may get recordings.")
-          : empty("It has none", "Only what a terminal shows is recorded. The audit log has its command."))),
+          : empty("It has none", `Only what a terminal shows is recorded. ${spec.input.kind === "shell" ? "This shell had none, so its commands are not known." : "The audit log has its command."}`))),
       ];
     }
     return [

@@ -20,7 +20,8 @@ export function took({ attempts, finishedAt }) {
 }
 
 /** A rollout that skipped machines has not happened everywhere, so it is not shown as a success. */
-export const outcome = ({ phase, rollout }) => (phase === "Succeeded" && rollout?.skipped > 0 ? "Partial" : phase);
+export const outcome = ({ phase, rollout }) =>
+  ["Succeeded", "Failed"].includes(phase) && rollout?.skipped > 0 && !rollout.failed && !rollout.cancelled ? "Partial" : phase;
 
 export const isOpen = ({ status }) => ["Queued", "Running"].includes(status.phase);
 

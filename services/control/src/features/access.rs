@@ -125,6 +125,20 @@ pub async fn create_token(
     Ok(CreateTokenResponse { token: Some(token), secret: secret.expose().to_owned() })
 }
 
+/// The uid and the cluster of a machine. One that was deleted counts too, and its successor may be in any cluster.
+async fn to_replace(db: &Db, subject: &Subject, cluster: &str, name: &str) -> Result<(uuid::Uuid, String), Status> {
+    names::check_name(name).map_err(invalid("replaces"))?;
+    let machines = Filter { cluster: cluster.to_owned(), ..authz::filter(subject, Verb::Revoke, Kind::Machine, "")? };
+    if db.find(&Filter::all(&machines.project, Kind::Machine), name).await?.is_empty()
+        && let Some((uid, home)) = db.last_named(&machines.project, name).await?
+    {
+        authorise(subject, Verb::Revoke, Target::Kind(Kind::Machine).within(&home))?;
+        return Ok((uid, home));
+    }
+    let found = find_one(db, &machines, name).await?;
+    Ok((found.uid, found.location))
+}
+
 pub async fn create_join_token(
     context: &Context,
     subject: &Subject,
@@ -135,8 +149,11 @@ pub async fn create_join_token(
     let CreateJoinTokenRequest { mut cluster, ttl_ms, uses, labels, allowed_labels, replaces, .. } = request;
     let mut replaced = None;
     if !replaces.is_empty() {
-        let machines = Filter { cluster, ..crate::authz::filter(subject, Verb::Revoke, Kind::Machine, "")? };
-        cluster = replaced.insert(crate::store::find_one(&context.db, &machines, &replaces).await?).location.clone();
+        let (uid, home) = to_replace(&context.db, subject, &cluster, &replaces).await?;
+        replaced = Some((uid, replaces.as_str()));
+        if cluster.is_empty() {
+            cluster = home;
+        }
         if uses > 1 {
             return Err(invalid("uses")("a token that replaces a machine is for one join".into()));
         }
@@ -155,7 +172,7 @@ pub async fn create_join_token(
         uses: uses.max(1).try_into().map_err(|_| invalid("uses")("that is too many".into()))?,
         ttl: ttl(ttl_ms)?.unwrap_or(JOIN_TTL),
         labels: &labels,
-        replaces: replaced.as_ref(),
+        replaces: replaced,
         allowed_labels: &allowed.into_keys().collect::<Vec<_>>(),
     };
     let whole = JoinToken {
@@ -246,6 +263,7 @@ pub async fn lesser_token(
     target: &str,
     ttl: Duration,
 ) -> Result<ExchangeTokenResponse, Status> {
+    context.audited_reads.spend(holder.account())?;
     let (secret, live) = (Token::generate(), holder.token());
     let limits = live.token.limits.clone().unwrap_or_default();
     let new = NewToken {

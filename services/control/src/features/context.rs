@@ -3,7 +3,7 @@
 use std::{fmt::Display, sync::Arc, time::Duration};
 
 use outrigger_db::{Db, Hint};
-use outrigger_runtime::{Lifecycle, Pace};
+use outrigger_runtime::{Lifecycle, Pace, RateLimit};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::{Status, transport::Channel};
@@ -12,7 +12,7 @@ use crate::{
     config::Config,
     keys::Keys,
     store::{
-        Secrets,
+        Secrets, Space,
         blobs::{Blobs, Stores},
         bucket::Bucket,
     },
@@ -26,6 +26,9 @@ pub struct Context {
     pub keys: Keys,
     pub secrets: Secrets,
     pub stores: Arc<Stores>,
+    pub space: Arc<Space>,
+    /// For calls that change nothing here and yet add to the audit log, which even a viewer can make.
+    pub audited_reads: Arc<RateLimit>,
     /// To any replica of the edge.
     pub edge: Channel,
     pub uptime: Arc<Uptime>,
@@ -33,7 +36,10 @@ pub struct Context {
 
 impl Context {
     pub fn new(lifecycle: &Lifecycle, config: &Config, db: &Db, keys: &Keys, edge: Channel) -> anyhow::Result<Self> {
+        let limits = &config.limits;
         Ok(Self {
+            space: Arc::new(Space::new(db, limits.resources, limits.objects)),
+            audited_reads: Arc::new(RateLimit::per_hour("calls that are audited", limits.audited_reads)),
             stores: Arc::new(Stores::new(config.s3.as_ref().map(Bucket::open).transpose()?)),
             lifecycle: lifecycle.clone(),
             config: Arc::new(config.clone()),

@@ -63,6 +63,9 @@ pub async fn admit(
     };
     let answer = judge(&context.db, &subject, cluster).await?;
     if !audit.is_empty() {
+        if let Err(status) = context.audited_reads.spend(subject.account()) {
+            return Ok(refused(429, status.message()));
+        }
         let entry = NewEntry {
             project: project.to_owned(),
             actor: subject.actor(),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outrigger_db::{Db, Stored, hooks::Hook, resources::Filter, secrets::StoredSecret};
-use outrigger_model::{Invalid, Metadata, kinds::SecretSpec, names};
+use outrigger_model::{Invalid, Kind, Metadata, kinds::SecretSpec, names};
 use outrigger_proto::Reason;
 use outrigger_runtime::Pace;
 use serde_json::{Value, json};
@@ -82,6 +82,7 @@ pub async fn set_value(
     if let Some(why) = fault {
         return Err(Reason::Invalid.status(why));
     }
+    context.space.admit_one(project, Kind::Secret, &name).await?;
     let value =
         context.secrets.encrypt(project, &name, value).map_err(|error| Reason::Internal.status(error.to_string()))?;
     Ok(context.db.set_secret(&StoredSecret { project: project.to_owned(), name, value }, actor).await?)

@@ -161,8 +161,11 @@ impl Blobs {
             );
         }
         let found = self.db.begin_blob(&self.project, &part.digest, part.bytes, QUOTA).await?;
-        let blob = found
-            .ok_or_else(|| Reason::Refused.status("the project has 4 GiB of unused uploads; they go after 6 hours"))?;
+        let blob = found.ok_or_else(|| {
+            Reason::Refused.status(
+                "the project has 4 GiB of unused uploads, each counted as 64 KiB at least; they go after 6 hours",
+            )
+        })?;
         if blob.bytes != part.bytes {
             self.db.drop_blob(blob.id).await?;
             return Err(Reason::Invalid.status("that digest came with another size before"));

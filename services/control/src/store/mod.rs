@@ -4,7 +4,9 @@ pub mod blobs;
 pub mod bucket;
 pub mod sweep;
 
+mod quota;
 mod secrets;
+mod space;
 
 use std::time::SystemTime;
 
@@ -14,7 +16,9 @@ use outrigger_proto::{
     Reason,
     time::{Timestamp, from_wire},
 };
+pub use quota::Quota;
 pub use secrets::Secrets;
+pub use space::Space;
 use tonic::Status;
 
 pub fn not_found(kind: Kind, name: &str) -> Status {

@@ -1,6 +1,6 @@
 //! Bringing an origin's reply back to the caller, for as long as the caller's token lasts.
 
-use std::{io::Cursor, sync::Arc};
+use std::{io::Cursor, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt,
@@ -30,6 +30,7 @@ use super::{
     refusal::Refusal,
     reply::{Reply, Tunnelled},
     rights::{self, Callee},
+    stall::Watched,
     tally::Tally,
 };
 
@@ -81,6 +82,11 @@ impl Gateway {
         Revocation(grant.map(|grant| rights::withdrawn(self.edge.clone(), grant.clone(), callees).boxed()))
     }
 
+    /// How long a caller may keep a request standing still. Only where slots are scarce does that harm another.
+    pub(super) fn patience_at(&self, provider: &ProviderSpec) -> Option<Duration> {
+        provider.capacity.map(|_| self.stall_timeout)
+    }
+
     pub(super) fn carry_back(&self, mut call: Call, answered: Answered, way: Return<'_>) -> Answer {
         let Answered { seat, slot, head, start, body, sender, upload } = answered;
         let Return { provider, prefix, is_shared, upgrade, revocation: Revocation(revoked), mut tally } = way;
@@ -118,7 +124,11 @@ impl Gateway {
                 _permit: call.permit,
                 _share: call.share,
             };
-            return Ok(response.map(|()| Reply::tunnelled(reply, &self.edge.lifecycle.tasks)));
+            let reply = Reply::tunnelled(reply, &self.edge.lifecycle.tasks);
+            return Ok(response.map(|()| match provider.and_then(|spec| self.patience_at(spec)) {
+                Some(patience) => Reply::Watched(Watched::new(reply, patience)),
+                None => reply,
+            }));
         };
         drop(tally);
         let (edge, permit) = (self.edge.clone(), (call.permit, call.share));

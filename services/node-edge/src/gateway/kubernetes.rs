@@ -61,8 +61,7 @@ impl Gateway {
             let why = "a request through Outrigger acts as its caller, so --as and --as-group cannot be used";
             return Err(self.forbidden(call, &grant, None, why));
         }
-        let share = self.kubernetes_requests.acquire(grant.account());
-        call.share = Some(share.map_err(|status| Refusal::too_many(status.message(), Duration::ZERO))?);
+        call.count_in(&self.kubernetes_requests, &grant)?;
         Ok((grant, secret))
     }
 

@@ -26,19 +26,25 @@ mod reply;
 mod rights;
 mod route;
 mod scanner;
+mod stall;
 mod stored;
 mod tally;
 mod upload;
 
 /// For the fuzzer.
 pub mod parsers {
-    pub use super::{meter::Meter, prompt::Prompt, route::Route};
+    pub use super::{form::parse as parse_form, meter::Meter, mount::Mount, prompt::Prompt, route::Route};
 }
 
-use std::{pin::pin, sync::Arc, time::Instant};
+use std::{
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION, request::Parts};
 use hyper::body::Incoming;
+use outrigger_access::Grant;
 use outrigger_runtime::{CallPermit, Caller, Metrics, StreamLimit, StreamPermit};
 use outrigger_telemetry::{TraceStep, parent_in, step};
 use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
@@ -67,7 +73,9 @@ pub struct Gateway {
     prefixes: Prefixes,
     stored: Stored,
     watches: Arc<Watches>,
+    requests_in_progress: StreamLimit,
     kubernetes_requests: StreamLimit,
+    stall_timeout: Duration,
     metrics: ModelMetrics,
     /// By the first digit of the status.
     requests: [Counter; 5],
@@ -80,8 +88,16 @@ struct Call {
     parts: Parts,
     step: TraceStep,
     permit: CallPermit,
-    /// Where its token may have only so many at once.
+    /// A token may have only so many at once.
     share: Option<StreamPermit>,
+}
+
+impl Call {
+    fn count_in(&mut self, limit: &StreamLimit, grant: &Grant) -> Result<(), Refusal> {
+        let share = limit.acquire(grant.account());
+        self.share = Some(share.map_err(|status| Refusal::too_many(status.message(), Duration::ZERO))?);
+        Ok(())
+    }
 }
 
 type Answer = Result<Response<Reply>, Refusal>;
@@ -108,6 +124,8 @@ impl Gateway {
             prefixes: Prefixes::default(),
             stored: Stored::default(),
             watches: Arc::new(watches),
+            requests_in_progress: StreamLimit::new("requests", config.requests_per_token.get()),
+            stall_timeout: config.stall_timeout.get(),
             kubernetes_requests: StreamLimit::new("Kubernetes requests", kubernetes::REQUESTS_PER_TOKEN),
             metrics: ModelMetrics::new(metrics),
             requests: ["1xx", "2xx", "3xx", "4xx", "5xx"]

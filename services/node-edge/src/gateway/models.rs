@@ -258,6 +258,7 @@ impl Gateway {
             response.headers_mut().extend(methods.parse().map(|methods| (ALLOW, methods)));
             return Ok(response);
         }
+        call.count_in(&self.requests_in_progress, &grant)?;
         let asker = Asker { gateway: self, reach: self.reach(&grant).await?, grant };
         match endpoint {
             Endpoint::List => Ok(Reply::json(&list(shape, &asker.models()))),

@@ -61,8 +61,8 @@ impl Mount<'_> {
             return path.to_owned();
         }
         let rest = below(url.path().trim_end_matches('/'), path).unwrap_or(path);
-        // With two slashes at its start, it would name another host.
-        format!("{}/{}", self.prefix, rest.trim_start_matches(['/', '\\']))
+        // With two slashes at its start, it would name another host. A browser passes over a tab between them.
+        format!("{}/{}", self.prefix, rest.trim_start_matches(['/', '\\', '\t']))
     }
 
     /// Nothing for one that is relative, or leads elsewhere.

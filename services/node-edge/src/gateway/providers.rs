@@ -110,6 +110,7 @@ impl Gateway {
             admitted => admitted?,
         };
         let spec = spec.ok_or_else(|| route.unknown())?;
+        grant.as_ref().map_or(Ok(()), |grant| call.count_in(&self.requests_in_progress, grant))?;
         let mut tally = Tally::new(self, &route.project, grant.as_deref());
         let mut head = heads::request(&mut call, route.target.clone(), &route.prefix, &body)?;
         check_upgrade(&route.provider, &spec, &head.upgrade, grant.as_deref())?;
@@ -120,6 +121,7 @@ impl Gateway {
         } else {
             Upload::streamed(body)
         };
+        let upload = upload.ended_by_silence(self.patience_at(&spec));
 
         let target = Target { providers: [(route.provider, spec.clone())].into(), model: String::new() };
         let mut trip = self.trip(&route.project, grant.as_deref(), call.caller.address.ip(), &target);
@@ -151,6 +153,7 @@ impl Gateway {
         if head.upgrade != TCP {
             return Err(Refusal::new(StatusCode::BAD_REQUEST, "a machine's port is reached with `outrigger forward`"));
         }
+        call.count_in(&self.requests_in_progress, &grant)?;
         self.rates.spend(&grant)?;
         (head.port, head.ssh) = (port.unwrap_or_default().into(), port.is_none());
         let machine = self.edge.directory.find_machine(&grant.project, &grant.cluster, &name);

@@ -15,7 +15,7 @@ use outrigger_runtime::{CallPermit, StreamPermit, Tasks};
 use outrigger_tunnel::{Broken, Receiver};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{meter::Meter, tally::Tally, upload::Upload};
+use super::{meter::Meter, stall::Watched, tally::Tally, upload::Upload};
 use crate::queue::Slot;
 
 /// How long an origin whose model has finished has to report its usage, once the caller has left.
@@ -23,6 +23,7 @@ const USAGE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub enum Reply {
     Tunnelled(Leaving),
+    Watched(Watched),
     Streamed(BoxStream<'static, Result<Bytes, Broken>>),
     Own(Full<Bytes>),
 }
@@ -129,6 +130,7 @@ impl Body for Reply {
             Self::Tunnelled(Leaving { reply, .. }) => {
                 reply.as_mut().map_or(Poll::Ready(None), |reply| reply.poll_frame(context))
             }
+            Self::Watched(reply) => reply.poll_frame(context),
             Self::Streamed(body) => body.poll_next_unpin(context).map_ok(Frame::data),
             Self::Own(body) => Pin::new(body).poll_frame(context).map_err(|never| match never {}),
         }
@@ -139,6 +141,7 @@ impl Body for Reply {
             Self::Tunnelled(Leaving { reply, .. }) => reply
                 .as_ref()
                 .is_none_or(|reply| reply.body.is_end_stream() && reply.start.is_empty() && reply.trailers.is_none()),
+            Self::Watched(reply) => reply.is_end_stream(),
             Self::Streamed(_) => false,
             Self::Own(body) => body.is_end_stream(),
         }
@@ -146,7 +149,7 @@ impl Body for Reply {
 
     fn size_hint(&self) -> SizeHint {
         match self {
-            Self::Tunnelled(_) | Self::Streamed(_) => SizeHint::default(),
+            Self::Tunnelled(_) | Self::Watched(_) | Self::Streamed(_) => SizeHint::default(),
             Self::Own(body) => body.size_hint(),
         }
     }

@@ -1,8 +1,11 @@
 //! A request's body, whose start is kept so that it can be sent to another node.
 
+use std::time::Duration;
+
 use super::intake::Held;
 use bytes::Bytes;
 use http::HeaderMap;
+use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use outrigger_tunnel::{Broken, Sender};
@@ -19,12 +22,20 @@ pub struct Upload {
     rest: Option<Incoming>,
     trailers: HeaderMap,
     has_failed: bool,
+    /// How long its caller may send nothing.
+    patience: Option<Duration>,
     _memory: Option<std::sync::Arc<Held>>,
 }
 
 impl Upload {
     pub fn streamed(body: Incoming) -> Self {
         Self { rest: Some(body), ..Self::default() }
+    }
+
+    /// A body with no length may be a conversation, as in gRPC, so it may pause for any time.
+    pub fn ended_by_silence(self, patience: Option<Duration>) -> Self {
+        let has_length = self.rest.as_ref().is_some_and(|rest| rest.size_hint().exact().is_some());
+        Self { patience: patience.filter(|_| has_length), ..self }
     }
 
     pub fn whole(body: [Bytes; 3], memory: std::sync::Arc<Held>) -> Self {
@@ -61,7 +72,14 @@ impl Upload {
 
     async fn read_more(&mut self) -> Result<Bytes, Broken> {
         let Some(rest) = &mut self.rest else { return Ok(Bytes::new()) };
-        match rest.frame().await.map(|frame| frame.map(hyper::body::Frame::into_data)) {
+        let frame = match self.patience {
+            None => rest.frame().await,
+            Some(patience) => tokio::time::timeout(patience, rest.frame()).await.map_err(|_| {
+                self.has_failed = true;
+                Broken::new(&format!("no more of the request's body came for {patience:?}"))
+            })?,
+        };
+        match frame.map(|frame| frame.map(hyper::body::Frame::into_data)) {
             Some(Ok(Ok(data))) => {
                 self.read += data.len();
                 if self.read <= MAX_KEPT {

@@ -16,6 +16,7 @@ use outrigger_proto::v1::{NodeConfig, Signed};
 use outrigger_tunnel::Accepted;
 use tokio::sync::{Semaphore, watch};
 
+pub use self::request::is_proxied;
 use self::{callers::Callers, identity::Identity, request::ApiServer};
 use crate::probes::Health;
 

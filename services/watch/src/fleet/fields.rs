@@ -11,11 +11,12 @@ use tonic::Status;
 pub const NAME: &str = "metadata.name";
 pub const NAMESPACE: &str = "metadata.namespace";
 const INVOLVED_NAME: &str = "involvedObject.name";
+const NODE_NAME: &str = "spec.nodeName";
 
 /// Beside those two, by kinds of the core group: the fields that never change, and those that do. The feed does not say what
 /// such a one was before, so a watch could not tell an object that leaves its selector.
 const FIELDS: [(&str, &[&str], &[&str]); 5] = [
-    ("pods", &["spec.serviceAccountName", "spec.restartPolicy"], &["spec.nodeName", "status.phase", "status.podIP"]),
+    ("pods", &["spec.serviceAccountName", "spec.restartPolicy"], &[NODE_NAME, "status.phase", "status.podIP"]),
     (
         "events",
         &[
@@ -72,6 +73,10 @@ pub fn hold(fields: &[Field], object: &Stored) -> bool {
             // One that has left the caller's rights has no fields, and its watcher must hear that it is gone.
             _ if whole.is_none() => return true,
             INVOLVED_NAME => at_path().is_some_and(|name| value.split_once('.') == Some((&object.cluster, &name))),
+            // A caller has it from the fleet's Node, as `kubectl describe node` does, or from a pod's own field.
+            NODE_NAME => {
+                at_path().is_some_and(|name| *value == name || value.split_once('.') == Some((&object.cluster, &name)))
+            }
             _ => at_path().as_ref() == Some(value),
         };
         is_it == *is_equal

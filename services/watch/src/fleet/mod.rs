@@ -22,8 +22,8 @@ use outrigger_runtime::{Lifecycle, grpc::Replies};
 use serde_json::{Value, json};
 use tonic::{Code, Request, Response, Status};
 
-pub use self::request::Asked;
-use self::{catalogue::Catalogues, discovery::Discovery, form::Form, objects::Reading, version::Version};
+use self::{catalogue::Catalogues, discovery::Discovery, form::Form, objects::Reading};
+pub use self::{request::Asked, version::Version};
 use crate::service::Watch;
 
 const JSON: &str = "application/json";
@@ -157,7 +157,9 @@ impl FleetService for Fleet {
             self.reply(request.into_inner()).await.or_else(Reply::of_error)?;
         let header = |name: &str, value: String| Header { name: name.to_owned(), value: value.into() };
         let warnings = warnings.iter().map(|why| header("warning", kubernetes::warning(why)));
-        let headers = warnings.chain([header("content-type", content_type.into())]).collect();
+        // Kubernetes's clients try again only if they are told when.
+        let retry_after = (status == 429).then(|| header("retry-after", "1".into()));
+        let headers = warnings.chain([header("content-type", content_type.into())]).chain(retry_after).collect();
         let head = ExchangeResponse { status: status.into(), headers, resume, ..ExchangeResponse::default() };
         Ok(Response::new(stream::iter([Ok(head)]).chain(body).boxed()))
     }

@@ -13,7 +13,7 @@ use outrigger_db::{
 };
 use outrigger_model::{kubernetes, names::quoted};
 use outrigger_proto::{Reason, internal::v1::ExchangeResponse, v1::event::Type};
-use outrigger_runtime::{Counted, grpc::Replies};
+use outrigger_runtime::{Counted, StreamPermit, grpc::Replies};
 use tonic::Status;
 
 use super::{
@@ -47,6 +47,7 @@ pub struct Reading {
 #[derive(Default)]
 struct Opening {
     list: Option<List>,
+    permit: Option<StreamPermit>,
     last: Bytes,
 }
 
@@ -89,9 +90,11 @@ impl Reading {
 
     /// All of them, as they were at one revision.
     async fn list(self) -> Result<Body, Status> {
+        let permit = self.watch.lists.acquire(self.grant.account())?;
         let (mut list, at) = self.watch.lister.list(&self.filter, |stored, _| self.item(&stored)).await?;
         let [start, end] = self.form.around_items(at.into(), None);
         Ok(Box::pin(try_stream! {
+            let _permit = permit;
             yield part(start);
             let mut comma = &b""[..];
             while let Some(items) = list.next_some()? {
@@ -134,6 +137,7 @@ impl Reading {
             }
             (Some(false), None) => return Ok((Opening::default(), Changes::none_through(db.head(project).await?))),
         };
+        let permit = Some(self.watch.lists.acquire(self.grant.account())?);
         // With no bookmark, a client goes on from the last object that it got. So the last one has the list's own version.
         let mut held = None;
         let encode = |stored: Stored, _| match stored {
@@ -150,16 +154,16 @@ impl Reading {
             None if ends_with_bookmark => self.form.bookmark(at.into(), true),
             None => Bytes::new(),
         };
-        Ok((Opening { list: Some(list), last }, Changes::none_through(at)))
+        Ok((Opening { list: Some(list), permit, last }, Changes::none_through(at)))
     }
 
     fn events(self: Arc<Self>, watcher: Watcher, opening: Opening, step: Changes) -> Replies<ExchangeResponse> {
         Box::pin(try_stream! {
-            let Opening { mut list, last } = opening;
+            let Opening { mut list, permit, last } = opening;
             while let Some(events) = list.as_mut().map_or(Ok(None), List::next_some)? {
                 yield part(events.concat());
             }
-            drop(list);
+            drop((list, permit));
             // A step that has changes ends past them.
             if step.entries.is_empty() {
                 yield up_to(step.through, last);

@@ -18,6 +18,8 @@ use std::{
 };
 
 pub use folder::Folder;
+/// For the fuzzer.
+pub use receive::read_list;
 pub use wire::{Attributes, Begin, Entry, EntryKind, Have, MAX_STEP_BYTES, Pipes, Source, Step, Target, Wire};
 
 /// Notes whether either end has left something out.

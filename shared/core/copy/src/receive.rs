@@ -32,7 +32,7 @@ fn is_sound(entry: &Entry, is_first: bool, is_recursive: bool) -> bool {
     }
 }
 
-fn read_list(wire: &mut impl Wire, target: &Target) -> io::Result<Vec<Entry>> {
+pub fn read_list(wire: &mut impl Wire, target: &Target) -> io::Result<Vec<Entry>> {
     let (mut entries, mut bytes) = (Vec::<Entry>::new(), 0);
     loop {
         let takes_more = entries.first().is_none_or(|root| root.kind() == EntryKind::Directory);

@@ -12,7 +12,7 @@ pub mod vault;
 mod keyring;
 mod peer;
 
-pub use peer::{Peer, PeerRole, expiry};
+pub use peer::{Peer, PeerRole, expiry, hosts_in};
 use ring::rand::{SecureRandom, SystemRandom};
 
 /// A key, a certificate or a token that cannot be used. It never holds the secret itself.

@@ -65,6 +65,18 @@ impl fmt::Display for Peer {
     }
 }
 
+/// The host names and IPv4 addresses that a certificate in DER is for.
+pub fn hosts_in(certificate: &[u8]) -> Option<Vec<String>> {
+    let (_, certificate) = parse_x509_certificate(certificate).ok()?;
+    let names = &certificate.subject_alternative_name().ok()??.value.general_names;
+    let hosts = names.iter().filter_map(|name| match name {
+        GeneralName::DNSName(host) => Some((*host).to_owned()),
+        GeneralName::IPAddress([a, b, c, d]) => Some(format!("{a}.{b}.{c}.{d}")),
+        _ => None,
+    });
+    Some(hosts.collect())
+}
+
 /// When a certificate in DER expires.
 pub fn expiry(certificate: &[u8]) -> Option<SystemTime> {
     let (_, certificate) = parse_x509_certificate(certificate).ok()?;

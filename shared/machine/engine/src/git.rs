@@ -1,7 +1,8 @@
 //! Checking out a repository, and the login that git uses for it and for child modules.
 
-use std::{fs, io::Write, path::Path, process::Command};
+use std::{collections::BTreeSet, fs, io::Write, path::Path, process::Command};
 
+use anyhow::ensure;
 use data_encoding::BASE64;
 use outrigger_model::kinds::Source;
 use tempfile::NamedTempFile;
@@ -14,8 +15,8 @@ pub struct Login {
     _key: Option<NamedTempFile>,
 }
 
-/// The servers that a token is meant for: the repository's, or else those that an inline source names itself.
-fn origins(source: &Source) -> Vec<String> {
+/// The server that a token is meant for: the repository's, or else the one that an inline source names itself.
+fn origin(source: &Source) -> anyhow::Result<Option<String>> {
     let urls = match source.text() {
         None => source.url.iter().cloned().collect::<Vec<_>>(),
         Some(text) => {
@@ -27,11 +28,14 @@ fn origins(source: &Source) -> Vec<String> {
         }
     };
     let parsed = urls.iter().filter_map(|url| url::Url::parse(url).ok()).filter(|url| url.scheme().starts_with("http"));
-    parsed
-        .map(|url| url.origin().ascii_serialization())
-        .collect::<std::collections::BTreeSet<_>>()
-        .into_iter()
-        .collect()
+    let mut origins: BTreeSet<_> = parsed.map(|url| url.origin().ascii_serialization()).collect();
+    ensure!(
+        origins.len() <= 1,
+        "source.secretRef has a token, which is for one git host, but the text names {}; use an ssh key, or put the text \
+         into a repository on the token's host",
+        Vec::from_iter(origins).join(" and ")
+    );
+    Ok(origins.pop_first())
 }
 
 impl Login {
@@ -50,9 +54,9 @@ impl Login {
                 let login = if login.contains(':') { login.to_owned() } else { format!("x-access-token:{login}") };
                 let header = format!("Authorization: Basic {}", BASE64.encode(login.as_bytes()));
                 let mut count: usize = std::env::var("GIT_CONFIG_COUNT").map_or(Ok(0), |count| count.parse())?;
-                for origin in origins(source) {
+                if let Some(origin) = origin(source)? {
                     variables.push((format!("GIT_CONFIG_KEY_{count}"), format!("http.{origin}/.extraHeader")));
-                    variables.push((format!("GIT_CONFIG_VALUE_{count}"), header.clone()));
+                    variables.push((format!("GIT_CONFIG_VALUE_{count}"), header));
                     count += 1;
                 }
                 variables.push(("GIT_CONFIG_COUNT".into(), count.to_string()));
@@ -116,4 +120,21 @@ pub fn check_out(root: &Path, source: &Source) -> anyhow::Result<String> {
         )?;
     }
     Ok(commit)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_token_goes_to_one_host_or_to_none() {
+        let of = |modules: &[&str]| {
+            let text: String = modules.iter().map(|url| format!("module \"m\" {{ source = \"{url}\" }}\n")).collect();
+            super::origin(&serde_json::from_value(serde_json::json!({"inline": text})).unwrap())
+        };
+        let own = "git::https://git.test/a.git";
+        let found = of(&[own, "git::https://git.test/b.git", "git::ssh://other.test/c.git", "./d"]);
+        assert_eq!(found.unwrap().as_deref(), Some("https://git.test"));
+        for other in ["github.com/a/b", "git::https://other.test/b.git", "git::http://git.test/b.git"] {
+            assert!(of(&[own, other]).is_err(), "{other}");
+        }
+    }
 }

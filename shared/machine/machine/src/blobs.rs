@@ -6,7 +6,7 @@ use bytes::Bytes;
 use outrigger_identity::PeerRole;
 use outrigger_proto::v1::{Fence, GetBlobRequest, PutBlobRequest, blob_service_client::BlobServiceClient};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tonic::{Response, Status, transport::Channel};
 
 use crate::{Error, Machine, Outage};
@@ -15,6 +15,9 @@ use crate::{Error, Machine, Outage};
 const PATIENCE: Duration = Duration::from_secs(120);
 const TROUBLE_AFTER: Duration = Duration::from_secs(15);
 const WINDOW_BYTES: u32 = 2 * 1024 * 1024;
+
+/// Control takes only so much from one machine at once, so further parts wait here, in order.
+static PARTS_UNDER_WAY: Semaphore = Semaphore::const_new(16);
 
 type Client = BlobServiceClient<Channel>;
 
@@ -34,14 +37,18 @@ impl Transfer<'_> {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let (began, mut backoff, mut outage) = (Instant::now(), self.machine.backoff(), Outage::default());
+        let (mut began, mut backoff, mut outage) = (Instant::now(), self.machine.backoff(), Outage::default());
         loop {
+            let asked = Instant::now();
+            let turn = PARTS_UNDER_WAY.acquire().await;
+            began += asked.elapsed();
             let kept = self.client.lock().take();
             let client = match kept {
                 Some(client) => client,
                 None => Client::new(self.machine.dial(PeerRole::Control, Some(WINDOW_BYTES))?),
             };
             let answer = tokio::time::timeout(PATIENCE, call(client.clone())).await;
+            drop(turn);
             let answer = answer.unwrap_or_else(|_| Err(Status::unavailable("control did not answer")));
             // A machine whose clock is behind learns only from a refusal that its certificate has expired.
             if let Err(status) = &answer {

@@ -26,6 +26,8 @@ pub enum Task {
 pub struct Order {
     /// The architecture's, which names its working directory.
     pub uid: String,
+    /// `CLUSTER/NAMESPACE/NAME`, which an architecture with another uid may have had.
+    pub name: String,
     /// The uid of the one machine that may carry it out.
     pub machine: String,
     pub task: Task,
@@ -102,6 +104,8 @@ pub struct Reply {
     /// The state after that apply, if it is not control's copy.
     pub written: Option<Version>,
     pub fork: Option<Fork>,
+    /// The uid of another architecture of this name, which had resources when the machine last worked on it.
+    pub namesake: Option<String>,
     pub error: Option<String>,
 }
 

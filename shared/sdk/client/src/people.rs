@@ -65,10 +65,10 @@ impl Client {
         .await
     }
 
-    /// Ends a person's sign-ins and, with `tokens`, revokes the tokens that act as them. For an owner of the default project it
+    /// Ends a person's sign-ins and, unless `keep_tokens`, revokes the tokens that act as them. For an owner of the default project it
     /// covers every project, unless [`Client::in_project`] names one.
-    pub async fn sign_out(&self, email: &str, tokens: bool) -> Result<SignedOut> {
-        let request = v1::SignOutRequest { project: self.project.clone(), email: email.to_owned(), tokens };
+    pub async fn sign_out(&self, email: &str, keep_tokens: bool) -> Result<SignedOut> {
+        let request = v1::SignOutRequest { project: self.project.clone(), email: email.to_owned(), keep_tokens };
         answer(self.access().sign_out(self.request(request))).await
     }
 }

@@ -31,6 +31,8 @@ const REFLECTION: &str = "/grpc.reflection.";
 pub enum Who {
     /// Anyone gets as far as the handler, which checks the token or the proof that the call carries. It has one message.
     Bearer,
+    /// A machine, by its certificate, within that machine's share. The call has one message.
+    AnyMachine,
     /// The holders of these certificates.
     Peers(&'static [PeerRole]),
 }
@@ -63,10 +65,11 @@ impl Rule {
         match (self.who, caller.peer) {
             (Who::Bearer, _) => Ok(()),
             (Who::Peers(roles), Some(peer)) if roles.contains(&peer.role) => Ok(()),
-            (Who::Peers(_), Some(peer)) => {
+            (Who::AnyMachine, Some(peer)) if peer.role == PeerRole::Machine => Ok(()),
+            (_, Some(peer)) => {
                 Err(Reason::Forbidden.status(format!("a certificate of {} may not call this", peer.role)))
             }
-            (Who::Peers(_), None) => Err(unauthenticated()),
+            (_, None) => Err(unauthenticated()),
         }
     }
 }
@@ -130,9 +133,13 @@ impl Guard {
             Err(status) => status.into_http(),
             Ok(()) => {
                 let answer = async {
-                    match rule.who {
-                        Who::Bearer => self.read_and_route(caller, request).await,
-                        Who::Peers(_) => self.route(caller, request).await,
+                    match (rule.who, caller.peer) {
+                        (Who::Bearer, _) => self.read_and_route(caller, request).await,
+                        (Who::AnyMachine, Some(machine)) => {
+                            let answered = self.intake.in_turn(machine, request, |request| self.route(caller, request));
+                            answered.await.unwrap_or_else(Status::into_http)
+                        }
+                        _ => self.route(caller, request).await,
                     }
                 };
                 tokio::select! {

@@ -18,6 +18,7 @@ mod metrics;
 mod peek;
 mod probes;
 mod process;
+mod rates;
 mod refusals;
 mod reload;
 mod router;
@@ -26,12 +27,18 @@ mod tasks;
 mod throttle;
 mod web_tls;
 
+/// For the fuzzer.
+pub mod parsers {
+    pub use crate::{peek::proxy_header, router::opening};
+}
+
 pub use admission::{Admission, CallPermit, Evidence, Readiness, Unavailable};
 pub use credentials::Credentials;
 pub use lifecycle::{Lifecycle, run};
 pub use listener::{Caller, Listener};
 pub use metrics::{Counted, Labels, Metrics};
 pub use process::{Arguments, allow_all_files, exit, run_main};
+pub use rates::RateLimit;
 pub use refusals::Attribution;
 pub use reload::Reloading;
 pub use router::route;

@@ -2,6 +2,7 @@
 
 use std::{
     fmt::Display,
+    num::NonZeroU32,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -12,11 +13,13 @@ use outrigger_proto::internal::v1::{RecordRefusalsRequest, Refusal, authority_se
 use tokio::sync::mpsc;
 use tonic::transport::Channel;
 
-use crate::{CallPermit, Caller, Lifecycle};
+use crate::{CallPermit, Caller, Lifecycle, RateLimit};
 
 /// While the audit log cannot be reached, this many wait. Later ones are only in the service's own log.
 const MAX_WAITING: usize = 4096;
 const BATCH: usize = 256;
+/// So many of one actor's are audited in an hour. Without that, any token could fill the database, and the queue of the others.
+const PER_ACTOR: NonZeroU32 = NonZeroU32::new(1000).expect("it is not zero");
 
 /// Whom a call turned out to be from. The guard puts one in each request, and whatever checks its token fills it in.
 #[derive(Clone, Default)]
@@ -44,7 +47,7 @@ impl Attribution {
 type Queue = mpsc::Sender<(Refusal, Option<CallPermit>)>;
 
 #[derive(Clone, Default)]
-pub(crate) struct Refusals(Arc<OnceLock<Queue>>);
+pub(crate) struct Refusals(Arc<OnceLock<(Queue, RateLimit)>>);
 
 impl Lifecycle {
     /// Logs a refusal, and has it audited if this service can.
@@ -54,7 +57,9 @@ impl Lifecycle {
         });
         let detail = format!("{why} (from {})", caller.address.ip().to_canonical());
         tracing::info!(project, actor, action, detail, "refused");
-        if let Some(queue) = self.refusals.0.get() {
+        if let Some((queue, rate)) = self.refusals.0.get()
+            && rate.spend(&actor).is_ok()
+        {
             // With the permit, a stop waits until it is written.
             let permit = self.admission.admit().ok().filter(|_| self.role == outrigger_identity::PeerRole::Control);
             let target = attribution.0.target.get().cloned().unwrap_or_default();
@@ -69,7 +74,7 @@ impl Lifecycle {
         E: Display + Send,
     {
         let (queue, mut waiting) = mpsc::channel(MAX_WAITING);
-        let _ = self.refusals.0.set(queue);
+        let _ = self.refusals.0.set((queue, RateLimit::per_hour("refusals", PER_ACTOR)));
         self.tasks.spawn_loop("audit", async move {
             let mut batch = Vec::new();
             while waiting.recv_many(&mut batch, BATCH).await > 0 {

@@ -39,14 +39,14 @@ const NOT_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\nconten
                          This port speaks TLS. Use https://\n";
 
 #[derive(Debug, PartialEq, Eq)]
-enum Opening {
+pub enum Opening {
     /// With the name that it asks for, in lower case.
     Tls(Option<String>),
     Other,
 }
 
 /// A PROXY header is only passed over. The service decides whether to believe it.
-fn opening(bytes: &[u8]) -> Poll<Opening> {
+pub fn opening(bytes: &[u8]) -> Poll<Opening> {
     let mut rest = &bytes[ready!(proxy_header(bytes)).0..];
     if rest.first().is_some_and(|first| *first != HANDSHAKE) {
         return Ready(Opening::Other);

@@ -20,9 +20,9 @@ pub async fn pods_and_events_are_selected_by_their_fields(stack: &Stack, owner: 
         ..KindReport::default()
     });
     oslo.0.report_mirror(ReportRequest { kinds: reports.into(), ..ReportRequest::default() }).await.unwrap();
-    for (name, phase) in [("up", "Running"), ("down", "Failed")] {
+    for (name, phase, spec) in [("up", "Running", json!({})), ("down", "Failed", json!({"nodeName": "n1.lan"}))] {
         let metadata = json!({"name": name, "namespace": "default"});
-        oslo.write("pods.core", &[json!({"metadata": metadata, "status": {"phase": phase}})]).await;
+        oslo.write("pods.core", &[json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}})]).await;
         oslo.write("events.core", &[json!({"metadata": metadata, "involvedObject": {"name": name}})]).await;
     }
     until("it has pods", async || owner.send("GET", "/api/v1/pods").await.status == 200).await;
@@ -30,6 +30,9 @@ pub async fn pods_and_events_are_selected_by_their_fields(stack: &Stack, owner: 
     for (path, selector, expected) in [
         ("/api/v1/pods", "status.phase!=Running", &["default/oslo.down"][..]),
         ("/api/v1/pods", "status.phase=Running,spec.nodeName=", &["default/oslo.up"]),
+        ("/api/v1/pods", "spec.nodeName=oslo.n1.lan", &["default/oslo.down"]),
+        ("/api/v1/pods", "spec.nodeName=n1.lan", &["default/oslo.down"]),
+        ("/api/v1/pods", "spec.nodeName=paris.n1.lan", &[]),
         ("/api/v1/events", "involvedObject.name=oslo.up", &["default/oslo.up"]),
         ("/api/v1/events", "involvedObject.name=paris.up", &[]),
     ] {

@@ -4,7 +4,7 @@ mod fields;
 mod followers;
 mod lists;
 mod rights;
-mod simulated;
+pub mod simulated;
 mod stock;
 mod watches;
 

@@ -69,7 +69,8 @@ impl Diff {
         let (documents, client) = (self.manifests.read(scope, self.prune)?, scope.client()?);
         let mut options = self.set.options(self.prune);
         (options.dry_run, options.preview) = (true, true);
-        let report = submit(&client, scope, &documents, &options, &[]).await?;
+        // An edited crontab can be looked at before its old jobs are pruned or kept.
+        let report = submit(&client, scope, &documents, &options, &[], true).await?;
         let mut all = String::new();
         for preview in &report.previews {
             all += &unified(preview.before.as_ref(), Some(&preview.after))?;

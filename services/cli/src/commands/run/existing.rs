@@ -1,7 +1,5 @@
 //! `logs` and `retry`.
 
-use std::io::{self, IsTerminal};
-
 use clap::Args;
 use outrigger_client::{
     Kind,
@@ -10,8 +8,8 @@ use outrigger_client::{
 use serde_json::json;
 
 use super::{
-    exact::{Exact, Loss},
-    follow::{Attendance, Reading, Shown, show},
+    exact::Exact,
+    follow::{Attendance, Reading, Shown, is_exact, refuse_losses, show},
     rollout, steps, workflow,
 };
 use crate::{
@@ -20,7 +18,7 @@ use crate::{
     output::{Format, Output, note},
 };
 
-/// Prints a run's output as it is stored, of all its attempts: its stdout on stdout, and its stderr on stderr.
+/// Prints a run's output as `run` does: its stdout on stdout, and its stderr on stderr. It exits 1 if stdout is not what the run wrote.
 /// Of a workflow's run, each line comes after its step's name. Of a daemon, it prints the last MiB from each machine.
 #[derive(Args)]
 #[command(
@@ -39,11 +37,14 @@ pub struct Logs {
     /// Begins each line with the time at which it was written, in UTC, by its machine's clock.
     #[arg(long)]
     timestamps: bool,
+    /// Accepts output that was masked, cut or removed, and keeps that of failed attempts on stdout.
+    #[arg(long)]
+    lossy: bool,
     /// Of a workflow's run, only this step's.
     #[arg(long, value_name = "NAME")]
     step: Option<String>,
     /// Prints what steps wrote to $OUTRIGGER_OUTPUT instead, as STEP.NAME=VALUE. Only JSON and YAML keep a value's line breaks.
-    #[arg(long, conflicts_with_all = ["follow", "timestamps"])]
+    #[arg(long, conflicts_with_all = ["follow", "timestamps", "lossy"])]
     outputs: bool,
     /// With --outputs: how to print [default: table]
     #[arg(short = 'o', long = "output", value_name = "FORMAT", ignore_case = true)]
@@ -69,24 +70,22 @@ impl Logs {
         }
         let (client, reading) = (scope.client()?, Reading { follow: self.follow, has_times: self.timestamps });
         let spec = client.get(&scope.filter(Kind::Run).named(&self.run)).await?.spec;
+        let is_exact = is_exact(self.lossy);
         let Shown { run, losses } = if spec.get("workflow").is_some() {
-            workflow::show(&client, &self.run, self.step.as_deref(), reading, false).await?
+            workflow::show(&client, &self.run, self.step.as_deref(), reading, is_exact).await?
         } else if self.step.is_some() {
             return Err(Usage(format!("--step is only for a workflow's run, and {} is none", self.run)).into());
         } else if spec.get("rollout").is_some() {
-            rollout::show(&client, &self.run, reading, false).await?
+            rollout::show(&client, &self.run, reading, is_exact).await?
         } else {
-            show(&client, &self.run, reading, Exact::default()).await?
+            let exact = if is_exact { Exact::of(&serde_json::from_value(spec)?) } else { Exact::default() };
+            show(&client, &self.run, reading, exact).await?
         };
-        // A terminal shows a mask for what it is.
-        for (_, what) in losses.iter().filter(|(loss, _)| *loss != Loss::Masked || !io::stdout().is_terminal()) {
-            note(format_args!("warning: {what}"));
-        }
         let status: RunStatus = run.status_as()?;
         if status.phase == Phase::Queued {
             note(format_args!("run {} is still queued: {}", self.run, status.reason));
         }
-        Ok(())
+        refuse_losses(losses, self.lossy)
     }
 
     async fn print_outputs(&self, scope: &Scope) -> anyhow::Result<()> {
@@ -117,7 +116,7 @@ pub struct Retry {
 impl Retry {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let client = scope.client_for(Kind::Run, &self.run).await?;
-        super::surprises::of_retry(&client, &self.run, self.failed).await.into_iter().flatten().for_each(note);
+        super::surprises::of_retry(&client, &self.run).await.into_iter().flatten().for_each(note);
         self.attendance.attend(&client, client.retry(&self.run, self.failed)).await
     }
 }

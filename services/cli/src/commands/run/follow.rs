@@ -10,7 +10,7 @@ use clap::Args;
 use futures::{TryStreamExt, stream::BoxStream};
 use outrigger_client::{
     Client, Kind, LogEvent, Reference, Resource, Submitted,
-    kinds::{Offline, Phase, RunSpec, RunStatus},
+    kinds::{Phase, RunStatus},
 };
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -61,6 +61,18 @@ pub struct Shown {
     pub losses: Vec<(Loss, String)>,
 }
 
+/// A person at a terminal sees a mask, and the line between two attempts.
+pub fn is_exact(lossy: bool) -> bool {
+    !lossy && !io::stdout().is_terminal()
+}
+
+/// Names each loss that is not accepted, and fails if there is one.
+pub fn refuse_losses(mut losses: Vec<(Loss, String)>, lossy: bool) -> anyhow::Result<()> {
+    losses.retain(|(loss, _)| !lossy && (is_exact(lossy) || *loss != Loss::Masked));
+    losses.iter().for_each(|(_, what)| note(format_args!("error: {what}; --lossy accepts that")));
+    if losses.is_empty() { Ok(()) } else { Err(Exit(1).into()) }
+}
+
 impl Attendance {
     pub fn follows(&self) -> bool {
         !self.detach
@@ -100,8 +112,7 @@ impl Attendance {
             }
             code
         };
-        // A person at a terminal sees a mask, and the line between two attempts.
-        let is_exact = !self.lossy && !io::stdout().is_terminal();
+        let is_exact = is_exact(self.lossy);
         let follow = async {
             if submitted.workflow {
                 return workflow::show(client, name, None, Reading::LIVE, is_exact).await;
@@ -126,12 +137,11 @@ impl Attendance {
             }
             return Err(Exit(PIPE_CLOSED).into());
         }
-        let Shown { run, mut losses } = shown?;
-        losses.retain(|(loss, _)| !self.lossy && (is_exact || *loss != Loss::Masked));
-        losses.iter().for_each(|(_, what)| note(format_args!("error: {what}; --lossy accepts that")));
+        let Shown { run, losses } = shown?;
+        let whole = refuse_losses(losses, self.lossy);
         let late_stdin = self.check_late_stdin(name);
         conclude(&run)?;
-        if losses.is_empty() { late_stdin } else { Err(Exit(1).into()) }
+        whole.and(late_stdin)
     }
 
     fn check_late_stdin(&self, run: &str) -> anyhow::Result<()> {
@@ -172,14 +182,9 @@ pub async fn show(client: &Client, name: &str, reading: Reading, mut exact: Exac
 
 /// A command that exited by itself has said all there is to say. Anything else gets a line.
 fn conclude(run: &Resource) -> anyhow::Result<()> {
-    let (RunStatus { phase, reason, exit_code, rollout, .. }, name) = (run.status_as()?, &run.metadata.name);
+    let (RunStatus { phase, reason, exit_code, .. }, name) = (run.status_as()?, &run.metadata.name);
     if phase == Phase::Succeeded {
-        let offline = serde_json::from_value::<RunSpec>(run.spec.clone()).ok().and_then(|spec| spec.rollout?.offline);
-        if rollout.is_none_or(|progress| progress.skipped == 0) || offline == Some(Offline::Skip) {
-            return Ok(());
-        }
-        note(format_args!("error: run {name} did not run everywhere: {reason}; --offline skip accepts that"));
-        return Err(Exit(1).into());
+        return Ok(());
     }
     if phase != Phase::Failed || !reason.starts_with("it exited with code") {
         note(format_args!("error: run {name} ended {phase}: {reason}"));

@@ -139,12 +139,13 @@ impl AccessService for Api {
 
     async fn sign_out(&self, request: Request<SignOutRequest>) -> Result<Response<SignOutResponse>, Status> {
         let subject = self.auth.of(&request).await?;
-        let SignOutRequest { project, email, tokens } = request.get_ref();
+        let SignOutRequest { project, email, keep_tokens } = request.get_ref();
         let is_everywhere =
             project.is_empty() && authz::allows(&subject, Verb::Apply, Target::Kind(Kind::Project).of(""));
         let project = Some(authorise(&subject, Verb::Revoke, Target::Tokens.of(project))?).filter(|_| !is_everywhere);
         names::check_email(email).map_err(|why| Reason::Invalid.status(why))?;
-        let ended = self.context.db.sign_out(project, &email.to_ascii_lowercase(), *tokens, &subject.actor()).await?;
+        let ended =
+            self.context.db.sign_out(project, &email.to_ascii_lowercase(), !*keep_tokens, &subject.actor()).await?;
         let unknown = || {
             Reason::NotFound
                 .status(format!("{email} has no sign-in and no token; `outrigger people list` shows who has"))

@@ -39,7 +39,7 @@ impl MirrorService for Api {
     async fn write(&self, request: Request<WriteRequest>) -> Result<Response<WriteResponse>, Status> {
         let subject = self.auth.of(&request).await?;
         let project = authorise(&subject, Verb::Apply, Target::Mirror.within(subject.cluster()))?;
-        let refusals = mirror::write(&self.context.db, project, subject.cluster(), request.into_inner()).await?;
+        let refusals = mirror::write(&self.context, project, subject.cluster(), request.into_inner()).await?;
         Ok(Response::new(WriteResponse { refusals }))
     }
 

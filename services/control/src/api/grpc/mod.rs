@@ -21,7 +21,7 @@ mod system;
 
 use std::sync::Arc;
 
-use outrigger_identity::PeerRole::{Machine, NodeEdge, Watch, WorkerIngress};
+use outrigger_identity::PeerRole::{NodeEdge, Watch, WorkerIngress};
 use outrigger_proto::{
     internal::v1::{
         authority_service_server::AuthorityServiceServer, dispatch_service_server::DispatchServiceServer,
@@ -42,7 +42,7 @@ use outrigger_runtime::{
     Credentials,
     grpc::{
         Rule,
-        Who::{Bearer, Peers},
+        Who::{AnyMachine, Bearer, Peers},
     },
 };
 use tonic::service::Routes;
@@ -113,19 +113,19 @@ pub const RULES: &[Rule] = &[
     Rule::new("/outrigger.v1.ArchitectureService/PullState", Bearer),
     Rule::new("/outrigger.v1.ArchitectureService/UploadState", Bearer),
     Rule::new("/outrigger.v1.ArchitectureService/PushState", Bearer),
-    Rule::new("/outrigger.v1.BlobService/PutBlob", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.BlobService/GetBlob", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.BlobService/PutArtifact", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.BlobService/ListInputs", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.BlobService/GetInput", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.StandingService/FollowOrders", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.StandingService/ReportMachine", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.StandingService/RecordFired", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.StandingService/AppendDaemonLog", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.StandingService/GetProgram", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.BlobService/PutBlob", AnyMachine),
+    Rule::new("/outrigger.v1.BlobService/GetBlob", AnyMachine),
+    Rule::new("/outrigger.v1.BlobService/PutArtifact", AnyMachine),
+    Rule::new("/outrigger.v1.BlobService/ListInputs", AnyMachine),
+    Rule::new("/outrigger.v1.BlobService/GetInput", AnyMachine),
+    Rule::new("/outrigger.v1.StandingService/FollowOrders", AnyMachine),
+    Rule::new("/outrigger.v1.StandingService/ReportMachine", AnyMachine),
+    Rule::new("/outrigger.v1.StandingService/RecordFired", AnyMachine),
+    Rule::new("/outrigger.v1.StandingService/AppendDaemonLog", AnyMachine),
+    Rule::new("/outrigger.v1.StandingService/GetProgram", AnyMachine),
     Rule::new("/outrigger.v1.SshService/GrantSsh", Bearer),
-    Rule::new("/outrigger.v1.SshService/BeginSession", Peers(&[Machine])),
-    Rule::new("/outrigger.v1.SshService/RecordSessions", Peers(&[Machine])),
+    Rule::new("/outrigger.v1.SshService/BeginSession", AnyMachine),
+    Rule::new("/outrigger.v1.SshService/RecordSessions", AnyMachine),
     Rule::new("/outrigger.v1.DaemonService/ReadDaemonLog", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Report", Bearer),
     Rule::new("/outrigger.v1.MirrorService/Write", Bearer),

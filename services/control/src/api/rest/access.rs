@@ -141,7 +141,7 @@ pub struct NewJoinToken {
     /// The one that the machines join. It is required, unless the token replaces a machine.
     #[serde(default)]
     cluster: String,
-    /// A machine whose name, labels and spec the one new machine takes. That machine is then revoked.
+    /// A machine whose name, labels and spec the one new machine takes. That machine is then revoked. Of a deleted machine it takes the name.
     #[serde(default)]
     replaces: String,
     /// An hour by default.

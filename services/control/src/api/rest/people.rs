@@ -46,13 +46,13 @@ pub async fn list(call: Call, _: NoQuery, _: ()) -> Result<Json<Items<Person>>> 
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct SignOut {
-    /// Also revokes the tokens that act as the person.
-    tokens: bool,
+    /// Leaves the tokens that act as the person working.
+    keep_tokens: bool,
 }
 
-pub async fn sign_out(call: Call, _: NoQuery, Json(SignOut { tokens }): Json<SignOut>) -> Result<Json<SignedOut>> {
-    let request = SignOutRequest { project: call.project.clone(), email: call.name.clone(), tokens };
+pub async fn sign_out(call: Call, _: NoQuery, Json(SignOut { keep_tokens }): Json<SignOut>) -> Result<Json<SignedOut>> {
+    let request = SignOutRequest { project: call.project.clone(), email: call.name.clone(), keep_tokens };
     Ok(Json(call.access().sign_out(request).await?.into_inner().into()))
 }

@@ -86,7 +86,7 @@ pub fn all() -> Table {
     table.add("DELETE /tokens/{id}", "revokeToken", "Revokes a token", access::revoke_token);
     table.add("GET /can-i", "canI", "Whether the caller may do something, and if not, why", people::can_i);
     table.add("GET /people", "listPeople", "Those who have signed in lately, or whom a token acts as", people::list);
-    table.add("POST /people/{name}/sign-out", "signOut", "Ends the sign-ins of the person with this address", people::sign_out);
+    table.add("POST /people/{name}/sign-out", "signOut", "Ends the sign-ins and tokens of the person with this address", people::sign_out);
     table.add("GET /join-tokens", "listJoinTokens", "Lists the join tokens that can still be used", access::join_tokens);
     table.add("POST /join-tokens", "createJoinToken", "Makes a token that machines join with", access::create_join_token);
     table.add("DELETE /join-tokens/{id}", "revokeJoinToken", "Revokes a join token", access::revoke_join_token);

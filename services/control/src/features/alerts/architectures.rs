@@ -10,6 +10,7 @@ use outrigger_model::{
 use super::{
     events::concerns,
     format::{Alert, digest},
+    outbox::queued,
 };
 
 /// What a notice's rule starts with if it is a tier's of an escalation. No AlertRule has such a name.
@@ -25,9 +26,9 @@ pub struct AboutArchitecture<'a> {
 }
 
 impl AboutArchitecture<'_> {
-    fn notice(&self, event: AlertEvent, rule: String, target: &Target) -> Notice {
+    fn notice(&self, event: AlertEvent, rule: String, to: &Target, all: &[Target]) -> Notice {
         let Stored { cluster, namespace, name, uid, .. } = self.architecture;
-        let (subject, target) = (format!("architecture/{cluster}/{namespace}/{name}"), to_json(target));
+        let (subject, target) = (format!("architecture/{cluster}/{namespace}/{name}"), to_json(to));
         let how = match event {
             AlertEvent::Drifted => "has drifted",
             AlertEvent::PlanPending => "has a plan that waits for approval",
@@ -48,7 +49,7 @@ impl AboutArchitecture<'_> {
             at: self.now,
             ..Alert::default()
         };
-        Notice { rule, lane, target, alert: to_json(&alert) }
+        Notice { rule, lane, target, alert: queued(&alert, to, all) }
     }
 
     /// Each event has, for a recovery, what it ends. `tiers` are of the policy with that name.
@@ -59,14 +60,17 @@ impl AboutArchitecture<'_> {
         policy: &str,
         tiers: &[(AlertEvent, Target)],
     ) -> outrigger_db::Result<Vec<Notice>> {
-        let mut notices: Vec<_> =
-            tiers.iter().map(|(event, target)| self.notice(*event, format!("{OF_POLICY}{policy}"), target)).collect();
+        let mut notices: Vec<_> = tiers
+            .iter()
+            .map(|(event, target)| self.notice(*event, format!("{OF_POLICY}{policy}"), target, &[]))
+            .collect();
         let mut labels = self.architecture.labels.0.clone();
         labels.insert(ARCHITECTURE_LABEL.into(), self.architecture.name.clone());
         for rule in rules {
             let spec: AlertRuleSpec = rule.parse_spec()?;
             for (event, _) in events.iter().filter(|(event, ends)| concerns(&spec, *event, ends, &labels)) {
-                notices.extend(spec.targets.iter().map(|target| self.notice(*event, rule.name.clone(), target)));
+                let all = &spec.targets;
+                notices.extend(all.iter().map(|target| self.notice(*event, rule.name.clone(), target, all)));
             }
         }
         Ok(notices)

@@ -24,7 +24,7 @@ pub struct Happening {
     ends: BTreeSet<AlertEvent>,
 }
 
-/// A rollout's children speak for themselves, so its parent speaks only if it has none.
+/// A rollout's children speak for themselves, so its parent speaks only if it has none, or fails for those that it skipped.
 fn event_of(status: &RunStatus) -> Option<AlertEvent> {
     let is_scheduled = status.scheduled_at.is_some() && status.attempts.is_empty();
     let has_begun = status.steps.iter().any(|step| !step.run.is_empty());
@@ -32,6 +32,7 @@ fn event_of(status: &RunStatus) -> Option<AlertEvent> {
         // It had ended, and was told of, before its output was removed.
         _ if status.stdout == Some(Stdout::Removed) => None,
         Phase::Succeeded => Some(AlertEvent::Recovered),
+        Phase::Failed if status.rollout.is_some_and(|it| it.skipped > 0 && it.failed == 0) => Some(AlertEvent::Failed),
         _ if status.rollout.is_some_and(|progress| progress.total > 0) => None,
         phase if phase.is_failure() => Some(AlertEvent::Failed),
         Phase::Skipped if is_scheduled => Some(AlertEvent::Missed),
@@ -259,6 +260,7 @@ mod tests {
             (json!({"phase": "TimedOut"}), Some(Failed)),
             (json!({"phase": "Failed", "stdout": "Removed"}), None),
             (json!({"phase": "Failed", "rollout": {"total": 2}}), None),
+            (json!({"phase": "Failed", "rollout": {"total": 2, "succeeded": 1, "skipped": 1}}), Some(Failed)),
             (json!({"phase": "Failed", "rollout": {"total": 0}}), Some(Failed)),
         ] {
             assert_eq!(event_of(&from_value(status.clone()).unwrap()), expected, "{status}");

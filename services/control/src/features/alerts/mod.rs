@@ -85,11 +85,11 @@ async fn raise(db: &Db, reading: &Reading, offline_after: Option<Duration>) -> R
             continue;
         };
         for alert in news.iter().filter(|news| news.concerns(&spec)).map(|news| news.alert.under(project, &rule)) {
-            notices.extend(spec.targets.iter().map(to_json).map(|target| Notice {
+            notices.extend(spec.targets.iter().map(|target| Notice {
                 rule: rule.name.clone(),
-                lane: digest(&[project, &alert.subject, &target]),
-                alert: to_json(&alert),
-                target,
+                lane: digest(&[project, &alert.subject, &to_json(target)]),
+                alert: outbox::queued(&alert, target, &spec.targets),
+                target: to_json(target),
             }));
         }
     }

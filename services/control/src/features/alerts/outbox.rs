@@ -9,10 +9,11 @@ use outrigger_model::{
 };
 use outrigger_runtime::{Labels, Lifecycle, Pace};
 use prometheus_client::metrics::{counter::Counter, family::Family};
+use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::{
-    format::Alert,
+    format::{Alert, digest},
     send::{Retry, Sender},
 };
 
@@ -22,6 +23,37 @@ const AT_ONCE: usize = 256;
 const CLAIM: Duration = Duration::from_secs(20);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
+
+/// An alert as the outbox stores it.
+#[derive(Serialize, Deserialize)]
+struct Queued {
+    #[serde(flatten)]
+    alert: Alert,
+    /// Digests of the targets of the same kind that its rule had then, each of which has a notice of its own.
+    #[serde(default)]
+    targets: Vec<String>,
+}
+
+fn digest_of(target: &Target) -> String {
+    digest(&[&to_json(target)])
+}
+
+/// What to store of an alert for `target`, which is one of `all`.
+pub fn queued(alert: &Alert, target: &Target, all: &[Target]) -> String {
+    let targets = all.iter().filter(|other| other.kind == target.kind).map(digest_of).collect();
+    to_json(&Queued { alert: alert.clone(), targets })
+}
+
+/// Where an alert goes now. A target that its rule has lost was corrected if the rule has gained one of its kind, and else removed.
+fn successor(target: Target, then: &[String], now: &[Target]) -> Option<Target> {
+    if now.contains(&target) {
+        return Some(target);
+    }
+    let gained: Vec<_> = now.iter().filter(|it| it.kind == target.kind && !then.contains(&digest_of(it))).collect();
+    let mut lost = then.iter().filter(|old| !now.iter().any(|it| digest_of(it) == **old));
+    let place = lost.position(|old| *old == digest_of(&target)).unwrap_or_default();
+    gained.get(place).or(gained.last()).copied().cloned()
+}
 
 struct Outbox {
     db: Db,
@@ -55,15 +87,13 @@ pub fn start(lifecycle: &Lifecycle, db: &Db, sender: Arc<Sender>) {
 
 impl Outbox {
     async fn deliver(&self, Claimed { id, project, notice, attempts, age }: Claimed) -> anyhow::Result<()> {
-        let (target, alert): (Target, Alert) =
+        let (target, Queued { alert, targets: then }): (Target, Queued) =
             (serde_json::from_str(&notice.target)?, serde_json::from_str(&notice.alert)?);
         let rule = self.db.find(&Filter::all(&project, Kind::AlertRule), &notice.rule).await?.pop();
-        let targets = rule.map(|rule| rule.parse_spec::<AlertRuleSpec>()).transpose()?.map(|spec| spec.targets);
-        // A target that the rule no longer has was corrected, if one of its kind is left, and else removed.
-        let mut successors = targets.into_iter().flatten().filter(|own| own.kind == target.kind).collect::<Vec<_>>();
-        successors.extend(notice.rule.starts_with(super::architectures::OF_POLICY).then_some(target));
-        successors.sort_by_key(|own| to_json(own) == notice.target);
-        let Some(target) = successors.pop() else { return Ok(self.db.drop_notice(id).await?) };
+        let spec = rule.map(|rule| rule.parse_spec::<AlertRuleSpec>()).transpose()?;
+        let mut now = spec.map(|spec| spec.targets).unwrap_or_default();
+        now.extend(notice.rule.starts_with(super::architectures::OF_POLICY).then(|| target.clone()));
+        let Some(target) = successor(target, &then, &now) else { return Ok(self.db.drop_notice(id).await?) };
         let count = |outcome| self.tries.get_or_create(&[("outcome", outcome)]).inc();
         let keep_claim = async {
             loop {
@@ -102,5 +132,28 @@ impl Outbox {
         };
         self.db.audit(&[entry]).await?;
         Ok(self.db.drop_notice(id).await?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_str, from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn an_alert_goes_to_the_target_that_took_the_place_of_its_own_and_to_no_other() {
+        let hooks = |names: &str| -> Vec<Target> {
+            let hook = |name| from_value(json!({"kind": "webhook", "url": format!("https://{name}.example")})).unwrap();
+            names.chars().map(hook).collect()
+        };
+        let before = hooks("ab");
+        for (now, expected) in [("ba", "ab"), ("xb", "xb"), ("bx", "xb"), ("ax", "ax"), ("xy", "xy"), ("b", "b")] {
+            let sent_to = |target: &Target| {
+                let stored: Queued = from_str(&queued(&Alert::default(), target, &before)).unwrap();
+                successor(target.clone(), &stored.targets, &hooks(now))
+            };
+            assert_eq!(before.iter().filter_map(sent_to).collect::<Vec<_>>(), hooks(expected), "{now}");
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use outrigger_db::states::NewState;
 use outrigger_orders::{Reply, Seen, state::Version};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 /// A machine has one state, so only its latest apply can have forked.
 const MAX_ABANDONED: usize = 16;
@@ -90,6 +91,8 @@ pub struct Sighting<'a> {
     pub has_changes: bool,
     /// The version that an earlier architecture of this name has left.
     pub orphan: Option<i64>,
+    /// An earlier architecture of this name whose resources the machine knows of, as control may not after a restore.
+    pub namesake: Option<Uuid>,
     /// Another architecture that manages a path which this plan takes or removes.
     pub rival: Option<&'a str>,
 }
@@ -186,7 +189,9 @@ impl Custody {
             )
         });
         let is_new_stray = seen.has_stray_file && !self.known.as_ref().is_some_and(|known| known.has_stray_file);
-        let orphan = sighting.orphan.filter(|_| self.known.is_none() && seen.position.is_none());
+        let is_new = self.known.is_none() && seen.position.is_none();
+        let orphan = sighting.orphan.filter(|_| is_new);
+        let namesake = sighting.namesake.filter(|_| is_new && orphan.is_none() && sighting.has_changes);
         let earlier =
             self.known.as_ref().filter(|known| known.has_resources).and_then(|known| known.workspace.as_ref());
         let workspaces = earlier.zip(seen.workspace.as_ref()).filter(|(earlier, own)| earlier != own);
@@ -201,6 +206,9 @@ impl Custody {
             is_new_stray.then(|| format!("its source has a terraform.tfstate, which is not used. To take those resources in, run {push}")),
             orphan.map(|number| {
                 format!("an earlier architecture of this name left resources behind. To take them in, run `outrigger state pull {name} --version {number} > FILE` and {push}")
+            }),
+            namesake.map(|uid| {
+                format!("an earlier architecture of this name had resources, which may still exist. To take them in, fetch architectures/{uid}/state.json from the agent's directory on machine {}, and run {push}", host.name)
             }),
             (self.is_restored && sighting.has_changes)
                 .then(|| "the database was restored from a backup, so the spec and the state may be older than what exists".into()),

@@ -70,6 +70,7 @@ pub fn run(
     run.secrets.extend(source.secret_ref.clone().filter(|_| task == Task::Plan).map(|name| (GIT_SECRET.into(), name)));
     let order = Order {
         uid: own.uid.to_string(),
+        name: format!("{}/{}/{}", own.cluster, own.namespace, own.name),
         engine: spec.engine,
         source,
         machine: tick.host.uid.clone(),

@@ -33,11 +33,12 @@ pub struct Architectures {
     pub(super) context: Context,
     /// A push has a whole state in memory, so pushes take turns.
     pub(super) pushing: tokio::sync::Mutex<()>,
+    pub(super) pulls: outrigger_runtime::StreamLimit,
 }
 
 impl Architectures {
     pub fn new(context: &Context) -> Self {
-        Self { context: context.clone(), pushing: Default::default() }
+        Self { context: context.clone(), pushing: Default::default(), pulls: super::states::pull_limit() }
     }
 
     /// The one cluster and namespace in which this name has receipts, or else an architecture. It may have been deleted.

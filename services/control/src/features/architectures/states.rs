@@ -13,7 +13,7 @@ use outrigger_proto::{
     v1::{BlobPart, PullStateResponse, Reference, StateVersion},
 };
 use outrigger_receipts::Record;
-use outrigger_runtime::grpc::Replies;
+use outrigger_runtime::{StreamLimit, grpc::Replies};
 use tonic::Status;
 
 use super::{
@@ -29,6 +29,11 @@ use crate::{
 
 /// How often a push is tried on an architecture that keeps changing.
 const TRIES: usize = 20;
+
+/// Each pull holds a part or two in memory for as long as its caller does not read.
+pub(super) fn pull_limit() -> StreamLimit {
+    StreamLimit::new("pulls of states", 32)
+}
 
 fn refused(why: impl Into<String>) -> Status {
     Reason::Refused.status(why.into())
@@ -128,6 +133,7 @@ impl Architectures {
         number: u64,
     ) -> Result<Replies<PullStateResponse>, Status> {
         authorise(subject, Verb::Get, Target::States.of(""))?;
+        let permit = self.pulls.acquire(subject.account())?;
         let (filter, own) = &self.place(subject, reference).await?;
         let (all, custody) = self.versions(filter, own).await?;
         let is_named = number != 0;
@@ -149,8 +155,10 @@ impl Architectures {
         }
         let (blobs, digest) = (self.context.blobs(&filter.project).await?, stored.state.digest.clone());
         let (blob, mut version) = (blobs.find(&digest).await?, Some(version));
+        self.context.audited_reads.spend(subject.account())?;
         self.audit_state(subject, &filter.project, own, "pull-state", number).await?;
         Ok(Box::pin(async_stream::try_stream! {
+            let _permit = permit;
             for index in 0..blob.parts {
                 yield PullStateResponse { version: version.take(), data: blobs.part(&blob, &digest, index).await? };
             }

@@ -1,6 +1,6 @@
 //! How a machine joins, and renews its certificate. It proves itself by a join token or by its key, and has no role.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use outrigger_db::{
     Db,
@@ -12,7 +12,7 @@ use outrigger_identity::{
     sealing,
     token::{Match, Token},
 };
-use outrigger_model::{Labels, names};
+use outrigger_model::{Kind, Labels, names};
 use outrigger_proto::{
     Reason,
     time::millis,
@@ -21,7 +21,8 @@ use outrigger_proto::{
 use outrigger_runtime::{Attribution, Credentials, grpc::unauthenticated};
 use tonic::Status;
 
-use crate::{authz::Subject, keys::Keys};
+use super::rename::is_reserved;
+use crate::{authz::Subject, keys::Keys, store::Space};
 
 fn invalid(error: impl ToString) -> Status {
     Reason::Invalid.status(error.to_string())
@@ -42,6 +43,7 @@ fn labels_for(token: JoinToken, own: Labels) -> Result<Labels, Status> {
 
 pub struct Members {
     pub db: Db,
+    pub space: Arc<Space>,
     pub keys: Keys,
     pub credentials: Credentials,
     pub endpoints: Endpoints,
@@ -109,9 +111,11 @@ impl Members {
 
         names::check_name(&name).map_err(invalid)?;
         names::check_labels("labels", &labels).map_err(invalid)?;
+        let picks_name = stored.uses_left > 0 && stored.replaces.is_empty();
         let labels = labels_for(stored, labels)?;
         let key = ProvenKey::from_request(&certificate_request).map_err(invalid)?;
         sealing::seal(&sealing_key, &[], "").map_err(invalid)?;
+        self.space.admit_one(&project, Kind::Machine, &name).await?;
         let version: String = version.chars().take(64).collect();
         let joiner = Joiner {
             name: &name,
@@ -119,10 +123,17 @@ impl Members {
             version: &version,
             public_key: key.bytes(),
             sealing_key: &sealing_key,
+            is_reserved: picks_name && is_reserved(&self.db, &project, &name).await?,
         };
         let uid = match self.db.join(token.id(), &project, joiner).await? {
             Joined::Machine(uid) => uid,
             Joined::TokenSpent => return Err(unauthenticated()),
+            Joined::NameReserved => {
+                let message = format!(
+                    "machine {name} was deleted, and secrets or providers are still placed on that name; give another --name, or join with a token from `outrigger join-token create --replace {name}`"
+                );
+                return Err(Reason::AlreadyExists.status(message));
+            }
             Joined::NameTaken => {
                 let message = format!(
                     "a machine is named {name} already; give another --name, or join with a token from `outrigger join-token create --replace {name}`"

@@ -6,7 +6,12 @@ mod status;
 
 use std::time::Duration;
 
-use outrigger_db::{Db, Error, mirror::Mirrored, resources::Filter};
+use outrigger_db::{
+    Db, Error,
+    mirror::Mirrored,
+    quotas::{Weighed, resource_weight},
+    resources::Filter,
+};
 use outrigger_model::{
     Kind,
     kinds::{ClusterSpec, ClusterStatus, to_json},
@@ -97,7 +102,7 @@ pub async fn report(
 
 /// Gives, for each change, why it was refused, or nothing.
 pub async fn write(
-    db: &Db,
+    Context { db, space, .. }: &Context,
     project: &str,
     cluster: &str,
     WriteRequest { kind, changes, fence }: WriteRequest,
@@ -108,7 +113,13 @@ pub async fn write(
     }
     let kind = mirrored(&kind)?;
     let (objects, refusals): (Vec<_>, _) = changes.into_iter().map(object::admit).unzip();
-    match db.write_mirrored(project, kind, cluster, &objects.into_iter().flatten().collect::<Vec<_>>(), fence).await {
+    let objects: Vec<_> = objects.into_iter().flatten().collect();
+    let weighed = objects.iter().map(|Mirrored { namespace, name, digest, labels, spec, status, .. }| {
+        let weight = digest.as_ref().map_or(0, |_| resource_weight(spec.len() + status.len(), &labels.0));
+        Weighed { cluster, namespace, name, weight }
+    });
+    space.admit(project, kind, &weighed.collect::<Vec<_>>()).await?;
+    match db.write_mirrored(project, kind, cluster, &objects, fence).await {
         Err(Error::InUse) => {
             Err(Reason::Refused.status("the mirror must be compared anew: its operator was away, or there are two"))
         }

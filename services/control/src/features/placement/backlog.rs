@@ -1,116 +1,91 @@
-//! The limit on the runs that wait in one lane. Without it, callers who are quicker than the machines would fill the
-//! database, and their writes would take its time from the runs.
-//!
-//! A lane is counted only when this replica has used up its share of the room that was left at the last count.
+//! The limits on runs that wait: in one lane, of one token, and of one project. Without them, callers who are quicker than
+//! the machines would fill the database, and their writes would take its time from the runs.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
+use std::{collections::HashMap, time::Duration};
+
+use outrigger_db::{
+    Db,
+    apply::Item,
+    quotas::{LANE_WEIGHT, PARENT_WEIGHT, run_weight},
 };
-
-use outrigger_db::{Db, apply::Item};
 use outrigger_proto::retry_later;
-use parking_lot::Mutex;
 use tonic::Status;
 use uuid::Uuid;
 
-/// So many replicas keep to the limit together.
-const SHARES: u64 = 4;
-const RETRY_AFTER: Duration = Duration::from_secs(1);
-const MAX_LANES: usize = 65_536;
+use crate::{config::Limits, store::Quota};
 
-/// How long a full lane goes uncounted: long enough that counting takes a twentieth of the time. A count that was
-/// merely held up must not let the lane run dry, so it is never longer than 30,000 runs a second would need.
-fn rest(waiting: u64, counting_took: Duration) -> Duration {
-    (20 * counting_took).min(Duration::from_micros(waiting * 100 / 3)).max(Duration::from_millis(100))
-}
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Backlog {
     db: Db,
-    limit: u64,
-    lanes: Mutex<HashMap<Uuid, Lane>>,
-    counting: tokio::sync::Mutex<()>,
+    lanes: Quota<Uuid>,
+    /// Each has half of its project's room, so that one cannot shut out the others.
+    starters: Quota<(String, String)>,
+    projects: Quota<String>,
 }
 
-#[derive(Clone, Copy)]
-struct Lane {
-    /// How many more runs this replica takes without counting.
-    share: u64,
-    full_until: Option<Instant>,
+fn too_many(whose: &str, limit: u64) -> Status {
+    let why = format!(
+        "the queue is full: {whose} is at its limit of {limit} runs that wait, where a large run, a rollout, a workflow, and \
+         each placement or concurrency key count as several"
+    );
+    retry_later(why, RETRY_AFTER)
 }
 
 impl Backlog {
-    pub fn new(db: &Db, limit: u64) -> Self {
-        Self { db: db.clone(), limit, lanes: Mutex::default(), counting: Default::default() }
+    pub fn new(db: &Db, limits: &Limits) -> Self {
+        Self {
+            db: db.clone(),
+            lanes: Quota::new(limits.queued_runs),
+            starters: Quota::new(limits.project_queued_runs.div_ceil(2)),
+            projects: Quota::new(limits.project_queued_runs),
+        }
     }
 
-    /// Whether the runs may be queued, or nothing if the lane must be counted first.
-    fn take(&self, lane: Uuid, runs: u64) -> Option<bool> {
-        let mut lanes = self.lanes.lock();
-        if lanes.len() >= MAX_LANES {
-            lanes.clear();
-        }
-        // One that is new here gets little, so that a restart does not let a full lane grow by much.
-        let lane = lanes.entry(lane).or_insert(Lane { share: self.limit / 100, full_until: None });
-        if lane.share > 0 {
-            lane.share = lane.share.saturating_sub(runs);
-            return Some(true);
-        }
-        lane.full_until.filter(|until| Instant::now() < *until).map(|_| false)
-    }
-
-    async fn has_room(&self, lane: Uuid, runs: u64) -> Result<bool, Status> {
-        if let Some(has_room) = self.take(lane, runs) {
-            return Ok(has_room);
-        }
-        let _turn = self.counting.lock().await;
-        if let Some(has_room) = self.take(lane, runs) {
-            return Ok(has_room);
-        }
-        let began = Instant::now();
-        let waiting = self.db.queued_in(lane, self.limit).await?;
-        let room = self.limit - waiting;
-        // Counting for each last place would cost more than the runs do.
-        let rest = (room < self.limit.div_ceil(10)).then(|| rest(waiting, began.elapsed()));
-        let share = if rest.is_some() { room } else { room.div_ceil(SHARES) };
-        let counted = Lane { share: share.saturating_sub(runs), full_until: rest.map(|rest| Instant::now() + rest) };
-        self.lanes.lock().insert(lane, counted);
-        Ok(room > 0)
-    }
-
-    fn refusal(&self) -> Status {
-        let why = format!("the queue is full: its limit is {} runs that wait for the same machines", self.limit);
+    fn full_lane(&self) -> Status {
+        let why = format!("the queue is full: its limit is {} runs that wait for the same machines", self.lanes.limit);
         retry_later(why, RETRY_AFTER)
     }
 
     /// Judges a call by its first run, so that under overload a refusal costs little.
     pub fn refuse_early(&self, lane: Uuid) -> Result<(), Status> {
-        if self.take(lane, 0) == Some(false) { Err(self.refusal()) } else { Ok(()) }
+        if self.lanes.is_known_full(&lane) { Err(self.full_lane()) } else { Ok(()) }
     }
 
     /// A call is taken whole while there is any room, or if it only repeats runs that are stored.
-    pub async fn admit(&self, project: &str, items: &[Item]) -> Result<(), Status> {
-        let mut lanes = HashMap::<_, Vec<_>>::new();
-        for item in items {
-            item.run.and_then(|run| run.lane).inspect(|lane| lanes.entry(*lane).or_default().push(item.name.as_str()));
+    pub async fn admit(&self, project: &str, starter: String, items: &[Item]) -> Result<(), Status> {
+        let (mut lanes, mut all, mut weight) = (HashMap::<_, Vec<_>>::new(), Vec::new(), 0);
+        for (item, run) in items.iter().filter_map(|item| Some((item, item.run?))) {
+            all.push(item.name.as_str());
+            weight += run_weight(&item.spec);
+            match run.lane {
+                Some(lane) => lanes.entry(lane).or_default().push(item.name.as_str()),
+                None => weight += PARENT_WEIGHT,
+            }
+        }
+        if all.is_empty() {
+            return Ok(());
+        }
+        weight += LANE_WEIGHT * lanes.keys().filter(|lane| !self.lanes.has_seen(lane)).count() as u64;
+
+        let db = &self.db;
+        let own = db.weight_of_waiting(project, Some(&starter));
+        let refusal = if !self.starters.take((project.to_owned(), starter.clone()), weight, own).await? {
+            Some(too_many(&starter, self.starters.limit))
+        } else if !self.projects.take(project.to_owned(), weight, db.weight_of_waiting(project, None)).await? {
+            Some(too_many(&format!("project {project}"), self.projects.limit))
+        } else {
+            None
+        };
+        if let Some(refusal) = refusal {
+            return if db.has_runs(project, &all).await? { Ok(()) } else { Err(refusal) };
         }
         for (lane, runs) in lanes {
-            if !self.has_room(lane, runs.len() as u64).await? && !self.db.has_runs(project, &runs).await? {
-                return Err(self.refusal());
+            let has_room = self.lanes.take(lane, runs.len() as u64, db.queued_in(lane, self.lanes.limit)).await?;
+            if !has_room && !db.has_runs(project, &runs).await? {
+                return Err(self.full_lane());
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_full_lane_rests_in_step_with_its_count_but_not_until_it_is_empty() {
-        let rests = [(90_000, 120), (90_000, 10_000), (900, 10_000), (90_000, 1)]
-            .map(|(waiting, took)| rest(waiting, Duration::from_millis(took)).as_millis());
-        assert_eq!(rests, [2400, 3000, 100, 100]);
     }
 }

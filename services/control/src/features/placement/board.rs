@@ -205,21 +205,27 @@ impl Board {
             return plan;
         }
         let with_room = self.seats.iter().filter(|(_, seat)| seat.credit > 0);
-        let free: Vec<(i64, u32, &Worker)> =
+        let mut free: Vec<(i64, u32, &Worker)> =
             with_room.filter_map(|(session, seat)| Some((*session, seat.credit, seat.worker.as_deref()?))).collect();
         if free.is_empty() {
             return plan;
         }
+        free.sort_by_key(|(_, _, worker)| &worker.project);
         let mut room: Vec<u32> = free.iter().map(|(_, credit, _)| *credit).collect();
         // A rollout makes a lane for each machine, and each must not look at every session.
         let mut by_name = None;
-        let mut lanes: Vec<_> = self.lanes.values().collect();
+        // The lanes of one project cost the others nothing: not a look at their sessions, nor their share of a round.
+        let mut projects = HashMap::new();
+        for (index, (_, _, worker)) in free.iter().enumerate() {
+            projects.entry(worker.project.as_str()).or_insert((index..index, RUNS_PER_ROUND)).0.end = index + 1;
+        }
+        let mut lanes: Vec<_> = self.lanes.values().filter(|lane| projects.contains_key(&*lane.need.project)).collect();
         lanes.sort_unstable_by_key(|lane| (Reverse(lane.need.priority), lane.due));
 
-        let mut left = RUNS_PER_ROUND;
         for Lane { need, floor, expected, arrivals, .. } in lanes {
+            let Some((own, left @ 1..)) = projects.get_mut(&*need.project) else { continue };
             let candidates = match &need.placement.machine {
-                None => 0..free.len(),
+                None => own.clone(),
                 Some(name) => {
                     let index = |(index, (_, _, worker)): (usize, &(i64, u32, &'_ Worker))| {
                         (format!("{}/{}", worker.project, worker.site.name), index)
@@ -233,7 +239,7 @@ impl Board {
             let mut roomiest: BinaryHeap<_> = fitting.map(|index| (room[index], Reverse(index))).collect();
             let mut sessions = Vec::new();
             // One more than expected, so that a short answer shows the lane to be empty.
-            while sessions.len() < left.min(expected + 1)
+            while sessions.len() < (*left).min(expected + 1)
                 && let Some((_, Reverse(index))) = roomiest.pop()
             {
                 sessions.push(free[index].0);
@@ -243,7 +249,7 @@ impl Board {
             if sessions.is_empty() {
                 continue;
             }
-            left -= sessions.len();
+            *left -= sessions.len();
             plan.claims.push(need.claim(sessions));
             plan.floors.push(floor.filter(|_| need.concurrency.is_none()));
             plan.arrivals.push(*arrivals);
@@ -368,6 +374,16 @@ mod tests {
         queue(&mut board, "p", json!({"priority": 9, "placement": {"machine": "away"}}), 1, 0);
         let lane = queue(&mut board, "p", json!({}), 1, 5);
         assert_eq!(claims(&board), [(lane, vec![1])]);
+    }
+
+    #[test]
+    fn urgent_runs_of_one_project_leave_another_its_turn() {
+        let mut board = board(&[4096, 1]);
+        let status = from_value(json!({"commands": true})).unwrap();
+        board.loaded(vec![(2, Some(Worker { project: "q".into(), status, ..Worker::default() }))]);
+        let urgent = queue(&mut board, "p", json!({"priority": 9}), 4096, 0);
+        let other = queue(&mut board, "q", json!({}), 1, 5);
+        assert_eq!(claims(&board), [(urgent, vec![1; RUNS_PER_ROUND]), (other, vec![2])]);
     }
 
     #[test]

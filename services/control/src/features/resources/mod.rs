@@ -12,7 +12,7 @@ mod read;
 mod rights;
 mod sets;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 pub use apply::Options;
 pub use behaviour::{Behaviour, Confinement, Creation, Request};
@@ -20,7 +20,8 @@ pub use draft::{Draft, invalid_at, of_kind, within_limit};
 pub use kinds::secrets_of;
 use outrigger_db::{
     Batcher, Stored,
-    apply::{Apply, Mode, Outcome},
+    apply::{Apply, Item, Mode, Outcome},
+    quotas::{Weighed, resource_weight},
     resources::Filter,
 };
 use outrigger_model::{Kind, names::quoted};
@@ -60,7 +61,7 @@ impl Resources {
             context: context.clone(),
             writer: Batcher::new(&context.db),
             placer,
-            backlog: Backlog::new(&context.db, context.config.limits.queued_runs),
+            backlog: Backlog::new(&context.db, &context.config.limits),
         }))
     }
 
@@ -91,6 +92,19 @@ impl Resources {
         Ok(behaviour.delete(&request, found).await?.into_wire(&filter.project))
     }
 
+    async fn admit_to_space(&self, project: &str, items: &[Item]) -> Result<(), Status> {
+        let mut kinds = HashMap::<_, Vec<_>>::new();
+        for Item { kind, cluster, namespace, name, spec, labels, .. } in items.iter().filter(|item| item.run.is_none())
+        {
+            let weight = resource_weight(spec.len(), labels);
+            kinds.entry(*kind).or_default().push(Weighed { cluster, namespace, name, weight });
+        }
+        for (kind, resources) in kinds {
+            self.context.space.admit(project, kind, &resources).await?;
+        }
+        Ok(())
+    }
+
     /// Stores drafts, all or none, and gives what became of each.
     pub async fn store(
         &self,
@@ -100,8 +114,9 @@ impl Resources {
         dry_run: bool,
     ) -> Result<Vec<v1::Applied>, Status> {
         let (items, needs): (Vec<_>, Vec<_>) = drafts.into_iter().map(|Draft { item, need, .. }| (item, need)).unzip();
+        self.admit_to_space(project, &items).await?;
         if !dry_run {
-            self.backlog.admit(project, &items).await?;
+            self.backlog.admit(project, subject.starter(), &items).await?;
         }
         let references = items.iter().map(|item| Reference {
             project: project.to_owned(),

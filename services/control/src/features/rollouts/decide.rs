@@ -64,11 +64,14 @@ impl Situation<'_> {
             Presence::OfflineFor(time) if time < self.away_after => return None,
             Presence::OfflineFor(_) => "its machine is offline",
             Presence::Drained => "its machine is drained",
+            Presence::Unable => "its machine cannot do this work",
             Presence::Gone => "its machine was revoked",
         };
         match self.rollout.offline.unwrap_or_default() {
             // It gives up its turn, so that it holds up no other.
-            Offline::Wait if child.machine != Presence::Gone => (!child.held && !child.offered).then_some(Move::Hold),
+            Offline::Wait if !matches!(child.machine, Presence::Gone | Presence::Unable) => {
+                (!child.held && !child.offered).then_some(Move::Hold)
+            }
             Offline::Skip | Offline::Wait if !child.has_started => Some(Move::End(Phase::Skipped, why.into())),
             _ => Some(Move::End(Phase::Failed, why.into())),
         }
@@ -86,6 +89,10 @@ impl Situation<'_> {
             None if total == 0 => (Phase::Failed, Some("no machine matches its placement and can do its work".into())),
             None if failed + cancelled > 0 => (Phase::Failed, summary),
             None if succeeded == 0 => (Phase::Skipped, summary),
+            None if skipped > 0 && self.rollout.offline != Some(Offline::Skip) => (
+                Phase::Failed,
+                Some(format!("{skipped} of {total} skipped; --offline skip, or offline: skip, accepts that")),
+            ),
             None => (Phase::Succeeded, summary),
         })
     }
@@ -109,7 +116,8 @@ mod tests {
 
     fn happening() -> impl Strategy<Value = Happening> {
         let offline = |seconds| Presence::OfflineFor(Duration::from_secs(seconds));
-        let presences = vec![Presence::Online, offline(1), offline(60), Presence::Drained, Presence::Gone];
+        let presences =
+            vec![Presence::Online, offline(1), offline(60), Presence::Drained, Presence::Unable, Presence::Gone];
         // Queued is an attempt that will be made again.
         let phases = vec![Phase::Succeeded, Phase::Failed, Phase::Lost, Phase::Queued];
         prop_oneof![
@@ -188,6 +196,7 @@ mod tests {
             }
             let (phase, _) = situation.end(&progress).unwrap();
             prop_assert!(phase != Phase::Succeeded || (progress.failed, situation.stop) == (0, None));
+            prop_assert!(phase != Phase::Succeeded || progress.skipped == 0 || offline == "skip");
         }
     }
 }

@@ -78,13 +78,14 @@ async fn advance(db: &Db, parent: &Parent, away_after: Duration) -> anyhow::Resu
         }
         // One that it names, and that is gone or no longer matches, has no child.
         if let (None, Some(named)) = (&step.listed, &rollout.machines) {
-            let missing = (named.len() as u32).saturating_sub(step.progress.total);
+            let wanted = named.iter().filter(|name| spec.step.as_ref().is_none_or(|step| !step.done.contains(*name)));
+            let missing = (wanted.count() as u32).saturating_sub(step.progress.total);
             step.progress.total += missing;
             step.progress.skipped += missing;
         }
     }
     let held = rollout.max_parallel.map_or(page, |most| page.min(most as usize + LOOK_AHEAD));
-    let children = db.children(parent, held, rollout.offline == Some(Offline::Wait)).await?;
+    let children = db.children(parent, &spec.work(), held, rollout.offline == Some(Offline::Wait)).await?;
     for (run, next) in situation.moves(&mut step.progress, &children) {
         moves.push(run, next);
     }
@@ -103,7 +104,10 @@ fn child(parent: &Parent, spec: &RunSpec, rollout: &Rollout, machine: Stored) ->
     let is_chosen =
         spec.placement.matches(&site) && rollout.machines.as_ref().is_none_or(|only| only.contains(&site.name));
     let is_done = spec.step.as_ref().is_some_and(|step| step.done.contains(&site.name));
-    if !is_chosen || is_done || status.phase == MachinePhase::Revoked || !status.worker.can(&spec.work()) {
+    // One that has never connected has not said what it can do. One whose node alone has connected is no worker.
+    let is_unknown = status.worker.since.is_none() && status.node.since.is_none();
+    let may_be_able = is_unknown || status.worker.can(&spec.work());
+    if !is_chosen || is_done || status.phase == MachinePhase::Revoked || !may_be_able {
         return Ok(None);
     }
     let (mut spec, mut labels) = (spec.clone(), parent.run.labels.0.clone());

@@ -91,6 +91,7 @@ impl Runs {
             .ok_or_else(|| Reason::NotFound.status(format!("run {} has no artifact {}", run.name, quoted(&path))))?;
         artifacts::check_readable(&found, offset)?;
         // It may hold all of a database.
+        self.context.audited_reads.spend(subject.account())?;
         let (actor, targets) = (subject.actor(), vec![format!("run/{}", run.name)]);
         let detail = if offset == 0 { path } else { format!("{path}, from byte {offset}") };
         db.audit(&[NewEntry {

@@ -3,7 +3,7 @@
 use outrigger_db::{Stored, resources::Filter};
 use outrigger_model::{
     Kind,
-    kinds::{Graph, Phase, RunSpec, RunStatus, StepPhase},
+    kinds::{Graph, Phase, RunSpec, RunStatus, StepPhase, WorkflowRun, WorkflowSpec},
     names::{FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL},
 };
 use outrigger_proto::{
@@ -25,9 +25,9 @@ fn phase(run: &Stored) -> outrigger_db::Result<Phase> {
     Ok(run.parse_status::<RunStatus>()?.phase)
 }
 
-/// The machine of a rollout's child, unless the child has succeeded.
-fn machine_to_retry(child: &Stored) -> outrigger_db::Result<Option<String>> {
-    Ok(if phase(child)? == Phase::Succeeded { None } else { child.parse_spec::<RunSpec>()?.placement.machine })
+/// The machine of a rollout's child, and how the child ended.
+fn outcome(child: &Stored) -> outrigger_db::Result<(String, Phase)> {
+    Ok((child.parse_spec::<RunSpec>()?.placement.machine.unwrap_or_default(), phase(child)?))
 }
 
 impl Runs {
@@ -77,6 +77,18 @@ impl Runs {
         now.is_ok_and(|now| now.spec == spec && now.labels == wanted.labels)
     }
 
+    /// Takes each step's `undoes` from the workflow as it is now, so that its author can settle what a retry keeps.
+    async fn refresh_undoes(&self, project: &str, workflow: &mut WorkflowRun) -> outrigger_db::Result<()> {
+        let found = self.context.db.find(&Filter::all(project, Kind::Workflow), &workflow.name).await?.pop();
+        let Some(stored) = found else { return Ok(()) };
+        for now in stored.parse_spec::<WorkflowSpec>()?.steps {
+            if let Some(step) = workflow.steps.iter_mut().find(|step| step.name == now.name) {
+                step.undoes = now.undoes.or(step.undoes.take());
+            }
+        }
+        Ok(())
+    }
+
     /// With `failed`, only what did not succeed.
     async fn again(&self, project: &str, run: Stored, failed: bool) -> Result<Wanted, Status> {
         let refuse = |why: &str| Err(Reason::Refused.status(format!("run {} {why}", run.name)));
@@ -93,13 +105,17 @@ impl Runs {
             (Some(rollout), _) if failed => {
                 let selector = format!("{PARENT_LABEL}={}", run.name).parse().map_err(Status::internal)?;
                 let mut outcomes = Vec::new();
-                let note = |page: Vec<Stored>, _| outcomes.extend(page.iter().map(machine_to_retry));
+                let note = |page: Vec<Stored>, _| outcomes.extend(page.iter().map(outcome));
                 self.context.db.snapshot(&Filter { selector, ..Filter::all(project, Kind::Run) }, note).await?;
                 let children = outcomes.len();
-                let machines = outcomes
-                    .into_iter()
-                    .filter_map(Result::transpose)
-                    .collect::<Result<std::collections::BTreeSet<_>, _>>()?;
+                // A machine that it names has no child if it did not match, and has not succeeded either.
+                let mut machines = rollout.machines.clone().unwrap_or_default();
+                for child in outcomes {
+                    match child? {
+                        (machine, Phase::Succeeded) => machines.remove(&machine),
+                        (machine, _) => machines.insert(machine),
+                    };
+                }
                 // One that was skipped or cancelled before it had children is tried whole.
                 if children > 0 && machines.is_empty() {
                     return refuse("succeeded on every machine; leave out --failed to run it again");
@@ -116,13 +132,24 @@ impl Runs {
             let has_begun = earlier.iter().any(|step| !step.kept && step.phase != StepPhase::Pending);
             let source = if has_begun { Some(run.name.clone()) } else { workflow.resumes.take() };
             workflow.resumes = source.filter(|_| failed);
+            if failed {
+                self.refresh_undoes(project, workflow).await?;
+            }
             workflow.undone = match failed {
                 true if has_begun => workflows::undone(workflow, &earlier),
                 true => std::mem::take(&mut workflow.undone),
                 false => Default::default(),
             };
             if failed {
-                steps = Some(workflows::kept_by_retry(workflow, &Graph::of(&workflow.steps)?, &earlier));
+                let graph = Graph::of(&workflow.steps)?;
+                let next = workflows::kept_by_retry(workflow, &graph, &earlier);
+                if let Some(doubt) = workflows::doubt(workflow, &graph, &earlier, &next) {
+                    return refuse(&format!(
+                        "cannot keep its steps: {doubt}; in workflow {}, give the former `undoes: [STEP]` or `undoes: []` and retry again, or leave out --failed to run it all",
+                        workflow.name
+                    ));
+                }
+                steps = Some(next);
             }
         }
         let mut labels = run.labels.0;

@@ -15,7 +15,7 @@ use outrigger_model::{
     ssh,
 };
 use outrigger_proto::{
-    Reason,
+    Reason, retry_later,
     v1::{BeginSessionRequest, BeginSessionResponse, SessionNews, begin_session_request::Kind, end::Stdout},
 };
 use outrigger_runtime::Pace;
@@ -34,6 +34,8 @@ use crate::{
 };
 
 const MAX_PER_CALL: usize = 1024;
+/// Twice an agent's own limit, since one that has ended there runs here until all its recording has come.
+const MAX_SESSIONS: i32 = 512;
 /// As much as a process can be given.
 const MAX_DETAIL_CHARS: usize = 128 * 1024;
 /// A session whose machine has not told of it for this long is lost.
@@ -69,6 +71,7 @@ pub async fn begin_session(
     let kind = match request.kind() {
         Kind::Terminal => "terminal",
         Kind::Command => "command",
+        Kind::Shell => "shell",
         Kind::Sftp => "sftp",
         Kind::Copy => "copy",
         Kind::Forward => "forward",
@@ -81,7 +84,7 @@ pub async fn begin_session(
     let subject = judge(auth, &token, &standing.machine, &user).await?.map_err(|why| Reason::Forbidden.status(why))?;
 
     // Every viewer can read a spec, and programs such as Ansible put secrets into their commands.
-    let mut spec = RunSpec::handler(ssh::HANDLER, json!({"kind": kind}));
+    let mut spec = RunSpec::handler(ssh::HANDLER, json!({"kind": kind, "recorded": request.kind() == Kind::Terminal}));
     (spec.user, spec.placement.machine) = (Some(user.clone()), Some(standing.machine.name.clone()));
     let detail: String = request.detail.replace('\0', "\u{fffd}").chars().take(MAX_DETAIL_CHARS).collect();
     let detail = format!("{kind} as {user}{}{detail}", if detail.is_empty() { "" } else { ": " });
@@ -97,7 +100,10 @@ pub async fn begin_session(
         login: &user,
         is_recorded: request.kind() == Kind::Terminal,
     };
-    context.db.begin_session(&standing.project, new).await?;
+    if !context.db.begin_session(&standing.project, new, MAX_SESSIONS).await? {
+        let why = format!("the machine is at its limit of {MAX_SESSIONS} sessions whose end it has not told");
+        return Err(retry_later(why, Duration::from_secs(5)));
+    }
     Ok(BeginSessionResponse { run, recording_limit: context.config.limits.recording_bytes })
 }
 

@@ -97,7 +97,7 @@ impl Daemon<'_> {
         let mut replicas = Vec::new();
         for member in members.iter_mut().filter(|member| member.is_chosen_by(&self.spec.placement)) {
             // Its orders may hold two versions.
-            match member.take(2 * self.spec_bytes) {
+            match member.take(2 * self.spec_bytes, &self.spec.secrets) {
                 Ok(()) => replicas.push(self.replica(member, memory)),
                 Err(unable) => status.machines.push(unable),
             }

@@ -26,6 +26,10 @@ use super::{posting::Posting, standing_of, tidy};
 use crate::features::{context::Context, placement::scheduled_note};
 
 const MAX_RUNS: usize = 256;
+/// As many as an agent lets one job have.
+const OPEN_PER_JOB: usize = 64;
+/// For the runs of jobs that a machine no longer has, and those that it has forgotten.
+const SPARE_OPEN: usize = 1024;
 /// The limit may have been lowered since the machine had its orders. This also leaves room for its marks.
 const SPARE_LOG_BYTES: u64 = 64 * 1024 * 1024;
 
@@ -152,6 +156,13 @@ pub async fn record_fired(context: &Context, machine: Uuid, runs: Vec<FiredRun>)
     }
     if !rows.is_empty() {
         context.db.record_fired(&standing.project, machine, &rows).await?;
+    }
+    // An agent never sends again what was refused, so the oldest make way instead.
+    if rows.iter().any(|row| row.finished_at.is_none()) {
+        let most = SPARE_OPEN + OPEN_PER_JOB * posting.jobs.len();
+        let why =
+            format!("machine {} has more than its limit of {most} runs that have not ended", standing.machine.name);
+        context.db.abandon_oldest_fired(&standing.project, machine, most, &why).await?;
     }
     Ok(refusals)
 }

@@ -1,6 +1,6 @@
 //! A project's machines and secrets, as one round sees them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use outrigger_db::{Result, Stored, standing::Standing};
 use outrigger_model::{
@@ -12,8 +12,10 @@ use uuid::Uuid;
 
 use super::{millis, posting::Posting};
 
-/// For the specs in one machine's orders.
+/// For the specs and the secrets in one machine's orders.
 const MAX_SPEC_BYTES: usize = 8 * 1024 * 1024;
+/// Each counts as the largest, so that a new value never takes a job off a machine.
+const SEALED_SECRET_BYTES: usize = 17 * 1024;
 
 #[derive(Default)]
 pub struct Member {
@@ -28,6 +30,8 @@ pub struct Member {
     /// What the round has decided so far.
     pub next: Posting,
     pub spec_bytes: usize,
+    /// Those that `spec_bytes` counts. Each travels once, however many specs name it.
+    pub secrets: BTreeSet<String>,
 }
 
 impl Member {
@@ -45,6 +49,7 @@ impl Member {
             next: Posting { upgraded_by_ms: before.upgraded_by_ms, ..Posting::default() },
             before,
             spec_bytes: 0,
+            secrets: BTreeSet::new(),
         })
     }
 
@@ -67,18 +72,22 @@ impl Member {
         placement.matches(&self.site) && (self.may_run_commands() || placement.machine.is_some())
     }
 
-    /// Makes room in its orders for a spec, or says why it cannot have that.
-    pub fn take(&mut self, spec_bytes: usize) -> Result<(), OnMachine> {
+    /// Makes room in its orders for a spec and its secrets, or says why it cannot have that.
+    pub fn take(&mut self, spec_bytes: usize, secrets: &BTreeMap<String, String>) -> Result<(), OnMachine> {
         if !self.may_run_commands() {
             return Err(self.state("Unable", "it has no agent with the role worker"));
         }
         if self.has_old_worker() {
             return Err(self.too_old());
         }
-        if self.spec_bytes + spec_bytes > MAX_SPEC_BYTES {
-            return Err(self.state("Unable", "its jobs and daemons are more than the limit of 8 MiB together"));
+        let new: BTreeSet<_> = secrets.values().filter(|name| !self.secrets.contains(*name)).cloned().collect();
+        let bytes = self.spec_bytes + spec_bytes + new.len() * SEALED_SECRET_BYTES;
+        if bytes > MAX_SPEC_BYTES {
+            let why = "its jobs and daemons are more than the limit of 8 MiB together, with 17 KiB for each secret";
+            return Err(self.state("Unable", why));
         }
-        self.spec_bytes += spec_bytes;
+        self.spec_bytes = bytes;
+        self.secrets.extend(new);
         Ok(())
     }
 
@@ -123,5 +132,18 @@ impl Secrets {
     /// A number that changes when any of these does.
     pub fn revision_of(&self, named: &BTreeMap<String, String>) -> i64 {
         named.values().filter_map(|name| self.0.get(name)).fold(0, |sum, secret| sum.wrapping_add(secret.revision))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_secret_counts_once_against_a_machines_orders() {
+        let mut member = Member::default();
+        let mut fits = |secret: usize| member.take(0, &BTreeMap::from([("A".into(), secret.to_string())])).is_ok();
+        assert_eq!((0..1000).filter(|secret| fits(*secret)).count(), 481);
+        assert!(fits(0));
     }
 }

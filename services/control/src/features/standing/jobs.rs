@@ -48,7 +48,7 @@ impl Job<'_> {
                     continue;
                 }
                 member.state("Leaving", "it goes on firing the job until it has heard from control")
-            } else if let Err(unable) = member.take(self.spec_bytes) {
+            } else if let Err(unable) = member.take(self.spec_bytes, &self.spec.secrets) {
                 unable
             } else {
                 let since_ms =

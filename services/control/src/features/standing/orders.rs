@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::LazyLock,
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
@@ -13,10 +14,10 @@ use outrigger_model::{
     kinds::{DaemonSpec, JobSpec},
 };
 use outrigger_proto::{
-    Reason,
+    Reason, retry_later,
     v1::{OrderedDaemon, OrderedJob, OrderedUpgrade, Orders, OrdersUpdate, Signed, VersionedSpec},
 };
-use outrigger_runtime::grpc::Replies;
+use outrigger_runtime::{StreamLimit, grpc::Replies};
 use prost::Message;
 use tonic::Status;
 use uuid::Uuid;
@@ -29,6 +30,10 @@ const POLL: Duration = Duration::from_secs(60);
 /// Orders are issued anew this often, or four times within the shortest `offlineFor`.
 const REISSUE: Duration = Duration::from_secs(3600);
 const SHORTEST_LIFE: Duration = Duration::from_secs(86_400);
+/// An agent has one. The rest are for those of its dead connections, which last until their pings go unanswered.
+const MAX_STREAMS: u32 = 4;
+
+static STREAMS: LazyLock<StreamLimit> = LazyLock::new(|| StreamLimit::new("streams of orders", MAX_STREAMS));
 
 /// Orders with no secrets yet.
 struct Draft {
@@ -134,9 +139,13 @@ async fn add_secrets(
 }
 
 pub async fn follow_orders(context: &Context, machine: Uuid) -> Result<Replies<OrdersUpdate>, Status> {
+    let permit = STREAMS.acquire(&machine.to_string()).map_err(|_| {
+        retry_later(format!("this machine is at its limit of {MAX_STREAMS} streams of orders"), Duration::from_secs(5))
+    })?;
     let (context, mut hint) = (context.clone(), context.db.hints().subscribe(Hint::Orders(machine)));
     standing_of(&context.db, machine).await?;
     Ok(Box::pin(async_stream::try_stream! {
+        let _permit = permit;
         let (mut sent, mut sent_secrets, mut reissue_at) = (None, None, Instant::now());
         loop {
             let standing = standing_of(&context.db, machine).await?;

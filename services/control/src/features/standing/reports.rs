@@ -1,5 +1,7 @@
 //! What a machine tells of itself and of its daemons.
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 use outrigger_db::{
     conditions::{Conditions, Detail},
@@ -19,6 +21,9 @@ use super::{posting::Posting, standing_of, tidy};
 use crate::features::context::Context;
 
 const MAX_JSON_BYTES: usize = 32 * 1024;
+const MAX_SSH_USERS: usize = 1024;
+/// As on Linux.
+const MAX_USER_BYTES: usize = 256;
 /// A disk that was full stays so until it is this far below the mark, so that it does not alert on every report.
 const EASED_PERCENT: u32 = 3;
 
@@ -29,8 +34,14 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Status> {
 }
 
 fn tidy_report(report: &mut MachineReport) {
-    let of_daemons = report.daemons.iter_mut().flat_map(|it| [&mut it.version, &mut it.reason, &mut it.failure]);
-    let of_upgrade = report.upgrade.iter_mut().map(|upgrade| &mut upgrade.reason);
+    if let Some(ssh) = &mut report.ssh {
+        ssh.users.retain(|user| user.len() <= MAX_USER_BYTES);
+        ssh.users.truncate(MAX_SSH_USERS);
+        ssh.users.shrink_to_fit();
+    }
+    let daemons = report.daemons.iter_mut();
+    let of_daemons = daemons.flat_map(|it| [&mut it.version, &mut it.reason, &mut it.failed_version, &mut it.failure]);
+    let of_upgrade = report.upgrade.iter_mut().flat_map(|upgrade| [&mut upgrade.id, &mut upgrade.reason]);
     [&mut report.version, &mut report.arch, &mut report.trouble]
         .into_iter()
         .chain(of_daemons)
@@ -42,6 +53,17 @@ fn tidy_report(report: &mut MachineReport) {
                 .flat_map(|ssh| [&mut ssh.refusal, &mut ssh.host_key].into_iter().chain(&mut ssh.users)),
         )
         .for_each(tidy);
+}
+
+/// Every round reads every report, and looks in it only for what the machine was given. So only that is kept, and once.
+fn keep_given(report: &mut MachineReport, posting: &Posting) {
+    for versions in [&mut report.jobs, &mut report.earlier_jobs] {
+        let mut given: HashSet<_> =
+            posting.jobs.values().map(|job| &job.version).chain(posting.earlier.keys()).collect();
+        versions.retain(|version| given.remove(version));
+    }
+    let mut given: HashSet<_> = posting.daemons.keys().collect();
+    report.daemons.retain(|daemon| given.remove(&daemon.name));
 }
 
 /// Those that are full, given the subjects of those that were.
@@ -71,11 +93,13 @@ pub async fn record_report(
     request: ReportMachineRequest,
 ) -> Result<ReportMachineResponse, Status> {
     let Context { db, config, .. } = context;
+    let mut report = request.report.unwrap_or_default();
+    // This comes before any wait, so that no call holds on to a long list of users.
+    tidy_report(&mut report);
     let standing = standing_of(db, machine).await?;
+    keep_given(&mut report, &Posting::of(&standing)?);
     let (facts, mut usage): (Facts, Usage) = (parse(&request.facts)?, parse(&request.usage)?);
     usage.at = Some(Timestamp::now());
-    let mut report = request.report.unwrap_or_default();
-    tidy_report(&mut report);
     if let Some(ssh) = &mut report.ssh {
         ssh.minutes_ahead = request.clock_ms.saturating_sub(Timestamp::now().as_millisecond()).max(0) as u64 / 60_000;
     }

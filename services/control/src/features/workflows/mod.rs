@@ -7,7 +7,7 @@ mod outputs;
 mod start;
 mod step_runs;
 
-pub use decide::{kept_by_retry, undone};
+pub use decide::{doubt, kept_by_retry, undone};
 pub use drive::start as drive;
 pub use outputs::values_of;
 pub use start::{own_labels, powers, run_of};

@@ -18,6 +18,8 @@ use crate::features::placement::{LATE_AFTER, Need, Template, json_unless_empty, 
 const FAILURE: &str = "OUTRIGGER_FAILURE";
 /// Of the specs of all a step's runs, each of which is stored whole.
 const MAX_BYTES: usize = 256 * 1024 * 1024;
+/// Of the values of a step's `envFrom` together. More would not fit in its run's spec.
+const MAX_VARIABLE_BYTES: usize = 256 * 1024;
 
 /// A workflow's run, as it was read.
 #[derive(Clone, Copy)]
@@ -82,31 +84,45 @@ impl Parent<'_> {
         failure: Option<String>,
     ) -> outrigger_db::Result<Result<Prepared, String>> {
         let step = &self.workflow.steps[index];
-        let mut values = Vec::new();
-        for name in step.env_from.values().chain(&step.for_each) {
-            match self.output(db, statuses, name).await? {
-                Ok(value) => values.push(value),
+        let (mut outputs, mut bytes) = (ParameterValues::new(), 0);
+        for (variable, name) in &step.env_from {
+            let value = match self.output(db, statuses, name).await? {
+                Ok(value) => value,
                 Err(why) => return Ok(Err(why)),
+            };
+            bytes += value.len();
+            if let Err(why) = Step::check_value(variable, &value) {
+                return Ok(Err(format!("{name} cannot be a variable: {why}")));
+            } else if bytes > MAX_VARIABLE_BYTES {
+                let why =
+                    "the values of its envFrom together are more than the limit of 256 KiB; hand them on as artifacts";
+                return Ok(Err(why.into()));
             }
+            outputs.insert(variable.clone(), value);
         }
+        let list = match &step.for_each {
+            Some(name) => self.output(db, statuses, name).await?,
+            None => Ok(String::new()),
+        };
         let done = match self.workflow.resumes {
             Some(_) => db.parts_done(self.due.id, &step.name).await?,
             None => Vec::new(),
         };
-        Ok(self.assemble(step, values, done, failure))
+        Ok(list.and_then(|list| self.assemble(step, outputs, &list, done, failure)))
     }
 
-    /// `values` are those of `envFrom`, and then the list of `forEach`.
+    /// `outputs` are the values of `envFrom`, and `list` is that of `forEach`.
     fn assemble(
         &self,
         step: &Step,
-        mut values: Vec<String>,
+        outputs: ParameterValues,
+        list: &str,
         done: Vec<String>,
         failure: Option<String>,
     ) -> Result<Prepared, String> {
         let Self { due, workflow, .. } = *self;
         let items = step.for_each.as_ref().map(|name| {
-            let items = outputs::items(&values.pop().unwrap_or_default());
+            let items = outputs::items(list);
             let passable = |item: &String| {
                 Step::check_value(ITEM, item).map_err(|why| format!("has an item that cannot be used: {why}"))
             };
@@ -115,11 +131,6 @@ impl Parent<'_> {
                 .map_err(|why| format!("{name} {why}"))
         });
         let items = items.transpose()?;
-        let mut outputs = ParameterValues::new();
-        for ((variable, name), value) in step.env_from.iter().zip(values) {
-            Step::check_value(variable, &value).map_err(|why| format!("{name} cannot be a variable: {why}"))?;
-            outputs.insert(variable.clone(), value);
-        }
 
         let (mut spec, mut parameters) = (self.run_of(step), None);
         // Rules go by labels, so a job's run has the job's, whoever may read the workflow.

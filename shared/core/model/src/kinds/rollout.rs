@@ -19,8 +19,8 @@ pub struct Rollout {
     /// Once this many have failed, no other starts. 0 is as 1. There is no limit by default.
     #[serde(skip_serializing_if = "is_default")]
     pub max_failures: Option<u32>,
-    /// What becomes of the child of a machine that is offline or drained at its turn. By default it is skipped, and `run`
-    /// then exits 1.
+    /// What becomes of the child of a machine that is offline or drained at its turn. By default it is skipped, and the
+    /// rollout then fails; with `skip` it does not.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(with = "Offline")]
     pub offline: Option<Offline>,

@@ -58,8 +58,9 @@ macro_rules! specs {
             #[serde(skip_serializing_if = "is_default")]
             pub when: When,
             /// The earlier steps whose work it takes back, as a start does a stop. Once it has run, a retry runs those again.
+            /// A retry needs this of a step with `when: always`; `[]` says that it takes back nothing.
             #[serde(skip_serializing_if = "is_default")]
-            pub undoes: Vec<String>,
+            pub undoes: Option<Vec<String>>,
             /// Variables, each with the `STEP.OUTPUT` or the `parameters.NAME` whose value it gets. With `job`, they are that job's parameters.
             #[serde(skip_serializing_if = "is_default")]
             pub env_from: BTreeMap<String, String>,

@@ -191,7 +191,7 @@ impl WorkflowSpec {
                 return Err(Invalid::new(format!("spec.with.{name}"), why));
             }
         }
-        for (at, name) in step.undoes.iter().enumerate() {
+        for (at, name) in step.undoes.iter().flatten().enumerate() {
             earlier(name).map_err(Invalid::at(&format!("spec.undoes[{at}]")))?;
         }
         for (at, name) in step.inputs.iter().flatten().enumerate() {

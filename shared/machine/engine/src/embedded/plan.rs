@@ -62,11 +62,13 @@ fn compare(new: &Resource, old: Option<&Resource>) -> anyhow::Result<Option<(Cha
     Ok(Some((action, actual)))
 }
 
-/// Every viewer reads a plan, so it quotes nothing that someone else has put into a private file.
+/// Every viewer reads a plan, so it quotes nothing that someone else has put into a private file or link.
 fn shown(new: &Resource, old: Option<&Resource>, mut actual: Value) -> Value {
-    let is_declared = old.into_iter().chain([new]).any(|own| own.attributes["content"] == actual["content"]);
-    if actual.get("content").is_some() && !is_declared && new.is_private() {
-        actual["content"] = "(other content, which not everyone may read)".into();
+    for key in ["content", "target"] {
+        let is_declared = old.into_iter().chain([new]).any(|own| own.attributes[key] == actual[key]);
+        if actual.get(key).is_some() && !is_declared && new.is_private() {
+            actual[key] = format!("(other {key}, which not everyone may read)").into();
+        }
     }
     actual
 }

@@ -131,8 +131,10 @@ impl Resource {
         Ok(["content", "target", OTHER_KIND].iter().all(|key| actual[key] == self.attributes[key]))
     }
 
+    /// Whether its own mode, or that of a directory above it, keeps some users of the machine from reading it.
     pub fn is_private(&self) -> bool {
-        self.path().and_then(|path| path.metadata().ok()).is_none_or(|found| found.mode() & 0o004 == 0)
+        let lacks = |path: &Path, bit: u32| !path.symlink_metadata().is_ok_and(|found| found.mode() & bit != 0);
+        self.resolved().is_none_or(|path| lacks(&path, 0o004) || path.ancestors().skip(1).any(|dir| lacks(dir, 0o001)))
     }
 
     fn mode(&self) -> Option<u32> {

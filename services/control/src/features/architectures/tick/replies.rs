@@ -100,6 +100,7 @@ impl Stepper<'_> {
             is_move: tick.is_move && self.state.memory.owns.is_some(),
             has_changes: reply.changes_shown.is_some(),
             orphan: self.facts.orphan,
+            namesake: reply.namesake.as_deref().and_then(|uid| uid.parse().ok()),
             rival: self.facts.rival.as_deref(),
         };
         let mut plan = reply.changes_shown.clone().unwrap_or_default();

@@ -101,16 +101,10 @@ impl Situation<'_> {
 
     /// What the one run of a step comes to for the step.
     fn outcome(&self, step: &Step, run: &StepRun) -> (StepPhase, String) {
-        let job = step.job.as_ref().and_then(|name| self.workflow.jobs.get(name));
-        let rollout = job.map_or(&step.rollout, |job| &job.spec.rollout);
-        // As `run` exits 1 for it, a machine that was left out fails the step, unless its author said to skip those.
-        let is_partial =
-            run.rollout.is_some_and(|it| it.skipped > 0) && rollout.as_ref().is_some_and(|it| it.offline.is_none());
         let phase = match run.phase {
             Phase::Queued if step.approval.is_some() => StepPhase::Waiting,
             // It waits for another attempt.
             Phase::Queued if run.has_started => StepPhase::Running,
-            Phase::Succeeded if is_partial => StepPhase::Failed,
             Phase::Skipped if run.deadline.is_none_or(|deadline| deadline > self.now) => StepPhase::Failed,
             Phase::Cancelled if let Some(halt) = self.halt(step) => return halt,
             phase => phase.into(),
@@ -214,16 +208,40 @@ impl Situation<'_> {
     }
 }
 
+fn has_run(status: &StepStatus) -> bool {
+    !status.run.is_empty() || status.items.is_some()
+}
+
 /// The steps whose work some step of an earlier run may have taken back.
 pub fn undone(workflow: &WorkflowRun, earlier: &[StepStatus]) -> BTreeSet<String> {
-    let has_run = |status: &StepStatus| !status.run.is_empty() || status.items.is_some();
     workflow
         .steps
         .iter()
         .zip(earlier)
         .filter(|(_, status)| has_run(status))
-        .flat_map(|(step, _)| step.undoes.clone())
+        .flat_map(|(step, _)| step.undoes.iter().flatten().cloned())
         .collect()
+}
+
+/// Why a retry that begins with the statuses `next` is not safe: a step with `when: always` has run, and does not say whether
+/// it took back work that the retry would build on. To do that work twice may be as wrong as to go on without it.
+pub fn doubt(workflow: &WorkflowRun, graph: &Graph, earlier: &[StepStatus], next: &[StepStatus]) -> Option<String> {
+    // Of a `forEach` or a rollout that failed, the items and machines that succeeded are kept.
+    let keeps_work = |index: usize| {
+        let step = &workflow.steps[index];
+        let job = step.job.as_ref().and_then(|name| workflow.jobs.get(name));
+        let has_parts = step.for_each.is_some() || job.map_or(&step.rollout, |job| &job.spec.rollout).is_some();
+        let stands = !workflow.undone.contains(&step.name) && graph.needs[index].iter().all(|need| next[*need].kept);
+        stands && step.approval.is_none() && has_run(&earlier[index]) && (next[index].kept || has_parts)
+    };
+    workflow.steps.iter().enumerate().find_map(|(index, step)| {
+        if step.when != When::Always || step.undoes.is_some() || !has_run(&earlier[index]) {
+            return None;
+        }
+        let again = graph.ancestors[index].iter().filter(|at| !next[**at].kept);
+        let kept = again.flat_map(|at| &graph.ancestors[*at]).find(|at| keeps_work(**at))?;
+        Some(format!("step {} has run, and may have taken back the work of step {}", step.name, earlier[*kept].name))
+    })
 }
 
 /// The first statuses of a run that tries an earlier one again. A step is kept if it ended well, and all before it are kept.

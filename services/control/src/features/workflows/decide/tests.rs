@@ -128,13 +128,28 @@ fn a_timeout_is_a_failure_also_between_two_steps_and_a_cancel_is_none() {
 }
 
 #[test]
-fn a_rollout_that_left_out_a_machine_fails_its_step_unless_that_was_asked_for() {
-    for (rollout, expected) in [(json!({}), "Failed = Failed"), (json!({"offline": "skip"}), "Succeeded = Succeeded")] {
-        let mut world = World::new(json!([{"name": "all", "rollout": rollout}]));
-        world.look();
-        world.runs[0].rollout = Some(from_value(json!({"total": 2, "succeeded": 1, "skipped": 1})).unwrap());
-        world.runs[0].phase = Phase::Succeeded;
-        assert_eq!(world.finish(|_| Phase::Succeeded), expected);
+fn a_retry_builds_on_no_work_that_a_step_which_always_runs_may_have_taken_back() {
+    for (undoes, items, failing, is_in_doubt) in [
+        (json!(null), None, "copy", true),
+        (json!(null), Some("a.L"), "stop", true),
+        (json!(null), None, "stop", false),
+        (json!(null), None, "start", false),
+        (json!([]), None, "copy", false),
+        (json!(["stop"]), None, "copy", false),
+    ] {
+        let mut world = World::new(json!([
+            {"name": "stop", "forEach": items},
+            {"name": "copy", "needs": ["stop"]},
+            {"name": "start", "needs": ["copy"], "when": "always", "undoes": undoes},
+        ]));
+        world.finish(|name| if name == failing { Phase::Failed } else { Phase::Succeeded });
+        let World { mut workflow, graph, mut statuses, started, .. } = world;
+        for (step, _) in started {
+            statuses[step].run = "run".into();
+        }
+        workflow.undone = undone(&workflow, &statuses);
+        let next = kept_by_retry(&workflow, &graph, &statuses);
+        assert_eq!(doubt(&workflow, &graph, &statuses, &next).is_some(), is_in_doubt, "{undoes} {failing}");
     }
 }
 

@@ -1,5 +1,10 @@
 //! Input past the limits of `docs/limits.md`, to processes whose memory is capped.
 
+mod held_data;
+mod machines;
+mod shares;
+mod sizes;
+
 use std::{convert::Infallible, ops::Deref, process::Command};
 
 use bytes::Bytes;
