@@ -1,5 +1,11 @@
 # What the scripts share: installing what is missing. Sourced, not run.
 
+# Reads the lists of packages, once in a run.
+update_lists() {
+  [[ ${LISTS_UPDATED-} ]] || $1 apt-get update -qq
+  export LISTS_UPDATED=1
+}
+
 install() {
   if ! command -v apt-get >/dev/null; then
     echo "error: please install $1, and run this again" >&2
@@ -8,7 +14,7 @@ install() {
   local sudo=
   [[ $EUID == 0 ]] || sudo=sudo
   echo "Installing $1." >&2
-  $sudo apt-get update -qq
+  update_lists "$sudo"
   $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$1" >&2
 }
 
@@ -67,7 +73,7 @@ unpack_debian() {
   fi
   local package=$1 sudo=
   [[ $EUID == 0 ]] || sudo=sudo
-  $sudo apt-get update -qq
+  update_lists "$sudo"
   [[ -z $(apt-cache madison "$3") ]] || package=$3
   mkdir -p "$2"
   (cd "$2" && apt-get download -qq "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb && ln -s usr/bin bin)
