@@ -65,6 +65,8 @@ reasons! {
     Unauthenticated = "UNAUTHENTICATED", Unauthenticated;
     /// The machine was revoked, and is to stop its work.
     Revoked = "REVOKED", Unauthenticated;
+    /// The token is held since a restore. It works again if an owner confirms that.
+    Held = "HELD", Unauthenticated;
     /// The credential does not allow this.
     Forbidden = "FORBIDDEN", PermissionDenied;
     /// The caller is over a limit. A `google.rpc.RetryInfo` says when to try again.

@@ -80,7 +80,7 @@ async fn a_restore_gives_back_resources_logs_and_secrets_and_never_repeats_a_run
     Process::start(&mut broken).finish().await.failed(1, "safe to run this again");
     stack.cli(&["migrate"]).await.failed(1, "did not finish");
     with_passphrase(&stack, &restore, PASSPHRASE).await.ok();
-    // The informer would give up on a token that is held.
+    // The test's clients keep the token from before.
     let (restored, _connection) = Target::parse(&url, None).unwrap().connect().await.unwrap();
     restored.batch_execute("UPDATE outrigger.tokens SET held = false").await.unwrap();
     fs::write(stack.path("ports.json"), ports).unwrap();

@@ -119,8 +119,16 @@ async fn one_watch_shows_what_kubectl_does_in_two_clusters_also_while_an_operato
     astray.env("OUTRIGGER_CONFIG", stack.scratch("berlin.toml")).env("KUBECONFIG", paris.kubeconfig());
     Process::start(astray.arg("--kubectl=developers")).finish().await.failed(1, "outrigger token revoke");
     assert_eq!(synced_at("Offline").await, last);
-    let _operator = Process::start(&mut in_berlin);
+    // One that starts and one that runs both wait for a token that a restore has held.
+    let (sql, _connection) = stack.sql("database-superuser.url").await;
+    sql.batch_execute("UPDATE outrigger.tokens SET held = true WHERE role = 'operator'").await.unwrap();
+    let mut operator = Process::start(&mut in_berlin);
+    for waiting in [&mut operator, &mut other] {
+        waiting.printed("keeps trying: this token is held").await;
+    }
+    stack.cli(&["restore", "confirm"]).await.ok();
     assert_ne!(synced_at("Ready").await, last);
+    assert!(other.ended().is_none(), "{}", other.stderr());
     expected.extend(["DELETED berlin reborn 1", "ADDED berlin reborn 5", "DELETED berlin web 3"]);
     shows(&watch, "/object/spec/replicas", &expected).await;
 

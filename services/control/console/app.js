@@ -194,7 +194,7 @@ function leave(why) {
   signOut();
   shown?.page.leave?.();
   document.querySelector("dialog")?.close();
-  [shown, refusal] = [null, why?.status === 401 ? new Error(expired) : why];
+  [shown, refusal] = [null, why?.status === 401 && why.code !== "HELD" ? new Error(expired) : why];
   follow();
   show();
 }

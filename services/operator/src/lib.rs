@@ -17,8 +17,8 @@ pub use kubectl::is_proxied;
 
 use anyhow::Context;
 use clap::Parser;
-use outrigger_client::{Client, Config};
-use outrigger_dial::Timeouts;
+use outrigger_client::{Client, Config, Reason};
+use outrigger_dial::{Backoff, Timeouts};
 use outrigger_model::kubernetes;
 use outrigger_runtime::config::{self, Listen, Log};
 use serde::Deserialize;
@@ -60,6 +60,22 @@ fn timeouts(control: &Client) -> Timeouts {
     Timeouts::new(control.config().connection_timeout).unwrap_or_default()
 }
 
+/// The cluster of its token. It waits while a restore holds that.
+async fn own_cluster(control: &Client) -> outrigger_client::Result<String> {
+    let (mut backoff, mut has_told) = (Backoff::up_to(timeouts(control).longest_backoff()), false);
+    loop {
+        match control.who_am_i().await {
+            Err(error) if error.reason() == Some(Reason::Held) || (has_told && error.is_transient()) => {
+                if !std::mem::replace(&mut has_told, true) {
+                    tracing::warn!("the operator is not connected, and keeps trying: {error}");
+                }
+            }
+            answer => return answer.map(|identity| identity.token.cluster),
+        }
+        backoff.wait().await;
+    }
+}
+
 /// With `cluster`, it refuses a token that is for another.
 pub fn main(Arguments { kubectl: groups, connection_timeout }: Arguments, cluster: Option<&str>) -> anyhow::Result<()> {
     let most = kubernetes::MAX_GROUPS;
@@ -75,7 +91,11 @@ pub fn main(Arguments { kubectl: groups, connection_timeout }: Arguments, cluste
         config.connection_timeout = connection_timeout.get();
         let control = Client::new(config)?;
         if let Some(cluster) = cluster {
-            let own = control.who_am_i().await?.token.cluster;
+            let own = tokio::select! {
+                own = own_cluster(&control) => own?,
+                _ = interrupt.recv() => return Ok(()),
+                _ = terminate.recv() => return Ok(()),
+            };
             anyhow::ensure!(own == cluster, "the token is for cluster {own:?}, not {cluster:?}");
         }
         let mut config = kube::Config::infer().await.context("cannot find a Kubernetes cluster")?;

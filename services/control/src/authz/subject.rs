@@ -116,7 +116,7 @@ impl Authenticator {
         }
         if live.token.held {
             let why = "this token is held since a restore, until an owner runs `outrigger restore confirm`";
-            return Err(Reason::Unauthenticated.status(why));
+            return Err(Reason::Held.status(why));
         }
         let subject = self.subject(live).await?;
         self.note_use(subject.account());
@@ -148,6 +148,14 @@ impl Authenticator {
     /// By its id, for a token that was shown earlier.
     pub async fn find(&self, id: &str) -> Result<Option<Subject>, Status> {
         match self.lookups.call("", TokenLookup(id.to_owned())).await?.filter(|live| !live.token.held) {
+            Some(live) => self.subject(live).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Whom a held token would stand for. It is only for choosing how to refuse that token.
+    pub async fn if_released(&self, id: &str) -> Result<Option<Subject>, Status> {
+        match self.lookups.call("", TokenLookup(id.to_owned())).await? {
             Some(live) => self.subject(live).await.map(Some),
             None => Ok(None),
         }

@@ -6,6 +6,7 @@ use governor::{DefaultDirectRateLimiter, Quota, clock::Clock};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header::AUTHORIZATION};
 use outrigger_access::Grant;
 use outrigger_identity::token::{Token, bearer};
+use outrigger_proto::Reason;
 use outrigger_runtime::{Attribution, Caller};
 use parking_lot::Mutex;
 use tonic::Code;
@@ -122,6 +123,7 @@ impl Gateway {
                 return throttled(wait);
             }
             lifecycle.refused(caller, &Attribution::default(), "gateway", status.message());
+            let advice = if Reason::of(&status) == Some(Reason::Held) { status.message() } else { advice };
             Refusal::new(StatusCode::UNAUTHORIZED, advice).code("invalid_api_key")
         })
     }

@@ -68,8 +68,9 @@ impl Informer {
 
     /// Keeps the cache current, and calls the handlers one at a time. So a handler that blocks holds up the others.
     ///
-    /// It waits for a server that is away, and lists again when its cursor is no longer good. It ends only with an error that
-    /// waiting cannot mend, such as a revoked token. The cache stays, and a later run goes on from it.
+    /// It waits for a server that is away and for a token that a restore has held, and lists again when its cursor is no longer
+    /// good. It ends only with an error that waiting cannot mend, such as a revoked token. The cache stays, and a later run goes
+    /// on from it.
     pub fn run(&self) -> impl Future<Output = Error> + Send + use<> {
         let informer = self.clone();
         async move {
@@ -81,7 +82,10 @@ impl Informer {
                     match informer.follow(&mut backoff).await {
                         Err(error)
                             if !error.is_transient()
-                                && !matches!(error.reason(), Some(Reason::CursorExpired | Reason::CursorForeign)) =>
+                                && !matches!(
+                                    error.reason(),
+                                    Some(Reason::CursorExpired | Reason::CursorForeign | Reason::Held)
+                                ) =>
                         {
                             return error;
                         }

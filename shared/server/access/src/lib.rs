@@ -192,7 +192,8 @@ impl Access {
             Ok(Ok(answer)) => answer.into_inner(),
             Ok(Err(status)) if matches!(status.code(), Code::NotFound | Code::Unauthenticated) => {
                 self.0.cache.lock().remove(&key);
-                return Err(unauthenticated());
+                let is_held = Reason::of(&status) == Some(Reason::Held);
+                return Err(if is_held { Reason::Held.status(status.message()) } else { unauthenticated() });
             }
             Ok(Err(status)) if Reason::of(&status) == Some(Reason::DatabaseUnavailable) => {
                 return Err(Reason::DatabaseUnavailable.status(status.message()));

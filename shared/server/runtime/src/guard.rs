@@ -152,9 +152,9 @@ impl Guard {
         match response.extensions().get::<Status>() {
             None => throttle.succeeded(credential),
             Some(status) => {
-                // A revoked machine has proved who it is, and must hear that it is to stop.
+                // A revoked machine has proved who it is, and must hear that it is to stop. So has a held token.
                 if status.code() == tonic::Code::Unauthenticated
-                    && Reason::of(status) != Some(Reason::Revoked)
+                    && !matches!(Reason::of(status), Some(Reason::Revoked | Reason::Held))
                     && let Some(wait) = throttle.failed(caller, credential)
                 {
                     return Err(throttled(wait));
@@ -197,6 +197,7 @@ fn is_refusal(status: &Status) -> bool {
         Some(
             Reason::Unauthenticated
                 | Reason::Revoked
+                | Reason::Held
                 | Reason::Forbidden
                 | Reason::Refused
                 | Reason::AlreadyExists

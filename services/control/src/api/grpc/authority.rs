@@ -34,7 +34,13 @@ impl AuthorityService for Api {
         let refusal = || Reason::NotFound.status("there is no such token");
         let token = Token::parse(&request.get_ref().secret).ok_or_else(refusal)?;
         let found = match self.auth.check(&token).await {
-            // It is held. As a failure of this call, that would count against the service that asks.
+            Err(status) if Reason::of(&status) == Some(Reason::Held) => {
+                if self.auth.if_released(token.id()).await?.is_some_and(|subject| subject.is_for_service(wanted)) {
+                    return Err(status);
+                }
+                None
+            }
+            // As a failure of this call, that would count against the service that asks.
             Err(status) if status.code() == tonic::Code::Unauthenticated => None,
             found => found?,
         };

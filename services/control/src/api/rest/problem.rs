@@ -85,7 +85,7 @@ fn status_of(reason: Reason) -> StatusCode {
         CursorExpired | CursorForeign => StatusCode::GONE,
         NotFound => StatusCode::NOT_FOUND,
         Ambiguous | AlreadyExists | Conflict | Refused | Superseded | NodeUnreachable => StatusCode::CONFLICT,
-        Unauthenticated | Revoked => StatusCode::UNAUTHORIZED,
+        Unauthenticated | Revoked | Held => StatusCode::UNAUTHORIZED,
         Forbidden => StatusCode::FORBIDDEN,
         TooManyRequests => StatusCode::TOO_MANY_REQUESTS,
         Internal => StatusCode::INTERNAL_SERVER_ERROR,
