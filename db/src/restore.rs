@@ -165,6 +165,14 @@ pub async fn add_owner(owner: &Target, FirstOwner { id, digest }: &FirstOwner) -
 }
 
 impl Db {
+    /// The projects in which a restore still holds something.
+    pub async fn held_projects(&self) -> Result<Vec<String>> {
+        let sql = "SELECT name FROM projects
+                   WHERE NOT deleted AND (bindings_held OR name IN (SELECT project FROM tokens WHERE held UNION SELECT project FROM machines WHERE held))
+                   ORDER BY name";
+        Ok(self.query(sql, &[]).await?.iter().map(|row| row.get(0)).collect())
+    }
+
     /// Lets what a restore has held in a project work again. Gives how many tokens and machines that was.
     pub async fn confirm_restore(&self, project: &str, actor: &str) -> Result<(i64, i64)> {
         let row =

@@ -3,7 +3,7 @@
 use std::{fs, io::Write, process::Command};
 
 use nix::sys::signal::Signal;
-use outrigger_e2e::{Postgres, outrigger, processes_with};
+use outrigger_e2e::{Finished, Postgres, outrigger, processes_with};
 
 use super::{Site, finish};
 
@@ -22,6 +22,8 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
     let mut server = Site::start(&mut site.server()).await;
     let _agent = site.agent().await;
     site.cli(&["run", "--", "echo", "before"]).await.ok();
+    let caller = site.cli(&["token", "create", "--role", "caller"]).await.ok();
+    let owner = fs::read_to_string(site.path("server/owner.token")).unwrap();
     server.stop(Signal::SIGTERM).await.ok();
     assert_eq!(processes_with(&dir), [0_u32; 0]);
 
@@ -64,7 +66,19 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
     finish(outrigger().args(["restore", &backup, "--dir", &dir, "--passphrase-file", &passphrase])).await.ok();
     Site::start(&mut again(&[])).await.stop(Signal::SIGKILL).await;
     let _server = Site::start(&mut again(&[])).await;
+    let (advice, bearer) = ("`outrigger restore confirm`", format!("Authorization: Bearer {}", caller.trim()));
+    let said = |finished: Finished| String::from_utf8_lossy(&finished.stdout).into_owned() + &finished.stderr;
+    for command in ["status", "doctor"] {
+        let with_held = finish(site.command(&[command]).env("OUTRIGGER_TOKEN", &owner)).await;
+        for text in [said(site.cli(&[command]).await), said(with_held)] {
+            assert!(text.contains(advice) && !text.contains("outrigger login"), "{text}");
+        }
+    }
+    let call = ["--no-fail", "-H", &bearer, &site.url("gateway.", "/v1/models")];
+    let refusal = site.curl("server/ca.pem", &call).await.ok();
+    assert!(refusal.contains(advice), "{refusal}");
     site.cli(&["restore", "confirm"]).await.ok();
+    assert!(!said(site.cli(&["status"]).await).contains(advice));
     assert_eq!(site.cli(&["get", "runs", "-o", "json"]).await.json()["items"].as_array().unwrap().len(), 1);
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use clap::Args;
 use outrigger_agent::doctor::{Finding, Server, USUAL_DIR, Verdict, clock_of, examine, examine_machine};
-use outrigger_client::{Client, Config, Endpoints, ServiceState};
+use outrigger_client::{Client, Config, Endpoints, Reason, ServiceState};
 use outrigger_db::SCHEMA_VERSION;
 use outrigger_identity::{PeerRole, files};
 use outrigger_model::views::Service;
@@ -64,6 +64,9 @@ async fn ask_database(deployment: &Deployment) -> anyhow::Result<Vec<Finding>> {
 async fn services(client: &Client) -> Vec<Finding> {
     let services: Vec<_> = match client.status().await {
         Ok(services) => services.into_iter().map(Service::from).collect(),
+        Err(error) if error.reason() == Some(Reason::Held) => {
+            return vec![Verdict::Failed.of("restore", error.to_string())];
+        }
         Err(error) => {
             return vec![Verdict::Warning.of("services", format!("this token cannot ask for their state: {error}"))];
         }
@@ -79,6 +82,7 @@ async fn services(client: &Client) -> Vec<Finding> {
         let troubles =
             evidence.iter().filter(|(_, it)| it.starts_with("failed: ") || it.contains("the new file is bad"));
         findings.extend(troubles.map(|(what, why)| Verdict::Failed.of("certificates", format!("{what}: {why}"))));
+        findings.extend(evidence.get("restore").map(|held| Verdict::Failed.of("restore", held.clone())));
     }
     if findings.iter().all(|finding| finding.check != "services") {
         findings.insert(0, Verdict::Ok.of("services", "all four are ready"));

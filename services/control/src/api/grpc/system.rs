@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status};
 
 use super::Api;
 use crate::{
-    authz::{Target, Verb, authorise},
+    authz::{Target, Verb, allows, authorise},
     store::span,
 };
 
@@ -69,6 +69,16 @@ impl SystemService for Api {
         // Those name providers, of which a token with a cluster sees only some.
         if subject.cluster().is_empty() && !services[0].evidence.is_empty() {
             services[0].evidence.extend(self.certificates.evidence(project));
+            let sees_all = allows(&subject, Verb::Apply, Target::Kind(Kind::Project).of(""));
+            let mut held = self.context.db.held_projects().await?;
+            held.retain(|name| sees_all || name.as_str() == project);
+            if !held.is_empty() {
+                let advice = format!(
+                    "tokens, machines or role bindings are held in project {}, until an owner runs `outrigger restore confirm`",
+                    held.join(", ")
+                );
+                services[0].evidence.insert("restore".into(), advice);
+            }
         }
         services.extend(self.services.statuses().await);
         Ok(Response::new(StatusResponse { services }))
