@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    net::SocketAddr,
     path::Path,
     time::{Duration, SystemTime},
 };
@@ -84,6 +85,13 @@ pub struct Credential {
     target: String,
 }
 
+/// On a server's own machine, control has whichever port of loopback was free, and that changes with a restore. There the
+/// gateway's address alone tells one server from another.
+fn is_same_control(pinned: &str, current: &str) -> bool {
+    let is_local = |address: &str| address.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_loopback());
+    pinned == current || (is_local(pinned) && is_local(current))
+}
+
 /// For a token that the server no longer takes.
 fn how_to_sign_in(scope: &Scope, config: &Config) -> String {
     if scope.context.is_none() && env::var(TOKEN_VARIABLE).is_ok() {
@@ -106,14 +114,12 @@ impl Credential {
         );
         let client = scope.client()?;
         let config = client.config();
-        for (what, pinned, current) in [
-            ("server", &self.control, &config.endpoints.control),
-            ("gateway", &self.gateway, &config.endpoints.gateway),
+        let (control, gateway) = (&config.endpoints.control, &config.endpoints.gateway);
+        for (what, pinned, current, is_same) in [
+            ("server", &self.control, control, is_same_control(&self.control, control)),
+            ("gateway", &self.gateway, gateway, self.gateway == *gateway),
         ] {
-            ensure!(
-                pinned == current,
-                "this kubeconfig is for the {what} {pinned}, and the login for {current}; {ADVICE}"
-            );
+            ensure!(is_same, "this kubeconfig is for the {what} {pinned}, and the login for {current}; {ADVICE}");
         }
         let explain = |error: outrigger_client::Error| match error.reason() {
             Some(Reason::Unauthenticated) => anyhow!("{error}; {}", how_to_sign_in(scope, config)),
@@ -131,5 +137,21 @@ impl Credential {
         Ok(print(crate::output::json(
             &json!({"apiVersion": API_VERSION, "kind": "ExecCredential", "status": status}),
         )?)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_port_of_loopback_may_change() {
+        for (pinned, current, is_same) in [
+            ("127.0.0.1:10001", "127.0.0.1:20002", true),
+            ("control.a.test:443", "control.a.test:443", true),
+            ("control.a.test:443", "control.b.test:443", false),
+            ("127.0.0.1:10001", "control.a.test:443", false),
+            ("192.0.2.1:1", "192.0.2.1:2", false),
+        ] {
+            assert_eq!(super::is_same_control(pinned, current), is_same, "{pinned} and {current}");
+        }
     }
 }
