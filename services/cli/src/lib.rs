@@ -291,7 +291,7 @@ fn execute(Cli { scope, command }: Cli) -> anyhow::Result<()> {
         Command::Status(command) => block_on(command.execute(&scope)),
         Command::Migrate(command) => block_on(command.execute()),
         Command::Backup(command) => block_on(command.execute()),
-        Command::Server(command) => block_on(command.execute()),
+        Command::Server(command) => block_on(command.with_environment()?.execute()),
         Command::Route(command) => block_on(command.execute()),
         Command::Release(command) => block_on(command.execute(&scope)),
         Command::Doctor(command) => block_on(command.execute(&scope)),

@@ -71,7 +71,8 @@ async fn certificates_come_for_names_that_exist_and_renew_with_no_failed_request
     let mut server = Site::start(&mut command).await;
     server.printed("its own certificate is from an unknown CA").await;
     server.stop(Signal::SIGTERM).await.ok();
-    let server = Site::start(command.env("SSL_CERT_FILE", site.path("pebble-ca.pem"))).await;
+    site.write("server/environment", format!("SSL_CERT_FILE=\"{}\"\n", site.path("pebble-ca.pem")));
+    let server = Site::start(command.env_remove("SSL_CERT_FILE")).await;
 
     let (_agent, origins) = (site.agent().await, [site.provider("astray").await, site.provider("app").await]);
     let spec = format!("url: '{}', public: true, hosts: [shop.example], placement: {{machine: first}}", origins[1].url);

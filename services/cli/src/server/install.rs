@@ -24,7 +24,7 @@ const USUAL_DIR: &str = "/var/lib/outrigger-server";
 )]
 pub struct Install {
     #[command(flatten)]
-    flags: Flags,
+    pub(super) flags: Flags,
     /// The unit's file.
     #[arg(long, value_name = "FILE", default_value = "/etc/systemd/system/outrigger-server.service")]
     unit: PathBuf,

@@ -2,6 +2,7 @@
 
 mod agents;
 mod database;
+mod environment;
 mod install;
 mod report;
 mod router;
@@ -86,7 +87,7 @@ fn check_is_ours(deployment @ Deployment(dir): &Deployment) -> anyhow::Result<()
     let mut entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
     let is_ours = [LOCK, Settings::FILE].iter().any(|name| dir.join(name).exists());
     ensure!(
-        is_ours || entries.all(|entry| entry.file_name() == "lost+found"),
+        is_ours || entries.all(|entry| entry.file_name() == "lost+found" || entry.file_name() == environment::FILE),
         "{} holds files that are not a server's, and was left as it is; give an empty --dir",
         dir.display()
     );
@@ -186,6 +187,16 @@ impl<'a> Claimed<'a> {
 }
 
 impl Server {
+    /// Takes on the variables of its directory's `environment`. The process must have no other thread yet.
+    pub fn with_environment(mut self) -> anyhow::Result<Self> {
+        let flags = match &mut self.action {
+            Some(Action::Install(install)) => &mut install.flags,
+            None => &mut self.flags,
+        };
+        flags.load_environment()?;
+        Ok(self)
+    }
+
     pub async fn execute(self) -> anyhow::Result<()> {
         if let Some(Action::Install(install)) = self.action {
             return install.execute().await;

@@ -139,6 +139,15 @@ impl Flags {
         std::path::absolute(self.dir.as_ref().unwrap_or(&usual)).map(Deployment)
     }
 
+    /// The flags were parsed before the file was read, and its variables must not move the directory.
+    pub(super) fn load_environment(&mut self) -> std::io::Result<()> {
+        let Deployment(dir) = self.deployment()?;
+        super::environment::load(&dir)?;
+        self.dir = Some(dir);
+        self.database_url = self.database_url.take().or_else(|| std::env::var("OUTRIGGER_DATABASE_URL").ok());
+        Ok(())
+    }
+
     /// These flags, and for the others what was remembered.
     pub fn over(&self, before: Option<Settings>) -> anyhow::Result<Settings> {
         let mut settings = before.unwrap_or(Settings {
