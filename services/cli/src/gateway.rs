@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use http::{
     Request, StatusCode,
     header::{AUTHORIZATION, CONNECTION, UPGRADE},
@@ -23,6 +23,17 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_buf};
 
 pub const BUFFER: usize = 64 * 1024;
 
+/// A failure to connect to the gateway, with what to do about it.
+pub fn advised(error: io::Error) -> anyhow::Error {
+    match error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
+        Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => anyhow!(
+            "its certificate is from a CA that this machine does not trust; add that CA's root to the system's, or name it in SSL_CERT_FILE"
+        ),
+        Some(_) => anyhow!(outrigger_dial::advised(&error)),
+        None => error.into(),
+    }
+}
+
 /// One path of the gateway.
 pub struct Way {
     url: http::Uri,
@@ -36,7 +47,9 @@ impl Way {
             format!("{}{path}", crate::commands::gateway(client)?.as_str().trim_end_matches('/')).parse()?;
         let mut roots = Arc::unwrap_or_clone(tls::system_roots());
         roots.add_parsable_certificates(tls::certificates(&client.config().ca)?);
-        Ok(Self { url, tls: Arc::new(tls::web_client(Arc::new(roots))?), protocol: "outrigger-tcp" })
+        let mut config = tls::web_client(Arc::new(roots))?;
+        config.alpn_protocols = vec![b"http/1.1".to_vec(), tls::OWN_CA_PROTOCOL.to_vec()];
+        Ok(Self { url, tls: Arc::new(config), protocol: "outrigger-tcp" })
     }
 
     pub fn for_datagrams(self) -> Self {
@@ -57,7 +70,7 @@ impl Way {
             let stream = within_timeout(Route::Environment.connect_to(&self.url)).await?;
             outrigger_dial::exchange(stream, request, self.tls.clone(), read).await
         };
-        match exchange.await.with_context(|| {
+        match exchange.await.map_err(advised).with_context(|| {
             format!("cannot reach the gateway at {}", self.url.authority().map_or("", |it| it.as_str()))
         })? {
             Ok(upgraded) => Ok(TokioIo::new(upgraded)),

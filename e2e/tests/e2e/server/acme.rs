@@ -84,6 +84,19 @@ async fn certificates_come_for_names_that_exist_and_renew_with_no_failed_request
     for url in &urls {
         until("a browser would trust it", async || site.curl("root.pem", &[url]).await.code == Some(0)).await;
     }
+    // The CLI does not know Pebble's root. It gets through to the gateway all the same, but kubectl would not.
+    let tunnel = format!("url: '{}', placement: {{machine: first}}", origins[1].url.replace("http:", "tcp:"));
+    site.cli(&["apply", "-f", &site.write("raw.yaml", crate::manifest("Provider", "name: raw", &tunnel))]).await.ok();
+    let request = site.write("request", "GET /absent HTTP/1.0\r\n\r\n");
+    until("a tunnel opens", async || {
+        let mut forward = site.command(&["forward", "provider/raw", "--stdio"]);
+        let forwarded = super::finish(forward.stdin(std::fs::File::open(&request).unwrap())).await;
+        assert!(!forwarded.stderr.contains("certificate"), "{}", forwarded.stderr);
+        forwarded.code == Some(0)
+    })
+    .await;
+    site.cli(&["kubeconfig"]).await.failed(1, "SSL_CERT_FILE");
+
     let refusal = format!("point astray.{DOMAIN} at this server");
     until("status names the refusal", async || site.cli(&["status"]).await.ok().contains(&refusal)).await;
     site.curl("root.pem", &[&site.url("unknown.", "/")]).await.failed(60, "certificate");

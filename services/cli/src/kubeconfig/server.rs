@@ -52,7 +52,7 @@ impl Server {
         let url: http::Uri = format!("https://{}", self.address()).parse()?;
         let tls = Arc::new(tls::web_client(roots)?);
         let connect = async { secure(Route::Environment.connect_to(&url).await?, &self.host, tls).await };
-        within_timeout(connect).await?;
+        within_timeout(connect).await.map_err(crate::gateway::advised)?;
         Ok(())
     }
 

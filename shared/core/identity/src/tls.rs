@@ -106,6 +106,9 @@ pub fn web_server(own: &KeyedCertificate) -> Result<ServerConfig, Error> {
 /// What a node asks the edge for, in place of HTTP/2, to have a tunnel of bare TLS.
 pub const TUNNEL_PROTOCOL: &[u8] = b"outrigger-tunnel/1";
 
+/// What the CLI offers beside HTTP/1.1, to be shown the certificate from the server's own CA. It is never chosen.
+pub const OWN_CA_PROTOCOL: &[u8] = b"outrigger-own-ca";
+
 /// What a CA asks for when it checks a name by RFC 8737.
 pub const ACME_PROTOCOL: &[u8] = b"acme-tls/1";
 

@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, sync::Arc, task::Poll};
 
 use ipnet::IpNet;
 use outrigger_dial::Socket;
-use outrigger_identity::tls::ACME_PROTOCOL;
+use outrigger_identity::tls::{ACME_PROTOCOL, OWN_CA_PROTOCOL};
 use rustls::server::Acceptor;
 use tokio::{
     io::AsyncWriteExt,
@@ -87,7 +87,9 @@ impl Tls {
         let start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
         let name = start.client_hello().server_name().map(str::to_owned);
         if !start.client_hello().alpn().is_some_and(|protocols| protocols.eq([ACME_PROTOCOL])) {
-            return start.into_stream(web.choose(name.as_deref()).await).await.map(Some);
+            let wants_own_ca =
+                start.client_hello().alpn().is_some_and(|mut protocols| protocols.any(|it| it == OWN_CA_PROTOCOL));
+            return start.into_stream(web.choose(name.as_deref(), wants_own_ca).await).await.map(Some);
         }
         if let Some(answer) = web.challenge(&name.unwrap_or_default()).await {
             start.into_stream(answer).await?.shutdown().await?;

@@ -1,5 +1,5 @@
 //! Which certificate an HTTP listener shows: the user's own if that covers the name, else one that control has ordered
-//! by ACME, else the one in its config.
+//! by ACME, else the one in its config. The CLI asks for that last one, since it may trust the CA of neither other.
 
 use std::{
     collections::HashMap,
@@ -31,6 +31,7 @@ type Challenges = Box<dyn Fn(String) -> BoxFuture<'static, Option<Vec<u8>>> + Se
 
 struct Files {
     configured: Arc<ServerConfig>,
+    configured_leaf: CertificateDer<'static>,
     own: Option<(CertificateDer<'static>, Arc<ServerConfig>)>,
     /// Why the user's own is not shown, if it was bad from the start.
     trouble: Option<String>,
@@ -79,7 +80,8 @@ impl WebTls {
             };
             trouble.iter().for_each(|trouble| tracing::error!("your own certificate {trouble}"));
             metrics.record_expiry(name, parsed.as_ref().and(own.as_ref()).unwrap_or(certificate));
-            Ok(Files { configured: configured.into(), own: parsed, trouble })
+            let configured_leaf = tls::certificates(certificate)?.remove(0);
+            Ok(Files { configured: configured.into(), configured_leaf, own: parsed, trouble })
         });
         let files = files.context(name)?;
         let watched = files.clone();
@@ -129,8 +131,11 @@ impl WebTls {
         self.challenges.get_or_init(|| Box::new(move |name| digest_of(name).boxed()));
     }
 
-    pub(crate) async fn choose(&self, name: Option<&str>) -> Arc<ServerConfig> {
+    pub(crate) async fn choose(&self, name: Option<&str>, wants_own_ca: bool) -> Arc<ServerConfig> {
         let files = self.files.get();
+        if wants_own_ca && name.is_some_and(|name| tls::covers(&files.configured_leaf, name)) {
+            return files.configured.clone();
+        }
         if let Some((leaf, own)) = &files.own
             && name.is_none_or(|name| tls::covers(leaf, name))
         {
