@@ -27,6 +27,12 @@ pub fn outrigger() -> Command {
     for name in ["HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"] {
         command.env_remove(name).env_remove(name.to_lowercase());
     }
+    // A command with no config of its own would find it.
+    let installed = "/var/lib/outrigger-server/owner.token";
+    assert!(
+        File::open(installed).is_err(),
+        "a server is installed here; run this as a user who cannot read {installed}"
+    );
     command.env("XDG_CONFIG_HOME", "/nonexistent").env("XDG_DATA_HOME", "/nonexistent").stdin(Stdio::null());
     command
 }

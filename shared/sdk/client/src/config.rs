@@ -95,10 +95,9 @@ impl Config {
         user_dir("XDG_DATA_HOME", ".local/share").join("dev")
     }
 
-    /// The usual directories of `outrigger server`: that of a user's own, and then root's, unless `XDG_DATA_HOME` is set.
+    /// The usual directories of `outrigger server`: that of a user's own, and then root's.
     pub fn server_dirs() -> Vec<PathBuf> {
-        let of_root = variable("XDG_DATA_HOME").is_none().then(|| "/var/lib/outrigger-server".into());
-        [user_dir("XDG_DATA_HOME", ".local/share").join("server")].into_iter().chain(of_root).collect()
+        vec![user_dir("XDG_DATA_HOME", ".local/share").join("server"), "/var/lib/outrigger-server".into()]
     }
 
     /// The file that `OUTRIGGER_CONFIG` names, else the user's own, else that of the default dev stack, else that of a
