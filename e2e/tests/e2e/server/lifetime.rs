@@ -22,6 +22,8 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
     let mut server = Site::start(&mut site.server()).await;
     let _agent = site.agent().await;
     site.cli(&["run", "--", "echo", "before"]).await.ok();
+    // Before it asks for a passphrase, or opens the file.
+    site.cli(&["restore", "absent.backup", "--dir", &dir]).await.failed(1, "so nothing was restored; stop it first");
     let caller = site.cli(&["token", "create", "--role", "caller"]).await.ok();
     let owner = fs::read_to_string(site.path("server/owner.token")).unwrap();
     server.stop(Signal::SIGTERM).await.ok();

@@ -123,6 +123,7 @@ impl Restore {
             let (tokens, machines) = scope.client()?.confirm_restore().await?;
             return Ok(print(format!("Confirmed: {tokens} tokens and {machines} machines work again.\n"))?);
         };
+        let lock = server::lock_for_restore(&self.dir, false)?;
         let moved = self.database_url.as_deref().map(deployment::database_url).transpose()?;
         let passphrase = self.passphrase.read(false)?;
         let (label, kept) = archive::read(file, &passphrase, &mut io::sink()).context(file.display().to_string())?;
@@ -131,7 +132,8 @@ impl Restore {
         let backup = Opened { file, passphrase, label, kept };
         let Some::<Settings>(mut settings) = settings else { return self.restore(&backup, moved).await };
 
-        let (_lock, deployment) = (server::lock(&self.dir)?, Deployment(std::path::absolute(&self.dir)?));
+        let _lock = if lock.is_some() { lock } else { server::lock_for_restore(&self.dir, true)? };
+        let deployment = Deployment(std::path::absolute(&self.dir)?);
         if moved.is_some() || !settings.has_private_database {
             self.restore(&backup, moved).await?;
             settings.has_private_database = false;

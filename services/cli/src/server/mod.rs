@@ -51,7 +51,7 @@ enum Action {
 }
 
 /// Keeps a server out of its directory.
-pub fn lock(dir: &Path) -> anyhow::Result<File> {
+fn lock(dir: &Path) -> anyhow::Result<File> {
     match stack::lock(dir, LOCK)? {
         Some(lock) => Ok(lock),
         None => bail!(
@@ -59,6 +59,20 @@ pub fn lock(dir: &Path) -> anyhow::Result<File> {
             dir.display()
         ),
     }
+}
+
+/// Keeps a server out of its directory during a restore. Unless `make`, it leaves one alone that no server has run in.
+pub fn lock_for_restore(dir: &Path, make: bool) -> anyhow::Result<Option<File>> {
+    if !make && !dir.join(LOCK).exists() {
+        return Ok(None);
+    }
+    let lock = stack::lock(dir, LOCK)?;
+    ensure!(
+        lock.is_some(),
+        "`outrigger server` is running in {}, so nothing was restored; stop it first, under systemd with `systemctl stop outrigger-server`",
+        dir.display()
+    );
+    Ok(lock)
 }
 
 /// What to tell someone whose server does not answer, if `dir` is that of a server.
