@@ -144,7 +144,7 @@ async fn prepare(stack: &Stack, inbox: &Inbox) -> Vec<(&'static str, String)> {
     id("token create --role viewer --user ana@example.com -o json").await;
     words.push(("{join-token}", id("join-token create --cluster berlin -o json").await));
     words.push(("{state}", stack.write("state", r#"{"version": 4, "serial": 1, "lineage": "l"}"#)));
-    crate::upgrades::release_other(stack, env!("CARGO_PKG_VERSION"), "").await;
+    crate::upgrades::release_foreign(stack, env!("CARGO_PKG_VERSION")).await;
     words.push(("{version}", env!("CARGO_PKG_VERSION").into()));
     // With no difference `diff` prints nothing, so its sign is the warning about a subfolder.
     std::fs::create_dir_all(stack.scratch("folder/below")).unwrap();

@@ -32,14 +32,25 @@ pub async fn release_agent(stack: &Stack, version: &str) {
     release(stack, &stack.write("next", program)).await;
 }
 
-/// Releases a program that only says that it is an agent.
-pub async fn release_other(stack: &Stack, version: &str, does: &str) {
+/// Gives the file of a program that only says that it is an agent.
+async fn compile(stack: &Stack, version: &str, does: &str) -> String {
     let source = format!(
         "#include <stdlib.h>\n#include <unistd.h>\nchar marker[] = \"{OPENING}{version}</>\"; int main() {{ {does} }}"
     );
     let (source, file) = (stack.write("program.c", source), stack.scratch("program"));
     Process::start(Command::new("cc").args([&source, "-o", &file])).finish().await.ok();
-    release(stack, &file).await;
+    file
+}
+
+pub async fn release_other(stack: &Stack, version: &str, does: &str) {
+    release(stack, &compile(stack, version, does).await).await;
+}
+
+/// Releases a version for the other architecture only, so that an agent which has that version is left as it is.
+pub async fn release_foreign(stack: &Stack, version: &str) {
+    let mut program = fs::read(compile(stack, version, "").await).unwrap();
+    program[18] = if cfg!(target_arch = "x86_64") { 183 } else { 62 };
+    release(stack, &stack.write("foreign", program)).await;
 }
 
 async fn upgrade(stack: &Stack, flags: &[&str]) -> (Finished, Vec<String>) {
@@ -121,6 +132,19 @@ async fn a_machine_that_is_off_upgrades_when_it_returns_and_stays_upgraded() {
     fs::write(gate, "").unwrap();
     stack.reaches(Kind::Run, &run, "Succeeded").await;
     until("it says so", async || stack.get(Kind::Machine, "till").await.status["version"] == *good).await;
+
+    // Another build of that version replaces it, and then there is nothing left to do.
+    let mut rebuilt = fs::read(stack.scratch("next")).unwrap();
+    rebuilt.push(0);
+    let name = format!("outrigger-agent-{}", outrigger_identity::sha256_hex(&rebuilt));
+    release(&stack, &stack.write("rebuilt", rebuilt)).await;
+    for is_new in [true, false] {
+        stack.reaches(Kind::Machine, "till", "Online").await;
+        let (finished, states) = upgrade(&stack, &[&good]).await;
+        assert_eq!(states, ["Upgraded"]);
+        assert_eq!(finished.stderr.contains("till: Upgrading"), is_new, "{}", finished.stderr);
+        assert!(fs::read_link(format!("/proc/{}/exe", agent.pid())).unwrap().ends_with(&name));
+    }
 }
 
 #[tokio::test]

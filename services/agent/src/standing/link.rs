@@ -117,6 +117,7 @@ impl Link {
             daemons: daemons.borrow().values().map(|slot| slot.borrow().report.clone()).collect(),
             upgrade: setup.upgrades.report(),
             ssh: Some(setup.ssh.report()),
+            digest: setup.upgrades.digest.clone(),
         }
     }
 

@@ -99,6 +99,8 @@ pub fn hand_over(dir: &Path, words: &[&str]) {
 /// A running agent's part.
 pub struct Upgrades {
     dir: PathBuf,
+    /// Of the program that runs, which its version does not tell from another build.
+    pub digest: String,
     report: Mutex<Option<UpgradeReport>>,
     /// The program that has been stored, and is to be tried.
     next: Mutex<Option<Trial>>,
@@ -122,7 +124,14 @@ impl Upgrades {
                 None => report(id, upgrade_report::State::Done, String::new()),
             }),
         };
-        Self { dir: dir.to_owned(), report: report.into(), next: Mutex::default(), is_due: CancellationToken::new() }
+        let digest = files::digest(Path::new("/proc/self/exe")).unwrap_or_default();
+        Self {
+            dir: dir.to_owned(),
+            digest,
+            report: report.into(),
+            next: Mutex::default(),
+            is_due: CancellationToken::new(),
+        }
     }
 
     pub fn report(&self) -> Option<UpgradeReport> {

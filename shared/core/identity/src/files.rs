@@ -2,7 +2,7 @@
 
 use std::{
     fs::{DirBuilder, File},
-    io::{self, Write},
+    io::{self, BufRead, Write},
     os::unix::fs::DirBuilderExt,
     path::Path,
 };
@@ -23,6 +23,21 @@ pub fn write_private(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> 
         File::open(dir)?.sync_all()
     };
     write().map_err(naming(path))
+}
+
+/// As `sha256_hex`, without holding the whole file in memory.
+pub fn digest(path: &Path) -> io::Result<String> {
+    let mut file = io::BufReader::with_capacity(64 * 1024, File::open(path).map_err(naming(path))?);
+    let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
+    loop {
+        let part = file.fill_buf().map_err(naming(path))?;
+        let length = part.len();
+        if length == 0 {
+            return Ok(data_encoding::HEXLOWER.encode(hash.finish().as_ref()));
+        }
+        hash.update(part);
+        file.consume(length);
+    }
 }
 
 /// Reads a text file, however it was saved. An error names it.

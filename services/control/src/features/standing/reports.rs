@@ -42,7 +42,7 @@ fn tidy_report(report: &mut MachineReport) {
     let daemons = report.daemons.iter_mut();
     let of_daemons = daemons.flat_map(|it| [&mut it.version, &mut it.reason, &mut it.failed_version, &mut it.failure]);
     let of_upgrade = report.upgrade.iter_mut().flat_map(|upgrade| [&mut upgrade.id, &mut upgrade.reason]);
-    [&mut report.version, &mut report.arch, &mut report.trouble]
+    [&mut report.version, &mut report.arch, &mut report.digest, &mut report.trouble]
         .into_iter()
         .chain(of_daemons)
         .chain(of_upgrade)

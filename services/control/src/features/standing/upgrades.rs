@@ -39,6 +39,15 @@ impl Upgrade<'_> {
         self.programs.iter().find(|program| program.version == self.spec.version && program.arch == member.report.arch)
     }
 
+    /// Another build of the same version is another program. A machine tries each upgrade once, so one that has done this
+    /// one has the program, whatever has been released since.
+    fn is_run_by(&self, member: &Member) -> bool {
+        let report = &member.report;
+        let has_done = report.upgrade.as_ref().is_some_and(|own| own.id == self.id && own.state() == State::Done);
+        report.version == self.spec.version
+            && (has_done || self.program_for(member).is_none_or(|program| program.digest == report.digest))
+    }
+
     fn state(&self, member: &Member, now_ms: i64) -> OnMachine {
         let is_old = member.has_old_worker()
             || (member.reported_ms.is_none()
@@ -59,7 +68,7 @@ impl Upgrade<'_> {
                 member.state("Lost", "it has not come back from trying the new program")
             }
             Some((State::Trying, _)) => member.state("Upgrading", "it is trying the new program"),
-            _ if *version == self.spec.version && !is_on_trial => member.state("Upgraded", ""),
+            _ if self.is_run_by(member) && !is_old && !is_on_trial => member.state("Upgraded", ""),
             _ if member.next.upgraded_by_ms > self.created_ms => member.state("Superseded", "a later upgrade has it"),
             _ if is_old => member.too_old(),
             _ if !is_online => member.state("Offline", "it upgrades when it returns"),
@@ -151,16 +160,22 @@ mod tests {
     fn decide(machines: &str) -> (UpgradePhase, String) {
         let member = |word: &str| {
             let (arch, how) = word.split_at(1);
-            let state = [("trying", State::Trying), ("back", State::RolledBack), ("refused", State::Refused)];
+            let state = [
+                ("trying", State::Trying),
+                ("back", State::RolledBack),
+                ("refused", State::Refused),
+                ("replaced", State::Done),
+            ];
             let state = state.into_iter().find(|(name, _)| *name == how).map(|(_, state)| state.into());
             let report = MachineReport {
                 version: match how {
-                    "done" | "trying" => "2.0.0",
+                    "done" | "trying" | "rebuilt" | "replaced" => "2.0.0",
                     "newer" => "3.0.0",
                     _ => "1.0.0",
                 }
                 .into(),
                 arch: arch.into(),
+                digest: if how == "done" { "released" } else { "other" }.into(),
                 upgrade: state.map(|state| UpgradeReport { id: "u".into(), state, reason: String::new() }),
                 ..MachineReport::default()
             };
@@ -172,8 +187,12 @@ mod tests {
             Member { report, joined_ms, reported_ms: Some(0), status: from_value(status).unwrap(), ..Member::default() }
         };
         let mut members: Vec<_> = machines.split(' ').map(member).collect();
-        let programs =
-            ["a", "b"].map(|arch| Program { version: "2.0.0".into(), arch: arch.into(), ..Program::default() });
+        let programs = ["a", "b"].map(|arch| Program {
+            version: "2.0.0".into(),
+            arch: arch.into(),
+            digest: "released".into(),
+            ..Program::default()
+        });
         let spec = from_value(json!({"version": "2.0.0", "maxParallel": 2})).unwrap();
         let upgrade = Upgrade { id: "u".into(), created_ms: 1, spec: &spec, programs: &programs };
         let phase = upgrade.decide(UpgradeStatus::default(), &mut members, 2).phase;
@@ -199,5 +218,11 @@ mod tests {
         ] {
             assert_eq!(decide(machines), (phase, ordered.into()), "{machines}");
         }
+    }
+
+    #[test]
+    fn another_build_of_the_same_version_is_replaced_and_only_once() {
+        assert_eq!(decide("arebuilt arebuilt"), (UpgradePhase::Running, "x-".into()));
+        assert_eq!(decide("adone areplaced"), (UpgradePhase::Succeeded, "--".into()));
     }
 }
