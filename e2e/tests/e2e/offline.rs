@@ -355,6 +355,9 @@ async fn a_job_that_nobody_fires_alerts_and_one_that_goes_to_the_server_minds_th
     assert_eq!(inbox.at("/rule", 1).await[0].json["reason"], "no machine matches its placement");
     assert!(stack.cli(&["get", "jobs"]).await.ok().contains("no machine matches"));
 
+    stack.apply(&job("foreign", "local", "true", "cron: '@yearly'", "user: stranger")).await.ok();
+    assert!(stands(&stack, "foreign", "Unable").await.contains("--run-as does not name the user stranger"));
+
     let slow = job("slow", "local", "sleep 600", EACH_SECOND, "");
     stack.apply(&slow).await.ok();
     until("it runs", async || stack.runs("").await.iter().any(|(_, it)| it.phase == Phase::Running)).await;

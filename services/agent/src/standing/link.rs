@@ -118,6 +118,7 @@ impl Link {
             upgrade: setup.upgrades.report(),
             ssh: Some(setup.ssh.report()),
             digest: setup.upgrades.digest.clone(),
+            users: setup.accounts.as_ref().map(|accounts| accounts.names()).unwrap_or_default(),
         }
     }
 

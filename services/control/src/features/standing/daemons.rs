@@ -67,10 +67,14 @@ impl Replica<'_> {
         }
     }
 
-    fn state(&self) -> OnMachine {
-        let Self { member, report, .. } = self;
-        let mut on = match () {
+    /// `user` is that of the daemon's current version. A machine that does not allow it is given the version all the
+    /// same, so that it goes back to the one before, where leaving it out would stop the daemon.
+    fn state(&self, version: &str, user: Option<&str>) -> OnMachine {
+        let Self { member, report, posted } = self;
+        let is_lacking = posted.version == version && !self.has_failed() && !report.is_healthy;
+        let mut on = match member.refusal_of(user) {
             _ if !member.is_working() => member.state("Offline", "it is offline"),
+            Some(unable) if is_lacking => unable,
             _ if report.is_down => member.state("Down", &report.reason),
             _ if self.has_failed() => member.state("RolledBack", &report.failure),
             _ if self.runs_posted() && report.is_proven => member.state("Ready", ""),
@@ -120,7 +124,7 @@ impl Daemon<'_> {
         }
 
         for replica in replicas {
-            status.machines.push(replica.state());
+            status.machines.push(replica.state(self.version, self.spec.user.as_deref()));
             status.ready += u32::from(replica.member.is_working() && replica.report.is_proven);
             status.updated += u32::from(replica.report.version == self.version);
             replica.member.next.secrets_revision += secrets.revision_of(&self.spec.secrets);
@@ -278,6 +282,19 @@ mod tests {
             (world.settle("bad").phase, world.settle("good").phase),
             (DaemonPhase::Degraded, DaemonPhase::Ready)
         );
+    }
+
+    #[test]
+    fn a_machine_that_does_not_allow_the_user_is_unable_and_keeps_the_version_before() {
+        let mut world = World::new(1, 1);
+        world.members[0].report.users = vec!["ana".into()];
+        world.spec.user = Some("bob".into());
+        let on = world.round("bad").machines.remove(0);
+        assert!(on.state == "Unable" && on.reason.contains("--run-as does not name the user bob"), "{}", on.reason);
+        assert_eq!(world.settle("bad").machines[0].state, "Ready");
+        assert_eq!(world.posted(), ["first"]);
+        world.spec.user = Some("ana".into());
+        assert_eq!(world.round("good").machines[0].state, "Starting");
     }
 
     #[test]

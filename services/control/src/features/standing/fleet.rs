@@ -91,6 +91,13 @@ impl Member {
         Ok(())
     }
 
+    /// Its state, if its agent has said that it runs nothing as a spec's `user`.
+    pub fn refusal_of(&self, user: Option<&str>) -> Option<OnMachine> {
+        let (user, allowed) = (user.filter(|user| !user.is_empty())?, &self.report.users);
+        let why = format!("its agent's --run-as does not name the user {user}; add that user there, or choose another");
+        (!allowed.is_empty() && !allowed.iter().any(|name| name == user)).then(|| self.state("Unable", why))
+    }
+
     pub fn too_old(&self) -> OnMachine {
         self.state("TooOld", Capability::StandingOrders.missing_on(&self.site.name) + " by hand")
     }

@@ -48,6 +48,8 @@ impl Job<'_> {
                     continue;
                 }
                 member.state("Leaving", "it goes on firing the job until it has heard from control")
+            } else if let Some(unable) = member.refusal_of(self.spec.user.as_deref()) {
+                unable
             } else if let Err(unable) = member.take(self.spec_bytes, &self.spec.secrets) {
                 unable
             } else {

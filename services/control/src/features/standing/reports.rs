@@ -21,7 +21,7 @@ use super::{posting::Posting, standing_of, tidy};
 use crate::features::context::Context;
 
 const MAX_JSON_BYTES: usize = 32 * 1024;
-const MAX_SSH_USERS: usize = 1024;
+const MAX_USERS: usize = 1024;
 /// As on Linux.
 const MAX_USER_BYTES: usize = 256;
 /// A disk that was full stays so until it is this far below the mark, so that it does not alert on every report.
@@ -36,14 +36,19 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Status> {
 fn tidy_report(report: &mut MachineReport) {
     if let Some(ssh) = &mut report.ssh {
         ssh.users.retain(|user| user.len() <= MAX_USER_BYTES);
-        ssh.users.truncate(MAX_SSH_USERS);
+        ssh.users.truncate(MAX_USERS);
         ssh.users.shrink_to_fit();
+    }
+    // A part of the list would have the rest count as not allowed.
+    if report.users.len() > MAX_USERS || report.users.iter().any(|user| user.len() > MAX_USER_BYTES) {
+        report.users = Vec::new();
     }
     let daemons = report.daemons.iter_mut();
     let of_daemons = daemons.flat_map(|it| [&mut it.version, &mut it.reason, &mut it.failed_version, &mut it.failure]);
     let of_upgrade = report.upgrade.iter_mut().flat_map(|upgrade| [&mut upgrade.id, &mut upgrade.reason]);
     [&mut report.version, &mut report.arch, &mut report.digest, &mut report.trouble]
         .into_iter()
+        .chain(&mut report.users)
         .chain(of_daemons)
         .chain(of_upgrade)
         .chain(
