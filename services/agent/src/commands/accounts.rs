@@ -4,6 +4,7 @@ use std::{
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use anyhow::{Context, bail, ensure};
@@ -17,7 +18,9 @@ use crate::{
 
 pub struct Account {
     pub name: String,
-    pub home: PathBuf,
+    dir: PathBuf,
+    /// Once it has been seen it is not looked for again, since a home on the network may hang.
+    has_dir: AtomicBool,
     /// Absent for the agent's own user.
     pub other: Option<supervisor::User>,
 }
@@ -36,7 +39,17 @@ impl Account {
             );
             other = Some(supervisor::User { uid: user.uid.into(), gid: user.gid.into(), groups: user.groups()? });
         }
-        Ok(Self { name: user.name, home: if user.dir.is_dir() { user.dir } else { "/".into() }, other })
+        Ok(Self { name: user.name, has_dir: user.dir.is_dir().into(), dir: user.dir, other })
+    }
+
+    /// `/`, until the user's own has been made.
+    pub fn home(&self) -> &Path {
+        if self.has_dir.load(Ordering::Relaxed) || self.dir.is_dir() {
+            self.has_dir.store(true, Ordering::Relaxed);
+            self.dir.as_path()
+        } else {
+            Path::new("/")
+        }
     }
 }
 
@@ -48,7 +61,8 @@ impl Accounts {
         let mut accounts = run_as.iter().map(find).collect::<anyhow::Result<Vec<_>>>()?;
         if accounts.is_empty() {
             // In a container, a uid may have no name.
-            let nameless = || Ok(Account { name: geteuid().to_string(), home: "/".into(), other: None });
+            let nameless =
+                || Ok(Account { name: geteuid().to_string(), dir: "/".into(), has_dir: true.into(), other: None });
             accounts.push(users::own()?.map_or_else(nameless, Account::of)?);
         }
         Ok(Self(accounts))
@@ -94,4 +108,20 @@ impl Accounts {
 /// With the code that a shell gives for a command that it may not run.
 pub fn refusal(why: String) -> Failure {
     Failure::new(why).with_exit_code(126)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_home_that_is_made_after_the_agent_started_is_used() {
+        let parent = tempfile::tempdir().unwrap();
+        let (dir, gid) = (parent.path().join("ana"), nix::unistd::getegid());
+        let user = User { name: "ana".into(), uid: geteuid(), gid, dir: dir.clone(), shell: PathBuf::new() };
+        let account = Account::of(user).unwrap();
+        assert_eq!(account.home(), Path::new("/"));
+        std::fs::create_dir(&dir).unwrap();
+        assert_eq!(account.home(), dir.as_path());
+    }
 }

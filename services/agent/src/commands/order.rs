@@ -25,7 +25,7 @@ pub fn environment<'a>(account: &Account) -> Vec<(&'a str, OsString)> {
     let mut env = vec![("PATH", DEFAULT_PATH.into())];
     env.extend(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
     env.extend([
-        ("HOME", (&account.home).into()),
+        ("HOME", account.home().into()),
         ("USER", (&account.name).into()),
         ("LOGNAME", (&account.name).into()),
     ]);
@@ -65,7 +65,7 @@ pub fn launch(
         argv,
         script,
         env: env.chain(secrets).chain(own).collect(),
-        dir: account.home.join(&assignment.working_dir).into_os_string().into_encoded_bytes(),
+        dir: account.home().join(&assignment.working_dir).into_os_string().into_encoded_bytes(),
         user: account.other.clone(),
         open_files: crate::limits::inherited(),
         ..Launch::default()

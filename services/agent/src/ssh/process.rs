@@ -149,8 +149,8 @@ impl Wish {
         let [stdin, stdout, stderr] = theirs;
         command.envs(own).stdin(stdin).stdout(stdout).stderr(stderr);
         match account.other.clone() {
-            Some(user) => supervisor::enter(&mut command, user, CString::new(account.home.as_os_str().as_bytes())?),
-            None => _ = command.current_dir(&account.home),
+            Some(user) => supervisor::enter(&mut command, user, CString::new(account.home().as_os_str().as_bytes())?),
+            None => _ = command.current_dir(account.home()),
         }
         detach(&mut command, master.is_some());
         let reader = |end| pipe::Receiver::from_owned_fd_unchecked(unblocked(end)?);

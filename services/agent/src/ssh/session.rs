@@ -245,7 +245,7 @@ pub async fn run(login: Arc<Login>, handle: Handle, channel: Channel<Msg>, wish:
         }
         let own = [("OUTRIGGER_RUN", record.run.clone()), ("OUTRIGGER_MACHINE", login.server.machine.name())];
         let process = wish.start(login.account(), &login.server.words, own).map_err(|error| {
-            let why = format!("its process cannot be started in {}: {error}", login.account().home.display());
+            let why = format!("its process cannot be started in {}: {error}", login.account().home().display());
             record.finish(ending(Outcome::Failed, None, &why));
             why
         })?;
