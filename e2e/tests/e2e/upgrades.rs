@@ -83,6 +83,7 @@ async fn ten_agents_upgrade_and_go_back_from_bad_programs_and_no_job_or_daemon_i
     let (finished, states) = upgrade(&stack, &[&good, "--max-parallel", "3"]).await;
     finished.failed(0, "10 of 10 machines have");
     assert_eq!(states, ["Upgraded"; 10]);
+    assert_ne!(stack.get(Kind::Daemon, "kept").await.phase(), "Pending");
     let told: Vec<_> = finished.stderr.lines().filter(|line| line.starts_with("till-")).collect();
     assert_eq!(told[..2], ["till-0: Upgrading", "till-0: Upgraded"]);
 

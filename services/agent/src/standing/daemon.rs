@@ -196,6 +196,7 @@ impl Keeper {
             (check_after(Duration::ZERO, self.secrets_of(&tag.running.version, &spec)), tokio::time::interval(TICK));
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut last_good, mut healthy_since, mut misses) = (uptime(), None, None::<u32>);
+        let mut awaits_check = is_adopted && spec.health.is_some();
         // Once it is to end: how that counts, and when to tell it.
         let (mut ended, mut stop_at, mut told_safe) = (None, None, 0);
         loop {
@@ -215,6 +216,7 @@ impl Keeper {
                     continue;
                 }
                 checked = &mut check, if ended.is_none() => {
+                    awaits_check = false;
                     match checked {
                         Ok(()) => {
                             // One that an earlier agent started has been up all along.
@@ -247,6 +249,7 @@ impl Keeper {
                             format!("it was not healthy for {}: {}", health.deadline, self.slot.borrow().report.reason);
                         ended = Some(Ended::Unhealthy(why));
                     }
+                    Some(_) if awaits_check => {}
                     Some((_, min_healthy)) => self.note_health(healthy_since.map(|since| now >= since + min_healthy)),
                 }
                 if ended.is_some() {
@@ -265,6 +268,7 @@ impl Keeper {
         self.was_proven |= is_proven == Some(true);
         self.change(|report| {
             (report.is_healthy, report.is_proven) = (is_proven.is_some(), is_proven == Some(true));
+            report.is_unchecked = false;
             if report.is_proven {
                 (report.is_down, report.reason) = (false, String::new());
             }
@@ -381,7 +385,8 @@ pub(super) async fn run(standing: &Rc<Standing>, found: Vec<Found>) {
         }
     }
     for process in latest.into_values() {
-        keep(&mut keepers, process.tag.uid.clone(), process.tag.report.clone(), Some(process));
+        let report = DaemonReport { is_unchecked: true, ..process.tag.report.clone() };
+        keep(&mut keepers, process.tag.uid.clone(), report, Some(process));
     }
 
     let stop = &standing.setup.stop;

@@ -71,6 +71,16 @@ fn keep_given(report: &mut MachineReport, posting: &Posting) {
     report.daemons.retain(|daemon| given.remove(&daemon.name));
 }
 
+/// A daemon that has outlived its agent is as it was last told, until the next agent has asked after its health.
+fn keep_known_health(report: &mut MachineReport, before: &MachineReport) {
+    for daemon in report.daemons.iter_mut().filter(|daemon| daemon.is_unchecked) {
+        let known = before.daemons.iter().find(|it| it.name == daemon.name);
+        if let Some(known) = known.filter(|it| it.version == daemon.version && it.restarts == daemon.restarts) {
+            daemon.clone_from(known);
+        }
+    }
+}
+
 /// Those that are full, given the subjects of those that were.
 fn full_disks(standing: &Standing, usage: &Usage, mark: u32, before: &[String]) -> Conditions {
     let machine = &standing.machine.name;
@@ -103,6 +113,9 @@ pub async fn record_report(
     tidy_report(&mut report);
     let standing = standing_of(db, machine).await?;
     keep_given(&mut report, &Posting::of(&standing)?);
+    if let Some(before) = &standing.report {
+        keep_known_health(&mut report, before);
+    }
     let (facts, mut usage): (Facts, Usage) = (parse(&request.facts)?, parse(&request.usage)?);
     usage.at = Some(Timestamp::now());
     if let Some(ssh) = &mut report.ssh {
@@ -149,4 +162,30 @@ pub async fn ordered_program(context: &Context, machine: Uuid, digest: &str) -> 
     let posting = Posting::of(&standing_of(&context.db, machine).await?)?;
     let is_ordered = posting.upgrade.is_some_and(|upgrade| upgrade.digest == digest);
     is_ordered.then_some(()).ok_or_else(|| Reason::NotFound.status("this machine's orders name no such program"))
+}
+
+#[cfg(test)]
+mod tests {
+    use outrigger_proto::v1::DaemonReport;
+
+    use super::*;
+
+    #[test]
+    fn a_daemon_stays_ready_while_a_new_agent_takes_its_process_over() {
+        let of = |daemon: &DaemonReport| MachineReport { daemons: vec![daemon.clone()], ..MachineReport::default() };
+        let begun = DaemonReport { name: "d".into(), version: "1".into(), ..DaemonReport::default() };
+        let ready = DaemonReport { is_healthy: true, is_proven: true, ..begun.clone() };
+        let adopted = DaemonReport { is_unchecked: true, ..begun.clone() };
+        for (told, is_same_process) in [
+            (DaemonReport { is_down: true, ..adopted.clone() }, true),
+            (DaemonReport { version: "2".into(), ..adopted.clone() }, false),
+            (DaemonReport { restarts: 1, ..adopted.clone() }, false),
+            (adopted, true),
+            (begun, false),
+        ] {
+            let mut report = of(&told);
+            keep_known_health(&mut report, &of(&ready));
+            assert_eq!(report, of(if is_same_process { &ready } else { &told }));
+        }
+    }
 }
