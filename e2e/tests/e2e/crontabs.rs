@@ -36,8 +36,12 @@ async fn an_imported_crontab_runs_as_cron_would_run_it_and_what_cannot_carry_ove
     assert!(refused.stdout.is_empty());
     let imported = import(SYSTEM, &flags).await;
     let warnings: Vec<_> = imported.stderr.lines().map(|line| line.split_once("site:").unwrap().1).collect();
-    assert_eq!(warnings.len(), 2, "{warnings:?}");
-    for (warning, expected) in warnings.iter().zip(["3: MAILTO", "10: this line is left out: \"61 "]) {
+    assert_eq!(warnings.len(), 3, "{warnings:?}");
+    for (warning, expected) in warnings.iter().zip([
+        "3: MAILTO",
+        "7: as in cron, its command ends at the first %",
+        "10: this line is left out: \"61 ",
+    ]) {
         assert!(warning.starts_with(expected), "{warning}");
     }
     let saved = format!("\u{feff}{}", SYSTEM.trim_end().replace('\n', "\r\n\r\n"));

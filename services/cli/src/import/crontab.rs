@@ -93,6 +93,11 @@ impl Entry<'_> {
         firsts.find(|word| !["cd", "test", "[", "if", "command", "sleep"].contains(word)).map(str::to_owned)
     }
 
+    /// Whether a `%` that is not escaped ends its command.
+    pub fn is_cut(&self) -> bool {
+        self.command.replace(r"\\", "").replace(r"\%", "").contains('%')
+    }
+
     /// What cron would start for it.
     pub fn argv(&self, variables: &BTreeMap<&str, &str>) -> Vec<String> {
         let ((command, input), shell) = (split_input(self.command), variables.get("SHELL").unwrap_or(&"/bin/sh"));
@@ -142,6 +147,15 @@ mod tests {
             (r"find -exec a {} \;%", r"find -exec a {} \;", None),
         ] {
             assert_eq!(split_input(text), (command.to_owned(), input.map(str::to_owned)), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_a_percent_sign_that_is_not_escaped_cuts_a_command() {
+        for (command, is_cut) in
+            [("date +%F", true), ("echo 5%", true), (r"a \\%b", true), (r"date +\%F", false), (r"a \\\%b", false)]
+        {
+            assert_eq!(Entry { rule: String::new(), user: None, command }.is_cut(), is_cut, "{command}");
         }
     }
 

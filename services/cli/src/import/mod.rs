@@ -29,6 +29,7 @@ const NOT_CARRIED: [(&str, &str); 4] = [
     ("RANDOM_DELAY", "it delays nothing; give the jobs schedule.jitter"),
     ("START_HOURS_RANGE", "it limits nothing; put the hours in the rule"),
 ];
+const CUT: &str = r"as in cron, its command ends at the first %, and the rest is its input; for a percent sign, as in date +\%F, write \%";
 const DETACHERS: [&str; 4] = ["nohup", "setsid", "screen", "tmux"];
 /// Leaves room in a name for a hash and a number.
 const NAME_BYTES: usize = 48;
@@ -188,6 +189,9 @@ impl Import {
                     }
                     Line::Entry(entry) => {
                         let spec = import.spec(scope, entry, &variables)?;
+                        if entry.is_cut() {
+                            warn(CUT);
+                        }
                         import.doubt(entry).inspect(|doubt| warn(doubt));
                         let is_repeated = uses.get(&(entry.user, entry.command)) > Some(&1);
                         let mut metadata = json!({"name": import.job_name(&origin, entry, is_repeated, &mut taken)});
