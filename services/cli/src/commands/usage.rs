@@ -33,6 +33,18 @@ enum By {
     Provider,
 }
 
+impl By {
+    /// What a row is called. One with no key sums the requests that had none.
+    fn label(self, key: &str) -> &str {
+        match self {
+            _ if !key.is_empty() => key,
+            Self::Token => "(public)",
+            Self::Model => "(no model)",
+            Self::Provider => "(no provider)",
+        }
+    }
+}
+
 impl Usage {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (by, headings) = match self.by {
@@ -43,7 +55,8 @@ impl Usage {
         let totals = scope.client()?.usage(by, self.since.map(Duration::get)).await?;
         let items = totals.iter().map(|total| views::Usage::new(by, total.clone())).collect();
         let row = |total: &UsageTotal| {
-            let names = [&total.key, &total.name].map(|name| if name.is_empty() { "-".into() } else { name.clone() });
+            let names = [self.by.label(&total.key), if total.name.is_empty() { "-" } else { total.name.as_str() }]
+                .map(str::to_owned);
             let counts =
                 [total.requests, total.input_tokens, total.output_tokens, total.errors].map(|count| count.to_string());
             let first =
@@ -58,5 +71,19 @@ impl Usage {
             )
         };
         self.output.print(&Items { items }, table)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::By;
+
+    #[test]
+    fn a_row_with_no_key_says_what_it_sums() {
+        assert_eq!(
+            [By::Token, By::Model, By::Provider].map(|by| by.label("")),
+            ["(public)", "(no model)", "(no provider)"]
+        );
+        assert_eq!(By::Model.label("llama"), "llama");
     }
 }
