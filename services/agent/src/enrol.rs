@@ -77,6 +77,9 @@ impl Enrol {
             let start = match (Machine::is_running_in(dir), systemd::is_running() && unit.exists()) {
                 (true, _) => "Its agent is running".into(),
                 (false, true) => "To start its agent, run `systemctl start outrigger-agent`".into(),
+                (false, false) if !systemd::is_running() => {
+                    format!("To start its agent, have your init run `outrigger-agent --dir {shown} --run-as USER`")
+                }
                 (false, false) => {
                     format!("To start its agent, run `outrigger-agent install --dir {shown} --run-as USER`")
                 }

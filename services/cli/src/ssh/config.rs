@@ -26,7 +26,9 @@ pub const SUFFIX: &str = ".outrigger";
 /// Prints a block for ~/.ssh/config. With that, MACHINE.outrigger is a host for ssh, scp, sftp, rsync, git and Ansible.
 /// It is a machine of the current context, or of the one that is given here. MACHINE.CONTEXT.outrigger names another.
 #[derive(Args)]
-#[command(after_help = "Example:\n  outrigger ssh-config >> ~/.ssh/config\n  rsync -a site/ web-1.outrigger:site/")]
+#[command(
+    after_help = "Example:\n  mkdir -p -m 700 ~/.ssh\n  outrigger ssh-config >> ~/.ssh/config\n  rsync -a site/ web-1.outrigger:site/"
+)]
 pub struct SshConfig {}
 
 fn dir() -> std::io::Result<PathBuf> {
