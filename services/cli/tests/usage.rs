@@ -69,10 +69,8 @@ fn a_wrong_call_exits_2_and_no_server_says_what_to_do() {
 #[test]
 fn the_directory_of_roots_server_does_not_follow_xdg_data_home() {
     let of_root = "/var/lib/outrigger-server";
-    // With no --domain it only says where it looked, unless a server is there.
-    if fs::exists(of_root).unwrap() {
-        return;
-    }
+    // With no --domain it only says where it looked. A server that is there would be started.
+    assert!(!fs::exists(of_root).unwrap(), "the tests need a machine with no server installed");
     let mut server = Command::new(env!("CARGO_BIN_EXE_outrigger"));
     let output = server.env_clear().env("XDG_DATA_HOME", "/nonexistent").arg("server").output().unwrap();
     let dir = if nix::unistd::geteuid().is_root() { of_root } else { "/nonexistent/outrigger/server" };
