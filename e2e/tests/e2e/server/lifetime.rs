@@ -46,12 +46,15 @@ async fn a_newer_program_backs_up_and_goes_on_and_no_slip_loses_the_fleet() {
     }
     let empty = Postgres::start("").await;
     finish(again(&[]).env("OUTRIGGER_DATABASE_URL", empty.url())).await.failed(1, "that database is empty");
+    finish(again(&[]).env("OUTRIGGER_WATCH__GRPC__LISTEN", "127.0.0.1:32191"))
+        .await
+        .failed(1, "grpc.listen of watch is 127.0.0.1:32191, but");
 
     // A child that another test forks meanwhile would hold the file open, so a shell writes it.
     let (newer, own) = (site.path("outrigger"), outrigger().get_program().display().to_string());
     finish(Command::new("sh").args(["-ec", &format!("cp {own} {newer}; echo >> {newer}")])).await.ok();
     let config = fs::File::options().append(true).open(site.path("server/control/config.toml"));
-    config.unwrap().write_all(b"[limits]\nlog_bytes = 4\n").unwrap();
+    config.unwrap().write_all(b"[limits]\nlog_bytes = 4\n[admin]\nlisten = '127.0.0.1:32190'\n").unwrap();
     site.write("server/control/web.pem", "damaged");
     let mut server = Site::start(Command::new(&newer).args(again(&[]).get_args())).await;
     site.cli(&["run", "--", "echo", "too long"]).await.failed(1, "cut");

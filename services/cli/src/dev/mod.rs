@@ -135,13 +135,14 @@ impl Dev {
             _ => String::new(),
         })?;
         deployment.write_cli_config(&site.endpoints())?;
+        stack::check_listeners(deployment, &site)?;
         migrate(Some(&deployment.path("migrate.toml"))).await.context("cannot migrate the database")?;
 
         note("Starting the services.");
-        let mut processes = json!({});
+        let (mut processes, probes) = (json!({}), stack::probe_addresses(deployment, site.ports));
         for (index, service) in PeerRole::SERVICES.into_iter().enumerate() {
             stack.start_service(service, None)?;
-            let mut process = json!({"pid": 0, "grpc": format!("{host}:{}", site.ports.grpc[index]), "admin": format!("http://{host}:{}", site.ports.admin[index])});
+            let mut process = json!({"pid": 0, "grpc": format!("{host}:{}", site.ports.grpc[index]), "admin": format!("http://{}", probes[index])});
             if let Ok(url) = files::read(&deployment.of(service, "database.url")) {
                 process["database"] = json!(url.trim());
             }

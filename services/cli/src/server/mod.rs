@@ -173,7 +173,8 @@ impl<'a> Claimed<'a> {
         let [control, worker_ingress, node_edge, watch] = site.ports.grpc.map(|port| format!("127.0.0.1:{port}"));
         deployment.write_cli_config(&Endpoints { control, worker_ingress, node_edge, watch, ..site.endpoints() })?;
         agents::bundle(deployment)?;
-        self.users.make_folders(deployment)
+        self.users.make_folders(deployment)?;
+        stack::check_listeners(deployment, &site)
     }
 
     async fn serve(&self) -> anyhow::Result<()> {

@@ -1,6 +1,6 @@
 //! What a server tells whoever started it: what to do next, and what is in the way.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use outrigger_identity::{files, join};
 
@@ -9,7 +9,7 @@ use crate::{
     commands::doctor::server_at,
     deployment::{Deployment, Ports},
     output::{note, own_command, print},
-    stack::{readyz, until},
+    stack::{probe_addresses, readyz, until},
 };
 
 /// It waits this long for its first certificates, so that the link it prints opens with no warning.
@@ -20,18 +20,19 @@ pub struct Report<'a> {
     deployment: &'a Deployment,
     settings: &'a Settings,
     ports: Ports,
+    control_probes: SocketAddr,
     /// Why the CA gives no certificate, as it was last said.
     refusal: Option<String>,
 }
 
 impl<'a> Report<'a> {
     pub fn new(deployment: &'a Deployment, settings: &'a Settings, ports: Ports) -> Self {
-        Self { deployment, settings, ports, refusal: None }
+        Self { deployment, settings, ports, control_probes: probe_addresses(deployment, ports)[0], refusal: None }
     }
 
     /// The names of the web and the gateway that control orders, each with its state.
     async fn orders(&self) -> Option<Vec<(String, String)>> {
-        let answer = readyz(self.ports.admin[0]).await?;
+        let answer = readyz(self.control_probes).await?;
         let order = |(key, state): (&String, &serde_json::Value)| {
             Some((key.strip_prefix("acme ")?.into(), state.as_str()?.into()))
         };

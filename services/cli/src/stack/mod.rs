@@ -2,13 +2,14 @@
 
 mod children;
 mod exec;
+mod listeners;
 mod ports;
 mod postgres;
 
 use std::{
     fs::File,
     io,
-    net::Ipv4Addr,
+    net::SocketAddr,
     path::Path,
     time::{Duration, Instant},
 };
@@ -17,6 +18,7 @@ use anyhow::{Context, bail};
 pub use children::{OWN_PROGRAM, last_error};
 pub use exec::Exec;
 use http_body_util::BodyExt;
+pub use listeners::{check_listeners, probe_addresses};
 use outrigger_agent::users::User;
 use outrigger_db::DatabaseUrl;
 use outrigger_identity::{PeerRole, files, tls};
@@ -51,11 +53,11 @@ pub fn lock(dir: &Path, name: &str) -> io::Result<Option<File>> {
     Ok(file.try_lock().is_ok().then_some(file))
 }
 
-/// What the `/readyz` on a port of loopback says, if it answers.
-pub async fn readyz(port: u16) -> Option<Value> {
+/// What the `/readyz` at an address of this machine says, if it answers.
+pub async fn readyz(address: SocketAddr) -> Option<Value> {
     let ask = async {
-        let request = http::Request::get(format!("http://127.0.0.1:{port}/readyz")).body(String::new())?;
-        let (stream, tls) = (TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?, tls::client_for_pinned_content()?);
+        let request = http::Request::get(format!("http://127.0.0.1:{}/readyz", address.port())).body(String::new())?;
+        let (stream, tls) = (TcpStream::connect(address).await?, tls::client_for_pinned_content()?);
         let read = async |response: http::Response<_>| BodyExt::collect(response).await.map_err(io::Error::other);
         let body = outrigger_dial::exchange(stream, request, tls.into(), read).await?;
         anyhow::Ok(serde_json::from_slice(&body.to_bytes())?)
@@ -110,8 +112,9 @@ impl Stack {
     /// Waits until all four services admit requests.
     pub async fn ready(&self) -> anyhow::Result<()> {
         let began = Instant::now();
-        for (service, port) in PeerRole::SERVICES.into_iter().zip(self.ports.services.admin) {
-            while let Some(why) = why_unready(readyz(port).await.as_ref()) {
+        let probes = probe_addresses(&self.deployment, self.ports.services);
+        for (service, address) in PeerRole::SERVICES.into_iter().zip(probes) {
+            while let Some(why) = why_unready(readyz(address).await.as_ref()) {
                 if began.elapsed() > START_TIMEOUT {
                     let logs = self.deployment.path("logs");
                     bail!("{service} was not ready within {START_TIMEOUT:?}: {why}; see {}", logs.display());
