@@ -60,6 +60,15 @@ impl figment::Provider for TomlFile<'_> {
     }
 }
 
+/// Whether a variable has a program's name, but not the `__` after it that would make it a setting.
+fn is_misspelt(variable: &str, prefix: &str) -> bool {
+    let variable = variable.to_uppercase();
+    let Some(rest) = variable.strip_prefix(prefix.trim_end_matches('_')) else { return false };
+    // Kubernetes makes these for each Service, whose name may go on after the program's.
+    let is_of_service = rest.ends_with("_SERVICE_HOST") || rest.split('_').any(|word| word == "PORT");
+    rest.starts_with('_') && !rest.starts_with("__") && !is_of_service
+}
+
 /// Reads the settings of the program called `name`. `defaults` is TOML.
 pub fn load<C: DeserializeOwned>(name: &str, defaults: &str, file: Option<&Path>) -> anyhow::Result<C> {
     let mut figment = Figment::from(Toml::string(defaults));
@@ -71,6 +80,12 @@ pub fn load<C: DeserializeOwned>(name: &str, defaults: &str, file: Option<&Path>
         figment = figment.merge(file);
     }
     let prefix = format!("OUTRIGGER_{}__", name.to_uppercase().replace('-', "_"));
+    let mut variables = std::env::vars_os().filter_map(|(variable, _)| variable.into_string().ok());
+    if let Some(variable) = variables.find(|variable| is_misspelt(variable, &prefix)) {
+        bail!(
+            "{variable}: unknown setting; write it as {prefix}SECTION__KEY, with two underscores each time, or unset it"
+        );
+    }
     figment.merge(Env::prefixed(&prefix).split("__")).extract().map_err(|error| {
         let (key, mut source) = (error.path.join("."), String::new());
         match error.metadata.as_ref().map(|metadata| (metadata.source.as_ref(), &metadata.name)) {
@@ -240,6 +255,19 @@ mod tests {
     fn an_unknown_key_is_named() {
         let error = read("[grpc]\nlisen = 'x'").unwrap_err();
         assert!(error.ends_with("grpc.lisen: unknown setting \"lisen\"; did you mean \"listen\"?"), "{error}");
+    }
+
+    #[test]
+    fn a_variable_with_single_underscores_is_misspelt_unless_kubernetes_makes_it() {
+        let check = |rest: &str| is_misspelt(&format!("OUTRIGGER_NODE_EDGE{rest}"), "OUTRIGGER_NODE_EDGE__");
+        for rest in ["_LOG_LEVEL", "_LOG__LEVEL", "_PROVIDER_PORTS_RANGE"] {
+            assert!(check(rest), "{rest}");
+        }
+        let of_services =
+            ["_PORT", "_PORT_7402_TCP_ADDR", "_SERVICE_HOST", "_SERVICE_PORT_GRPC", "_PEERS_SERVICE_HOST"];
+        for rest in ["", "S_X", "__LOG__LEVEL"].into_iter().chain(of_services) {
+            assert!(!check(rest), "{rest}");
+        }
     }
 
     #[test]
