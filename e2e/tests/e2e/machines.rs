@@ -146,6 +146,7 @@ async fn a_machine_is_renamed_and_then_imaged_anew_and_keeps_its_labels() {
     stack.cli(&["delete", "machine", "front"]).await.ok();
     let (dir, plain) = (stack.scratch("guest"), stack.join_token("paris").await);
     stack.cli(&["agent", "--dir", &dir, "--name", "front", "--join", &plain]).await.failed(1, "--replace front");
+    stack.cli(&["rename", "machine", "other", "front"]).await.failed(1, "are still placed on that name");
     let token = stack.cli(&["join-token", "create", "--replace", "front"]).await.ok();
     let _successor = stack.spawn(&["agent", "--dir", &stack.scratch("successor"), "--join", token.trim()]);
     stack.cli(&["run", "job/dump"]).await.ok();

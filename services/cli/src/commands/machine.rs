@@ -90,7 +90,7 @@ pub struct Rename {
     /// Its new name.
     #[arg(value_parser = parse_name)]
     name: String,
-    /// Even if jobs, daemons, providers or architectures name it. They then match no machine until they are changed.
+    /// Even if jobs, daemons, providers or architectures name it. They then match no machine until they are changed. Also takes a deleted machine's name, with the secrets and providers that are placed on it.
     #[arg(long)]
     force: bool,
 }

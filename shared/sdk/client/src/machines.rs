@@ -8,7 +8,8 @@ use outrigger_proto::v1::{
 use crate::{Client, DaemonChunk, Result, answer};
 
 impl Client {
-    /// It is refused while placements name the machine, unless `force` is set.
+    /// It is refused while placements name the machine, or the name is a deleted machine's that is still reserved, unless
+    /// `force` is set.
     pub async fn rename_machine(&self, machine: &str, name: &str, force: bool) -> Result<()> {
         let request =
             RenameRequest { project: self.project.clone(), machine: machine.into(), name: name.into(), force };

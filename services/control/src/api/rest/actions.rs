@@ -31,7 +31,7 @@ pub async fn revoke(call: Call, _: NoQuery, _: ()) -> Result<()> {
 #[serde(deny_unknown_fields)]
 pub struct NewName {
     name: String,
-    /// Even if placements name the machine. They then match none until they are changed.
+    /// Even if placements name the machine. They then match none until they are changed. Also takes a deleted machine's name, with the secrets and providers that are placed on it.
     #[serde(default)]
     force: bool,
 }

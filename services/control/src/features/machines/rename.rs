@@ -1,7 +1,11 @@
 //! Giving a machine another name, and what is tied to a name.
 
 use outrigger_db::{Db, Stored, resources::Filter};
-use outrigger_model::{Kind, kinds::ArchitectureSpec, names};
+use outrigger_model::{
+    Kind,
+    kinds::{ArchitectureSpec, PLACED_KINDS, machines_named},
+    names,
+};
 use outrigger_proto::Reason;
 use serde_json::Value;
 use tonic::Status;
@@ -10,19 +14,22 @@ use crate::features::resources::secrets_of;
 
 const SHOWN: usize = 10;
 
+/// The first of these, and how many more there are.
+pub fn some_of(mut all: Vec<String>) -> String {
+    let more = all.split_off(all.len().min(SHOWN)).len();
+    all.extend((more > 0).then(|| format!("and {more} more")));
+    all.join(", ")
+}
+
 /// What names a machine, among these runs and all else that has a placement.
 async fn naming(db: &Db, project: &str, machine: &str, runs: Vec<Stored>) -> outrigger_db::Result<Vec<(Kind, Stored)>> {
     let mut all: Vec<_> = runs.into_iter().map(|run| (Kind::Run, run)).collect();
-    for kind in [Kind::Job, Kind::Workflow, Kind::Daemon, Kind::Provider, Kind::Architecture] {
+    for kind in PLACED_KINDS {
         all.extend(db.list_all(&Filter::all(project, kind)).await?.into_iter().map(|stored| (kind, stored)));
     }
     all.retain(|(_, stored)| {
-        serde_json::from_str::<Value>(&stored.spec).is_ok_and(|spec| {
-            spec["steps"].as_array().into_iter().flatten().chain([&spec]).any(|work| {
-                let listed = work["rollout"]["machines"].as_array().into_iter().flatten();
-                listed.chain([&work["placement"]["machine"]]).any(|name| name == machine)
-            })
-        })
+        serde_json::from_str::<Value>(&stored.spec)
+            .is_ok_and(|spec| machines_named(&spec).iter().any(|(name, _)| *name == machine))
     });
     Ok(all)
 }
@@ -58,16 +65,29 @@ pub async fn rename(
     actor: &str,
 ) -> Result<(), Status> {
     names::check_name(name).map_err(|why| Reason::Invalid.status(why))?;
-    let mut tied = if force { Vec::new() } else { tied_to(db, project, &machine.name).await? };
-    if !tied.is_empty() {
-        let more = tied.split_off(tied.len().min(SHOWN)).len();
-        tied.extend((more > 0).then(|| format!("and {more} more")));
-        return Err(Reason::Refused.status(format!(
-            "these name machine {}, and would then match none: {}; give --force, and then change their placements",
-            machine.name,
-            tied.join(", ")
-        )));
+    let taken = || Reason::AlreadyExists.status(format!("a machine is named {name} already"));
+    if !db.find(&Filter::all(project, Kind::Machine), name).await?.is_empty() {
+        return Err(taken());
     }
-    let is_done = db.rename_machine(project, machine.uid, name, actor).await?;
-    is_done.then_some(()).ok_or_else(|| Reason::AlreadyExists.status(format!("a machine is named {name} already")))
+    if !force {
+        // Both are told at once, since --force overrides both.
+        let mut objections = Vec::new();
+        if is_reserved(db, project, name).await? {
+            objections.push(format!(
+                "machine {name} was deleted, and secrets or providers are still placed on that name; choose another, or give --force to hand them to this machine"
+            ));
+        }
+        let tied = tied_to(db, project, &machine.name).await?;
+        if !tied.is_empty() {
+            objections.push(format!(
+                "these name machine {}, and would then match none: {}; give --force, and then change their placements",
+                machine.name,
+                some_of(tied)
+            ));
+        }
+        if !objections.is_empty() {
+            return Err(Reason::Refused.status(objections.join(". Also, ")));
+        }
+    }
+    db.rename_machine(project, machine.uid, name, actor).await?.then_some(()).ok_or_else(taken)
 }

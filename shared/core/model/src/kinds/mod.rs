@@ -39,7 +39,7 @@ pub use machine::{
 };
 pub use model::{ModelSpec, ModelStatus, ModelTarget};
 pub use parameter::{Parameter, ParameterType, ParameterValues, Parameters, scalar};
-pub use placement::{OnMachine, Placement, Site};
+pub use placement::{OnMachine, PLACED_KINDS, Placement, Site, machines_named};
 pub use plain::{ObjectSpec, ProjectSpec, SecretSpec, SecretStatus};
 pub use provider::{Health, HostHeader, Models, ProviderPhase, ProviderSpec, ProviderStatus, Queue};
 pub use remediation::{

@@ -2,9 +2,26 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::is_default;
-use crate::{Invalid, Labels, names};
+use crate::{Invalid, Kind, Labels, names};
+
+/// Not public: the kinds, beside runs, whose work goes on being placed on a machine's name.
+#[doc(hidden)]
+pub const PLACED_KINDS: [Kind; 5] = [Kind::Job, Kind::Workflow, Kind::Daemon, Kind::Provider, Kind::Architecture];
+
+/// Not public: each machine that a spec or one of its steps names, with the user that the work names.
+#[doc(hidden)]
+pub fn machines_named(spec: &Value) -> Vec<(&str, Option<&str>)> {
+    let mut named = Vec::new();
+    for work in spec["steps"].as_array().into_iter().flatten().chain([spec]) {
+        let listed = work["rollout"]["machines"].as_array().into_iter().flatten();
+        let machines = listed.chain([&work["placement"]["machine"]]).filter_map(Value::as_str);
+        named.extend(machines.map(|machine| (machine, work["user"].as_str().filter(|user| !user.is_empty()))));
+    }
+    named
+}
 
 /// All that is given must hold. If nothing is, any machine will do, but not for a provider or for work that names a secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
