@@ -351,12 +351,17 @@ async fn a_full_disk_with_no_link_and_a_restart_fires_no_time_twice_and_leaves_n
 async fn a_job_that_nobody_fires_alerts_and_one_that_goes_to_the_server_minds_the_run_of_its_machine() {
     let (stack, inbox) = (Stack::start_with(&[], &[ALLOW]).await, Inbox::start().await);
     stack.apply(&inbox.rule("rule", "events: [Missed]")).await.ok();
-    stack.apply(&job("slow", "mistyped", "sleep 600", EACH_SECOND, "")).await.ok();
+    stack
+        .apply(&job("slow", "mistyped", "sleep 600", EACH_SECOND, ""))
+        .await
+        .failed(0, "no machine named mistyped has joined");
     assert_eq!(inbox.at("/rule", 1).await[0].json["reason"], "no machine matches its placement");
     assert!(stack.cli(&["get", "jobs"]).await.ok().contains("no machine matches"));
 
     stack.apply(&job("foreign", "local", "true", "cron: '@yearly'", "user: stranger")).await.ok();
     assert!(stands(&stack, "foreign", "Unable").await.contains("--run-as does not name the user stranger"));
+    let again = stack.apply(&job("foreign", "local", "true", "cron: '@yearly'", "user: stranger")).await;
+    again.failed(0, "warning: machine local cannot run job/foreign");
 
     let slow = job("slow", "local", "sleep 600", EACH_SECOND, "");
     stack.apply(&slow).await.ok();

@@ -183,6 +183,7 @@ impl Apply {
         };
         // A closed pipe must not keep it from pruning.
         let printed = self.output.print(&results, || results.items.iter().map(line).collect());
+        report.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
 
         let doomed = replaced.iter().chain(&report.absent).map(|resource| Doomed::new(&client, resource));
         let doomed = doomed.collect::<anyhow::Result<Vec<_>>>()?;

@@ -34,6 +34,8 @@ pub struct ApplyReport {
     pub previews: Vec<Preview>,
     /// The members of the set that the apply did not name. Each has only its kind and its key.
     pub absent: Vec<Resource>,
+    /// For people to read: what cannot run as things are, such as a job for a machine that has not joined.
+    pub warnings: Vec<String>,
 }
 
 /// One resource that an apply would change. Neither side has a status.
@@ -84,7 +86,7 @@ impl Client {
             }
         }
         let absent = response.absent.into_iter().map(member).collect::<Result<_>>()?;
-        Ok(ApplyReport { results, previews, absent })
+        Ok(ApplyReport { results, previews, absent, warnings: response.warnings })
     }
 
     /// As [`Client::delete`], but it never approves destroying an architecture. With a set, it deletes only a member of that.

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     authz::{Subject, Target, Verb, allows},
-    features::placement::Choices,
+    features::{machines::placement_warnings, placement::Choices},
 };
 
 /// How often an apply is tried on a resource that keeps changing.
@@ -86,6 +86,7 @@ impl Resources {
                 drafts.iter_mut().for_each(|draft| draft.item.set = Some(set.to_owned()));
             }
             let absent = if options.find_absent { sets::absent(&request, set, &drafts).await? } else { Vec::new() };
+            let warnings = placement_warnings(&request, &drafts).await?;
             let would_be: Vec<_> = drafts.iter().filter(|_| options.preview).map(preview::would_be).collect();
             let has_read = |draft: &Draft| {
                 draft.item.seen.is_some() || draft.item.new_status.as_ref().is_some_and(|new| new.seen.is_some())
@@ -102,7 +103,7 @@ impl Resources {
                 stored => {
                     let mut results = stored?;
                     preview::add(&request, &mut results, would_be).await?;
-                    return Ok(v1::ApplyResponse { results, absent, set: set.to_owned() });
+                    return Ok(v1::ApplyResponse { results, absent, set: set.to_owned(), warnings });
                 }
             }
         }
