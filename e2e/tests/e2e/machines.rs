@@ -143,7 +143,7 @@ async fn a_machine_is_renamed_and_then_imaged_anew_and_keeps_its_labels() {
     stack.set_secret("pw", "hunter2").await;
     let job = "command: ['true'], secrets: {P: pw}, placement: {machine: front}";
     stack.apply(&manifest("Job", "name: dump", job)).await.ok();
-    stack.cli(&["delete", "machine", "front"]).await.ok();
+    stack.cli(&["delete", "machine", "front"]).await.failed(0, "still placed on that name: job/dump");
     let (dir, plain) = (stack.scratch("guest"), stack.join_token("paris").await);
     stack.cli(&["agent", "--dir", &dir, "--name", "front", "--join", &plain]).await.failed(1, "--replace front");
     stack.cli(&["rename", "machine", "other", "front"]).await.failed(1, "are still placed on that name");

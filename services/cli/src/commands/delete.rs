@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use outrigger_client::Kind;
+use outrigger_client::{Client, Filter, Kind, RunSearch};
+use outrigger_model::kinds::{PLACED_KINDS, Phase, machines_named};
 
 use super::{
     Target,
@@ -14,6 +15,8 @@ use crate::{
     Scope, Usage,
     output::{note, print},
 };
+
+const SHOWN: usize = 10;
 
 /// Deletes a resource, or those of some manifests. Deleting a machine revokes it, deleting a job cancels its runs that wait, and a run must have ended first.
 #[derive(Args)]
@@ -64,7 +67,34 @@ async fn one(scope: &Scope, target: &Target, no_wait: bool) -> anyhow::Result<()
         }
         super::architecture::wait_until_gone(&client, &reference, &last).await?;
     }
-    Ok(print(format!("{}/{name} deleted\n", kind.singular()))?)
+    print(format!("{}/{name} deleted\n", kind.singular()))?;
+    if kind == Kind::Machine {
+        warn_of_placed(&client, name).await;
+    }
+    Ok(())
+}
+
+/// Tells what is still placed on a deleted machine's name, as far as the caller can read that.
+async fn warn_of_placed(client: &Client, machine: &str) {
+    let mut placed = Vec::new();
+    for kind in PLACED_KINDS {
+        let mut all = client.list(&Filter::new(kind)).await.map(|page| page.items).unwrap_or_default();
+        all.retain(|it| machines_named(&it.spec).iter().any(|(name, _)| *name == machine));
+        placed.extend(all.iter().map(|it| format!("{}/{}", kind.singular(), it.metadata.name)));
+    }
+    let mut queued = RunSearch::default();
+    (queued.phases, queued.machine) = (vec![Phase::Queued], machine.to_owned());
+    if let Ok(runs) = client.search(&Filter::new(Kind::Run), &queued, SHOWN as u32 + 1, None).await {
+        placed.extend(runs.items.iter().map(|run| format!("run/{}", run.metadata.name)));
+    }
+    if !placed.is_empty() {
+        let more = if placed.len() > SHOWN { ", and more" } else { "" };
+        placed.truncate(SHOWN);
+        note(format_args!(
+            "warning: the next machine named {machine} gets what is still placed on that name: {}{more}; move, delete or cancel what it should not get",
+            placed.join(", ")
+        ));
+    }
 }
 
 async fn all(scope: &Scope, manifests: &Manifests, may_be_missing: bool) -> anyhow::Result<()> {
