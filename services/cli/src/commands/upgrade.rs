@@ -100,7 +100,7 @@ impl Upgrade {
         let row = |on: &OnMachine| [&on.name, &on.state, &on.version, &on.reason].map(String::clone);
         self.output
             .print(&upgrade, || listing("machines", "MACHINE STATE VERSION REASON", status.machines.iter().map(row)))?;
-        note(format_args!("{} of {} machines have {}.", status.upgraded, status.desired, spec.version));
+        note(format_args!("{} of {} machines have this build of {}.", status.upgraded, status.desired, spec.version));
         let has_failed = status.machines.iter().any(|on| ["Refused", "TooOld"].contains(&&*on.state));
         if has_failed || status.phase == UpgradePhase::Failed {
             note(format_args!("error: {}", status.reason));

@@ -97,7 +97,7 @@ impl Spec for UpgradeSpec {
 #[non_exhaustive]
 pub struct UpgradeStatus {
     pub phase: UpgradePhase,
-    /// How many machines have the version.
+    /// How many machines have the release's build of the version.
     pub upgraded: u32,
     /// How many match.
     pub desired: u32,
