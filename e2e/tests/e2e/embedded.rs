@@ -126,6 +126,7 @@ async fn a_destroy_runs_where_the_apply_did_waits_while_it_is_suspended_and_says
     settles(&stack, "it", "Applied").await;
     stack.write("dir/foreign", "");
     stack.apply(&architecture("it", &hcl, &format!("{DESTROY}, suspend: true"))).await.ok();
+    stack.cli(&["reconcile", "it", "--wait"]).await.failed(1, "Nothing was applied: architecture it is suspended");
     stack.cli(&["delete", "architecture", "it"]).await.failed(1, "it is suspended");
     assert!(fs::exists(&thing).unwrap());
     stack.apply(&architecture("it", &hcl, DESTROY)).await.ok();

@@ -35,6 +35,8 @@ async fn no_op_leaves_drift_alert_tells_of_it_and_auto_correct_ends_it() {
     let seen = settles(&stack, "told", "Drifted").await.receipts;
     status_where(&stack, "told", |status| status.receipts > seen + 1).await;
     outrigger_e2e::until("it is corrected", async || fs::read_to_string(&corrected).unwrap() == "right").await;
+    stack.cli(&["reconcile", "left", "--wait"]).await.ok();
+    stack.cli(&["reconcile", "told", "--wait"]).await.failed(1, "the policy is Alert");
     assert_eq!([&left, &told].map(|path| fs::read_to_string(path).unwrap()), ["wrong", "wrong"]);
 
     fs::write(told, "right").unwrap();
@@ -53,6 +55,9 @@ async fn an_approval_covers_one_plan_and_a_rejection_leaves_the_drift() {
     assert!(stack.cli(&["plan", "motd"]).await.ok().contains("wrong"));
     stack.cli(&["reject", "motd", "--plan", &first]).await.ok();
     assert_eq!(status_where(&stack, "motd", |status| status.drift.is_some()).await.phase, Phase::Drifted);
+    let rejected = stack.cli(&["reconcile", "motd", "--wait"]).await;
+    rejected.failed(1, "Nothing was applied");
+    rejected.failed(1, "was rejected by");
 
     fs::rename(stack.write("new", "worse"), &path).unwrap();
     let second = held(&stack, "motd").await;

@@ -84,7 +84,7 @@ impl Plan {
 pub struct Reconcile {
     #[command(flatten)]
     architecture: Named,
-    /// Returns only once that tick has ended, and exits 1 if that failed, or if its plan waits for approval.
+    /// Returns only once that tick has ended, and exits 1 if that failed, or left its plan unapplied. Drift that a policy of NoOp accepts is no failure.
     #[arg(long)]
     wait: bool,
 }
@@ -97,17 +97,16 @@ fn failure(status: &ArchitectureStatus) -> Option<&kinds::Condition> {
     status.conditions.iter().find(|condition| condition.r#type.starts_with("Beat.") && condition.status == "False")
 }
 
-/// Waits until its status is as wanted, or until it is gone. A tick that has failed since `before` is an error.
+/// Waits until it is as wanted, or until it is gone. A tick that has failed since `before` is an error.
 async fn follow(
     client: &Client,
     reference: &Reference,
     before: &Resource,
-    is_wanted: impl Fn(&ArchitectureStatus) -> bool,
+    is_wanted: impl Fn(&Resource) -> bool,
 ) -> anyhow::Result<Option<Resource>> {
     let _spinner = style::spinner("Waiting for its tick");
     let is_same = |found: &Resource| found.metadata.uid == before.metadata.uid;
-    let last =
-        client.wait(reference, |found| found.is_none_or(|found| !is_same(found) || is_wanted(&status(found)))).await?;
+    let last = client.wait(reference, |found| found.is_none_or(|found| !is_same(found) || is_wanted(found))).await?;
     let last = last.filter(is_same);
     let ticked = last.as_ref().map(status).filter(|now| now.last_tick_at != status(before).last_tick_at);
     match ticked.as_ref().and_then(failure) {
@@ -123,7 +122,8 @@ async fn follow(
 /// After a delete. It is an error if it fails, or waits for a person or for another architecture.
 pub async fn wait_until_gone(client: &Client, reference: &Reference, before: &Resource) -> anyhow::Result<()> {
     let (name, ticked_at) = (&before.metadata.name, status(before).last_tick_at);
-    let is_stuck = |now: &ArchitectureStatus| {
+    let is_stuck = |found: &Resource| {
+        let now = &status(found);
         let (word, has_ticked) =
             (now.condition("Ready").map_or("", |ready| &ready.reason), now.last_tick_at != ticked_at);
         now.phase == kinds::ArchitecturePhase::Finalizing
@@ -143,23 +143,76 @@ pub async fn wait_until_gone(client: &Client, reference: &Reference, before: &Re
     }
 }
 
+fn is_suspended(found: &Resource) -> bool {
+    found.spec["suspend"] == true
+}
+
+/// Why the tick that has just ended left its plan unapplied, if it did. Drift under NoOp is accepted, so the phase is Applied.
+fn unapplied(name: &str, status: &ArchitectureStatus) -> Option<String> {
+    let has_plan = status.pending_plan.is_some() || status.drift.is_some();
+    (has_plan && status.phase != kinds::ArchitecturePhase::Applied)
+        .then(|| format!("{}. Read it with `outrigger plan {name}`", status.reason))
+}
+
+fn nothing_applied(why: &str) -> anyhow::Result<()> {
+    note(plain(&format!("Nothing was applied: {why}.")));
+    Err(Exit(1).into())
+}
+
 impl Reconcile {
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
         let (client, reference, name) = (scope.client()?, self.architecture.reference(scope), &self.architecture.name);
         let before = client.get(&reference).await?;
+        let suspended = format!("architecture {name} is suspended; apply it with `suspend: false`");
+        if self.wait && is_suspended(&before) {
+            return nothing_applied(&suspended);
+        }
         let asked_at = Timestamp::try_from(client.reconcile_timed(&reference).await?)?;
         if !self.wait {
             return Ok(print(format!("architecture/{name} ticks now\n"))?);
         }
-        if let Some(reason) = before.status["reason"].as_str() {
-            note(plain(&format!("Waiting for a tick. It is {}: {reason}", before.phase())));
+        let was = status(&before);
+        // A plan that has been decided on is shown as waiting until the next tick.
+        let may_be_stale =
+            was.condition("Ready").is_some_and(|ready| ready.reason == "PlanPending" && ready.message == was.reason);
+        if !was.reason.is_empty() && !may_be_stale {
+            note(plain(&format!("Waiting for a tick. It is {}: {}", before.phase(), was.reason)));
         }
-        let after = follow(&client, &reference, &before, |now| now.last_tick_began_at >= Some(asked_at)).await?;
-        print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)))?;
-        if let Some(ArchitectureStatus { reason, pending_plan: Some(_), .. }) = after.as_ref().map(status) {
-            note(plain(&format!("Nothing was applied: {reason}. Read it with `outrigger plan {name}`.")));
-            return Err(Exit(1).into());
+        let has_ticked = |found: &Resource| status(found).last_tick_began_at >= Some(asked_at);
+        // Control observes a spec only between ticks, so none is in flight.
+        let will_not_tick =
+            |found: &Resource| is_suspended(found) && status(found).observed_generation == found.metadata.generation;
+        let after = follow(&client, &reference, &before, |found| has_ticked(found) || will_not_tick(found)).await?;
+        // Whoever stops reading must still learn of a failure.
+        let printed = print(format!("architecture/{name} is {}\n", after.as_ref().map_or("gone", Resource::phase)));
+        let why = match &after {
+            Some(found) if has_ticked(found) => unapplied(name, &status(found)),
+            Some(_) => Some(suspended),
+            None if was.phase == kinds::ArchitecturePhase::Finalizing => None,
+            None => Some(format!("architecture {name} was deleted meanwhile")),
+        };
+        match why {
+            Some(why) => nothing_applied(&why),
+            None => Ok(printed?),
         }
-        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    #[test]
+    fn a_plan_that_is_left_is_a_failure_unless_it_is_accepted_drift() {
+        for (status, is_failure) in [
+            (json!({"phase": "Applied"}), false),
+            (json!({"phase": "Applied", "drift": {}}), false),
+            (json!({"phase": "Planned", "pendingPlan": {}}), true),
+            (json!({"phase": "Planned", "drift": {}}), true),
+            (json!({"phase": "Drifted", "drift": {}}), true),
+            (json!({"phase": "Finalizing", "drift": {}}), true),
+        ] {
+            assert_eq!(super::unapplied("a", &from_value(status.clone()).unwrap()).is_some(), is_failure, "{status}");
+        }
     }
 }
