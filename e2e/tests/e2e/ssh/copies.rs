@@ -5,7 +5,7 @@ use outrigger_client::Kind;
 use outrigger_e2e::{Process, Stack, outrigger, pattern, until};
 
 use super::{sh, takes_ssh};
-use crate::offline::Disk;
+use crate::{offline::Disk, roles::role};
 
 #[tokio::test]
 async fn a_tree_keeps_its_modes_times_and_links_and_all_gives_a_line_for_each_machine() {
@@ -44,6 +44,12 @@ async fn a_tree_keeps_its_modes_times_and_links_and_all_gives_a_line_for_each_ma
     assert_eq!(rows, ["till-1 Succeeded 1 5 B", "till-2 Failed - - machine till-2 is offline"]);
     assert_eq!(sh(&stack, "cat spread").await.ok(), "mine\n");
     sh(&stack, "outrigger cp --all --on role=tlil mine :$PWD/spread").await.failed(1, "no machine matches");
+
+    stack.apply(&role("one", "{verbs: [get, ssh], kinds: [machines], names: [till-1]}")).await.ok();
+    let (token, narrow) = (stack.token_with(&["--role", "one"]).await, stack.scratch("narrow"));
+    let refused = stack.cli_as(&token, &format!("cp --all --on role=till {} :{narrow}", stack.scratch("mine"))).await;
+    refused.failed(1, "every machine that could match");
+    assert!(!refused.stderr.contains("till-2") && !std::fs::exists(&narrow).unwrap(), "{}", refused.stderr);
 }
 
 #[tokio::test]

@@ -32,6 +32,7 @@ pub mod prune;
 pub mod receipts;
 pub mod release;
 mod removal;
+pub mod rights;
 pub mod run;
 pub mod schedule;
 mod search;

@@ -8,7 +8,7 @@ use futures::{StreamExt, stream};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use outrigger_agent::parse_label;
 use outrigger_client::{
-    Kind,
+    Client, Kind, Labels,
     kinds::{MachinePhase, MachineStatus},
 };
 use outrigger_copy::{Source, Target};
@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     Exit, Scope, Usage,
+    commands::rights::reach_all,
     output::{listing, note, print},
 };
 
@@ -87,8 +88,26 @@ fn whole(tally: Tally) -> anyhow::Result<Tally> {
 }
 
 impl Cp {
+    /// As for `run --all`, the token must cover every machine that could match. So a refusal tells nothing of which there are.
+    async fn check_reach(&self, client: &Client, scope: &Scope) -> anyhow::Result<()> {
+        let (own, labels) = (client.who_am_i().await?, self.on.iter().cloned().collect::<Labels>());
+        let cluster = &own.token.cluster;
+        ensure!(
+            cluster.is_empty() || scope.cluster.as_ref() == Some(cluster),
+            "nothing was copied: this token reaches only the machines of cluster {cluster}; give --cluster {cluster}"
+        );
+        for verb in ["get", "ssh"] {
+            ensure!(
+                reach_all(&own.rights, verb, Kind::Machine, &labels),
+                "nothing was copied: --all takes the verb {verb} on every machine that could match, and this token lacks that. `outrigger whoami` shows what it has; give those labels with --on, or copy to each machine by its name"
+            );
+        }
+        Ok(())
+    }
+
     async fn to_all(&self, scope: &Scope, transfer: Transfer, user: &str) -> anyhow::Result<()> {
         let (client, selector) = (scope.client()?, self.on.iter().map(|(key, value)| format!("{key}={value}")));
+        self.check_reach(&client, scope).await?;
         let mut machines = Vec::new();
         for machine in
             client.list(&scope.filter(Kind::Machine).selector(selector.collect::<Vec<_>>().join(","))).await?.items
