@@ -52,6 +52,14 @@ async fn a_rollout_over_ten_agents_keeps_to_max_parallel_and_stops_at_max_failur
     let again = stack.cli(&["retry", &parent, "--failed"]).await;
     assert!(again.ok().is_empty() && !again.stderr.contains("m0 "), "{}", again.stderr);
     assert_eq!(fs::read(&tries).unwrap().len(), 12);
+
+    let children = stack.runs(&format!("outrigger.dev/parent={parent}")).await;
+    let (failed, _) = children.iter().find(|(_, status)| status.phase == Phase::Failed).unwrap();
+    stack.cli(&["logs", &parent]).await.ok();
+    stack.cli(&["delete", "run", &failed.metadata.name]).await.ok();
+    stack.cli(&["logs", &parent]).await.failed(1, "1 of the 10 children");
+    stack.cli(&["logs", "--lossy", &parent]).await.ok();
+    stack.cli(&["retry", &parent, "--failed"]).await.failed(1, "has lost children");
 }
 
 #[tokio::test]

@@ -97,6 +97,13 @@ async fn values_reach_steps_items_machines_and_jobs_as_text() {
     let (run, _) = latest(&stack, "w").await;
     assert!(stack.cli(&["logs", &run, "--outputs"]).await.ok().contains("each[1].SEEN=1.10\n"));
     assert_eq!(stack.cli(&["logs", &run]).await.ok().lines().count(), expected.len());
+    for step in ["first", "each", "all"] {
+        let runs = stack.runs(&format!("outrigger.dev/step={step}")).await;
+        let (part, _) = runs.iter().find(|(part, _)| part.spec["rollout"].is_null()).unwrap();
+        stack.cli(&["delete", "run", &part.metadata.name]).await.ok();
+        stack.cli(&["logs", &run]).await.failed(1, &format!("output of step {step} is gone"));
+    }
+    stack.cli(&["logs", "--lossy", &run]).await.ok();
     stack.cli(&["run", "workflow/w"]).await.failed(1, "WORD");
     stack.cli(&["delete", "job", "say"]).await.failed(1, "step job of workflow w runs job say");
 }

@@ -93,8 +93,18 @@ pub async fn show(client: &Client, name: &str, reading: Reading, is_exact: bool)
     );
     let mut children = client.list(&filter).await?.items;
     children.sort_by_key(machine_of);
-    let rest = stream::iter(children.iter().filter(|child| shown.is_new(child)).cloned().map(Ok));
+    let rest = stream::iter(children.iter().filter(|child| shown.is_left(child)).cloned().map(Ok));
     rest.try_for_each_concurrent(if follow { STREAMS } else { 1 }, |child| show_one(child, false)).await?;
+
+    let progress = parent.status_as::<RunStatus>()?.rollout.unwrap_or_default();
+    let gone = shown.gone_of_rollout(progress);
+    if gone > 0 {
+        let what = format!(
+            "{gone} of the {} children of run {name} went, by a delete or by retention, so their output is gone",
+            progress.total
+        );
+        losses.borrow_mut().push((Loss::Removed, what));
+    }
 
     if !children.is_empty() {
         let headings = ["MACHINE", "PHASE", "EXIT", "TOOK", "RUN", "REASON"].map(str::to_owned);

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use futures::{StreamExt, TryStreamExt, future::ready, stream};
 use indicatif::ProgressBar;
 use outrigger_client::{
-    Client, Filter, Kind, Reason, Reference, Resource, RunSearch,
+    Client, Filter, Kind, Labels, Reason, Reference, Resource, RunSearch,
     kinds::{Graph, Phase, RunSpec, RunStatus, Step, StepPhase, StepStatus, WorkflowRun},
 };
 use outrigger_model::{
@@ -25,7 +25,7 @@ use super::{
     lines, steps,
 };
 use crate::{
-    commands::patience::patiently,
+    commands::{patience::patiently, rights::reach_all},
     output::{columns::text, note},
 };
 
@@ -145,17 +145,35 @@ impl View<'_> {
         }
     }
 
+    /// Runs of a step were not found. That is a loss, unless the token's role may only be hiding them.
+    async fn miss(&self, step: &Step, what: String) -> anyhow::Result<()> {
+        let (client, name) = (self.client, &step.name);
+        if !self.is_untold(&format!("not found: {name}")) {
+            return Ok(());
+        }
+        let rights = patiently(|| client.who_am_i()).await?.rights;
+        if reach_all(&rights, "get", Kind::Run, &Labels::new()) {
+            let what = format!("output of step {name} is gone, by a delete or by retention: {what}");
+            self.losses.borrow_mut().push((Loss::Removed, what));
+        } else {
+            note(format_args!("warning: output of step {name} is gone, or is hidden from you: {what}"));
+        }
+        Ok(())
+    }
+
     /// Output that may not be read, or is gone, is no reason to lose sight of the rest.
-    fn pass_over_unreadable(&self, step: &Step, result: anyhow::Result<()>) -> anyhow::Result<()> {
+    async fn pass_over_unreadable(&self, step: &Step, result: anyhow::Result<()>) -> anyhow::Result<()> {
         let Err(error) = result else { return Ok(()) };
         let (name, reason) = (&step.name, error.downcast_ref::<outrigger_client::Error>().and_then(|it| it.reason()));
-        let (topic, others) = match reason {
-            Some(Reason::Forbidden) => ("forbidden".to_owned(), ", nor any other that you may not read"),
-            Some(Reason::NotFound) => (format!("not found: {name}"), ""),
+        match reason {
+            Some(Reason::NotFound) => return self.miss(step, error.to_string()).await,
+            Some(Reason::Forbidden) => {}
             _ => return Err(error),
-        };
-        if self.is_untold(&topic) {
-            note(format_args!("warning: the output of step {name} is not shown{others}: {error}"));
+        }
+        if self.is_untold("forbidden") {
+            note(format_args!(
+                "warning: the output of step {name} is not shown, nor any other that you may not read: {error}"
+            ));
         }
         Ok(())
     }
@@ -167,7 +185,7 @@ impl View<'_> {
         let kept = shown.map(|loss| {
             self.losses.borrow_mut().extend(loss.map(|(loss, what)| (loss, format!("in step {label}, {what}"))));
         });
-        self.pass_over_unreadable(step, kept)
+        self.pass_over_unreadable(step, kept).await
     }
 
     async fn show_one_of_many(&self, step: &Step, spec: &RunSpec, part: Part) -> anyhow::Result<()> {
@@ -175,18 +193,32 @@ impl View<'_> {
         self.show_part(step, spec, part).await
     }
 
-    /// Shows each item of a `forEach`, or each machine of a rollout.
-    async fn show_parts(&self, step: &Step, spec: &RunSpec, filter: &Filter) -> anyhow::Result<()> {
+    /// Shows each item of a `forEach`, or each machine of the rollout whose run is `parent`.
+    async fn show_parts(
+        &self,
+        step: &Step,
+        spec: &RunSpec,
+        filter: &Filter,
+        parent: Option<&str>,
+    ) -> anyhow::Result<()> {
         let (client, follow, mut children) = (self.client, self.reading.follow, Children::default());
         if follow {
             let ended = self.until(step, StepPhase::is_final);
             children.follow(client, filter, ended, |run| self.show_one_of_many(step, spec, Part::of(run))).await?;
         }
+        // The counts are read before the list, so that it has every run that they count.
+        let counts = match parent.map(|name| Reference::new(Kind::Run, name)) {
+            Some(parent) => patiently(|| client.get(&parent)).await.map(|run| {
+                let status: RunStatus = run.status_as().unwrap_or_default();
+                status.rollout
+            }),
+            None => Ok(self.until(step, StepPhase::is_final).await.items),
+        };
         let (mut rest, mut after) = (Vec::new(), None::<String>);
         loop {
             let token = after.as_deref();
             let page = patiently(|| client.page(filter, PAGE, token)).await?;
-            rest.extend(page.items.into_iter().filter(|run| children.is_new(run)).map(Part::of));
+            rest.extend(page.items.into_iter().filter(|run| children.is_left(run)).map(Part::of));
             after = page.next;
             if after.is_none() {
                 break;
@@ -195,7 +227,16 @@ impl View<'_> {
         rest.sort_by_cached_key(|part| (part.name.parse::<u32>().ok(), part.name.clone()));
         let at_once: usize = if follow { STREAMS } else { 1 };
         let rest = stream::iter(rest).map(anyhow::Ok);
-        rest.try_for_each_concurrent(at_once, |part| self.show_one_of_many(step, spec, part)).await
+        rest.try_for_each_concurrent(at_once, |part| self.show_one_of_many(step, spec, part)).await?;
+        let counts = counts?.unwrap_or_default();
+        let gone = match parent {
+            Some(_) => children.gone_of_rollout(counts),
+            None => children.gone_of_items(counts, self.workflow.resumes.is_some()),
+        };
+        if gone > 0 {
+            self.miss(step, format!("{gone} of its {} runs cannot be found", counts.total)).await?;
+        }
+        Ok(())
     }
 
     /// Shows the output of a step that has begun.
@@ -203,16 +244,16 @@ impl View<'_> {
         let job = step.job.as_ref().and_then(|job| self.workflow.jobs.get(job));
         let spec = job.map_or_else(|| step.run(), |job| job.spec.run());
         let shown = if step.for_each.is_some() {
-            self.explaining(step, own, false, self.show_parts(step, &spec, own)).await
+            self.explaining(step, own, false, self.show_parts(step, &spec, own, None)).await
         } else if run.is_empty() {
             Ok(())
         } else if spec.rollout.is_some() {
             let children = runs(format!("{PARENT_LABEL}={run}"));
-            self.explaining(step, &children, false, self.show_parts(step, &spec, &children)).await
+            self.explaining(step, &children, false, self.show_parts(step, &spec, &children, Some(run.as_str()))).await
         } else {
             self.explaining(step, own, false, self.show_part(step, &spec, Part { run, name: String::new() })).await
         };
-        self.pass_over_unreadable(step, shown)
+        self.pass_over_unreadable(step, shown).await
     }
 
     async fn show_step(&self, step: &Step) -> anyhow::Result<()> {

@@ -1,9 +1,11 @@
 //! What a run that has ended is tried again with.
 
+use std::collections::BTreeSet;
+
 use outrigger_db::{Stored, resources::Filter};
 use outrigger_model::{
     Kind,
-    kinds::{Graph, Phase, RunSpec, RunStatus, StepPhase, WorkflowRun, WorkflowSpec},
+    kinds::{Graph, Phase, Progress, RunSpec, RunStatus, StepPhase, WorkflowRun, WorkflowSpec},
     names::{FIRED_BY_LABEL, JOB_LABEL, PARENT_LABEL},
 };
 use outrigger_proto::{
@@ -28,6 +30,25 @@ fn phase(run: &Stored) -> outrigger_db::Result<Phase> {
 /// The machine of a rollout's child, and how the child ended.
 fn outcome(child: &Stored) -> outrigger_db::Result<(String, Phase)> {
     Ok((child.parse_spec::<RunSpec>()?.placement.machine.unwrap_or_default(), phase(child)?))
+}
+
+/// The machines on which a rollout did not succeed. Gives nothing if too many of its children are gone to tell.
+fn unsucceeded(
+    named: Option<&BTreeSet<String>>,
+    progress: Progress,
+    children: &[(String, Phase)],
+) -> Option<BTreeSet<String>> {
+    let machines = |has_succeeded: bool| -> BTreeSet<String> {
+        let such = children.iter().filter(|(_, phase)| (*phase == Phase::Succeeded) == has_succeeded);
+        such.map(|(machine, _)| machine.clone()).collect()
+    };
+    let (well, ill) = (machines(true), machines(false));
+    let succeeded = well.len().max(progress.succeeded as usize);
+    match named {
+        // A machine that it names has no child if it did not match, and has not succeeded either.
+        Some(named) if well.len() == succeeded => Some(named - &well),
+        _ => (succeeded + ill.len() >= named.map_or(progress.total as usize, BTreeSet::len)).then_some(ill),
+    }
 }
 
 impl Runs {
@@ -107,19 +128,18 @@ impl Runs {
                 let mut outcomes = Vec::new();
                 let note = |page: Vec<Stored>, _| outcomes.extend(page.iter().map(outcome));
                 self.context.db.snapshot(&Filter { selector, ..Filter::all(project, Kind::Run) }, note).await?;
-                let children = outcomes.len();
-                // A machine that it names has no child if it did not match, and has not succeeded either.
-                let mut machines = rollout.machines.clone().unwrap_or_default();
-                for child in outcomes {
-                    match child? {
-                        (machine, Phase::Succeeded) => machines.remove(&machine),
-                        (machine, _) => machines.insert(machine),
-                    };
-                }
+                let children = outcomes.into_iter().collect::<outrigger_db::Result<Vec<_>>>()?;
+                let progress = run.parse_status::<RunStatus>()?.rollout.unwrap_or_default();
                 // One that was skipped or cancelled before it had children is tried whole.
-                if children > 0 && machines.is_empty() {
-                    return refuse("succeeded on every machine; leave out --failed to run it again");
-                } else if children > 0 {
+                if progress.total > 0 || !children.is_empty() {
+                    let Some(machines) = unsucceeded(rollout.machines.as_ref(), progress, &children) else {
+                        return refuse(
+                            "has lost children to a delete or to retention, so it is not known where it did not succeed; leave out --failed to run it on every machine, or start it anew with --machine",
+                        );
+                    };
+                    if machines.is_empty() {
+                        return refuse("succeeded on every machine; leave out --failed to run it again");
+                    }
                     rollout.machines = Some(machines);
                 }
             }
@@ -163,5 +183,31 @@ impl Runs {
             labels,
             steps,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_child_that_is_gone_is_never_taken_to_have_succeeded_or_to_have_failed() {
+        let progress: Progress = from_value(json!({"total": 2, "succeeded": 1, "failed": 1})).unwrap();
+        let both = [("a".to_owned(), Phase::Succeeded), ("b".to_owned(), Phase::Failed)];
+        let (named, b) = (BTreeSet::from(["a", "b"].map(str::to_owned)), BTreeSet::from(["b".to_owned()]));
+        for (named, left, expected) in [
+            (None, &both[..], Some(&b)),
+            (None, &both[1..], Some(&b)),
+            (None, &both[..1], None),
+            (None, &both[..0], None),
+            (Some(&named), &both[..], Some(&b)),
+            (Some(&named), &both[1..], Some(&b)),
+            (Some(&named), &both[..1], Some(&b)),
+            (Some(&named), &both[..0], None),
+        ] {
+            assert_eq!(unsucceeded(named, progress, left).as_ref(), expected, "{named:?} {left:?}");
+        }
     }
 }
