@@ -93,6 +93,11 @@ async fn a_command_has_its_own_streams_and_exit_code_and_only_the_audit_log_has_
     assert_eq!(stack.cli(&["ssh", "local", "kill -TERM $$"]).await.code, Some(143));
     assert_eq!(sh(&stack, "outrigger ssh local yes | head -n 1 || echo $?").await.ok(), "y\n141\n");
     sh(&stack, "outrigger ssh local echo lost >/dev/full").await.failed(255, "No space left");
+    sh(&stack, "outrigger token create --role viewer --name lost >/dev/full").await.failed(1, "is revoked");
+    let tokens = stack.client.tokens().await.unwrap();
+    assert!(tokens.iter().all(|token| token.name != "lost" || token.revoked_at.is_some()));
+    sh(&stack, "outrigger join-token create --cluster local --uses 77 >/dev/full").await.failed(1, "is revoked");
+    assert!(stack.client.join_tokens().await.unwrap().iter().all(|token| token.uses_left != 77));
     sh(&stack, "echo data | outrigger run -- cat").await.failed(2, "outrigger ssh");
     // A client chooses no variable that changes what runs.
     let script = "ssh -F $CONFIG -o 'SetEnv=LD_PRELOAD=x BASH_ENV=x LC_PAPER=y' local.outrigger 'echo $LD_PRELOAD$BASH_ENV$LC_PAPER'";

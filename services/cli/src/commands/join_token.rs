@@ -7,6 +7,7 @@ use outrigger_model::{
     views::{self, Items},
 };
 
+use super::handover::{Made, or_revoke};
 use crate::{
     Scope, Usage,
     output::{Output, age, listing, note, print, timestamp},
@@ -85,7 +86,8 @@ impl JoinToken {
                     false => (made.secret.clone(), "On the machine: sudo outrigger-agent enrol < FILE"),
                 };
                 let data = views::JoinToken::from(made);
-                output.print(&data, || format!("{shown}\n"))?;
+                let printed = output.print(&data, || format!("{shown}\n"));
+                or_revoke(&client, &[Made::JoinToken(data.id.clone())], printed).await?;
                 note(format_args!("Join token {} lasts {ttl}. {next}", data.id));
                 Ok(())
             }

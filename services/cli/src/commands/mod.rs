@@ -15,6 +15,7 @@ pub mod doctor;
 pub mod edit;
 pub mod forward;
 pub mod get;
+mod handover;
 pub mod init;
 pub mod join_token;
 mod leftovers;

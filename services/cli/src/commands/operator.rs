@@ -16,6 +16,7 @@ use outrigger_model::{
 use outrigger_operator::manifests;
 use serde_json::json;
 
+use super::handover::{Made, or_revoke};
 use crate::{
     Scope, Usage,
     output::{Format, note, print, yaml},
@@ -101,6 +102,13 @@ impl Manifests {
     }
 
     pub async fn execute(self, scope: &Scope) -> anyhow::Result<()> {
+        let mut made = Vec::new();
+        let printed = self.print(scope, &mut made).await;
+        if made.is_empty() { printed } else { or_revoke(&scope.client()?, &made, printed).await }
+    }
+
+    /// Notes in `made` each token that it makes.
+    async fn print(self, scope: &Scope, made: &mut Vec<Made>) -> anyhow::Result<()> {
         let cluster = scope.cluster.as_ref().ok_or_else(|| Usage("name the cluster with --cluster".into()))?;
         let (client, namespace) = (scope.client()?, scope.namespace.as_deref().unwrap_or("outrigger-system"));
         names::check_name(cluster).and(names::check_namespace(namespace)).map_err(Usage)?;
@@ -129,13 +137,15 @@ impl Manifests {
             let (server, mut new) = (client.who_am_i().await?, NewToken::new(Role::Operator));
             (new.name, new.cluster) = (format!("operator of {cluster}"), cluster.clone());
             let (token, secret) = client.create_token(new).await?;
+            made.push(Made::Token(token.id.clone()));
             note(format_args!("The Secret holds the new token {}. Revoke the one that it replaces, if any.", token.id));
             let (config, mut join) = (
                 Config::new(server.endpoints, server.ca_bundle, &secret).to_toml()?,
                 outrigger_client::NewJoinToken::new(cluster),
             );
             join.ttl = Some(std::time::Duration::from_secs(24 * 3600));
-            let join_token = &client.create_join_token(join).await?.1;
+            let (joining, join_token) = client.create_join_token(join).await?;
+            made.push(Made::JoinToken(joining.id));
             manifests::all(
                 namespace,
                 &spec,
@@ -145,7 +155,7 @@ impl Manifests {
                     agent_image: &self.agent_image,
                     config: &config,
                     token_id: &token.id,
-                    join_token,
+                    join_token: &join_token,
                     kubectl_groups: &kubectl_groups,
                 },
             )

@@ -7,6 +7,7 @@ use outrigger_model::{
     views::{self, Budget, Items, Rate},
 };
 
+use super::handover::{Made, or_revoke};
 use crate::{
     Scope,
     output::{Output, age, listing, note, print, timestamp},
@@ -110,7 +111,8 @@ impl Token {
                     (name.unwrap_or_default(), scope.cluster.clone().unwrap_or_default(), ttl.map(Duration::get));
                 let (token, secret) = client.create_token(new).await?;
                 let data = views::Token { token: Some(secret.clone()), ..token.into() };
-                output.print(&data, || format!("{secret}\n"))?;
+                let printed = output.print(&data, || format!("{secret}\n"));
+                or_revoke(&client, &[Made::Token(data.id.clone())], printed).await?;
                 note(format_args!("Token {} is not shown again.", data.id));
                 Ok(())
             }
