@@ -116,7 +116,7 @@ async fn a_token_that_changes_nothing_adds_only_so_much_to_the_audit_log() {
     quiet.exchange_token(Role::Viewer).await.unwrap();
 
     for _ in 0..13 {
-        assert!(join_all([(); 100].map(|()| noisy.set_secret("a", b"a"))).await.iter().all(Result::is_err));
+        assert!(join_all((0..100).map(|_| noisy.set_secret("a", b"a"))).await.iter().all(Result::is_err));
     }
     quiet.set_secret("a", b"a").await.unwrap_err();
     let (sql, _connection) = stack.sql("database-owner.url").await;

@@ -66,7 +66,8 @@ fn is_misspelt(variable: &str, prefix: &str) -> bool {
     let Some(rest) = variable.strip_prefix(prefix.trim_end_matches('_')) else { return false };
     // Kubernetes makes these for each Service, whose name may go on after the program's.
     let is_of_service = rest.ends_with("_SERVICE_HOST") || rest.split('_').any(|word| word == "PORT");
-    rest.starts_with('_') && !rest.starts_with("__") && !is_of_service
+    // With one word, as in `OUTRIGGER_CONTROL_URL`, it names no section and key, and is some script's own.
+    rest.strip_prefix('_').is_some_and(|words| !words.starts_with('_') && words.contains('_')) && !is_of_service
 }
 
 /// Reads the settings of the program called `name`. `defaults` is TOML.
@@ -265,7 +266,7 @@ mod tests {
         }
         let of_services =
             ["_PORT", "_PORT_7402_TCP_ADDR", "_SERVICE_HOST", "_SERVICE_PORT_GRPC", "_PEERS_SERVICE_HOST"];
-        for rest in ["", "S_X", "__LOG__LEVEL"].into_iter().chain(of_services) {
+        for rest in ["", "S_X", "_URL", "__LOG__LEVEL"].into_iter().chain(of_services) {
             assert!(!check(rest), "{rest}");
         }
     }
