@@ -84,7 +84,7 @@ need_venv() {
   need python3 python3
   python3 -c 'import ensurepip' 2>/dev/null || install python3-venv
   [[ -x $tools/$1/bin/pip ]] || python3 -m venv "$tools/$1"
-  "$tools/$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
+  "$tools/$1/bin/pip" install --quiet --no-compile --disable-pip-version-check "${@:2}"
 }
 
 # Sets WORKER_PYTHON to a Python that has the examples' libraries, and any packages that are named.

@@ -45,15 +45,18 @@ pub fn figure(report: &str, label: &str) -> anyhow::Result<f64> {
     found.ok_or_else(|| anyhow::anyhow!("there is no {label:?} in:\n{report}"))
 }
 
-/// Waits until `found` gives something.
+/// Waits until `found` gives something. The longer that takes to ask, as when it starts a program, the less often it is
+/// asked, which leaves the CPU to what is waited for.
 pub async fn eventually<T>(what: &str, mut found: impl AsyncFnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
+        let asked = Instant::now();
         if let Some(found) = found().await {
             return found;
         }
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(25)).await;
+        let pause = (asked.elapsed() * 4).min(began.elapsed() / 2);
+        tokio::time::sleep(pause.clamp(Duration::from_millis(25), Duration::from_millis(500))).await;
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::{
     fs,
+    io::Write,
     os::unix::{
         fs::{PermissionsExt, chown},
         process::CommandExt,
     },
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
+    sync::LazyLock,
 };
 
 use nix::{
@@ -15,7 +17,11 @@ use nix::{
     unistd::{User, geteuid},
 };
 use outrigger_db::Target;
-use outrigger_identity::authority::{Authority, SERVICE_LIFETIME};
+use outrigger_identity::{
+    authority::{Authority, SERVICE_LIFETIME},
+    files::{create_private_dir, write_private},
+    random_hex,
+};
 use tempfile::TempDir;
 
 use crate::{Process, own_address, signal, until};
@@ -48,6 +54,23 @@ fn program(name: &str) -> PathBuf {
     let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|it| it.path().join("bin"));
     let dir = std::env::var_os("E2E_POSTGRES_BIN").map(PathBuf::from);
     dir.or(debian.filter(|dir| dir.join(name).exists()).max()).unwrap_or_default().join(name)
+}
+
+/// Puts into a stack's `postgres/` what `dev` would make there with initdb, which takes a quarter of a start's CPU.
+pub(crate) fn copy_empty_cluster(into: &Path) {
+    static PACKED: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let dir = TempDir::with_prefix("outrigger-postgres-").expect("a directory");
+        write_private(&dir.path().join("password"), random_hex::<24>()).expect("a file");
+        let flags = "-D data -U postgres --auth scram-sha-256 --pwfile password --encoding UTF8 --locale C --no-sync";
+        let made = unprivileged(program("initdb"), dir.path()).args(flags.split(' ')).output().expect("initdb");
+        assert!(made.status.success(), "{made:?}");
+        Command::new("tar").args(["-c", "password", "data"]).current_dir(&dir).output().expect("tar").stdout
+    });
+    create_private_dir(into).expect("a directory");
+    let mut tar = Command::new("tar");
+    let mut tar = tar.args(["-x", "--no-same-owner"]).current_dir(into).stdin(Stdio::piped()).spawn().expect("tar");
+    tar.stdin.take().expect("a pipe").write_all(&PACKED).expect("tar reads it all");
+    assert!(tar.wait().expect("tar ends").success());
 }
 
 impl Postgres {

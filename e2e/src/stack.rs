@@ -50,7 +50,11 @@ impl Stack {
 
     /// `settings` are variables without their `OUTRIGGER_`, such as `CONTROL__RECOVERY__GRACE`, or `OTEL_*` and `MIMALLOC_*` ones.
     pub async fn start_with(flags: &[&str], settings: &[(&str, &str)]) -> Self {
-        Self::start_in(Self::new_home(), flags, settings).await
+        let home = Self::new_home();
+        if !flags.iter().any(|flag| flag.starts_with("--database-url")) {
+            crate::postgres::copy_empty_cluster(&home.path().join("stack/postgres"));
+        }
+        Self::start_in(home, flags, settings).await
     }
 
     pub fn new_home() -> TempDir {
