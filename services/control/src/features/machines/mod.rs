@@ -3,11 +3,9 @@
 mod labels;
 mod members;
 mod rename;
-mod warnings;
 
 pub use members::Members;
 pub use rename::rename;
-pub use warnings::placement_warnings;
 
 use outrigger_db::{Db, Stored, hooks::Hook, machines::revocation_reason, parse_stored, resources::Filter};
 use outrigger_model::{Invalid, Kind, Metadata, kinds::MachineSpec};

@@ -10,16 +10,7 @@ use outrigger_proto::Reason;
 use serde_json::Value;
 use tonic::Status;
 
-use crate::features::resources::secrets_of;
-
-const SHOWN: usize = 10;
-
-/// The first of these, and how many more there are.
-pub fn some_of(mut all: Vec<String>) -> String {
-    let more = all.split_off(all.len().min(SHOWN)).len();
-    all.extend((more > 0).then(|| format!("and {more} more")));
-    all.join(", ")
-}
+use crate::features::resources::{secrets_of, some_of};
 
 /// What names a machine, among these runs and all else that has a placement.
 async fn naming(db: &Db, project: &str, machine: &str, runs: Vec<Stored>) -> outrigger_db::Result<Vec<(Kind, Stored)>> {

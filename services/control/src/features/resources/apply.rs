@@ -8,10 +8,11 @@ use tonic::Status;
 
 use super::{
     Draft, Request, Resources, changes, draft::drafts, kinds::behaviour_of, merge::merge, preview, rights, sets,
+    warnings::placement_warnings,
 };
 use crate::{
     authz::{Subject, Target, Verb, allows},
-    features::{machines::placement_warnings, placement::Choices},
+    features::placement::Choices,
 };
 
 /// How often an apply is tried on a resource that keeps changing.

@@ -11,6 +11,7 @@ mod preview;
 mod read;
 mod rights;
 mod sets;
+mod warnings;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -32,6 +33,7 @@ use outrigger_proto::{
 pub use read::{filter_for, get, list, present, resolve};
 pub use rights::{Power, authorise_secrets};
 use tonic::Status;
+pub use warnings::some_of;
 
 use self::kinds::{BEHAVIOURS, behaviour_of};
 use crate::{

@@ -10,13 +10,18 @@ use outrigger_model::{
 use serde_json::Value;
 use tonic::Status;
 
-use super::rename::some_of;
-use crate::{
-    authz::{Target, Verb, allows},
-    features::resources::{Draft, Request},
-};
+use super::{Draft, Request};
+use crate::authz::{Target, Verb, allows};
 
 const MAX_WARNINGS: usize = 20;
+const SHOWN: usize = 10;
+
+/// The first of these, and how many more there are.
+pub fn some_of(mut all: Vec<String>) -> String {
+    let more = all.split_off(all.len().min(SHOWN)).len();
+    all.extend((more > 0).then(|| format!("and {more} more")));
+    all.join(", ")
+}
 
 /// By machine and then by user, what names those, each as `KIND/NAME`.
 type Wanted = BTreeMap<String, BTreeMap<Option<String>, BTreeSet<String>>>;
