@@ -5,11 +5,11 @@ resources:
   - ../../base
   - public.yaml
 images:
-  - {name: outrigger/control, newName: registry.example.com/outrigger/control, newTag: 0.1.0}
-  - {name: outrigger/worker-ingress, newName: registry.example.com/outrigger/worker-ingress, newTag: 0.1.0}
-  - {name: outrigger/node-edge, newName: registry.example.com/outrigger/node-edge, newTag: 0.1.0}
-  - {name: outrigger/watch, newName: registry.example.com/outrigger/watch, newTag: 0.1.0}
-  - {name: outrigger/cli, newName: registry.example.com/outrigger/cli, newTag: 0.1.0}
+  - {name: outrigger/control, newName: registry.example.com/outrigger/control, newTag: 0.2.0}
+  - {name: outrigger/worker-ingress, newName: registry.example.com/outrigger/worker-ingress, newTag: 0.2.0}
+  - {name: outrigger/node-edge, newName: registry.example.com/outrigger/node-edge, newTag: 0.2.0}
+  - {name: outrigger/watch, newName: registry.example.com/outrigger/watch, newTag: 0.2.0}
+  - {name: outrigger/cli, newName: registry.example.com/outrigger/cli, newTag: 0.2.0}
 configMapGenerator:
   # Every pod gets these variables, so they must hold no secret.
   - name: settings

@@ -33,7 +33,7 @@ pub enum Operator {
 /// Prints all that the cluster which --cluster names needs in order to join, with a new token. --namespace is where it goes.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  outrigger operator manifests --cluster berlin --image registry.example.com/outrigger/operator:0.1.0 | kubectl apply -f -\n  outrigger operator manifests --cluster berlin --kubectl developers,admins | kubectl apply -f -\n  outrigger operator manifests --cluster berlin --rbac-only | kubectl apply -f -"
+    after_help = "Examples:\n  outrigger operator manifests --cluster berlin --image registry.example.com/outrigger/operator:0.2.0 | kubectl apply -f -\n  outrigger operator manifests --cluster berlin --kubectl developers,admins | kubectl apply -f -\n  outrigger operator manifests --cluster berlin --rbac-only | kubectl apply -f -"
 )]
 pub struct Manifests {
     /// The operator's image. The default is a name that no registry can answer to, for an image that the nodes have already.
