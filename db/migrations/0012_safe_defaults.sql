@@ -14,9 +14,11 @@ WHERE kind = 'Machine';
 
 -- These went to any machine. jsonb cannot hold a zero byte, so it only reads a copy without them.
 UPDATE resources SET applied_labels = labels, applied_spec = spec, spec = left(spec, -1) || ',"placement":{"anywhere":true}}'
-WHERE CASE kind WHEN 'Provider' THEN NOT replace(spec, '\u0000', '\u0020')::jsonb ? 'placement'
-                WHEN 'Job' THEN (SELECT s ? 'secrets' AND NOT s ?| '{placement,rollout}'
+WHERE CASE kind WHEN 'Job' THEN (SELECT s ? 'secrets' AND NOT s ?| '{placement,rollout}'
                                  FROM (SELECT replace(spec, '\u0000', '\u0020')::jsonb) parsed (s)) END;
+-- A provider says so in its status: an edge that has not been replaced yet would stop serving one whose spec it cannot read.
+UPDATE resources SET status = (replace(coalesce(nullif(status, ''), '{}'), '\u0000', '\u0020')::jsonb || '{"placement":{"anywhere":true}}')::text
+WHERE CASE kind WHEN 'Provider' THEN NOT replace(spec, '\u0000', '\u0020')::jsonb ? 'placement' END;
 UPDATE runs SET spec = left(spec, -1) || ',"placement":{"anywhere":true}}'
 WHERE CASE WHEN phase IN ('Queued', 'Running') THEN (
     SELECT s ? 'secrets' AND NOT s ?| '{placement,rollout}' FROM (SELECT replace(spec, '\u0000', '\u0020')::jsonb) parsed (s)) END;

@@ -118,6 +118,8 @@ pub struct Before {
     pub stored: Stored,
     /// What was last applied, if it has been edited since.
     pub applied: Option<Declared>,
+    /// Whether it waits for its first machine.
+    pub unplaced: bool,
 }
 
 impl Item {
@@ -378,12 +380,12 @@ impl Db {
     /// not `wanted` is read only if it has been edited. Gives nothing if all that is too large to hold.
     pub async fn stored(&self, project: &str, items: &[&Item], wanted: &[bool]) -> Result<Option<Vec<Option<Before>>>> {
         let sql = "
-            SELECT k.ordinality, CASE WHEN sum(r.bytes) OVER (ORDER BY k.ordinality) <= $7 THEN r.resource END, r.applied_labels, r.applied_spec
+            SELECT k.ordinality, CASE WHEN sum(r.bytes) OVER (ORDER BY k.ordinality) <= $7 THEN r.resource END, r.applied_labels, r.applied_spec, r.unplaced
             FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::boolean[]) WITH ORDINALITY k (kind, cluster, namespace, name, wanted),
-            LATERAL ((SELECT resource_of(r) AS resource, octet_length(spec) AS bytes, applied_labels, applied_spec FROM resources r
+            LATERAL ((SELECT resource_of(r) AS resource, octet_length(spec) AS bytes, applied_labels, applied_spec, unplaced FROM resources r
                       WHERE (r.project, r.kind, r.cluster, r.namespace, r.name) = ($1, k.kind, k.cluster, k.namespace, k.name)
                         AND (k.wanted OR applied_spec IS NOT NULL))
-                     UNION ALL (SELECT resource_of(r), octet_length(spec), NULL, NULL FROM runs r
+                     UNION ALL (SELECT resource_of(r), octet_length(spec), NULL, NULL, false FROM runs r
                                 WHERE k.kind = 'Run' AND k.wanted AND (r.name, r.project) = (k.name, $1))
                      OFFSET 0) r";
         let (kinds, clusters, namespaces, names): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
@@ -394,7 +396,7 @@ impl Db {
         {
             let Some(stored) = row.get(1) else { return Ok(None) };
             let applied = row.get::<_, Option<_>>(3).map(|spec| Declared { labels: row.get::<_, Json<_>>(2).0, spec });
-            found[row.get::<_, i64>(0) as usize - 1] = Some(Before { stored, applied });
+            found[row.get::<_, i64>(0) as usize - 1] = Some(Before { stored, applied, unplaced: row.get(4) });
         }
         Ok(Some(found))
     }

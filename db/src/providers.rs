@@ -13,6 +13,8 @@ pub struct ProviderReport {
     pub models: Vec<String>,
     /// The first machine whose node cannot serve it, and why.
     pub trouble: Option<(String, String)>,
+    /// It was applied with no placement, and is to be tied to a machine.
+    pub is_unplaced: bool,
     /// It has no placement, and more than one machine has joined.
     pub is_ambiguous: bool,
 }
@@ -49,7 +51,7 @@ impl Db {
             )
             SELECT p.project, p.resource_of, coalesce(s.count, 0), t.name, t.value,
                    unplaced AND EXISTS (SELECT FROM machines m WHERE m.project = p.project AND revoked_at IS NULL OFFSET 1),
-                   (SELECT count(*) FROM nodes), coalesce(l.models[:1024], '{}')
+                   (SELECT count(*) FROM nodes), coalesce(l.models[:1024], '{}'), unplaced
             FROM providers p LEFT JOIN served s ON (s.project, s.provider) = (p.project, p.name)
                              LEFT JOIN listed l ON (l.project, l.key) = (p.project, p.name)
                              LEFT JOIN troubled t ON (t.project, t.key) = (p.project, p.name)";
@@ -60,6 +62,7 @@ impl Db {
             nodes: row.get::<_, i64>(2) as u32,
             models: row.get(7),
             trouble: row.get::<_, Option<_>>(3).zip(row.get(4)),
+            is_unplaced: row.get(8),
             is_ambiguous: row.get(5),
         });
         Ok((reports.collect(), rows.first().map_or(0, |row| row.get::<_, i64>(6) as usize)))

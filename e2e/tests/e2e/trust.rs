@@ -62,6 +62,19 @@ async fn a_secret_or_a_provider_needs_a_placement_once_there_is_a_choice() {
     for kind in [Kind::Job, Kind::Provider] {
         assert_eq!(stack.get(kind, "early").await.spec["placement"], json!({"machine": "local"}));
     }
+
+    // As 0.1.0 stored it. It was served from any machine, and still is after a change.
+    let (sql, _connection) = stack.sql("database-owner.url").await;
+    let unplace =
+        "UPDATE resources SET spec = (spec::jsonb - 'placement')::text WHERE (kind, name) = ('Provider', 'late')";
+    sql.execute(unplace, &[]).await.unwrap();
+    stack.apply(&both("late", "capacity: 2")[1]).await.ok();
+    assert_eq!(stack.get(Kind::Provider, "late").await.spec, json!({"url": "tcp://127.0.0.1:5432", "capacity": 2}));
+    outrigger_e2e::until("both machines serve it", async || {
+        let status = stack.get(Kind::Provider, "late").await.status;
+        status["placement"]["anywhere"] == true && status["nodes"] == 2
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -62,6 +62,9 @@ use self::{
 pub use self::{fleet::Watches, ports::Ports};
 use crate::{Edge, config};
 
+/// How long a request waits for an edge that is starting.
+const START_PATIENCE: Duration = Duration::from_secs(5);
+
 pub struct Gateway {
     edge: Arc<Edge>,
     /// With a dot before it.
@@ -157,6 +160,8 @@ impl Gateway {
         let shape = Shape::of(&parts, route.as_ref());
         let admission = &self.edge.lifecycle.admission;
         let answer = async {
+            // A balancer with no health checks sends requests from the moment that the port is open.
+            let _ = tokio::time::timeout(START_PATIENCE, admission.working()).await;
             let permit = admission.admit_even_if_stopping().map_err(|cause| Refusal::unavailable(cause.message))?;
             let call = Call { caller, parts, step: step.clone(), permit, share: None };
             match route {

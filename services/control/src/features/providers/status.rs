@@ -53,6 +53,9 @@ async fn status(db: &Db, report: &ProviderReport) -> outrigger_db::Result<Provid
             Ok(placement) => status.placement = Some(placement),
             Err(why) => status = pending(why),
         }
+    } else if spec.placement.is_empty() && !report.is_unplaced {
+        // It was stored before a provider needed a placement.
+        status.placement.get_or_insert_default().anywhere = true;
     }
     Ok(status)
 }

@@ -74,6 +74,7 @@ impl Resources {
             rights::check(&request, &mut drafts, &before).await?;
             let mut choices = Choices::new(&self.context.db, project);
             for (index, (draft, resource)) in drafts.iter_mut().zip(resources).enumerate() {
+                before[index].iter().for_each(|before| draft.keep_roaming(before));
                 if draft.pin(&self.context, &mut choices, &format!("resources[{index}].")).await? {
                     draft.item.applied.get_or_insert_with(|| declared(resource));
                 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use outrigger_db::{
     Batcher, Hint, Stored,
-    apply::{Apply, Mode, Note},
+    apply::{Apply, Before, Mode, Note},
 };
 use outrigger_model::{Invalid, Kind, Metadata};
 use outrigger_proto::Reason;
@@ -13,11 +13,25 @@ use serde_json::{Value, json};
 use tonic::Status;
 
 use super::{Draft, kinds::behaviour_of};
-use crate::features::{context::Context, placement::Choices};
+use crate::features::{
+    context::Context,
+    placement::{Choices, Unplaced},
+};
 
 const POLL: Duration = Duration::from_secs(5);
 
 impl Draft {
+    /// A provider that was stored before one needed a placement is served from any machine, and a change leaves it so.
+    pub fn keep_roaming(&mut self, before: &Before) {
+        let names_no_place = |spec: Value| spec.get("placement").or(spec.get("daemon")).is_none();
+        if matches!(self.unplaced, Some(Unplaced::Provider))
+            && !before.unplaced
+            && serde_json::from_str(&before.stored.spec).is_ok_and(names_no_place)
+        {
+            self.unplaced = None;
+        }
+    }
+
     /// Ties it to its only machine, or refuses it if there are several. Says whether it has given it a placement.
     /// `prefix` stands before the field that an error names.
     pub async fn pin(&mut self, context: &Context, choices: &mut Choices<'_>, prefix: &str) -> Result<bool, Status> {

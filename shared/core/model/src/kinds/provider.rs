@@ -157,10 +157,10 @@ impl ProviderSpec {
         !self.placement.is_empty() && self.placement.matches(site)
     }
 
-    /// Not public: with the placement of its daemon, if it has one. Control keeps that in its status.
+    /// Not public: with the placement that control keeps in its status, if it has a daemon or none of its own.
     #[doc(hidden)]
     pub fn resolved(mut self, status: &str) -> Self {
-        if self.daemon.is_some() {
+        if self.daemon.is_some() || self.placement.is_empty() {
             let status = serde_json::from_str::<ProviderStatus>(status).ok();
             self.placement = status.and_then(|status| status.placement).unwrap_or_default();
         }
@@ -320,7 +320,7 @@ pub struct ProviderStatus {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(extend("default" = ""))]
     pub reason: String,
-    /// That of its daemon.
+    /// That of its daemon; or any machine, if it was stored before a provider needed a placement.
     #[serde(skip_serializing_if = "is_default")]
     pub placement: Option<Placement>,
 }
