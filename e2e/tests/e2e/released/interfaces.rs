@@ -25,7 +25,9 @@ fn flags(page: &str) -> Value {
         let choices: Vec<_> = noted("[one of: ").into_iter().flat_map(|choices| choices.split(", ")).collect();
         let mut about = json!({"takesValue": words.iter().any(|word| !word.starts_with('-')), "choices": choices});
         noted("[variable: ").inspect(|variable| about["variable"] = json!(variable));
-        noted("[default: ").inspect(|default| about["default"] = json!(default));
+        // An image's tag is the version of its release.
+        let image = noted("[default: localhost/").and_then(|image| image.split(':').next());
+        image.or(noted("[default: ")).inspect(|default| about["default"] = json!(default));
         let mut names: Vec<_> =
             words.iter().filter(|word| word.starts_with('-')).map(|name| name.to_string()).collect();
         if names.is_empty() {
